@@ -1,0 +1,1 @@
+"""From scored groups to per-token advantages, and the losses that read them."""

@@ -1,0 +1,1 @@
+"""The `etude` command. Heavy imports wait inside commands, so that help is quick."""

@@ -1,0 +1,25 @@
+"""Arguments that several commands take."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from etude.training.config import Recipe
+
+RecipeName = Annotated[
+    str, typer.Argument(help="A TOML or YAML file, or a built-in recipe: calculator, gsm8k, qa.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Recipe settings, as in rollout.group_size=16."),
+]
+
+
+def recipe_from(name: str | None, overrides: list[str] | None, **env: Any) -> "Recipe":
+    from etude.runs.recipes import merge, parse_overrides
+    from etude.training.config import Recipe
+    from etude.training.recipe import load_recipe
+
+    table = parse_overrides(overrides or (), Recipe)
+    return load_recipe(name, merge({"env": env}, table) if env else table)

@@ -1,0 +1,48 @@
+"""`etude doctor`: what this machine can do, found by trying."""
+
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from etude.graders.math import MathGrader
+
+
+def findings() -> Iterator[tuple[str, str]]:
+    yield "etude", version("etude")
+    yield "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    for library in ("torch", "transformers"):
+        yield library, version(library)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    yield "memory", f"{memory / 1e9:.0f} GB"
+    yield "disk", f"{shutil.disk_usage('.').free / 1e9:.0f} GB free here"
+    yield from _devices()
+    yield "maths grader", _grader()
+
+
+def _devices() -> Iterator[tuple[str, str]]:
+    import torch
+
+    from etude.optim import devices
+
+    yield "cpu", f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    for index in range(torch.cuda.device_count()):
+        fault = devices.find_fault(torch.device("cuda", index))
+        card = None if fault else torch.cuda.get_device_properties(index)
+        about = f"{card.name}, {card.total_memory / 1e9:.0f} GB" if card else f"unusable: {fault}"
+        yield f"cuda:{index}", about
+    if devices.best_device() == "cpu":
+        yield "gpu", "none found" if torch.version.cuda else "none: this torch has no CUDA support"
+    device, dtype = devices.choose()
+    yield "training", f"on {device} in {str(dtype).removeprefix('torch.')}"
+
+
+def _grader() -> str:
+    grader = MathGrader(workers=1)
+    try:
+        return "works" if grader.grade(r"\boxed{\sqrt{4}}", "2") else "gives wrong results"
+    except RuntimeError as error:
+        return str(error)
+    finally:
+        grader.close()

@@ -1,0 +1,114 @@
+"""The top-level commands, and the turning of errors into one message and an exit status."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import etude
+from etude.cli import env
+from etude.cli.arguments import Overrides, RecipeName, recipe_from
+from etude.core.text import printable
+
+app = typer.Typer(
+    help="Train language-model agents by reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.add_typer(env.app, name="env")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"etude {etude.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/RECIPE.")] = None,
+) -> None:
+    """Train a model, or carry on an unfinished run."""
+    from etude.training.launch import run_training
+    from etude.training.recipe import default_out
+
+    run_training(recipe_from(recipe, overrides), out or default_out(recipe))
+
+
+@app.command("eval")
+def evaluate(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    json: Annotated[bool, typer.Option("--json", help="Print every figure, as JSON.")] = False,
+) -> None:
+    """Score a model on a recipe's evaluation tasks. For a trained one, add model.name=RUN."""
+    from contextlib import redirect_stdout
+
+    from etude.envs.workload import load_workload
+    from etude.runs.files import to_json
+    from etude.training.display import show_evaluation
+    from etude.training.launch import run_evaluation
+
+    checked = recipe_from(recipe, overrides)
+    with redirect_stdout(sys.stderr):  # what an environment prints is not the result
+        summary, _ = run_evaluation(checked, load_workload(checked.env))
+    print(to_json(summary) if json else show_evaluation(summary))
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(help="RUN, RUN@best or RUN@STEP.")],
+    dest: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write a peft adapter.")] = False,
+    policy: Annotated[str, typer.Option(help="Which of the run's policies.")] = "default",
+) -> None:
+    """Write a run's model as a folder that transformers loads."""
+    from etude.runs.folder import split_run_name
+    from etude.training.run import Run
+
+    path, which = split_run_name(run)
+    print(f"Wrote {Run(path).export(dest, checkpoint=which, adapter=adapter, policy=policy)}")
+
+
+@app.command()
+def doctor() -> None:
+    """Say what this machine can do."""
+    from etude.cli.doctor import findings
+
+    for name, finding in findings():
+        print(f"{name:<14}{finding}", flush=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _tell(f"Note: {record.getMessage()}")
+
+
+def _tell(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    logging.getLogger("etude").addHandler(_Notices())
+    logging.getLogger("etude").propagate = False
+    try:
+        app(prog_name="etude")
+    except etude.EtudeError as error:
+        _tell(f"Error: {error}")
+        sys.exit(2 if isinstance(error, etude.InputError) else 1)

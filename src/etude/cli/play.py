@@ -1,0 +1,76 @@
+"""`etude env play`: one episode in the terminal."""
+
+import json
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+from etude.core.episode import Episode
+from etude.core.errors import InputError
+from etude.core.policy import ToolSchema
+from etude.core.task import Message
+from etude.core.text import printable
+from etude.envs.workload import load_workload
+from etude.rollout.background import Background
+from etude.rollout.calls import Caller
+from etude.rollout.scripted import TextPolicy
+from etude.training.config import Recipe
+from etude.training.display import show_message
+from etude.training.launch import run_evaluation
+from etude.training.replay import play_with
+
+
+def play_episode(recipe: Recipe, task_id: str | None) -> None:
+    workload = load_workload(recipe.env)
+    tasks = [*workload.train, *workload.eval]
+    task = next((task for task in tasks if task_id in (None, str(task.id))), None)
+    if task is None:
+        raise InputError(f"No task has the id {task_id!r}. The first is {tasks[0].id!r}.")
+    if "name" in recipe.model.model_fields_set:
+        episode = run_evaluation(recipe, replace(workload, eval=[task]))[1][0][0]
+        for role, messages in episode.conversations.items():
+            if len(episode.conversations) > 1:
+                print(f"As {role} saw it:")
+            print("\n".join(map(show_message, messages)))
+    else:
+        with Background(recipe.rollout.timeout) as background:
+            playing = play_with(TextPolicy(_Person().speak), recipe, workload.env, task)
+            episode = background.submit(playing).result()
+    print(_outcome(episode))
+
+
+class _Person:
+    def __init__(self) -> None:
+        self._shown: dict[int, int] = {}  # how much of each role's conversation
+        self._keyboard = Caller(timeout=math.inf)
+
+    async def speak(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> str | None:
+        if tools and not self._shown:
+            print("Tools:", *(json.dumps(tool["function"]) for tool in tools), sep="\n  ")
+            print('To call one: <tool_call>{"name": "...", "arguments": {...}}</tool_call>')
+        for message in messages[self._shown.get(id(messages), 0) :]:
+            print(show_message(message))
+        self._shown[id(messages)] = len(messages) + 1
+        print(f"{'you':>10}: ", end="", flush=True)
+        line = await self._keyboard.call(_read_line, "the keyboard")
+        if not line or not sys.stdin.isatty():
+            print(printable(line.rstrip("\n")))
+        return line.rstrip("\r\n") if line else None
+
+
+def _read_line() -> str:
+    """Unbuffered: a thread left waiting on `sys.stdin` holds a lock that Python needs to exit."""
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as keyboard:
+        return keyboard.readline().decode(errors="replace")
+
+
+def _outcome(episode: Episode) -> str:
+    if episode.error:
+        return f"Unscored: {printable(episode.error)}"
+    several = len(episode.rewards) > 1
+    rewards = (
+        f"{role} " * several + ("none" if reward is None else f"{reward:g}")
+        for role, reward in episode.rewards.items()
+    )
+    return f"Reward: {', '.join(rewards)}" + " (truncated)" * episode.truncated

@@ -1,0 +1,104 @@
+"""The two engines' protocols. The training loop knows nothing else about them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 256
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int = 0
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+    """The reply ends with the token that completes one of these."""
+    stop_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Request:
+    context: Sequence[int]
+    sampling: Sampling = Sampling()
+    seed: int = 0
+
+
+@dataclass
+class Sample:
+    tokens: list[int] = field(default_factory=list)
+    """The stop token, if there was one, is the last."""
+    logprobs: list[float] = field(default_factory=list)
+    """Under the distribution that was sampled from; at temperature 1 for greedy requests."""
+    versions: list[int] = field(default_factory=list)
+    finish: Literal["stop", "length"] = "length"
+
+
+class Sampler(Protocol):
+    async def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        """Generate. The requests of one call are admitted together, in order."""
+
+    def update(self, version: int) -> None:
+        """Take up the learner's weights, between two decode steps, and forget the cache."""
+
+
+@dataclass(frozen=True)
+class Branch:
+    tokens: Sequence[int]
+    targets: Sequence[int]
+    """The ascending positions, all above 0, whose tokens are scored."""
+
+
+@dataclass(frozen=True)
+class Datum:
+    """One episode, as a learner sees it."""
+
+    branches: Sequence[Branch]
+    inputs: Mapping[str, Floats] = field(default_factory=dict)
+    """Named arrays for the loss, with one value for each target, branch after branch."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What the model makes of one episode's targets."""
+
+    logprobs: Tensor
+    entropy: Tensor
+
+
+Loss = Callable[[Scores, Mapping[str, "Tensor"]], "Tensor"]
+"""From one episode's scores and inputs to a scalar. A batch's loss is the sum of its episodes'."""
+
+
+@dataclass
+class Pass:
+    """The result of one pass over a batch."""
+
+    logprobs: list[Floats]
+    loss: float = 0.0
+    tokens_computed: int = 0
+
+
+class Learner(Protocol):
+    def forward(self, data: Sequence[Datum], temperature: float, reference: bool = False) -> Pass:
+        """Score without gradients; with `reference`, under the weights that the run began with."""
+
+    def forward_backward(self, data: Sequence[Datum], temperature: float, loss: Loss) -> Pass:
+        """Score, and add the gradient of the summed loss to what has been gathered."""
+
+    def step(self, lr: float) -> float:
+        """Apply and clear the gathered gradient. Returns its norm before clipping."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...

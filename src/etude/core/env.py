@@ -1,0 +1,95 @@
+"""What a user writes: an environment, and the values that pass between it and Etude."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+from etude.core.episode import Episode
+from etude.core.task import Message, Task
+
+T = TypeVar("T")
+MaybeAsync = T | Awaitable[T]
+Observation = str | Message | Sequence[Message]
+Asker = Callable[[str, Observation], Awaitable[str]]
+
+
+@dataclass(frozen=True)
+class Action:
+    """One reply of a policy."""
+
+    text: str
+    """The reply, without its thinking."""
+    role: str = "agent"
+    messages: list[Message] = field(default_factory=list)
+    """The conversation as this role has seen it, ending with this reply."""
+    truncated: bool = False
+    """The reply was cut off at the token limit."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the environment makes of an action."""
+
+    observation: Observation | None = None
+    """Shown to the role that acts next."""
+    reward: float | None = 0.0
+    """For the role that acted. Rewards add up over turns; None leaves the episode unscored."""
+    done: bool = False
+    truncated: bool = False
+    """Ends the episode too, and marks it as cut short."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Averaged over a step's episodes and logged as `env/NAME`. An episode's last value counts."""
+    info: Mapping[str, Any] = field(default_factory=dict)
+    """Stored with the turn."""
+    observations: Mapping[str, Observation] = field(default_factory=dict)
+    """With several roles: what each is shown."""
+    rewards: Mapping[str, float | None] = field(default_factory=dict)
+    """With several roles: what each earns."""
+    next_role: str | None = None
+    """With several roles: who acts next. By default, the same role."""
+
+
+class Env:
+    """One instance plays one episode. Any method but `tasks` may be async.
+
+    The typed parameters of `__init__` are the recipe's `[env]` keys.
+    """
+
+    roles: ClassVar[Sequence[str]] = ("agent",)
+    """The roles that take turns. The first begins, and its reward is the episode's."""
+    requires: ClassVar[Sequence[str]] = ()
+    """Columns, `prompt` and `answer` among them, that every task must have."""
+
+    _asker: Asker | None = None
+
+    def reset(self, task: Task) -> MaybeAsync[Observation | Step]:
+        """Begin an episode, and return what the first role sees."""
+        return task.messages
+
+    def step(self, action: Action) -> MaybeAsync[Step]:
+        """Answer a reply that holds no tool call."""
+        raise NotImplementedError(f"{type(self).__name__} has no step method")
+
+    def tools(self) -> MaybeAsync[Sequence[Callable[..., Any]]]:
+        """Typed functions that Etude offers, runs and answers. Called after `reset`."""
+        return ()
+
+    def close(self) -> MaybeAsync[None]:
+        """Release what the episode held. Called however it ended."""
+        return None
+
+    def score_group(
+        self, episodes: Sequence[Episode], task: Task
+    ) -> MaybeAsync[Sequence[float | None]]:
+        """Replace the rewards of a task's finished episodes. Called on an instance of its own."""
+        return [episode.reward for episode in episodes]
+
+    def tasks(self, split: str) -> Iterable[Mapping[str, Any]]:
+        """Rows for the split "train" or "eval", used when the recipe names no data."""
+        return ()
+
+    async def ask(self, role: str, messages: Observation) -> str:
+        """The reply of another role's policy, such as a judge. It is never trained on."""
+        if self._asker is None:
+            raise RuntimeError("ask works only while Etude is playing an episode")
+        return await self._asker(role, messages)

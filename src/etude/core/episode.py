@@ -1,0 +1,85 @@
+"""The record of one play of a task. Tokens are the truth; the messages are a view of them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from etude.core.task import Message
+
+
+@dataclass
+class Turn:
+    """One reply. Its tokens are `branches[branch][start:end]`, sampled after all before them."""
+
+    role: str
+    policy: str
+    text: str
+    finish: str
+    """Why the reply ended: "stop" or "length"."""
+    branch: int = 0
+    start: int = 0
+    end: int = 0
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    """The version of the weights that sampled each token."""
+    reward: float = 0.0
+    tool_calls: int = 0
+    tool_errors: int = 0
+    info: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Episode:
+    task_id: int | str
+    rewards: dict[str, float | None]
+    """Each role's total, the first role first. None is unscored."""
+    conversations: dict[str, list[Message]] = field(default_factory=dict)
+    turns: list[Turn] = field(default_factory=list)
+    branches: list[list[int]] = field(default_factory=list)
+    """Token sequences. A turn whose context does not extend its role's last one begins another."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    truncated: bool = False
+    skipped: bool = False
+    """The prompt left no room for a reply, so nothing was played."""
+    error: str | None = None
+
+    @property
+    def role(self) -> str:
+        return next(iter(self.rewards))
+
+    @property
+    def reward(self) -> float | None:
+        return self.rewards[self.role]
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.conversations.get(self.role, [])
+
+    @property
+    def reply(self) -> str:
+        """The text of the first role's last turn."""
+        return next((turn.text for turn in reversed(self.turns) if turn.role == self.role), "")
+
+    def unscore(self, error: str | None = None) -> None:
+        self.rewards = dict.fromkeys(self.rewards)
+        self.error = self.error or error
+
+    def record(self) -> dict[str, Any]:
+        """The episode as a line of a run folder."""
+        record = {
+            "task_id": self.task_id,
+            "reward": self.reward,
+            "messages": self.messages,
+            "truncated": self.truncated,
+            "skipped": self.skipped,
+            "error": self.error,
+            "metrics": self.metrics,
+            "turns": [vars(turn) for turn in self.turns],
+            "branches": self.branches,
+        }
+        if len(self.rewards) > 1:
+            record |= {"rewards": self.rewards, "conversations": self.conversations}
+        return record
+
+
+Group = list[Episode]
+"""The episodes of one task in one step."""

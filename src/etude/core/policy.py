@@ -1,0 +1,63 @@
+"""The Policy protocol: whatever answers a conversation, be it a model, a script or a person."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from etude.core.engines import Sample, Sampling
+from etude.core.task import Message
+
+ToolSchema = dict[str, Any]
+"""A tool's description in OpenAI's shape: `{"type": "function", "function": {...}}`."""
+
+
+class ContextFull(Exception):
+    """The conversation leaves no room for a reply."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    """Why the call could not be read. The model is told, and the episode goes on."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    thinking: str = ""
+    calls: Sequence[ToolCall] = ()
+    context: Sequence[int] = ()
+    sample: Sample | None = None
+    """The tokens that followed `context`, if a model of ours wrote the reply."""
+
+    @property
+    def truncated(self) -> bool:
+        return self.sample is not None and self.sample.finish == "length"
+
+    def message(self, turn: int) -> Message:
+        message: Message = {"role": "assistant", "content": self.text}
+        if self.thinking:
+            message["reasoning_content"] = self.thinking
+        if self.calls:
+            message["tool_calls"] = [
+                {
+                    "id": f"c{turn:04}{i:04}",  # Mistral's templates insist on nine characters
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for i, call in enumerate(self.calls)
+            ]
+        return message
+
+
+class Chat(Protocol):
+    """One role's side of one episode."""
+
+    async def reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> Reply:
+        """Answer the conversation so far, or raise ContextFull."""
+
+
+class Policy(Protocol):
+    def chat(self, tools: Sequence[ToolSchema]) -> Chat: ...

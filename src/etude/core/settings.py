@@ -1,0 +1,36 @@
+"""The base of every component's settings."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from etude.core.errors import suggest
+
+OPERATIONAL = "operational"
+"""Marks, in `Annotated`, a setting that may change when a run carries on."""
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+def explain(error: ValidationError, known: dict[str, Any], prefix: str = "") -> str:
+    """One line for each wrong setting. `known` holds the right names, nested as a recipe is."""
+    lines = []
+    for problem in error.errors():
+        path = [str(part) for part in problem["loc"]]
+        key = prefix + ".".join(path)
+        if problem["type"] == "extra_forbidden":
+            siblings = known
+            for part in path[:-1]:
+                siblings = siblings.get(part) or siblings.get("*") or {}
+            lines.append(f"Unknown setting {key}. {suggest(path[-1], siblings)}")
+        elif problem["type"] == "missing":
+            lines.append(f"{key} is not set.")
+        elif problem["type"] == "value_error":
+            lines.append(problem["msg"].removeprefix("Value error, "))
+        else:
+            lines.append(f"{key} = {problem['input']!r}: {problem['msg']}.")
+    return "\n".join(lines)

@@ -1,0 +1,44 @@
+"""A task: one row of the user's data, and the prompt and answer that were found in it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+"""A chat message in OpenAI's shape: `role`, `content`, and perhaps `tool_calls`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Task(Mapping[str, Any]):
+    """`task[name]` reads any column of the row, unchanged.
+
+    `task["id"]`, `task["prompt"]` and `task["answer"]` also work when the row calls them otherwise.
+    """
+
+    id: int | str = 0
+    prompt: str | list[Message] | None = None
+    answer: Any = None
+    row: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def messages(self) -> list[Message]:
+        """The prompt as a conversation: a copy that the caller may change."""
+        if isinstance(self.prompt, str):
+            return [{"role": "user", "content": self.prompt}]
+        return [dict(message) for message in self.prompt or []]
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self.row:
+            return self.row[name]
+        if name in ("id", "prompt", "answer") and getattr(self, name) is not None:
+            return getattr(self, name)
+        raise KeyError(f"task {self.id} has no column {name!r}; it has {', '.join(self.row)}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.row)
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def __bool__(self) -> bool:
+        return True

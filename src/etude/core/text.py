@@ -1,0 +1,10 @@
+"""Showing text that a model or a file supplied."""
+
+import re
+
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that the text cannot drive a terminal."""
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -1,0 +1,59 @@
+"""The token tree: sequences laid out so that each distinct prefix appears once.
+
+Nodes are numbered depth first. So a node's descendants are the nodes from it up to its `end`, and
+node j is visible from node i exactly when `j <= i < ends[j]`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+def common_prefix(a: Ints, b: Ints) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(a[:length] != b[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def prefix_order(sequences: Sequence[Ints]) -> list[int]:
+    """An order in which sequences that share a prefix are neighbours."""
+    return sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes())
+
+
+@dataclass(frozen=True)
+class TokenTree:
+    tokens: Ints
+    positions: Ints
+    """Each node's depth: its position in every sequence that passes through it."""
+    ends: Ints
+    paths: list[Ints]
+    """For each sequence, in the order given, the node of each of its tokens."""
+
+    @classmethod
+    def of(cls, sequences: Sequence[Sequence[int] | Ints]) -> "TokenTree":
+        arrays = [np.asarray(sequence, dtype=np.int64) for sequence in sequences]
+        tokens, positions, ends = np.empty((3, sum(map(len, arrays))), dtype=np.int64)
+        previous = path = np.empty(0, dtype=np.int64)
+        paths = [path] * len(arrays)
+        size = 0
+        for i in prefix_order(arrays):
+            sequence = arrays[i]
+            shared = common_prefix(previous, sequence)
+            ends[path[shared:]] = size
+            grown = size + len(sequence) - shared
+            tokens[size:grown] = sequence[shared:]
+            positions[size:grown] = np.arange(shared, len(sequence))
+            paths[i] = path = np.concatenate([path[:shared], np.arange(size, grown)])
+            previous, size = sequence, grown
+        ends[path] = size
+        return cls(tokens[:size], positions[:size], ends[:size], paths)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def ancestors(self, node: int) -> Ints:
+        return np.flatnonzero(self.ends[:node] > node)

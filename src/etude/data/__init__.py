@@ -1,0 +1,1 @@
+"""Task files as people really save them."""

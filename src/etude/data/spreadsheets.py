@@ -1,0 +1,117 @@
+"""Rows from an xlsx workbook. A cell becomes the text that was typed into it."""
+
+import datetime
+import logging
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from etude.core.errors import InputError
+from etude.data import limits
+from etude.data.tables import HEADER_WITHIN, known_names, table_rows
+
+log = logging.getLogger(__name__)
+
+
+def read_workbook(path: Path, words: set[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    """The first visible sheet with a usual column name near its top, or else the first of all."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            limits.check_size(
+                sum(entry.file_size for entry in archive.infolist()), f"{path}, unpacked,"
+            )
+        sheets = _read_sheets(path)
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
+        raise InputError(f"{path} is not a readable xlsx workbook ({error}).") from error
+    if not sheets:
+        return iter(())
+    likely = [
+        title
+        for title, rows in sheets.items()
+        if any(known_names([str(v) for v, _, _ in row], words) for row in rows[:HEADER_WITHIN])
+    ]
+    title = likely[0] if likely else next(iter(sheets))
+    if len(likely) > 1:
+        log.warning("%s has tasks on several sheets; reading only %r.", path, title)
+    place = f"{path}, sheet {title!r}, row"
+    lines = (
+        (number, [_text(*cell, where=f"{place} {number}") for cell in row])
+        for number, row in enumerate(sheets[title], 1)
+    )
+    return table_rows(lines, words, place)
+
+
+def _read_sheets(path: Path) -> dict[str, list[list[tuple[Any, str, Any]]]]:
+    """Each cell's stored value, number format and formula."""
+    from openpyxl import load_workbook
+
+    sheets = {}
+    with warnings.catch_warnings(), path.open("rb") as first, path.open("rb") as second:
+        warnings.simplefilter("ignore")  # about styles and extensions, which are not read
+        values = load_workbook(first, read_only=True, data_only=True)
+        formulas = load_workbook(second, read_only=True)
+        for sheet, twin in zip(values.worksheets, formulas.worksheets, strict=True):
+            for copy in (sheet, twin):
+                copy.reset_dimensions()  # type: ignore[attr-defined]  # some programs store wrong ones
+            rows = [
+                [
+                    (
+                        cell.value,
+                        cell.number_format or "",
+                        other.value if _lost(cell, other) else None,
+                    )
+                    for cell, other in zip(*pair, strict=True)
+                ]
+                for pair in zip(sheet.iter_rows(), twin.iter_rows(), strict=True)
+            ]
+            if sheet.sheet_state == "visible" and any(v is not None for r in rows for v, _, _ in r):
+                sheets[sheet.title] = rows
+    return sheets
+
+
+def _lost(cell: Any, formula: Any) -> bool:
+    unsaved = formula.data_type == "f" and cell.value is None and cell.data_type != "str"
+    return bool(unsaved or cell.data_type == "e")
+
+
+def _text(value: Any, style: str, lost: Any, where: str) -> str:
+    if lost is not None:
+        raise InputError(
+            f"{where}: the cell {lost!r} has no value. Open the workbook in a spreadsheet program, "
+            "mend it and save it, or store the cell as text."
+        )
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        return _number(value, style)
+    if isinstance(value, datetime.datetime):
+        if "y" not in style.lower():
+            raise InputError(
+                f"{where}: a cell holds the date {value:%d %B}, which is what a spreadsheet makes "
+                f"of {value.month}/{value.day} or {value.day}/{value.month}. Format the column "
+                "as text, and type it again."
+            )
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    if isinstance(value, datetime.time):
+        return value.isoformat() if "s" in style else f"{value.hour}:{value.minute:02}"
+    return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n")
+
+
+def _number(value: float, style: str) -> str:
+    """Zeros, percentages and fractions as they are shown, but never rounded."""
+    if "%" in style:
+        return f"{value * 100:.13g}%"
+    if "?/" in style:
+        fraction = Fraction(value).limit_denominator(1000)
+        if abs(fraction - value) < 1e-12:
+            return str(fraction)
+    if digits := re.fullmatch(r"(0+)(?:\.(0+))?", style):
+        places = len(digits[2] or "")
+        shown = f"{value:0{len(style) + (value < 0)}.{places}f}"
+        if float(shown) == value:
+            return shown
+    return str(value) if isinstance(value, int) else f"{value:.15g}"

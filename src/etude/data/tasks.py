@@ -1,0 +1,56 @@
+"""From rows to tasks, and from tasks to a split and a fingerprint."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+
+from etude.core.errors import InputError
+from etude.core.seeds import derive_seed
+from etude.core.task import Task
+from etude.data import limits
+from etude.data.columns import Columns, is_blank
+from etude.data.sources import Rows
+
+
+def to_tasks(rows: Rows, columns: Columns, name: str) -> list[Task]:
+    """A task with no id of its own gets its place among the tasks, from 0."""
+    tasks: list[Task] = []
+    for where, row in rows:
+        if not isinstance(row, Mapping):
+            raise InputError(f"{where} should be an object with named fields, not {row!r:.60}.")
+        limits.check_row(row, where)
+        if not all(map(is_blank, row.values())):
+            tasks.append(columns.task(row, len(tasks), where))
+        if len(tasks) > limits.MAX_ROWS:
+            raise limits.too_many_rows(name)
+    if not tasks:
+        raise InputError(f"There are no tasks in {name}.")
+    return tasks
+
+
+def question(task: Task) -> str:
+    """What makes two tasks the same one, for keeping training and evaluation apart."""
+    return json.dumps(task.row if task.prompt is None else task.messages, default=str)
+
+
+def hold_out(tasks: Sequence[Task], fraction: float) -> tuple[list[Task], list[Task]]:
+    """Split by a hash of the prompt: repeats stay together, and new rows move no old ones."""
+    train: list[Task] = []
+    held: list[Task] = []
+    for task in tasks:
+        (held if derive_seed(question(task)) < fraction * 2**63 else train).append(task)
+    if not train or not held:
+        raise InputError(
+            f"env.eval_fraction = {fraction} leaves no {'evaluation' if train else 'training'} "
+            f"tasks out of {len(tasks)}. Change it, or name env.eval_data."
+        )
+    return train, held
+
+
+def fingerprint(tasks: Iterable[Task]) -> str:
+    digest = hashlib.sha256()
+    for task in tasks:
+        # An object with no JSON form counts by its type: its repr may hold an address.
+        row = json.dumps(task.row, default=lambda value: type(value).__name__, skipkeys=True)
+        digest.update(row.encode())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The built-in environments, and finding an environment by name."""

@@ -1,0 +1,50 @@
+"""One-turn questions with short answers."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Literal
+
+from etude.core.env import Action, Env, Step
+from etude.core.task import Message, Task
+from etude.data.columns import find, is_blank
+from etude.graders.text import exact_match, token_f1
+
+
+class QA(Env):
+    """Short-answer questions, scored by token F1 or exact match against one answer or a list."""
+
+    requires = ("prompt", "answer")
+
+    def __init__(
+        self, metric: Literal["f1", "exact"] = "f1", instruction: str = "Answer in a few words."
+    ) -> None:
+        self.metric, self.instruction = metric, instruction
+
+    def reset(self, task: Task) -> str | list[Message]:
+        self.answers = _answers(task.answer)
+        if not self.answers:
+            raise ValueError(f"task {task.id} has no answer")
+        if not isinstance(task.prompt, str):
+            return task.messages
+        parts = (find(task.row, ["context", "passage"]), task.prompt, self.instruction)
+        return "\n\n".join(part for part in parts if part and isinstance(part, str))
+
+    def step(self, action: Action) -> Step:
+        scores = {
+            "f1": token_f1(action.text, self.answers),
+            "exact": exact_match(action.text, self.answers),
+        }
+        return Step(reward=scores[self.metric], done=True, metrics=scores)
+
+
+def _answers(given: Any) -> list[str]:
+    """One answer, a list, a list written as JSON in a cell, or SQuAD's `{"text": [...]}`."""
+    if isinstance(given, str) and given.lstrip().startswith('["'):
+        with suppress(ValueError):
+            given = json.loads(given)
+    if isinstance(given, Mapping):
+        return _answers(find(given, ["text", "target", "value"]))
+    if isinstance(given, list | tuple):
+        return [answer for item in given for answer in _answers(item)]
+    return [] if is_blank(given) else [str(given)]

@@ -1,0 +1,1 @@
+"""Functions that compare a reply with a gold answer."""

@@ -1,0 +1,73 @@
+"""The process that compares two LaTeX answers: a JSON line in, a JSON line out.
+
+SymPy can spend for ever inside one C call, where no Python timeout reaches. So the kernel's alarm
+ends this process, even if its parent has already gone.
+"""
+
+import json
+import logging
+import re
+import resource
+import signal
+import sys
+from contextlib import suppress
+from typing import Any
+
+import sympy
+from math_verify import LatexExtractionConfig, parse, verify
+
+MEMORY_BYTES = 2 << 30
+DIGITS = 60
+
+
+def equivalent(gold: str, answer: str) -> bool:
+    golds, answers = _parse(gold), _parse(answer)
+    if not golds or not answers or not verify(golds, answers, timeout_seconds=None):
+        return False
+    return _same_value(
+        golds[0], answers[0], rounded=bool(re.search(r"\.\d{6}", gold + " " + answer))
+    )
+
+
+def _parse(answer: str) -> list[Any]:
+    latex = [LatexExtractionConfig(boxed_match_priority=0)]
+    boxed = f"\\boxed{{{answer}}}"
+    parsed: list[Any] = parse(boxed, latex, extraction_mode="first_match", parsing_timeout=None)
+    return parsed
+
+
+def _same_value(gold: Any, answer: Any, rounded: bool) -> bool:
+    """math-verify rounds to six decimals, so to it all tiny numbers are equal."""
+    if isinstance(gold, sympy.Tuple) and isinstance(answer, sympy.Tuple):
+        return all(_same_value(a, b, rounded) for a, b in zip(gold, answer, strict=True))
+    gold, answer = (v.rhs if isinstance(v, sympy.Eq) else v for v in (gold, answer))
+    if not all(isinstance(v, sympy.Expr) and v.is_number for v in (gold, answer)):
+        return True
+    a, b = sympy.N(gold, DIGITS), sympy.N(answer, DIGITS)
+    if not (a.is_finite and b.is_finite) or gold.atoms(sympy.UnevaluatedExpr) | answer.atoms(
+        sympy.UnevaluatedExpr
+    ):
+        return True  # infinities, and percentages, which math-verify reads both ways
+    return bool(abs(a - b) <= (1e-5 if rounded else 1e-14) * max(abs(a), abs(b)))
+
+
+def main() -> None:
+    logging.disable()
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    with suppress(ValueError, OSError):  # macOS has no such limit
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    equivalent(r"\frac{x}{2}", "0.5x")  # the parser's first use is slow, and no reply's fault
+    print("true", flush=True)
+    for line in sys.stdin:
+        gold, answer, seconds = json.loads(line)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            same = equivalent(gold, answer)
+        except (MemoryError, RecursionError, OverflowError, TypeError, ValueError):
+            same = False
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(json.dumps(same), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Forward and backward passes over token trees, and optimiser steps."""

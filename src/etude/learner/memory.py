@@ -1,0 +1,41 @@
+"""How many tokens one backward pass may hold, and recomputing layers when it holds more."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from etude.model.language_model import LanguageModel
+
+CPU_ACTIVATION_BYTES = 1.6e9
+MIN_TOKENS, MAX_TOKENS = 256, 16_384
+
+
+def default_budget(model: LanguageModel) -> int:
+    config = model.config
+    inner = getattr(config, "intermediate_size", None)
+    inner = inner if isinstance(inner, int) else 4 * config.hidden_size
+    # Counted on a Llama layer: what its two norms, attention and gated MLP keep for the way back.
+    values = config.num_hidden_layers * (9 * config.hidden_size + 4 * inner)
+    room = CPU_ACTIVATION_BYTES
+    if model.device.type == "cuda":
+        moments = 12 * sum(p.numel() for p in model.trainable().values())  # not yet allocated
+        room = (torch.cuda.mem_get_info(model.device)[0] - moments) / 3
+    tokens = int(room / (values * model.head.weight.element_size()))
+    return min(max(tokens, MIN_TOKENS), MAX_TOKENS)
+
+
+@contextmanager
+def checkpointing(model: LanguageModel) -> Iterator[None]:
+    """Keep only each layer's input. transformers' own switch needs train mode, and so dropout."""
+    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    for layer in layers:
+        vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]

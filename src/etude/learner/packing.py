@@ -1,0 +1,53 @@
+"""Cutting a batch into micro-batches of whole episodes, where the tree loses least by it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from etude.core.engines import Datum
+from etude.core.tree import TokenTree, common_prefix, prefix_order
+
+PASS_COST = 64
+"""What one more pass costs, in tokens."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    members: list[int]
+    tokens: int
+    """At most this many are computed. Over the budget only for a single episode."""
+
+
+def pack(data: Sequence[Datum], budget: int, shares: bool = True) -> list[MicroBatch]:
+    fed = [
+        [np.asarray(b.tokens[: b.targets[-1]], dtype=np.int64) for b in datum.branches]
+        for datum in data
+    ]
+    order = prefix_order([branches[0] for branches in fed])
+    alone = np.array(
+        [len(TokenTree.of(fed[i])) if shares else sum(map(len, fed[i])) for i in order]
+    )
+    shared = np.zeros(len(order), dtype=np.int64)  # with the episode before
+    for i in range(1, len(order) if shares else 0):
+        shared[i] = common_prefix(fed[order[i - 1]][0], fed[order[i]][0])
+    added = np.concatenate([[0], np.cumsum(alone - shared)])
+
+    # least[j] is the cheapest way to pack the first j episodes; its last pass begins at begins[j].
+    least = np.zeros(len(order) + 1)
+    begins = np.zeros(len(order) + 1, dtype=np.int64)
+    for end in range(1, len(order) + 1):
+        first = min(int(np.searchsorted(added, added[end] - budget)), end - 1)
+        sizes = added[end] - added[first:end] + shared[first:end]
+        allowed = sizes <= budget
+        allowed[-1] = True
+        costs = np.where(allowed, least[first:end] + sizes + PASS_COST, np.inf)
+        least[end], begins[end] = costs.min(), first + costs.argmin()
+
+    batches = []
+    end = len(order)
+    while end:
+        begin = int(begins[end])
+        batches.append(MicroBatch(order[begin:end], int(added[end] - added[begin] + shared[begin])))
+        end = begin
+    return batches[::-1]

@@ -1,0 +1,1 @@
+"""Loading, LoRA, tree attention and log-probs over transformers' model definitions."""

@@ -1,0 +1,41 @@
+"""The `[model]` table, which each `[policies.NAME]` table repeats."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from etude.core.settings import OPERATIONAL, Settings
+
+DEFAULT_POLICY = "default"
+
+
+class ModelConfig(Settings):
+    name: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
+    """A hub id, a model or peft adapter folder, or a run: `RUN`, `RUN@best`, `RUN@20`."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub model."""
+    frozen: bool = False
+    """Play this policy without training it."""
+    lora_rank: int = Field(0, ge=0)
+    """0 trains every weight."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """The adapter is scaled by alpha / rank. By default, twice the rank."""
+    lora_targets: list[str] | None = Field(None, min_length=1)
+    """Names of the layers to adapt, such as `q_proj`. By default, every linear one but the head."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the tokenizer's template."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Passed to the template, such as `enable_thinking = false`."""
+    device: Annotated[str, OPERATIONAL] = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """`auto` takes CUDA, then MPS, then the CPU."""
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], OPERATIONAL] = "auto"
+    """`auto` is bfloat16 on a CUDA device that has it, and float32 elsewhere."""
+
+    @model_validator(mode="after")
+    def _lora_keys_need_a_rank(self) -> Self:
+        if not self.lora_rank and (self.lora_alpha or self.lora_targets):
+            key = "lora_alpha" if self.lora_alpha else "lora_targets"
+            raise ValueError(f"{key} has no effect while lora_rank is 0. Set lora_rank too.")
+        if self.frozen and self.lora_rank:
+            raise ValueError("lora_rank has no effect on a frozen policy. Remove one of the two.")
+        return self

@@ -1,0 +1,105 @@
+"""The root module: a transformers model that scores sequences, sharing their prefixes if it can."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from etude.core.engines import Branch
+from etude.core.tree import Ints, TokenTree
+from etude.model.attention import Attention, TreeAttention
+from etude.model.head import Head
+
+
+class LanguageModel(nn.Module):
+    """`sharing.enable` finds out what is exact for a model, and sets the three attributes."""
+
+    shares = False
+    """Tree attention gives this model's own numbers."""
+    plain_head = False
+    """`head` gives this model's own logits."""
+    cache_bytes = 0
+    """What the sampler keeps for one token."""
+
+    def __init__(self, net: Any) -> None:
+        super().__init__()
+        self.net: Any = net.eval()  # dropout stays off, or shared tokens' gradients would differ
+        self.config = net.config.get_text_config()
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
+    @property
+    def head(self) -> Head:
+        layer = self.net.get_output_embeddings()
+        scale = getattr(self.config, "logit_scale", None) or 1.0
+        scale /= getattr(self.config, "logits_scaling", None) or 1.0
+        softcap = getattr(self.config, "final_logit_softcapping", None)
+        return Head(layer.weight, getattr(layer, "bias", None), scale, softcap)
+
+    @property
+    def context_limit(self) -> int | None:
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this, a token's encoding depends on how long its sequence later becomes.
+            return int(rope["original_max_position_embeddings"])
+        limit = getattr(self.config, "max_position_embeddings", None)
+        return limit if limit and limit > 0 else None
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.net.named_parameters() if p.requires_grad}
+
+    def twin(self, snapshot: bool = False) -> "LanguageModel":
+        """A frozen module over the same storage. A snapshot has its own copy of what is trained."""
+        memo: dict[int, Any] = {}
+        for p in self.parameters():
+            data = p.detach().clone() if snapshot and p.requires_grad else p.detach()
+            memo[id(p)] = nn.Parameter(data, requires_grad=False)
+        return copy.deepcopy(self, memo)
+
+    def tensor(self, values: Ints | Sequence[int]) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.int64, device=self.device)
+
+    def hidden(self, tokens: Ints, positions: Ints, attention: Attention) -> Tensor:
+        """The final hidden states [N, width] of tokens that `attention` relates to each other."""
+        output = self.net.base_model(
+            input_ids=self.tensor(tokens)[None],
+            position_ids=self.tensor(positions)[None],
+            use_cache=False,
+            tree_attention=attention,
+        )
+        states: Tensor = output.last_hidden_state.squeeze(0)
+        return states
+
+    def forward(self, branches: Sequence[Branch], temperature: float) -> tuple[Tensor, Tensor, int]:
+        """Each target's log-prob and entropy, branch after branch, and the tokens computed."""
+        sequences = [np.asarray(b.tokens[: b.targets[-1]], dtype=np.int64) for b in branches]
+        before = [np.asarray(b.targets, dtype=np.int64) - 1 for b in branches]
+        targets = self.tensor([b.tokens[i] for b in branches for i in b.targets])
+        if self.shares:
+            tree = TokenTree.of(sequences)
+            nodes = np.concatenate([path[i] for path, i in zip(tree.paths, before, strict=True)])
+            distinct, rows = np.unique(nodes, return_inverse=True)
+            states = self.hidden(tree.tokens, tree.positions, TreeAttention(tree, self.device))
+            states, computed = states.index_select(0, self.tensor(distinct)), len(tree)
+        else:
+            states = torch.cat([self._alone(s)[i] for s, i in zip(sequences, before, strict=True)])
+            rows, computed = np.arange(len(states)), sum(map(len, sequences))
+        index = self.tensor(rows)
+        if self.plain_head:
+            logprobs, entropy = self.head.score(states, index, targets, temperature)
+        else:
+            logp = (states.float() / temperature).log_softmax(-1)
+            logprobs, entropy = logp[index, targets], -(logp.exp() * logp).sum(-1)
+        return logprobs, entropy[index], computed
+
+    def _alone(self, sequence: Ints) -> Tensor:
+        """One sequence's hidden states, or its logits if only the model can apply its head."""
+        module = self.net.base_model if self.plain_head else self.net
+        output = module(input_ids=self.tensor(sequence)[None], use_cache=False)
+        states: Tensor = output.last_hidden_state if self.plain_head else output.logits
+        return states.squeeze(0)

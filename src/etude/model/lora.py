@@ -1,0 +1,137 @@
+"""LoRA layers, read and written in peft's adapter format."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
+
+from etude.core.errors import InputError, suggest
+from etude.model.source import ADAPTER_CONFIG, Source
+
+WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model."
+UNREAD = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
+"""peft options that change what the stored weights mean."""
+
+
+class LoRA(nn.Module):
+    """The adapter's weights are fp32, whatever the base layer's are."""
+
+    def __init__(self, base: nn.Linear | Conv1D, rank: int, alpha: float, seed: int) -> None:
+        super().__init__()
+        self.base, self.alpha, self.scale = base, alpha, alpha / rank
+        outputs, inputs = self._matrix.shape
+        a = torch.rand(rank, inputs, generator=torch.Generator().manual_seed(seed)) * 2 - 1
+        self.lora_A = nn.Parameter((a / inputs**0.5).to(base.weight.device))
+        self.lora_B = nn.Parameter(torch.zeros(outputs, rank, device=base.weight.device))
+
+    @property
+    def weight(self) -> Tensor:
+        """Some models read a layer's dtype or device from here."""
+        return self.base.weight
+
+    @property
+    def _matrix(self) -> Tensor:
+        return self.weight.T if isinstance(self.base, Conv1D) else self.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        low = linear(x, self.lora_A.to(x.dtype)) * self.scale
+        output: Tensor = self.base(x) + linear(low, self.lora_B.to(x.dtype))
+        return output
+
+    @torch.no_grad()
+    def merged(self) -> nn.Module:
+        self._matrix.copy_(self._matrix.float() + self.scale * self.lora_B @ self.lora_A)
+        return self.base
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A stored adapter. Its weights are named as a model's parameters are, once it is attached."""
+
+    rank: int
+    alpha: float
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Adapter":
+        config = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+        if not (folder / WEIGHTS).exists():
+            raise InputError(f"{folder} has no {WEIGHTS}.")
+        stored = load_file(folder / WEIGHTS)
+        unread = [key for key in UNREAD if config.get(key)]
+        unread += [k for k in stored if not k.endswith((".lora_A.weight", ".lora_B.weight"))]
+        if unread:
+            raise InputError(
+                f"{folder} is not a plain LoRA adapter: it has {unread[0]}. "
+                "Merge it with peft's merge_and_unload, and name the merged folder."
+            )
+        weights = {k.removeprefix(PREFIX).removesuffix(".weight"): v for k, v in stored.items()}
+        return cls(config["r"], config["lora_alpha"], weights)
+
+    def attach_to(self, net: nn.Module) -> None:
+        attach(net, self.rank, self.alpha, sorted({k.rsplit(".", 1)[0] for k in self.weights}))
+        with torch.no_grad():
+            for name, weight in self.weights.items():
+                net.get_parameter(name).copy_(weight)
+
+
+def attach(
+    net: nn.Module, rank: int, alpha: float, targets: Sequence[str] | None, seed: int = 0
+) -> None:
+    """Freeze `net`, and adapt the layers whose names end in one of `targets`."""
+    head = net.get_output_embeddings()  # type: ignore[operator]
+    layers = {
+        name: layer
+        for name, layer in net.named_modules()
+        if type(layer) in (nn.Linear, Conv1D) and layer is not head
+    }
+    chosen = set() if targets else set(layers)
+    for target in targets or ():
+        matches = {name for name in layers if f".{name}".endswith(f".{target}")}
+        if not matches:
+            hint = suggest(target, {name.rsplit(".", 1)[-1] for name in layers})
+            raise InputError(f"lora_targets: the model has no layer {target!r} to adapt. {hint}")
+        chosen |= matches
+    net.requires_grad_(False)
+    for i, name in enumerate(sorted(chosen)):
+        net.set_submodule(name, LoRA(layers[name], rank, alpha, seed + i))  # type: ignore[arg-type]
+
+
+def layers_of(net: nn.Module) -> dict[str, LoRA]:
+    return {name: layer for name, layer in net.named_modules() if isinstance(layer, LoRA)}
+
+
+def merge(net: nn.Module) -> None:
+    """Fold the adapter into the weights, which all become trainable again."""
+    for name, layer in layers_of(net).items():
+        net.set_submodule(name, layer.merged())
+    net.requires_grad_(True)
+
+
+def save(net: nn.Module, base: Source, folder: Path) -> None:
+    layers = layers_of(net)
+    first = next(iter(layers.values()))
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        "r": len(first.lora_A),
+        "lora_alpha": first.alpha,
+        "target_modules": sorted(layers),
+        "fan_in_fan_out": isinstance(first.base, Conv1D),
+    }
+    weights = {
+        f"{PREFIX}{name}.{part}.weight": layer.get_parameter(part).detach().cpu()
+        for name, layer in layers.items()
+        for part in ("lora_A", "lora_B")
+    }
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
+    save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})

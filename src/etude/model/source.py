@@ -1,0 +1,52 @@
+"""What a model's name points at: a hub model, a folder, or a checkpoint of a run."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from etude.core.errors import InputError
+from etude.model.config import DEFAULT_POLICY
+from etude.runs.folder import RunFolder, split_run_name
+
+ADAPTER_CONFIG = "adapter_config.json"
+OPTIMIZER_FILE = "optimizer.safetensors"
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """A hub id or an absolute path."""
+    revision: str | None = None
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None, policy: str = DEFAULT_POLICY) -> "Source":
+        path, which = split_run_name(name)
+        if RunFolder(path).exists():
+            return cls(str(RunFolder(path).policy_folder(which, policy, any_one=True).resolve()))
+        if (path / "config.json").exists() or (path / ADAPTER_CONFIG).exists():
+            if which or revision:
+                raise InputError(f"{path} is a plain model folder: it has no {which or revision}.")
+            return cls(str(path.resolve()))
+        if path.exists():
+            raise InputError(f"{path} is not a model or a run: it has no config.json or run.json.")
+        if not HUB_ID.fullmatch(name):
+            raise InputError(f"There is no model folder or run at {path}.")
+        return cls(name, revision)
+
+    @property
+    def adapter(self) -> Path | None:
+        """The folder, if it holds an adapter."""
+        return Path(self.name) if (Path(self.name) / ADAPTER_CONFIG).exists() else None
+
+    @property
+    def base(self) -> "Source":
+        """Where the full weights are."""
+        if self.adapter is None:
+            return self
+        config = json.loads((self.adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+        try:
+            return Source.find(config["base_model_name_or_path"] or "", config.get("revision"))
+        except (InputError, KeyError) as error:
+            raise InputError(f"The base model of {self.adapter} is missing. {error}") from error

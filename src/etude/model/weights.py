@@ -1,0 +1,130 @@
+"""Loading and saving models and tokenizers, in the folders that transformers and peft read."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging as transformers_logging
+
+from etude.core.errors import InputError
+from etude.model import lora, sharing
+from etude.model.config import ModelConfig
+from etude.model.language_model import LanguageModel
+from etude.model.source import Source
+from etude.optim import devices
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """transformers draws a bar for each load and save, through Etude's own display."""
+    previous = transformers_logging.set_tqdm_hook(
+        lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True})
+    )
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(previous)
+
+
+@contextmanager
+def _reading(source: Source) -> Iterator[None]:
+    try:
+        with _no_progress_bars():
+            yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(
+            f"Could not load the model {source.name!r}: {str(error).strip().splitlines()[0]}\n"
+            "Name a causal language model on the hub, a model folder or a run."
+        ) from error
+
+
+def load_tokenizer(source: Source) -> Any:
+    if not (Path(source.name) / "tokenizer_config.json").exists():
+        source = source.base
+    with _reading(source):
+        return AutoTokenizer.from_pretrained(
+            source.name, revision=source.revision, trust_remote_code=False
+        )
+
+
+def load_net(source: Source, dtype: torch.dtype) -> Any:
+    """A transformers model on the CPU, without any adapter."""
+    with _reading(source):
+        net, report = AutoModelForCausalLM.from_pretrained(
+            source.base.name,
+            revision=source.base.revision,
+            dtype=dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"The model {source.name!r} lacks {len(missing)} weights, such as {missing[0]}. "
+            "They would be random, so it cannot be used as a causal language model."
+        )
+    return net
+
+
+def load_model(source: Source, config: ModelConfig, seed: int = 0) -> LanguageModel:
+    """The model on its device, with the parameters to train marked, sharing prefixes if it can.
+
+    An adapter in `source` is trained further at its own rank, and merged at rank 0.
+    """
+    adapter = lora.Adapter.read(source.adapter) if source.adapter else None
+    if adapter and config.lora_rank:
+        asked = (config.lora_rank, config.lora_alpha or adapter.alpha, config.lora_targets)
+        if asked != (adapter.rank, adapter.alpha, None):
+            raise InputError(
+                f"{config.name} is an adapter of rank {adapter.rank}. To train it further set "
+                f"lora_rank = {adapter.rank} and no other lora key; for a new adapter on top, "
+                "`etude export` it first."
+            )
+    device, dtype = devices.choose(config.device, config.dtype)
+    net = load_net(source, dtype).to(device)
+    for parameter in net.parameters():
+        if parameter.is_cpu:  # it may be a view of the file, unaligned and open to later changes
+            parameter.data = parameter.data.clone()
+    if adapter:
+        adapter.attach_to(net)
+        if not config.lora_rank and not config.frozen:
+            lora.merge(net)
+    elif config.lora_rank:
+        alpha = config.lora_alpha or 2 * config.lora_rank
+        lora.attach(net, config.lora_rank, alpha, config.lora_targets, seed)
+    if config.frozen:
+        net.requires_grad_(False)
+    model = LanguageModel(net)
+    sharing.enable(model)
+    return model
+
+
+def pinned(source: Source) -> Source:
+    """A source that has been loaded, with the commit that a hub model came from."""
+    if Path(source.name).is_absolute():
+        return source
+    config = try_to_load_from_cache(source.name, "config.json", revision=source.revision)
+    return Source(source.name, Path(config).parent.name) if isinstance(config, str) else source
+
+
+def save_net(net: Any, folder: Path, masters: Mapping[str, Tensor] | None = None) -> None:
+    """Write a folder that transformers loads. `masters` stand in for the weights that they name."""
+    state = net.state_dict(keep_vars=True)
+    stand_in = {id(net.get_parameter(name)): master for name, master in (masters or {}).items()}
+    with _no_progress_bars():
+        net.save_pretrained(
+            folder, state_dict={k: stand_in.get(id(v), v).detach() for k, v in state.items()}
+        )
+
+
+def read_trained(folder: Path) -> dict[str, Tensor]:
+    """The fp32 weights in a checkpoint's folder, by parameter name."""
+    source = Source(str(folder))
+    if source.adapter:
+        return lora.Adapter.read(folder).weights
+    return dict(load_net(source, torch.float32).state_dict())

@@ -1,0 +1,1 @@
+"""Devices, optimisers and learning-rate schedules."""

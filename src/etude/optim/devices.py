@@ -1,0 +1,53 @@
+"""Choosing a device and a dtype, and checking that they compute rightly before a run starts."""
+
+import logging
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from etude.core.errors import describe
+
+log = logging.getLogger(__name__)
+
+
+def best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def choose(device: str = "auto", dtype: str = "auto") -> tuple[torch.device, torch.dtype]:
+    """Resolve "auto". A device that fails the check gives way to the CPU, with a notice."""
+    chosen = torch.device(best_device() if device == "auto" else device)
+    if chosen.type != "cpu" and (fault := find_fault(chosen, dtype)):
+        log.warning("Running on the CPU: %s failed the start-up check (%s).", chosen, fault)
+        chosen = torch.device("cpu")
+    return chosen, _dtype_for(chosen, dtype)
+
+
+def find_fault(device: torch.device, dtype: str = "auto") -> str | None:
+    """Why masked attention and its gradient cannot be trusted on `device`, or None."""
+    try:
+        found = _attention_gradient(device, _dtype_for(device, dtype))
+    except Exception as error:  # a missing driver is an AssertionError, a bad one anything at all
+        return describe(error).splitlines()[0]
+    expected = _attention_gradient(torch.device("cpu"), torch.float32)
+    if not (found - expected).norm() <= 0.05 * expected.norm():
+        return "its results differ from the CPU's"
+    return None
+
+
+def _dtype_for(device: torch.device, dtype: str) -> torch.dtype:
+    if dtype != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[dtype]
+    # Emulated bf16 is far slower than fp32: about a hundred times, on an AVX2 processor.
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32
+
+
+def _attention_gradient(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    x = torch.randn(1, 2, 16, 32, generator=torch.Generator().manual_seed(0))
+    x = x.to(device, dtype).requires_grad_()
+    mask = torch.ones(16, 16, dtype=torch.bool, device=device).tril()
+    loss = scaled_dot_product_attention(x, x, x, mask).square().sum()
+    return torch.autograd.grad(loss, x)[0].float().cpu()

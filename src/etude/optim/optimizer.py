@@ -1,0 +1,92 @@
+"""AdamW over fp32 master weights, with clipping and a guard against non-finite gradients."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from etude.core.errors import RunError
+from etude.optim.config import OptimizerConfig
+
+
+class Optimizer:
+    """An fp32 parameter is its own master. Any other has an fp32 copy that gathers its gradient."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter], config: OptimizerConfig) -> None:
+        self._parameters = dict(parameters)
+        self._max_norm = config.max_grad_norm
+        self.masters: dict[str, Tensor] = dict(parameters)
+        for name, parameter in parameters.items():
+            if parameter.dtype != torch.float32:
+                self.masters[name] = master = parameter.detach().float()
+                parameter.register_post_accumulate_grad_hook(partial(_gather, master))  # type: ignore[no-untyped-call]
+        masters = self.masters.values()
+        self._adamw = torch.optim.AdamW(
+            [
+                {"params": [m for m in masters if m.ndim > 1], "weight_decay": config.weight_decay},
+                {"params": [m for m in masters if m.ndim <= 1], "weight_decay": 0.0},
+            ],
+            betas=(config.beta1, config.beta2),
+            eps=config.eps,
+            fused=True,
+        )
+
+    def step(self, lr: float) -> float:
+        """Apply and clear the gradient. Returns its norm before clipping."""
+        gradients = [m.grad for m in self.masters.values() if m.grad is not None]
+        norm = _norm(gradients)
+        if not math.isfinite(norm):
+            self._adamw.zero_grad()
+            raise RunError(
+                "The gradient is not finite, so it was not applied and the last checkpoint is "
+                "whole. Try a lower optimizer.lr, smaller rewards or model.dtype = 'float32'."
+            )
+        if 0 < self._max_norm < norm:
+            for gradient in gradients:
+                gradient.mul_(self._max_norm / norm)
+        for group in self._adamw.param_groups:
+            group["lr"] = lr
+        self._adamw.step()
+        self._adamw.zero_grad()
+        self._publish()
+        return norm
+
+    def state(self) -> dict[str, Tensor]:
+        """The moments and step counts, as `PARAMETER/FIELD`."""
+        return {
+            f"{name}/{field}": value
+            for name, master in self.masters.items()
+            for field, value in self._adamw.state.get(master, {}).items()
+        }
+
+    @torch.no_grad()
+    def restore(self, weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+        for name, master in self.masters.items():
+            master.copy_(weights[name])
+        self._publish()
+        self._adamw.state.clear()
+        for key, value in state.items():
+            name, field = key.rsplit("/", 1)
+            master = self.masters[name]
+            self._adamw.state[master][field] = value.to(master.device, copy=True)
+
+    @torch.no_grad()
+    def _publish(self) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter is not self.masters[name]:
+                parameter.copy_(self.masters[name])
+
+
+def _gather(master: Tensor, parameter: Tensor) -> None:
+    """Move a micro-batch's gradient to the master, so that the sum is taken in fp32."""
+    if parameter.grad is not None:
+        gradient, parameter.grad = parameter.grad, None
+        master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
+
+
+def _norm(gradients: list[Tensor]) -> float:
+    # A dot product is several times faster than `vector_norm` on a CPU.
+    squares = [torch.dot(flat, flat) for flat in (g.reshape(-1) for g in gradients)]
+    return math.sqrt(torch.stack(squares).sum().item()) if squares else 0.0

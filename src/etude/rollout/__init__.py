@@ -1,0 +1,1 @@
+"""The rollout machine: chat rendering, tools, roles and groups."""

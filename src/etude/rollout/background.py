@@ -1,0 +1,71 @@
+"""The event loop that episodes run on. It has its own thread, so a notebook's loop is no bar."""
+
+import asyncio
+import sys
+import threading
+import time
+from collections.abc import Coroutine
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from etude.core.errors import RunError
+
+T = TypeVar("T")
+
+CLOSING_SECONDS = 3.0
+
+
+class Background:
+    def __init__(self, patience: float) -> None:
+        """`patience` is how many seconds async code may block the loop."""
+        self._patience = patience
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="etude-rollouts", daemon=True)
+        self._asked_at: float | None = None
+        self._submitted: list[Future[Any]] = []
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Cancel what is left, and give its environments a moment to close."""
+        for future in self._submitted:
+            future.cancel()
+        asyncio.run_coroutine_threadsafe(self._finish(), self._loop)
+        self._thread.join(CLOSING_SECONDS + 1)
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        self._submitted = [*(f for f in self._submitted if not f.done()), future]
+        self._asked_at = None
+        return future
+
+    def wait(self, future: Future[T]) -> T:
+        while not wait([future], timeout=1.0).done:
+            self.check()
+        return future.result()
+
+    def check(self) -> None:
+        """Call this now and then. No deadline on the loop can fire while the loop is blocked."""
+        asked_at = self._asked_at
+        if asked_at is None:
+            self._asked_at = time.monotonic()
+            self._loop.call_soon_threadsafe(setattr, self, "_asked_at", None)
+        elif time.monotonic() - asked_at > self._patience:
+            frame = sys._current_frames()[self._thread.ident or 0]
+            raise RunError(
+                f"Async code has blocked every episode for over {self._patience:g} s, in "
+                f"{frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line "
+                f"{frame.f_lineno}). Await in it, or make it a plain def, which gets its own thread."
+            )
+
+    def _run(self) -> None:
+        self._loop.run_forever()
+        self._loop.close()
+
+    async def _finish(self) -> None:
+        if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(tasks, timeout=CLOSING_SECONDS)
+        self._loop.stop()

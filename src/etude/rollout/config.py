@@ -1,0 +1,34 @@
+"""The `[rollout]` table."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from etude.core.settings import OPERATIONAL, Settings
+
+DEFAULT_CONTEXT = 4096
+
+
+class RolloutConfig(Settings):
+    tasks_per_step: int = Field(4, ge=1)
+    """Tasks in one step."""
+    group_size: int = Field(8, ge=1)
+    """Episodes of each task."""
+    max_tokens: int = Field(128, ge=1)
+    """The longest reply."""
+    max_turns: int = Field(8, ge=1)
+    """Replies that one role may give, tool calls included. The episode is then truncated."""
+    max_context: int | None = Field(None, ge=2)
+    """The longest conversation, in tokens. By default 4,096, or the model's limit if lower."""
+    on_truncation: Literal["keep", "zero", "unscored"] = "keep"
+    """What a truncated episode earns: what the environment gave it, 0, or no score."""
+    temperature: float = Field(1.0, gt=0)
+    """Used by the sampler and the learner alike."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """A reply also ends with the token that completes one of these strings."""
+    max_staleness: Literal[0] = 0
+    """How many updates old an episode may be. 0 is synchronous training."""
+    concurrency: Annotated[int, OPERATIONAL] = Field(512, ge=1)
+    """Episodes in flight. A whole group always may be."""
+    timeout: Annotated[float, OPERATIONAL] = Field(300.0, gt=0)
+    """Seconds that one call of an environment or a tool may take. The episode is then unscored."""

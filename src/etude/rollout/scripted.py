@@ -1,0 +1,41 @@
+"""Policies that are not models: recorded replies, and a person."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from etude.core.engines import Sampling
+from etude.core.policy import ContextFull, Reply, ToolSchema
+from etude.core.task import Message
+from etude.rollout.formats import HERMES, split_thinking
+
+Speaker = Callable[[Sequence[Message], Sequence[ToolSchema]], Awaitable[str | None]]
+"""From the conversation and its tools to the next reply, or None to give up."""
+
+
+@dataclass(frozen=True)
+class TextPolicy:
+    """A call is written as `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
+
+    speak: Speaker
+    tools: Sequence[ToolSchema] = ()
+
+    def chat(self, tools: Sequence[ToolSchema]) -> "TextPolicy":
+        return TextPolicy(self.speak, tools)
+
+    async def reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> Reply:
+        written = await self.speak(messages, self.tools)
+        if written is None:
+            raise ContextFull("there was no reply")
+        thinking, text = split_thinking(written)
+        text, calls = HERMES.read(text, self.tools) if self.tools else (text, [])
+        return Reply(text, thinking, calls)
+
+
+def recorded(replies: Iterable[str]) -> TextPolicy:
+    """Gives the replies in order. An episode that asks for more is truncated."""
+    remaining = iter(replies)
+
+    async def speak(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> str | None:
+        return next(remaining, None)
+
+    return TextPolicy(speak)

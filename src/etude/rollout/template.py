@@ -1,0 +1,165 @@
+"""A model's own chat template, and what a few trial conversations show about it."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from os.path import commonprefix
+from typing import Any
+
+from etude.core.errors import InputError, describe
+from etude.core.policy import Reply, ToolCall, ToolSchema
+from etude.core.task import Message
+from etude.rollout import formats
+from etude.rollout.codec import Codec
+from etude.rollout.prompted import with_prompted_tools
+
+log = logging.getLogger(__name__)
+
+MARK = "\U0010fff0"
+"""A private-use character, put into a message to see where the template writes it."""
+BASE_TEMPLATE = (
+    "{% for m in messages %}"
+    "{% if not loop.first and m.role != 'assistant' %}{{ '\\n\\n' }}{% endif %}{{ m.content }}"
+    "{% endfor %}"
+)
+"""For a model with no template: it continues the text, and a blank line comes before each input."""
+
+USER: Message = {"role": "user", "content": "Hello"}
+ASSISTANT: Message = {"role": "assistant", "content": MARK}
+TRIAL_CALL = ToolCall("probe_tool", {"word": "007", "count": 3})
+TRIAL_TOOL: ToolSchema = {
+    "type": "function",
+    "function": {
+        "name": TRIAL_CALL.name,
+        "description": "A trial.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "word": {"type": "string", "description": "A word."},
+                "count": {"type": "integer", "description": "A count."},
+            },
+            "required": ["word", "count"],
+        },
+    },
+}
+
+
+class ChatTemplate:
+    def __init__(
+        self, tokenizer: Any, stop_ids: Iterable[int] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        self.codec = Codec(tokenizer)
+        self._tokenizer, self._kwargs = tokenizer, dict(kwargs or {})
+        self._opening = ""
+        if not tokenizer.chat_template:
+            self._kwargs["chat_template"] = BASE_TEMPLATE
+            if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:
+                self._opening = tokenizer.bos_token
+        try:
+            self._apply([USER])
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(f"The model's chat template fails: {describe(error)}") from error
+
+        self._has_system = MARK in self._try([{"role": "system", "content": MARK}, USER])
+        self._alternates = not self._try([USER, USER])
+        self._thinking_key = next(
+            (
+                key
+                for key in ("reasoning_content", "thinking")
+                if MARK in self._try([USER, {"role": "assistant", "content": "Hi", key: MARK}])
+            ),
+            None,
+        )
+        stops = {*stop_ids, tokenizer.eos_token_id, self.codec.added.get(self._end_of_turn())}
+        self.stop_ids = frozenset(stop for stop in stops if stop is not None)
+        self.native = self._native_format()
+        """The template's own way to write tool calls. With None, tools are prompted."""
+        for token in self.native.stops if self.native else ():
+            self.stop_ids |= {self.codec.added[token]} if token in self.codec.added else set()
+
+    def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
+        """The text up to where the model's next reply begins, for `codec.encode`."""
+        shown = [self._with_thinking(message) for message in messages]
+        if not self.native:
+            shown, tools = with_prompted_tools(shown, tools), ()
+        merged: list[Message] = []
+        for message in shown:
+            if message["role"] in ("system", "developer") and not self._has_system:
+                message = {**message, "role": "user"}
+            joins = self._alternates and merged and merged[-1]["role"] == message["role"] == "user"
+            if joins:
+                message = {
+                    **message,
+                    "content": f"{merged.pop()['content']}\n\n{message['content']}",
+                }
+            merged.append(message)
+        protect = self.codec.protect
+        return self._opening + self._apply(protect(merged), protect(list(tools)), prompt=True)
+
+    def read(self, text: str, prompt: str, tools: Sequence[ToolSchema]) -> Reply:
+        """What the model said in `text`, which it wrote after `prompt`."""
+        thinking, text = formats.split_thinking(text, prompt.rstrip().endswith("<think>"))
+        if not tools:
+            return Reply(text, thinking)
+        text, calls = (self.native or formats.HERMES).read(text, tools)
+        return Reply(text, thinking, calls)
+
+    def _with_thinking(self, message: Message) -> Message:
+        """The message, with its thinking where this template looks for it."""
+        message = dict(message)
+        if thinking := message.pop("reasoning_content", None):
+            if self._thinking_key is None:
+                message["content"] = f"<think>{thinking}</think>{message['content']}"
+            else:
+                message[self._thinking_key] = thinking
+            if self._thinking_key == "thinking" and "tool_calls" in message:
+                message["content"] = ""  # gpt-oss refuses both beside a call
+        return message
+
+    def _apply(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), prompt: bool = False
+    ) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            list(messages),
+            tools=list(tools) or None,
+            add_generation_prompt=prompt,
+            tokenize=False,
+            **self._kwargs,
+        )
+        return text
+
+    def _try(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), prompt: bool = False
+    ) -> str:
+        """The rendering, or nothing if the template refuses."""
+        try:
+            return self._apply(messages, tools, prompt)
+        except Exception:
+            return ""
+
+    def _end_of_turn(self) -> str:
+        """The control token after a reply. In GLM it is the next speaker's."""
+        endings = (
+            self._try(m).partition(MARK)[2] for m in ([USER, ASSISTANT], [USER, ASSISTANT, USER])
+        )
+        return next(filter(None, map(self.codec.first_special, endings)), "")
+
+    def _native_format(self) -> formats.Format | None:
+        """The known format that reads back a call that the template has written."""
+        prompt = self._try([USER], [TRIAL_TOOL], prompt=True)
+        call = Reply("", calls=[TRIAL_CALL]).message(0)
+        result = {"role": "tool", "name": TRIAL_CALL.name, "content": MARK}
+        result["tool_call_id"] = call["tool_calls"][0]["id"]
+        if TRIAL_CALL.name not in prompt or MARK not in self._try(
+            [USER, call, result], [TRIAL_TOOL]
+        ):
+            return None
+        written = self._try([USER, call], [TRIAL_TOOL])
+        written = written[len(commonprefix([written, prompt])) :]
+        for format_ in (*formats.NATIVE, *formats.declared_by(self._tokenizer)):
+            body = written
+            for stop in (*format_.stops, *(self.codec.decode([i]) for i in self.stop_ids)):
+                body = body.partition(stop)[0] if stop else body
+            if format_.read(body, [TRIAL_TOOL])[1] == [TRIAL_CALL]:
+                return format_
+        log.info("This template's own tool format is not a known one, so tools are prompted.")
+        return None

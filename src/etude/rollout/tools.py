@@ -1,0 +1,82 @@
+"""Typed Python functions as tools: their schemas, and the checking of a model's arguments."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from pydantic import BaseModel, PydanticUserError, ValidationError
+
+from etude.core.errors import InputError
+from etude.core.policy import ToolCall, ToolSchema
+from etude.core.signatures import parameters_model
+
+SECTION = re.compile(r"^\s*(Args|Arguments|Parameters|Returns|Raises|Examples?):\s*$", re.M)
+
+
+class BadCall(Exception):
+    """The model's mistake. The message is what it is told."""
+
+
+class Toolbox:
+    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
+        self._tools: dict[str, tuple[Callable[..., Any], type[BaseModel]]] = {}
+        self.schemas: list[ToolSchema] = []
+        for function in functions:
+            # Bound methods of one class share a description, which takes a millisecond to make.
+            bound = inspect.ismethod(function)
+            arguments, schema = _describe(getattr(function, "__func__", function), bound)
+            name = schema["function"]["name"]
+            if name in self._tools:
+                raise InputError(f"Two tools are called {name!r}. Rename one.")
+            self._tools[name] = function, arguments
+            self.schemas.append(schema)
+
+    def bind(self, call: ToolCall) -> Callable[[], Any]:
+        """The function with its checked arguments, ready to run."""
+        if call.error:
+            raise BadCall(call.error)
+        if call.name not in self._tools:
+            raise BadCall(
+                f"there is no tool {call.name!r}. The tools are: {', '.join(self._tools)}"
+            )
+        function, arguments = self._tools[call.name]
+        try:
+            checked = arguments.model_validate(call.arguments)
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise BadCall(f"wrong arguments for {call.name}. {'; '.join(faults)}") from None
+        fields = arguments.model_fields
+        return partial(function, **{str(fields[name].alias): value for name, value in checked})
+
+
+def result_text(result: Any) -> str:
+    if isinstance(result, dict | list | tuple):
+        return json.dumps(result, ensure_ascii=False, default=str, skipkeys=True)
+    return str(result)
+
+
+@lru_cache(maxsize=256)
+def _describe(function: Callable[..., Any], bound: bool) -> tuple[type[BaseModel], ToolSchema]:
+    name = getattr(function, "__name__", "")
+    if not name.isidentifier():
+        raise InputError(f"A tool must be a function with a name, not {function!r}.")
+    try:
+        arguments = parameters_model(function, skip=int(bound))
+        parameters = arguments.model_json_schema()
+    except PydanticUserError as error:
+        raise InputError(f"The tool {name} has a parameter with no JSON form: {error}") from error
+    description, *sections = SECTION.split(inspect.getdoc(function) or "")
+    listed = dict(zip(sections[::2], sections[1::2], strict=True))
+    notes = listed.get("Args") or listed.get("Arguments") or listed.get("Parameters") or ""
+    del parameters["title"], parameters["additionalProperties"]
+    for key, schema in parameters["properties"].items():
+        schema.pop("title", None)
+        if note := re.search(rf"^( *){key}(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", notes, re.M):
+            schema["description"] = " ".join(note[2].split())
+    return arguments, {
+        "type": "function",
+        "function": {"name": name, "description": description.strip(), "parameters": parameters},
+    }

@@ -1,0 +1,1 @@
+"""Recipes, overrides and the run folder."""

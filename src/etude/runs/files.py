@@ -1,0 +1,123 @@
+"""Writing so that a kill or a full disk leaves either the old content or the new."""
+
+import errno
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from etude.core.errors import InputError, RunError
+
+ASIDE = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explain a failure to write."""
+    try:
+        yield
+    except Exception as error:
+        # safetensors and tokenizers wrap the system's error in their own.
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        full = (os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+        cause = "the disk is full" if any(full) else getattr(error, "strerror", None) or error
+        raise RunError(
+            f"Could not write {path}: {cause}. What was saved before is whole; "
+            "mend that, and the same command carries on."
+        ) from error
+
+
+@contextmanager
+def aside(path: Path) -> Iterator[Path]:
+    """A name to write a file or a folder under. It becomes `path` only if all goes well."""
+    partial = path.with_name(f".{path.name}{ASIDE}")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _delete(partial)
+            yield partial
+            for written in (*partial.rglob("*"), partial):
+                _sync(written)
+            partial.replace(path)
+            _sync(path.parent)
+    finally:
+        _delete(partial)
+
+
+def remove(path: Path) -> None:
+    """Rename first, so that half of a folder is never left under its own name."""
+    _delete(path.replace(path.with_name(f".{path.name}{ASIDE}")))
+
+
+def sweep(folder: Path) -> None:
+    """Delete what a killed writer left aside."""
+    for partial in folder.glob(f".*{ASIDE}"):
+        _delete(partial)
+
+
+def write_text(path: Path, text: str) -> None:
+    with aside(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON for any value: what is not finite becomes null, and what is unknown, text."""
+    try:
+        return json.dumps(value, allow_nan=False, default=_plain, indent=indent)
+    except (ValueError, TypeError):
+        return json.dumps(_tamed(value), default=str, indent=indent)
+
+
+def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    write_text(path, "".join(to_json(record) + "\n" for record in records))
+
+
+def append_line(path: Path, record: Mapping[str, Any]) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(to_json(record) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """A last line with no newline was cut off by a kill, and is left out."""
+    records = []
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            records.append(json.loads(line))
+        except ValueError as error:
+            raise InputError(f"{path}, line {number} is damaged. Delete that line.") from error
+    return records
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _tamed(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _tamed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_tamed(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink()

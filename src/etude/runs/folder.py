@@ -1,0 +1,165 @@
+"""The run folder. It is valid at every moment; docs/runs.md describes each file."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from etude.core.errors import InputError, suggest
+from etude.runs import files
+
+FORMAT = 1
+LOCK = ".lock"
+RECENT_STEPS = 5
+"""With no evaluations, a checkpoint is judged by the training reward of this many steps."""
+
+
+def split_run_name(name: str) -> tuple[Path, str | None]:
+    """`RUN@best` or `RUN@20`, as a path and what follows the `@`."""
+    path = Path(name).expanduser()
+    if path.exists() or "@" not in path.name:
+        return path, None
+    folder, _, which = name.rpartition("@")
+    return Path(folder).expanduser(), which
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.recipe_file = path / "recipe.toml"
+        self.metrics_file = path / "metrics.jsonl"
+        self.evals_file = path / "evals.jsonl"
+        self.curve_file = path / "curve.png"
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Be the only writer. The system drops the lock with the process, however that ends."""
+        if self.path.exists() and not self.exists():
+            ours = (LOCK, self.recipe_file.name) if (self.path / LOCK).exists() else ()
+            entries = self.path.iterdir() if self.path.is_dir() else [self.path]
+            if any(e.name not in ours and e.suffix != files.ASIDE for e in entries):
+                raise InputError(f"{self.path} is in use, and is not a run. Choose another --out.")
+        lock = FileLock(self.path / LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise InputError(
+                f"Another process is writing to {self.path}. Stop it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def about(self) -> dict[str, Any]:
+        """The content of run.json."""
+        if not self.exists():
+            raise InputError(f"{self.path} is not a run: it has no run.json.")
+        try:
+            about: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
+            newer = about["format"] > FORMAT
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.path / 'run.json'} is damaged ({error}).") from error
+        if newer:
+            raise InputError(f"{self.path} was written by a newer Etude. Upgrade to open it.")
+        return about
+
+    def note(self, **facts: Any) -> None:
+        """Add to run.json, or change it."""
+        about = self.about() if self.exists() else {"format": FORMAT}
+        files.write_text(self.path / "run.json", files.to_json(about | facts, indent=2) + "\n")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return files.read_lines(self.metrics_file)
+
+    def evals(self) -> list[dict[str, Any]]:
+        return files.read_lines(self.evals_file)
+
+    def episodes_file(self, step: int, evaluation: bool = False) -> Path:
+        return self.path / ("eval_episodes" if evaluation else "episodes") / f"step-{step:06}.jsonl"
+
+    def write_episodes(
+        self, step: int, records: Iterable[Mapping[str, Any]], evaluation: bool = False
+    ) -> None:
+        path = self.episodes_file(step, evaluation)
+        files.write_lines(path, ({"step": step, **record} for record in records))
+
+    def cut_back(self, step: int) -> None:
+        """Forget all that was logged after `step`."""
+        files.sweep(self.path)
+        for name in ("checkpoints", "episodes", "eval_episodes"):
+            files.sweep(self.path / name)
+        for log in (self.metrics_file, self.evals_file):
+            files.write_lines(log, [row for row in files.read_lines(log) if row["step"] <= step])
+        for name in ("episodes", "eval_episodes"):
+            for number, path in _by_step(self.path / name).items():
+                if number > step:
+                    path.unlink()
+
+    def checkpoints(self) -> dict[int, Path]:
+        return _by_step(self.path / "checkpoints")
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06}"
+
+    def best(self, steps: Iterable[int]) -> int | None:
+        """Of `steps`, the one with the highest evaluation reward; the latest of equals."""
+        steps = list(steps)
+        scores = {row["step"]: row["reward"] for row in self.evals() if row["reward"] is not None}
+        if not scores.keys() & steps:
+            trained = {row["step"]: row["reward"] for row in self.metrics()}
+            for step in steps:
+                recent = [trained.get(step - back) for back in range(RECENT_STEPS)]
+                if rewards := [reward for reward in recent if reward is not None]:
+                    scores[step] = fmean(rewards)
+        return max(scores.keys() & steps, key=lambda step: (scores[step], step), default=None)
+
+    def prune(self, keep: int) -> None:
+        """Keep the newest `keep` checkpoints, and the best."""
+        checkpoints = self.checkpoints()
+        best = self.best(checkpoints)
+        for step in list(checkpoints)[:-keep]:
+            if step != best:
+                files.remove(checkpoints[step])
+
+    def policy_folder(self, which: str | None, policy: str, any_one: bool = False) -> Path:
+        """A policy's weights at "best", a step's number, or by default the last checkpoint.
+
+        With `any_one`, a run that trained a single policy gives that one, whatever its name.
+        """
+        self.about()
+        checkpoints = self.checkpoints()
+        if not checkpoints:
+            raise InputError(f"The run {self.path} has no checkpoint yet.")
+        step: int | None = max(checkpoints)
+        if which == "best":
+            step = self.best(checkpoints)
+        elif which is not None:
+            step = int(which) if which.isdecimal() else None
+        if step is None or step not in checkpoints:
+            kept = ", ".join(map(str, checkpoints))
+            raise InputError(
+                f"The run {self.path} has no checkpoint {which!r}. It has: best, {kept}."
+            )
+        policies = [entry.name for entry in checkpoints[step].iterdir() if entry.is_dir()]
+        if policy not in policies and len(policies) == 1 and any_one:
+            return checkpoints[step] / policies[0]
+        if policy not in policies:
+            hint = suggest(policy, policies)
+            raise InputError(f"The run {self.path} trained no policy {policy!r}. {hint}")
+        return checkpoints[step] / policy
+
+
+def _by_step(folder: Path) -> dict[int, Path]:
+    numbers = ((path.stem.removeprefix("step-"), path) for path in folder.glob("step-*"))
+    return dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))

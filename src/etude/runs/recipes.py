@@ -1,0 +1,159 @@
+"""Recipes as nested tables: reading them, overriding keys, checking them, and comparing two."""
+
+import tomllib
+import types
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from etude.core.errors import InputError
+from etude.core.settings import OPERATIONAL, explain
+from etude.data import limits
+from etude.data.encoding import read_text
+
+Table = dict[str, Any]
+S = TypeVar("S", bound=BaseModel)
+
+ENDINGS = (".toml", ".yaml", ".yml")
+MAX_RECIPE_BYTES = 1 << 20
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML lets the last of two equal keys win, in silence."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str) and key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_table(path: Path) -> Table:
+    if path.suffix.lower() not in ENDINGS:
+        raise InputError(f"{path} is not a recipe: its name should end in {', '.join(ENDINGS)}.")
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_RECIPE_BYTES >> 20} MiB for a recipe.")
+    text = read_text(path)
+    try:
+        table = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.load(text, _Loader)
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path} could not be read: {error}") from error
+    except RecursionError:
+        raise limits.too_deep(str(path)) from None
+    if not isinstance(table, dict):
+        raise InputError(f"{path} holds no settings.")
+    limits.check_row(table, str(path))
+    return table
+
+
+def parse_overrides(overrides: Iterable[str], settings: type[BaseModel]) -> Table:
+    """`a.b=value` pairs, as a table. A value is TOML if it reads as such, else text."""
+    table: Table = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        path = [part.strip() for part in key.split(".")]
+        if not equals or not all(path):
+            raise InputError(f"{override!r} is not an override. Write key=value, as in steps=10.")
+        if len(path) > limits.MAX_DEPTH:
+            raise limits.too_deep(f"The override {key:.40}")
+        value = _value(text, _field(settings, path))
+        for part in reversed(path):
+            value = {part: value}
+        table = merge(table, value)
+    return table
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
+    merged = dict(base)
+    for key, value in over.items():
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
+def validate(table: Mapping[str, Any], settings: type[S]) -> S:
+    try:
+        return settings.model_validate(table)
+    except ValidationError as error:
+        raise InputError(explain(error, _names(settings))) from None
+
+
+def to_toml(settings: BaseModel) -> str:
+    return tomli_w.dumps(_without_none(settings.model_dump(mode="json")))
+
+
+def differences(old: BaseModel, new: BaseModel) -> list[str]:
+    """The settings that differ and are not operational, as lines to show."""
+    before, after = dict(_fixed(old)), dict(_fixed(new))
+    return [
+        f"{key}: {before.get(key)!r} -> {after.get(key)!r}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]
+
+
+def _value(text: str, annotation: Any) -> Any:
+    options = _options(annotation)
+    if text in ("none", "null", "None") and type(None) in options:
+        return None
+    try:
+        (value,) = tomllib.loads(f"value = {text}").values()
+    except (ValueError, RecursionError):
+        value = {"True": True, "False": False}.get(text, text)
+    if str in options:  # a folder may be called 2024
+        return value if isinstance(value, str) and "#" not in text else text
+    if isinstance(value, str) and any(typing.get_origin(option) is list for option in options):
+        return [item.strip() for item in value.strip("[]").split(",")] if value == text else [value]
+    return value
+
+
+def _options(annotation: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def _is_table(annotation: Any) -> bool:
+    return typing.get_origin(annotation) is None and hasattr(annotation, "model_fields")
+
+
+def _field(annotation: Any, path: list[str]) -> Any:
+    for part in path:
+        if typing.get_origin(annotation) is dict:
+            annotation = typing.get_args(annotation)[1]
+        elif _is_table(annotation) and part in annotation.model_fields:
+            annotation = annotation.model_fields[part].annotation
+        else:
+            return Any
+    return annotation
+
+
+def _names(annotation: Any) -> Table:
+    if typing.get_origin(annotation) is dict:
+        return {"*": _names(typing.get_args(annotation)[1])}
+    fields = annotation.model_fields if _is_table(annotation) else {}
+    return {name: _names(field.annotation) for name, field in fields.items()}
+
+
+def _fixed(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, BaseModel):
+        fields = type(value).model_fields
+        value = {k: v for k, v in value if k not in fields or OPERATIONAL not in fields[k].metadata}
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _fixed(inner, f"{key}.{name}" if key else name)
+    else:
+        yield key, value
+
+
+def _without_none(value: Any) -> Any:
+    """TOML has no null."""
+    if isinstance(value, dict):
+        return {key: _without_none(item) for key, item in value.items() if item is not None}
+    return [_without_none(item) for item in value] if isinstance(value, list) else value

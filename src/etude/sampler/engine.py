@@ -1,0 +1,176 @@
+"""The built-in sampler: continuous batching over a runner.
+
+Any thread may submit. The engine has no thread of its own: a `Driver` calls `step`.
+"""
+
+import asyncio
+import itertools
+import random
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+
+from etude.core.engines import Request, Sample
+from etude.core.errors import InputError
+from etude.model.language_model import LanguageModel
+from etude.model.linear import tune_for_decoding
+from etude.sampler.config import SamplerConfig
+from etude.sampler.draw import Draw, draw_tokens
+from etude.sampler.runners import PlainRunner, Runner, TreeRunner
+
+CPU_CACHE_BYTES = 0.5e9
+MAX_CACHE_TOKENS = 1 << 21
+
+
+@dataclass
+class _Sequence:
+    id: int
+    request: Request
+    tokens: list[int]
+    random: random.Random
+    sample: Sample = field(default_factory=Sample)
+    future: Future[Sample] = field(default_factory=Future)
+
+
+class Engine:
+    """Samples from a twin of `model`, over the same storage: call `update` when that changes."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        config: SamplerConfig,
+        max_context: int,
+        decode: Callable[[Sequence[int]], str],
+    ) -> None:
+        twin = model.twin()
+        tune_for_decoding(twin)
+        self._runner: Runner = (
+            TreeRunner(twin, _capacity(twin, config, max_context))
+            if twin.shares
+            else PlainRunner(twin)
+        )
+        self.wake = threading.Event()
+        """Set when there is new work."""
+        self._max_batch, self._max_context, self._decode = config.max_batch, max_context, decode
+        self._ids = itertools.count()
+        self._inbox: deque[list[_Sequence]] = deque()
+        self._waiting: deque[_Sequence] = deque()
+        self._running: list[_Sequence] = []
+        self._full = False  # nothing is admitted until a sequence ends
+        self._version = 0
+        self._stepping = threading.Lock()
+
+    @property
+    def tokens_computed(self) -> int:
+        return self._runner.tokens_computed
+
+    def submit(self, requests: Sequence[Request]) -> list[Future[Sample]]:
+        for request in requests:
+            length, more = len(request.context), request.sampling.max_tokens
+            if min(length, more) < 1 or length + more > self._max_context:
+                raise ValueError(
+                    f"a context of {length} tokens and a reply of {more} must both be above 0, "
+                    f"and together at most {self._max_context}"
+                )
+        batch = [
+            _Sequence(next(self._ids), r, list(r.context), random.Random(r.seed)) for r in requests
+        ]
+        self._inbox.append(batch)
+        self.wake.set()
+        return [sequence.future for sequence in batch]
+
+    async def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        return await asyncio.gather(*map(asyncio.wrap_future, self.submit(requests)))
+
+    def update(self, version: int) -> None:
+        """Replies under way go on, from a context that is computed again with the new weights."""
+        with self._stepping:
+            self._waiting.extendleft(reversed(self._running))
+            self._running, self._full, self._version = [], False, version
+            self._runner.reset()
+
+    @torch.inference_mode()
+    def step(self) -> bool:
+        """Advance every running sequence. False if there was nothing to do."""
+        with self._stepping:
+            self._schedule()
+            if not self._running:
+                return False
+            rows, logits = self._runner.run([sequence.id for sequence in self._running])
+            ready = [sequence for sequence in self._running if sequence.id in rows]
+            draws = [Draw(rows[s.id], s.request.sampling, s.random.random()) for s in ready]
+            for sequence, (token, logprob) in zip(ready, draw_tokens(logits, draws), strict=True):
+                self._append(sequence, token, logprob)
+            return True
+
+    def _schedule(self) -> None:
+        """Oldest first. When the cache is full, the youngest go back to wait."""
+        while self._inbox:
+            self._waiting.extend(self._inbox.popleft())
+        queue = deque(sequence for sequence in self._running if not self._retire(sequence))
+        self._running = []
+        while queue:
+            if self._runner.extend(queue[0].id, queue[0].tokens):
+                self._running.append(queue.popleft())
+            else:
+                self._defer(queue.pop())
+        while self._waiting and len(self._running) < self._max_batch:
+            if self._full and self._running:
+                break
+            sequence = self._waiting.popleft()
+            if sequence.future.cancelled():
+                continue
+            if self._runner.extend(sequence.id, sequence.tokens):
+                self._running.append(sequence)
+            else:
+                self._defer(sequence)
+
+    def _retire(self, sequence: _Sequence) -> bool:
+        if sequence.future.done():
+            self._runner.release(sequence.id)
+            self._full = False
+        return sequence.future.done()
+
+    def _defer(self, sequence: _Sequence) -> None:
+        self._runner.release(sequence.id)
+        self._waiting.appendleft(sequence)
+        self._full = True
+
+    def _append(self, sequence: _Sequence, token: int, logprob: float) -> None:
+        sample, sampling = sequence.sample, sequence.request.sampling
+        sequence.tokens.append(token)
+        sample.tokens.append(token)
+        sample.logprobs.append(logprob)
+        sample.versions.append(self._version)
+        if token in sampling.stop_ids or self._ends_with(sample.tokens, sampling.stop):
+            sample.finish = "stop"
+        if sample.finish == "stop" or len(sample.tokens) == sampling.max_tokens:
+            with suppress(InvalidStateError):  # its caller has given up
+                sequence.future.set_result(sample)
+
+    def _ends_with(self, tokens: list[int], stops: Sequence[str]) -> bool:
+        if not stops:
+            return False
+        # A token is at least a byte. The spare ones keep a leading space from being dropped.
+        tail = self._decode(tokens[-max(len(stop.encode()) for stop in stops) - 2 :])
+        return any(stop in tail for stop in stops)
+
+
+def _capacity(model: LanguageModel, config: SamplerConfig, max_context: int) -> int:
+    """The cache's size in tokens: always enough for one sequence, so the oldest can finish."""
+    if config.cache_gb is None:
+        on_cuda = model.device.type == "cuda"
+        room = torch.cuda.mem_get_info(model.device)[0] / 5 if on_cuda else CPU_CACHE_BYTES
+        return max(min(int(room / model.cache_bytes), MAX_CACHE_TOKENS), max_context)
+    tokens = int(config.cache_gb * 1e9 / model.cache_bytes)
+    if tokens < max_context:
+        raise InputError(
+            f"sampler.cache_gb = {config.cache_gb} holds {tokens} tokens, but one context may have "
+            f"{max_context}. Raise it, or lower rollout.max_context."
+        )
+    return tokens

@@ -1,0 +1,1 @@
+"""The one loop, and the building of the engines that it drives."""

@@ -1,0 +1,92 @@
+"""`etude.train` and `etude.evaluate`: recipes as keyword arguments."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from etude.data.sources import Data
+from etude.envs.registry import Definition, name_of
+from etude.envs.workload import Given, load_workload
+from etude.training.config import Recipe
+from etude.training.launch import run_evaluation, run_training
+from etude.training.recipe import default_out, load_recipe
+from etude.training.run import Run
+
+__all__ = ["Run", "evaluate", "train"]
+
+PathName = str | os.PathLike[str]
+
+
+def train(
+    recipe: PathName | None = None,
+    *,
+    model: PathName | Run | Mapping[str, Any] | None = None,
+    env: str | Definition | Mapping[str, Any] | None = None,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    out: PathName | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train, or carry on the unfinished run in `out`.
+
+    Args:
+        recipe: A recipe file or a built-in recipe's name, which the other arguments override.
+        model: A hub id, a folder, a run, or the whole `[model]` table.
+        env: An Env class, a reward function, a name, or the `[env]` table with one of those.
+        data: A file, a folder, a hub data set, a `datasets.Dataset` or a list of dicts.
+        eval_data: The same, for evaluation.
+        out: The run folder. By default `runs/NAME`, after the recipe or the environment.
+        quiet: Show no progress.
+        settings: Any other key or table of a recipe, as in `rollout={"group_size": 8}`.
+    """
+    checked, given = _recipe(recipe, model, env, data, eval_data, settings)
+    folder = Path(out).expanduser() if out else default_out(recipe or checked.env.name)
+    run_training(checked, folder, given, quiet)
+    return Run(folder)
+
+
+def evaluate(
+    recipe: PathName | None = None,
+    *,
+    model: PathName | Run | Mapping[str, Any] | None = None,
+    env: str | Definition | Mapping[str, Any] | None = None,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Score a model, with the arguments of `train`. Returns a row like those of evals.jsonl."""
+    checked, given = _recipe(recipe, model, env, data, eval_data, settings)
+    return run_evaluation(checked, load_workload(checked.env, given), quiet)[0]
+
+
+def _recipe(
+    recipe: PathName | None,
+    model: Any,
+    env: Any,
+    data: Any,
+    eval_data: Any,
+    settings: dict[str, Any],
+) -> tuple[Recipe, Given]:
+    if model is not None:
+        table = settings["model"] = _table(model)
+        if isinstance(table.get("name"), Run):
+            table["name"] = table["name"].path
+    table = settings["env"] = {} if env is None else _table(env)
+    objects = {}
+    if callable(table.get("name")):
+        objects["env"] = table["name"]
+        table["name"] = name_of(table["name"])
+    for key, source in (("data", data), ("eval_data", eval_data)):
+        source = table.get(key) if source is None else source
+        if isinstance(source, str | os.PathLike):
+            table[key] = source
+        elif source is not None:
+            objects[key], table[key] = source, None
+    return load_recipe(recipe, settings), Given(**objects)
+
+
+def _table(given: Any) -> dict[str, Any]:
+    return dict(given) if isinstance(given, Mapping) else {"name": given}

@@ -1,0 +1,127 @@
+"""What a run shows while it works, on stderr, and the summary that it ends with."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from etude.core.task import Message
+from etude.core.text import printable
+from etude.runs.folder import RunFolder
+
+SHOWN_CHARACTERS = 400
+
+
+def show_message(message: Message, most: int | None = None) -> str:
+    text = message["content"]
+    for call in message.get("tool_calls", ()):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        text = f"{text}\n{call['function']['name']}({arguments})".lstrip()
+    if most and len(text) > most:
+        text = f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+    return f"{message['role']:>10}: " + printable(text).replace("\n", "\n" + " " * 12)
+
+
+def show_evaluation(row: Mapping[str, Any]) -> str:
+    text = f"reward {row['reward']:.3f} on {row['tasks']} tasks"
+    if row["interval"]:
+        text += " (95% interval {:.3f} to {:.3f})".format(*row["interval"])
+    if row["episodes"] > row["tasks"]:
+        text += "".join(f", {k} {v:.3f}" for k, v in row.items() if "pass@" in k and v is not None)
+    return text + _counts(row)
+
+
+class Display:
+    def __init__(self, steps: int = 0, quiet: bool = False) -> None:
+        self._steps, self._quiet = steps, quiet
+        console = Console(stderr=True)
+        self._progress = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}"),
+            BarColumn(),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=sys.stdout.isatty(),
+            disable=quiet or not console.is_terminal,
+        )
+        self._task = self._progress.add_task("loading", total=None)
+        self._first: tuple[int, float] | None = None  # the first step's start, for the time left
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._progress.disable:
+            self._progress.stop()
+
+    def say(self, text: str) -> None:
+        if not self._quiet:
+            print(text, file=sys.stderr, flush=True)
+
+    def phase(self, name: str, total: int | None = None) -> Callable[[], None]:
+        """Show what is going on. The function that is returned counts one of `total` as done."""
+        self._progress.remove_task(self._task)
+        self._task = task = self._progress.add_task(name, total=total)
+        return lambda: self._progress.advance(task) if task == self._task else None
+
+    def step(self, row: Mapping[str, Any]) -> None:
+        step, now = row["step"], time.monotonic()
+        self._first = self._first or (step - 1, now - row["seconds"])
+        left = (now - self._first[1]) / (step - self._first[0]) * (self._steps - step)
+        reward = "none " if row["reward"] is None else f"{row['reward']:.3f}"
+        self.say(
+            f"step {step:>{len(str(self._steps))}}/{self._steps}  reward {reward}  "
+            f"{row['seconds']:5.1f} s  {timedelta(seconds=round(left))} left{_counts(row)}"
+        )
+
+    def evaluation(self, row: Mapping[str, Any]) -> None:
+        self.say(f"evaluation at step {row['step']}: {show_evaluation(row)}")
+
+    def summary(self, folder: RunFolder) -> None:
+        metrics, evals = folder.metrics(), folder.evals()
+        if evals:
+            self._sample(folder, evals[-1]["step"], evaluation=True)
+        elif metrics:
+            self._sample(folder, metrics[-1]["step"], evaluation=False)
+        if len(evals) > 1:
+            self.say(f"\nBefore: {show_evaluation(evals[0])}\nAfter:  {show_evaluation(evals[-1])}")
+        self.say(f"\n{_savings(metrics)}\nRun folder:   {folder.path}")
+        self.say(f"Reward curve: {folder.curve_file}")
+
+    def _sample(self, folder: RunFolder, step: int, evaluation: bool) -> None:
+        if not folder.episodes_file(step, evaluation).exists():
+            return
+        with folder.episodes_file(step, evaluation).open("rb") as lines:
+            episode = next((e for e in map(json.loads, lines) if e["reward"] is not None), None)
+        if episode is None:
+            return
+        messages = episode["messages"]
+        replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        own = sum(turn["role"] == episode["turns"][0]["role"] for turn in episode["turns"])
+        start = max(replies[-own:][0] - 1, 0) if replies else 0  # worked examples are left out
+        self.say(f"\nA conversation at step {step}, with reward {episode['reward']:g}:")
+        self.say("\n".join(show_message(message, SHOWN_CHARACTERS) for message in messages[start:]))
+
+
+def _counts(row: Mapping[str, Any]) -> str:
+    return "".join(
+        f"  {row[key]} {key}" for key in ("truncated", "unscored", "skipped") if row[key]
+    )
+
+
+def _savings(metrics: Sequence[Mapping[str, Any]]) -> str:
+    flat, skipped, computed = (
+        sum(value for row in metrics for key, value in row.items() if key.split("/")[0] == name)
+        for name in ("tokens_flat", "tokens_skipped", "tokens_computed")
+    )
+    return (
+        f"The episodes held {flat:,} tokens, and the learner computed {computed:,}: the tree saved "
+        f"{flat - skipped - computed:,}, and {skipped:,} were in episodes with nothing to learn from."
+    )

@@ -1,0 +1,66 @@
+"""Noticing when a run is learning nothing, or not what it seems to."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from etude.core.episode import Group
+from etude.core.errors import RunError
+from etude.training.metrics import first_error
+
+log = logging.getLogger(__name__)
+
+BARREN_TASKS = 64
+"""A run stops after this many tasks in a row with no score, or all its tasks if it has fewer."""
+SILENT_STEPS = 5
+GAP_LIMITS = {"float32": 1e-2, "bfloat16": 0.1}
+MOST_ERRORS_SHOWN = 10
+
+
+class Health:
+    def __init__(self, task_count: int, has_scored: bool) -> None:
+        self._patience = min(task_count, BARREN_TASKS)
+        self._has_scored = has_scored
+        self._barren = self._silent = 0
+        self._shown: set[str] = set()
+
+    def check_scores(self, groups: Sequence[Group], step: int, last: bool) -> None:
+        episodes = [episode for group in groups for episode in group]
+        if any(episode.reward is not None for episode in episodes):
+            self._has_scored, self._barren = True, 0
+        else:
+            self._barren += len(groups)
+            failed = any(episode.error and not episode.skipped for episode in episodes)
+            if self._barren >= self._patience or (not self._has_scored and (failed or last)):
+                raise RunError(f"No episode of step {step} was scored: {first_error(groups)}.")
+        self.show_errors(groups)
+
+    def show_errors(self, groups: Sequence[Group]) -> None:
+        """Each kind of error, once. The counts are in the metrics."""
+        for episode in (episode for group in groups for episode in group if episode.error):
+            kind = str(episode.error).partition(":")[0]
+            if len(self._shown) < MOST_ERRORS_SHOWN:
+                self._once(kind, f"Task {episode.task_id} went unscored: {episode.error}.")
+
+    def check_signal(self, updates: Sequence[Mapping[str, Any]]) -> None:
+        self._silent = self._silent + 1 if all(u["no_signal"] == 1 for u in updates) else 0
+        if self._silent == SILENT_STEPS:
+            log.warning(
+                "For %d steps, every group's episodes have earned the same reward, so there is "
+                "nothing to learn from. The tasks may be too hard or too easy; read some episodes, "
+                "or raise rollout.group_size or rollout.temperature.",
+                SILENT_STEPS,
+            )
+
+    def check_gap(self, policy: str, gap: float | None, dtype: str) -> None:
+        if gap is not None and gap > GAP_LIMITS[dtype]:
+            self._once(
+                f"gap/{policy}",
+                f"The sampler's and the learner's log-probs differ by {gap:.3g} on average for the "
+                f"policy {policy!r}. They should agree: do not trust this run until you know why.",
+            )
+
+    def _once(self, kind: str, message: str) -> None:
+        if kind not in self._shown:
+            self._shown.add(kind)
+            log.warning("%s", message)

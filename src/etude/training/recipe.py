@@ -1,0 +1,79 @@
+"""From a recipe's name and its overrides to checked settings, with every path made absolute."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from etude.core.errors import InputError, suggest
+from etude.data.sources import is_hub_name
+from etude.envs.registry import split_name
+from etude.runs.folder import RunFolder, split_run_name
+from etude.runs.recipes import Table, merge, read_table, validate
+from etude.training.config import Recipe
+
+BUILT_IN = {
+    path.stem: path for path in sorted((Path(__file__).parents[1] / "recipes").glob("*.toml"))
+}
+
+
+def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Recipe:
+    """Paths are relative to the recipe's folder; in an override, to the working directory."""
+    table: Table = {}
+    if name is not None:
+        path = Path(name).expanduser()
+        if path.is_file():
+            table = _anchored(read_table(path), path.parent)
+        elif str(name) in BUILT_IN:
+            table = read_table(BUILT_IN[str(name)])
+        else:
+            raise InputError(
+                f"{name} is neither a recipe file nor a built-in recipe. {suggest(str(name), BUILT_IN)}"
+            )
+    return validate(merge(table, _anchored(overrides, Path())), Recipe)
+
+
+def _anchored(table: Mapping[str, Any], base: Path) -> Table:
+    def absolute(name: str) -> str:
+        return os.path.abspath(base / Path(name).expanduser())
+
+    def data(name: str) -> str:
+        return name if is_hub_name(name) and not Path(absolute(name)).exists() else absolute(name)
+
+    def code(name: str) -> str:
+        parts = split_name(name)
+        return absolute(parts[0]) + name.removeprefix(parts[0]) if parts else name
+
+    def model(name: str) -> str:
+        is_local = name.startswith((".", "~")) or split_run_name(absolute(name))[0].exists()
+        return absolute(name) if is_local else name
+
+    def applied(section: Any, **changes: Any) -> Any:
+        if not isinstance(section, Mapping):
+            return section
+        given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in section.items()}
+        names = {key: name for key in changes if isinstance(name := given.get(key), str) and name}
+        return given | {key: changes[key](name) for key, name in names.items()}
+
+    table = dict(table)
+    if "env" in table:
+        table["env"] = applied(table["env"], name=code, data=data, eval_data=data)
+    if "model" in table:
+        table["model"] = applied(table["model"], name=model, chat_template=absolute)
+    if isinstance(policies := table.get("policies"), Mapping):
+        table["policies"] = {
+            key: applied(policy, name=model, chat_template=absolute)
+            for key, policy in policies.items()
+        }
+    return table
+
+
+def default_out(name: str | os.PathLike[str]) -> Path:
+    """A run folder named after a recipe or an environment. A run's own recipe names that run."""
+    path = Path(name)
+    if path.name == "recipe.toml" and RunFolder(path.parent).exists():
+        return path.parent
+    return Path("runs") / re.sub(
+        r"[^\w-]", "", path.stem if ":" not in path.name else re.split(r"[:.]", path.name)[-1]
+    )

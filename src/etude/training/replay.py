@@ -1,0 +1,83 @@
+"""Playing episodes from text, with no model: for `etude env grade` and `etude env play`."""
+
+import asyncio
+import json
+import logging
+from contextlib import suppress
+from typing import Any
+
+from etude.core.episode import Episode
+from etude.core.errors import InputError
+from etude.core.policy import Policy
+from etude.core.task import Task
+from etude.data.columns import find, plain
+from etude.envs.registry import Environment, load_environment
+from etude.envs.workload import columns_for, read_tasks
+from etude.rollout.background import Background
+from etude.rollout.groups import play_groups
+from etude.rollout.machine import Stage
+from etude.rollout.scripted import recorded
+from etude.training.config import Recipe
+
+log = logging.getLogger(__name__)
+
+AT_ONCE = 32
+
+
+async def play_with(policy: Policy, recipe: Recipe, env: Environment, task: Task) -> Episode:
+    """One episode, in which `policy` plays every role that takes turns."""
+
+    def cast(role: str) -> tuple[str, Policy]:
+        if role not in env.cls.roles:
+            raise InputError(
+                f"The environment asks the role {role!r}, which needs a model. Use `etude eval`."
+            )
+        return "text", policy
+
+    stage = Stage(env.make, env.cls, cast, recipe.rollout, system_prompt=recipe.env.system_prompt)
+    ((episode,),) = await play_groups(stage, [task], 1, recipe.seed)
+    return episode
+
+
+def grade_file(recipe: Recipe) -> list[Episode]:
+    env = load_environment(recipe.env)
+    columns = columns_for(env, recipe.env)
+    tasks = read_tasks(str(recipe.env.data), columns)
+    scripts = [_replies(task, recipe) for task in tasks]
+    if "max_turns" not in recipe.rollout.model_fields_set:
+        rollout = recipe.rollout.model_copy(update={"max_turns": max(map(len, scripts))})
+        recipe = recipe.model_copy(update={"rollout": rollout})
+
+    async def play_all() -> list[Episode]:
+        places = asyncio.Semaphore(AT_ONCE)
+
+        async def play(task: Task, replies: list[str]) -> Episode:
+            async with places:
+                return await play_with(recorded(replies), recipe, env, task)
+
+        return await asyncio.gather(*map(play, tasks, scripts))
+
+    with Background(recipe.rollout.timeout) as background:
+        episodes = background.wait(background.submit(play_all()))
+    for episode in episodes:
+        if episode.error:
+            log.warning("Task %s went unscored: %s.", episode.task_id, episode.error)
+    return episodes
+
+
+def _replies(task: Task, recipe: Recipe) -> list[str]:
+    replies: Any = find(task.row, ["replies"])
+    if isinstance(replies, str):  # in a table's cell
+        with suppress(ValueError, RecursionError):
+            replies = json.loads(replies)
+    if replies is None:
+        replies = ["" if v is None else v for k, v in task.row.items() if plain(k) == "reply"]
+    if (
+        not isinstance(replies, list)
+        or not replies
+        or not all(isinstance(r, str | int | float) for r in replies)
+    ):
+        raise InputError(
+            f"{recipe.env.data}: task {task.id} needs `reply`, a text, or `replies`, a list of texts."
+        )
+    return [str(reply) for reply in replies]

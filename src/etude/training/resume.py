@@ -1,0 +1,90 @@
+"""Starting a run in a folder, or deciding that the one already there may carry on."""
+
+import logging
+import platform
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from etude.core.errors import InputError
+from etude.data.tasks import fingerprint
+from etude.envs.workload import Workload
+from etude.runs import files
+from etude.runs.folder import RunFolder
+from etude.runs.recipes import differences, read_table, to_toml, validate
+from etude.training.config import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def resolved(recipe: Recipe, workload: Workload) -> Recipe:
+    """The recipe as it is stored: with the environment's own defaults, and its learning rate."""
+    table = recipe.model_dump()
+    for key, value in workload.env.settings.items():
+        table["env"][key] = _storable(value)
+    if len(rates := {recipe.optimizer.peak(m.lora_rank > 0) for m in recipe.models.values()}) == 1:
+        table["optimizer"]["lr"] = rates.pop()
+    return validate(table, Recipe)
+
+
+def describe_work(workload: Workload) -> dict[str, Any]:
+    return {
+        "data": {"train": fingerprint(workload.train), "eval": fingerprint(workload.eval)},
+        "environment": workload.env.version,
+    }
+
+
+def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bool:
+    """Whether the folder holds steps of this very run. Steps of another are refused."""
+    if not folder.exists():
+        return False
+    about = folder.about()
+    if not folder.checkpoints() and not folder.metrics():
+        return False
+    stored = validate(read_table(folder.recipe_file), Recipe)
+    changes = differences(stored, recipe)
+    for split, label in (("train", "training"), ("eval", "evaluation")):
+        if about["data"][split] != work["data"][split]:
+            changes.append(f"the {label} tasks are not the same")
+    if changes:
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise InputError(
+            f"{folder.path} holds a run with other settings:{listed}\n"
+            "Undo that to carry it on, or choose another --out."
+        )
+    if (done := max(folder.checkpoints(), default=0)) > recipe.steps:
+        raise InputError(f"{folder.path} has already made {done} steps. Set steps to that or more.")
+    if about["environment"] != work["environment"]:
+        log.warning("The environment's code has changed since this run last ran.")
+    optimizer = recipe.optimizer
+    if (
+        stored.steps != recipe.steps
+        and optimizer.schedule != "constant"
+        and not optimizer.decay_steps
+    ):
+        log.warning(
+            "The learning rate now decays over %d steps, not %d. To keep a schedule while steps "
+            "changes, start a run with optimizer.decay_steps.",
+            recipe.steps,
+            stored.steps,
+        )
+    return True
+
+
+def begin(folder: RunFolder, recipe: Recipe, facts: Mapping[str, Any], step: int | None) -> None:
+    """Record the run, and cut its logs back to `step`; with None, to nothing."""
+    folder.cut_back(-1 if step is None else step)
+    files.write_text(folder.recipe_file, to_toml(recipe))
+    versions = {name: version(name) for name in ("etude", "torch", "transformers")}
+    versions["python"] = platform.python_version()
+    folder.note(state="running", error=None, versions=versions, **facts)
+
+
+def _storable(value: Any) -> Any:
+    """As TOML gives it back. An object from Python is recorded by its type."""
+    try:
+        return TypeAdapter(Any).dump_python(value, mode="json")
+    except ValueError:
+        return f"<{type(value).__name__}>"

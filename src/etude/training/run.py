@@ -1,0 +1,54 @@
+"""A run, as Python code sees it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from etude.core.errors import InputError
+from etude.runs.files import read_lines
+from etude.runs.folder import RunFolder
+
+
+class Run:
+    """Reads a run folder, finished or not."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._folder = RunFolder(self.path)
+        self._folder.about()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """One dict a step."""
+        return self._folder.metrics()
+
+    @property
+    def evals(self) -> list[dict[str, Any]]:
+        """One dict an evaluation."""
+        return self._folder.evals()
+
+    def episodes(self, step: int, evaluation: bool = False) -> list[dict[str, Any]]:
+        path = self._folder.episodes_file(step, evaluation)
+        if not path.exists():
+            raise InputError(f"{self.path} has no {path.parent.name} for step {step}.")
+        return read_lines(path)
+
+    def export(
+        self,
+        dest: str | os.PathLike[str],
+        *,
+        checkpoint: int | str | None = None,
+        adapter: bool = False,
+        policy: str = "default",
+    ) -> Path:
+        """Write a folder that transformers loads, or with `adapter`, one that peft loads.
+
+        `checkpoint` is a step or "best"; by default, the last.
+        """
+        source = self._folder.policy_folder(None if checkpoint is None else str(checkpoint), policy)
+        from etude.model.export import export
+
+        return export(source, Path(dest).expanduser(), adapter)
