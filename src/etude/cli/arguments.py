@@ -16,7 +16,7 @@ Overrides = Annotated[
 ]
 
 
-def recipe_from(name: str | None, overrides: list[str] | None, **env: Any) -> "Recipe":
+def recipe_from(name: str | None, overrides: list[str] | None, /, **env: Any) -> "Recipe":
     from etude.runs.recipes import merge, parse_overrides
     from etude.training.config import Recipe
     from etude.training.recipe import load_recipe

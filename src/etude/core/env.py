@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from etude.core.episode import Episode
 from etude.core.task import Message, Task
 
 T = TypeVar("T")
-MaybeAsync = T | Awaitable[T]
+MaybeAsync: TypeAlias = T | Awaitable[T]
 Observation = str | Message | Sequence[Message]
 Asker = Callable[[str, Observation], Awaitable[str]]
 

@@ -65,7 +65,7 @@ class Episode:
 
     def record(self) -> dict[str, Any]:
         """The episode as a line of a run folder."""
-        record = {
+        record: dict[str, Any] = {
             "task_id": self.task_id,
             "reward": self.reward,
             "messages": self.messages,

@@ -16,6 +16,10 @@ class RunError(EtudeError):
     """A run could not go on, and its folder is still valid. The command exits with status 1."""
 
 
+class NothingScored(RunError):
+    """The fault is the environment's, so the weights are still worth saving."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown NAME": the nearest known name, or all of them."""
     names = sorted(known)

@@ -67,14 +67,14 @@ class Columns:
 
     def task(self, row: Row, index: int, where: str) -> Task:
         found = {field: find(row, self._names(field)) for field in {*USUAL, *self._required}}
-        for field in self._required:
-            if found[field] is None:
-                raise InputError(f"{where} {self._missing(row, field)}")
         prompt, answer, id_ = _prompt(found["prompt"], where), found["answer"], found["id"]
         if isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
             # A worked chat: its last reply is the answer, and must not be shown to the model.
             *prompt, last = prompt
             answer = last["content"] if answer is None else answer
+        for field in self._required:
+            if is_blank(answer if field == "answer" else found[field]):
+                raise InputError(f"{where} {self._missing(row, field)}")
         if not isinstance(id_, int | str):
             id_ = index if id_ is None else str(id_)
         return Task(id_, prompt, answer, row)

@@ -56,7 +56,7 @@ def _read_sheets(path: Path) -> dict[str, list[list[tuple[Any, str, Any]]]]:
         formulas = load_workbook(second, read_only=True)
         for sheet, twin in zip(values.worksheets, formulas.worksheets, strict=True):
             for copy in (sheet, twin):
-                copy.reset_dimensions()  # type: ignore[attr-defined]  # some programs store wrong ones
+                copy.reset_dimensions()  # some programs store wrong ones
             rows = [
                 [
                     (

@@ -18,7 +18,8 @@ ANSWER = re.compile(r"<answer>([^<]*)</answer>")
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 OPENING = [
-    ("system", "Use the calculator: write <calc>expression</calc>, wait for its result, then write <answer>number</answer>."),
+    ("system", "Use the calculator: write <calc>expression</calc>, wait for its result, "
+               "then write <answer>number</answer>."),
     ("user", "A farm had 431 hens and got 275 more. How many hens are there now?"),
     ("assistant", "<calc>431+275</calc>"),
     ("user", "Result: 706"),

@@ -39,9 +39,9 @@ class MathGrader:
             }
             return float(times[0] == times[1] and len(halves) < 2)
         expected, found = plain_number(gold), plain_number(answer)
-        if expected is not None and found is not None:
-            if expected == found or not re.search(r"%|\.\d{6}", gold + " " + answer):
-                return float(expected == found)
+        loose = re.search(r"%|\.\d{6}", f"{gold} {answer}")  # a percentage, or a rounded decimal
+        if expected is not None and found is not None and (expected == found or not loose):
+            return float(expected == found)
         worker = self._free.get()
         try:
             return float(worker.compare(gold, answer, self._seconds))

@@ -4,7 +4,9 @@ import re
 from fractions import Fraction
 
 NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|-?\.\d+"
-QUANTITY = re.compile(rf"(?:\\pm\s*|±\s*)?(?<![\w.])(?:{NUMBER})(?:[/:^]\d+|[eE][-+]?\d+)*")
+QUANTITY = re.compile(
+    rf"(?:\\pm\s*|±\s*)?(?<![\w.])(?:{NUMBER})(?::\d\d ?(?i:[ap]\.?m)\b|[/:^]\d+|[eE][-+]?\d+)*"
+)
 MATH_SPAN = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 BOX = re.compile(r"\\(?:boxed|fbox)\s*(\{|\s?[^\s${]+)")
 STATED = re.compile(

@@ -42,7 +42,7 @@ class LocalLearner:
             raise ValueError("this learner was built without keep_reference")
         return self._pass(model, data, temperature, None)
 
-    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    @torch.enable_grad()
     def forward_backward(self, data: Sequence[Datum], temperature: float, loss: Loss) -> Pass:
         return self._pass(self.model, data, temperature, loss)
 
@@ -82,6 +82,6 @@ class LocalLearner:
                     for d in members
                 )
                 total = torch.stack(list(map(loss, scores, inputs))).sum()
-                total.backward()  # type: ignore[no-untyped-call]
+                total.backward()
                 result.loss += total.item()
         return result

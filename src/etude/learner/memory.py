@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.model.language_model import LanguageModel
 
-CPU_ACTIVATION_BYTES = 1.6e9
+CPU_ACTIVATION_BYTES = 1.35e9
 MIN_TOKENS, MAX_TOKENS = 256, 16_384
 
 
@@ -19,7 +19,7 @@ def default_budget(model: LanguageModel) -> int:
     inner = getattr(config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * config.hidden_size
     # Counted on a Llama layer: what its two norms, attention and gated MLP keep for the way back.
-    values = config.num_hidden_layers * (9 * config.hidden_size + 4 * inner)
+    values = config.num_hidden_layers * (7 * config.hidden_size + 4 * inner)
     room = CPU_ACTIVATION_BYTES
     if model.device.type == "cuda":
         moments = 12 * sum(p.numel() for p in model.trainable().values())  # not yet allocated

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from etude.model.linear import project
-
 CHUNK_LOGITS = 1 << 23
 """Logits computed at once on a CPU (32 MB); an accelerator takes sixteen times as many."""
 KEPT_CHUNKS = 4
@@ -26,9 +24,6 @@ class Head:
     scale: float = 1.0
     softcap: float | None = None
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.finish(project(hidden, self.weight, self.bias), 1.0)
-
     def finish(self, raw: Tensor, temperature: float) -> Tensor:
         """From the linear layer's output to fp32 logits, in place where it can."""
         logits = raw.float()
@@ -41,7 +36,7 @@ class Head:
     ) -> tuple[Tensor, Tensor]:
         """The log-prob of `targets[t]` after `hidden[rows[t]]` [T], and each row's entropy [R]."""
         keep = KEPT_CHUNKS if torch.is_grad_enabled() else 0
-        scores: tuple[Tensor, Tensor] = _Score.apply(  # type: ignore[no-untyped-call]
+        scores: tuple[Tensor, Tensor] = _Score.apply(
             hidden, self.weight, self.bias, rows, targets, self, temperature, keep
         )
         return scores
@@ -95,7 +90,7 @@ class _Score(torch.autograd.Function):
         d_rows = torch.zeros_like(entropy).index_add_(0, rows, d_logprobs)
         d_hidden = torch.empty_like(hidden)
         _, trains_weight, trains_bias, *_ = ctx.needs_input_grad
-        d_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
+        d_weight = None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if trains_bias else None
         for chunk, mine in _chunks(hidden, rows, head):
             logits = ctx.kept.pop(chunk.start, None)
@@ -116,7 +111,9 @@ class _Score(torch.autograd.Function):
                 d_bias += d.sum(0)
             d = d.to(weight.dtype)
             d_hidden[chunk] = d @ weight
-            if d_weight is not None and d.dtype == torch.float32:
+            if trains_weight and d_weight is None:
+                d_weight = (d.T @ hidden[chunk]).float()
+            elif d_weight is not None and d.dtype == torch.float32:
                 d_weight.addmm_(d.T, hidden[chunk])
             elif d_weight is not None:
                 d_weight += d.T @ hidden[chunk]

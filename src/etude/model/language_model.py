@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from etude.core.engines import Branch
 from etude.core.tree import Ints, TokenTree
-from etude.model.attention import Attention, TreeAttention
+from etude.model.attention import Attention
 from etude.model.head import Head
+from etude.model.tree_attention import TreeAttention
 
 
 class LanguageModel(nn.Module):
@@ -74,6 +75,10 @@ class LanguageModel(nn.Module):
         )
         states: Tensor = output.last_hidden_state.squeeze(0)
         return states
+
+    def logits(self, states: Tensor) -> Tensor:
+        """Without gradients."""
+        return self.head.finish(self.net.get_output_embeddings()(states), 1.0)
 
     def forward(self, branches: Sequence[Branch], temperature: float) -> tuple[Tensor, Tensor, int]:
         """Each target's log-prob and entropy, branch after branch, and the tokens computed."""

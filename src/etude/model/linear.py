@@ -1,31 +1,60 @@
-"""A linear layer that is quick for the few rows of a decode step."""
+"""Linear layers for decoding on a CPU.
+
+BLAS rearranges a weight on every call, which for a few rows costs more than the product does.
+oneDNN can do that once for each version of the weights.
+"""
+
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-FEW_ROWS = range(2, 129)
+MOST_ROWS = 128
+"""Past this, plain BLAS is faster."""
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. For a few rows on a CPU, BLAS is up to twice as fast with the weight first."""
-    if not x.is_cpu or x.numel() // x.shape[-1] not in FEW_ROWS:
-        return linear(x, weight, bias)
-    output = torch.mm(weight, x.reshape(-1, x.shape[-1]).T).T.contiguous()
-    if bias is not None:
-        output += bias
-    return output.view(*x.shape[:-1], -1)
+class PackedLinear(nn.Linear):
+    packed: Tensor | None = None
 
-
-class DecodeLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return project(input, self.weight, self.bias)
+        if not 0 < input.numel() <= MOST_ROWS * self.in_features:
+            return linear(input, self.weight, self.bias)
+        if self.packed is None:
+            self.packed = _pack(self.weight)
+        return _apply(input, self.packed, self.bias)
 
 
-def tune_for_decoding(module: nn.Module) -> None:
-    """Put a DecodeLinear with the same parameters in place of each plain linear layer."""
+def pack_for_decoding(module: nn.Module) -> list[PackedLinear]:
+    """Replace the layers that gain by it. Clear their `packed` whenever the weights change."""
+    layers = []
     for name, layer in list(module.named_modules()):
-        if type(layer) is nn.Linear:
-            tuned = DecodeLinear(layer.in_features, layer.out_features, device="meta")
-            tuned.weight, tuned.bias = layer.weight, layer.bias
-            module.set_submodule(name, tuned)
+        plain = type(layer) is nn.Linear
+        if plain and layer.weight.is_cpu and layer.weight.dtype == torch.float32 and _works():
+            packed = PackedLinear(layer.in_features, layer.out_features, device="meta")
+            packed.weight, packed.bias = layer.weight, layer.bias
+            module.set_submodule(name, packed)
+            layers.append(packed)
+    return layers
+
+
+def _pack(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+    return packed
+
+
+def _apply(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(
+        x.contiguous(), packed, bias, "none", [], ""
+    )
+    return output
+
+
+@cache
+def _works() -> bool:
+    """torch's compiler uses these operators, but no build promises them."""
+    x, weight = torch.randn(2, 3, 16, generator=torch.Generator().manual_seed(0))
+    try:
+        return torch.allclose(_apply(x, _pack(weight), None), linear(x, weight), atol=1e-4)
+    except (AttributeError, RuntimeError):
+        return False

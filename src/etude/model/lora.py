@@ -101,7 +101,7 @@ def attach(
         chosen |= matches
     net.requires_grad_(False)
     for i, name in enumerate(sorted(chosen)):
-        net.set_submodule(name, LoRA(layers[name], rank, alpha, seed + i))  # type: ignore[arg-type]
+        net.set_submodule(name, LoRA(layers[name], rank, alpha, seed + i))
 
 
 def layers_of(net: nn.Module) -> dict[str, LoRA]:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from etude.core.errors import describe
 from etude.core.tree import Ints, TokenTree
-from etude.model.attention import IMPLEMENTATION, Options, TreeAttention, Unshareable
+from etude.model.attention import IMPLEMENTATION, Options, Unshareable
 from etude.model.language_model import LanguageModel
+from etude.model.tree_attention import TreeAttention
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def enable(model: LanguageModel) -> None:
     expected = net(input_ids=inputs, use_cache=False).logits
     try:
         states = net.base_model(input_ids=inputs, use_cache=False).last_hidden_state
-        model.plain_head = _close(model.head.logits(states), expected)
+        model.plain_head = _close(model.logits(states), expected)
         if not model.plain_head:
             raise Unshareable("its output head is not a plain linear layer")
         _check_layers(model)
@@ -86,6 +87,6 @@ def _check_tree(model: LanguageModel, sequences: list[Ints], expected: Tensor) -
     binds = window and window < (model.context_limit or torch.inf) and "sliding_attention" in kinds
     if binds and not any(windows):
         raise Unshareable("it applies its sliding window outside attention")
-    if not _close(model.head.logits(states)[model.tensor(np.stack(tree.paths))], expected):
+    if not _close(model.logits(states)[model.tensor(np.stack(tree.paths))], expected):
         raise Unshareable("its logits on a tree differ from its own")
     return sum(sizes) + states[0].nbytes

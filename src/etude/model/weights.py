@@ -9,13 +9,14 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from etude.core.errors import InputError
 from etude.model import lora, sharing
 from etude.model.config import ModelConfig
 from etude.model.language_model import LanguageModel
+from etude.model.norm import fuse_norms
 from etude.model.source import Source
 from etude.optim import devices
 
@@ -68,6 +69,11 @@ def load_net(source: Source, dtype: torch.dtype) -> Any:
             f"The model {source.name!r} lacks {len(missing)} weights, such as {missing[0]}. "
             "They would be random, so it cannot be used as a causal language model."
         )
+    if getattr(net, "peft_config", None) or getattr(net, "is_quantized", False):
+        raise InputError(
+            f"The model {source.name!r} is quantised, or is an adapter on the hub. Name a model "
+            "with full weights; an adapter can be named once it is downloaded to a folder."
+        )
     return net
 
 
@@ -101,6 +107,7 @@ def load_model(source: Source, config: ModelConfig, seed: int = 0) -> LanguageMo
         net.requires_grad_(False)
     model = LanguageModel(net)
     sharing.enable(model)
+    fuse_norms(net)
     return model
 
 
@@ -116,6 +123,13 @@ def save_net(net: Any, folder: Path, masters: Mapping[str, Tensor] | None = None
     """Write a folder that transformers loads. `masters` stand in for the weights that they name."""
     state = net.state_dict(keep_vars=True)
     stand_in = {id(net.get_parameter(name)): master for name, master in (masters or {}).items()}
+    try:
+        net.generation_config.validate(strict=True)
+    except (
+        ValueError
+    ):  # as many published ones are: transformers loads them, but will not save them
+        ids = {k: v for k, v in net.generation_config.to_dict().items() if k.endswith("_token_id")}
+        net.generation_config = GenerationConfig(**ids)
     with _no_progress_bars():
         net.save_pretrained(
             folder, state_dict={k: stand_in.get(id(v), v).detach() for k, v in state.items()}

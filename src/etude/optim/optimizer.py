@@ -21,7 +21,7 @@ class Optimizer:
         for name, parameter in parameters.items():
             if parameter.dtype != torch.float32:
                 self.masters[name] = master = parameter.detach().float()
-                parameter.register_post_accumulate_grad_hook(partial(_gather, master))  # type: ignore[no-untyped-call]
+                parameter.register_post_accumulate_grad_hook(partial(_gather, master))
         masters = self.masters.values()
         self._adamw = torch.optim.AdamW(
             [

@@ -58,7 +58,7 @@ class Background:
             raise RunError(
                 f"Async code has blocked every episode for over {self._patience:g} s, in "
                 f"{frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line "
-                f"{frame.f_lineno}). Await in it, or make it a plain def, which gets its own thread."
+                f"{frame.f_lineno}). Await in it, or make it a plain def, which gets a thread."
             )
 
     def _run(self) -> None:

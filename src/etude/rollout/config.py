@@ -21,7 +21,7 @@ class RolloutConfig(Settings):
     max_context: int | None = Field(None, ge=2)
     """The longest conversation, in tokens. By default 4,096, or the model's limit if lower."""
     on_truncation: Literal["keep", "zero", "unscored"] = "keep"
-    """What a truncated episode earns: what the environment gave it, 0, or no score."""
+    """What a truncated training episode earns: what the environment gave it, 0, or no score."""
     temperature: float = Field(1.0, gt=0)
     """Used by the sampler and the learner alike."""
     stop: list[Annotated[str, Field(min_length=1)]] = []

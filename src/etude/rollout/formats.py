@@ -44,7 +44,8 @@ def split_thinking(reply: str, opened: bool = False) -> tuple[str, str]:
 
 def _split_channels(reply: str) -> tuple[str, str]:
     """gpt-oss writes a row of messages, each with a header that names its channel."""
-    thoughts, rest = [], []
+    thoughts: list[str] = []
+    rest: list[str] = []
     for message in CHANNEL.finditer(reply if "<|message|>" in reply else ""):
         header, body = message.groups()
         if " to=" in header:
@@ -104,7 +105,9 @@ def _xml(name_pattern: str, opening: str, argument_pattern: str) -> Reader:
         if not name or len(pairs) != body.count(opening):
             return ToolCall(name[1] if name else UNKNOWN, error="the call's tags are not complete")
         known = (tool["function"] for tool in tools if tool["function"]["name"] == name[1])
-        schemas = next(known, {}).get("parameters", {}).get("properties", {})
+        schemas: dict[str, Any] = next(
+            (function["parameters"]["properties"] for function in known), {}
+        )
         return ToolCall(name[1], {key: _typed(text, schemas.get(key, {})) for key, text in pairs})
 
     return _tagged(read_call)

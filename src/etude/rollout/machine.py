@@ -52,7 +52,7 @@ def as_reward(value: Any) -> float | None:
         return None
     if not isinstance(value, numbers.Number) and not hasattr(value, "__float__"):
         raise TypeError(f"a reward must be a number or None, not {value!r:.60}")
-    if not math.isfinite(reward := float(value)):  # type: ignore[arg-type]
+    if not math.isfinite(reward := float(value)):
         raise ValueError(f"the reward was {reward}")
     return reward
 

@@ -18,7 +18,7 @@ import torch
 from etude.core.engines import Request, Sample
 from etude.core.errors import InputError
 from etude.model.language_model import LanguageModel
-from etude.model.linear import tune_for_decoding
+from etude.model.linear import pack_for_decoding
 from etude.sampler.config import SamplerConfig
 from etude.sampler.draw import Draw, draw_tokens
 from etude.sampler.runners import PlainRunner, Runner, TreeRunner
@@ -48,7 +48,7 @@ class Engine:
         decode: Callable[[Sequence[int]], str],
     ) -> None:
         twin = model.twin()
-        tune_for_decoding(twin)
+        self._packed = pack_for_decoding(twin)
         self._runner: Runner = (
             TreeRunner(twin, _capacity(twin, config, max_context))
             if twin.shares
@@ -93,6 +93,8 @@ class Engine:
             self._waiting.extendleft(reversed(self._running))
             self._running, self._full, self._version = [], False, version
             self._runner.reset()
+            for layer in self._packed:
+                layer.packed = None
 
     @torch.inference_mode()
     def step(self) -> bool:

@@ -79,7 +79,7 @@ class TreeRunner:
         tips = {o: self._paths[o][-1] for o in owners if computed[self._paths[o][-1]]}
         rows = {slot: row for row, slot in enumerate(dict.fromkeys(tips.values()))}
         states = self._stores[-1].index_select(0, self._model.tensor(list(rows)))
-        return {owner: rows[slot] for owner, slot in tips.items()}, self._model.head.logits(states)
+        return {owner: rows[slot] for owner, slot in tips.items()}, self._model.logits(states)
 
     def _compute(self, pending: Sequence[tuple[Ints, int]]) -> None:
         """Run the model over each path from its start on."""

@@ -123,5 +123,5 @@ def _savings(metrics: Sequence[Mapping[str, Any]]) -> str:
     )
     return (
         f"The episodes held {flat:,} tokens, and the learner computed {computed:,}: the tree saved "
-        f"{flat - skipped - computed:,}, and {skipped:,} were in episodes with nothing to learn from."
+        f"{flat - skipped - computed:,}, and {skipped:,} were in episodes with no signal."
     )

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etude.core.episode import Group
-from etude.core.errors import RunError
+from etude.core.errors import NothingScored
 from etude.training.metrics import first_error
 
 log = logging.getLogger(__name__)
@@ -20,19 +20,19 @@ MOST_ERRORS_SHOWN = 10
 class Health:
     def __init__(self, task_count: int, has_scored: bool) -> None:
         self._patience = min(task_count, BARREN_TASKS)
-        self._has_scored = has_scored
+        self.has_scored = has_scored
         self._barren = self._silent = 0
         self._shown: set[str] = set()
 
     def check_scores(self, groups: Sequence[Group], step: int, last: bool) -> None:
         episodes = [episode for group in groups for episode in group]
         if any(episode.reward is not None for episode in episodes):
-            self._has_scored, self._barren = True, 0
+            self.has_scored, self._barren = True, 0
         else:
             self._barren += len(groups)
             failed = any(episode.error and not episode.skipped for episode in episodes)
-            if self._barren >= self._patience or (not self._has_scored and (failed or last)):
-                raise RunError(f"No episode of step {step} was scored: {first_error(groups)}.")
+            if self._barren >= self._patience or (not self.has_scored and (failed or last)):
+                raise NothingScored(f"No episode of step {step} was scored: {first_error(groups)}.")
         self.show_errors(groups)
 
     def show_errors(self, groups: Sequence[Group]) -> None:

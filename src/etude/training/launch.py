@@ -7,6 +7,7 @@ from typing import Any
 from etude.core.episode import Group
 from etude.core.errors import EtudeError, InputError, describe
 from etude.envs.workload import Given, Workload, load_workload
+from etude.optim.allocator import prefer_huge_pages
 from etude.rollout.background import Background
 from etude.runs.folder import RunFolder
 from etude.training import resume
@@ -31,6 +32,7 @@ def run_training(
             display.summary(folder)
             return
 
+        prefer_huge_pages()
         from etude.training.loop import Loop
         from etude.training.player import Player
         from etude.training.policies import load_policies

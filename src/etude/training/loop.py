@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from etude.core.episode import Group
-from etude.core.errors import RunError
+from etude.core.errors import NothingScored
 from etude.envs.workload import Workload
 from etude.model.config import DEFAULT_POLICY
+from etude.optim.allocator import retained_memory
 from etude.runs import files
 from etude.runs.curve import draw_curve
 from etude.runs.folder import RunFolder
@@ -41,14 +42,16 @@ class Loop:
         self._interrupts = Interrupts()
 
     def run(self) -> None:
-        with self._interrupts:
+        with self._interrupts, retained_memory():
             try:
                 self._evaluate_and_save()
                 while self.step < self.recipe.steps:
                     self._train_step()
                     self._evaluate_and_save()
-            except KeyboardInterrupt:
-                self._save()
+            except (KeyboardInterrupt, NothingScored):
+                if self._health.has_scored:
+                    self._save()
+                    self._tidy()
                 raise
 
     def _train_step(self) -> None:
@@ -62,13 +65,10 @@ class Loop:
         groups = self.player.roll_out(tasks, step, tick)
         row = {"step": step, **summarise(groups), "seconds_sampling": time.perf_counter() - started}
         row["tokens_sampler"] = self._tokens_sampled() - sampled
-        try:
-            self._health.check_scores(groups, step, last=step == recipe.steps)
-        except RunError:
-            self._save()  # the weights are sound, and the environment can be mended
-            raise
+        self._health.check_scores(groups, step, last=step == recipe.steps)
 
         self.display.phase("learning")
+        self._publish()  # the samplers let go of their packed weights, and the learner has the room
         updates = {
             name: gather_gradient(learner, groups, self._roles_of(name), recipe)
             for name, learner in self._learners.items()
@@ -94,15 +94,14 @@ class Loop:
         step, last = self.step, self.step == self.recipe.steps
         eval_every, save_every = self.recipe.eval.every, self.recipe.checkpoint.every
         if last or (save_every and step % save_every == 0):
-            self._save(prune=False)  # first, so that a kill during a long evaluation costs no step
+            self._save()  # first, so that a kill during a long evaluation costs no step
         due = self._eval_tasks and eval_every and (last or step % eval_every == 0)
         if due and all(row["step"] != step for row in self.folder.evals()):
             self._evaluate()
             if self.folder.best([*self.folder.checkpoints(), step]) == step:
-                self._save(prune=False)
+                self._save()
         if step in self.folder.checkpoints():
-            self.folder.prune(self.recipe.checkpoint.keep)
-            draw_curve(self.folder)
+            self._tidy()
 
     def _evaluate(self) -> None:
         started = time.perf_counter()
@@ -115,17 +114,19 @@ class Loop:
         files.append_line(self.folder.evals_file, row)
         self.display.evaluation(row)
 
-    def _save(self, prune: bool = True) -> None:
+    def _save(self) -> None:
         if self.step and self.step not in self.folder.checkpoints():
             self.display.phase("saving")
             with files.aside(self.folder.checkpoint_path(self.step)) as partial:
                 for name, policy in self.policies.items():
                     policy.save(partial / name)
-            if prune:
-                self.folder.prune(self.recipe.checkpoint.keep)
+
+    def _tidy(self) -> None:
+        self.folder.prune(self.recipe.checkpoint.keep)
+        draw_curve(self.folder)
 
     def _publish(self) -> None:
-        """Samplers take up the weights. A resumed run has no cache, so a deterministic one keeps none."""
+        """A resumed run has no cache, so in a deterministic one even frozen policies keep none."""
         for name, policy in self.policies.items():
             if name in self._learners or self.recipe.deterministic:
                 policy.sampler.update(self.step if name in self._learners else 0)

@@ -7,7 +7,7 @@ from typing import Any
 
 from etude.core.engines import Sampling
 from etude.core.episode import Group
-from etude.core.errors import RunError
+from etude.core.errors import NothingScored
 from etude.core.policy import Policy
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
@@ -64,14 +64,14 @@ class Player:
         shaped = replace(
             stage.sampling, temperature=temperature, top_k=config.top_k, top_p=config.top_p
         )
-        stage = replace(stage, sampling=shaped)
-        if stage.config.on_truncation == "unscored":  # leaving out the long ones would flatter
-            stage = replace(stage, config=stage.config.model_copy(update={"on_truncation": "keep"}))
+        # Evaluation reports the environment's own reward: `on_truncation` is a device for training.
+        unshaped = stage.config.model_copy(update={"on_truncation": "keep"})
+        stage = replace(stage, sampling=shaped, config=unshaped)
         seed = derive_seed(self._recipe.seed, "eval")
         groups = self._play(stage, tasks, config.samples, seed, tick)
         summary = summarise_evaluation(groups)
         if summary["reward"] is None:
-            raise RunError(f"No evaluation episode was scored: {first_error(groups)}.")
+            raise NothingScored(f"No evaluation episode was scored: {first_error(groups)}.")
         return summary, groups
 
     def _play(

@@ -29,7 +29,7 @@ def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any
             table = read_table(BUILT_IN[str(name)])
         else:
             raise InputError(
-                f"{name} is neither a recipe file nor a built-in recipe. {suggest(str(name), BUILT_IN)}"
+                f"{name} is not a recipe file or a built-in recipe. {suggest(str(name), BUILT_IN)}"
             )
     return validate(merge(table, _anchored(overrides, Path())), Recipe)
 

@@ -78,6 +78,6 @@ def _replies(task: Task, recipe: Recipe) -> list[str]:
         or not all(isinstance(r, str | int | float) for r in replies)
     ):
         raise InputError(
-            f"{recipe.env.data}: task {task.id} needs `reply`, a text, or `replies`, a list of texts."
+            f"{recipe.env.data}: task {task.id} needs `reply` (text) or `replies` (a list)."
         )
     return [str(reply) for reply in replies]

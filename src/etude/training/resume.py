@@ -41,8 +41,8 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
     if not folder.exists():
         return False
     about = folder.about()
-    if not folder.checkpoints() and not folder.metrics():
-        return False
+    if not folder.checkpoints() and all(row["reward"] is None for row in folder.metrics()):
+        return False  # nothing was learned, so there is nothing to protect
     stored = validate(read_table(folder.recipe_file), Recipe)
     changes = differences(stored, recipe)
     for split, label in (("train", "training"), ("eval", "evaluation")):
@@ -84,6 +84,8 @@ def begin(folder: RunFolder, recipe: Recipe, facts: Mapping[str, Any], step: int
 
 def _storable(value: Any) -> Any:
     """As TOML gives it back. An object from Python is recorded by its type."""
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)  # its order differs from one process to the next
     try:
         return TypeAdapter(Any).dump_python(value, mode="json")
     except ValueError:

@@ -1,4 +1,4 @@
-"""Which tasks a step gets. It depends on the seed and the step alone, so a resume needs no state."""
+"""Which tasks a step gets. Only the seed and the step decide, so a resume needs no state."""
 
 import random
 from collections.abc import Sequence
