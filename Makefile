@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo setup test lint install-check gpu-check
+
+demo: $(VENV)/.installed
+	$(BIN)/etude train calculator --out runs/demo
+
+setup: $(VENV)/.installed-dev
+
+test: setup
+	$(BIN)/python -m pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs into two new virtual environments, and trains the real model for a step in each.
+install-check: setup
+	$(BIN)/python -m pytest -m install --timeout 1800
+
+# Installs nothing, so that it runs with no network: it uses $(VENV) if there is one, else $(PYTHON).
+GPU_PYTHON = PYTHONPATH=src HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+DEVICE ?= cuda
+gpu-check:
+	$(GPU_PYTHON) -c "import sys, torch; from etude.optim.devices import find_fault; sys.exit(find_fault(torch.device('$(DEVICE)')))"
+	ETUDE_TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest -m parity tests/model/test_parity.py tests/sampler tests/learner tests/training/test_agreement.py
+	$(GPU_PYTHON) benchmarks/tree_against_flat.py --device $(DEVICE) $(SHAPE)
+
+$(BIN)/python:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Etude needs Python 3.11 or newer: make PYTHON=python3.12 ...')"
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Etude into $(VENV). The first time takes a few minutes."
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(INSTALL) --editable ".[dev]"
+	@touch $@

@@ -1,0 +1,59 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# No test reaches a hub, and tiny models gain nothing from a second thread.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family)` is the folder of a tiny random model."""
+    from tests.tiny import save_model
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(family="llama"):
+        path = root / family
+        return path if path.exists() else save_model(path, family)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("ETUDE_DATA", "no-data")).resolve()
+    if not folder.is_dir():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(
+            "ETUDE_DATA does not name a folder of the public data sets (see docs/development.md)"
+        )
+    return folder
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs the real command in the test's own folder."""
+
+    def run(*arguments, status=0, stdin=""):
+        command = [sys.executable, "-m", "etude", *map(str, arguments)]
+        done = subprocess.run(command, cwd=tmp_path, input=stdin, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run

@@ -1,0 +1,95 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import psutil
+import pytest
+
+from etude.graders.math import MathGrader, shared_grader
+from etude.graders.math_answers import gold_answer
+
+RIGHT = [
+    ("7", r"\boxed{5} no, \boxed{7}"),
+    ("73", "Final Answer: **73**"),
+    ("73", "**Answer:** 73 apples, from 2 trees"),
+    ("42", "#### 42\n" + "And so on, for 3 more lines. " * 20),
+    ("42", "#### 42 " + "and so it goes on " * 30),
+    ("42", "#### 1. Set up\nWe add 40 and 2, and get 42."),
+    ("Work: 9 * 2 = <<9*2=18>>18\n#### 1,800", "She makes $1,800.00 a day."),
+    ("-3", "The answer is \N{MINUS SIGN}3."),
+    ("5", "From 10-5 we get 5"),
+    ("7", "007"),
+    ("1/2", r"\boxed{0.5}"),
+    (r"So it is $\boxed{\frac{1}{2}}$.", r"The answer is $\dfrac12$."),
+    (r"\frac{1}{3}", r"\boxed{0.3333333}"),
+    (r"\left( 3, \frac{\pi}{2} \right)", r"\boxed{(3, \pi/2)}"),
+    ("p - q", r"\boxed{-q + p}"),
+    (r"3\sqrt{13}", r"That leaves $\sqrt{117}$."),
+    (r"90^\circ", r"\boxed{90}"),
+    (r"\text{Evelyn}", r"\boxed{Evelyn}"),
+    ("5", r"\boxed{x = 5}"),
+    ("18", r"\boxed{\$18}"),
+    ("25", r"\boxed{25\%}"),
+    ("1:00", "It ends at 01:00"),
+]
+WRONG = [
+    (r"\frac{1}{2^{98}}", r"\boxed{\frac{1}{2^{99}}}"),
+    (r"\frac{1}{2^{98}}", r"\frac{1}{2^{99}}"),
+    ("0.0000001", r"\boxed{0.0000002}"),
+    ("2021", r"\pm 2021"),
+    ("2021", r"So it is \pm 2021"),
+    ("2021", r"\boxed{\pm 2021}"),
+    ("1:00", "12:00"),
+    ("1:00 pm", "1:00 am"),
+    ("7", r"\boxed{7} no, \boxed{5}"),
+    ("7", r"\boxed{7} no, \boxed{5"),
+    ("7", r"\boxed{5, 7}"),
+    ("7", "The answer is 7 or 8"),
+    ("7", "5 6 7"),
+    ("3", "So it is -3"),
+    ("2", "It comes to 1/2"),
+    ("1000000", r"\boxed{1000000.5}"),
+    ("7", ""),
+    ("7", "{" * 100_000),
+    ("7", r"\boxed{" + "1" * 100_000 + "}"),
+]
+
+
+@pytest.mark.parametrize(
+    ("gold", "reply", "reward"),
+    [(*case, 1) for case in RIGHT] + [(*case, 0) for case in WRONG],
+    ids=lambda value: str(value)[:30],
+)
+def test_grades(gold, reply, reward):
+    assert shared_grader().grade(reply, gold) == reward
+
+
+def test_answers_that_never_finish_cost_the_others_nothing():
+    before = set(psutil.Process().children())
+    grader = MathGrader(workers=2, seconds=1.0)
+    replies = [r"\boxed{9^{9^{9^{9}}}}"] * 4 + [r"\boxed{\sqrt{49}}"] * 200
+    with ThreadPoolExecutor(32) as threads:
+        assert list(threads.map(grader.grade, replies, ["7"] * 204)) == [0] * 4 + [1] * 200
+    grader.close()
+    assert set(psutil.Process().children()) == before
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_gsm8ks_own_solutions_score_and_their_neighbours_do_not(real_data):
+    golds = [row["answer"] for row in rows(real_data / "gsm8k" / "test.jsonl")]
+    assert [gold for gold in golds if not shared_grader().grade(gold, gold)] == []
+    for gold, other in pairwise(golds):
+        same = gold_answer(gold).replace(",", "") == gold_answer(other).replace(",", "")
+        assert shared_grader().grade(other, gold) == same
+
+
+def test_maths_own_solutions_score_and_their_neighbours_do_not(real_data):
+    problems = rows(real_data / "math500" / "test.jsonl")
+    grade = shared_grader().grade
+    assert [p["answer"] for p in problems if not grade(p["solution"], p["answer"])] == []
+    for problem, other in pairwise(problems):
+        same = problem["answer"].removeprefix("x=") == other["answer"].removeprefix("x=")
+        assert grade(other["solution"], problem["solution"]) == same, other["answer"]

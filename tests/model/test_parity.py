@@ -1,0 +1,127 @@
+"""The tree gives the numbers that plain transformers gives, one sequence at a time."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from etude.core.engines import Branch
+from etude.core.tree import TokenTree
+from etude.model import blocks, head, sharing
+from tests import trees
+from tests.tiny import DEVICE, SHARED, UNSHARED, load, plain_scores, save_model, stock
+
+pytestmark = pytest.mark.parity
+
+
+@cache
+def pair(folder):
+    return load(folder), stock(folder)
+
+
+def assert_same(model, net, branches, temperature):
+    model.zero_grad()
+    net.zero_grad()
+    found = torch.stack(model(branches, temperature)[:2]).cpu()
+    plain = [torch.stack(plain_scores(net, b.tokens, b.targets, temperature)) for b in branches]
+    expected = torch.cat(plain, dim=1)
+    torch.testing.assert_close(found, expected, atol=5e-5, rtol=1e-5)
+
+    pull = torch.randn(found.shape, generator=torch.Generator().manual_seed(0))
+    (found * pull).sum().backward()
+    (expected * pull).sum().backward()
+    largest = max(p.grad.norm() for p in net.parameters() if p.grad is not None)
+    for name, parameter in net.named_parameters():
+        if parameter.grad is not None:
+            error = (model.net.get_parameter(name).grad.cpu() - parameter.grad).norm()
+            assert error <= 1e-4 * parameter.grad.norm() + 1e-6 * largest, name
+
+
+@pytest.mark.parametrize("family", SHARED)
+@settings(max_examples=15)
+@given(trees.branches(), st.sampled_from([1.0, 0.7]), st.sampled_from([3, 7, 1024]))
+def test_log_probs_entropy_and_gradients_on_random_trees(tiny, family, branches, temperature, rows):
+    model, net = pair(tiny(family))
+    assert model.shares
+    with pytest.MonkeyPatch.context() as patch:  # small trees must cross blocks and chunks too
+        patch.setattr(blocks, "MAX_ROWS", rows)
+        patch.setattr(head, "CHUNK_LOGITS", rows * 272)
+        assert_same(model, net, branches, temperature)
+
+
+def test_a_large_tree_at_the_real_block_sizes(tiny):
+    rng = np.random.default_rng(0)
+    stem = rng.integers(0, 250, 300).tolist()
+    tokens = [stem[:cut] + rng.integers(0, 250, 90).tolist() for cut in (300, 300, 120, 299)]
+    assert_same(*pair(tiny("gemma3_text")), [Branch(t, range(100, len(t))) for t in tokens], 1.0)
+
+
+@pytest.mark.parametrize("family", UNSHARED)
+def test_a_model_that_the_tree_cannot_serve_runs_unshared_and_says_so(tiny, family, caplog):
+    model = load(tiny(family))
+    assert not model.shares
+    assert "runs unshared" in caplog.text
+    branches = [Branch([5, 6, 7, 8, 9], [2, 3, 4]), Branch([5, 6, 7, 1, 2, 3], [3, 5])]
+    assert_same(model, stock(tiny(family)), branches, 0.8)
+    assert model(branches, 1.0)[2] == 4 + 5
+
+
+def test_the_numbers_catch_a_hybrid_that_its_configuration_does_not_reveal(
+    tiny, monkeypatch, caplog
+):
+    monkeypatch.setattr(sharing, "_check_layers", lambda model: None)
+    assert not load(tiny("lfm2")).shares
+    assert "do not use attention" in caplog.text
+
+
+def test_a_model_that_mixes_tokens_beside_attention_is_caught(tiny, caplog):
+    model = load(tiny())
+    model.net.set_attn_implementation("sdpa")
+    model.shares = False
+    layer = model.net.model.layers[0].mlp
+    layer.register_forward_hook(lambda _, __, output: output + 0.01 * output.cumsum(1))
+    sharing.enable(model)
+    assert not model.shares
+    assert "differ from its own" in caplog.text
+
+
+def test_an_unknown_output_head_is_left_to_the_model(tiny):
+    model, net = load(tiny()), stock(tiny())
+
+    def sharpen(module, inputs, output):
+        output.logits = output.logits * 2
+
+    model.net.set_attn_implementation("sdpa")
+    model.shares = False
+    for each in (model.net, net):
+        each.register_forward_hook(sharpen)
+    sharing.enable(model)
+    assert not model.plain_head
+    assert_same(model, net, [Branch([1, 2, 3, 4], [2, 3])], 0.7)
+
+
+def test_each_distinct_token_is_computed_once(tiny):
+    branches = [Branch([1, 2, 3, 4, last], [3, 4]) for last in (5, 6, 7)] + [
+        Branch([1, 2, 9, 9], [3])
+    ]
+    assert pair(tiny())[0](branches, 1.0)[2] == 5
+
+
+def test_masks_grow_with_a_block_and_its_depth_not_with_the_tree():
+    tree = TokenTree.of([[7] * 50 + [i] * 200 for i in range(100, 200)])
+    nodes = np.arange(len(tree))
+    planned = blocks.plan_blocks(tree, nodes, nodes, blocks.CPU_TRAIN, torch.device("cpu"))
+    entries = sum(block.view(None, 1, torch.float32)[1].numel() for block in planned)
+    assert entries < len(tree) * 400 < len(tree) ** 2 / 50
+
+
+def test_bfloat16_stays_near_float32(tmp_path):
+    folder = save_model(tmp_path, "qwen3", initializer_range=0.05)
+    branches = [Branch([1, 2, 3, 4, 5, 6], [2, 4, 5]), Branch([1, 2, 3, 9, 8], [3, 4])]
+    half = load(folder, dtype="bfloat16")
+    assert half.shares and half.device.type == DEVICE
+    found, expected = half(branches, 1.0)[0], load(folder)(branches, 1.0)[0]
+    torch.testing.assert_close(found, expected, atol=0.03, rtol=0)

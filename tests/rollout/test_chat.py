@@ -1,0 +1,276 @@
+"""Real chat templates, with a sampler that says what it is told to."""
+
+import asyncio
+from dataclasses import dataclass
+
+import pytest
+
+from etude.core.engines import Sample, Sampling
+from etude.core.policy import ContextFull, ToolCall
+from etude.rollout.chat import ModelPolicy
+from etude.rollout.template import ChatTemplate
+from etude.rollout.tools import Toolbox
+from tests.tiny import make_tokenizer, real_template
+
+
+def look_up(word: str, count: int = 1) -> str:
+    """Look a word up.
+
+    Args:
+        word: The word.
+        count: How many senses.
+    """
+
+
+TOOLS = Toolbox([look_up]).schemas
+CALL = ToolCall("look_up", {"word": "cat", "count": 2})
+JSON = '{"word":"cat",  "count":2}'  # not as any template would write it
+HERMES = '<tool_call>\n{"name": "look_up", "arguments": ' + JSON + "}\n</tool_call>"
+USER = {"role": "user", "content": "Hi"}
+
+
+@dataclass
+class Family:
+    special: str
+    """The tokenizer's EOS first."""
+    call: str
+    plain: str
+    native: str | None
+    bos: str | None = None
+
+
+QWEN = Family(
+    "<|endoftext|> <|im_start|> <|im_end|>", HERMES + "<|im_end|>", "cat<|im_end|>", "hermes"
+)
+LLAMA = "<|end_of_text|> <|start_header_id|> <|end_header_id|> <|eot_id|> <|eom_id|>"
+GEMMA = Family(
+    "<eos> <start_of_turn> <end_of_turn>",
+    HERMES + "<end_of_turn>",
+    "cat<end_of_turn>",
+    None,
+    "<bos>",
+)
+FAMILIES = {
+    "qwen3": QWEN,
+    "qwen2_5": QWEN,
+    "smollm2": Family(QWEN.special, QWEN.call, QWEN.plain, None),
+    "qwen3_coder": Family(
+        QWEN.special,
+        "<tool_call>\n<function=look_up>\n<parameter=word>\ncat\n</parameter>\n"
+        "<parameter=count>\n2\n</parameter>\n</function>\n</tool_call><|im_end|>",
+        QWEN.plain,
+        "qwen-xml",
+    ),
+    "llama3": Family(LLAMA, HERMES + "<|eot_id|>", "cat<|eot_id|>", None, "<|begin_of_text|>"),
+    "llama3_1": Family(
+        LLAMA,
+        '{"name": "look_up", "parameters": ' + JSON + "}<|eot_id|>",
+        "cat<|eot_id|>",
+        "llama",
+        "<|begin_of_text|>",
+    ),
+    "gemma": GEMMA,
+    "gemma3": GEMMA,
+    "glm4moe": Family(
+        "<|endoftext|> [gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|>",
+        "\n<think>Hm</think>\n<tool_call>look_up\n<arg_key>word</arg_key>\n<arg_value>cat</arg_value>"
+        "\n<arg_key>count</arg_key>\n<arg_value>2</arg_value>\n</tool_call><|observation|>",
+        "\n<think></think>\ncat<|user|>",
+        "glm",
+    ),
+    "gptoss": Family(
+        "<|endoftext|> <|start|> <|end|> <|message|> <|channel|> <|constrain|> <|call|> <|return|>",
+        "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary "
+        "to=functions.look_up <|constrain|>json<|message|>" + JSON + "<|call|>",
+        "<|channel|>final<|message|>cat<|return|>",
+        "harmony",
+    ),
+    "mistral_medium_3_5": Family(
+        "</s> [INST] [/INST] [TOOL_CALLS] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS]",
+        "[TOOL_CALLS]look_up[ARGS]" + JSON + "</s>",
+        "cat</s>",
+        "mistral",
+        "<s>",
+    ),
+}
+
+
+class Talk:
+    def __init__(self, name, tools=(), tokenizer=None, max_context=9999, **kwargs):
+        if tokenizer is None:
+            eos, *special = FAMILIES[name].special.split()
+            tokenizer = make_tokenizer(real_template(name), special, eos, FAMILIES[name].bos)
+        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, **kwargs)
+        self.chat = ModelPolicy(self.template, self, max_context).chat(tools)
+        self.messages = []
+
+    async def sample(self, requests):
+        self.sampling = requests[0].sampling
+        finish = "stop" if self.tokens[-1] in self.sampling.stop_ids else "length"
+        return [Sample(self.tokens, [0.0] * len(self.tokens), [0] * len(self.tokens), finish)]
+
+    def turn(self, heard, said, extra=()):
+        """`said` is sampled with "cat" in three pieces, though the tokenizer would make it one."""
+        self.messages += heard
+        encode = self.template.codec.encode
+        spelt = {encode("cat")[0]: [*encode("c"), *encode("a"), *encode("t")]}
+        self.tokens = [*extra, *(t for token in encode(said) for t in spelt.get(token, [token]))]
+        reply = asyncio.run(self.chat.reply(self.messages, Sampling(), 0))
+        self.messages.append(reply.message(len(self.messages)))
+        return reply
+
+    def result(self, text):
+        call = self.messages[-1]["tool_calls"][0]
+        return {"role": "tool", "name": "look_up", "tool_call_id": call["id"], "content": text}
+
+    def own(self, messages, **kwargs):
+        return self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False, **kwargs
+        )
+
+
+def whole(reply):
+    return [*reply.context, *reply.sample.tokens]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_plain_conversation_is_the_templates_own_around_the_sampled_ids(name):
+    talk = Talk(name)
+    first = talk.turn([USER], FAMILIES[name].plain)
+    assert (first.text, first.truncated) == ("cat", False)
+    assert first.context == talk.tokenizer.encode(talk.own([USER]), add_special_tokens=False)
+    if bos := FAMILIES[name].bos:
+        assert first.context.count(talk.tokenizer.convert_tokens_to_ids(bos)) == 1
+    second = talk.turn([{"role": "user", "content": "More"}], FAMILIES[name].plain)
+    kept = (
+        whole(first)[:-1] if name == "gptoss" else whole(first)
+    )  # its history ends turns otherwise
+    assert second.context[: len(kept)] == kept
+    assert talk.tokenizer.decode(second.context).replace(" ", "") == talk.own(
+        talk.messages[:-1]
+    ).replace(" ", "")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_after_a_tool_call_the_context_goes_on_id_for_id(name):
+    talk = Talk(name, TOOLS)
+    assert (talk.template.native and talk.template.native.name) == FAMILIES[name].native
+    first = talk.turn([{"role": "system", "content": "Be brief."}, USER], FAMILIES[name].call)
+    assert list(first.calls) == [CALL] and not first.truncated
+    assert "How many senses." in talk.tokenizer.decode(first.context)
+    second = talk.turn([talk.result("a pet")], FAMILIES[name].plain)
+    assert (second.text, list(second.calls)) == ("cat", [])
+    assert second.context[: len(whole(first))] == whole(first)
+    added = talk.tokenizer.decode(second.context[len(whole(first)) :])
+    assert "a pet" in added and "count" not in added
+    if talk.template.native:
+        assert talk.own(talk.messages[:-1], tools=TOOLS).endswith(added)
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("qwen3", "<think>\nsecret\n</think>\n\ncat<|im_end|>"),
+        ("glm4moe", "\n<think>secret</think>\ncat<|user|>"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>secret<|end|><|start|>assistant<|channel|>final<|message|>cat<|return|>",
+        ),
+    ],
+)
+def test_a_template_that_drops_old_thinking_gets_a_fresh_context(name, said):
+    talk = Talk(name)
+    first = talk.turn([USER], said)
+    assert (first.thinking, first.text) == ("secret", "cat")
+    second = talk.turn([USER], said)
+    shown = [USER, {"role": "assistant", "content": "cat"}, USER]
+    assert talk.tokenizer.decode(second.context) == talk.own(shown)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5"])
+def test_only_calls_outside_thinking_run_and_the_thinking_is_kept_for_them(name):
+    talk = Talk(name, TOOLS)
+    first = talk.turn([USER], f"<think>Maybe {HERMES}</think>\n{HERMES}\n{HERMES}<|im_end|>")
+    assert list(first.calls) == [CALL, CALL]
+    second = talk.turn([talk.result("a"), talk.result("b")], QWEN.plain)
+    assert second.context[: len(whole(first))] == whole(first)
+
+
+def test_template_arguments_reach_the_template():
+    talk = Talk("qwen3", kwargs={"enable_thinking": False})
+    reply = talk.turn([USER], QWEN.plain)
+    assert talk.tokenizer.decode(reply.context).endswith("</think>\n\n") and reply.text == "cat"
+
+
+def test_a_reply_that_was_cut_off_is_closed_by_the_template():
+    talk = Talk("qwen2_5")
+    first = talk.turn([USER], "cat")
+    assert first.truncated
+    second = talk.turn([USER], "cat")
+    assert talk.tokenizer.decode(second.context[len(whole(first)) :]).startswith(
+        "<|im_end|>\n<|im_start|>user"
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "gptoss", "llama3_1"])
+def test_control_tokens_in_a_tools_result_stay_text(name):
+    def controls(result):
+        talk = Talk(name, TOOLS)
+        talk.turn([USER], FAMILIES[name].call)
+        context = talk.turn([talk.result(result)], FAMILIES[name].plain).context
+        assert result in talk.tokenizer.decode(context)
+        return [token for token in context if token in talk.tokenizer.added_tokens_decoder]
+
+    assert controls(FAMILIES[name].special) == controls("harmless")
+
+
+@pytest.mark.parametrize("bos", ["<s>", None])
+def test_a_base_model_continues_the_text_after_at_most_one_bos(bos):
+    talk = Talk(None, TOOLS[:0], make_tokenizer(None, (), "</s>", bos))
+    first = talk.turn([{"role": "user", "content": "Q: 1+1\nA:"}], " cat</s>")
+    assert first.context == talk.tokenizer.encode("Q: 1+1\nA:")
+    second = talk.turn([USER], "cat</s>")
+    assert second.context == whole(first)[:-1] + talk.template.codec.encode("\n\nHi")
+
+
+def test_a_base_model_can_use_tools():
+    talk = Talk(None, TOOLS, make_tokenizer(None, (), "</s>"))
+    first = talk.turn([USER], HERMES + "</s>")
+    second = talk.turn([talk.result("a pet")], "cat</s>")
+    added = talk.template.codec.encode("\n\n<tool_response>a pet</tool_response>")
+    assert second.context == whole(first)[:-1] + added
+
+
+def test_the_models_own_stop_ids_count_and_a_spare_id_has_no_text():
+    talk = Talk("smollm2", stop_ids=[106])
+    assert talk.turn([USER], "cat<|im_end|>", extra=[9999]).text == "cat"
+    assert 106 in talk.sampling.stop_ids
+
+
+def test_a_reply_gets_only_the_room_that_is_left():
+    length = len(Talk("qwen3").turn([USER], "cat").context)
+    talk = Talk("qwen3", max_context=length + 5)
+    talk.turn([USER], "cat")
+    assert talk.sampling.max_tokens == 5
+    with pytest.raises(ContextFull):
+        talk.turn([USER], "cat")
+
+
+def test_a_tokenizers_own_response_template_is_used_for_an_unknown_format():
+    template = (
+        "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}{% for m in messages %}"
+        "<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls or [] %}"
+        "<run>{{ c.function | tojson }}</run>{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    tokenizer = make_tokenizer(template)
+    calls = {"open": "<run>", "close": "</run>", "repeats": True, "content": "json"}
+    calls["transform"] = {"type": "function", "function": "{content}"}
+    tokenizer.response_template = {
+        "start_anchor": "<|im_start|>assistant\n",
+        "fields": {"tool_calls": calls, "content": {"content": "text"}},
+    }
+    talk = Talk(None, TOOLS, tokenizer)
+    said = '<run>{"name": "look_up", "arguments": ' + JSON + "}</run><|im_end|>"
+    assert list(talk.turn([USER], said).calls) == [CALL]
+    assert talk.turn([talk.result("x")], "<run>{</run><|im_end|>").calls[0].error

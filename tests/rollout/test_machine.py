@@ -1,0 +1,246 @@
+import asyncio
+import math
+import sys
+import threading
+import time
+
+import pytest
+
+import etude
+from etude.rollout.background import Background
+from etude.rollout.config import RolloutConfig
+from etude.rollout.groups import play_groups
+from etude.rollout.machine import Stage
+from etude.rollout.scripted import TextPolicy
+
+
+def play(env, replies=("x",) * 9, tasks=1, size=1, system_prompt=None, **config):
+    """Each role says `replies` in order; a judge says what it was asked, in capitals."""
+
+    async def speak(messages, tools):
+        return replies[sum(message["role"] == "assistant" for message in messages)]
+
+    async def judge(messages, tools):
+        await asyncio.sleep(0.3)
+        return messages[-1]["content"].upper()
+
+    def cast(role):
+        return role, TextPolicy(judge if role == "judge" else speak)
+
+    stage = Stage(env, env, cast, RolloutConfig(**config), system_prompt=system_prompt)
+    rows = [etude.Task(i, "go", row={"seen": []}) for i in range(tasks)]
+    with Background(config.get("timeout", 60)) as background:
+        groups = background.wait(background.submit(play_groups(stage, rows, size, 0)))
+    episodes = [episode for group in groups for episode in group]
+    return episodes[0] if len(episodes) == 1 else episodes
+
+
+class Guess(etude.Env):
+    def step(self, action):
+        won = action.text == "3"
+        return etude.Step(
+            "No.",
+            reward=1 if won else -0.25,
+            done=won,
+            metrics={"won": won},
+            info={"said": action.text},
+        )
+
+
+class AsyncGuess(Guess):
+    async def reset(self, task):
+        return "go"
+
+    async def step(self, action):
+        return super().step(action)
+
+
+@pytest.mark.parametrize("env", [Guess, AsyncGuess])
+def test_rewards_add_up_over_turns(env):
+    episode = play(env, ["1", "2", "3"], system_prompt="Play.")
+    assert [turn.reward for turn in episode.turns] == [-0.25, -0.25, 1]
+    assert (episode.reward, episode.truncated, episode.metrics) == (0.5, False, {"won": 1})
+    assert [m["content"] for m in episode.messages][:5] == ["Play.", "go", "1", "No.", "2"]
+    assert episode.turns[1].info == {"said": "2"}
+
+
+@pytest.mark.parametrize(("rule", "reward"), [("keep", -0.5), ("zero", 0), ("unscored", None)])
+def test_running_out_of_turns_is_truncation(rule, reward):
+    episode = play(Guess, max_turns=2, on_truncation=rule)
+    assert (episode.reward, episode.truncated, len(episode.turns)) == (reward, True, 2)
+
+
+def test_tools_are_run_and_answered_and_step_sees_only_the_last_reply():
+    class Sums(etude.Env):
+        def tools(self):
+            async def divide(a: int, b: int) -> dict:
+                return {"result": a / b}
+
+            return [divide]
+
+        def step(self, action):
+            return etude.Step(reward=action.text == "2", done=True)
+
+    call = '<tool_call>{"name": "divide", "arguments": {"a": 6, "b": %s}}</tool_call>'
+    episode = play(Sums, [call % 3 + call % 0, call % "{", "2"])
+    results = [m["content"] for m in episode.messages if m["role"] == "tool"]
+    assert results[:2] == ['{"result": 2.0}', "Error: ZeroDivisionError: division by zero"]
+    assert results[2].startswith("Error: the call is not valid JSON")
+    assert [(t.tool_calls, t.tool_errors) for t in episode.turns] == [(2, 1), (1, 1), (0, 0)]
+    assert episode.reward == 1
+
+
+@pytest.mark.parametrize(
+    ("result", "error"),
+    [
+        (lambda: etude.Step(reward=None, done=True), None),
+        (lambda: etude.Step(reward=math.nan, done=True), "the reward was nan"),
+        (lambda: etude.Step(reward=math.inf, done=True), "the reward was inf"),
+        (lambda: etude.Step(reward="1", done=True), "must be a number or None"),
+        (lambda: 1.0, "must return an etude.Step"),
+        (lambda: etude.Step(reward=1), "shown nothing new"),
+        (lambda: 1 / 0, "ZeroDivisionError: division by zero (test_machine.py, line"),
+        (lambda: next(iter(())), "StopIteration"),
+        (lambda: sys.exit(0), "SystemExit"),
+    ],
+)
+def test_a_fault_is_unscored_not_zero_and_the_environment_is_closed(result, error):
+    closed = []
+
+    class Faulty(etude.Env):
+        def step(self, action):
+            return result()
+
+        def close(self):
+            closed.append(True)
+
+    episode = play(Faulty)
+    assert episode.reward is None and closed == [True]
+    assert episode.error is None if error is None else error in episode.error
+
+
+def test_hundreds_of_blocking_environments_are_in_flight_at_once_each_on_one_thread():
+    everyone = threading.Barrier(400)
+
+    class Waits(etude.Env):
+        def __init__(self):
+            self.thread = threading.current_thread()
+
+        def step(self, action):
+            everyone.wait(timeout=60)
+            return etude.Step(reward=self.thread is threading.current_thread(), done=True)
+
+    assert [episode.reward for episode in play(Waits, tasks=50, size=8)] == [1] * 400
+
+
+def test_no_more_than_the_limit_are_in_flight():
+    now, seen = set(), []
+
+    class Counts(etude.Env):
+        async def step(self, action):
+            now.add(self)
+            await asyncio.sleep(0.02)
+            seen.append(len(now))
+            now.remove(self)
+            return etude.Step(done=True)
+
+    play(Counts, tasks=10, size=2, concurrency=4)
+    assert len(seen) == 20 and max(seen) <= 4
+
+
+def test_an_environment_that_never_returns_costs_only_its_own_episode():
+    release = threading.Event()
+
+    class Stuck(etude.Env):
+        def reset(self, task):
+            if task.id == 0:
+                release.wait()
+            return "go"
+
+        def step(self, action):
+            return etude.Step(reward=1, done=True)
+
+    episodes = play(Stuck, tasks=3, timeout=1.5)
+    release.set()
+    assert [episode.reward for episode in episodes] == [None, 1, 1]
+    assert episodes[0].error == "reset took over 1.5 s (rollout.timeout)"
+
+
+def test_async_code_that_blocks_the_loop_is_named():
+    class Blocks(etude.Env):
+        async def step(self, action):
+            time.sleep(4)
+
+    with pytest.raises(etude.RunError, match=r"blocked every episode .* in step \(test_machine"):
+        play(Blocks, timeout=0.5)
+
+
+def test_two_roles_see_their_own_observations_and_get_their_own_rewards():
+    class Duel(etude.Env):
+        roles = ("left", "right")
+
+        def reset(self, task):
+            return etude.Step(observations={"left": "for left", "right": "for right"})
+
+        def step(self, action):
+            if action.role == "left":
+                return etude.Step(f"left said {action.text}", reward=0.5, next_role="right")
+            return etude.Step(rewards={"left": -1, "right": 1}, done=True)
+
+    episode = play(Duel)
+    assert episode.rewards == {"left": -0.5, "right": 1} and episode.reward == -0.5
+    assert [(turn.role, turn.reward) for turn in episode.turns] == [("left", -0.5), ("right", 1)]
+    seen = {role: [m["content"] for m in said] for role, said in episode.conversations.items()}
+    assert seen == {"left": ["for left", "x"], "right": ["for right", "left said x", "x"]}
+
+
+def test_an_undeclared_role_is_refused():
+    class Typo(etude.Env):
+        def step(self, action):
+            return etude.Step("hi", next_role="agnet")
+
+    with pytest.raises(etude.InputError, match="Did you mean 'agent'"):
+        play(Typo)
+
+
+def test_asking_a_judge_is_not_a_turn_and_is_not_on_the_environments_clock():
+    class Judged(etude.Env):
+        async def step(self, action):
+            verdicts = [await self.ask("judge", action.text) for _ in range(4)]
+            return etude.Step(reward=verdicts.count("X"), done=True)
+
+    episode = play(Judged, timeout=1.0)
+    assert (episode.reward, len(episode.turns)) == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("score", "rewards"),
+    [
+        (lambda n: range(n), [0, 1, 2]),
+        (lambda n: [1, None, 0], [1, None, 0]),
+        (lambda n: [1], [None] * 3),
+    ],
+)
+def test_a_group_can_be_scored_as_a_whole(score, rewards):
+    class Ranked(etude.Env):
+        def step(self, action):
+            return etude.Step(reward=9, done=True)
+
+        def score_group(self, episodes, task):
+            assert [(episode.reply, episode.reward) for episode in episodes] == [("x", 9)] * 3
+            return score(len(episodes))
+
+    assert [episode.reward for episode in play(Ranked, size=3)] == rewards
+
+
+def test_an_episode_cannot_change_anothers_task():
+    class Scribbles(etude.Env):
+        def reset(self, task):
+            task["seen"].append(1)
+            self.seen = task["seen"]
+            return "go"
+
+        def step(self, action):
+            return etude.Step(reward=len(self.seen), done=True)
+
+    assert [episode.reward for episode in play(Scribbles, size=3)] == [1, 1, 1]

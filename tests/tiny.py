@@ -1,0 +1,122 @@
+"""Tiny random models and a byte-level tokenizer, made on the spot."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from etude.model import weights
+from etude.model.config import ModelConfig
+from etude.model.source import Source
+
+DEVICE = os.environ.get("ETUDE_TEST_DEVICE", "cpu")
+"""`make gpu-check` runs the parity tests with this set to cuda."""
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+VOCABULARY = 272
+"""Wider than the tokenizer, as real output layers are."""
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.15,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mistral": {"sliding_window": 5},
+    "gemma3_text": MIXED,
+    "gemma2": {**MIXED, "attn_logit_softcapping": 0.3, "final_logit_softcapping": 2.0},
+    "gpt_oss": {**MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite": {"logits_scaling": 3.0},
+    "phi": {},
+    "gpt2": {"resid_pdrop": 0.5, "attn_pdrop": 0.5},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 32,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    "llama4_text": {"num_local_experts": 2, "intermediate_size_mlp": 48},
+    "bloom": {},
+}
+UNSHARED = ["lfm2", "qwen3_5_text", "llama4_text", "bloom"]
+SHARED = [family for family in FAMILIES if family not in UNSHARED]
+
+
+def make_tokenizer(template=CHATML, special=("<|im_start|>",), eos="<|im_end|>", bos=None):
+    """One token a byte, and a few longer ones, so that a text has more than one spelling."""
+    merges = [("c", "a"), ("ca", "t"), ("Ċ", "Ċ")]
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in merges]
+    inner = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    inner.add_special_tokens([token for token in (eos, bos, *special) if token])
+    if bos:
+        inner.post_processor = processors.TemplateProcessing(
+            single=f"{bos} $A", special_tokens=[(bos, inner.token_to_id(bos))]
+        )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token=eos, pad_token=eos, bos_token=bos, chat_template=template
+    )
+
+
+def real_template(name):
+    """The trl package ships the models' own templates."""
+    folder = Path(find_spec("trl").origin).parent / "chat_templates"
+    return (folder / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def save_model(folder, family="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **{**SHAPE, **FAMILIES[family], **changes})
+    net = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in net.parameters():
+            if parameter.ndim == 1:  # norms and biases begin as ones and zeros, which hides faults
+                parameter += 0.2 * torch.randn_like(parameter)
+    net.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load(folder, **settings):
+    """As Etude loads it."""
+    config = ModelConfig(name=str(folder), **{"device": DEVICE, "dtype": "float32", **settings})
+    model = weights.load_model(Source.find(str(folder)), config)
+    assert model.device.type == DEVICE
+    return model
+
+
+def stock(folder):
+    """As transformers loads it, with its simplest attention."""
+    return AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", dtype=torch.float32
+    ).eval()
+
+
+def plain_scores(net, tokens, targets, temperature=1.0):
+    """Log-probs and entropy at `targets`, from one sequence on its own."""
+    ids = torch.tensor(tokens)
+    logits = net(input_ids=ids[None]).logits[0, [i - 1 for i in targets]]
+    logp = (logits / temperature).log_softmax(-1)
+    return logp[range(len(targets)), ids[list(targets)]], -(logp.exp() * logp).sum(-1)
