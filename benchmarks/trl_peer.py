@@ -7,8 +7,6 @@ import argparse
 import json
 import os
 import random
-import re
-import resource
 import tempfile
 import time
 from pathlib import Path
@@ -20,9 +18,10 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from etude.envs.calculator import calculate
+
 GROUP = 8
 EPISODES = 32
-CALL = re.compile(r"<calc>\s*(\d+)\s*([-+*/])\s*(\d+)\s*</calc>")
 
 
 class Clock(TrainerCallback):
@@ -38,15 +37,6 @@ class Clock(TrainerCallback):
 
 def random_reward(completions, **kwargs):
     return [random.random() for _ in completions]
-
-
-def result_of(reply):
-    """The workload's calculator: the next user message, or None if the episode ends here."""
-    if not (call := CALL.search(reply)):
-        return None
-    a, op, b = int(call[1]), call[2], int(call[3])
-    value = {"+": a + b, "-": a - b, "*": a * b, "/": round(a / b, 4) if b else 0}[op]
-    return f"Result: {int(value) if value == int(value) else value}"
 
 
 @torch.no_grad()
@@ -69,7 +59,7 @@ def two_turns(prompts, trainer):
     masks = [[1] * len(reply) for reply in completions]
     going = []
     for i, reply in enumerate(completions):
-        result = result_of(tokenizer.decode(reply))
+        result = calculate(tokenizer.decode(reply))
         if result and reply[-1] == tokenizer.eos_token_id:
             turn = f"\n<|im_start|>user\n{result}<|im_end|>\n<|im_start|>assistant\n"
             ids = tokenizer.encode(turn, add_special_tokens=False)
@@ -136,7 +126,6 @@ def main():
     report = {
         "seconds": clock.seconds,
         "reply_tokens": [row["completions/mean_length"] for row in logs],
-        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
     }
     print(json.dumps(report))
 
