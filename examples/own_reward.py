@@ -1,0 +1,21 @@
+"""Your own file and reward function: python examples/own_reward.py"""
+
+from pathlib import Path
+
+import etude
+
+
+def reward(reply: str, task: etude.Task) -> float:
+    """The right capital, and the fewer words around it the better."""
+    return float(task["answer"].lower() in reply.lower()) / max(len(reply.split()), 1)
+
+
+run = etude.train(
+    model="HuggingFaceTB/SmolLM2-135M-Instruct",
+    env=reward,
+    data=Path(__file__).with_name("capitals.csv"),
+    steps=10,
+    rollout={"max_tokens": 12},
+    out="runs/own-reward",
+)
+print([round(row["reward"], 2) for row in run.metrics])

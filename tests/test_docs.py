@@ -1,0 +1,51 @@
+"""The manual's examples run, on a tiny model in place of the real one."""
+
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+import etude
+
+ROOT = Path(__file__).parents[1]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+@pytest.fixture
+def checkout(tiny, tmp_path, monkeypatch):
+    """A local folder wins over the hub model of the same name."""
+    shutil.copytree(tiny(), tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_reference_is_up_to_date():
+    page = runpy.run_path(ROOT / "docs/make_reference.py")["page"]()
+    assert (ROOT / "docs/recipes.md").read_text() == page
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_a_script(checkout, page):
+    (script,) = examples(page)
+    exec(script, {"__name__": "example"})
+    assert (checkout / "my-model/model.safetensors").exists()
+
+
+def test_the_examples_folder(checkout):
+    assert len(runpy.run_path("examples/own_reward.py")["run"].metrics) == 10
+    assert etude.train("examples/capitals.toml", steps=1).evals
+
+
+@pytest.mark.parametrize("script", examples("docs/environments.md"), ids=lambda s: s.split()[3])
+def test_an_environment(checkout, script):
+    (checkout / "own.py").write_text(script)
+    name = re.search(r"^(?:def|class) (\w+)", script, re.M)[1]
+    data = [{"prompt": "Go.", "answer": "3"}]
+    result = etude.evaluate(env=f"own.py:{name}", data=data, rollout={"max_tokens": 3}, quiet=True)
+    assert result["unscored"] == 0 and result["turns"] >= 1
