@@ -26,9 +26,8 @@ def tables(title, settings, operational=False):
             meaning += (
                 " One of " + ", ".join(f"`{v}`" for v in typing.get_args(field.annotation)) + "."
             )
-        lines.append(
-            f"| `{name}`{' *' * free} | {'required' if field.is_required() else default} | {meaning} |"
-        )
+        default = "required" if field.is_required() else default
+        lines.append(f"| `{name}`{' *' * free} | {default} | {meaning} |")
     return lines + inner
 
 

@@ -26,7 +26,7 @@ def checkout(tiny, tmp_path, monkeypatch):
 
 
 def test_the_reference_is_up_to_date():
-    page = runpy.run_path(ROOT / "docs/make_reference.py")["page"]()
+    page = runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
     assert (ROOT / "docs/recipes.md").read_text() == page
 
 

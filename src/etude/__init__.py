@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from etude._version import __version__ as __version__
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode, Turn
 from etude.core.errors import EtudeError, InputError, RunError
@@ -10,7 +11,6 @@ from etude.core.task import Message, Task
 if TYPE_CHECKING:
     from etude.training.api import Run, evaluate, train
 
-__version__ = "0.1.0"
 __all__ = [
     "Action",
     "Env",

@@ -99,6 +99,7 @@ FAULTS = {
     "cyrillic.csv": ("prompt,answer\nПривет,1\n".encode("cp1251"), "line 2: the text is not utf-8"),
     "damaged.csv": (CSV.encode() + b"\xff,1\n", "line 5: the text is not utf-8"),
     "binary.csv": (b"PK\x03\x04" + bytes(40) + b"a", "not a text file|is not utf"),
+    "nul.csv": (CSV + "a\0b,1\n", "line 5 holds a NUL byte"),
     "fake.xlsx": (CSV, "not a readable xlsx"),
     "fake.parquet": (CSV, "not a readable Parquet"),
     "notes.docx": (CSV, "not a kind of file"),

@@ -80,7 +80,7 @@ def test_a_wrong_setting_is_refused_by_name(override, message):
         ("a.yaml", "steps: 1\nsteps: 2\n", "steps is set twice"),
         ("a.yaml", "a: &a [*a]\n", "nested deeper"),
         ("a.yaml", "", "holds no settings"),
-        ("a.toml", "steps = 1", "env is not set"),
+        ("a.toml", "steps = 1", "env.name is not set"),
         ("a.toml", "#" * (2 << 20), "over the limit"),
     ],
     ids=lambda value: value[:20],

@@ -167,6 +167,7 @@ def test_an_exported_lora_gives_the_learners_numbers_in_transformers_and_peft(
 def test_an_export_is_the_model_that_the_next_step_samples_from(train, tiny, tmp_path, family):
     run = train(model={"name": tiny(family)}, checkpoint={"every": 1})
     net = stock(run.export(tmp_path / "model", checkpoint=1))
+    assert len({path.stat().st_mode for path in (tmp_path / "model").iterdir()}) == 1
     episode = run.episodes(2)[0]
     turn = episode["turns"][0]
     found = plain_scores(net, episode["branches"][0], range(turn["start"], turn["end"]))[0]

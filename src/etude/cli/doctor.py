@@ -6,11 +6,12 @@ import shutil
 from collections.abc import Iterator
 from importlib.metadata import version
 
+from etude._version import __version__
 from etude.graders.math import MathGrader
 
 
 def findings() -> Iterator[tuple[str, str]]:
-    yield "etude", version("etude")
+    yield "etude", __version__
     yield "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     for library in ("torch", "transformers"):
         yield library, version(library)

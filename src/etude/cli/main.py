@@ -1,5 +1,6 @@
 """The top-level commands, and the turning of errors into one message and an exit status."""
 
+import io
 import logging
 import sys
 from pathlib import Path
@@ -105,6 +106,8 @@ def _tell(message: str) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write any character
     logging.getLogger("etude").addHandler(_Notices())
     logging.getLogger("etude").propagate = False
     try:

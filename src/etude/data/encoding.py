@@ -28,7 +28,8 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     encoding = next((name for mark, name in MARKS if data.startswith(mark)), None)
-    if encoding is None and 0 in (head := data[:4096]):
+    head = data[:4096]
+    if encoding is None and head.count(0) > len(head) / 10:  # UTF-16 with no mark
         encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
     try:
         text = data.decode(encoding or "utf-8")
@@ -42,7 +43,10 @@ def read_text(path: Path) -> str:
             ) from error
     text = text.lstrip("\ufeff").rstrip("\0\x1a")
     if "\0" in text:
-        raise InputError(f"{path} is not a text file. Check that its ending matches its content.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(
+            f"{path}, line {line} holds a NUL byte: it is damaged, or not a text file."
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

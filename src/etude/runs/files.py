@@ -41,6 +41,8 @@ def aside(path: Path) -> Iterator[Path]:
             path.parent.mkdir(parents=True, exist_ok=True)
             _delete(partial)
             yield partial
+            for inner in partial.rglob("*.safetensors"):  # the library makes them private
+                inner.chmod(partial.stat().st_mode & 0o666)
             for written in (*partial.rglob("*"), partial):
                 _sync(written)
             partial.replace(path)

@@ -31,7 +31,7 @@ def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any
             raise InputError(
                 f"{name} is not a recipe file or a built-in recipe. {suggest(str(name), BUILT_IN)}"
             )
-    return validate(merge(table, _anchored(overrides, Path())), Recipe)
+    return validate(merge({"env": {}} | table, _anchored(overrides, Path())), Recipe)
 
 
 def _anchored(table: Mapping[str, Any], base: Path) -> Table:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from etude._version import __version__
 from etude.core.errors import InputError
 from etude.data.tasks import fingerprint
 from etude.envs.workload import Workload
@@ -77,8 +78,8 @@ def begin(folder: RunFolder, recipe: Recipe, facts: Mapping[str, Any], step: int
     """Record the run, and cut its logs back to `step`; with None, to nothing."""
     folder.cut_back(-1 if step is None else step)
     files.write_text(folder.recipe_file, to_toml(recipe))
-    versions = {name: version(name) for name in ("etude", "torch", "transformers")}
-    versions["python"] = platform.python_version()
+    versions = {name: version(name) for name in ("torch", "transformers")}
+    versions |= {"etude": __version__, "python": platform.python_version()}
     folder.note(state="running", error=None, versions=versions, **facts)
 
 
