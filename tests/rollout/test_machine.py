@@ -28,7 +28,7 @@ def play(env, replies=("x",) * 9, tasks=1, size=1, system_prompt=None, **config)
         return role, TextPolicy(judge if role == "judge" else speak)
 
     stage = Stage(env, env, cast, RolloutConfig(**config), system_prompt=system_prompt)
-    rows = [etude.Task(i, "go", row={"seen": []}) for i in range(tasks)]
+    rows = [etude.Task(i, "go", row={"seen": [], "lock": threading.Lock()}) for i in range(tasks)]
     with Background(config.get("timeout", 60)) as background:
         groups = background.wait(background.submit(play_groups(stage, rows, size, 0)))
     episodes = [episode for group in groups for episode in group]

@@ -27,6 +27,10 @@ class Task(Mapping[str, Any]):
             return [{"role": "user", "content": self.prompt}]
         return [dict(message) for message in self.prompt or []]
 
+    def copy(self) -> "Task":
+        """With its own lists and dicts. Other objects, which may not be copyable, are shared."""
+        return Task(self.id, _copied(self.prompt), _copied(self.answer), _copied(self.row))
+
     def __getitem__(self, name: str) -> Any:
         if name in self.row:
             return self.row[name]
@@ -42,3 +46,9 @@ class Task(Mapping[str, Any]):
 
     def __bool__(self) -> bool:
         return True
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if type(value) is list else value

@@ -4,17 +4,21 @@ Shapes: N tokens, H query heads, J key heads, D values a head; a block has Q que
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from etude.model.blocks import Block
 
 IMPLEMENTATION = "etude_tree"
+CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which builds a plan for each new shape: nearly every block has one."""
 FOLDED_ROWS = 32
 """Up to this many queries, the heads that share a key head attend as one taller matrix."""
 
@@ -102,9 +106,10 @@ def attend_block(
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     if options.fused:
         grouped = query.shape[1] != key.shape[1]
-        output = scaled_dot_product_attention(
-            query, key, value, mask, scale=options.scale, enable_gqa=grouped
-        )
+        with sdpa_kernel(CUDA_KERNELS) if query.is_cuda else nullcontext():
+            output = scaled_dot_product_attention(
+                query, key, value, mask, scale=options.scale, enable_gqa=grouped
+            )
     else:
         scores = (query @ key.mT).float() * options.scale
         if options.softcap is not None:

@@ -1,7 +1,6 @@
 """Playing many tasks at once, each as a group of episodes."""
 
 import asyncio
-import copy
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -57,7 +56,7 @@ async def _play_group(
     async def play(index: int) -> Episode:
         nonlocal unfinished
         # A copy, so that an environment that changes its row cannot change another's.
-        episode = await Rollout(stage, copy.deepcopy(task), derive_seed(seed, index)).play()
+        episode = await Rollout(stage, task.copy(), derive_seed(seed, index)).play()
         on_episode()
         unfinished -= 1
         if lockstep and unfinished:  # the last one's place goes to the scoring, which may ask

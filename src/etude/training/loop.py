@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from etude.core.episode import Group
-from etude.core.errors import NothingScored
+from etude.core.errors import NothingScored, RunError
 from etude.envs.workload import Workload
 from etude.model.config import DEFAULT_POLICY
 from etude.optim.allocator import retained_memory
@@ -53,6 +55,11 @@ class Loop:
                     self._save()
                     self._tidy()
                 raise
+            except torch.OutOfMemoryError as error:
+                raise RunError(
+                    "The device ran out of memory. Lower learner.micro_batch_tokens or "
+                    "sampler.cache_gb, and the same command carries on."
+                ) from error
 
     def _train_step(self) -> None:
         recipe, step, started = self.recipe, self.step + 1, time.perf_counter()
