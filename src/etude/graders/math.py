@@ -12,7 +12,8 @@ from functools import cache
 from etude.graders.math_answers import MAX_ANSWER, final_answer, gold_answer, plain_number
 
 START_SECONDS = 120.0
-CLOCK = re.compile(r"(\d{1,2}):(\d\d)(?!\d)")
+CLOCK = re.compile(r"(?:\d+:)+\d{2,}")
+BASE = re.compile(r"\d_\{?(\d+)")
 
 
 class MathGrader:
@@ -33,15 +34,26 @@ class MathGrader:
         if _spelling(answer) == _spelling(gold):
             return 1.0
         if CLOCK.search(gold) or CLOCK.search(answer):  # a parser would read a division
-            times = [[(int(h), m) for h, m in CLOCK.findall(text)] for text in (gold, answer)]
+            times = [
+                [list(map(int, c.split(":"))) for c in CLOCK.findall(t)] for t in (gold, answer)
+            ]
             halves = {
                 half for t in (gold, answer) for half in re.findall(r"[ap](?=\.?m)", t.lower())
             }
             return float(times[0] == times[1] and len(halves) < 2)
+        bases = {*BASE.findall(gold), *BASE.findall(answer)}
+        if len(bases) > 1 or re.fullmatch(
+            r"\d+(\s+\d{1,2})+", answer
+        ):  # a parser would drop or add
+            return 0.0
         expected, found = plain_number(gold), plain_number(answer)
         loose = re.search(r"%|\.\d{6}", f"{gold} {answer}")  # a percentage, or a rounded decimal
         if expected is not None and found is not None and (expected == found or not loose):
             return float(expected == found)
+        if not loose:  # LaTeX has no 1e-5 and no "2 million"
+            gold, answer = (
+                text if v is None else str(v) for text, v in ((gold, expected), (answer, found))
+            )
         worker = self._free.get()
         try:
             return float(worker.compare(gold, answer, self._seconds))

@@ -4,15 +4,19 @@ import re
 from fractions import Fraction
 
 NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|-?\.\d+"
+SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
 QUANTITY = re.compile(
-    rf"(?:\\pm\s*|±\s*)?(?<![\w.])(?:{NUMBER})(?::\d\d ?(?i:[ap]\.?m)\b|[/:^]\d+|[eE][-+]?\d+)*"
+    rf"(?:\\pm\s*|±\s*)?(?<![\w.])(?:{NUMBER})"
+    r"(?::\d\d ?(?i:[ap]\.?m)\b|[/:^]\d+|[eE][-+]?\d+| \d+/\d+| ?(?:\\?pi\b|π))*"
+    rf"(?: (?:{'|'.join(SCALES)})\b)?"
 )
+FILLER = re.compile(r"(?:(?:therefore|thus|then|simply|just|about|approximately),?\s+|[\s\\$€£])*")
 MATH_SPAN = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 BOX = re.compile(r"\\(?:boxed|fbox)\s*(\{|\s?[^\s${]+)")
 STATED = re.compile(
     r"<answer>(.{0,1000}?)</answer>"
     r"|^\s*####[ \t]*(?=[-$\\(.\d*])(?!\d+\.\s+\w|\*+[a-z])(.+)"  # and not a Markdown heading
-    r"|\banswer\b\**(?: is\b\**:?|\s*[:=])\**\s*(.+)",
+    r"|\banswer\b\**(?: is\b\**:?|\s*[:=])\**\s*(?!\s|\d+\.\s+\w)(.+)",  # nor a list
     re.I | re.M,
 )
 MAX_ANSWER = 1000
@@ -20,7 +24,8 @@ MAX_ANSWER = 1000
 
 def final_answer(reply: str) -> str | None:
     """The last box; else what the last "####" or "answer is" states; else the last quantity."""
-    reply = reply.replace("\N{MINUS SIGN}", "-").strip()
+    reply = re.sub(r"-\\?[$€£](?=\d)", "-", reply.replace("\N{MINUS SIGN}", "-"))
+    reply = re.sub(r"\\boxed\{\s*\}", "", reply).strip()  # an echo of the instruction
     if boxes := list(BOX.finditer(reply)):
         return _boxed(reply, boxes[-1])
     for statement in reversed(list(STATED.finditer(reply))):
@@ -45,11 +50,18 @@ def gold_answer(answer: str) -> str:
 
 
 def plain_number(answer: str) -> Fraction | None:
-    """The value of an answer that is one decimal or one simple fraction."""
+    """The value of an answer that is one decimal, simple fraction or mixed number."""
     text = re.sub(r"\\?\$|\\!|\\,|\\?%$", "", answer.strip()).replace("{,}", ",")
-    if len(text) > MAX_ANSWER or not re.fullmatch(rf"{NUMBER}|-?\d+/0*[1-9]\d*", text):
+    if len(text) > MAX_ANSWER:
         return None
-    return Fraction(text.replace(",", ""))
+    number, _, scale = text.rpartition(" ")
+    if scale in SCALES and (value := plain_number(number)) is not None:
+        return value * SCALES[scale]
+    if mixed := re.fullmatch(r"(-?)(\d+) (\d+/0*[1-9]\d*)", text):
+        return (int(mixed[2]) + Fraction(mixed[3])) * (-1 if mixed[1] else 1)
+    if re.fullmatch(rf"(?:{NUMBER})(?:[eE][-+]?\d{{1,3}})?|-?\d+/0*[1-9]\d*", text):
+        return Fraction(text.replace(",", ""))
+    return None
 
 
 def _boxed(text: str, box: re.Match[str]) -> str | None:
@@ -71,7 +83,9 @@ def _stated(line: str) -> str | None:
         return sentence
     if (span := MATH_SPAN.search(sentence)) and _is_formula(span[0]):
         return _bare(span[0])
-    if quantity := QUANTITY.search(sentence):
+    # Only a number that comes at once is the answer. A later one may be part of the working.
+    result = FILLER.sub("", sentence.rpartition("=")[2], count=1)
+    if quantity := QUANTITY.match(result):
         return quantity[0]
     return _bare(sentence) if len(sentence.split()) == 1 else None
 

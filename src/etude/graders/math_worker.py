@@ -11,6 +11,7 @@ import resource
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -18,6 +19,10 @@ from math_verify import LatexExtractionConfig, parse, verify
 
 MEMORY_BYTES = 2 << 30
 DIGITS = 60
+UNIT = re.compile(
+    r"(?<=[\d}])(?:\s|\\[, ])*\\(?:text|mbox|mathrm)\{[A-Za-z ./]*\}(?:\^\{?\d\}?)?$"
+    r"|(?<=[\d}]) +(?!thousand|[mb]illion)(?:[A-Za-z]{3,}|cm|mm|km|kg|ft|in)(?: [a-z]+)*$"
+)
 
 
 def equivalent(gold: str, answer: str) -> bool:
@@ -30,8 +35,10 @@ def equivalent(gold: str, answer: str) -> bool:
 
 
 def _parse(answer: str) -> list[Any]:
-    latex = [LatexExtractionConfig(boxed_match_priority=0)]
-    boxed = f"\\boxed{{{answer}}}"
+    # math-verify's own removal of units takes the letters of 4ab and 3c for units too.
+    usual = LatexExtractionConfig(boxed_match_priority=0)
+    latex = [replace(usual, normalization_config=replace(usual.normalization_config, units=False))]
+    boxed = f"\\boxed{{{UNIT.sub('', answer)}}}"
     parsed: list[Any] = parse(boxed, latex, extraction_mode="first_match", parsing_timeout=None)
     return parsed
 

@@ -1,15 +1,19 @@
 """Short answers, compared as SQuAD compares them: without case, punctuation or articles."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
 ARTICLES = {"a", "an", "the"}
+MEANINGFUL = re.compile(r"(?<!\S)-(?=\d)|(?<=\d)[./](?=\d)|(?<=\b[a-z])[-+#](?!\w)")
+"""SQuAD would make -5 equal 5, 3.5 equal 35, and A+ equal A-. These marks are kept."""
 
 
 def words(text: str) -> list[str]:
     folded = unicodedata.normalize("NFKC", text).casefold()
-    every = "".join(c for c in folded if not _is_punctuation(c)).split()
+    kept = {found.start() for found in MEANINGFUL.finditer(folded)}
+    every = "".join(c for i, c in enumerate(folded) if i in kept or not _is_punctuation(c)).split()
     # "A" may be the whole answer, and so may "+": neither should equal an empty reply.
     return [word for word in every if word not in ARTICLES] or every or folded.split()
 
