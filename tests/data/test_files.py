@@ -195,6 +195,16 @@ def test_a_worked_chats_last_reply_is_the_answer_and_is_not_shown():
     assert read([{"messages": chat}]) == [(0, chat[:1], "2")]
 
 
+def test_a_chats_tool_calls_may_have_their_arguments_as_json_text():
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+    chat = [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "2"},
+    ]
+    ((_, prompt, _),) = read([{"messages": chat, "answer": 2}])
+    assert prompt[0]["tool_calls"][0]["function"]["arguments"] == {"x": 1}
+
+
 def test_columns_can_be_named(tmp_path):
     path = saved(tmp_path, "a.csv", "Quiz\nFrage,Antwort,answer\nq,right,wrong\n")
     assert read(path, prompt="frage", answer="Antwort") == [(0, "q", "right")]

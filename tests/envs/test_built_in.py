@@ -68,6 +68,10 @@ def test_calculator_pays_for_one_right_answer(grade):
         (308, "308.", 1, 1),
         ("Paris", "Paris Paris Paris", 0.5, 0),
         ("A", "A", 1, 1),
+        ("-5", "5", 0, 0),
+        ("3.5", "35", 0, 0),
+        ("1,000", "$1000.", 1, 1),
+        ("A+", "A-", 0, 0),
         ("A", "", 0, 0),
         ("A", "the", 0, 0),
     ],
@@ -102,6 +106,12 @@ class Guess(etude.Env):
     def step(self, action):
         return etude.Step(reward=self.top, done=True)
 
+def thinks(reply):
+    return reply.startswith("<think>")
+
+def compares(reply, answer):
+    return reply == answer
+
 class Idle(etude.Env):
     pass
 """
@@ -117,6 +127,7 @@ def own(tmp_path):
 def test_a_users_own_functions_and_classes(grade, own):
     rows = [{"prompt": "?", "Solution": "cat", "reply": reply} for reply in ("a cat", "pass", "")]
     assert grade(f"{own}:reward", *rows, scale=2) == [2.25, None, 0.25]
+    assert grade(f"{own}:thinks", {"prompt": "?", "reply": "<think>hm</think>7"}) == [1]
     assert grade(f"{own}:short", *rows) == [0, 0, 1]
     assert grade(f"{own}:Guess", {"reply": "no prompt is needed"}, top="5") == [5]
 
@@ -128,6 +139,7 @@ def test_a_users_own_functions_and_classes(grade, own):
         ("{own}", {}, "needs a name after it"),
         ("{own}:Guess", {"tops": 1}, "Unknown setting env.tops. Did you mean 'top'"),
         ("{own}:Guess", {"top": "many"}, "env.top = 'many'"),
+        ("{own}:compares", {}, "would be a whole task"),
         ("{own}:Idle", {}, "needs a method step"),
         ("{own}:BONUS", {}, "neither a subclass"),
         ("absent.py:x", {}, "There is no file"),

@@ -4,10 +4,13 @@ import asyncio
 from dataclasses import dataclass
 
 import pytest
+from transformers import LlamaTokenizer
 
+import etude
 from etude.core.engines import Sample, Sampling
 from etude.core.policy import ContextFull, ToolCall
 from etude.rollout.chat import ModelPolicy
+from etude.rollout.codec import Codec
 from etude.rollout.template import ChatTemplate
 from etude.rollout.tools import Toolbox
 from tests.tiny import make_tokenizer, real_template
@@ -194,6 +197,35 @@ def test_only_calls_outside_thinking_run_and_the_thinking_is_kept_for_them(name)
     assert list(first.calls) == [CALL, CALL]
     second = talk.turn([talk.result("a"), talk.result("b")], QWEN.plain)
     assert second.context[: len(whole(first))] == whole(first)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_empty_reply_does_not_break_the_next_turn(name):
+    talk = Talk(name)
+    first = talk.turn([USER], FAMILIES[name].plain.replace("cat", ""))
+    assert talk.turn([USER], "cat").context[: len(whole(first)) - 1] == whole(first)[:-1]
+
+
+def test_gpt_oss_may_speak_between_its_thought_and_its_call():
+    talk, start = Talk("gptoss", TOOLS), "<|start|>assistant"
+    preamble = f"{start}<|channel|>commentary<|message|>Looking.<|end|>{start}"
+    first = talk.turn([USER], FAMILIES["gptoss"].call.replace(start, preamble))
+    assert (first.text, list(first.calls)) == ("Looking.", [CALL])
+    assert talk.turn([talk.result("a")], "cat").context[: len(whole(first))] == whole(first)
+
+
+def test_sentencepiece_adds_no_space_where_text_is_encoded_in_pieces():
+    pieces = ["<unk>", "<s>", "</s>", "\u2581", *(f"<0x{byte:02X}>" for byte in range(256))]
+    codec = Codec(LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[]))
+    tokens = codec.encode(codec.protect("a <s>b</s>")) + codec.encode("\nc", continues=True)
+    assert codec.decode(tokens) == "a <s>b</s>\nc" and not {1, 2} & set(tokens)
+
+
+def test_a_template_that_loses_the_prompt_or_ignores_a_setting_is_refused():
+    with pytest.raises(etude.InputError, match="does not survive"):
+        ChatTemplate(make_tokenizer("{% for m in messages %}{{ m.text }}{% endfor %}"))
+    with pytest.raises(etude.InputError, match="enable_thinkng is not used"):
+        Talk("qwen3", kwargs={"enable_thinkng": False})
 
 
 def test_template_arguments_reach_the_template():

@@ -194,6 +194,31 @@ def test_two_roles_see_their_own_observations_and_get_their_own_rewards():
     assert seen == {"left": ["for left", "x"], "right": ["for right", "left said x", "x"]}
 
 
+def test_a_system_prompt_does_not_erase_what_tells_roles_apart():
+    class Market(etude.Env):
+        roles = ("seller", "buyer")
+
+        def reset(self, task):
+            return [{"role": "system", "content": "You sell."}, *task.messages]
+
+        def step(self, action):
+            return etude.Step(done=True)
+
+    assert (
+        play(Market, system_prompt="Be brief.").messages[0]["content"] == "Be brief.\n\nYou sell."
+    )
+
+
+def test_an_environments_own_cancellation_is_its_own_fault():
+    class Cancels(etude.Env):
+        async def step(self, action):
+            waiting = asyncio.ensure_future(asyncio.sleep(9))
+            waiting.cancel()
+            await waiting
+
+    assert "awaited something that was cancelled" in play(Cancels).error
+
+
 def test_an_undeclared_role_is_refused():
     class Typo(etude.Env):
         def step(self, action):

@@ -75,7 +75,9 @@ def test_bare_values_are_typed_by_the_schema():
 
 
 def test_thinking_that_the_prompt_opened_or_that_never_ends():
-    assert formats.split_thinking("hm</think>\nyes", opened=True) == ("hm", "yes")
+    assert formats.split_thinking("hm</think>\nyes", "<think>\n") == ("hm", "yes")
+    assert formats.split_thinking("[THINK]hm[/THINK]yes") == ("hm", "yes")
+    assert formats.split_thinking("<|channel>thought\nhm<channel|>yes") == ("hm", "yes")
     assert formats.split_thinking("<think>the answer is 7") == ("the answer is 7", "")
 
 

@@ -14,7 +14,9 @@ def folder(tmp_path):
     folder.note(state="running")
     for step, reward in enumerate([0.1, 0.9, 0.3, 0.4, 0.5], 1):
         (folder.checkpoint_path(step) / "default").mkdir(parents=True)
-        files.append_line(folder.evals_file, {"step": step, "reward": reward})
+        files.append_line(
+            folder.evals_file, {"step": step, "reward": reward, "episodes": 20, "unscored": 0}
+        )
         files.append_line(folder.metrics_file, {"step": step, "reward": 1 - reward})
         folder.write_episodes(step, [{}])
     return folder
@@ -26,6 +28,11 @@ def test_pruning_keeps_the_newest_and_the_best(folder):
     assert folder.policy_folder("best", "default").parent.name == "step-000002"
     with pytest.raises(etude.InputError, match=r"no checkpoint '3'\. It has: best, 2, 4, 5"):
         folder.policy_folder("3", "default")
+
+
+def test_an_evaluation_that_mostly_failed_is_not_the_best(folder):
+    files.append_line(folder.evals_file, {"step": 6, "reward": 1, "episodes": 20, "unscored": 18})
+    assert folder.best(range(7)) == 2
 
 
 def test_without_evaluations_the_best_is_by_training_reward(folder):

@@ -273,6 +273,39 @@ def test_a_model_whose_generation_settings_transformers_would_not_save(train, ti
     assert stock(exported).generation_config.eos_token_id == [3, 4]
 
 
+def test_a_run_outlives_the_checkpoint_that_it_started_from(train, tmp_path):
+    parent = train("parent")
+    model = {"name": parent, "lora_rank": 2}
+    train("child", model=model)
+    shutil.rmtree(parent.path / "checkpoints")
+    shutil.move(tmp_path / "child", tmp_path / "moved")
+    assert (etude.Run(tmp_path / "moved").export(tmp_path / "model") / "config.json").exists()
+    assert len(train("moved", model=model, steps=3).metrics) == 3
+
+
+def test_a_run_that_diverged_before_any_checkpoint_starts_afresh(train):
+    with pytest.raises(etude.RunError, match="not finite"):
+        train(optimizer={"lr": 1e38}, steps=5)
+    assert [row["lr"] for row in train().metrics] == [1e-2] * 2
+
+
+def test_a_changed_reward_is_noticed_on_resume(train, caplog):
+    def signed(sign):
+        return lambda reply: sign * len(reply)
+
+    train(env=signed(1))
+    train(env=signed(-1), steps=3)
+    assert "code has changed" in caplog.text
+
+
+def test_a_model_with_no_tokenizer_is_refused(train, tiny, tmp_path):
+    ignore = shutil.ignore_patterns("tokenizer*", "*.jinja")
+    with pytest.raises(etude.InputError, match="tokenizer"):
+        train(
+            model={"name": shutil.copytree(tiny("gemma3_text"), tmp_path / "bare", ignore=ignore)}
+        )
+
+
 def test_a_moved_run_carries_on(train, tmp_path):
     shutil.move(train().path, tmp_path / "moved")
     assert len(train("moved", steps=3).metrics) == 3

@@ -24,6 +24,8 @@ class Action:
     """The conversation as this role has seen it, ending with this reply."""
     truncated: bool = False
     """The reply was cut off at the token limit."""
+    raw: str = ""
+    """All that was written, thinking included."""
 
 
 @dataclass(frozen=True)

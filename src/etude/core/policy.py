@@ -28,6 +28,7 @@ class Reply:
     text: str
     thinking: str = ""
     calls: Sequence[ToolCall] = ()
+    raw: str = ""
     context: Sequence[int] = ()
     sample: Sample | None = None
     """The tokens that followed `context`, if a model of ours wrote the reply."""

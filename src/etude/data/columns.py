@@ -129,6 +129,26 @@ def as_messages(value: Any) -> list[Message]:
         rest = {
             k: v for k, v in given.items() if v is not None and plain(k) not in ("role", "content")
         }
+        if "tool_calls" in rest:
+            rest["tool_calls"] = [_tool_call(call) for call in rest["tool_calls"]]
         text = (given.get("content") or "") if content is None else content
         messages.append({"role": plain(role), "content": str(text), **rest})
     return messages
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    """OpenAI writes a call's arguments as JSON text. Templates want the object."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or "name" not in function:
+        raise ValueError(f"a tool call has no name: {call!r:.60}")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"a tool call's arguments are not valid JSON ({error})") from error
+    named = {"id": call["id"]} if call.get("id") else {}
+    return {
+        **named,
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }

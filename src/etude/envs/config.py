@@ -21,7 +21,7 @@ class EnvConfig(Settings):
     columns: dict[Literal["prompt", "answer", "id"], str] = {}
     """The columns to read, where their names are not usual ones."""
     system_prompt: str | None = None
-    """Opens every conversation, in place of any system message that it has."""
+    """Replaces the system message. With several roles, it goes before each one's own."""
 
     @model_validator(mode="after")
     def _one_evaluation_set(self) -> Self:

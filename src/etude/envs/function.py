@@ -7,6 +7,7 @@ from typing import Any
 from etude.core.env import Action, Env, Step
 from etude.core.errors import InputError
 from etude.core.task import Message, Task
+from etude.data.columns import USUAL
 
 
 def arity(function: Callable[..., Any]) -> int:
@@ -17,7 +18,18 @@ def arity(function: Callable[..., Any]) -> int:
         raise InputError(f"A reward function takes (reply, task), and {function!r} does not.")
     if len(positional) == 1:
         return 1
-    return 2 if positional[1].name == "task" or positional[1].default is positional[1].empty else 1
+    second = positional[1]
+    if second.name != "task" and second.default is not second.empty:
+        return 1
+    if second.name in (*USUAL["answer"], "gold", "label", "expected") or second.annotation in (
+        str,
+        "str",
+    ):
+        raise InputError(
+            f"A reward function takes (reply, task), so {second.name!r} would be a whole task. "
+            "Call it task, and read task.answer."
+        )
+    return 2
 
 
 class _FunctionEnv(Env):
@@ -36,7 +48,7 @@ def env_for(function: Callable[..., Any]) -> type[Env]:
 
     class Scored(_FunctionEnv):
         def step(self, action: Action) -> Any:
-            reward = function(*(action.text, self.task)[:taken], **self.settings)
+            reward = function(*(action.raw, self.task)[:taken], **self.settings)
             return _later(reward) if inspect.isawaitable(reward) else Step(reward=reward, done=True)
 
     return Scored

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from etude.envs.function import arity, env_for
 from etude.envs.math import Math
 from etude.envs.qa import QA
 from etude.rollout.calls import locate
+
+log = logging.getLogger(__name__)
 
 BUILT_IN: dict[str, type[Env]] = {"calculator": Calculator, "math": Math, "qa": QA}
 
@@ -51,6 +54,11 @@ def load_environment(config: EnvConfig, definition: Definition | None = None) ->
         cls = definition
     if isinstance(cls.roles, str) or not cls.roles:
         raise InputError(f"{cls.__name__}.roles must be a tuple of names, as in ('agent',).")
+    if "math_verify" in sys.modules:
+        log.warning(
+            "Environments run off the main thread, where math-verify's timeouts raise an error. "
+            "Pass it parsing_timeout=None and timeout_seconds=None, or use env.name = 'math'."
+        )
     return Environment(cls, partial(cls, **settings), settings, _version(definition))
 
 
@@ -124,7 +132,12 @@ def _checked(model: type[BaseModel], given: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _version(definition: Definition) -> str | None:
+    """From its whole file, for the helpers there, and from the plain values that it closes over."""
     try:
-        return hashlib.sha256(inspect.getsource(definition).encode()).hexdigest()[:16]
-    except (OSError, TypeError):
+        file = getattr(sys.modules.get(definition.__module__), "__file__", None)
+        code = Path(file).read_bytes() if file else inspect.getsource(definition).encode()
+        held = [cell.cell_contents for cell in getattr(definition, "__closure__", None) or ()]
+    except (OSError, TypeError, ValueError, AttributeError):
         return None
+    values = [value for value in held if isinstance(value, str | int | float)]
+    return hashlib.sha256(code + repr(values).encode()).hexdigest()[:16]

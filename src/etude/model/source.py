@@ -7,7 +7,7 @@ from pathlib import Path
 
 from etude.core.errors import InputError
 from etude.model.config import DEFAULT_POLICY
-from etude.runs.folder import RunFolder, split_run_name
+from etude.runs.folder import START, RunFolder, split_run_name
 
 ADAPTER_CONFIG = "adapter_config.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -41,10 +41,19 @@ class Source:
         return Path(self.name) if (Path(self.name) / ADAPTER_CONFIG).exists() else None
 
     @property
+    def run(self) -> Path | None:
+        """The run folder, if this is one of its checkpoints."""
+        path = Path(self.name)
+        is_checkpoint = path.is_absolute() and path.parent.parent.name == "checkpoints"
+        return path.parents[2] if is_checkpoint and RunFolder(path.parents[2]).exists() else None
+
+    @property
     def base(self) -> "Source":
         """Where the full weights are."""
         if self.adapter is None:
             return self
+        if self.run and (start := self.run / START / self.adapter.name).exists():
+            return Source(str(start)).base  # wherever the run has been moved to
         config = json.loads((self.adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))
         try:
             return Source.find(config["base_model_name_or_path"] or "", config.get("revision"))

@@ -40,8 +40,8 @@ class Optimizer:
         if not math.isfinite(norm):
             self._adamw.zero_grad()
             raise RunError(
-                "The gradient is not finite, so it was not applied and the last checkpoint is "
-                "whole. Try a lower optimizer.lr, smaller rewards or model.dtype = 'float32'."
+                "The gradient is not finite. It was not applied, and any checkpoint is whole. "
+                "Try a lower optimizer.lr, smaller rewards or model.dtype = 'float32'."
             )
         if 0 < self._max_norm < norm:
             for gradient in gradients:

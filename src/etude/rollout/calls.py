@@ -40,6 +40,10 @@ class Caller:
                 direct = inspect.iscoroutinefunction(function)
                 result = function() if direct else await asyncio.wrap_future(self._send(function))
                 return await result if inspect.isawaitable(result) else result
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError(f"{name} awaited something that was cancelled") from error
         except SystemExit as error:
             raise RuntimeError(f"{name} called sys.exit") from error
         except TimeoutError:

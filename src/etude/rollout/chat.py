@@ -46,7 +46,9 @@ class ModelChat:
         prompt = template.render(messages, self._tools)
         context = self._continued(messages, prompt) or template.codec.encode(prompt)
         if len(context) >= limit:
-            raise ContextFull(f"it has {len(context)} tokens, and rollout.max_context is {limit}")
+            raise ContextFull(
+                f"the prompt is too long: {len(context)} tokens, and rollout.max_context is {limit}"
+            )
         sampling = replace(
             sampling,
             max_tokens=min(sampling.max_tokens, limit - len(context)),
@@ -80,4 +82,4 @@ class ModelChat:
                 end = added.rindex("</tool_call>") + len("</tool_call>")
         else:
             end = added.find(MARK) + 1 or -1
-        return None if end < 0 else last.tokens + codec.encode(added[end:])
+        return None if end < 0 else last.tokens + codec.encode(added[end:], continues=True)

@@ -17,6 +17,9 @@ class Codec:
         self.added: dict[str, int] = {token.content: i for i, token in added.items()}
         self.special = {t.content for i, t in added.items() if t.special or i in marked}
         self._special = _any_of([token for token in self.special if len(token) > 1])
+        # SentencePiece puts a space before any text. In mid-text, a throwaway character takes it.
+        adds_space = self.decode(self._encode("a") * 2) == "a a"
+        self._anchor = len(self._encode(BREAK)) if adds_space else 0
 
     def protect(self, value: Any) -> Any:
         """`value`, with each control token that its strings spell out broken up."""
@@ -27,9 +30,18 @@ class Codec:
             return {self.protect(key): self.protect(item) for key, item in value.items()}
         return [self.protect(item) for item in value] if isinstance(value, list) else value
 
-    def encode(self, text: str) -> list[int]:
-        pieces = self._tokenizer(text.split(BREAK), add_special_tokens=False, verbose=False)
-        return [token for piece in pieces["input_ids"] for token in piece]
+    def encode(self, text: str, continues: bool = False) -> list[int]:
+        """`continues` says that the tokens will follow others."""
+        tokens: list[int] = []
+        for i, piece in enumerate(text.split(BREAK)):
+            if self._anchor and (i or continues):
+                tokens += self._encode(BREAK + piece)[self._anchor :]
+            else:
+                tokens += self._encode(piece)
+        return tokens
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """An id past the vocabulary, which a wider output layer can sample, has no text."""

@@ -18,6 +18,11 @@ Reader = Callable[[str, Sequence[ToolSchema]], tuple[str, list[ToolCall]]]
 
 TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.S)
 CHANNEL = re.compile(r"(.*?)<\|message\|>(.*?)(?:<\|end\|>|<\|call\|>|<\|return\|>|\Z)", re.S)
+THINKING_TAGS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>thought", "<channel|>"),
+)
 UNKNOWN = "unknown"
 
 
@@ -29,17 +34,15 @@ class Format:
     """Tokens that end a reply with a call, besides the template's usual one."""
 
 
-def split_thinking(reply: str, opened: bool = False) -> tuple[str, str]:
-    """The thinking, and the rest. `opened` says that the prompt ended inside `<think>`."""
-    if (
-        reply.lstrip().startswith("<|channel|>")
-        or "<|channel|>" in reply.partition("<|message|>")[0]
-    ):
+def split_thinking(reply: str, prompt: str = "") -> tuple[str, str]:
+    """The thinking, and the rest. The prompt may have opened the thought."""
+    if "<|channel|>" in reply.partition("<|message|>")[0]:
         return _split_channels(reply)
-    if not opened and not reply.lstrip().startswith("<think>"):
-        return "", reply
-    thinking, _, rest = reply.lstrip().removeprefix("<think>").partition("</think>")
-    return thinking.strip(), rest.lstrip()
+    for opening, closing in THINKING_TAGS:
+        if reply.lstrip().startswith(opening) or prompt.rstrip().endswith(opening):
+            thinking, _, rest = reply.lstrip().removeprefix(opening).partition(closing)
+            return thinking.strip(), rest.lstrip()
+    return "", reply
 
 
 def _split_channels(reply: str) -> tuple[str, str]:

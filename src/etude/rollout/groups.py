@@ -78,7 +78,7 @@ async def _score(stage: Stage, episodes: list[Episode], task: Task, seed: int) -
         return
     try:
         async with open_env(stage, seed) as (env, caller):
-            scoring = partial(env.score_group, list(episodes), task)
+            scoring = partial(env.score_group, tuple(episodes), task)
             rewards = [as_reward(reward) for reward in await caller.call(scoring, "score_group")]
         if len(rewards) != len(episodes):
             raise ValueError(f"score_group gave {len(rewards)} rewards to {len(episodes)} episodes")

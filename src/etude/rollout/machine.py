@@ -140,8 +140,10 @@ class Rollout:
         if role not in self._chats:
             self._chats[role] = stage.cast(role)[1].chat(self._tools.schemas)
             if stage.system_prompt is not None:
-                replaced = 1 if messages[0]["role"] == "system" else 0
-                messages[:replaced] = [{"role": "system", "content": stage.system_prompt}]
+                own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+                kept = own if len(stage.env_class.roles) > 1 else []  # it tells the roles apart
+                text = "\n\n".join([stage.system_prompt, *kept])
+                messages.insert(0, {"role": "system", "content": text})
         return State.GENERATING
 
     async def _generate(self) -> State:
@@ -157,7 +159,7 @@ class Rollout:
                 episode.truncated = True
             else:
                 episode.skipped = True
-                episode.unscore(f"the prompt is too long: {error}")
+                episode.unscore(str(error))
             return State.TERMINATED
         messages.append(reply.message(len(episode.turns)))
         episode.truncated |= reply.truncated
@@ -192,7 +194,9 @@ class Rollout:
         reply, turn = self._reply, self._last_turn[self._role]
         messages = self._episode.conversations[self._role]
         if not reply.calls:
-            action = Action(reply.text, self._role, [dict(m) for m in messages], reply.truncated)
+            action = Action(
+                reply.text, self._role, [dict(m) for m in messages], reply.truncated, reply.raw
+            )
             step = await caller.call(partial(env.step, action), "step")
             if not isinstance(step, Step):
                 raise TypeError(f"step must return an etude.Step, not {step!r:.60}")

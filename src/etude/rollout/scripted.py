@@ -28,7 +28,7 @@ class TextPolicy:
             raise ContextFull("there was no reply")
         thinking, text = split_thinking(written)
         text, calls = HERMES.read(text, self.tools) if self.tools else (text, [])
-        return Reply(text, thinking, calls)
+        return Reply(text, thinking, calls, written)
 
 
 def recorded(replies: Iterable[str]) -> TextPolicy:

@@ -1,6 +1,7 @@
 """A model's own chat template, and what a few trial conversations show about it."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
@@ -9,7 +10,7 @@ from etude.core.errors import InputError, describe
 from etude.core.policy import Reply, ToolCall, ToolSchema
 from etude.core.task import Message
 from etude.rollout import formats
-from etude.rollout.codec import Codec
+from etude.rollout.codec import BREAK, Codec
 from etude.rollout.prompted import with_prompted_tools
 
 log = logging.getLogger(__name__)
@@ -55,9 +56,19 @@ class ChatTemplate:
             if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:
                 self._opening = tokenizer.bos_token
         try:
-            self._apply([USER])
+            trial = self._apply([USER], prompt=True)
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"The model's chat template fails: {describe(error)}") from error
+        if USER["content"] not in self.codec.decode(self.codec.encode(trial)):
+            raise InputError(
+                "A trial prompt does not survive the model's chat template and tokenizer. Check "
+                "that the model has its tokenizer's files, and that the template writes `content`."
+            )
+        for key in kwargs or ():
+            if not re.search(rf"\b{re.escape(key)}\b", str(tokenizer.chat_template)):
+                raise InputError(
+                    f"chat_template_kwargs.{key} is not used by this model's template."
+                )
 
         self._has_system = MARK in self._try([{"role": "system", "content": MARK}, USER])
         self._alternates = not self._try([USER, USER])
@@ -92,16 +103,18 @@ class ChatTemplate:
                     "content": f"{merged.pop()['content']}\n\n{message['content']}",
                 }
             merged.append(message)
-        protect = self.codec.protect
-        return self._opening + self._apply(protect(merged), protect(list(tools)), prompt=True)
+        merged = self.codec.protect(merged)
+        for message in merged:
+            if message["role"] == "assistant" and "tool_calls" not in message:
+                # Some templates refuse an empty reply. A break is encoded as nothing.
+                message["content"] = message["content"] or BREAK
+        return self._opening + self._apply(merged, self.codec.protect(list(tools)), prompt=True)
 
-    def read(self, text: str, prompt: str, tools: Sequence[ToolSchema]) -> Reply:
-        """What the model said in `text`, which it wrote after `prompt`."""
-        thinking, text = formats.split_thinking(text, prompt.rstrip().endswith("<think>"))
-        if not tools:
-            return Reply(text, thinking)
-        text, calls = (self.native or formats.HERMES).read(text, tools)
-        return Reply(text, thinking, calls)
+    def read(self, raw: str, prompt: str, tools: Sequence[ToolSchema]) -> Reply:
+        """What the model said in `raw`, which it wrote after `prompt`."""
+        thinking, text = formats.split_thinking(raw, prompt)
+        text, calls = (self.native or formats.HERMES).read(text, tools) if tools else (text, [])
+        return Reply(text, thinking, calls, raw)
 
     def _with_thinking(self, message: Message) -> Message:
         """The message, with its thinking where this template looks for it."""
@@ -111,7 +124,7 @@ class ChatTemplate:
                 message["content"] = f"<think>{thinking}</think>{message['content']}"
             else:
                 message[self._thinking_key] = thinking
-            if self._thinking_key == "thinking" and "tool_calls" in message:
+            if self.native and self.native.name == "harmony" and "tool_calls" in message:
                 message["content"] = ""  # gpt-oss refuses both beside a call
         return message
 

@@ -56,6 +56,13 @@ def remove(path: Path) -> None:
     _delete(path.replace(path.with_name(f".{path.name}{ASIDE}")))
 
 
+def link_or_copy(source: str, dest: str) -> None:
+    try:
+        os.link(source, dest)
+    except OSError:  # another file system, or one with no links
+        shutil.copy2(source, dest)
+
+
 def sweep(folder: Path) -> None:
     """Delete what a killed writer left aside."""
     for partial in folder.glob(f".*{ASIDE}"):

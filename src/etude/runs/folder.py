@@ -1,6 +1,7 @@
 """The run folder. It is valid at every moment; docs/runs.md describes each file."""
 
 import json
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,8 @@ from etude.runs import files
 
 FORMAT = 1
 LOCK = ".lock"
+START = "start"
+UNSCORED_MARGIN = 0.1
 RECENT_STEPS = 5
 """With no evaluations, a checkpoint is judged by the training reward of this many steps."""
 
@@ -42,7 +45,7 @@ class RunFolder:
     def lock(self) -> Iterator[None]:
         """Be the only writer. The system drops the lock with the process, however that ends."""
         if self.path.exists() and not self.exists():
-            ours = (LOCK, self.recipe_file.name) if (self.path / LOCK).exists() else ()
+            ours = (LOCK, START, self.recipe_file.name) if (self.path / LOCK).exists() else ()
             entries = self.path.iterdir() if self.path.is_dir() else [self.path]
             if any(e.name not in ours and e.suffix != files.ASIDE for e in entries):
                 raise InputError(f"{self.path} is in use, and is not a run. Choose another --out.")
@@ -112,10 +115,25 @@ class RunFolder:
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"
 
+    def adopt(self, weights: Path, policy: str, leave_out: str) -> Path:
+        """Keep another run's checkpoint that a policy starts from, since that run may prune it."""
+        kept = self.path / START / policy
+        with files.aside(kept) as partial:
+            ignore = shutil.ignore_patterns(leave_out)
+            shutil.copytree(weights, partial, ignore=ignore, copy_function=files.link_or_copy)
+        return kept
+
     def best(self, steps: Iterable[int]) -> int | None:
         """Of `steps`, the one with the highest evaluation reward; the latest of equals."""
         steps = list(steps)
-        scores = {row["step"]: row["reward"] for row in self.evals() if row["reward"] is not None}
+        evals = self.evals()
+        # A mean over the few episodes that did not fail says little.
+        allowed = min((row["unscored"] for row in evals), default=0)
+        scores = {
+            row["step"]: row["reward"]
+            for row in evals
+            if row["unscored"] <= allowed + UNSCORED_MARGIN * row["episodes"]
+        }
         if not scores.keys() & steps:
             trained = {row["step"]: row["reward"] for row in self.metrics()}
             for step in steps:

@@ -36,7 +36,7 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]
         if not all(map(math.isfinite, chosen)):
             raise RunError(
                 "The model's output is not finite. If it was training, try a lower optimizer.lr; "
-                "the last checkpoint is whole."
+                "any checkpoint is whole."
             )
         for i, token, logprob in zip(members, tokens.tolist(), chosen, strict=True):
             results[i] = (token, logprob)

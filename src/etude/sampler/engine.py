@@ -57,6 +57,7 @@ class Engine:
         self.wake = threading.Event()
         """Set when there is new work."""
         self._max_batch, self._max_context, self._decode = config.max_batch, max_context, decode
+        self._vocabulary = len(model.net.get_input_embeddings().weight)
         self._ids = itertools.count()
         self._inbox: deque[list[_Sequence]] = deque()
         self._waiting: deque[_Sequence] = deque()
@@ -76,6 +77,11 @@ class Engine:
                 raise ValueError(
                     f"a context of {length} tokens and a reply of {more} must both be above 0, "
                     f"and together at most {self._max_context}"
+                )
+            if max(request.context) >= self._vocabulary:
+                raise ValueError(
+                    f"the tokenizer gave the id {max(request.context)}, but the model has only "
+                    f"{self._vocabulary} tokens"
                 )
         batch = [
             _Sequence(next(self._ids), r, list(r.context), random.Random(r.seed)) for r in requests

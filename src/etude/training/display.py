@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -67,9 +68,12 @@ class Display:
 
     def phase(self, name: str, total: int | None = None) -> Callable[[], None]:
         """Show what is going on. The function that is returned counts one of `total` as done."""
-        self._progress.remove_task(self._task)
-        self._task = task = self._progress.add_task(name, total=total)
-        return lambda: self._progress.advance(task) if task == self._task else None
+        for finished in self._progress.task_ids:
+            self._progress.remove_task(finished)
+        with suppress(OSError):  # a terminal that has closed must not keep a run from saving
+            self._task = self._progress.add_task(name, total=total)
+        task = self._task
+        return lambda: self._progress.advance(task) if task in self._progress.task_ids else None
 
     def step(self, row: Mapping[str, Any]) -> None:
         step, now = row["step"], time.monotonic()

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM stop a run at once, except where that would leave half a step behind."""
+"""A signal stops a run at once, except where that would leave half a step behind."""
 
 import signal
 import threading
@@ -14,7 +14,8 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            hangup = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+            for number in (signal.SIGINT, signal.SIGTERM, *hangup):  # nohup's choice stands
                 self._previous[number] = signal.signal(number, self._handle)
         return self
 

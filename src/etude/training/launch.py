@@ -1,5 +1,6 @@
 """Setting a run or an evaluation going. All that can be refused is, before torch is imported."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from etude.training.config import Recipe
 from etude.training.display import Display
 from etude.training.health import Health
 from etude.training.schedule import evaluation_sample
+
+log = logging.getLogger(__name__)
 
 
 def run_training(
@@ -35,11 +38,9 @@ def run_training(
         prefer_huge_pages()
         from etude.training.loop import Loop
         from etude.training.player import Player
-        from etude.training.policies import load_policies
+        from etude.training.policies import load_policies, sources_for_run
 
-        policies = load_policies(
-            recipe, trained, folder.about()["policies"] if carries_on else None
-        )
+        policies = load_policies(recipe, sources_for_run(recipe, folder, carries_on), trained)
         for name, policy in policies.items():
             display.say(_introduce(recipe.models[name].name, policy.facts))
             if step and policy.learner:
@@ -72,12 +73,15 @@ def run_evaluation(
     recipe: Recipe, workload: Workload, quiet: bool = False
 ) -> tuple[dict[str, Any], list[Group]]:
     """On the evaluation tasks, or on all the tasks where none are kept apart."""
+    if not workload.eval:
+        log.warning("No tasks are kept for evaluation, so this scores those that training uses.")
     tasks = evaluation_sample(workload.eval or workload.train, recipe.eval.tasks)
     with Display(quiet=quiet) as display, Background(recipe.rollout.timeout) as background:
         from etude.training.player import Player
-        from etude.training.policies import load_policies
+        from etude.training.policies import find_sources, load_policies
 
-        player = Player(recipe, workload.env, load_policies(recipe), background)
+        policies = load_policies(recipe, find_sources(recipe))
+        player = Player(recipe, workload.env, policies, background)
         tick = display.phase("evaluating", len(tasks) * recipe.eval.samples)
         summary, groups = player.evaluate(tasks, tick)
     Health(len(tasks), has_scored=True).show_errors(groups)

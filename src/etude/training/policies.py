@@ -13,9 +13,11 @@ from etude.learner.local import LocalLearner
 from etude.model import weights
 from etude.model.config import DEFAULT_POLICY
 from etude.model.language_model import LanguageModel
-from etude.model.source import Source
+from etude.model.source import OPTIMIZER_FILE, Source
 from etude.rollout.config import DEFAULT_CONTEXT
 from etude.rollout.template import ChatTemplate
+from etude.runs import files
+from etude.runs.folder import START, RunFolder
 from etude.sampler.engine import Engine
 from etude.training.config import Recipe
 
@@ -36,18 +38,34 @@ class LoadedPolicy:
             self.tokenizer.save_pretrained(folder)
 
 
-def load_policies(
-    recipe: Recipe, trained: Collection[str] = (), pinned: Mapping[str, Any] | None = None
-) -> dict[str, LoadedPolicy]:
-    """`pinned` holds an earlier start's facts: a resume must begin from the very same weights."""
+def find_sources(recipe: Recipe) -> dict[str, Source]:
+    return {name: Source.find(c.name, c.revision, name) for name, c in recipe.models.items()}
+
+
+def sources_for_run(recipe: Recipe, folder: RunFolder, carries_on: bool) -> dict[str, Source]:
+    """A resume must begin from the very weights that the run first did."""
+    if not carries_on:
+        sources = find_sources(recipe)
+        if (folder.path / START).exists():  # of a start that came to nothing
+            files.remove(folder.path / START)
+        for name, source in sources.items():
+            if source.run:
+                kept = folder.adopt(Path(source.name), name, leave_out=OPTIMIZER_FILE)
+                sources[name] = Source(str(kept.resolve()))
+        return sources
     sources = {}
-    for name, config in recipe.models.items():
-        if pinned and Path(pinned[name]["name"]).is_absolute():
-            sources[name] = Source.find(pinned[name]["name"])
-        elif pinned:
-            sources[name] = Source(pinned[name]["name"], pinned[name]["revision"])
+    for name, facts in folder.about()["policies"].items():
+        kept = folder.path / START / name
+        if kept.exists() or Path(facts["name"]).is_absolute():
+            sources[name] = Source.find(str(kept) if kept.exists() else facts["name"])
         else:
-            sources[name] = Source.find(config.name, config.revision, name)
+            sources[name] = Source(facts["name"], facts["revision"])
+    return sources
+
+
+def load_policies(
+    recipe: Recipe, sources: Mapping[str, Source], trained: Collection[str] = ()
+) -> dict[str, LoadedPolicy]:
     return {name: _load(recipe, name, source, name in trained) for name, source in sources.items()}
 
 

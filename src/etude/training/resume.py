@@ -42,8 +42,8 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
     if not folder.exists():
         return False
     about = folder.about()
-    if not folder.checkpoints() and all(row["reward"] is None for row in folder.metrics()):
-        return False  # nothing was learned, so there is nothing to protect
+    if not folder.checkpoints() and (about["state"] == "failed" or not folder.metrics()):
+        return False  # nothing can be resumed, and the mend may well be another setting
     stored = validate(read_table(folder.recipe_file), Recipe)
     changes = differences(stored, recipe)
     for split, label in (("train", "training"), ("eval", "evaluation")):
@@ -53,7 +53,8 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
         listed = "".join(f"\n  {change}" for change in changes)
         raise InputError(
             f"{folder.path} holds a run with other settings:{listed}\n"
-            "Undo that to carry it on, or choose another --out."
+            f"Undo that to carry it on, or choose another --out. With model.name={folder.path}, "
+            "a new run starts from this one's weights."
         )
     if (done := max(folder.checkpoints(), default=0)) > recipe.steps:
         raise InputError(f"{folder.path} has already made {done} steps. Set steps to that or more.")
