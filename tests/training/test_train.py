@@ -214,6 +214,11 @@ def test_two_policies_learn_opposite_things_beside_a_judge_that_does_not(train, 
     ]
 
 
+def test_a_misspelt_role_is_refused(train, tiny):
+    with pytest.raises(etude.InputError, match="Is it 'upper'"):
+        train(env=Duel, policies={"second": {"name": tiny()}}, roles={"uper": "second"})
+
+
 def test_a_frozen_opponent_plays_but_is_not_trained(train, tiny):
     run = train(
         env=Duel,

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +97,9 @@ def _trained_policies(recipe: Recipe, workload: Workload) -> set[str]:
             "must be at least 2."
         )
     roles = workload.env.cls.roles
+    for role in set(recipe.roles) - set(roles):  # it may only be asked, which cannot be checked
+        if meant := get_close_matches(role, set(roles) - set(recipe.roles), n=1, cutoff=0.8):
+            raise InputError(f"roles.{role}: the environment has no such role. Is it {meant[0]!r}?")
     acting = {recipe.policy_of(role) for role in roles}
     for name, config in recipe.models.items():
         if config.lora_rank and name not in acting:

@@ -74,6 +74,5 @@ def default_out(name: str | os.PathLike[str]) -> Path:
     path = Path(name)
     if path.name == "recipe.toml" and RunFolder(path.parent).exists():
         return path.parent
-    return Path("runs") / re.sub(
-        r"[^\w-]", "", path.stem if ":" not in path.name else re.split(r"[:.]", path.name)[-1]
-    )
+    stem = re.split(r"[:.]", path.name)[-1] if ":" in path.name else path.stem
+    return Path("runs") / re.sub(r"[^\w-]", "", stem)
