@@ -22,8 +22,8 @@ def default_budget(model: LanguageModel) -> int:
     values = config.num_hidden_layers * (7 * config.hidden_size + 4 * inner)
     room = CPU_ACTIVATION_BYTES
     if model.device.type == "cuda":
-        moments = 12 * sum(p.numel() for p in model.trainable().values())  # not yet allocated
-        room = (torch.cuda.mem_get_info(model.device)[0] - moments) / 3
+        gradients = 6 * sum(p.numel() for p in model.trainable().values())  # not yet allocated
+        room = (torch.cuda.mem_get_info(model.device)[0] - gradients) / 3
     tokens = int(room / (values * model.head.weight.element_size()))
     return min(max(tokens, MIN_TOKENS), MAX_TOKENS)
 

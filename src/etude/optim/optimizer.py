@@ -32,6 +32,14 @@ class Optimizer:
             eps=config.eps,
             fused=True,
         )
+        # Made now, not in the first step, where they would settle in the gaps that activations
+        # leave and make the heap grow again in the second.
+        for master in masters:
+            self._adamw.state[master] = {
+                "step": master.new_zeros(()),
+                "exp_avg": torch.zeros_like(master),
+                "exp_avg_sq": torch.zeros_like(master),
+            }
 
     def step(self, lr: float) -> float:
         """Apply and clear the gradient. Returns its norm before clipping."""
@@ -58,7 +66,7 @@ class Optimizer:
         return {
             f"{name}/{field}": value
             for name, master in self.masters.items()
-            for field, value in self._adamw.state.get(master, {}).items()
+            for field, value in self._adamw.state[master].items()
         }
 
     @torch.no_grad()
@@ -66,11 +74,8 @@ class Optimizer:
         for name, master in self.masters.items():
             master.copy_(weights[name])
         self._publish()
-        self._adamw.state.clear()
-        for key, value in state.items():
-            name, field = key.rsplit("/", 1)
-            master = self.masters[name]
-            self._adamw.state[master][field] = value.to(master.device, copy=True)
+        for key, value in self.state().items():
+            value.copy_(state[key])
 
     @torch.no_grad()
     def _publish(self) -> None:
