@@ -34,7 +34,7 @@ TUNED_ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(10**11),
 }
-"""What Etude sets for itself. TRL does not, and is faster with it."""
+"""Etude does the like for itself. TRL does not, and is faster with it."""
 
 LAYER_FLOP, HEAD_FLOP = 2 * 106_168_320, 2 * 28_311_552
 """SmolLM2-135M's matmuls for one token, forward. A backward pass costs twice as much."""
@@ -127,7 +127,7 @@ def main():
     parser.add_argument("workloads", nargs="*", help=f"from {', '.join(WORKLOADS)}; default all")
     parser.add_argument("--pairs", type=int, default=1, help="runs a side, each with its own seed")
     parser.add_argument("--warm-up", type=int, default=1, help="steps that are not timed")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps")
     parser.add_argument("--trl-micro-batch", type=int, default=2)
     parser.add_argument("--trl-stock-allocator", action="store_true")
     args = parser.parse_args()

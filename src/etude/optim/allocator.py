@@ -10,16 +10,10 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+M_TRIM_THRESHOLD, M_MMAP_MAX, MADV_HUGEPAGE = -1, -4, 14
 DEFAULTS = {M_TRIM_THRESHOLD: 64 << 20, M_MMAP_MAX: 65536}
 """The threshold is the most that glibc would have raised it to by itself."""
 RETAINING = {M_TRIM_THRESHOLD: -1, M_MMAP_MAX: 0}
-
-
-def prefer_huge_pages() -> None:
-    """Takes effect only if torch has not yet allocated a tensor."""
-    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 @contextmanager
@@ -30,9 +24,23 @@ def retained_memory() -> Iterator[None]:
     libc = ctypes.CDLL(None)
     for option, value in RETAINING.items():
         libc.mallopt(option, value)
+    _ask_for_huge_pages(libc)
     try:
         yield
     finally:
         for option, value in DEFAULTS.items():
             libc.mallopt(option, value)
         libc.malloc_trim(0)
+
+
+def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
+    """Grow the heap by untouched memory, and mark that.
+
+    torch's own switch aligns each tensor to 2 MB, and the gaps between them come to a gigabyte.
+    """
+    page = os.sysconf("SC_PAGE_SIZE")
+    size = min(os.sysconf("SC_PHYS_PAGES") // 2 * page, 16 << 30)
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(start - start % page), ctypes.c_size_t(size), MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))

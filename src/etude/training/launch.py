@@ -9,7 +9,7 @@ from typing import Any
 from etude.core.episode import Group
 from etude.core.errors import EtudeError, InputError, describe
 from etude.envs.workload import Given, Workload, load_workload
-from etude.optim.allocator import prefer_huge_pages
+from etude.optim.allocator import retained_memory
 from etude.rollout.background import Background
 from etude.runs.folder import RunFolder
 from etude.training import resume
@@ -28,7 +28,7 @@ def run_training(
     trained = _trained_policies(recipe, workload)
     recipe, work = resume.resolved(recipe, workload), resume.describe_work(workload)
     folder = RunFolder(out)
-    with folder.lock(), Display(recipe.steps, quiet) as display:
+    with folder.lock(), retained_memory(), Display(recipe.steps, quiet) as display:
         carries_on = resume.carries_on(folder, recipe, work)
         step = max(folder.checkpoints(), default=0) if carries_on else 0
         if step == recipe.steps and folder.about()["state"] == "finished":
@@ -36,7 +36,6 @@ def run_training(
             display.summary(folder)
             return
 
-        prefer_huge_pages()
         from etude.training.loop import Loop
         from etude.training.player import Player
         from etude.training.policies import load_policies, sources_for_run

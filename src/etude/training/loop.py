@@ -11,7 +11,6 @@ from etude.core.episode import Group
 from etude.core.errors import NothingScored, RunError
 from etude.envs.workload import Workload
 from etude.model.config import DEFAULT_POLICY
-from etude.optim.allocator import retained_memory
 from etude.runs import files
 from etude.runs.curve import draw_curve
 from etude.runs.folder import RunFolder
@@ -44,7 +43,7 @@ class Loop:
         self._interrupts = Interrupts()
 
     def run(self) -> None:
-        with self._interrupts, retained_memory():
+        with self._interrupts:
             try:
                 self._evaluate_and_save()
                 while self.step < self.recipe.steps:
@@ -75,7 +74,7 @@ class Loop:
         self._health.check_scores(groups, step, last=step == recipe.steps)
 
         self.display.phase("learning")
-        self._publish()  # the samplers let go of their packed weights, and the learner has the room
+        self._publish()  # the samplers let go of their memory, and the learner has the room
         updates = {
             name: gather_gradient(learner, groups, self._roles_of(name), recipe)
             for name, learner in self._learners.items()
