@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from etude.core.engines import Branch
 from etude.core.tree import TokenTree
 from etude.model import blocks, head, sharing
+from etude.model.mlp import GatedMLP
 from tests import trees
 from tests.tiny import DEVICE, SHARED, UNSHARED, load, plain_scores, save_model, stock
 
@@ -101,6 +102,11 @@ def test_an_unknown_output_head_is_left_to_the_model(tiny):
     sharing.enable(model)
     assert not model.plain_head
     assert_same(model, net, [Branch([1, 2, 3, 4], [2, 3])], 0.7)
+
+
+def test_only_an_mlp_that_is_the_usual_gated_one_is_fused(tiny):
+    assert isinstance(pair(tiny())[0].net.model.layers[0].mlp, GatedMLP)
+    assert not isinstance(pair(tiny("gemma2"))[0].net.model.layers[0].mlp, GatedMLP)
 
 
 def test_each_distinct_token_is_computed_once(tiny):

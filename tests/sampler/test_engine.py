@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 import etude
 from etude.core.engines import Request, Sampling
+from etude.sampler import runners
 from etude.sampler.config import SamplerConfig
+from etude.sampler.draw import Draw, draw_tokens
 from etude.sampler.engine import Engine
 from tests import trees
 from tests.tiny import FAMILIES, load, plain_scores, stock
@@ -42,8 +44,10 @@ def assert_plain_logprobs(net, request, sample):
     assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize("pair_cost", [0, math.inf], ids=["sparse", "blocks"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_sampling_equals_generate(tiny, family):
+def test_greedy_sampling_equals_generate(tiny, family, pair_cost, monkeypatch):
+    monkeypatch.setattr(runners, "PAIR_COST", pair_cost)
     net = stock(tiny(family))
     requests = [Request(prompt, Sampling(max_tokens=12, temperature=0)) for prompt in PROMPTS]
     for request, sample in zip(requests, run(engine_of(load(tiny(family))), requests), strict=True):
@@ -155,6 +159,14 @@ def test_tokens_follow_the_distribution_that_transformers_would_sample(tiny, sha
         assert abs(counts[token] - 4000 * p) <= 4 * math.sqrt(4000 * p) + (2 if p else 0)
     for sample in samples[:50]:
         assert sample.logprobs[0] == pytest.approx(math.log(probs[sample.tokens[0]]), abs=1e-4)
+
+
+def test_a_token_of_probability_zero_is_never_drawn():
+    logits = torch.full((1, 300), -math.inf)
+    logits[0, [5, 127, 128, 290]] = 0
+    uniforms = [0, 0.24, 0.25, 0.5, 0.76, 1 - 2**-53]
+    drawn = draw_tokens(logits, [Draw(0, Sampling(), uniform) for uniform in uniforms])
+    assert [token for token, _ in drawn] == [5, 5, 127, 128, 290, 290]
 
 
 def test_a_cancelled_request_gives_up_its_place(model):

@@ -9,8 +9,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.model.language_model import LanguageModel
+from etude.model.mlp import GatedMLP
 
-CPU_ACTIVATION_BYTES = 1.35e9
+CPU_ACTIVATION_BYTES = 1.2e9
 MIN_TOKENS, MAX_TOKENS = 256, 16_384
 
 
@@ -19,7 +20,8 @@ def default_budget(model: LanguageModel) -> int:
     inner = getattr(config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * config.hidden_size
     # Counted on a Llama layer: what its two norms, attention and gated MLP keep for the way back.
-    values = config.num_hidden_layers * (7 * config.hidden_size + 4 * inner)
+    kept = 2 if any(isinstance(module, GatedMLP) for module in model.modules()) else 4
+    values = config.num_hidden_layers * (7 * config.hidden_size + kept * inner)
     room = CPU_ACTIVATION_BYTES
     if model.device.type == "cuda":
         gradients = 6 * sum(p.numel() for p in model.trainable().values())  # not yet allocated

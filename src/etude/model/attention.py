@@ -86,7 +86,7 @@ def attend(
         index, mask = block.view(options.window, fold, query.dtype)
         key, value = keys.index_select(0, index), values.index_select(0, index)
         outputs.append(attend_block(rows, key, value, mask, options))
-    return torch.cat(outputs)
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def heads_first(x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ A block is a run of queries in depth-first order. Its keys are the first query's
 nodes from there to the last query, which is all that any of its queries can see.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +24,9 @@ class Costs:
     block: int
     key: int
     """Gathering one key and its value."""
+
+    def of(self, blocks: Sequence["Block"]) -> int:
+        return sum(self.block + b.keys.shape[1] * (self.key + b.queries.shape[1]) for b in blocks)
 
 
 CPU_DECODE = Costs(block=2_000, key=8)

@@ -72,7 +72,7 @@ class _Score(torch.autograd.Function):
             logits = head.finish(linear(hidden[chunk], weight, bias), temperature)
             logp = logits.log_softmax(-1)
             logprobs[mine] = logp[rows[mine] - chunk.start, targets[mine]]
-            entropy[chunk] = -logp.exp().mul_(logp).sum(-1)
+            entropy[chunk] = -logp.mul_(logits.softmax(-1)).sum(-1)
             if len(ctx.kept) < keep:
                 ctx.kept[chunk.start] = logits
         ctx.save_for_backward(hidden, weight, bias, rows, targets, entropy)

@@ -8,21 +8,35 @@ from functools import cache
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, silu
 
-MOST_ROWS = 128
+MOST_ROWS = 320
 """Past this, plain BLAS is faster."""
 
 
 class PackedLinear(nn.Linear):
     packed: Tensor | None = None
 
+    def serves(self, x: Tensor) -> bool:
+        return 0 < x.numel() <= MOST_ROWS * self.in_features
+
     def forward(self, input: Tensor) -> Tensor:
-        if not 0 < input.numel() <= MOST_ROWS * self.in_features:
+        if not self.serves(input):
             return linear(input, self.weight, self.bias)
+        return _apply(input, self._packed(), self.bias)
+
+    def swish(self, x: Tensor) -> Tensor:
+        """SiLU of the output, in the same pass."""
+        return _apply(x, self._packed(), self.bias, "swish")
+
+    def times(self, x: Tensor, factor: Tensor) -> Tensor:
+        """The output times `factor`, in the same pass."""
+        return _apply_times(x, self._packed(), self.bias, factor)
+
+    def _packed(self) -> Tensor:
         if self.packed is None:
             self.packed = _pack(self.weight)
-        return _apply(input, self.packed, self.bias)
+        return self.packed
 
 
 def pack_for_decoding(module: nn.Module) -> list[PackedLinear]:
@@ -43,9 +57,16 @@ def _pack(weight: Tensor) -> Tensor:
     return packed
 
 
-def _apply(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(
-        x.contiguous(), packed, bias, "none", [], ""
+def _apply(x: Tensor, packed: Tensor, bias: Tensor | None, then: str = "none") -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+        x.contiguous(), packed, bias, then, [], ""
+    )
+    return output
+
+
+def _apply_times(x: Tensor, packed: Tensor, bias: Tensor | None, factor: Tensor) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.binary(
+        x.contiguous(), factor, packed, bias, "mul"
     )
     return output
 
@@ -54,7 +75,10 @@ def _apply(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
 def _works() -> bool:
     """torch's compiler uses these operators, but no build promises them."""
     x, weight = torch.randn(2, 3, 16, generator=torch.Generator().manual_seed(0))
+    plain = linear(x, weight)
     try:
-        return torch.allclose(_apply(x, _pack(weight), None), linear(x, weight), atol=1e-4)
+        packed = _pack(weight)
+        gated = _apply_times(x, packed, None, _apply(x, packed, None, "swish"))
+        return torch.allclose(gated, silu(plain) * plain, atol=1e-4)
     except (AttributeError, RuntimeError):
         return False

@@ -16,6 +16,7 @@ from etude.core.errors import InputError
 from etude.model import lora, sharing
 from etude.model.config import ModelConfig
 from etude.model.language_model import LanguageModel
+from etude.model.mlp import fuse_mlps
 from etude.model.norm import fuse_norms
 from etude.model.source import Source
 from etude.optim import devices
@@ -108,6 +109,7 @@ def load_model(source: Source, config: ModelConfig, seed: int = 0) -> LanguageMo
     model = LanguageModel(net)
     sharing.enable(model)
     fuse_norms(net)
+    fuse_mlps(net)
     return model
 
 

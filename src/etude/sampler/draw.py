@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from etude.core.engines import Sampling
 from etude.core.errors import RunError
+
+RUN = 128
 
 
 class Draw(NamedTuple):
@@ -26,13 +29,13 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]
     results = [(0, 0.0)] * len(draws)
     for (temperature, top_k, top_p), members in alike.items():
         shaped = _shape(logits, temperature, top_k, top_p) if temperature else logits
-        logprobs = shaped.log_softmax(-1)
+        probs = shaped.softmax(-1)
         rows = [draws[i].row for i in members]
         if temperature:
-            tokens = _invert(logprobs.exp(), rows, [draws[i].uniform for i in members])
+            tokens = _invert(probs, rows, [draws[i].uniform for i in members])
         else:
             tokens = logits.argmax(-1)[rows]
-        chosen = logprobs[rows, tokens].tolist()
+        chosen = probs[rows, tokens].log().tolist()
         if not all(map(math.isfinite, chosen)):
             raise RunError(
                 "The model's output is not finite. If it was training, try a lower optimizer.lr; "
@@ -57,15 +60,20 @@ def _shape(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tens
 
 
 def _invert(probs: Tensor, rows: list[int], uniforms: list[float]) -> Tensor:
-    # A CPU sums in order and in double precision by itself; CUDA's parallel sum needs asking.
-    cdf = probs.cumsum(-1, dtype=torch.float64 if probs.is_cuda else torch.float32)
-    taken = [0] * len(cdf)
-    columns = []
-    for row in rows:
-        columns.append(taken[row])
-        taken[row] += 1
-    points = cdf.new_zeros(len(cdf), max(taken))
-    points[rows, columns] = cdf.new_tensor(uniforms)
+    """First a run of the vocabulary, then a token in it: one running sum over it all is slow."""
+    size = probs.shape[1]
+    runs = (pad(probs, (0, -size % RUN)) if size % RUN else probs).unflatten(1, (-1, RUN))
+    exact = torch.float32 if probs.is_mps else torch.float64
+    shares = torch.tensor(uniforms, dtype=exact, device=probs.device)[:, None]
+    run, shares = _find(runs.sum(-1)[rows].to(exact), shares)
+    token, _ = _find(runs[rows, run].to(exact), shares)
+    return (run * RUN + token).clamp(max=size - 1)
+
+
+def _find(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """In each row, the entry in which that share of the total falls, and how far into it."""
+    cdf = weights.cumsum(-1)
     # Strictly below the total, so that a token of probability 0 is never reached.
-    points = torch.minimum(points * cdf[:, -1:], cdf[:, -1:] * (1 - 2**-23))
-    return torch.searchsorted(cdf, points, right=True)[rows, columns].clamp(max=cdf.shape[1] - 1)
+    points = shares.clamp(0, 1 - torch.finfo(cdf.dtype).eps) * cdf[:, -1:]
+    index = torch.searchsorted(cdf, points, right=True).clamp(max=cdf.shape[1] - 1)
+    return index[:, 0], 1 - (cdf.gather(1, index) - points) / weights.gather(1, index)

@@ -12,6 +12,7 @@ from etude.core.tree import Ints, TokenTree
 from etude.model.attention import Options, attend
 from etude.model.blocks import ACCELERATOR, CPU_DECODE, plan_blocks
 from etude.model.language_model import LanguageModel
+from etude.model.sparse_attention import PAIR_COST, SparseAttention
 from etude.sampler.prefix_cache import ROOT, PrefixCache
 
 PLAIN_BATCH = 8
@@ -41,11 +42,12 @@ class TreeRunner:
         self._capacity = capacity
         on_cpu = model.device.type == "cpu"
         self._costs = CPU_DECODE if on_cpu else ACCELERATOR
+        self._plain_floats = on_cpu and model.head.weight.dtype == torch.float32
         self._step_tokens = 1024 if on_cpu else 8192
-        self._stores: list[Tensor] = []  # in the order that one pass fills them
         self.reset()
 
     def reset(self) -> None:
+        self._stores: list[Tensor] = []  # in the order that one pass fills them
         self._cache = PrefixCache(self._capacity)
         self._paths: dict[int, list[int]] = {}
 
@@ -89,6 +91,11 @@ class TreeRunner:
         queries = np.sort(np.concatenate(fresh))
         blocks = plan_blocks(tree, queries, tree.tokens, self._costs, model.device)
         slots = model.tensor(tree.tokens[queries])
+        sparse = None
+        pairs = sum(len(path) for path, _ in pending)
+        decoding = self._plain_floats and len(queries) == len(pending)
+        if decoding and PAIR_COST * pairs < self._costs.of(blocks):
+            sparse = SparseAttention([pending[i][0] for i in np.argsort(np.concatenate(fresh))])
         stores = iter(self._stores.copy())
 
         def store(rows: Tensor) -> Tensor:
@@ -99,6 +106,8 @@ class TreeRunner:
             return kept.index_copy_(0, slots, rows)
 
         def attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+            if sparse and options.fused:
+                return sparse(query, store(key), store(value), options)
             return attend(query, store(key), store(value), blocks, options)
 
         tokens = self._cache.tokens[tree.tokens[queries]]
