@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from etude.model.language_model import LanguageModel
 from etude.model.mlp import GatedMLP
 
-CPU_ACTIVATION_BYTES = 1.2e9
+CPU_ACTIVATION_BYTES = 1.05e9
 MIN_TOKENS, MAX_TOKENS = 256, 16_384
 
 

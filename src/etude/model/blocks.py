@@ -30,7 +30,7 @@ class Costs:
 
 
 CPU_DECODE = Costs(block=2_000, key=8)
-CPU_TRAIN = Costs(block=8_000, key=24)
+CPU_TRAIN = Costs(block=3_000, key=16)
 ACCELERATOR = Costs(block=1_000_000, key=128)
 MAX_ROWS = 1024
 

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.nn.functional import linear
 
 CHUNK_LOGITS = 1 << 23
 """Logits computed at once on a CPU (32 MB); an accelerator takes sixteen times as many."""
+CACHED_LOGITS = 400_000
 KEPT_CHUNKS = 4
 """This many chunks are kept for the backward pass. The rest are computed again."""
 
@@ -50,6 +52,18 @@ def _chunks(hidden: Tensor, rows: Tensor, head: Head) -> Iterator[tuple[slice, T
         yield slice(start, start + size), torch.where((rows >= start) & (rows < start + size))[0]
 
 
+def _normalisers(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's log-sum-exp and entropy. A CPU takes a few rows at a time, within its cache."""
+    totals, entropies = [], []
+    for part in logits.split(
+        max(CACHED_LOGITS // logits.shape[1], 2) if logits.is_cpu else 1 << 30
+    ):
+        logp = part.log_softmax(-1)
+        totals.append(part[:, 0] - logp[:, 0])
+        entropies.append(-logp.mul_(part.softmax(-1)).sum(-1))
+    return torch.cat(totals), torch.cat(entropies)
+
+
 class _Score(torch.autograd.Function):
     """Chunking under plain autograd would keep every chunk until the backward pass."""
 
@@ -70,11 +84,12 @@ class _Score(torch.autograd.Function):
         ctx.kept = {}
         for chunk, mine in _chunks(hidden, rows, head):
             logits = head.finish(linear(hidden[chunk], weight, bias), temperature)
-            logp = logits.log_softmax(-1)
-            logprobs[mine] = logp[rows[mine] - chunk.start, targets[mine]]
-            entropy[chunk] = -logp.mul_(logits.softmax(-1)).sum(-1)
+            totals, entropy[chunk] = _normalisers(logits)
+            local = rows[mine] - chunk.start
+            logprobs[mine] = logits[local, targets[mine]] - totals[local]
             if len(ctx.kept) < keep:
                 ctx.kept[chunk.start] = logits
+            del logits
         ctx.save_for_backward(hidden, weight, bias, rows, targets, entropy)
         ctx.head, ctx.temperature = head, temperature
         ctx.set_materialize_grads(False)
@@ -90,7 +105,10 @@ class _Score(torch.autograd.Function):
         d_rows = torch.zeros_like(entropy).index_add_(0, rows, d_logprobs)
         d_hidden = torch.empty_like(hidden)
         _, trains_weight, trains_bias, *_ = ctx.needs_input_grad
-        d_weight = None
+        # After the first micro-batch, add to what is gathered: a second copy is the largest
+        # block that a step would ask for.
+        gathered = head.weight.grad if trains_weight and type(head.weight) is Parameter else None
+        d_weight = gathered if weight.dtype == torch.float32 else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if trains_bias else None
         for chunk, mine in _chunks(hidden, rows, head):
             logits = ctx.kept.pop(chunk.start, None)
@@ -100,7 +118,8 @@ class _Score(torch.autograd.Function):
             if d_entropy is not None:
                 surprise = logits.log_softmax(-1).add_(entropy[chunk, None])
                 pull = surprise.mul_(d_entropy[chunk, None]).add_(pull)
-            d = logits.softmax(-1).mul_(-pull)  # [chunk, V]
+            spare = logits if head.softcap is None else None
+            d = torch.softmax(logits, -1, out=spare).mul_(-pull)  # [chunk, V]
             where = (rows[mine] - chunk.start, targets[mine])
             d.index_put_(where, d_logprobs[mine], accumulate=True)
             if head.softcap is not None:
@@ -117,4 +136,14 @@ class _Score(torch.autograd.Function):
                 d_weight.addmm_(d.T, hidden[chunk])
             elif d_weight is not None:
                 d_weight += d.T @ hidden[chunk]
-        return d_hidden, d_weight, d_bias, None, None, None, None, None
+            del d, logits, spare
+        return (
+            d_hidden,
+            None if d_weight is gathered else d_weight,
+            d_bias,
+            None,
+            None,
+            None,
+            None,
+            None,
+        )

@@ -45,7 +45,7 @@ class SparseAttention:
             visible, query.flatten(0, 1), keys.flatten(0, 1).T, alpha=options.scale
         )
         padded.view(-1).scatter_(0, places, scores.values())
-        output = embedding_bag(
+        output: Tensor = embedding_bag(
             visible.col_indices(),
             values.flatten(0, 1),
             visible.crow_indices(),

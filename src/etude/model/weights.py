@@ -110,6 +110,9 @@ def load_model(source: Source, config: ModelConfig, seed: int = 0) -> LanguageMo
     sharing.enable(model)
     fuse_norms(net)
     fuse_mlps(net)
+    table = net.get_input_embeddings()
+    if model.plain_head and table.weight is model.head.weight and table.weight.is_cpu:
+        table.sparse = True  # its few rows join the head's gradient, with no second table of zeros
     return model
 
 

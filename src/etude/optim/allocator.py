@@ -10,10 +10,12 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, MADV_HUGEPAGE = -1, -4, 14
-DEFAULTS = {M_TRIM_THRESHOLD: 64 << 20, M_MMAP_MAX: 65536}
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = 1, -1, -4, -8
+MADV_HUGEPAGE = 14
+DEFAULTS = {M_MXFAST: 128, M_TRIM_THRESHOLD: 64 << 20, M_MMAP_MAX: 65536}
 """The threshold is the most that glibc would have raised it to by itself."""
-RETAINING = {M_TRIM_THRESHOLD: -1, M_MMAP_MAX: 0}
+RETAINING = {M_MXFAST: 0, M_TRIM_THRESHOLD: -1, M_MMAP_MAX: 0}
+"""Without fast bins, the scraps that alignment leaves can merge with their neighbours."""
 
 
 @contextmanager
@@ -24,6 +26,7 @@ def retained_memory() -> Iterator[None]:
     libc = ctypes.CDLL(None)
     for option, value in RETAINING.items():
         libc.mallopt(option, value)
+    libc.mallopt(M_ARENA_MAX, 1)  # or what the threads that load weights free stays theirs
     _ask_for_huge_pages(libc)
     try:
         yield
