@@ -53,7 +53,7 @@ class SparseAttention:
             per_sample_weights=padded.softmax(-1).view(-1).gather(0, places),
             include_last_offset=True,
         )
-        return output.unflatten(0, query.shape[:2])
+        return output.view(*query.shape[:2], -1)
 
     def _pattern(self, window: int | None, heads: int, slots: int, key_heads: int) -> _Pattern:
         seen = [np.sort(path[-window:] if window else path) for path in self._paths]
