@@ -6,8 +6,16 @@ import sys
 import time
 from pathlib import Path
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer it builds
+
 HERE = Path(__file__).resolve().parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TUNED_ALLOCATOR = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(10**11),
+}
+"""Etude does the like for itself. TRL does not, and is faster with it."""
 
 
 def data_folder():
@@ -28,3 +36,10 @@ def measure(*arguments, **environment):
         sys.exit(f"Failed: {' '.join(command)}")
     unit = 1 if sys.platform == "darwin" else 1024
     return output, time.perf_counter() - started, usage.ru_maxrss * unit / 1e9
+
+
+def print_row(row, header):
+    """A line of a Markdown table."""
+    if header:
+        print(f"| {' | '.join(row)} |\n" + "|---" * len(row) + "|")
+    print(f"| {' | '.join(map(str, row.values()))} |", flush=True)

@@ -1,42 +1,57 @@
-"""Does the real model learn? Trains a built-in recipe, as it ships, once for each seed.
+"""Does the real model learn? Trains a built-in recipe, or a variant of one, once for each seed.
 
-python benchmarks/learning.py calculator
-python benchmarks/learning.py qa
+python benchmarks/learning.py calculator qa
+python benchmarks/learning.py lora ppo muon async distill geometry geometry-tool --seeds 0
 """
 
 import argparse
 from pathlib import Path
 
-from common import data_folder, measure
+from common import data_folder, measure, print_row
 
 import etude
+
+SHORT = ["calculator", "steps=24"]
+CASES = {
+    "calculator": ["calculator"],
+    "qa": ["qa", "env.data={data}/squad_xquad_en"],
+    "lora": [*SHORT, "model.lora_rank=16", "optimizer.lr=3e-4"],
+    "ppo": [*SHORT, "algorithm.name=ppo"],
+    "muon": [*SHORT, "optimizer.name=muon", "optimizer.lr=1e-4"],
+    "async": [*SHORT, "rollout.max_staleness=4"],
+    "distill": [
+        "calculator",
+        "steps=16",
+        "algorithm.name=distill",
+        "policies.teacher.name=HuggingFaceTB/SmolLM2-360M-Instruct",
+    ],
+    "geometry": ["geometry"],
+    "geometry-tool": ["geometry", "env.tool=true"],
+}
+
+
+def figure(row, name):
+    low, high = row["interval" if name == "reward" else f"{name}_interval"]
+    return f"{row[name]:.3f} ({low:.3f} to {high:.3f})"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipe", choices=["calculator", "qa"])
+    parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     args = parser.parse_args()
 
-    data = [f"env.data={data_folder() / 'squad_xquad_en'}"] if args.recipe == "qa" else []
-    lines = [
-        "| seed | steps | unseen tasks | before | after | 95% interval, after |",
-        "|---" * 6 + "|",
-    ]
-    for seed in args.seeds:
-        out = args.out / f"{args.recipe}-{seed}"
+    for i, (case, seed) in enumerate((case, seed) for case in args.cases for seed in args.seeds):
+        out = args.out / f"{case}-{seed}"
+        settings = [s.format(data=data_folder()) if "{" in s else s for s in CASES[case]]
         only_ends = ["eval.every=1000", "checkpoint.every=0"]
-        measure(
-            "-m", "etude", "train", args.recipe, f"seed={seed}", *data, *only_ends, "--out", out
-        )
+        measure("-m", "etude", "train", *settings, f"seed={seed}", *only_ends, "--out", out)
         before, *_, after = etude.Run(out).evals
-        low, high = after["interval"]
-        lines.append(
-            f"| {seed} | {after['step']} | {after['tasks']} | {before['reward']:.3f} "
-            f"| {after['reward']:.3f} | {low:.3f} to {high:.3f} |"
-        )
-    print("\n".join(lines))
+        name = "teacher_kl" if "teacher_kl" in after else "reward"
+        row = {"case": case, "seed": seed, "steps": after["step"], "unseen tasks": after["tasks"]}
+        row |= {"measure": name, "before": figure(before, name), "after": figure(after, name)}
+        print_row(row, header=i == 0)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from common import HERE, MODEL, data_folder, measure
+from common import HERE, MODEL, TUNED_ALLOCATOR, data_folder, measure, print_row
 
 import etude
 
@@ -29,13 +29,6 @@ WORKLOADS = {
     "xquad": Workload("squad_xquad_en/train.jsonl", "one_turn", 16),
     "gsm8k": Workload("gsm8k/train.jsonl", "one_turn", 128),
 }
-TUNED_ALLOCATOR = {
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(10**11),
-}
-"""Etude does the like for itself. TRL does not, and is faster with it."""
-
 LAYER_FLOP, HEAD_FLOP = 2 * 106_168_320, 2 * 28_311_552
 """SmolLM2-135M's matmuls for one token, forward. A backward pass costs twice as much."""
 
@@ -104,7 +97,7 @@ def compare(name, seed, peak_rate, args):
     def ours(key):
         return fmean(row[key] for row in timed)
 
-    theirs, learning = fmean(trl["seconds"][warm:]), ours("seconds") - ours("seconds_sampling")
+    theirs, learning = fmean(trl["seconds"][warm:]), ours("seconds") - ours("learner_wait")
     their_tokens = fmean(trl["reply_tokens"][warm:])
     step_share = (
         4 * flop / ours("seconds") / peak_rate
@@ -136,10 +129,7 @@ def main():
     print(f"fp32 matmul peak: {peak_rate / 1e9:.0f} GFLOP/s\n")
     runs = [(name, seed) for name in args.workloads or WORKLOADS for seed in range(args.pairs)]
     for i, (name, seed) in enumerate(runs):
-        row = compare(name, seed, peak_rate, args)
-        if i == 0:
-            print(f"| {' | '.join(row)} |\n" + "|---" * len(row) + "|")
-        print(f"| {' | '.join(row.values())} |", flush=True)
+        print_row(compare(name, seed, peak_rate, args), header=i == 0)
 
 
 if __name__ == "__main__":

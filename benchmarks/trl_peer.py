@@ -5,14 +5,12 @@
 
 import argparse
 import json
-import os
 import random
 import tempfile
 import time
 from pathlib import Path
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer it builds
-
+import common  # noqa: F401  (it turns TRL's telemetry off)
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
@@ -22,6 +20,17 @@ from etude.envs.calculator import calculate
 
 GROUP = 8
 EPISODES = 32
+CPU_SETTINGS = {
+    "use_cpu": True,
+    "bf16": False,
+    "model_init_kwargs": {"dtype": torch.float32},
+    "gradient_checkpointing": False,
+    "optim": "adamw_torch_fused",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": [],
+    "disable_tqdm": True,
+}
 
 
 class Clock(TrainerCallback):
@@ -102,16 +111,8 @@ def main():
             learning_rate=1e-6,
             beta=0.0,
             shuffle_dataset=False,
-            use_cpu=True,
-            bf16=False,
-            model_init_kwargs={"dtype": torch.float32},
-            gradient_checkpointing=False,
-            optim="adamw_torch_fused",
             use_transformers_continuous_batching=args.continuous_batching,
-            logging_steps=1,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
+            **CPU_SETTINGS,
         )
         trainer = GRPOTrainer(
             args.model,

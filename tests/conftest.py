@@ -23,13 +23,15 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family)` is the folder of a tiny random model."""
-    from tests.tiny import save_model
+    from tests.tiny import save_model, save_vision_model
 
     root = tmp_path_factory.mktemp("models")
 
     def folder(family="llama"):
         path = root / family
-        return path if path.exists() else save_model(path, family)
+        if path.exists():
+            return path
+        return save_vision_model(path) if family == "idefics3" else save_model(path, family)
 
     return folder
 

@@ -37,6 +37,24 @@ def test_a_script(checkout, page):
     assert (checkout / "my-model/model.safetensors").exists()
 
 
+def test_the_example_with_images(tiny, checkout):
+    (checkout / "own.py").write_text(*examples("docs/images.md"))
+    settings = {"data": [{"answer": "red"}], "rollout": {"max_tokens": 3}, "quiet": True}
+    assert etude.evaluate(model=tiny("idefics3"), env="own.py:Swatch", **settings)["unscored"] == 0
+
+
+def test_the_example_of_ones_own_algorithm(checkout):
+    (checkout / "own.py").write_text(*examples("docs/algorithms.md"))
+    run = etude.train(
+        env=lambda reply: len(set(reply)),
+        data=[{"prompt": "Go."}],
+        algorithm={"advantage": "own.py:advantage", "loss": "own.py:loss"},
+        rollout={"max_tokens": 9},
+        steps=1,
+    )
+    assert run.metrics[0]["grad_norm"] > 0
+
+
 def test_the_examples_folder(checkout):
     assert len(runpy.run_path("examples/own_reward.py")["run"].metrics) == 10
     assert etude.train("examples/capitals.toml", steps=1).evals

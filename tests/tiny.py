@@ -6,7 +6,14 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    Idefics3ImageProcessorPil,
+    Idefics3Processor,
+    PreTrainedTokenizerFast,
+)
 
 from etude.model import weights
 from etude.model.config import ModelConfig
@@ -19,6 +26,12 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+PARTS_CHATML = CHATML.replace(
+    "{{ m.content }}",
+    "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text | default('') }}"
+    "{% endfor %}",
+)
+"""Like SmolVLM's, it reads only lists of parts."""
 VOCABULARY = 272
 """Wider than the tokenizer, as real output layers are."""
 SHAPE = {
@@ -40,6 +53,12 @@ FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "qwen3": {},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "glm4_moe": {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "first_k_dense_replace": 1,
+    },
     "mistral": {"sliding_window": 5},
     "gemma3_text": MIXED,
     "gemma2": {**MIXED, "attn_logit_softcapping": 0.3, "final_logit_softcapping": 2.0},
@@ -96,6 +115,32 @@ def save_model(folder, family="llama", seed=0, **changes):
                 parameter += 0.2 * torch.randn_like(parameter)
     net.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_vision_model(folder):
+    """SmolVLM's architecture, with 4 tokens for an image of 32 pixels."""
+    torch.manual_seed(0)
+    special = ("<|im_start|>", "<image>", "<fake_token_around_image>", "<global-img>")
+    tokenizer = make_tokenizer(None, special)
+    side = {"longest_edge": 32}
+    pixels = Idefics3ImageProcessorPil(size=side, max_image_size=side, do_image_splitting=False)
+    Idefics3Processor(pixels, tokenizer, 4, PARTS_CHATML).save_pretrained(folder)
+    eye = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = AutoConfig.for_model(
+        "idefics3",
+        text_config={"model_type": "llama", **SHAPE},
+        vision_config={**eye, "image_size": 32, "patch_size": 8, "initializer_range": 0.15},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=None,
+        initializer_range=0.15,
+    )
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     return folder
 
 

@@ -6,6 +6,7 @@ from etude._version import __version__ as __version__
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode, Turn
 from etude.core.errors import EtudeError, InputError, RunError
+from etude.core.images import Image
 from etude.core.task import Message, Task
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ __all__ = [
     "Env",
     "Episode",
     "EtudeError",
+    "Image",
     "InputError",
     "Message",
     "Run",

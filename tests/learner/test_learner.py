@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import etude
 from etude.core.engines import Branch, Datum
@@ -80,6 +81,41 @@ def test_checkpointing_keeps_far_fewer_activations(tiny):
         return sum(sizes[: sizes.index(None)])
 
     assert kept(True) < kept(False) / 5
+
+
+def test_offloaded_activations_leave_memory_and_give_the_same_gradient(tiny):
+    def run(**config):
+        learner, outputs, alive = learner_of(tiny(), config), [], []
+        learner.model.net.model.layers[0].register_forward_hook(
+            lambda _, __, output: outputs.append(StorageWeakRef(output.untyped_storage()))
+        )
+
+        def loss(scores, _):
+            alive.append(not outputs[0].expired())
+            return scores.logprobs.sum()
+
+        tokens = list(range(250)) * 4
+        learner.forward_backward([Datum([Branch(tokens, range(1, 1000))])], 1.0, loss)
+        return alive[0], [p.grad.to_dense() for p in learner.model.trainable().values()]
+
+    (kept, expected), (held, found) = (
+        run(activation_checkpointing=True),
+        run(activation_offload=True),
+    )
+    assert kept and not held
+    torch.testing.assert_close(found, expected)
+
+
+def test_expert_load_is_what_the_router_chose_even_when_layers_are_recomputed(tiny):
+    tokens = list(range(40))
+    routed = stock(tiny("qwen3_moe"))(torch.tensor([tokens[:-1]]), output_router_logits=True)
+    expected = [
+        r.topk(2).indices.flatten().bincount(minlength=4).tolist() for r in routed.router_logits
+    ]
+    learner = learner_of(tiny("qwen3_moe"), {"activation_checkpointing": True})
+    data = [Datum([Branch(tokens, [39])])] * 2
+    result = learner.forward_backward(data, 1.0, lambda scores, _: scores.logprobs.sum())
+    assert result.expert_tokens.tolist() == expected
 
 
 def test_steps_equal_torchs_adamw_with_clipping(tiny):

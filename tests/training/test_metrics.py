@@ -1,8 +1,7 @@
 import pytest
 
 from etude.core.episode import Episode
-from etude.training.metrics import interval, summarise_evaluation
-from etude.training.schedule import tasks_for_step
+from etude.training.metrics import interval, per_token, summarise_evaluation
 
 
 def test_intervals_by_hand():
@@ -18,7 +17,7 @@ def test_an_evaluation_weighs_tasks_equally_and_leaves_out_the_unscored():
     assert [summary[f"pass@{k}"] for k in (1, 2, 4)] == [0.625, 0.75, 1]
 
 
-def test_every_task_comes_once_a_pass_in_a_new_order():
-    seen = [task for step in range(1, 6) for task in tasks_for_step(range(10), step, 4, seed=0)]
-    assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10))
-    assert seen[:10] != seen[10:]
+def test_a_mean_over_tokens_weighs_tasks_by_their_length():
+    found = per_token("loss", [(1.0, 1), (9.0, 3), (0.0, 0)])
+    assert found["loss"] == 2.5
+    assert found["loss_interval"] == pytest.approx([2.5 - 1.96 * 0.75, 2.5 + 1.96 * 0.75])

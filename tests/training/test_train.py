@@ -13,42 +13,10 @@ import torch
 from transformers import AutoTokenizer
 
 import etude
-from etude.algorithms.losses import ClippedLoss
+from etude.algorithms.losses import EpisodeLoss
 from etude.core.engines import Branch
 from tests.tiny import load, plain_scores, real_template, stock
-
-TASKS = [{"prompt": f"Task {i}", "answer": "x"} for i in range(12)]
-
-
-def lower_case(reply, task):
-    return sum("a" <= character <= "z" for character in reply) / max(len(reply), 6)
-
-
-class Twice(etude.Env):
-    def step(self, action):
-        return etude.Step(
-            "Again.", reward=lower_case(action.text, None), done=len(action.messages) > 2
-        )
-
-
-@pytest.fixture
-def train(tiny, tmp_path):
-    def run(out="run", model=None, rollout=None, **settings):
-        defaults = {"env": lower_case, "data": TASKS, "steps": 2, "optimizer": {"lr": 1e-2}}
-        return etude.train(
-            model={"name": tiny(), **(model or {})},
-            rollout={"max_tokens": 6, "max_context": 256, **(rollout or {})},
-            out=tmp_path / out,
-            quiet=True,
-            **{**defaults, **settings},
-        )
-
-    return run
-
-
-def weights_of(run, policy="default"):
-    folder = sorted((run.path / "checkpoints").iterdir())[-1] / policy
-    return next(folder.glob("*model.safetensors")).read_bytes()
+from tests.training.toys import TASKS, Twice, lower_case, weights_of
 
 
 @pytest.mark.parametrize(
@@ -207,6 +175,7 @@ def test_two_policies_learn_opposite_things_beside_a_judge_that_does_not(train, 
     assert {path.name for path in (run.path / "checkpoints/step-000020").iterdir()} == {
         "default",
         "second",
+        "schedule.json",
     }
     turns = run.episodes(20)[0]["turns"]
     assert [turn["policy"] for turn in turns] == ["default", "second"] and "judge" in turns[1][
@@ -263,7 +232,7 @@ def test_a_non_finite_gradient_stops_the_run_and_leaves_the_checkpoint_whole(tra
     before = weights_of(run)
     with monkeypatch.context() as patch:
         patch.setattr(
-            ClippedLoss, "__call__", lambda _, scores, __: scores.logprobs.sum() * math.nan
+            EpisodeLoss, "__call__", lambda _, scores, __: scores.logprobs.sum() * math.nan
         )
         with pytest.raises(etude.RunError, match="gradient is not finite"):
             train(steps=4)
@@ -330,3 +299,12 @@ def test_it_works_inside_a_running_event_loop_and_evaluate_agrees_with_the_run(t
 
     run, result = asyncio.run(notebook())
     assert (result["reward"], result["tasks"]) == (run.evals[-1]["reward"], 4)
+
+
+def test_a_logger_that_fails_does_not_stop_the_run(train, tmp_path, caplog):
+    train(logging={"tensorboard": True})
+    assert list(tmp_path.glob("run/tensorboard/events*"))
+    shutil.rmtree(tmp_path / "run/tensorboard")
+    (tmp_path / "run/tensorboard").write_text("in the way")
+    assert len(train(steps=4, logging={"tensorboard": True}).metrics) == 4
+    assert "logging.tensorboard has stopped" in caplog.text

@@ -1,62 +1,34 @@
-"""From scored groups to what one policy's learner is given."""
+"""Minibatches, and the weights that make a batch's loss a plain sum over its episodes."""
 
+import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-import numpy as np
-
-from etude.algorithms.advantages import group_relative
-from etude.algorithms.config import AlgorithmConfig
-from etude.core.engines import Branch, Datum
-from etude.core.episode import Episode, Group, Turn
+from etude.algorithms.credit import Groups
+from etude.algorithms.traces import Trace
 
 
-@dataclass
-class Batch:
-    data: list[Datum] = field(default_factory=list)
-    """The episodes whose loss does not vanish."""
-    tokens_flat: int = 0
-    """The summed lengths of all the policy's episodes."""
-    tokens_skipped: int = 0
-    """The part of that in episodes that are unscored, or whose loss vanishes."""
-    groups: int = 0
-    groups_with_signal: int = 0
+def minibatches(groups: Groups, count: int, seed: int) -> list[Groups]:
+    """Whole groups, so that each keeps its shared prefix."""
+    if count == 1:
+        return [groups]
+    shuffled = random.Random(seed).sample(groups, len(groups))
+    return [shuffled[i::count] for i in range(min(count, len(groups)))]
 
 
-def build_batch(groups: Sequence[Group], roles: Sequence[str], config: AlgorithmConfig) -> Batch:
-    """Advantages are taken within a group and a role. The loss is a mean over scored tokens."""
-    batch = Batch()
-    kept, scored_tokens = [], 0
-    for group in groups:
-        for role in roles:
-            rewards = [episode.rewards[role] for episode in group]
-            advantages = group_relative(rewards, config.divide_by_std)
-            batch.groups += 1
-            batch.groups_with_signal += any(advantages)
-            for episode, reward, advantage in zip(group, rewards, advantages, strict=True):
-                turns = [t for t in episode.turns if t.role == role and t.end > t.start]
-                length = sum(len(episode.branches[i]) for i in {turn.branch for turn in turns})
-                batch.tokens_flat += length
-                if reward is not None:
-                    scored_tokens += sum(turn.end - turn.start for turn in turns)
-                if turns and reward is not None and (advantage or config.kl):
-                    kept.append((episode, turns, advantage))
-                else:
-                    batch.tokens_skipped += length
-    batch.data = [_datum(*entry, weight=1 / scored_tokens) for entry in kept]
-    return batch
-
-
-def _datum(episode: Episode, turns: Sequence[Turn], advantage: float, weight: float) -> Datum:
-    targets: dict[int, list[int]] = {}
-    for turn in turns:  # a role never returns to an earlier branch, so these stay in order
-        targets.setdefault(turn.branch, []).extend(range(turn.start, turn.end))
-    sampled = np.array([logprob for turn in turns for logprob in turn.logprobs], dtype=np.float32)
-    return Datum(
-        [Branch(episode.branches[i], positions) for i, positions in targets.items()],
-        {
-            "sampled_logprobs": sampled,
-            "advantages": np.full_like(sampled, advantage),
-            "weights": np.full_like(sampled, weight),
-        },
-    )
+def weigh(groups: Groups, aggregation: str, max_tokens: int) -> list[Trace]:
+    """Set `weights`, and return the traces that have tokens. All count, computed or not."""
+    spoken: list[Sequence[Trace]] = [[t for t in group if t.turns] for group in groups]
+    spoken = [group for group in spoken if group]
+    traces = [trace for group in spoken for trace in group]
+    tokens = sum(trace.size for trace in traces)
+    for group in spoken:
+        of_task = sum(trace.size for trace in group)
+        for trace in group:
+            denominators = {
+                "token": tokens,
+                "sequence": len(traces) * trace.size,
+                "task": len(spoken) * of_task,
+                "constant": len(traces) * max_tokens,
+            }
+            trace.put("weights", 1 / denominators[aggregation])
+    return traces

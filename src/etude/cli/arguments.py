@@ -8,7 +8,10 @@ if TYPE_CHECKING:
     from etude.training.config import Recipe
 
 RecipeName = Annotated[
-    str, typer.Argument(help="A TOML or YAML file, or a built-in recipe: calculator, gsm8k, qa.")
+    str,
+    typer.Argument(
+        help="A TOML or YAML file, or a built-in recipe: calculator, geometry, gsm8k, qa."
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,

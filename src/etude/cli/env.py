@@ -41,7 +41,8 @@ def tasks(
     with redirect_stdout(sys.stderr):
         workload = load_workload(recipe_from(None, _with_file(file, overrides), name=env).env)
     for task in workload.train:
-        print(to_json({"id": task.id, "prompt": task.prompt, "answer": task.answer}))
+        images = {"images": [image.name for image in task.images]} if task.images else {}
+        print(to_json({"id": task.id, "prompt": task.prompt, "answer": task.answer, **images}))
 
 
 @app.command()

@@ -61,14 +61,13 @@ def evaluate(
     """Score a model on a recipe's evaluation tasks. For a trained one, add model.name=RUN."""
     from contextlib import redirect_stdout
 
-    from etude.envs.workload import load_workload
     from etude.runs.files import to_json
     from etude.training.display import show_evaluation
-    from etude.training.launch import run_evaluation
+    from etude.training.launch import run_evaluation, workload_of
 
     checked = recipe_from(recipe, overrides)
     with redirect_stdout(sys.stderr):  # what an environment prints is not the result
-        summary, _ = run_evaluation(checked, load_workload(checked.env))
+        summary, _ = run_evaluation(checked, workload_of(checked))
     print(to_json(summary) if json else show_evaluation(summary))
 
 
@@ -85,6 +84,22 @@ def export(
 
     path, which = split_run_name(run)
     print(f"Wrote {Run(path).export(dest, checkpoint=which, adapter=adapter, policy=policy)}")
+
+
+@app.command()
+def episodes(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    dest: Annotated[Path, typer.Argument(help="A new .jsonl file.")],
+    min_reward: Annotated[
+        float | None, typer.Option(help="Default: the run's mean training reward.")
+    ] = None,
+    per_task: Annotated[int, typer.Option(help="The most to take from one task.")] = 1,
+) -> None:
+    """Write a run's best training episodes as a file for SFT."""
+    from etude.training.run import Run
+
+    count = Run(run).export_episodes(dest, min_reward=min_reward, per_task=per_task)
+    print(f"Wrote {count:,} episodes to {dest}")
 
 
 @app.command()

@@ -11,7 +11,7 @@ from etude.core.errors import InputError
 from etude.core.policy import ToolSchema
 from etude.core.task import Message
 from etude.core.text import printable
-from etude.envs.workload import load_workload
+from etude.envs.workload import Workload, load_workload
 from etude.rollout.background import Background
 from etude.rollout.calls import Caller
 from etude.rollout.scripted import TextPolicy
@@ -23,19 +23,20 @@ from etude.training.replay import play_with
 
 def play_episode(recipe: Recipe, task_id: str | None) -> None:
     workload = load_workload(recipe.env)
-    tasks = [*workload.train, *workload.eval]
-    task = next((task for task in tasks if task_id in (None, str(task.id))), None)
-    if task is None:
-        raise InputError(f"No task has the id {task_id!r}. The first is {tasks[0].id!r}.")
+    tasks = [(part, task) for part in workload.parts for task in (*part.train, *part.eval)]
+    found = next((pair for pair in tasks if task_id in (None, str(pair[1].id))), None)
+    if found is None:
+        raise InputError(f"No task has the id {task_id!r}. The first is {tasks[0][1].id!r}.")
+    part, task = found
     if "name" in recipe.model.model_fields_set:
-        episode = run_evaluation(recipe, replace(workload, eval=[task]))[1][0][0]
+        episode = run_evaluation(recipe, Workload([replace(part, train=[], eval=[task])]))[1][0][0]
         for role, messages in episode.conversations.items():
             if len(episode.conversations) > 1:
                 print(f"As {role} saw it:")
             print("\n".join(map(show_message, messages)))
     else:
         with Background(recipe.rollout.timeout) as background:
-            playing = play_with(TextPolicy(_Person().speak), recipe, workload.env, task)
+            playing = play_with(TextPolicy(_Person().speak), recipe, part, task)
             episode = background.submit(playing).result()
     print(_outcome(episode))
 

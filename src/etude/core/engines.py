@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
+    from etude.core.images import Image
+
     Floats = NDArray[np.float32]
 
 
@@ -32,6 +34,8 @@ class Request:
     context: Sequence[int]
     sampling: Sampling = Sampling()
     seed: int = 0
+    images: Sequence[Image] = ()
+    """Those whose patches are in the context."""
 
 
 @dataclass
@@ -57,6 +61,7 @@ class Branch:
     tokens: Sequence[int]
     targets: Sequence[int]
     """The ascending positions, all above 0, whose tokens are scored."""
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,8 @@ class Scores:
 
     logprobs: Tensor
     entropy: Tensor
+    values: Tensor | None = None
+    """The value head's estimate before each target, where there is such a head."""
 
 
 Loss = Callable[[Scores, Mapping[str, "Tensor"]], "Tensor"]
@@ -87,6 +94,9 @@ class Pass:
     logprobs: list[Floats]
     loss: float = 0.0
     tokens_computed: int = 0
+    values: list[Floats] = field(default_factory=list)
+    expert_tokens: NDArray[np.int64] | None = None
+    """For a mixture of experts, [layers, experts]: how many tokens each was given."""
 
 
 class Learner(Protocol):

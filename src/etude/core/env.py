@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from etude.core.episode import Episode
+from etude.core.images import Image
 from etude.core.task import Message, Task
 
 T = TypeVar("T")
 MaybeAsync: TypeAlias = T | Awaitable[T]
-Observation = str | Message | Sequence[Message]
+Observation = str | Image | Sequence[str | Image] | Message | Sequence[Message]
 Asker = Callable[[str, Observation], Awaitable[str]]
 
 

@@ -1,8 +1,11 @@
 """The record of one play of a task. Tokens are the truth; the messages are a view of them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from etude.core.images import Image, images_in
 from etude.core.task import Message
 
 
@@ -25,6 +28,8 @@ class Turn:
     tool_calls: int = 0
     tool_errors: int = 0
     info: dict[str, Any] = field(default_factory=dict)
+    message: int = 0
+    """Its place in its role's conversation."""
 
 
 @dataclass
@@ -41,6 +46,10 @@ class Episode:
     skipped: bool = False
     """The prompt left no room for a reply, so nothing was played."""
     error: str | None = None
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """The schemas of the tools that were offered."""
+    part: str | None = None
+    """In a mix of environments, the one that it is from."""
 
     @property
     def role(self) -> str:
@@ -58,6 +67,22 @@ class Episode:
     def reply(self) -> str:
         """The text of the first role's last turn."""
         return next((turn.text for turn in reversed(self.turns) if turn.role == self.role), "")
+
+    @property
+    def images(self) -> list[Image]:
+        return images_in(m for messages in self.conversations.values() for m in messages)
+
+    def add_turn(self, turn: Turn, context: Sequence[int], reply: Sequence[int]) -> None:
+        """It extends its role's last branch if its context does, and otherwise begins one."""
+        tokens = [*context, *reply]
+        last = next((t for t in reversed(self.turns) if t.role == turn.role), None)
+        if last and last.end <= len(context) and tokens[: last.end] == self.branches[last.branch]:
+            turn.branch, self.branches[last.branch] = last.branch, tokens
+        else:
+            turn.branch = len(self.branches)
+            self.branches.append(tokens)
+        turn.start, turn.end = len(context), len(tokens)
+        self.turns.append(turn)
 
     def unscore(self, error: str | None = None) -> None:
         self.rewards = dict.fromkeys(self.rewards)
@@ -78,7 +103,23 @@ class Episode:
         }
         if len(self.rewards) > 1:
             record |= {"rewards": self.rewards, "conversations": self.conversations}
-        return record
+        return record | {k: v for k, v in (("tools", self.tools), ("part", self.part)) if v}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], role: str, folder: Path) -> "Episode":
+        """The inverse of `record`, for a line of the run folder `folder`."""
+        conversations = record.get("conversations") or {role: record["messages"]}
+        for message in (m for messages in conversations.values() for m in messages):
+            if "images" in message:
+                message["images"] = [Image(folder / name) for name in message["images"]]
+        plain = ("branches", "metrics", "truncated", "skipped", "error", "tools", "part")
+        return cls(
+            record["task_id"],
+            record.get("rewards") or {role: record["reward"]},
+            conversations,
+            [Turn(**turn) for turn in record["turns"]],
+            **{key: record[key] for key in plain if key in record},
+        )
 
 
 Group = list[Episode]

@@ -1,7 +1,11 @@
 """The errors that Etude explains in one message, with no traceback."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
+
+PACKAGE = str(Path(__file__).parents[1])
 
 
 class EtudeError(Exception):
@@ -20,6 +24,10 @@ class NothingScored(RunError):
     """The fault is the environment's, so the weights are still worth saving."""
 
 
+class Overdue(Exception):
+    """A call ran past its deadline."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown NAME": the nearest known name, or all of them."""
     names = sorted(known)
@@ -30,3 +38,17 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def locate(error: BaseException) -> str:
+    """The error in one line, with the place in the user's code that it came from."""
+    if isinstance(error, Overdue | EtudeError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = (PACKAGE, str(Path(traceback.__file__).parent))
+    own = [
+        f for f in frames if not f.filename.startswith(libraries) and "-packages" not in f.filename
+    ]
+    if not (frames := own or frames):  # type: ignore[assignment]
+        return describe(error)
+    return f"{describe(error)} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from etude.core.engines import Sample, Sampling
+from etude.core.images import Image
 from etude.core.task import Message
 
 ToolSchema = dict[str, Any]
@@ -51,6 +52,16 @@ class Reply:
                 for i, call in enumerate(self.calls)
             ]
         return message
+
+
+class Eyes(Protocol):
+    """How a vision-language model takes an image into its context."""
+
+    placeholder: str
+    """What its chat template writes for an image."""
+
+    def tokens(self, image: Image) -> list[int]:
+        """What stands there: the image's patches, and any markup around them."""
 
 
 class Chat(Protocol):

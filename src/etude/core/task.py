@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from etude.core.images import Image, showing
+
 Message = dict[str, Any]
-"""A chat message in OpenAI's shape: `role`, `content`, and perhaps `tool_calls`."""
+"""A chat message in OpenAI's shape: `role`, `content`, and perhaps `tool_calls` or `images`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,17 +21,23 @@ class Task(Mapping[str, Any]):
     prompt: str | list[Message] | None = None
     answer: Any = None
     row: Mapping[str, Any] = field(default_factory=dict)
+    images: tuple[Image, ...] = ()
 
     @property
     def messages(self) -> list[Message]:
         """The prompt as a conversation: a copy that the caller may change."""
-        if isinstance(self.prompt, str):
-            return [{"role": "user", "content": self.prompt}]
+        if isinstance(self.prompt, str) or (self.prompt is None and self.images):
+            return self.asking(self.prompt or "")
         return [dict(message) for message in self.prompt or []]
+
+    def asking(self, text: str) -> list[Message]:
+        """A conversation in which the user shows the task's images, and says `text`."""
+        return [showing({"role": "user", "content": text}, self.images)]
 
     def copy(self) -> "Task":
         """With its own lists and dicts. Other objects, which may not be copyable, are shared."""
-        return Task(self.id, _copied(self.prompt), _copied(self.answer), _copied(self.row))
+        prompt, answer, row = map(_copied, (self.prompt, self.answer, self.row))
+        return Task(self.id, prompt, answer, row, self.images)
 
     def __getitem__(self, name: str) -> Any:
         if name in self.row:

@@ -21,6 +21,13 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]*))?(?::([\w.\[\]%+:-]+)
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 
 
+class Place(str):
+    """Where in a file a row is."""
+
+    folder: Path
+    """The file's folder, which the row's own paths are relative to."""
+
+
 def is_hub_name(name: str) -> bool:
     return bool(HUB_NAME.fullmatch(name)) and not name.lower().endswith(ENDINGS)
 
@@ -89,6 +96,14 @@ def _files(paths: list[Path], words: set[str]) -> Rows:
 
 
 def _file(path: Path, words: set[str]) -> Rows:
+    folder = path.parent
+    for where, row in _rows(path, words):
+        place = Place(where)
+        place.folder = folder
+        yield place, row
+
+
+def _rows(path: Path, words: set[str]) -> Rows:
     limits.check_size(path.stat().st_size, str(path))
     ending = path.suffix.lower()
     if ending in (".jsonl", ".ndjson", ".json"):

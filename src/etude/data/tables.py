@@ -9,8 +9,8 @@ from pathlib import Path
 
 from etude.core.errors import InputError
 from etude.data import limits
-from etude.data.columns import plain
 from etude.data.encoding import read_text
+from etude.data.names import plain
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 30

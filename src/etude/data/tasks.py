@@ -3,13 +3,15 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from etude.core.errors import InputError
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
 from etude.data import limits
-from etude.data.columns import Columns, is_blank
-from etude.data.sources import Rows
+from etude.data.columns import Columns
+from etude.data.names import is_blank
+from etude.data.sources import Place, Rows
 
 
 def to_tasks(rows: Rows, columns: Columns, name: str) -> list[Task]:
@@ -20,7 +22,8 @@ def to_tasks(rows: Rows, columns: Columns, name: str) -> list[Task]:
             raise InputError(f"{where} should be an object with named fields, not {row!r:.60}.")
         limits.check_row(row, where)
         if not all(map(is_blank, row.values())):
-            tasks.append(columns.task(row, len(tasks), where))
+            folder = where.folder if isinstance(where, Place) else Path()
+            tasks.append(columns.task(row, len(tasks), where, folder))
         if len(tasks) > limits.MAX_ROWS:
             raise limits.too_many_rows(name)
     if not tasks:
@@ -30,7 +33,9 @@ def to_tasks(rows: Rows, columns: Columns, name: str) -> list[Task]:
 
 def question(task: Task) -> str:
     """What makes two tasks the same one, for keeping training and evaluation apart."""
-    return json.dumps(task.row if task.prompt is None else task.messages, default=str)
+    if task.prompt is None and not task.images:
+        return json.dumps(task.row, default=str)
+    return json.dumps(task.messages, default=str)
 
 
 def hold_out(tasks: Sequence[Task], fraction: float) -> tuple[list[Task], list[Task]]:
@@ -52,5 +57,5 @@ def fingerprint(tasks: Iterable[Task]) -> str:
     for task in tasks:
         # An object with no JSON form counts by its type: its repr may hold an address.
         row = json.dumps(task.row, default=lambda value: type(value).__name__, skipkeys=True)
-        digest.update(row.encode())
+        digest.update("".join([row, *(image.digest for image in task.images)]).encode())
     return digest.hexdigest()

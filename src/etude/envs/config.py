@@ -1,25 +1,27 @@
 """The `[env]` table. Keys that are not listed here go to the environment itself."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from etude.core.settings import OPERATIONAL, Settings
 
+MIX = "mix"
 
-class EnvConfig(Settings):
+
+class OneEnv(Settings):
     model_config = ConfigDict(extra="allow")
 
     name: str
-    """A built-in environment, or `file.py:Name`: an Env class or a reward function."""
+    """A built-in environment, `mix`, or `file.py:Name`: an Env class or a reward function."""
     data: Annotated[str | None, OPERATIONAL] = None
     """A task file, a folder, or a hub data set as `OWNER/NAME[:CONFIG[:SPLIT]]`."""
     eval_data: Annotated[str | None, OPERATIONAL] = None
     """Tasks for evaluation. By default, the validation or test split of `data`, if it has one."""
     eval_fraction: float | None = Field(None, gt=0, lt=1)
     """Hold this share of `data` out for evaluation, by a hash of each prompt."""
-    columns: dict[Literal["prompt", "answer", "id"], str] = {}
-    """The columns to read, where their names are not usual ones."""
+    columns: dict[Literal["prompt", "answer", "id", "image"], str] = {}
+    """The columns to read, where their names are not usual ones. `""` reads none."""
     system_prompt: str | None = None
     """Replaces the system message. With several roles, it goes before each one's own."""
 
@@ -27,4 +29,34 @@ class EnvConfig(Settings):
     def _one_evaluation_set(self) -> Self:
         if self.eval_data and self.eval_fraction:
             raise ValueError("Set env.eval_data or env.eval_fraction, not both.")
+        return self
+
+
+class PartConfig(OneEnv):
+    weight: float = Field(1.0, gt=0)
+    """Its share of the tasks, against the other parts' weights."""
+
+
+class EnvConfig(OneEnv):
+    parts: dict[str, PartConfig] = {}
+    """For `mix`: environments by name, each with these keys and a `weight` (by default 1)."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_part_may_be_named_by_its_key(cls, table: Any) -> Any:
+        if isinstance(table, dict) and isinstance(parts := table.get("parts"), dict):
+            named = {k: {"name": k} | v if isinstance(v, dict) else v for k, v in parts.items()}
+            return table | {"parts": named}
+        return table
+
+    @model_validator(mode="after")
+    def _only_a_mix_has_parts(self) -> Self:
+        if (self.name == MIX) != bool(self.parts):
+            raise ValueError(f"env.name = {MIX!r} and [env.parts.NAME] tables need each other.")
+        for key, value in self if self.parts else ():
+            if key not in ("name", "parts") and value not in (None, {}):
+                raise ValueError(f"A mix has no env.{key}. Set env.parts.NAME.{key}.")
+        for name, part in self.parts.items():
+            if part.name == MIX or not name or "/" in name:
+                raise ValueError(f"env.parts.{name}: a part is not a mix, and its name has no '/'.")
         return self

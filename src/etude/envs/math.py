@@ -15,12 +15,12 @@ class Math(Env):
     def __init__(self, instruction: str = r"Work it out, then put the answer in \boxed{}.") -> None:
         self.instruction = instruction
 
-    def reset(self, task: Task) -> str | list[Message]:
+    def reset(self, task: Task) -> list[Message]:
         golds = task.answer if isinstance(task.answer, list) else [task.answer]
         # str() would write 0.00001 as 1e-05, which LaTeX reads as a product.
         self.golds = [f"{Decimal(str(g)):f}" if isinstance(g, float) else str(g) for g in golds]
         if isinstance(task.prompt, str) and self.instruction:
-            return f"{task.prompt}\n\n{self.instruction}"
+            return task.asking(f"{task.prompt}\n\n{self.instruction}")
         return task.messages
 
     def step(self, action: Action) -> Step:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Message, Task
-from etude.data.columns import find, is_blank
+from etude.data.names import find, is_blank
 from etude.graders.text import exact_match, token_f1
 
 
@@ -21,14 +21,14 @@ class QA(Env):
     ) -> None:
         self.metric, self.instruction = metric, instruction
 
-    def reset(self, task: Task) -> str | list[Message]:
+    def reset(self, task: Task) -> list[Message]:
         self.answers = _answers(task.answer)
         if not self.answers:
             raise ValueError(f"task {task.id} has no answer")
         if not isinstance(task.prompt, str):
             return task.messages
         parts = (find(task.row, ["context", "passage"]), task.prompt, self.instruction)
-        return "\n\n".join(part for part in parts if part and isinstance(part, str))
+        return task.asking("\n\n".join(part for part in parts if part and isinstance(part, str)))
 
     def step(self, action: Action) -> Step:
         scores = {

@@ -1,55 +1,99 @@
-"""An environment with its training and evaluation tasks. No model is needed for this."""
+"""Environments with their training and evaluation tasks. No model is needed for this."""
 
 import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from etude.core.env import Env
-from etude.core.errors import InputError
+from etude.core.errors import InputError, locate
 from etude.core.task import Task
+from etude.data.chats import ChatColumns
 from etude.data.columns import Columns
 from etude.data.sources import Data, open_splits
 from etude.data.tasks import hold_out, question, to_tasks
-from etude.envs.config import EnvConfig
+from etude.envs.config import EnvConfig, OneEnv
 from etude.envs.registry import Definition, Environment, load_environment
-from etude.rollout.calls import locate
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Given:
-    """Objects from Python, which stand in for the names in `[env]`."""
+    """Objects from Python, which stand in for the names in a recipe."""
 
     env: Definition | None = None
     data: Data | None = None
     eval_data: Data | None = None
+    parts: Mapping[str, "Given"] = field(default_factory=dict)
+    algorithm: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str | None
+    """None outside a mix."""
+    env: Environment
+    train: list[Task]
+    eval: list[Task]
+    weight: float = 1.0
+    system_prompt: str | None = None
 
 
 @dataclass(frozen=True)
 class Workload:
-    env: Environment
-    train: list[Task]
-    eval: list[Task]
+    parts: list[Part]
+
+    @property
+    def train(self) -> list[Task]:
+        return [task for part in self.parts for task in part.train]
+
+    @property
+    def eval(self) -> list[Task]:
+        return [task for part in self.parts for task in part.eval]
+
+    @property
+    def roles(self) -> list[str]:
+        return list(dict.fromkeys(role for part in self.parts for role in part.env.cls.roles))
 
 
-def load_workload(config: EnvConfig, given: Given | None = None) -> Workload:
+def load_workload(config: EnvConfig, given: Given | None = None, chats: bool = False) -> Workload:
+    """With `chats`, the rows are examples to imitate."""
     given = given or Given()
+    if not config.parts:
+        return Workload([_load_part(None, config, given, chats)])
+    if given.data is not None or given.eval_data is not None:
+        raise InputError("A mix has no data of its own. Give each part its data.")
+    parts = []
+    for name, part in config.parts.items():
+        try:
+            parts.append(_load_part(name, part, given.parts.get(name, Given()), chats, part.weight))
+        except InputError as error:
+            raise InputError(f"In env.parts.{name}: {error}") from error
+    return Workload(parts)
+
+
+def _load_part(
+    name: str | None, config: OneEnv, given: Given, chats: bool, weight: float = 1.0
+) -> Part:
     env = load_environment(config, given.env)
-    columns = columns_for(env, config)
     data = config.data if given.data is None else given.data
+    if chats and data is None:
+        raise InputError("sft learns from examples. Name a file of chats or answers in env.data.")
+    columns = ChatColumns(_named(config)) if chats else columns_for(env, config)
     eval_data = config.eval_data if given.eval_data is None else given.eval_data
     rows, held_rows = open_splits(_generated(env) if data is None else data, columns.header_words())
     train = to_tasks(rows, columns, _label(data))
     if config.eval_fraction:
-        return Workload(env, *hold_out(train, config.eval_fraction))
+        return Part(name, env, *hold_out(train, config.eval_fraction), weight, config.system_prompt)
     if eval_data is not None:
         whole, held_rows = open_splits(eval_data, columns.header_words())
         held_rows = whole if held_rows is None else held_rows
     held = [] if held_rows is None else to_tasks(held_rows, columns, _label(eval_data, data))
     if shared := len(set(map(question, held)).intersection(map(question, train if held else ()))):
         log.warning("%d of the %d evaluation prompts are also trained on.", shared, len(held))
-    return Workload(env, train, held)
+    return Part(name, env, train, held, weight, config.system_prompt)
 
 
 def read_tasks(data: Data, columns: Columns) -> list[Task]:
@@ -57,9 +101,13 @@ def read_tasks(data: Data, columns: Columns) -> list[Task]:
     return to_tasks(open_splits(data, columns.header_words())[0], columns, _label(data))
 
 
-def columns_for(env: Environment, config: EnvConfig) -> Columns:
+def columns_for(env: Environment, config: OneEnv) -> Columns:
     prompt = ["prompt"] if env.cls.reset is Env.reset else []
-    return Columns({str(k): v for k, v in config.columns.items()}, [*prompt, *env.cls.requires])
+    return Columns(_named(config), [*prompt, *env.cls.requires])
+
+
+def _named(config: OneEnv) -> dict[str, str]:
+    return {str(field): name for field, name in config.columns.items()}
 
 
 def _generated(env: Environment) -> Data:

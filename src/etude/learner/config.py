@@ -1,6 +1,8 @@
 """The `[learner]` table."""
 
-from pydantic import Field
+from typing import Self
+
+from pydantic import Field, model_validator
 
 from etude.core.settings import Settings
 
@@ -10,3 +12,11 @@ class LearnerConfig(Settings):
     """Distinct tokens in one backward pass. By default, what fits the device's memory."""
     activation_checkpointing: bool | None = None
     """Recompute layers on the way back. By default, only for episodes over `micro_batch_tokens`."""
+    activation_offload: bool = False
+    """Recompute layers, and keep their inputs in the host's memory or, on a CPU, in a file."""
+
+    @model_validator(mode="after")
+    def _offload_recomputes(self) -> Self:
+        if self.activation_offload and self.activation_checkpointing is False:
+            raise ValueError("learner.activation_offload needs learner.activation_checkpointing.")
+        return self

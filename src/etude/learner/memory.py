@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from etude.model.language_model import LanguageModel
+from etude.model.language_model import LanguageModel, body_of
 from etude.model.mlp import GatedMLP
 
 CPU_ACTIVATION_BYTES = 1.05e9
@@ -30,10 +31,14 @@ def default_budget(model: LanguageModel) -> int:
     return min(max(tokens, MIN_TOKENS), MAX_TOKENS)
 
 
+def layers_of(model: LanguageModel) -> list[nn.Module]:
+    return [m for m in body_of(model.net).modules() if isinstance(m, GradientCheckpointingLayer)]
+
+
 @contextmanager
 def checkpointing(model: LanguageModel) -> Iterator[None]:
     """Keep only each layer's input. transformers' own switch needs train mode, and so dropout."""
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    layers = layers_of(model)
     for layer in layers:
         vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
     try:

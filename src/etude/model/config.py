@@ -26,6 +26,8 @@ class ModelConfig(Settings):
     """A Jinja file to use in place of the tokenizer's template."""
     chat_template_kwargs: dict[str, Any] = {}
     """Passed to the template, such as `enable_thinking = false`."""
+    image_kwargs: dict[str, Any] = {}
+    """Passed to a vision-language model's processor, such as `do_image_splitting = false`."""
     device: Annotated[str, OPERATIONAL] = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """`auto` takes CUDA, then MPS, then the CPU."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], OPERATIONAL] = "auto"

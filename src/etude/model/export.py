@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from etude.core.errors import InputError
-from etude.model.source import OPTIMIZER_FILE, Source
+from etude.model.source import TRAINING_FILES, Source
 from etude.runs.files import aside
 
 
@@ -18,7 +18,7 @@ def export(checkpoint: Path, dest: Path, adapter: bool) -> Path:
         if source.adapter and not adapter:
             _write_merged(source, source.adapter, partial)
         else:
-            shutil.copytree(checkpoint, partial, ignore=shutil.ignore_patterns(OPTIMIZER_FILE))
+            shutil.copytree(checkpoint, partial, ignore=shutil.ignore_patterns(*TRAINING_FILES))
     return dest
 
 
@@ -31,4 +31,4 @@ def _write_merged(source: Source, adapter: Path, folder: Path) -> None:
     lora.Adapter.read(adapter).attach_to(net)
     lora.merge(net)
     weights.save_net(net, folder)
-    weights.load_tokenizer(source).save_pretrained(folder)
+    (weights.load_processor(source, net) or weights.load_tokenizer(source)).save_pretrained(folder)

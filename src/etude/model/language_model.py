@@ -2,21 +2,39 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from etude.core.engines import Branch
+from etude.core.images import Image
 from etude.core.tree import Ints, TokenTree
 from etude.model.attention import Attention
 from etude.model.head import Head
 from etude.model.tree_attention import TreeAttention
+from etude.model.value_head import PREFIX, ValueHead
+from etude.model.vision import Vision
+
+
+class Scored(NamedTuple):
+    """One entry for each target, branch after branch."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    computed: int
+    """How many tokens went through the model."""
+    values: Tensor | None
+
+
+def body_of(net: Any) -> Any:
+    """The stack that turns tokens into hidden states, without any image encoder."""
+    return net.base_model if net.config.get_text_config() is net.config else net.get_decoder()
 
 
 class LanguageModel(nn.Module):
-    """`sharing.enable` finds out what is exact for a model, and sets the three attributes."""
+    """`sharing.enable` finds out what is exact for a model, and sets the attributes below."""
 
     shares = False
     """Tree attention gives this model's own numbers."""
@@ -24,11 +42,15 @@ class LanguageModel(nn.Module):
     """`head` gives this model's own logits."""
     cache_bytes = 0
     """What the sampler keeps for one token."""
+    vision: Vision | None = None
+    blind = "it is a text model"
+    """Why it has no `vision`."""
 
     def __init__(self, net: Any) -> None:
         super().__init__()
         self.net: Any = net.eval()  # dropout stays off, or shared tokens' gradients would differ
         self.config = net.config.get_text_config()
+        self.value_head: ValueHead | None = None
 
     @property
     def device(self) -> torch.device:
@@ -52,7 +74,20 @@ class LanguageModel(nn.Module):
         return limit if limit and limit > 0 else None
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.net.named_parameters() if p.requires_grad}
+        named = dict(self.net.named_parameters())
+        if self.value_head is not None:
+            named |= {PREFIX + name: p for name, p in self.value_head.named_parameters()}
+        return {name: p for name, p in named.items() if p.requires_grad}
+
+    def hidden_matrices(self) -> list[str]:
+        """The trained ones. A layer's experts are one stack of matrices."""
+        tables = [module.weight for module in self.modules() if isinstance(module, nn.Embedding)]
+        others = {id(weight) for weight in (*tables, self.head.weight)}
+        return [
+            name
+            for name, p in self.trainable().items()
+            if p.ndim > 1 and min(p.shape[-2:]) > 1 and id(p) not in others and "bias" not in name
+        ]
 
     def twin(self, snapshot: bool = False) -> "LanguageModel":
         """A frozen module over the same storage. A snapshot has its own copy of what is trained."""
@@ -65,10 +100,17 @@ class LanguageModel(nn.Module):
     def tensor(self, values: Ints | Sequence[int]) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
 
-    def hidden(self, tokens: Ints, positions: Ints, attention: Attention) -> Tensor:
+    def hidden(
+        self, tokens: Ints, positions: Ints, attention: Attention, images: Sequence[Image] = ()
+    ) -> Tensor:
         """The final hidden states [N, width] of tokens that `attention` relates to each other."""
-        output = self.net.base_model(
-            input_ids=self.tensor(tokens)[None],
+        if self.vision and tokens.min() < 0:
+            table = self.net.get_input_embeddings()
+            inputs = {"inputs_embeds": self.vision.embed(table, tokens, images)[None]}
+        else:
+            inputs = {"input_ids": self.tensor(tokens)[None]}
+        output = body_of(self.net)(
+            **inputs,
             position_ids=self.tensor(positions)[None],
             use_cache=False,
             tree_attention=attention,
@@ -80,8 +122,7 @@ class LanguageModel(nn.Module):
         """Without gradients."""
         return self.head.finish(self.net.get_output_embeddings()(states), 1.0)
 
-    def forward(self, branches: Sequence[Branch], temperature: float) -> tuple[Tensor, Tensor, int]:
-        """Each target's log-prob and entropy, branch after branch, and the tokens computed."""
+    def forward(self, branches: Sequence[Branch], temperature: float) -> Scored:
         sequences = [np.asarray(b.tokens[: b.targets[-1]], dtype=np.int64) for b in branches]
         before = [np.asarray(b.targets, dtype=np.int64) - 1 for b in branches]
         targets = self.tensor([b.tokens[i] for b in branches for i in b.targets])
@@ -89,7 +130,9 @@ class LanguageModel(nn.Module):
             tree = TokenTree.of(sequences)
             nodes = np.concatenate([path[i] for path, i in zip(tree.paths, before, strict=True)])
             distinct, rows = np.unique(nodes, return_inverse=True)
-            states = self.hidden(tree.tokens, tree.positions, TreeAttention(tree, self.device))
+            images = [image for branch in branches for image in branch.images]
+            attention = TreeAttention(tree, self.device)
+            states = self.hidden(tree.tokens, tree.positions, attention, images)
             states, computed = states.index_select(0, self.tensor(distinct)), len(tree)
         else:
             states = torch.cat([self._alone(s)[i] for s, i in zip(sequences, before, strict=True)])
@@ -100,11 +143,12 @@ class LanguageModel(nn.Module):
         else:
             logp = (states.float() / temperature).log_softmax(-1)
             logprobs, entropy = logp[index, targets], -(logp.exp() * logp).sum(-1)
-        return logprobs, entropy[index], computed
+        values = None if self.value_head is None else self.value_head(states)[index]
+        return Scored(logprobs, entropy[index], computed, values)
 
     def _alone(self, sequence: Ints) -> Tensor:
         """One sequence's hidden states, or its logits if only the model can apply its head."""
-        module = self.net.base_model if self.plain_head else self.net
+        module = body_of(self.net) if self.plain_head else self.net
         output = module(input_ids=self.tensor(sequence)[None], use_cache=False)
         states: Tensor = output.last_hidden_state if self.plain_head else output.logits
         return states.squeeze(0)

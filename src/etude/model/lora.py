@@ -12,6 +12,7 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from etude.core.errors import InputError, suggest
+from etude.model.language_model import body_of
 from etude.model.source import ADAPTER_CONFIG, Source
 
 WEIGHTS = "adapter_model.safetensors"
@@ -86,11 +87,11 @@ def attach(
     net: nn.Module, rank: int, alpha: float, targets: Sequence[str] | None, seed: int = 0
 ) -> None:
     """Freeze `net`, and adapt the layers whose names end in one of `targets`."""
-    head = net.get_output_embeddings()  # type: ignore[operator]
+    inside = set(body_of(net).modules())
     layers = {
         name: layer
         for name, layer in net.named_modules()
-        if type(layer) in (nn.Linear, Conv1D) and layer is not head
+        if type(layer) in (nn.Linear, Conv1D) and layer in inside
     }
     chosen = set() if targets else set(layers)
     for target in targets or ():
@@ -109,7 +110,7 @@ def layers_of(net: nn.Module) -> dict[str, LoRA]:
 
 
 def merge(net: nn.Module) -> None:
-    """Fold the adapter into the weights, which all become trainable again."""
+    """Fold the adapter into the weights, which become trainable again."""
     for name, layer in layers_of(net).items():
         net.set_submodule(name, layer.merged())
     net.requires_grad_(True)

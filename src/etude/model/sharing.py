@@ -1,16 +1,22 @@
 """The start-up check: a model shares prefixes only if the tree reproduces its own logits."""
 
+import copy
 import logging
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 from torch import Tensor
 
 from etude.core.errors import describe
+from etude.core.images import Image
 from etude.core.tree import Ints, TokenTree
 from etude.model.attention import IMPLEMENTATION, Options, Unshareable
-from etude.model.language_model import LanguageModel
+from etude.model.language_model import LanguageModel, body_of
 from etude.model.tree_attention import TreeAttention
+from etude.model.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -18,32 +24,41 @@ SERVED_LAYERS = {"full_attention", "sliding_attention"}
 
 
 @torch.no_grad()
-def enable(model: LanguageModel) -> None:
+def enable(model: LanguageModel, processor: Any = None) -> None:
     """Switch the model to tree attention, or leave it as it is and say why."""
     net = model.net
     if getattr(model.config, "attn_logit_softcapping", None):
-        net.set_attn_implementation("eager")  # transformers' fused attention ignores the cap
-    ordinary = net.config._attn_implementation
+        _attend_with(net, "eager")  # transformers' fused attention ignores the cap
+    ordinary = model.config._attn_implementation
     sequences = _probe(len(model.head.weight))
     inputs = model.tensor(np.stack(sequences))
     expected = net(input_ids=inputs, use_cache=False).logits
+    check_images = _image_check(model, processor) if processor else None
     try:
-        states = net.base_model(input_ids=inputs, use_cache=False).last_hidden_state
+        states = body_of(net)(input_ids=inputs, use_cache=False).last_hidden_state
         model.plain_head = _close(model.logits(states), expected)
         if not model.plain_head:
             raise Unshareable("its output head is not a plain linear layer")
         _check_layers(model)
-        net.set_attn_implementation(IMPLEMENTATION)
+        _attend_with(net, IMPLEMENTATION)
         model.cache_bytes = _check_tree(model, sequences, expected)
         model.shares = True
     except Exception as error:  # a model that was not written for this can fail in any way
-        net.set_attn_implementation(ordinary)
+        _attend_with(net, ordinary)
         log.warning(
             "This %s model runs unshared, one sequence at a time, because %s. "
             "The numbers are the same; it is slower.",
             model.config.model_type,
             error if isinstance(error, Unshareable) else f"the tree raised {describe(error)}",
         )
+    if check_images:
+        check_images()
+
+
+def _attend_with(net: Any, name: str) -> None:
+    """An image encoder keeps its own attention."""
+    composite = net.config.get_text_config() is not net.config
+    net.set_attn_implementation({"text_config": name} if composite else name)
 
 
 def _probe(vocabulary: int) -> list[Ints]:
@@ -57,6 +72,42 @@ def _probe(vocabulary: int) -> list[Ints]:
 def _close(found: Tensor, expected: Tensor) -> bool:
     tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
     return bool((found - expected.float()).norm() <= tolerance * expected.float().norm())
+
+
+def _image_check(model: LanguageModel, processor: Any) -> Callable[[], None] | None:
+    """Take the model's own logits for an image now, to compare with the tree's once that is on."""
+    noise = np.random.default_rng(0).integers(0, 256, (56, 56, 3), dtype=np.uint8)
+    image = Image(PIL.Image.fromarray(noise))
+    try:
+        vision = Vision(model.net, _with_one_tile(processor))
+        inputs = vision.inputs(image, "Hi").to(device=model.device, dtype=model.net.dtype)
+        expected = model.net(**inputs, use_cache=False).logits[0]
+    except Exception as error:
+        model.blind = f"a trial image raised {describe(error)}"
+        return None
+
+    def check() -> None:
+        shown = vision.tokens(image)
+        tree = TokenTree.of([[*shown, *inputs["input_ids"][0, len(shown) :].tolist()]])
+        model.vision, model.blind = vision, "its image tokens are not plain causal ones"
+        try:
+            attention = TreeAttention(tree, model.device)
+            states = model.hidden(tree.tokens, tree.positions, attention, [image])
+            same = model.shares and _close(model.logits(states), expected)
+        except Exception:
+            same = False
+        model.vision = Vision(model.net, processor) if same else None
+
+    return check
+
+
+def _with_one_tile(processor: Any) -> Any:
+    """A trial image that is split into 17 tiles would take minutes on a CPU."""
+    if getattr(processor.image_processor, "do_image_splitting", False):
+        processor = copy.copy(processor)
+        processor.image_processor = copy.copy(processor.image_processor)
+        processor.image_processor.do_image_splitting = False
+    return processor
 
 
 def _check_layers(model: LanguageModel) -> None:

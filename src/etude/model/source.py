@@ -11,6 +11,9 @@ from etude.runs.folder import START, RunFolder, split_run_name
 
 ADAPTER_CONFIG = "adapter_config.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
+VALUE_FILE = "value_head.safetensors"
+TRAINING_FILES = (OPTIMIZER_FILE, VALUE_FILE)
+"""What a checkpoint holds beside the model."""
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 

@@ -1,5 +1,6 @@
 """Loading and saving models and tokenizers, in the folders that transformers and peft read."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,17 +10,28 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    GenerationConfig,
+)
 from transformers.utils import logging as transformers_logging
 
-from etude.core.errors import InputError
+from etude.core.errors import InputError, describe, suggest
 from etude.model import lora, sharing
 from etude.model.config import ModelConfig
-from etude.model.language_model import LanguageModel
+from etude.model.language_model import LanguageModel, body_of
 from etude.model.mlp import fuse_mlps
 from etude.model.norm import fuse_norms
 from etude.model.source import Source
 from etude.optim import devices
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -55,15 +67,48 @@ def load_tokenizer(source: Source) -> Any:
         )
 
 
+def load_processor(source: Source, net: Any, kwargs: Mapping[str, Any] | None = None) -> Any:
+    """A vision-language model's. A text model has none."""
+    if body_of(net) is net.base_model:
+        if kwargs:
+            raise InputError(f"image_kwargs is set, but {source.name} is a text model.")
+        return None
+    if not (Path(source.name) / "tokenizer_config.json").exists():
+        source = source.base
+    try:
+        processor = AutoProcessor.from_pretrained(
+            source.name, revision=source.revision, trust_remote_code=False
+        )
+        settings = processor.image_processor.to_dict()
+    except (ImportError, OSError, ValueError, AttributeError) as error:
+        cause = describe(error).strip().splitlines()[0]
+        log.warning(
+            "%s takes text only: its image processor did not load (%s).", source.name, cause
+        )
+        return None
+    for key, value in (kwargs or {}).items():
+        owners = [part for part in (processor, processor.image_processor) if hasattr(part, key)]
+        if not owners:
+            hint = suggest(key, settings)
+            raise InputError(
+                f"image_kwargs.{key} is not a setting of this model's processor. {hint}"
+            )
+        for owner in owners:
+            held = getattr(owner, key)
+            setattr(owner, key, type(held)(**value) if isinstance(value, dict) and held else value)
+    return processor
+
+
 def load_net(source: Source, dtype: torch.dtype) -> Any:
     """A transformers model on the CPU, without any adapter."""
     with _reading(source):
-        net, report = AutoModelForCausalLM.from_pretrained(
-            source.base.name,
-            revision=source.base.revision,
-            dtype=dtype,
-            trust_remote_code=False,
-            output_loading_info=True,
+        where = {"revision": source.base.revision, "trust_remote_code": False}
+        kind = type(AutoConfig.from_pretrained(source.base.name, **where))
+        sees = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        textual = kind in MODEL_FOR_CAUSAL_LM_MAPPING or not sees
+        loader = AutoModelForCausalLM if textual else AutoModelForImageTextToText
+        net, report = loader.from_pretrained(
+            source.base.name, dtype=dtype, output_loading_info=True, **where
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
@@ -104,10 +149,11 @@ def load_model(source: Source, config: ModelConfig, seed: int = 0) -> LanguageMo
     elif config.lora_rank:
         alpha = config.lora_alpha or 2 * config.lora_rank
         lora.attach(net, config.lora_rank, alpha, config.lora_targets, seed)
-    if config.frozen:
-        net.requires_grad_(False)
+    language = {*body_of(net).parameters(), *net.get_output_embeddings().parameters()}
+    for parameter in net.parameters():  # an image's features are kept, so its encoder is frozen
+        parameter.requires_grad &= parameter in language and not config.frozen
     model = LanguageModel(net)
-    sharing.enable(model)
+    sharing.enable(model, load_processor(source, net, config.image_kwargs))
     fuse_norms(net)
     fuse_mlps(net)
     table = net.get_input_embeddings()

@@ -12,12 +12,16 @@ LORA_LR = 2e-4
 
 
 class OptimizerConfig(Settings):
+    name: Literal["adamw", "muon"] = "adamw"
+    """Muon takes the hidden layers' matrices, and leaves embeddings, heads and vectors to AdamW."""
     lr: float | None = Field(None, gt=0)
-    """AdamW's peak learning rate. By default 2e-5, or 2e-4 with LoRA."""
+    """The peak learning rate. By default 2e-5, or 2e-4 with LoRA."""
+    value_lr: float = Field(0.03, gt=0)
+    """The same, for PPO's value head."""
     beta1: float = Field(0.9, ge=0, lt=1)
-    """Decay of the gradient's running mean."""
+    """Decay of AdamW's running mean of the gradient."""
     beta2: float = Field(0.999, ge=0, lt=1)
-    """Decay of the squared gradient's running mean."""
+    """The same, of the squared gradient."""
     eps: float = Field(1e-8, gt=0)
     """Added to AdamW's denominator."""
     weight_decay: float = Field(0.0, ge=0)

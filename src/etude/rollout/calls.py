@@ -4,20 +4,13 @@ import asyncio
 import inspect
 import queue
 import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
-from etude.core.errors import EtudeError, describe
+from etude.core.errors import Overdue, describe
 
-PACKAGE = str(Path(__file__).parents[1])
 Job = tuple[Callable[[], Any], Future[Any]]
-
-
-class Overdue(Exception):
-    """A call ran past its deadline."""
 
 
 class Caller:
@@ -91,17 +84,3 @@ def _work(jobs: "queue.SimpleQueue[Job | None]") -> None:
                 future.set_exception(carried.with_traceback(error.__traceback__))
             except BaseException as error:
                 future.set_exception(error)
-
-
-def locate(error: BaseException) -> str:
-    """The error in one line, with the place in the user's code that it came from."""
-    if isinstance(error, Overdue | EtudeError):
-        return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    libraries = (PACKAGE, str(Path(threading.__file__).parent))
-    own = [
-        f for f in frames if not f.filename.startswith(libraries) and "-packages" not in f.filename
-    ]
-    if not (frames := own or frames):  # type: ignore[assignment]
-        return describe(error)
-    return f"{describe(error)} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"

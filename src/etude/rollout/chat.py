@@ -7,8 +7,10 @@ context is rendered afresh, and the episode gains a branch.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 
 from etude.core.engines import Request, Sampler, Sampling
+from etude.core.images import images_in
 from etude.core.policy import ContextFull, Reply, ToolSchema
 from etude.core.task import Message
 from etude.rollout.template import MARK, ChatTemplate
@@ -43,8 +45,8 @@ class ModelChat:
 
     async def reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> Reply:
         template, limit = self._template, self._policy.max_context
-        prompt = template.render(messages, self._tools)
-        context = self._continued(messages, prompt) or template.codec.encode(prompt)
+        prompt, images = template.render(messages, self._tools), images_in(messages)
+        context = self._continued(messages, prompt) or template.encode(prompt, images)
         if len(context) >= limit:
             raise ContextFull(
                 f"the prompt is too long: {len(context)} tokens, and rollout.max_context is {limit}"
@@ -54,11 +56,35 @@ class ModelChat:
             max_tokens=min(sampling.max_tokens, limit - len(context)),
             stop_ids=template.stop_ids,
         )
-        (sample,) = await self._policy.sampler.sample([Request(context, sampling, seed)])
-        body = sample.tokens[:-1] if sample.tokens[-1] in template.stop_ids else sample.tokens
-        self._last = _Said(list(messages), prompt, context + body)
+        (sample,) = await self._policy.sampler.sample([Request(context, sampling, seed, images)])
+        body = self._remember(messages, prompt, context, sample.tokens)
         reply = template.read(template.codec.decode(body), prompt, self._tools)
         return replace(reply, context=context, sample=sample)
+
+    def recite(self, messages: Sequence[Message], reply: Message) -> tuple[list[int], list[int]]:
+        """The context and the tokens with which the model would have given `reply`."""
+        template, limit = self._template, self._policy.max_context
+        prompt = template.render(messages, self._tools)
+        whole = template.render([*messages, reply], self._tools, prompt=False)
+        prompt = commonprefix([prompt, whole])  # a prompt may open a thought that `whole` lacks
+        context = self._continued(messages, prompt) or template.encode(prompt, images_in(messages))
+        tokens = template.written(whole[len(prompt) :])
+        if (length := len(context) + len(tokens)) > limit:
+            raise ContextFull(
+                f"the example is too long: {length} tokens, and rollout.max_context is {limit}"
+            )
+        if not context or not tokens:
+            raise ValueError("the chat template writes nothing for a reply, or before it")
+        self._remember(messages, prompt, context, tokens)
+        return context, tokens
+
+    def _remember(
+        self, messages: Sequence[Message], prompt: str, context: list[int], reply: list[int]
+    ) -> list[int]:
+        """Returns the reply without its stop token."""
+        body = reply[:-1] if reply[-1] in self._template.stop_ids else reply
+        self._last = _Said(list(messages), prompt, context + body)
+        return body
 
     def _continued(self, messages: Sequence[Message], prompt: str) -> list[int] | None:
         """The last turn's tokens and what the template adds after them; None after a rewrite."""
@@ -82,4 +108,7 @@ class ModelChat:
                 end = added.rindex("</tool_call>") + len("</tool_call>")
         else:
             end = added.find(MARK) + 1 or -1
-        return None if end < 0 else last.tokens + codec.encode(added[end:], continues=True)
+        if end < 0:
+            return None
+        images = images_in(messages[said:])
+        return last.tokens + self._template.encode(added[end:], images, continues=True)

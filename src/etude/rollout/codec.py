@@ -44,8 +44,8 @@ class Codec:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """An id past the vocabulary, which a wider output layer can sample, has no text."""
-        known = [token for token in tokens if token < self._size]
+        """An image's patch has no text. Nor has an id past the vocabulary, which can be sampled."""
+        known = [token for token in tokens if 0 <= token < self._size]
         text: str = self._tokenizer.decode(known, clean_up_tokenization_spaces=False)
         return text
 

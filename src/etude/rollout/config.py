@@ -11,7 +11,7 @@ DEFAULT_CONTEXT = 4096
 
 class RolloutConfig(Settings):
     tasks_per_step: int = Field(4, ge=1)
-    """Tasks in one step."""
+    """Tasks in one step. For `sft` they are examples, and the default is 16."""
     group_size: int = Field(8, ge=1)
     """Episodes of each task."""
     max_tokens: int = Field(128, ge=1)
@@ -26,8 +26,8 @@ class RolloutConfig(Settings):
     """Used by the sampler and the learner alike."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """A reply also ends with the token that completes one of these strings."""
-    max_staleness: Literal[0] = 0
-    """How many updates old an episode may be. 0 is synchronous training."""
+    max_staleness: int = Field(0, ge=0)
+    """How many steps old a trained token may be. Above 0, sampling goes on during learning."""
     concurrency: Annotated[int, OPERATIONAL] = Field(512, ge=1)
     """Episodes in flight. A whole group always may be."""
     timeout: Annotated[float, OPERATIONAL] = Field(300.0, gt=0)

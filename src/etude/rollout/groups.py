@@ -1,70 +1,84 @@
 """Playing many tasks at once, each as a group of episodes."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 from etude.core.env import Env
 from etude.core.episode import Episode, Group
+from etude.core.errors import locate
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
-from etude.rollout.calls import locate
 from etude.rollout.lockstep import Lockstep
 from etude.rollout.machine import Rollout, Stage, as_reward, open_env
+from etude.rollout.recital import recite
 
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Ticket:
+    """A group to play."""
+
+    stage: Stage
+    task: Task
+    size: int
+    seed: int
+    finished: Mapping[int, Episode] = field(default_factory=dict)
+    """Its episodes that were played before a restart."""
+    on_episode: Callable[[int, Episode], None] = lambda *_: None
+    """Called with each of the others, before the group is scored."""
+
+
+class Seats:
+    """Admits groups in the order that they come, so that no task waits for ever."""
+
+    def __init__(self, concurrency: int, size: int, lockstep: Lockstep | None = None) -> None:
+        self._count, self._lockstep = max(concurrency // size, 1), lockstep
+        self._free = asyncio.Semaphore(self._count)
+
+    async def play(self, tickets: Sequence[Ticket]) -> list[Group]:
+        if self._lockstep is None:
+            return await _all(map(self._play, tickets))
+        groups = []
+        for start in range(0, len(tickets), self._count):  # or timing would decide who comes next
+            wave = tickets[start : start + self._count]
+            self._lockstep.join(sum(ticket.size for ticket in wave))
+            groups += await _all(map(self._play, wave))
+        return groups
+
+    async def _play(self, ticket: Ticket) -> Group:
+        async with self._free:
+            return await _play_group(ticket, self._lockstep)
+
+
 async def play_groups(
-    stage: Stage,
-    tasks: Sequence[Task],
-    size: int,
-    seed: int,
-    lockstep: Lockstep | None = None,
-    on_episode: Callable[[], None] = lambda: None,
+    stage: Stage, tasks: Sequence[Task], size: int, seed: int, lockstep: Lockstep | None = None
 ) -> list[Group]:
     """`size` episodes of each task, in the order of the tasks."""
-    at_once = max(stage.config.concurrency // size, 1)
-    places = asyncio.Semaphore(at_once)
-
-    async def play(index: int) -> Group:
-        async with places:
-            group_seed = derive_seed(seed, index)
-            return await _play_group(stage, tasks[index], size, group_seed, lockstep, on_episode)
-
-    if lockstep is None:
-        return await _all(map(play, range(len(tasks))))
-    groups = []
-    for start in range(0, len(tasks), at_once):  # who takes a freed place would depend on timing
-        batch = range(start, min(start + at_once, len(tasks)))
-        lockstep.join(size * len(batch))
-        groups += await _all(map(play, batch))
-    return groups
+    tickets = [Ticket(stage, task, size, derive_seed(seed, i)) for i, task in enumerate(tasks)]
+    return await Seats(stage.config.concurrency, size, lockstep).play(tickets)
 
 
-async def _play_group(
-    stage: Stage,
-    task: Task,
-    size: int,
-    seed: int,
-    lockstep: Lockstep | None,
-    on_episode: Callable[[], None],
-) -> Group:
-    unfinished = size
+async def _play_group(ticket: Ticket, lockstep: Lockstep | None) -> Group:
+    stage, task, seed, unfinished = ticket.stage, ticket.task, ticket.seed, ticket.size
 
     async def play(index: int) -> Episode:
         nonlocal unfinished
-        # A copy, so that an environment that changes its row cannot change another's.
-        episode = await Rollout(stage, task.copy(), derive_seed(seed, index)).play()
-        on_episode()
+        if (episode := ticket.finished.get(index)) is None:
+            # A copy, so that an environment that changes its row cannot change another's.
+            own = stage, task.copy(), derive_seed(seed, index)
+            episode = await (recite(*own) if stage.recites else Rollout(*own).play())
+            ticket.on_episode(index, episode)
         unfinished -= 1
         if lockstep and unfinished:  # the last one's place goes to the scoring, which may ask
             lockstep.leave()
         return episode
 
-    group = await _all(map(play, range(size)))
-    if stage.env_class.score_group is not Env.score_group:
+    group = await _all(map(play, range(ticket.size)))
+    if stage.env_class.score_group is not Env.score_group and not stage.recites:
         await _score(stage, [e for e in group if e.error is None], task, derive_seed(seed, "group"))
     if lockstep:
         lockstep.leave()

@@ -17,14 +17,14 @@ from typing import Any
 from etude.core.engines import Sampling
 from etude.core.env import Action, Env, Observation, Step
 from etude.core.episode import Episode, Turn
-from etude.core.errors import InputError, describe, suggest
+from etude.core.errors import InputError, Overdue, describe, locate, suggest
 from etude.core.policy import Chat, ContextFull, Policy, Reply
 from etude.core.seeds import derive_seed
-from etude.core.task import Task
-from etude.data.columns import as_messages
-from etude.rollout.calls import Caller, Overdue, locate
+from etude.core.task import Message, Task
+from etude.data.messages import as_messages
+from etude.rollout.calls import Caller
 from etude.rollout.config import RolloutConfig
-from etude.rollout.tools import BadCall, Toolbox, result_text
+from etude.rollout.tools import BadCall, Toolbox, result_message
 
 
 class State(enum.Enum):
@@ -45,6 +45,10 @@ class Stage:
     config: RolloutConfig = field(default_factory=RolloutConfig)
     sampling: Sampling = field(default_factory=Sampling)
     system_prompt: str | None = None
+    part: str | None = None
+    """Its name in a mix of environments."""
+    recites: bool = False
+    """Its tasks are worked examples, to be read and not played."""
 
 
 def as_reward(value: Any) -> float | None:
@@ -55,6 +59,12 @@ def as_reward(value: Any) -> float | None:
     if not math.isfinite(reward := float(value)):
         raise ValueError(f"the reward was {reward}")
     return reward
+
+
+def put_system(messages: list[Message], text: str, keep: bool = False) -> None:
+    """Replace the system message, or with `keep`, go before it."""
+    own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+    messages.insert(0, {"role": "system", "content": "\n\n".join([text, *own] if keep else [text])})
 
 
 @asynccontextmanager
@@ -90,6 +100,7 @@ class Rollout:
         roles = stage.env_class.roles
         self._role = roles[0]
         self._episode = Episode(task.id, dict.fromkeys(roles, 0.0), {role: [] for role in roles})
+        self._episode.part = stage.part
         self._chats: dict[str, Chat] = {}
         self._last_turn: dict[str, Turn] = {}
         self._turns: Counter[str] = Counter()
@@ -122,6 +133,7 @@ class Rollout:
     async def _reset(self, env: Env, caller: Caller) -> State:
         first = await caller.call(partial(env.reset, self._task), "reset")
         self._tools = Toolbox(await caller.call(env.tools, "tools"))
+        self._episode.tools = self._tools.schemas
         if first is None:
             first = self._task.messages
         return self._apply(first if isinstance(first, Step) else Step(first))
@@ -140,10 +152,8 @@ class Rollout:
         if role not in self._chats:
             self._chats[role] = stage.cast(role)[1].chat(self._tools.schemas)
             if stage.system_prompt is not None:
-                own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-                kept = own if len(stage.env_class.roles) > 1 else []  # it tells the roles apart
-                text = "\n\n".join([stage.system_prompt, *kept])
-                messages.insert(0, {"role": "system", "content": text})
+                # With several roles, their own system messages are what tells them apart.
+                put_system(messages, stage.system_prompt, keep=len(stage.env_class.roles) > 1)
         return State.GENERATING
 
     async def _generate(self) -> State:
@@ -167,26 +177,15 @@ class Rollout:
         return State.INTERACTING
 
     def _record(self, reply: Reply) -> None:
-        role, branches = self._role, self._episode.branches
+        role, episode = self._role, self._episode
         finish = "length" if reply.truncated else "stop"
-        turn = Turn(
-            role, self._stage.cast(role)[0], reply.text, finish, tool_calls=len(reply.calls)
-        )
-        if reply.sample is not None:
-            tokens = [*reply.context, *reply.sample.tokens]
-            last = self._last_turn.get(role)
-            if (
-                last
-                and last.end <= len(reply.context)
-                and tokens[: last.end] == branches[last.branch]
-            ):
-                turn.branch, branches[last.branch] = last.branch, tokens
-            else:
-                turn.branch = len(branches)
-                branches.append(tokens)
-            turn.start, turn.end = len(reply.context), len(tokens)
+        turn = Turn(role, self._stage.cast(role)[0], reply.text, finish)
+        turn.tool_calls, turn.message = len(reply.calls), len(episode.conversations[role]) - 1
+        if reply.sample is None:
+            episode.turns.append(turn)
+        else:
             turn.logprobs, turn.versions = reply.sample.logprobs, reply.sample.versions
-        self._episode.turns.append(turn)
+            episode.add_turn(turn, reply.context, reply.sample.tokens)
         self._last_turn[role] = turn
         self._turns[role] += 1
 
@@ -204,14 +203,14 @@ class Rollout:
             return self._apply(step)
         for call, written in zip(reply.calls, messages[-1]["tool_calls"], strict=True):
             try:
-                text = result_text(await caller.call(self._tools.bind(call), call.name))
-            except Overdue:
+                result = result_message(await caller.call(self._tools.bind(call), call.name))
+            except (Overdue, InputError):
                 raise
             except Exception as error:
                 text = f"Error: {error if isinstance(error, BadCall) else describe(error)}"
+                result = result_message(text)
                 turn.tool_errors += 1
-            result = {"name": call.name, "tool_call_id": written["id"], "content": text}
-            messages.append({"role": "tool", **result})
+            messages.append(result | {"name": call.name, "tool_call_id": written["id"]})
         return State.PENDING
 
     def _apply(self, step: Step) -> State:

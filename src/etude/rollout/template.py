@@ -7,9 +7,10 @@ from os.path import commonprefix
 from typing import Any
 
 from etude.core.errors import InputError, describe
-from etude.core.policy import Reply, ToolCall, ToolSchema
+from etude.core.images import Image
+from etude.core.policy import Eyes, Reply, ToolCall, ToolSchema
 from etude.core.task import Message
-from etude.rollout import formats
+from etude.rollout import formats, pictures
 from etude.rollout.codec import BREAK, Codec
 from etude.rollout.prompted import with_prompted_tools
 
@@ -46,8 +47,13 @@ TRIAL_TOOL: ToolSchema = {
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Any, stop_ids: Iterable[int] = (), kwargs: Mapping[str, Any] | None = None
+        self,
+        tokenizer: Any,
+        stop_ids: Iterable[int] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        eyes: Eyes | None = None,
     ) -> None:
+        self.eyes = eyes
         self.codec = Codec(tokenizer)
         self._tokenizer, self._kwargs = tokenizer, dict(kwargs or {})
         self._opening = ""
@@ -55,6 +61,10 @@ class ChatTemplate:
             self._kwargs["chat_template"] = BASE_TEMPLATE
             if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:
                 self._opening = tokenizer.bos_token
+        self._always_parts = False
+        if USER["content"] not in self._try([USER]):  # as a vision-language model's may be
+            self._always_parts = True
+            self._always_parts = USER["content"] in self._try([USER])
         try:
             trial = self._apply([USER], prompt=True)
         except Exception as error:  # a template is a program, and can raise anything
@@ -80,16 +90,20 @@ class ChatTemplate:
             ),
             None,
         )
-        stops = {*stop_ids, tokenizer.eos_token_id, self.codec.added.get(self._end_of_turn())}
+        ending = self.codec.added.get(self._end_of_turn())
+        stops = [ending, tokenizer.eos_token_id, *stop_ids]
+        self._ending = [stop for stop in stops if stop is not None][:1]
         self.stop_ids = frozenset(stop for stop in stops if stop is not None)
         self.native = self._native_format()
         """The template's own way to write tool calls. With None, tools are prompted."""
         for token in self.native.stops if self.native else ():
             self.stop_ids |= {self.codec.added[token]} if token in self.codec.added else set()
 
-    def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
-        """The text up to where the model's next reply begins, for `codec.encode`."""
-        shown = [self._with_thinking(message) for message in messages]
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), prompt: bool = True
+    ) -> str:
+        """The text for `encode`; with `prompt`, up to where the model's next reply begins."""
+        shown = [self._with_thinking(pictures.with_places(message)) for message in messages]
         if not self.native:
             shown, tools = with_prompted_tools(shown, tools), ()
         merged: list[Message] = []
@@ -108,7 +122,24 @@ class ChatTemplate:
             if message["role"] == "assistant" and "tool_calls" not in message:
                 # Some templates refuse an empty reply. A break is encoded as nothing.
                 message["content"] = message["content"] or BREAK
-        return self._opening + self._apply(merged, self.codec.protect(list(tools)), prompt=True)
+        return self._opening + self._apply(merged, self.codec.protect(list(tools)), prompt)
+
+    def encode(self, text: str, images: Sequence[Image], continues: bool = False) -> list[int]:
+        """`images` are those that `text` shows."""
+        if not images:
+            return self.codec.encode(text, continues)
+        if self.eyes is None:
+            raise InputError(
+                "The conversation shows an image, and the model cannot take images. Name a "
+                "vision-language model, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+            )
+        return pictures.encode(text, images, self.codec, self.eyes, continues)
+
+    def written(self, text: str) -> list[int]:
+        """The tokens of a reply that the template has written, up to where sampling would stop."""
+        tokens = self.codec.encode(text, continues=True)
+        end = next((i for i, token in enumerate(tokens) if token in self.stop_ids), None)
+        return tokens + self._ending if end is None else tokens[: end + 1]
 
     def read(self, raw: str, prompt: str, tools: Sequence[ToolSchema]) -> Reply:
         """What the model said in `raw`, which it wrote after `prompt`."""
@@ -132,7 +163,10 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), prompt: bool = False
     ) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            list(messages),
+            [
+                pictures.as_parts(m) if self._always_parts or pictures.PLACE in m["content"] else m
+                for m in messages
+            ],
             tools=list(tools) or None,
             add_generation_prompt=prompt,
             tokenize=False,

@@ -10,8 +10,11 @@ from typing import Any
 from pydantic import BaseModel, PydanticUserError, ValidationError
 
 from etude.core.errors import InputError
+from etude.core.images import is_picture
 from etude.core.policy import ToolCall, ToolSchema
 from etude.core.signatures import parameters_model
+from etude.core.task import Message
+from etude.data.messages import as_messages
 
 SECTION = re.compile(r"^\s*(Args|Arguments|Parameters|Returns|Raises|Examples?):\s*$", re.M)
 
@@ -52,10 +55,25 @@ class Toolbox:
         return partial(function, **{str(fields[name].alias): value for name, value in checked})
 
 
-def result_text(result: Any) -> str:
+def result_message(result: Any) -> Message:
+    """An image, or a list that holds one, is shown. Anything else is text."""
+    items = result if isinstance(result, list | tuple) else [result]
+    if any(map(is_picture, items)):
+        content = [item if is_picture(item) else _as_text(item) for item in items]
+        return as_messages({"role": "tool", "content": content})[0]
+    return {"role": "tool", "content": _as_text(result)}
+
+
+def _as_text(result: Any) -> str:
     if isinstance(result, dict | list | tuple):
-        return json.dumps(result, ensure_ascii=False, default=str, skipkeys=True)
+        return json.dumps(result, ensure_ascii=False, default=_unknown, skipkeys=True)
     return str(result)
+
+
+def _unknown(value: Any) -> str:
+    if is_picture(value):
+        raise InputError("A tool's result holds an image. Return it alone, or in a flat list.")
+    return str(value)
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,7 @@
-"""curve.png: reward over steps."""
+"""curve.png: reward over steps, or the loss or KL of a run that has no reward."""
 
 from etude.runs.files import aside
-from etude.runs.folder import RunFolder
+from etude.runs.folder import INTERVALS, RunFolder, measure_of
 
 
 def draw_curve(folder: RunFolder) -> None:
@@ -10,15 +10,16 @@ def draw_curve(folder: RunFolder) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    trained = [row for row in folder.metrics() if row["reward"] is not None]
-    steps, rewards = [row["step"] for row in trained], [row["reward"] for row in trained]
-    axes.plot(steps, rewards, ".-", alpha=0.6, label="training")
-    if evals := [row for row in folder.evals() if row["reward"] is not None]:
+    name = measure_of(metrics := folder.metrics())
+    trained = [row for row in metrics if row.get(name) is not None]
+    steps, values = [row["step"] for row in trained], [row[name] for row in trained]
+    axes.plot(steps, values, ".-", alpha=0.6, label="training")
+    if evals := [row for row in folder.evals() if row.get(name) is not None]:
         steps = [row["step"] for row in evals]
-        axes.plot(steps, [row["reward"] for row in evals], "o-", color="C1", label="evaluation")
-        low, high = zip(*(row["interval"] or [row["reward"]] * 2 for row in evals), strict=True)
+        axes.plot(steps, [row[name] for row in evals], "o-", color="C1", label="evaluation")
+        low, high = zip(*(row[INTERVALS[name]] or [row[name]] * 2 for row in evals), strict=True)
         axes.vlines(steps, low, high, color="C1")
-    axes.set(xlabel="step", ylabel="reward")
+    axes.set(xlabel="step", ylabel=name)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

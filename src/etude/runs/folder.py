@@ -2,14 +2,16 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from etude.core.episode import Episode
 from etude.core.errors import InputError, suggest
 from etude.runs import files
 
@@ -19,6 +21,13 @@ START = "start"
 UNSCORED_MARGIN = 0.1
 RECENT_STEPS = 5
 """With no evaluations, a checkpoint is judged by the training reward of this many steps."""
+INTERVALS = {"reward": "interval", "teacher_kl": "teacher_kl_interval", "loss": "loss_interval"}
+"""What a run may be judged by, with the key of its interval. Only a reward is better when high."""
+
+
+def measure_of(rows: Sequence[Mapping[str, Any]]) -> str:
+    known = (name for name in INTERVALS if any(row.get(name) is not None for row in rows))
+    return next(known, "reward")
 
 
 def split_run_name(name: str) -> tuple[Path, str | None]:
@@ -37,6 +46,7 @@ class RunFolder:
         self.metrics_file = path / "metrics.jsonl"
         self.evals_file = path / "evals.jsonl"
         self.curve_file = path / "curve.png"
+        self._copying = threading.Lock()
 
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
@@ -97,10 +107,24 @@ class RunFolder:
         path = self.episodes_file(step, evaluation)
         files.write_lines(path, ({"step": step, **record} for record in records))
 
+    def keep_images(self, episodes: Iterable[Episode]) -> None:
+        """Each is stored once, however many episodes show it."""
+        for image in {image for episode in episodes for image in episode.images}:
+            with self._copying, suppress(ValueError):  # its file has gone, and its episode says so
+                if not (path := self.path / repr(image)).exists():
+                    with files.aside(path) as partial:
+                        partial.write_bytes(image.data())
+
+    def pending(self) -> dict[int, Path]:
+        return _by_step(self.path / "pending")
+
+    def pending_file(self, step: int) -> Path:
+        return self.path / "pending" / f"step-{step:06}.jsonl"
+
     def cut_back(self, step: int) -> None:
         """Forget all that was logged after `step`."""
         files.sweep(self.path)
-        for name in ("checkpoints", "episodes", "eval_episodes"):
+        for name in ("checkpoints", "episodes", "eval_episodes", "pending", "images"):
             files.sweep(self.path / name)
         for log in (self.metrics_file, self.evals_file):
             files.write_lines(log, [row for row in files.read_lines(log) if row["step"] <= step])
@@ -115,27 +139,25 @@ class RunFolder:
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"
 
-    def adopt(self, weights: Path, policy: str, leave_out: str) -> Path:
+    def adopt(self, weights: Path, policy: str, leave_out: Iterable[str]) -> Path:
         """Keep another run's checkpoint that a policy starts from, since that run may prune it."""
         kept = self.path / START / policy
         with files.aside(kept) as partial:
-            ignore = shutil.ignore_patterns(leave_out)
+            ignore = shutil.ignore_patterns(*leave_out)
             shutil.copytree(weights, partial, ignore=ignore, copy_function=files.link_or_copy)
         return kept
 
     def best(self, steps: Iterable[int]) -> int | None:
-        """Of `steps`, the one with the highest evaluation reward; the latest of equals."""
+        """Of `steps`, the one with the best evaluation; the latest of equals."""
         steps = list(steps)
         evals = self.evals()
         # A mean over the few episodes that did not fail says little.
         allowed = min((row["unscored"] for row in evals), default=0)
-        scores = {
-            row["step"]: row["reward"]
-            for row in evals
-            if row["unscored"] <= allowed + UNSCORED_MARGIN * row["episodes"]
-        }
+        scores = _scores(
+            [row for row in evals if row["unscored"] <= allowed + UNSCORED_MARGIN * row["episodes"]]
+        )
         if not scores.keys() & steps:
-            trained = {row["step"]: row["reward"] for row in self.metrics()}
+            trained = _scores(self.metrics())
             for step in steps:
                 recent = [trained.get(step - back) for back in range(RECENT_STEPS)]
                 if rewards := [reward for reward in recent if reward is not None]:
@@ -176,6 +198,12 @@ class RunFolder:
             hint = suggest(policy, policies)
             raise InputError(f"The run {self.path} trained no policy {policy!r}. {hint}")
         return checkpoints[step] / policy
+
+
+def _scores(rows: Sequence[Mapping[str, Any]]) -> dict[int, float]:
+    name = measure_of(rows)
+    sign = 1 if name == "reward" else -1
+    return {row["step"]: sign * row[name] for row in rows if row.get(name) is not None}
 
 
 def _by_step(folder: Path) -> dict[int, Path]:

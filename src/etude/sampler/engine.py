@@ -38,7 +38,10 @@ class _Sequence:
 
 
 class Engine:
-    """Samples from a twin of `model`, over the same storage: call `update` when that changes."""
+    """Samples from a twin of `model`: call `update` when that changes.
+
+    The twin shares the model's storage, unless `own_weights` lets it sample while the model learns.
+    """
 
     def __init__(
         self,
@@ -46,8 +49,11 @@ class Engine:
         config: SamplerConfig,
         max_context: int,
         decode: Callable[[Sequence[int]], str],
+        own_weights: bool = False,
     ) -> None:
-        twin = model.twin()
+        twin = model.twin(snapshot=own_weights)
+        pairs = zip(twin.net.parameters(), model.net.parameters(), strict=True)
+        self._copies = [(ours, its) for ours, its in pairs if own_weights and its.requires_grad]
         self._packed = pack_for_decoding(twin)
         self._runner: Runner = (
             TreeRunner(twin, _capacity(twin, config, max_context))
@@ -63,7 +69,7 @@ class Engine:
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
         self._full = False  # nothing is admitted until a sequence ends
-        self._version = 0
+        self.version = 0
         self._stepping = threading.Lock()
 
     @property
@@ -97,10 +103,12 @@ class Engine:
         """Replies under way go on, from a context that is computed again with the new weights."""
         with self._stepping:
             self._waiting.extendleft(reversed(self._running))
-            self._running, self._full, self._version = [], False, version
+            self._running, self._full, self.version = [], False, version
             self._runner.reset()
             for layer in self._packed:
                 layer.packed = None
+            for ours, its in self._copies:
+                ours.copy_(its.detach())
 
     @torch.inference_mode()
     def step(self) -> bool:
@@ -109,7 +117,8 @@ class Engine:
             self._schedule()
             if not self._running:
                 return False
-            rows, logits = self._runner.run([sequence.id for sequence in self._running])
+            images = [image for sequence in self._running for image in sequence.request.images]
+            rows, logits = self._runner.run([sequence.id for sequence in self._running], images)
             ready = [sequence for sequence in self._running if sequence.id in rows]
             draws = [Draw(rows[s.id], s.request.sampling, s.random.random()) for s in ready]
             for sequence, (token, logprob) in zip(ready, draw_tokens(logits, draws), strict=True):
@@ -154,7 +163,7 @@ class Engine:
         sequence.tokens.append(token)
         sample.tokens.append(token)
         sample.logprobs.append(logprob)
-        sample.versions.append(self._version)
+        sample.versions.append(self.version)
         if token in sampling.stop_ids or self._ends_with(sample.tokens, sampling.stop):
             sample.finish = "stop"
         if sample.finish == "stop" or len(sample.tokens) == sampling.max_tokens:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from etude.core.images import Image
 from etude.core.tree import Ints, TokenTree
 from etude.model.attention import Options, attend
 from etude.model.blocks import ACCELERATOR, CPU_DECODE, plan_blocks
@@ -26,7 +27,7 @@ class Runner(Protocol):
 
     def release(self, owner: int) -> None: ...
 
-    def run(self, owners: Sequence[int]) -> tuple[dict[int, int], Tensor]:
+    def run(self, owners: Sequence[int], images: Sequence[Image]) -> tuple[dict[int, int], Tensor]:
         """One step. Returns logits, and the row of each owner whose context is now complete."""
 
     def reset(self) -> None:
@@ -64,7 +65,7 @@ class TreeRunner:
         if path := self._paths.pop(owner, None):
             self._cache.release(path[-1])
 
-    def run(self, owners: Sequence[int]) -> tuple[dict[int, int], Tensor]:
+    def run(self, owners: Sequence[int], images: Sequence[Image]) -> tuple[dict[int, int], Tensor]:
         computed = self._cache.computed
         pending, room = [], self._step_tokens
         for owner in owners:
@@ -76,14 +77,14 @@ class TreeRunner:
                 room -= len(path) - start
                 computed[path] = True  # already, so that those who share it do not ask again
         if pending:
-            self._compute(pending)
+            self._compute(pending, images)
             self.tokens_computed += self._step_tokens - room
         tips = {o: self._paths[o][-1] for o in owners if computed[self._paths[o][-1]]}
         rows = {slot: row for row, slot in enumerate(dict.fromkeys(tips.values()))}
         states = self._stores[-1].index_select(0, self._model.tensor(list(rows)))
         return {owner: rows[slot] for owner, slot in tips.items()}, self._model.logits(states)
 
-    def _compute(self, pending: Sequence[tuple[Ints, int]]) -> None:
+    def _compute(self, pending: Sequence[tuple[Ints, int]], images: Sequence[Image]) -> None:
         """Run the model over each path from its start on."""
         model = self._model
         tree = TokenTree.of([path for path, _ in pending])  # a tree of slots
@@ -111,7 +112,7 @@ class TreeRunner:
             return attend(query, store(key), store(value), blocks, options)
 
         tokens = self._cache.tokens[tree.tokens[queries]]
-        store(model.hidden(tokens, tree.positions[queries], attention))
+        store(model.hidden(tokens, tree.positions[queries], attention, images))
 
 
 class PlainRunner:
@@ -138,7 +139,7 @@ class PlainRunner:
         self._tokens.pop(owner, None)
         self._caches.pop(owner, None)
 
-    def run(self, owners: Sequence[int]) -> tuple[dict[int, int], Tensor]:
+    def run(self, owners: Sequence[int], images: Sequence[Image]) -> tuple[dict[int, int], Tensor]:
         logits = []
         for owner in owners:
             cache = self._caches.get(owner, {})

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from etude.core.code import name_of
 from etude.data.sources import Data
-from etude.envs.registry import Definition, name_of
-from etude.envs.workload import Given, load_workload
+from etude.envs.registry import Definition
+from etude.envs.workload import Given
 from etude.training.config import Recipe
-from etude.training.launch import run_evaluation, run_training
+from etude.training.launch import run_evaluation, run_training, workload_of
 from etude.training.recipe import default_out, load_recipe
 from etude.training.run import Run
 
@@ -59,7 +61,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model, with the arguments of `train`. Returns a row like those of evals.jsonl."""
     checked, given = _recipe(recipe, model, env, data, eval_data, settings)
-    return run_evaluation(checked, load_workload(checked.env, given), quiet)[0]
+    return run_evaluation(checked, workload_of(checked, given), quiet)[0]
 
 
 def _recipe(
@@ -74,8 +76,20 @@ def _recipe(
         table = settings["model"] = _table(model)
         if isinstance(table.get("name"), Run):
             table["name"] = table["name"].path
-    table = settings["env"] = {} if env is None else _table(env)
-    objects = {}
+    settings["env"], given = _env({} if env is None else _table(env), data, eval_data)
+    functions = {}
+    if isinstance(algorithm := settings.get("algorithm"), str | Mapping):
+        table = settings["algorithm"] = _table(algorithm)
+        functions = {key: table[key] for key in ("advantage", "loss") if callable(table.get(key))}
+        table |= {key: name_of(function) for key, function in functions.items()}
+    return load_recipe(recipe, settings), replace(given, algorithm=functions)
+
+
+def _env(
+    table: dict[str, Any], data: Any = None, eval_data: Any = None
+) -> tuple[dict[str, Any], Given]:
+    """The table with only names in it, and the objects that stood in their place."""
+    objects: dict[str, Any] = {}
     if callable(table.get("name")):
         objects["env"] = table["name"]
         table["name"] = name_of(table["name"])
@@ -85,7 +99,11 @@ def _recipe(
             table[key] = source
         elif source is not None:
             objects[key], table[key] = source, None
-    return load_recipe(recipe, settings), Given(**objects)
+    if isinstance(table.get("parts"), Mapping):
+        parts = {name: _env(_table(part)) for name, part in table["parts"].items()}
+        table["parts"] = {name: part for name, (part, _) in parts.items()}
+        objects["parts"] = {name: given for name, (_, given) in parts.items()}
+    return table, Given(**objects)
 
 
 def _table(given: Any) -> dict[str, Any]:

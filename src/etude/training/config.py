@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from etude.algorithms.config import AlgorithmConfig
+from etude.algorithms.config import ASYNC_DEFAULT, AlgorithmConfig
 from etude.core.errors import suggest
 from etude.core.settings import OPERATIONAL, Settings
 from etude.envs.config import EnvConfig
@@ -13,18 +13,22 @@ from etude.learner.config import LearnerConfig
 from etude.model.config import DEFAULT_POLICY, ModelConfig
 from etude.optim.config import OptimizerConfig
 from etude.rollout.config import RolloutConfig
+from etude.runs.config import LoggingConfig
 from etude.sampler.config import SamplerConfig
+
+TEACHER = "teacher"
+SFT_BATCH = 16
 
 
 class EvalConfig(Settings):
     every: Annotated[int, OPERATIONAL] = Field(10, ge=0)
     """Also before the first step and after the last. 0 turns evaluation off."""
     tasks: int | None = Field(None, ge=1)
-    """Use a fixed random sample of this many. By default, all."""
+    """Use a fixed random sample of this many, from each part of a mix. By default, all."""
     samples: int = Field(1, ge=1)
     """Episodes of each task: the largest k of pass@k."""
     temperature: float | None = Field(None, ge=0)
-    """By default 0 (greedy) for one sample, and `rollout.temperature` for more."""
+    """By default 0 (greedy) for one sample, and `rollout.temperature` for more or for `distill`."""
     top_k: int = Field(0, ge=0)
     """Sample among the k likeliest tokens. 0 is all."""
     top_p: float = Field(1.0, gt=0, le=1)
@@ -47,9 +51,35 @@ class CheckpointConfig(Settings):
     """How many of the newest are kept, besides the best."""
 
 
+class CurriculumConfig(Settings):
+    keep_easy: float = Field(1.0, ge=0.01, le=1)
+    """The chance that an easy task is played when its turn comes."""
+    keep_hard: float = Field(1.0, ge=0.01, le=1)
+    """The same, for a hard one."""
+    easy_from: float = Field(0.9, gt=0, le=1)
+    """A task is easy if at least this share of its last group solved it."""
+    hard_up_to: float = Field(0.1, ge=0, lt=1)
+    """It is hard if at most this share did."""
+    solved: float = 1.0
+    """The reward that solves a task."""
+
+    @model_validator(mode="after")
+    def _pools_are_used(self) -> Self:
+        if self.hard_up_to >= self.easy_from:
+            raise ValueError("curriculum.hard_up_to must be below curriculum.easy_from.")
+        for key, value in () if self.thins else self:
+            if value != type(self).model_fields[key].default:
+                raise ValueError(f"curriculum.{key} needs keep_easy or keep_hard below 1.")
+        return self
+
+    @property
+    def thins(self) -> bool:
+        return min(self.keep_easy, self.keep_hard) < 1
+
+
 class Recipe(Settings):
     steps: Annotated[int, OPERATIONAL] = Field(30, ge=1)
-    """How many updates to make."""
+    """How many batches to learn from."""
     seed: int = 0
     """Fixes the order of tasks, every sample's seed, and a new adapter's weights."""
     deterministic: bool = False
@@ -62,11 +92,13 @@ class Recipe(Settings):
     env: EnvConfig
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    curriculum: CurriculumConfig = CurriculumConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     sampler: Annotated[SamplerConfig, OPERATIONAL] = SamplerConfig()
     learner: Annotated[LearnerConfig, OPERATIONAL] = LearnerConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: Annotated[CheckpointConfig, OPERATIONAL] = CheckpointConfig()
+    logging: Annotated[LoggingConfig, OPERATIONAL] = LoggingConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -80,6 +112,51 @@ class Recipe(Settings):
                 )
         return table
 
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_that_follow_other_tables(cls, table: Any) -> Any:
+        names = ("algorithm", "rollout", "env")
+        if not isinstance(table, dict) or not all(
+            isinstance(table.get(n, {}), dict) for n in names
+        ):
+            return table
+        algorithm, rollout, env = (dict(table.get(name, {})) for name in names)
+        if rollout.get("max_staleness") not in (None, 0, "0") and "loss" not in algorithm:
+            algorithm.setdefault("name", ASYNC_DEFAULT)
+        if algorithm.get("name") in ("sft", "distill"):
+            env.setdefault("name", "chat")
+        if algorithm.get("name") == "sft":
+            rollout.setdefault("tasks_per_step", SFT_BATCH)
+        return table | {"algorithm": algorithm, "rollout": rollout, "env": env}
+
+    @model_validator(mode="after")
+    def _tables_agree(self) -> Self:
+        algorithm, rollout = self.algorithm, self.rollout
+        faults = {
+            "deterministic needs rollout.max_staleness = 0: timing decides which weights an "
+            "asynchronous episode meets.": self.deterministic and rollout.max_staleness,
+            "sft samples nothing, so rollout.max_staleness must be 0.": (
+                algorithm.imitates and rollout.max_staleness
+            ),
+            f"[curriculum] goes by rewards, which {algorithm.name} does not use.": (
+                self.curriculum.thins and not algorithm.rewarded
+            ),
+            f"{algorithm.name} needs a teacher: set policies.{TEACHER}.name.": (
+                algorithm.distils and TEACHER not in self.policies
+            ),
+            "algorithm.minibatches take whole groups, so it must be at most "
+            "rollout.tasks_per_step.": algorithm.minibatches > rollout.tasks_per_step,
+            "algorithm.length_free must be below rollout.max_tokens.": (
+                algorithm.length_free >= rollout.max_tokens
+            ),
+            "optimizer.value_lr is for a value head, which only algorithm.name = 'ppo' has.": (
+                self.optimizer.value_lr != OptimizerConfig().value_lr and not algorithm.has_values
+            ),
+        }
+        if fault := next((message for message, found in faults.items() if found), None):
+            raise ValueError(fault)
+        return self
+
     @model_validator(mode="after")
     def _roles_meet_policies(self) -> Self:
         for name, policy in self.policies.items():
@@ -90,7 +167,7 @@ class Recipe(Settings):
                 )
             if "name" not in policy.model_fields_set:
                 raise ValueError(f"policies.{name}.name is not set.")
-            if name not in self.roles.values():
+            if name not in self.roles.values() and not (name == TEACHER and self.algorithm.distils):
                 raise ValueError(f"No role is played by policies.{name}. Add one under [roles].")
         for role, name in self.roles.items():
             if name not in self.models:
@@ -101,6 +178,17 @@ class Recipe(Settings):
     @property
     def models(self) -> dict[str, ModelConfig]:
         return {DEFAULT_POLICY: self.model, **self.policies}
+
+    @property
+    def group_size(self) -> int:
+        return 1 if self.algorithm.imitates else self.rollout.group_size
+
+    @property
+    def temperature(self) -> float:
+        return 1.0 if self.algorithm.imitates else self.rollout.temperature
+
+    def rate(self, step: int, policy: str) -> float:
+        return self.optimizer.rate(step, self.steps, self.models[policy].lora_rank > 0)
 
     def policy_of(self, role: str) -> str:
         return self.roles.get(role, DEFAULT_POLICY)

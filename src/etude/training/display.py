@@ -1,6 +1,7 @@
 """What a run shows while it works, on stderr, and the summary that it ends with."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from etude.core.task import Message
 from etude.core.text import printable
-from etude.runs.folder import RunFolder
+from etude.runs.folder import INTERVALS, RunFolder
 
 SHOWN_CHARACTERS = 400
 
@@ -29,17 +30,25 @@ def show_message(message: Message, most: int | None = None) -> str:
 
 
 def show_evaluation(row: Mapping[str, Any]) -> str:
-    text = f"reward {row['reward']:.3f} on {row['tasks']} tasks"
-    if row["interval"]:
-        text += " (95% interval {:.3f} to {:.3f})".format(*row["interval"])
+    figures = [
+        f"{name} {row[name]:.3f}"
+        + (" (95% interval {:.3f} to {:.3f})".format(*row[key]) if row[key] else "")
+        for name, key in INTERVALS.items()
+        if row.get(name) is not None
+    ]
+    text = f"{', '.join(figures) or 'no reward'} on {row['tasks']} tasks"
+    parts = {k.split("/")[1]: v for k, v in row.items() if re.fullmatch("parts/[^/]+/reward", k)}
+    text += "".join(f", {name} {value:.3f}" for name, value in parts.items() if value is not None)
     if row["episodes"] > row["tasks"]:
-        text += "".join(f", {k} {v:.3f}" for k, v in row.items() if "pass@" in k and v is not None)
+        text += "".join(
+            f", {k} {v:.3f}" for k, v in row.items() if k.startswith("pass@") and v is not None
+        )
     return text + _counts(row)
 
 
 class Display:
-    def __init__(self, steps: int = 0, quiet: bool = False) -> None:
-        self._steps, self._quiet = steps, quiet
+    def __init__(self, steps: int = 0, quiet: bool = False, measure: str = "reward") -> None:
+        self._steps, self._quiet, self._measure = steps, quiet, measure
         console = Console(stderr=True)
         self._progress = Progress(
             SpinnerColumn(),
@@ -79,9 +88,13 @@ class Display:
         step, now = row["step"], time.monotonic()
         self._first = self._first or (step - 1, now - row["seconds"])
         left = (now - self._first[1]) / (step - self._first[0]) * (self._steps - step)
-        reward = "none " if row["reward"] is None else f"{row['reward']:.3f}"
+        figures = "".join(
+            f"{name} {'none ' if row.get(name) is None else format(row[name], '.3f')}  "
+            for name in dict.fromkeys([self._measure, "reward"])
+            if name == self._measure or row[name] is not None
+        )
         self.say(
-            f"step {step:>{len(str(self._steps))}}/{self._steps}  reward {reward}  "
+            f"step {step:>{len(str(self._steps))}}/{self._steps}  {figures}"
             f"{row['seconds']:5.1f} s  {timedelta(seconds=round(left))} left{_counts(row)}"
         )
 
@@ -97,7 +110,7 @@ class Display:
         if len(evals) > 1:
             self.say(f"\nBefore: {show_evaluation(evals[0])}\nAfter:  {show_evaluation(evals[-1])}")
         self.say(f"\n{_savings(metrics)}\nRun folder:   {folder.path}")
-        self.say(f"Reward curve: {folder.curve_file}")
+        self.say(f"Curve:        {folder.curve_file}")
 
     def _sample(self, folder: RunFolder, step: int, evaluation: bool) -> None:
         if not folder.episodes_file(step, evaluation).exists():

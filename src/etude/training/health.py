@@ -6,7 +6,7 @@ from typing import Any
 
 from etude.core.episode import Group
 from etude.core.errors import NothingScored
-from etude.training.metrics import first_error
+from etude.training.metrics import first_error, is_unscored
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,8 @@ MOST_ERRORS_SHOWN = 10
 
 
 class Health:
-    def __init__(self, task_count: int, has_scored: bool) -> None:
+    def __init__(self, task_count: int, has_scored: bool, rewarded: bool = True) -> None:
+        self._rewarded = rewarded
         self._patience = min(task_count, BARREN_TASKS)
         self.has_scored = has_scored
         self._barren = self._silent = 0
@@ -26,7 +27,7 @@ class Health:
 
     def check_scores(self, groups: Sequence[Group], step: int, last: bool) -> None:
         episodes = [episode for group in groups for episode in group]
-        if any(episode.reward is not None for episode in episodes):
+        if not all(is_unscored(episode, self._rewarded) for episode in episodes):
             self.has_scored, self._barren = True, 0
         else:
             self._barren += len(groups)
@@ -52,7 +53,8 @@ class Health:
                 SILENT_STEPS,
             )
 
-    def check_gap(self, policy: str, gap: float | None, dtype: str) -> None:
+    def check_update(self, policy: str, update: Mapping[str, Any], dtype: str) -> None:
+        gap = update["logprob_gap"]
         if gap is not None and gap > GAP_LIMITS[dtype]:
             self._once(
                 f"gap/{policy}",

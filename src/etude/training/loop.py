@@ -1,12 +1,16 @@
-"""The one training loop: play, learn, record; and now and then evaluate and save."""
+"""The one training loop: take a batch, learn, record; and now and then evaluate and save."""
 
+import json
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 
+from etude.algorithms.own import Function
 from etude.core.episode import Group
 from etude.core.errors import NothingScored, RunError
 from etude.envs.workload import Workload
@@ -14,32 +18,61 @@ from etude.model.config import DEFAULT_POLICY
 from etude.runs import files
 from etude.runs.curve import draw_curve
 from etude.runs.folder import RunFolder
-from etude.training.config import Recipe
+from etude.runs.loggers import Loggers
+from etude.runs.pending import Pending
+from etude.training import probe
+from etude.training.config import TEACHER, Recipe
 from etude.training.display import Display
+from etude.training.evaluation import Evaluation
+from etude.training.feed import Batch, Feed
 from etude.training.health import Health
 from etude.training.interrupts import Interrupts
-from etude.training.metrics import summarise
+from etude.training.metrics import by_part, summarise
 from etude.training.player import Player
 from etude.training.policies import LoadedPolicy
-from etude.training.schedule import evaluation_sample, tasks_for_step
-from etude.training.update import gather_gradient
+from etude.training.schedule import Schedule
+from etude.training.update import Trainer
+
+SCHEDULE_FILE = "schedule.json"
 
 
 @dataclass
 class Loop:
     recipe: Recipe
     workload: Workload
+    own: Mapping[str, Function]
     policies: Mapping[str, LoadedPolicy]
     player: Player
     folder: RunFolder
     display: Display
+    loggers: Loggers
     step: int
     """Steps made so far. It is also the version of the weights."""
 
     def __post_init__(self) -> None:
-        self._learners = {name: p.learner for name, p in self.policies.items() if p.learner}
-        self._eval_tasks = evaluation_sample(self.workload.eval, self.recipe.eval.tasks)
-        self._health = Health(len(self.workload.train), has_scored=self.step > 0)
+        recipe, parts, algorithm = self.recipe, self.workload.parts, self.recipe.algorithm
+        teacher = self.policies[TEACHER].learner if algorithm.distils else None
+        self._trainers = {
+            name: Trainer(recipe, policy.learner, self._roles_of(name), teacher, self.own)
+            for name, policy in self.policies.items()
+            if policy.trains
+        }
+        sizes, weights = [len(part.train) for part in parts], [part.weight for part in parts]
+        self._schedule = Schedule(sizes, weights, recipe.seed, recipe.curriculum)
+        if self.step:
+            state = self.folder.checkpoint_path(self.step) / SCHEDULE_FILE
+            self._schedule.restore(json.loads(state.read_bytes()))
+        # What is sampled together changes the last bits, so a deterministic run plays all again.
+        replays = recipe.deterministic or algorithm.imitates
+        self._pending = None if replays else Pending(self.folder, self.step)
+        if self._pending:
+            self.display.say(
+                f"{len(self._pending)} episodes had finished, and are not played again."
+            )
+        roles = [role for trainer in self._trainers.values() for role in trainer.roles]
+        self._feed = Feed(recipe, self.player, self._schedule, self._pending, roles)
+        self._evaluation = Evaluation(recipe, self.player, self.policies)
+        self._health = Health(sum(sizes), self.step > 0, algorithm.rewarded)
         self._interrupts = Interrupts()
 
     def run(self) -> None:
@@ -62,70 +95,85 @@ class Loop:
 
     def _train_step(self) -> None:
         recipe, step, started = self.recipe, self.step + 1, time.perf_counter()
-        tasks = tasks_for_step(
-            self.workload.train, step, recipe.rollout.tasks_per_step, recipe.seed
-        )
+        counted = self._counters()
         self._publish()
-        sampled = self._tokens_sampled()
-        tick = self.display.phase("sampling", len(tasks) * recipe.rollout.group_size)
-        groups = self.player.roll_out(tasks, step, tick)
-        row = {"step": step, **summarise(groups), "seconds_sampling": time.perf_counter() - started}
-        row["tokens_sampler"] = self._tokens_sampled() - sampled
-        self._health.check_scores(groups, step, last=step == recipe.steps)
+        self._feed.launch(self.step)
+        tick = self.display.phase("sampling", recipe.rollout.tasks_per_step * recipe.group_size)
+        batch = self._feed.take(step, tick)
+        row: dict[str, Any] = {"step": step}
+        row |= by_part(batch.groups, partial(summarise, rewarded=recipe.algorithm.rewarded))
+        row |= {"dropped": self._feed.dropped(batch), "learner_wait": time.perf_counter() - started}
+        self._health.check_scores(batch.groups, step, last=step == recipe.steps)
 
         self.display.phase("learning")
-        self._publish()  # the samplers let go of their memory, and the learner has the room
-        updates = {
-            name: gather_gradient(learner, groups, self._roles_of(name), recipe)
-            for name, learner in self._learners.items()
-        }
-        with self._interrupts.deferred():
+        self._publish()  # synchronous samplers let go of their memory, and the learner has the room
+        probed = self._probe(batch)
+        with self.player.meanwhile(), ExitStack() as stack:
+            # Once weights have moved, a signal must wait for the step to be whole.
+            defer = cache(lambda: stack.enter_context(self._interrupts.deferred()))
+            updates = {
+                name: trainer.learn(batch.groups, batch.kept, step, recipe.rate(step, name), defer)
+                for name, trainer in self._trainers.items()
+            }
+            defer()
             for name, update in updates.items():
-                lr = recipe.optimizer.rate(step, recipe.steps, recipe.models[name].lora_rank > 0)
-                # With no gradient there is no step: momentum alone would move the weights.
-                norm = self._learners[name].step(lr) if update["tokens_computed"] else 0.0
-                self._health.check_gap(
-                    name, update["logprob_gap"], self.policies[name].facts["dtype"]
-                )
+                if update["logprob_gap"] is None:
+                    update["logprob_gap"] = probed.get(name)
+                self._health.check_update(name, update, self.policies[name].facts["dtype"])
                 suffix = "" if name == DEFAULT_POLICY else f"/{name}"
-                row |= {k + suffix: v for k, v in {**update, "lr": lr, "grad_norm": norm}.items()}
-            self.folder.write_episodes(step, _records(groups))
-            row["seconds"] = time.perf_counter() - started
+                row |= {key + suffix: value for key, value in update.items()}
+            self._write_episodes(step, batch.groups)
+            row["sampler_wait"] = self._feed.done_with(step, started)
+            row |= {key: count - counted[key] for key, count in self._counters().items()}
+            row |= self._schedule.metrics() | {"seconds": time.perf_counter() - started}
             files.append_line(self.folder.metrics_file, row)
             self.step = step
         self.display.step(row)
         self._health.check_signal(list(updates.values()))
+        self.loggers.check()
 
     def _evaluate_and_save(self) -> None:
         step, last = self.step, self.step == self.recipe.steps
         eval_every, save_every = self.recipe.eval.every, self.recipe.checkpoint.every
         if last or (save_every and step % save_every == 0):
             self._save()  # first, so that a kill during a long evaluation costs no step
-        due = self._eval_tasks and eval_every and (last or step % eval_every == 0)
+        due = self._evaluation.episodes and eval_every and (last or step % eval_every == 0)
         if due and all(row["step"] != step for row in self.folder.evals()):
             self._evaluate()
             if self.folder.best([*self.folder.checkpoints(), step]) == step:
                 self._save()
-        if step in self.folder.checkpoints():
+        saved = max(self.folder.checkpoints(), default=0)
+        if step and step == saved:
             self._tidy()
+        if self._pending is not None:
+            # A restart could use only what is after the checkpoint, and was sampled by its weights.
+            useful = range(saved + 1, saved + 2 + self.recipe.rollout.max_staleness)
+            self._pending.forget(
+                [k for k in self.folder.pending() if k <= step and k not in useful]
+            )
 
     def _evaluate(self) -> None:
         started = time.perf_counter()
         self._publish()
-        tick = self.display.phase("evaluating", len(self._eval_tasks) * self.recipe.eval.samples)
-        summary, groups = self.player.evaluate(self._eval_tasks, tick)
+        summary, groups = self._evaluation.run(
+            self.display.phase("evaluating", self._evaluation.episodes)
+        )
         self._health.show_errors(groups)
         row = {"step": self.step, **summary, "seconds": time.perf_counter() - started}
-        self.folder.write_episodes(self.step, _records(groups), evaluation=True)
+        self._write_episodes(self.step, groups, evaluation=True)
         files.append_line(self.folder.evals_file, row)
         self.display.evaluation(row)
 
     def _save(self) -> None:
         if self.step and self.step not in self.folder.checkpoints():
             self.display.phase("saving")
-            with files.aside(self.folder.checkpoint_path(self.step)) as partial:
-                for name, policy in self.policies.items():
-                    policy.save(partial / name)
+            with (
+                self.player.meanwhile(),
+                files.aside(self.folder.checkpoint_path(self.step)) as aside,
+            ):
+                for name in self._trainers:
+                    self.policies[name].save(aside / name)
+                (aside / SCHEDULE_FILE).write_text(json.dumps(self._schedule.state()))
 
     def _tidy(self) -> None:
         self.folder.prune(self.recipe.checkpoint.keep)
@@ -133,18 +181,33 @@ class Loop:
 
     def _publish(self) -> None:
         """A resumed run has no cache, so in a deterministic one even frozen policies keep none."""
-        for name, policy in self.policies.items():
-            if name in self._learners or self.recipe.deterministic:
-                policy.sampler.update(self.step if name in self._learners else 0)
+        for policy in self.policies.values():
+            version = self.step if policy.trains else 0
+            clears = self.recipe.deterministic or (
+                policy.trains and not self.recipe.rollout.max_staleness
+            )
+            if clears or policy.sampler.version != version:
+                policy.sampler.update(version)
+
+    def _probe(self, batch: Batch) -> dict[str, float | None]:
+        if not self.recipe.rollout.max_staleness or batch.step % probe.EVERY:
+            return {}
+        temperature = self.recipe.temperature
+        return {
+            name: probe.probe_gap(name, self.policies[name], self.player, batch.groups, temperature)
+            for name in self._trainers
+        }
 
     def _roles_of(self, policy: str) -> list[str]:
-        return [
-            role for role in self.workload.env.cls.roles if self.recipe.policy_of(role) == policy
-        ]
+        return [role for role in self.workload.roles if self.recipe.policy_of(role) == policy]
 
-    def _tokens_sampled(self) -> int:
-        return sum(policy.sampler.tokens_computed for policy in self.policies.values())
+    def _counters(self) -> dict[str, int]:
+        counts = {"tokens_sampler": sum(p.sampler.tokens_computed for p in self.policies.values())}
+        if seeing := [policy.vision for policy in self.policies.values() if policy.vision]:
+            counts["images_encoded"] = sum(vision.encoded for vision in seeing)
+        return counts
 
-
-def _records(groups: Sequence[Group]) -> list[dict[str, Any]]:
-    return [{"group": i, **episode.record()} for i, group in enumerate(groups) for episode in group]
+    def _write_episodes(self, step: int, groups: Sequence[Group], evaluation: bool = False) -> None:
+        self.folder.keep_images(episode for group in groups for episode in group)
+        records = ({"group": i, **e.record()} for i, group in enumerate(groups) for e in group)
+        self.folder.write_episodes(step, records, evaluation)

@@ -1,11 +1,11 @@
 """What a step's or an evaluation's episodes add up to."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from etude.core.episode import Group
+from etude.core.episode import Episode, Group
 
 Z = 1.96
 PASS_REWARD = 1.0
@@ -17,39 +17,66 @@ def mean(values: Iterable[float | None]) -> float | None:
     return fmean(present) if present else None
 
 
-def summarise(groups: Sequence[Group]) -> dict[str, Any]:
+def by_part(
+    groups: Sequence[Group], summarise: Callable[[Sequence[Group]], dict[str, Any]]
+) -> dict[str, Any]:
+    """The summary of all, and of each part of a mix as `parts/NAME/KEY`."""
+    summary = summarise(groups)
+    for part in sorted({group[0].part for group in groups if group[0].part}):
+        own = summarise([group for group in groups if group[0].part == part])
+        summary |= {f"parts/{part}/{key}": value for key, value in own.items()}
+    return summary
+
+
+def is_unscored(episode: Episode, rewarded: bool) -> bool:
+    """An algorithm that uses no reward loses only the episodes that failed."""
+    return episode.reward is None if rewarded else episode.error is not None
+
+
+def summarise(groups: Sequence[Group], rewarded: bool = True) -> dict[str, Any]:
     episodes = [episode for group in groups for episode in group]
     played = [episode for episode in episodes if not episode.skipped]
     turns = [turn for episode in played for turn in episode.turns]
     summary = {
         "reward": mean(episode.reward for episode in episodes),
         "episodes": len(episodes),
-        "unscored": sum(episode.reward is None for episode in episodes),
+        "unscored": sum(is_unscored(episode, rewarded) for episode in episodes),
         "errors": sum(episode.error is not None for episode in played),
         "skipped": len(episodes) - len(played),
         "truncated": sum(episode.truncated for episode in episodes),
         "turns": mean(len(episode.turns) for episode in played),
-        "reply_tokens": mean(sum(len(t.logprobs) for t in episode.turns) for episode in played),
+        "reply_tokens": mean(sum(t.end - t.start for t in episode.turns) for episode in played),
         "tool_calls": sum(turn.tool_calls for turn in turns),
         "tool_errors": sum(turn.tool_errors for turn in turns),
     }
-    if len(roles := episodes[0].rewards) > 1:
-        summary |= {f"reward/{role}": mean(e.rewards[role] for e in episodes) for role in roles}
+    for role in dict.fromkeys(role for e in episodes if len(e.rewards) > 1 for role in e.rewards):
+        summary[f"reward/{role}"] = mean(episode.rewards.get(role) for episode in episodes)
     for name in sorted({name for episode in episodes for name in episode.metrics}):
         summary[f"env/{name}"] = mean(episode.metrics.get(name) for episode in episodes)
     return summary
 
 
-def summarise_evaluation(groups: Sequence[Group]) -> dict[str, Any]:
+def summarise_evaluation(groups: Sequence[Group], rewarded: bool = True) -> dict[str, Any]:
     """The task is the unit: its samples are not independent of each other."""
     scored = [[e.reward for e in group if e.reward is not None] for group in groups]
     means = [fmean(rewards) for rewards in scored if rewards]
-    summary = summarise(groups)
+    summary = summarise(groups, rewarded)
     summary |= {"reward": mean(means), "interval": interval(means), "tasks": len(groups)}
     size = len(groups[0])
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
         summary[f"pass@{k}"] = mean(pass_at(k, rewards) for rewards in scored if len(rewards) >= k)
     return summary
+
+
+def per_token(name: str, totals: Sequence[Sequence[float]]) -> dict[str, Any]:
+    """A mean over tokens, from each task's sum and count. Its interval is the delta method's."""
+    totals = [(total, count) for total, count in totals if count]
+    if not totals:
+        return {name: None, f"{name}_interval": None}
+    usual = fmean(count for _, count in totals)
+    value = fmean(total for total, _ in totals) / usual
+    shares = [value + (total - value * count) / usual for total, count in totals]
+    return {name: value, f"{name}_interval": interval(shares)}
 
 
 def interval(values: Sequence[float]) -> list[float] | None:

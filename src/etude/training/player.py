@@ -1,42 +1,39 @@
 """Playing episodes with loaded policies, for training and evaluation alike."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Coroutine, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 from etude.core.engines import Sampling
-from etude.core.episode import Group
-from etude.core.errors import NothingScored
 from etude.core.policy import Policy
-from etude.core.seeds import derive_seed
-from etude.core.task import Task
-from etude.envs.registry import Environment
+from etude.envs.workload import Workload
 from etude.rollout.background import Background
 from etude.rollout.chat import ModelPolicy
-from etude.rollout.groups import play_groups
+from etude.rollout.groups import Seats
 from etude.rollout.lockstep import Lockstep
 from etude.rollout.machine import Stage
 from etude.sampler.driver import Driver
 from etude.training.config import Recipe
-from etude.training.metrics import first_error, summarise_evaluation
 from etude.training.policies import LoadedPolicy
 
 log = logging.getLogger(__name__)
 
-Tick = Callable[[], None]
+T = TypeVar("T")
 
 
 class Player:
     def __init__(
         self,
         recipe: Recipe,
-        env: Environment,
+        workload: Workload,
         policies: Mapping[str, LoadedPolicy],
         background: Background,
     ) -> None:
         self._recipe, self._background = recipe, background
         self._driver = Driver(policy.sampler for policy in policies.values())
+        self._layers = [layer for policy in policies.values() for layer in policy.layers]
         self._lockstep = lockstep = Lockstep() if recipe.deterministic else None
         self._policies = {
             name: ModelPolicy(
@@ -44,41 +41,38 @@ class Player:
             )
             for name, p in policies.items()
         }
-        self._known_roles = {*env.cls.roles, *recipe.roles}
-        rollout = recipe.rollout
+        self._known_roles = {*workload.roles, *recipe.roles}
+        rollout, recites = recipe.rollout, recipe.algorithm.imitates
         sampling = Sampling(rollout.max_tokens, rollout.temperature, stop=tuple(rollout.stop))
-        self._stage = Stage(
-            env.make, env.cls, self._cast, rollout, sampling, recipe.env.system_prompt
-        )
+        self.parts = workload.parts
+        self.stages = [
+            Stage(
+                p.env.make,
+                p.env.cls,
+                self._cast,
+                rollout,
+                sampling,
+                p.system_prompt,
+                p.name,
+                recites,
+            )
+            for p in workload.parts
+        ]
 
-    def roll_out(self, tasks: Sequence[Task], step: int, tick: Tick) -> list[Group]:
-        size, seed = self._recipe.rollout.group_size, derive_seed(self._recipe.seed, step)
-        return self._play(self._stage, tasks, size, seed, tick)
+    def seats(self, size: int) -> Seats:
+        return Seats(self._recipe.rollout.concurrency, size, self._lockstep)
 
-    def evaluate(self, tasks: Sequence[Task], tick: Tick) -> tuple[dict[str, Any], list[Group]]:
-        """Every evaluation of a run uses the same seeds."""
-        config, stage = self._recipe.eval, self._stage
-        temperature = config.temperature
-        if temperature is None:
-            temperature = stage.sampling.temperature if config.samples > 1 else 0.0
-        shaped = replace(
-            stage.sampling, temperature=temperature, top_k=config.top_k, top_p=config.top_p
-        )
-        # Evaluation reports the environment's own reward: `on_truncation` is a device for training.
-        unshaped = stage.config.model_copy(update={"on_truncation": "keep"})
-        stage = replace(stage, sampling=shaped, config=unshaped)
-        seed = derive_seed(self._recipe.seed, "eval")
-        groups = self._play(stage, tasks, config.samples, seed, tick)
-        summary = summarise_evaluation(groups)
-        if summary["reward"] is None:
-            raise NothingScored(f"No evaluation episode was scored: {first_error(groups)}.")
-        return summary, groups
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return self._background.submit(coroutine)
 
-    def _play(
-        self, stage: Stage, tasks: Sequence[Task], size: int, seed: int, tick: Tick
-    ) -> list[Group]:
-        playing = play_groups(stage, tasks, size, seed, self._lockstep, tick)
-        return self._driver.wait(self._background.submit(playing), self._background.check)
+    def wait(self, future: Future[T]) -> T:
+        return self._driver.wait(future, self._background.check)
+
+    def meanwhile(self) -> AbstractContextManager[None]:
+        """In an asynchronous run, sampling goes on while the caller learns or saves."""
+        if self._recipe.rollout.max_staleness:
+            return self._driver.meanwhile(self._layers)
+        return nullcontext()
 
     def _cast(self, role: str) -> tuple[str, Policy]:
         if role not in self._known_roles:

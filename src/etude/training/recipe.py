@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from etude.core.code import split_name
 from etude.core.errors import InputError, suggest
 from etude.data.sources import is_hub_name
-from etude.envs.registry import split_name
 from etude.runs.folder import RunFolder, split_run_name
 from etude.runs.recipes import Table, merge, read_table, validate
 from etude.training.config import Recipe
@@ -58,7 +58,14 @@ def _anchored(table: Mapping[str, Any], base: Path) -> Table:
 
     table = dict(table)
     if "env" in table:
-        table["env"] = applied(table["env"], name=code, data=data, eval_data=data)
+        table["env"] = env = applied(table["env"], name=code, data=data, eval_data=data)
+        if isinstance(env, dict) and isinstance(parts := env.get("parts"), Mapping):
+            env["parts"] = {
+                key: applied(part, name=code, data=data, eval_data=data)
+                for key, part in parts.items()
+            }
+    if "algorithm" in table:
+        table["algorithm"] = applied(table["algorithm"], advantage=code, loss=code)
     if "model" in table:
         table["model"] = applied(table["model"], name=model, chat_template=absolute)
     if isinstance(policies := table.get("policies"), Mapping):

@@ -10,9 +10,9 @@ from etude.core.episode import Episode
 from etude.core.errors import InputError
 from etude.core.policy import Policy
 from etude.core.task import Task
-from etude.data.columns import find, plain
-from etude.envs.registry import Environment, load_environment
-from etude.envs.workload import columns_for, read_tasks
+from etude.data.names import find, plain
+from etude.envs.registry import load_environment
+from etude.envs.workload import Part, columns_for, read_tasks
 from etude.rollout.background import Background
 from etude.rollout.groups import play_groups
 from etude.rollout.machine import Stage
@@ -24,8 +24,9 @@ log = logging.getLogger(__name__)
 AT_ONCE = 32
 
 
-async def play_with(policy: Policy, recipe: Recipe, env: Environment, task: Task) -> Episode:
+async def play_with(policy: Policy, recipe: Recipe, part: Part, task: Task) -> Episode:
     """One episode, in which `policy` plays every role that takes turns."""
+    env = part.env
 
     def cast(role: str) -> tuple[str, Policy]:
         if role not in env.cls.roles:
@@ -34,7 +35,7 @@ async def play_with(policy: Policy, recipe: Recipe, env: Environment, task: Task
             )
         return "text", policy
 
-    stage = Stage(env.make, env.cls, cast, recipe.rollout, system_prompt=recipe.env.system_prompt)
+    stage = Stage(env.make, env.cls, cast, recipe.rollout, system_prompt=part.system_prompt)
     ((episode,),) = await play_groups(stage, [task], 1, recipe.seed)
     return episode
 
@@ -43,6 +44,7 @@ def grade_file(recipe: Recipe) -> list[Episode]:
     env = load_environment(recipe.env)
     columns = columns_for(env, recipe.env)
     tasks = read_tasks(str(recipe.env.data), columns)
+    part = Part(None, env, tasks, [], system_prompt=recipe.env.system_prompt)
     scripts = [_replies(task, recipe) for task in tasks]
     if "max_turns" not in recipe.rollout.model_fields_set:
         rollout = recipe.rollout.model_copy(update={"max_turns": max(map(len, scripts))})
@@ -53,7 +55,7 @@ def grade_file(recipe: Recipe) -> list[Episode]:
 
         async def play(task: Task, replies: list[str]) -> Episode:
             async with places:
-                return await play_with(recorded(replies), recipe, env, task)
+                return await play_with(recorded(replies), recipe, part, task)
 
         return await asyncio.gather(*map(play, tasks, scripts))
 

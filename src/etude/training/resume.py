@@ -9,6 +9,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from etude._version import __version__
+from etude.algorithms.own import Function
+from etude.core.code import version_of
 from etude.core.errors import InputError
 from etude.data.tasks import fingerprint
 from etude.envs.workload import Workload
@@ -23,17 +25,20 @@ log = logging.getLogger(__name__)
 def resolved(recipe: Recipe, workload: Workload) -> Recipe:
     """The recipe as it is stored: with the environment's own defaults, and its learning rate."""
     table = recipe.model_dump()
-    for key, value in workload.env.settings.items():
-        table["env"][key] = _storable(value)
+    for part in workload.parts:
+        own = table["env"] if part.name is None else table["env"]["parts"][part.name]
+        own |= {key: _storable(value) for key, value in part.env.settings.items()}
     if len(rates := {recipe.optimizer.peak(m.lora_rank > 0) for m in recipe.models.values()}) == 1:
         table["optimizer"]["lr"] = rates.pop()
     return validate(table, Recipe)
 
 
-def describe_work(workload: Workload) -> dict[str, Any]:
+def describe_work(workload: Workload, own: Mapping[str, Function]) -> dict[str, Any]:
+    versions = {part.name: part.env.version for part in workload.parts}
     return {
         "data": {"train": fingerprint(workload.train), "eval": fingerprint(workload.eval)},
-        "environment": workload.env.version,
+        "environment": versions.get(None, versions),
+        "algorithm": {key: version_of(function) for key, function in own.items()},
     }
 
 
@@ -42,13 +47,18 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
     if not folder.exists():
         return False
     about = folder.about()
-    if not folder.checkpoints() and (about["state"] == "failed" or not folder.metrics()):
+    fresh = not folder.checkpoints() and not folder.metrics()
+    if (not folder.checkpoints() and about["state"] == "failed") or (
+        fresh and not folder.pending()
+    ):
         return False  # nothing can be resumed, and the mend may well be another setting
     stored = validate(read_table(folder.recipe_file), Recipe)
     changes = differences(stored, recipe)
     for split, label in (("train", "training"), ("eval", "evaluation")):
         if about["data"][split] != work["data"][split]:
             changes.append(f"the {label} tasks are not the same")
+    if changes and fresh:
+        return False
     if changes:
         listed = "".join(f"\n  {change}" for change in changes)
         raise InputError(
@@ -58,8 +68,9 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
         )
     if (done := max(folder.checkpoints(), default=0)) > recipe.steps:
         raise InputError(f"{folder.path} has already made {done} steps. Set steps to that or more.")
-    if about["environment"] != work["environment"]:
-        log.warning("The environment's code has changed since this run last ran.")
+    for name in ("environment", "algorithm"):
+        if about[name] != work[name]:
+            log.warning("The %s's code has changed since this run last ran.", name)
     optimizer = recipe.optimizer
     if (
         stored.steps != recipe.steps
@@ -78,6 +89,9 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
 def begin(folder: RunFolder, recipe: Recipe, facts: Mapping[str, Any], step: int | None) -> None:
     """Record the run, and cut its logs back to `step`; with None, to nothing."""
     folder.cut_back(-1 if step is None else step)
+    if step is None or folder.about()["environment"] != facts["environment"]:
+        for path in folder.pending().values():
+            path.unlink()
     files.write_text(folder.recipe_file, to_toml(recipe))
     versions = {name: version(name) for name in ("torch", "transformers")}
     versions |= {"etude": __version__, "python": platform.python_version()}

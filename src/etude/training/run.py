@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.errors import InputError
+from etude.runs.examples import write_examples
 from etude.runs.files import read_lines
 from etude.runs.folder import RunFolder
 
@@ -35,6 +36,15 @@ class Run:
         if not path.exists():
             raise InputError(f"{self.path} has no {path.parent.name} for step {step}.")
         return read_lines(path)
+
+    def export_episodes(
+        self, dest: str | os.PathLike[str], *, min_reward: float | None = None, per_task: int = 1
+    ) -> int:
+        """Write each task's best training episodes as a file for SFT. Returns how many there are.
+
+        By default, `min_reward` is the run's mean training reward.
+        """
+        return write_examples(self._folder, Path(dest).expanduser(), min_reward, per_task)
 
     def export(
         self,

@@ -1,51 +1,94 @@
-"""One policy's share of a step: from scored groups to a gathered gradient, and what it showed."""
+"""One policy's share of a step: from scored groups to new weights."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-
-from etude.algorithms.batch import build_batch
-from etude.algorithms.losses import ClippedLoss, k3
-from etude.core.engines import Learner
+from etude.algorithms import credit
+from etude.algorithms.batch import minibatches, weigh
+from etude.algorithms.losses import EpisodeLoss
+from etude.algorithms.own import Function, OwnAdvantage, OwnLoss
+from etude.algorithms.traces import Trace, traces_of
+from etude.core.engines import Learner, Pass
 from etude.core.episode import Group
+from etude.core.seeds import derive_seed
 from etude.training.config import Recipe
-from etude.training.metrics import mean
+from etude.training.report import Report
 
 
-def gather_gradient(
-    learner: Learner, groups: Sequence[Group], roles: Sequence[str], recipe: Recipe
-) -> dict[str, Any]:
-    """The policy's metrics. `tokens_computed` is 0 if there was nothing to learn from."""
-    algorithm, temperature = recipe.algorithm, recipe.rollout.temperature
-    batch = build_batch(groups, roles, algorithm)
-    turns = [turn for group in groups for e in group for turn in e.turns if turn.role in roles]
-    metrics: dict[str, Any] = {
-        "tokens_flat": batch.tokens_flat,
-        "tokens_skipped": batch.tokens_skipped,
-        "tokens_computed": 0,
-        "no_signal": 1 - batch.groups_with_signal / batch.groups,
-        # From every sampled token: the learner sees only groups that disagree, which would bias it.
-        "entropy": mean(-logprob for turn in turns for logprob in turn.logprobs),
-        "loss": 0.0,
-        "logprob_gap": None,
-    }
-    if not (data := batch.data):
-        return metrics
-    if algorithm.kl:
-        reference = learner.forward(data, temperature, reference=True).logprobs
-        data = [
-            replace(datum, inputs={**datum.inputs, "reference_logprobs": logprobs})
-            for datum, logprobs in zip(data, reference, strict=True)
+@dataclass
+class Trainer:
+    recipe: Recipe
+    learner: Learner
+    roles: Sequence[str]
+    teacher: Learner | None
+    own: Mapping[str, Function]
+
+    def __post_init__(self) -> None:
+        config, own = self.recipe.algorithm, self.own
+        self._loss = EpisodeLoss(config, OwnLoss(own["loss"]) if "loss" in own else None)
+        self._rule: credit.Rule = (
+            OwnAdvantage(own["advantage"]) if "advantage" in own else credit.RULES[config.advantage]
+        )
+
+    def learn(
+        self,
+        played: Sequence[Group],
+        kept: Sequence[Group],
+        step: int,
+        lr: float,
+        before_update: Callable[[], None],
+    ) -> dict[str, Any]:
+        """Train on `kept`, and return the policy's metrics."""
+        config, temperature = self.recipe.algorithm, self.recipe.temperature
+        report = Report(played, self.roles, self._loss, version=step - 1)
+        groups = self._credit(kept)
+        on_policy = config.epochs * config.minibatches == 1 and not report.metrics["staleness_max"]
+        skips = self._loss.needs_only_advantages(on_policy)
+        needed = [
+            t for g in groups for t in g if t.turns and (not skips or t.inputs["advantages"].any())
         ]
-    result = learner.forward_backward(data, temperature, ClippedLoss(algorithm.clip, algorithm.kl))
-    learned = np.concatenate(result.logprobs)
-    sampled = np.concatenate([datum.inputs["sampled_logprobs"] for datum in data])
-    metrics["tokens_computed"], metrics["loss"] = result.tokens_computed, result.loss
-    metrics["logprob_gap"] = float(np.abs(learned - sampled).mean())
-    if algorithm.kl:
-        pair = map(torch.from_numpy, (learned, np.concatenate(reference)))
-        metrics["kl"] = k3(*pair).mean().item()
-    return metrics
+        if config.anchor == "learner" and config.epochs * config.minibatches > 1:
+            self._score(self.learner, [t for t in needed if "old_logprobs" not in t.inputs], "old")
+        report.note_traces([trace for group in groups for trace in group if trace.turns], needed)
+        chosen = set(map(id, needed))
+        for epoch in range(config.epochs):
+            seed = derive_seed(self.recipe.seed, "minibatches", step, epoch)
+            for minibatch in minibatches(groups, config.minibatches, seed):
+                weighed = weigh(minibatch, config.aggregation, self.recipe.rollout.max_tokens)
+                # With no gradient there is no step: momentum alone would move the weights.
+                if traces := [trace for trace in weighed if id(trace) in chosen]:
+                    data = [trace.datum() for trace in traces]
+                    result = self.learner.forward_backward(data, temperature, self._loss)
+                    before_update()
+                    report.note_update(traces, result, self.learner.step(lr), epoch)
+        return report.finish() | {"lr": lr}
+
+    def _credit(self, kept: Sequence[Group]) -> list[list[Trace]]:
+        """Each role's traces, group by group, with their advantages. Roles are never compared."""
+        config, rollout, groups = self.recipe.algorithm, self.recipe.rollout, []
+        for role in self.roles:
+            of_role = [traces_of(g, role, config) for g in kept if role in g[0].rewards]
+            traces = [trace for group in of_role for trace in group]
+            spoken = [trace for trace in traces if trace.turns]
+            for trace in spoken if config.length_penalty else ():
+                trace.charge_length(config.length_penalty, config.length_free, rollout.max_tokens)
+            if config.kl:
+                self._score(self.learner, spoken, "reference")
+            if self.teacher:
+                self._score(self.teacher, spoken, "teacher")
+            if config.has_values:
+                values = self._score(self.learner, spoken, "old").values
+                for trace, estimates in zip(spoken, values, strict=True):
+                    trace.put("old_values", estimates)
+            for trace, advantages in zip(traces, list(self._rule(of_role, config)), strict=True):
+                trace.put("advantages", advantages)
+            groups += of_role
+        return groups
+
+    def _score(self, scorer: Learner, traces: Sequence[Trace], whose: str) -> Pass:
+        data = [trace.datum() for trace in traces]
+        result = scorer.forward(data, self.recipe.temperature, reference=whose == "reference")
+        for trace, logprobs in zip(traces, result.logprobs, strict=True):
+            trace.put(f"{whose}_logprobs", logprobs)
+        return result

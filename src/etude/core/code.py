@@ -1,0 +1,64 @@
+"""A user's own code, named as `file.py:name`."""
+
+import hashlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from etude.core.errors import InputError, describe, locate, suggest
+
+
+def split_name(name: str) -> tuple[str, str] | None:
+    """The file and the attribute of `file.py:Name`; None for a name of another kind."""
+    file, _, attribute = name.rpartition(":") if ".py:" in name else (name, "", "")
+    return (file, attribute) if file.endswith(".py") else None
+
+
+def load(file: str, attribute: str) -> Any:
+    module = _import(Path(file).expanduser())
+    if not hasattr(module, attribute):
+        own = [
+            k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        ]
+        lack = f"has no {attribute!r}" if attribute else f"needs a name after it: {file}:Name"
+        raise InputError(f"{file} {lack}. {suggest(attribute, own)}")
+    return getattr(module, attribute)
+
+
+def name_of(definition: Callable[..., Any]) -> str:
+    """What a recipe calls a class or a function that was given as an object."""
+    named = definition if hasattr(definition, "__qualname__") else type(definition)
+    file = getattr(sys.modules.get(named.__module__), "__file__", None)
+    return f"{Path(file).resolve() if file else named.__module__}:{named.__qualname__}"
+
+
+def version_of(definition: Callable[..., Any]) -> str | None:
+    """From its whole file, for the helpers there, and from the plain values that it closes over."""
+    try:
+        file = getattr(sys.modules.get(definition.__module__), "__file__", None)
+        code = Path(file).read_bytes() if file else inspect.getsource(definition).encode()
+        held = [cell.cell_contents for cell in getattr(definition, "__closure__", None) or ()]
+    except (OSError, TypeError, ValueError, AttributeError):
+        return None
+    values = [value for value in held if isinstance(value, str | int | float)]
+    return hashlib.sha256(code + repr(values).encode()).hexdigest()[:16]
+
+
+def _import(path: Path) -> Any:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    name = f"etude_user_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # for its own helper modules
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        cause = describe(error) if isinstance(error, SyntaxError) else locate(error)
+        raise InputError(f"{path} could not be imported: {cause}") from error
+    return module

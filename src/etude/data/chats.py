@@ -1,0 +1,79 @@
+"""Rows to imitate. A whole chat becomes a task with no answer; any other has its reply as text."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from etude.core.policy import ToolSchema
+from etude.core.task import Message
+from etude.data.columns import USUAL, Columns, as_prompt
+from etude.data.messages import as_messages, parsed
+from etude.data.names import Row, find, is_blank
+
+
+class ChatColumns(Columns):
+    usual = USUAL | {
+        "prompt": ("messages", "conversations", "conversation", *USUAL["prompt"]),
+        "answer": ("completion", "response", "output", "reply", "solution", *USUAL["answer"]),
+    }
+
+    def _exchange(self, found: Row, row: Row, folder: Path) -> tuple[Any, Any]:
+        prompt, answer = as_prompt(found["prompt"], folder), parsed(found["answer"])
+        if prompt is None:
+            raise ValueError(f"it {self._missing(row, 'prompt').rstrip('.')}")
+        tools_of(row)
+        if prompt == find(row, ["instruction"]) and isinstance(more := find(row, ["input"]), str):
+            prompt = f"{prompt}\n\n{more}"  # Alpaca's layout
+        replied = isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
+        if not replied and _is_chat(answer):
+            prompt = [*as_messages(prompt), *as_messages(answer, folder)]
+        elif not replied and not is_blank(text := _reply(answer)):
+            return prompt, text
+        if not isinstance(prompt, list) or not any(map(is_taught, prompt[1:])):
+            raise ValueError(
+                "it has no assistant turn to learn from. A row for SFT is a chat with an "
+                "assistant's reply, or a prompt and an answer (env.columns.answer names its column)"
+            )
+        return prompt, None
+
+
+def is_taught(message: Message) -> bool:
+    """As in OpenAI's files, `"weight": 0` makes an assistant's message mere context."""
+    said = not is_blank(message["content"]) or "tool_calls" in message
+    return message["role"] == "assistant" and said and message.get("weight", 1) != 0
+
+
+def tools_of(row: Row) -> list[ToolSchema]:
+    """The schemas in the row's `tools` column."""
+    tools = find(row, ["tools"]) or []
+    try:
+        tools = json.loads(tools) if isinstance(tools, str) else tools
+        functions = [_without_nulls(tool.get("function") or tool) for tool in tools]
+        if all(isinstance(function["name"], str) for function in functions):
+            return [{"type": "function", "function": function} for function in functions]
+    except (ValueError, RecursionError, TypeError, AttributeError, KeyError):
+        pass
+    raise ValueError("its `tools` is not a list of tool schemas, each with a name")
+
+
+def _is_chat(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, Mapping) and find(first, ["role", "from"]) is not None
+
+
+def _reply(answer: Any) -> str:
+    """Of several right answers, the first."""
+    if isinstance(answer, Mapping):
+        text = find(answer, ["text"])
+        return json.dumps(answer, ensure_ascii=False, default=str) if text is None else _reply(text)
+    if isinstance(answer, list | tuple):
+        return _reply(answer[0]) if answer else ""
+    return "" if is_blank(answer) else str(answer)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each schema the keys of all the others."""
+    if not isinstance(value, Mapping):
+        return value
+    return {k: _without_nulls(v) for k, v in value.items() if v is not None or k == "default"}

@@ -1,0 +1,140 @@
+"""Conversations as people write them, turned into one shape. A fault is a ValueError.
+
+In that shape `content` is always text. A message's `images`, if any, stand at its `<image>` marks.
+"""
+
+import base64
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from etude.core.images import MARKER, Image, is_picture, showing
+from etude.core.task import Message
+from etude.data.names import find, is_blank, plain
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+SHARE_GPT_ROLES = {"human": "user", "gpt": "assistant"}
+IMAGE_NAME = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)\s*$", re.I)
+
+
+def as_messages(value: Any, folder: Path = Path()) -> list[Message]:
+    """Text, images, a message or a list of messages. Images' paths are relative to `folder`."""
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if isinstance(value, str) or any(map(is_picture, items)):
+        items = [{"role": "user", "content": items}]
+    return [_message(item, folder) for item in items]
+
+
+def parsed(value: Any) -> Any:
+    """A conversation that a table's cell holds as JSON. Any other value is left as it is."""
+    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content|from)"\s*:', value):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"its conversation is not valid JSON ({error})") from error
+    return value
+
+
+def as_images(value: Any, folder: Path) -> list[Image]:
+    """One image or a list: paths, data URLs, bytes, or the records that `datasets` writes."""
+    if isinstance(value, str) and value.lstrip().startswith('["'):  # a list in a table's cell
+        value = json.loads(value)
+    if isinstance(value, list | tuple):
+        return [image for item in value for image in as_images(item, folder)]
+    if isinstance(value, Mapping):
+        return as_images(find(value, ["bytes", "image", "image_url", "url", "path"]), folder)
+    if isinstance(value, Image):
+        return [value]
+    if is_blank(value):
+        return []
+    if not isinstance(value, str):
+        return [Image(value)]
+    if value.startswith("data:"):
+        return [Image(base64.b64decode(value.partition(",")[2]))]
+    if re.match(r"https?://", value):
+        raise ValueError(f"images are not fetched: download {value:.80}, and give its path")
+    path = folder / Path(value.strip().removeprefix("file://")).expanduser()
+    return [Image(path if path.exists() else str(path).replace("\\", "/"))]
+
+
+def holds_images(value: Any) -> bool:
+    """A column called `image` may well name a container."""
+    if isinstance(value, list | tuple):
+        return any(map(holds_images, value))
+    if isinstance(value, Mapping):
+        return any(map(holds_images, value.values()))
+    if isinstance(value, str):
+        return bool(IMAGE_NAME.search(value.rstrip('"] ')))
+    return isinstance(value, bytes) or is_picture(value)
+
+
+def with_images(messages: Sequence[Message], images: Sequence[Image]) -> list[Message]:
+    """A row's images fill its conversation's marks in order. The rest go to the first question."""
+    free = [
+        0 if "images" in m or m["role"] == "assistant" else m["content"].count(MARKER)
+        for m in messages
+    ]
+    first = next((i for i, m in enumerate(messages) if m["role"] == "user"), 0)
+    free[first] += max(len(images) - sum(free), 0)
+    left, filled = list(images), []
+    for message, count in zip(messages, free, strict=True):
+        filled.append(showing(message, [*left[:count], *message.get("images", ())]))
+        del left[:count]
+    return filled
+
+
+def _message(given: Any, folder: Path) -> Message:
+    if not isinstance(given, Mapping):
+        raise ValueError(f"expected text or messages with role and content, not {given!r:.60}")
+    fields = {plain(key): value for key, value in given.items() if value is not None}
+    named = fields.get("role", fields.get("from"))
+    role = SHARE_GPT_ROLES.get(plain(named), plain(named))
+    if role not in ROLES:
+        raise ValueError(f"a message's role is {named!r}, not one of {', '.join(ROLES)}")
+    if not {"content", "value", "tool_calls"} & set(map(plain, given)):
+        raise ValueError(f"a {role} message has no content")
+    text, images = _content(fields.get("content", fields.get("value", "")), folder)
+    images += as_images(fields.get("images"), folder)
+    if images and role == "assistant":
+        raise ValueError("an assistant message holds an image, which a model cannot write")
+    read = ("role", "from", "content", "value", "images")
+    rest = {k: v for k, v in given.items() if v is not None and plain(k) not in read}
+    if calls := rest.pop("tool_calls", None):
+        rest["tool_calls"] = [_tool_call(call) for call in calls]
+    return showing({"role": role, "content": text, **rest}, images)
+
+
+def _content(content: Any, folder: Path) -> tuple[str, list[Image]]:
+    if not isinstance(content, list | tuple) and not is_picture(content):
+        return str(content), []
+    text = ""
+    images: list[Image] = []
+    for part in content if isinstance(content, list | tuple) else [content]:
+        fields = part if isinstance(part, Mapping) else {}
+        if is_picture(part) or fields.get("type") in ("image", "image_url", "input_image"):
+            text, images = text + MARKER, images + as_images(part, folder)
+        elif isinstance(written := fields.get("text", part), str):
+            text += written
+        else:
+            raise ValueError("a message has a part that is neither text nor an image")
+    return text, images
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    """OpenAI writes a call's arguments as JSON text. Templates want the object."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or "name" not in function:
+        raise ValueError(f"a tool call has no name: {call!r:.60}")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"a tool call's arguments are not valid JSON ({error})") from error
+    named = {"id": call["id"]} if call.get("id") else {}
+    return {
+        **named,
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }

@@ -1,0 +1,34 @@
+"""Looking a column up as people spell it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+Row = Mapping[str, Any]
+
+
+@lru_cache(maxsize=4096)
+def plain(name: object) -> str:
+    """A column's name without regard to case, spaces and hyphens."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value != value or (isinstance(value, list) and not value)
+
+
+def find(row: Row, names: Iterable[str]) -> Any:
+    """The first value under one of `names` that is not blank. A dot reaches into an object."""
+    keys = {plain(key): key for key in reversed(list(row))}
+    for name in names:
+        key = name if name in row else keys.get(plain(name))
+        value = None if key is None else row[key]
+        outer, _, inner = name.partition(".")
+        if key is None and inner and isinstance(nested := find(row, [outer]), Mapping):
+            value = find(nested, [inner])
+        if not is_blank(value):
+            return value
+    return None

@@ -1,0 +1,10 @@
+"""For algorithms that need no reward."""
+
+from etude.core.env import Action, Env, Step
+
+
+class Chat(Env):
+    """One reply to the task's prompt, with no reward: the default for sft and distill."""
+
+    def step(self, action: Action) -> Step:
+        return Step(reward=None, done=True)

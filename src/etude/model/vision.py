@@ -1,0 +1,91 @@
+"""A vision-language model's frozen encoder: an image's tokens, and its features, each made once."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+import PIL.Image
+import torch
+from torch import Tensor
+
+from etude.core.errors import RunError
+from etude.core.images import PATCH_BITS, Image
+from etude.core.tree import Ints
+
+CACHE_BYTES = 512 << 20
+
+
+class Vision:
+    """The sampler and the learner share one, from any thread."""
+
+    def __init__(self, net: Any, processor: Any) -> None:
+        self._net, self.processor = net, processor
+        self.placeholder: str = processor.image_token
+        self.token_id: int = net.config.image_token_id
+        self.encoded = 0
+        self._features: OrderedDict[int, Tensor] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+        self._tokens = lru_cache(maxsize=1 << 14)(self._tokenise)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def tokens(self, image: Image) -> list[int]:
+        return list(self._tokens(image))
+
+    def reads_like(self, other: "Vision") -> bool:
+        trial = Image(PIL.Image.new("RGB", (900, 500)))
+        return self.tokens(trial) == other.tokens(trial)
+
+    def embed(self, table: torch.nn.Module, tokens: Ints, images: Sequence[Image]) -> Tensor:
+        """[N, width]: the table's rows, and for negative ids, the patches of `images`."""
+        device = self._net.device
+        embeddings: Tensor = table(torch.as_tensor(np.maximum(tokens, 0), device=device))
+        places = np.flatnonzero(tokens < 0)
+        keys, patches = np.divmod(~tokens[places], 1 << PATCH_BITS)
+        known = {image.key: image for image in images}
+        rows = embeddings.new_empty(len(places), embeddings.shape[1])
+        for key in dict.fromkeys(keys.tolist()):
+            mine = np.flatnonzero(keys == key)
+            rows[mine] = self.features(known[key])[patches[mine]].to(rows)
+        return embeddings.index_put((torch.as_tensor(places, device=device),), rows)
+
+    def features(self, image: Image) -> Tensor:
+        with self._lock:
+            if image.key not in self._features:
+                self._features[image.key] = encoded = self._encode(image)
+                self._bytes += encoded.nbytes
+                self.encoded += 1
+            self._features.move_to_end(image.key)
+            while self._bytes > CACHE_BYTES and len(self._features) > 1:
+                self._bytes -= self._features.popitem(last=False)[1].nbytes
+            return self._features[image.key]
+
+    def inputs(self, image: Image, text: str = "", tensors: str = "pt") -> Any:
+        """What the model's own forward takes, for the image and then `text`."""
+        return self.processor(
+            text=[self.placeholder + text],
+            images=[[image.pixels()]],
+            add_special_tokens=False,
+            return_tensors=tensors,
+        )
+
+    def _tokenise(self, image: Image) -> tuple[int, ...]:
+        ids = self.inputs(image, tensors="np")["input_ids"][0].tolist()
+        patches = iter(image.patches(ids.count(self.token_id)))
+        return tuple(next(patches) if token == self.token_id else token for token in ids)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _encode(self, image: Image) -> Tensor:
+        try:
+            pixels = self.processor.image_processor([[image.pixels()]], return_tensors="pt")
+        except ValueError as error:
+            raise RunError(f"An image could not be shown to the model: {error}.") from error
+        given = pixels.to(device=self._net.device, dtype=self._net.dtype)
+        features = self._net.get_image_features(**given).pooler_output
+        return torch.cat([part.flatten(0, -2) for part in features])

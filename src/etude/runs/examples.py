@@ -1,0 +1,69 @@
+"""Writing a run's best training episodes as a file for SFT."""
+
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from etude.core.errors import InputError
+from etude.runs import files
+from etude.runs.folder import RunFolder
+
+Record = dict[str, Any]
+
+
+def write_examples(folder: RunFolder, dest: Path, min_reward: float | None, per_task: int) -> int:
+    """Evaluation episodes are left out, since training on them would spoil the evaluation."""
+    if dest.suffix != ".jsonl" or dest.exists():
+        raise InputError(f"{dest} must be a new file whose name ends in .jsonl.")
+    if per_task < 1:
+        raise InputError("At least one episode a task must be asked for.")
+    if min_reward is None:
+        min_reward = _usual_reward(folder)
+    best: dict[str, dict[str, tuple[float, int, Record]]] = defaultdict(dict)
+    for step in (row["step"] for row in folder.metrics()):
+        for episode in files.read_lines(folder.episodes_file(step)):
+            reward = episode["reward"]
+            if reward is not None and reward >= min_reward and not episode["truncated"]:
+                found, example = (
+                    best[repr((episode.get("part"), episode["task_id"]))],
+                    _example(episode),
+                )
+                found[files.to_json(example["messages"])] = reward, step, example
+                if len(found) > per_task:
+                    del found[min(found, key=lambda text: found[text][:2])]
+    examples = [example for found in best.values() for *_, example in found.values()]
+    if not examples:
+        raise InputError(
+            f"{folder.path} has no whole episode with a reward of {min_reward:g} or more."
+        )
+    for message in (m for example in examples for m in example["messages"] if "images" in m):
+        message["images"] = [_copy(folder.path / name, dest) for name in message["images"]]
+    files.write_lines(dest, examples)
+    return len(examples)
+
+
+def _usual_reward(folder: RunFolder) -> float:
+    rewards = [row["reward"] for row in folder.metrics() if row["reward"] is not None]
+    if not any(rewards):
+        raise InputError(f"No episode of {folder.path} earned anything, so none is the best.")
+    return min(fmean(rewards), max(rewards))
+
+
+def _example(episode: Record) -> Record:
+    """Replies that the model did not write, such as a prompt's worked examples, get weight 0."""
+    role = next(iter(episode.get("rewards", [None])))
+    own = {turn["message"] for turn in episode["turns"] if role in (None, turn["role"])}
+    messages = [
+        message | {"weight": 0} if message["role"] == "assistant" and i not in own else message
+        for i, message in enumerate(episode["messages"][: max(own, default=0) + 1])
+    ]
+    tools = {"tools": episode["tools"]} if "tools" in episode else {}
+    return {"id": episode["task_id"], "reward": episode["reward"], "messages": messages, **tools}
+
+
+def _copy(image: Path, dest: Path) -> str:
+    name = f"{dest.stem}-images/{image.name}"
+    with files.aside(dest.parent / name) as partial:
+        partial.write_bytes(image.read_bytes())
+    return name

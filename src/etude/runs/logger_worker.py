@@ -1,0 +1,99 @@
+"""The process that copies a run's logs to TensorBoard or W&B, until its input closes."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import tomllib
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from etude.core.errors import describe
+from etude.runs.folder import RunFolder
+from etude.runs.loggers import CLOSING_SECONDS
+
+Write = Callable[[int, dict[str, float]], None]
+
+
+@contextmanager
+def tensorboard(folder: RunFolder, _: str) -> Iterator[Write]:
+    """Written afresh, since a resume may have cut the logs back."""
+    from tensorboard.summary import Writer
+
+    shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
+    writer = Writer(str(folder.path / "tensorboard"))
+
+    def write(step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            writer.add_scalar(name, float(value), step)
+        writer.flush()
+
+    yield write
+    writer.close()
+
+
+@contextmanager
+def wandb(folder: RunFolder, target: str) -> Iterator[Write]:
+    """W&B cannot cut a run back, so each start is a whole run of its own, in the folder's group."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    entity, _, project = target.rpartition("/")
+    name = folder.path.resolve().name
+    run = wandb.init(
+        entity=entity or None,
+        project=project,
+        id=uuid.uuid4().hex[:12],
+        name=name,
+        group=name,
+        dir=folder.path,
+        config=tomllib.loads(folder.recipe_file.read_text(encoding="utf-8")),
+        settings=wandb.Settings(console="off", silent=True, disable_git=True, x_disable_meta=True),
+    )
+    run.define_metric("*", step_metric="step")
+    yield lambda step, values: run.log({"step": step, **values})
+    run.finish()
+
+
+def follow(folder: RunFolder, write: Write, ended: threading.Event) -> None:
+    read = {(folder.metrics_file, "train/"): 0, (folder.evals_file, "eval/"): 0}
+    while True:
+        last = ended.wait(1.0)
+        for (path, prefix), offset in read.items():
+            with path.open("rb") as file:
+                file.seek(offset)
+                lines = file.read().split(b"\n")[:-1]
+            read[path, prefix] += sum(len(line) + 1 for line in lines)
+            for row in map(json.loads, lines):
+                step = row.pop("step")
+                write(step, {prefix + k: v for k, v in row.items() if isinstance(v, int | float)})
+        if last:
+            return
+
+
+def _watch_parent(ended: threading.Event) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    ended.set()
+    time.sleep(CLOSING_SECONDS + 1)
+    os.killpg(0, signal.SIGKILL)  # this process leads its own group
+
+
+def main(kind: str, path: str, setting: str) -> None:
+    sinks: dict[str, Callable[[RunFolder, str], AbstractContextManager[Write]]]
+    sinks = {"tensorboard": tensorboard, "wandb": wandb}
+    folder, ended = RunFolder(Path(path)), threading.Event()
+    threading.Thread(target=_watch_parent, args=[ended], daemon=True).start()
+    try:
+        with sinks[kind](folder, setting) as write:
+            follow(folder, write, ended)
+    except Exception as error:
+        sys.exit(describe(error).splitlines()[0])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,49 @@
+"""What a recipe and its tasks cannot do together. It is refused before any model loads."""
+
+import logging
+from difflib import get_close_matches
+
+from etude.core.errors import InputError
+from etude.envs.chat import Chat
+from etude.envs.workload import Workload
+from etude.rollout.config import RolloutConfig
+from etude.training.config import TEACHER, Recipe
+
+log = logging.getLogger(__name__)
+
+SAMPLING_KEYS = ("group_size", "max_tokens", "max_turns", "on_truncation", "temperature", "stop")
+
+
+def check_training(recipe: Recipe, workload: Workload) -> None:
+    algorithm, rollout = recipe.algorithm, recipe.rollout
+    if (algorithm.compares or algorithm.refill) and rollout.group_size < 2:
+        who = algorithm.name if algorithm.compares else "algorithm.refill"
+        raise InputError(
+            f"{who} compares the episodes of a group, so rollout.group_size must be at least 2."
+        )
+    if algorithm.rewarded and any(part.env.cls is Chat for part in workload.parts):
+        raise InputError(f"The environment chat gives no reward, which {algorithm.name} needs.")
+    if algorithm.imitates:
+        # Not refused, so that one recipe can serve SFT and then RL.
+        unread = [k for k in SAMPLING_KEYS if getattr(rollout, k) != getattr(RolloutConfig(), k)]
+        if unread:
+            log.warning("sft samples nothing, so it does not read rollout.%s.", ", ".join(unread))
+
+
+def trained_policies(recipe: Recipe, workload: Workload) -> set[str]:
+    """Those that take turns and are not frozen. One that is only asked is never trained."""
+    roles = workload.roles
+    for role in set(recipe.roles) - set(roles):  # it may only be asked, which cannot be checked
+        if meant := get_close_matches(role, set(roles) - set(recipe.roles), n=1, cutoff=0.8):
+            raise InputError(f"roles.{role}: the environment has no such role. Is it {meant[0]!r}?")
+    acting = {recipe.policy_of(role) for role in roles}
+    acting -= {TEACHER} if recipe.algorithm.distils else set()
+    for name, config in recipe.models.items():
+        if config.lora_rank and name not in acting:
+            raise InputError(
+                f"The policy {name!r} sets lora_rank, but plays none of the roles that take turns "
+                f"({', '.join(roles)}), so it would not be trained. Check [roles]."
+            )
+    if not (trained := {name for name in acting if not recipe.models[name].frozen}):
+        raise InputError("Every policy that takes turns is frozen, so there is nothing to train.")
+    return trained

@@ -1,0 +1,96 @@
+"""An evaluation: the same rollouts as in training, with no gradients."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from etude.algorithms.traces import traces_of
+from etude.core.episode import Group
+from etude.core.errors import NothingScored
+from etude.core.seeds import derive_seed
+from etude.core.task import Task
+from etude.rollout.groups import Ticket
+from etude.rollout.machine import Stage
+from etude.training.config import TEACHER, Recipe
+from etude.training.metrics import by_part, first_error, per_token, summarise_evaluation
+from etude.training.player import Player
+from etude.training.policies import LoadedPolicy
+
+
+def evaluation_sample(tasks: Sequence[Task], count: int | None) -> list[Task]:
+    """The same tasks for every seed, so that runs can be compared."""
+    if count is None or count >= len(tasks):
+        return list(tasks)
+    return [tasks[i] for i in sorted(random.Random(0).sample(range(len(tasks)), count))]
+
+
+@dataclass
+class Evaluation:
+    recipe: Recipe
+    player: Player
+    policies: Mapping[str, LoadedPolicy]
+
+    def __post_init__(self) -> None:
+        self._tasks = [
+            (self._for_evaluation(stage), task)
+            for stage, part in zip(self.player.stages, self.player.parts, strict=True)
+            for task in evaluation_sample(part.eval, self.recipe.eval.tasks)
+        ]
+        self._samples = 1 if self.recipe.algorithm.imitates else self.recipe.eval.samples
+        self.episodes = len(self._tasks) * self._samples
+
+    def run(self, tick: Callable[[], None]) -> tuple[dict[str, Any], list[Group]]:
+        """Every evaluation of a run uses the same seeds."""
+        seed, algorithm = derive_seed(self.recipe.seed, "eval"), self.recipe.algorithm
+        tickets = [
+            Ticket(stage, task, self._samples, derive_seed(seed, i), on_episode=lambda *_: tick())
+            for i, (stage, task) in enumerate(self._tasks)
+        ]
+        groups = self.player.wait(
+            self.player.submit(self.player.seats(self._samples).play(tickets))
+        )
+        name, totals = self._token_measure(groups)
+
+        def summarise(chosen: Sequence[Group]) -> dict[str, Any]:
+            summary = summarise_evaluation(chosen, algorithm.rewarded)
+            return summary | (per_token(name, [totals[id(g)] for g in chosen]) if name else {})
+
+        summary = by_part(groups, summarise)
+        if summary["unscored"] == summary["episodes"]:
+            raise NothingScored(f"No evaluation episode was scored: {first_error(groups)}.")
+        return summary, groups
+
+    def _for_evaluation(self, stage: Stage) -> Stage:
+        config = self.recipe.eval
+        temperature = config.temperature
+        if temperature is None:
+            sampled = config.samples > 1 or self.recipe.algorithm.distils
+            temperature = stage.sampling.temperature if sampled else 0.0
+        shaped = replace(
+            stage.sampling, temperature=temperature, top_k=config.top_k, top_p=config.top_p
+        )
+        # Evaluation reports the environment's own reward: `on_truncation` is a device for training.
+        unshaped = stage.config.model_copy(update={"on_truncation": "keep"})
+        return replace(stage, sampling=shaped, config=unshaped)
+
+    def _token_measure(self, groups: Sequence[Group]) -> tuple[str, dict[int, list[float]]]:
+        """The name of the algorithm's own measure, and each group's sum of it and its tokens."""
+        algorithm, sampling = self.recipe.algorithm, self._tasks[0][0].sampling
+        plain = sampling.temperature > 0 and not sampling.top_k and sampling.top_p == 1
+        if not algorithm.imitates and not (algorithm.distils and plain):
+            return "", {}
+        totals = {id(group): [0.0, 0.0] for group in groups}
+        for role in dict.fromkeys(group[0].role for group in groups):
+            found = [(g, traces_of(g, role, algorithm)) for g in groups if g[0].role == role]
+            traces = [(group, trace) for group, traces in found for trace in traces if trace.turns]
+            scorer = self.policies[TEACHER if algorithm.distils else self.recipe.policy_of(role)]
+            temperature = sampling.temperature if algorithm.distils else 1.0
+            scored = scorer.learner.forward([trace.datum() for _, trace in traces], temperature)
+            for (group, trace), logprobs in zip(traces, scored.logprobs, strict=True):
+                own = trace.inputs.get("sampled_logprobs", np.zeros(1))
+                totals[id(group)][0] += float(own.sum() - logprobs.sum())
+                totals[id(group)][1] += trace.size
+        return "teacher_kl" if algorithm.distils else "loss", totals

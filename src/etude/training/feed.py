@@ -1,0 +1,122 @@
+"""Keeping episodes coming for the learner.
+
+Step s's tasks are handed out when the weights have version s - 1 - `max_staleness`, and step s
+trains on exactly those, however slow. So the bound is hard, and no episode is dropped for its age.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+
+from etude.algorithms.traces import has_signal, usable
+from etude.core.episode import Episode, Group
+from etude.core.seeds import derive_seed
+from etude.rollout.groups import Ticket
+from etude.runs.pending import Key, Pending
+from etude.training.config import Recipe
+from etude.training.player import Player
+from etude.training.schedule import Pick, Schedule
+
+
+@dataclass
+class Batch:
+    step: int
+    groups: list[Group] = field(default_factory=list)
+    """All that were played."""
+    kept: list[Group] = field(default_factory=list)
+    """Without those that a refill replaced."""
+    played: int = 0
+    tick: Callable[[], None] = lambda: None
+    finished_at: float | None = None
+
+
+class Feed:
+    def __init__(
+        self,
+        recipe: Recipe,
+        player: Player,
+        schedule: Schedule,
+        pending: Pending | None,
+        roles: list[str],
+    ) -> None:
+        """`roles` are those that are trained."""
+        self._recipe, self._player, self._roles = recipe, player, roles
+        self._schedule, self._pending = schedule, pending
+        self._seats = player.seats(recipe.group_size)
+        self._launched: dict[int, tuple[Batch, Future[None]]] = {}
+
+    def launch(self, version: int) -> None:
+        """Begin every batch that weights of this version may sample."""
+        recipe = self._recipe
+        last = min(version + 1 + recipe.rollout.max_staleness, recipe.steps)
+        for step in range(version + 1, last + 1):
+            if step not in self._launched:
+                picks, batch = (
+                    self._schedule.picks(step, 0, recipe.rollout.tasks_per_step),
+                    Batch(step),
+                )
+                self._launched[step] = batch, self._player.submit(self._fill(batch, picks))
+
+    def take(self, step: int, tick: Callable[[], None]) -> Batch:
+        batch, future = self._launched[step]
+        batch.tick = tick
+        for _ in range(batch.played):
+            tick()
+        self._player.wait(future)
+        return batch
+
+    def done_with(self, step: int, began: float) -> float:
+        """For how long, of the time since `began`, there has been no episode to play."""
+        ends = [batch.finished_at for batch, _ in self._launched.values()]
+        self._schedule.trained(step, self._launched.pop(step)[0].groups)
+        if None in ends:
+            return 0.0
+        return time.perf_counter() - max(began, *filter(None, ends))
+
+    def dropped(self, batch: Batch) -> dict[str, int]:
+        """How many of each task's episodes the learner is not given."""
+        kept, counts = set(map(id, batch.kept)), Counter[str]()
+        for group in batch.groups:
+            for e in group:
+                if id(group) not in kept or not usable(e, e.role, self._recipe.algorithm):
+                    counts[f"{e.part}/{e.task_id}" if e.part else str(e.task_id)] += 1
+        return dict(counts)
+
+    async def _fill(self, batch: Batch, picks: list[Pick]) -> None:
+        config, rounds = self._recipe.algorithm, 0
+        while picks:
+            first = len(batch.groups)
+            tickets = [self._ticket(batch, first + i, pick) for i, pick in enumerate(picks)]
+            groups = await self._seats.play(tickets)
+            batch.groups += groups
+            batch.kept += [
+                g for g in groups if not config.refill or has_signal(g, self._roles, config)
+            ]
+            rounds += 1
+            short = self._recipe.rollout.tasks_per_step - len(batch.kept)
+            picks = self._schedule.picks(
+                batch.step, rounds, max(short, 0) * (rounds <= config.refill)
+            )
+        batch.finished_at = time.perf_counter()
+
+    def _ticket(self, batch: Batch, index: int, pick: Pick) -> Ticket:
+        key, recipe = (index, *pick), self._recipe
+        finished = {} if self._pending is None else self._pending.take(batch.step, key)
+        batch.played += len(finished)
+        return Ticket(
+            self._player.stages[pick.part],
+            self._player.parts[pick.part].train[pick.place],
+            recipe.group_size,
+            derive_seed(derive_seed(recipe.seed, batch.step), index),
+            finished,
+            partial(self._note, batch, key),
+        )
+
+    def _note(self, batch: Batch, key: Key, index: int, episode: Episode) -> None:
+        if self._pending is not None:
+            self._pending.add(batch.step, key, index, episode)
+        batch.played += 1
+        batch.tick()

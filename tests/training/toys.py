@@ -1,0 +1,21 @@
+"""Tasks and environments that a tiny model can learn in seconds."""
+
+import etude
+
+TASKS = [{"prompt": f"Task {i}", "answer": "x"} for i in range(12)]
+
+
+def lower_case(reply, task):
+    return sum("a" <= character <= "z" for character in reply) / max(len(reply), 6)
+
+
+class Twice(etude.Env):
+    def step(self, action):
+        return etude.Step(
+            "Again.", reward=lower_case(action.text, None), done=len(action.messages) > 2
+        )
+
+
+def weights_of(run, policy="default"):
+    folder = sorted((run.path / "checkpoints").iterdir())[-1] / policy
+    return next(folder.glob("*model.safetensors")).read_bytes()
