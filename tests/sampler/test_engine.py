@@ -124,6 +124,14 @@ def test_after_an_update_nothing_of_the_old_weights_is_left(tiny):
     assert crossed.logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+def test_a_reply_that_ended_just_before_an_update_stays_as_it_was(model):
+    engine = engine_of(model)
+    (ended,) = engine.submit([Request(PROMPTS[0], Sampling(max_tokens=1))])
+    engine.step()
+    engine.update(1)
+    assert not engine.step() and ended.result().versions == [0]
+
+
 def test_stop_ids_and_strings_end_a_reply_and_stay_in_it(model):
     engine = engine_of(model)
 

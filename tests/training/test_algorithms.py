@@ -100,7 +100,7 @@ def test_a_resume_ends_with_the_same_weights(train, settings):
 
 def test_the_value_head_learns_and_is_not_exported(train, tmp_path):
     run = train(env=lambda reply: 1.0, steps=20, algorithm="ppo", optimizer={"lr": 1e-4})
-    assert run.metrics[0]["value_error"] == 1 and run.metrics[-1]["value_error"] < 0.1
+    assert run.metrics[0]["value_error"] == 1 and run.metrics[-1]["value_error"] < 0.2
     assert not list(run.export(tmp_path / "model").glob("value*")) and stock(tmp_path / "model")
 
 

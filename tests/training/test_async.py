@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from statistics import fmean
@@ -13,6 +14,7 @@ from statistics import fmean
 import pytest
 
 import etude
+from etude.sampler.engine import Engine
 from tests.tiny import plain_scores, stock
 from tests.training.toys import TASKS, lower_case
 
@@ -50,8 +52,13 @@ def test_a_slow_task_is_trained_in_its_turn_and_the_bound_holds(train):
 
 
 def test_weights_change_in_the_middle_of_a_reply_and_each_token_keeps_its_own(
-    train, tiny, tmp_path
+    train, tiny, monkeypatch
 ):
+    def slow_beside_the_learner(engine, step=Engine.step):
+        time.sleep(0 if threading.current_thread() is threading.main_thread() else 0.1)
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", slow_beside_the_learner)
     rollout = {"max_staleness": 3, "max_tokens": 200, "tasks_per_step": 1, "group_size": 2}
     run = train(
         steps=4, rollout=rollout, sampler={"max_batch": 3}, checkpoint={"every": 1, "keep": 9}

@@ -12,7 +12,9 @@ def lower_case(reply, task):
 class Twice(etude.Env):
     def step(self, action):
         return etude.Step(
-            "Again.", reward=lower_case(action.text, None), done=len(action.messages) > 2
+            "Again.",
+            reward=lower_case(action.text, None),
+            done=action.messages[-2]["content"] == "Again.",
         )
 
 

@@ -140,7 +140,7 @@ class Engine:
             if self._full and self._running:
                 break
             sequence = self._waiting.popleft()
-            if sequence.future.cancelled():
+            if sequence.future.done():  # given up, or finished just before an update
                 continue
             if self._runner.extend(sequence.id, sequence.tokens):
                 self._running.append(sequence)
