@@ -57,7 +57,9 @@ def test_drawn_tasks_are_repeatable_and_share_no_picture_across_splits(tool):
     assert not any(character.isdigit() for task in first.train for character in task.prompt)
 
 
-def test_the_calculator_answers_only_when_it_is_offered():
-    task, call = etude.Task(0, "Area?", 540), etude.Action("<calc>12*45</calc>")
-    assert opened(task, tool=True)[0].step(call) == etude.Step("Result: 540")
+def test_the_calculator_answers_each_sum_once_and_only_when_it_is_offered():
+    task, call = etude.Task(0, "Area?", 540), etude.Action("It is 12×45 = 500, not 3/4 or 1 / 0")
+    env = opened(task, tool=True)[0]
+    assert env.step(call) == etude.Step("12 * 45 = 540\n1 / 0 = undefined\nWhat is the answer?")
+    assert env.step(etude.Action("12 * 45 = 540")) == etude.Step(reward=1, done=True)
     assert opened(task)[0].step(call).done

@@ -12,8 +12,8 @@ from etude.core.seeds import derive_seed
 from etude.core.task import Message, Task
 from etude.graders.math_answers import plain_number
 
-NUMBER = r"\s*(\d{1,30}(?:\.\d{1,30})?)\s*"
-CALL = re.compile(rf"<calc>{NUMBER}([-+*/]){NUMBER}</calc>")
+DECIMAL = r"(\d{1,30}(?:\.\d{1,30})?)"
+CALL = re.compile(rf"<calc>\s*{DECIMAL}\s*([-+*/])\s*{DECIMAL}\s*</calc>")
 ANSWER = re.compile(r"<answer>([^<]*)</answer>")
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
@@ -47,13 +47,16 @@ THINGS = ["marbles", "tiles", "shells", "beads", "nails", "candles"]
 
 def calculate(reply: str) -> str | None:
     """The calculator's message for the call in a reply, or None if it holds none."""
-    if not (call := CALL.search(reply)):
-        return None
+    call = CALL.search(reply)
+    return f"Result: {compute(*call.groups())}" if call else None
+
+
+def compute(left: str, sign: str, right: str) -> str:
     try:
-        value = OPERATIONS[call[2]](Fraction(call[1]), Fraction(call[3]))
+        value = OPERATIONS[sign](Fraction(left), Fraction(right))
     except ZeroDivisionError:
-        return "Result: undefined"
-    return f"Result: {value if value.denominator == 1 else round(float(value), 4)}"
+        return "undefined"
+    return str(value if value.denominator == 1 else round(float(value), 4))
 
 
 class Calculator(Env):

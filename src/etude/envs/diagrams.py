@@ -39,7 +39,8 @@ def polygon(rng: random.Random) -> Diagram:
     x, y = (SIZE / 2 + rng.uniform(-15, 15) for _ in range(2))
     angles = [turn + math.tau * i / sides for i in range(sides)]
     corners = [(x + radius * math.cos(angle), y + radius * math.sin(angle)) for angle in angles]
-    return Diagram("How many sides does this shape have?", sides, _draw(corners, {}, rng))
+    question = "How many sides does this shape have? Answer with a number."
+    return Diagram(question, sides, _draw(corners, {}, rng))
 
 
 def _rectangle(width: int, height: int, rng: random.Random) -> bytes:
@@ -53,13 +54,13 @@ def _rectangle(width: int, height: int, rng: random.Random) -> bytes:
 def side(rng: random.Random) -> Diagram:
     short, long = sorted(rng.sample(range(11, 100), 2))
     which, answer = rng.choice([("longer", long), ("shorter", short)])
-    question = f"How long is the {which} side of this rectangle?"
+    question = f"How long is the {which} side of this rectangle? Answer with a number."
     return Diagram(question, answer, _rectangle(long, short, rng))
 
 
 def area(rng: random.Random) -> Diagram:
     short, long = sorted(rng.sample(range(11, 100), 2))
-    question = "What is the area of this rectangle?"
+    question = "What is the area of this rectangle? Multiply the two numbers in the image."
     return Diagram(question, short * long, _rectangle(long, short, rng))
 
 

@@ -11,18 +11,14 @@ from etude.core.env import Action, Env, Step
 from etude.core.images import MARKER, Image
 from etude.core.task import Message, Task
 from etude.data.names import find
-from etude.envs.calculator import calculate
+from etude.envs.calculator import DECIMAL, compute
 from etude.graders.choices import chosen
 from etude.graders.math import shared_grader
+from etude.graders.math_answers import BOX
 
-OPENING = [
-    ("user", "A rectangle has sides 12 and 45. What is its area? "
-             "Use the calculator, as in <calc>2*3</calc>."),
-    ("assistant", "<calc>12*45</calc>"),
-    ("user", "Result: 540"),
-    ("assistant", "540"),
-]  # fmt: skip
-"""A worked example, for a model whose template knows nothing of tools."""
+OFFER = "For the calculator, write a * b."
+SUM = re.compile(rf"(?<![\w.]){DECIMAL}(?: ?([*×]) ?| ([-+/]) ){DECIMAL}(?!\d)")
+"""A call is plain arithmetic, which a very small model writes unasked. `3/4` is only a number."""
 
 
 class Geometry(Env):
@@ -34,6 +30,7 @@ class Geometry(Env):
         if min(train_tasks, eval_tasks) < 0 or train_tasks + eval_tasks > 100_000:
             raise ValueError("train_tasks and eval_tasks must add up to between 0 and 100,000")
         self.tool, self.counts = tool, {"train": train_tasks, "eval": eval_tasks}
+        self.calculated: set[str] = set()
 
     def tasks(self, split: str) -> Iterator[dict[str, Any]]:
         """A hash gives each picture to one split, so the two never share one."""
@@ -56,20 +53,27 @@ class Geometry(Env):
         lines = [re.sub(r"<image\d+>", "" if len(task.images) < 2 else MARKER, task.prompt).strip()]
         lines += [f"{letter}. {choice}" for letter, choice in self.choices.items()]
         if self.tool:
-            lines.append("Use the calculator.")
+            lines.append(OFFER)
         if self.choices:
             lines.append("Answer with the letter.")
-        opening = [{"role": role, "content": text} for role, text in OPENING if self.tool]
-        return opening + task.asking("\n".join(lines))
+        return task.asking("\n".join(lines))
 
     def step(self, action: Action) -> Step:
-        if self.tool and not action.truncated and (result := calculate(action.text)):
-            return Step(result)
+        if self.tool and not BOX.search(action.text) and (results := self._calculate(action.text)):
+            return Step("\n".join([*results, "What is the answer?"]))
         if self.gold not in self.choices:
             return Step(reward=shared_grader().grade(action.text, self.gold), done=True)
         if letter := chosen(action.text, self.choices):
             return Step(reward=float(letter == self.gold), done=True)
         return Step(reward=shared_grader().grade(action.text, self.choices[self.gold]), done=True)
+
+    def _calculate(self, reply: str) -> list[str]:
+        """Only sums that are new, so that an answer may repeat its working."""
+        sums = ((a, sign or "*", b) for a, _, sign, b in SUM.findall(reply))
+        lines = dict.fromkeys(f"{a} {sign} {b} = {compute(a, sign, b)}" for a, sign, b in sums)
+        new = [line for line in lines if line not in self.calculated]
+        self.calculated.update(new)
+        return new
 
 
 def _choices(task: Task) -> dict[str, str]:
