@@ -109,7 +109,7 @@ def test_the_length_penalty_rises_evenly_past_the_free_tokens():
     (group,) = traces([[episode(1, size=size) for size in (4, 6, 8)]], AlgorithmConfig())
     for trace in group:
         trace.charge_length(penalty=0.5, free=4, max_tokens=8)
-    assert [trace.reward for trace in group] == [1, 0.75, 0.5]
+    assert list(credit.grpo([group], AlgorithmConfig())) == [0.25, 0, -0.25]  # not blown up
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import etude
 from etude.algorithms.config import PRESETS
 from etude.runs.recipes import differences, read_table, to_toml, validate
 from etude.training.config import Recipe
+from etude.training.recipe import load_recipe
 
 
 def recipe(**tables):
@@ -16,6 +17,12 @@ def test_a_stored_recipe_reads_back_the_same(name, tmp_path):
     first = recipe(algorithm={"name": name}, policies=teacher)
     (tmp_path / "recipe.toml").write_text(to_toml(first))
     assert differences(first, validate(read_table(tmp_path / "recipe.toml"), Recipe)) == []
+
+
+def test_another_name_takes_effect_on_a_runs_own_recipe(tmp_path):
+    (tmp_path / "recipe.toml").write_text(to_toml(recipe(algorithm={"kl": 0.1})))
+    changed = load_recipe(tmp_path / "recipe.toml", {"algorithm": {"name": "gspo"}})
+    assert changed.algorithm == recipe(algorithm={"name": "gspo", "kl": 0.1}).algorithm
 
 
 def test_a_name_sets_defaults_that_keys_override():

@@ -8,7 +8,7 @@ from transformers import LlamaTokenizer
 
 import etude
 from etude.core.engines import Sample, Sampling
-from etude.core.policy import ContextFull, ToolCall
+from etude.core.policy import ContextFull, Reply, ToolCall
 from etude.rollout.chat import ModelPolicy
 from etude.rollout.codec import Codec
 from etude.rollout.template import ChatTemplate
@@ -306,3 +306,30 @@ def test_a_tokenizers_own_response_template_is_used_for_an_unknown_format():
     said = '<run>{"name": "look_up", "arguments": ' + JSON + "}</run><|im_end|>"
     assert list(talk.turn([USER], said).calls) == [CALL]
     assert talk.turn([talk.result("x")], "<run>{</run><|im_end|>").calls[0].error
+
+
+@pytest.mark.parametrize(
+    ("name", "special", "reply", "expected"),
+    [
+        (
+            "deepseek_r1_distill",
+            "<｜end▁of▁sentence｜>",
+            {"reasoning_content": "Hm"},
+            "Hm\n</think>\n\nR<｜end▁of▁sentence｜>",
+        ),
+        ("glm4_7", FAMILIES["glm4moe"].special, {}, "</think>R<|user|>"),
+        (
+            "glm4moe",
+            FAMILIES["glm4moe"].special,
+            {"tool_calls": Reply("", calls=[CALL]).message(0)["tool_calls"]},
+            "</tool_call><|observation|>",
+        ),
+    ],
+)
+def test_a_recited_reply_follows_the_real_prompt(name, special, reply, expected):
+    eos, *others = special.split()
+    template = ChatTemplate(make_tokenizer(real_template(name), others, eos))
+    chat = ModelPolicy(template, None, 9999).chat(TOOLS)
+    context, tokens = chat.recite([USER], {"role": "assistant", "content": "R", **reply})
+    assert context == template.codec.encode(template.render([USER], TOOLS))
+    assert template.codec.decode(tokens).endswith(expected)

@@ -15,6 +15,7 @@ import pytest
 
 import etude
 from etude.sampler.engine import Engine
+from etude.sampler.runners import TreeRunner
 from tests.tiny import plain_scores, stock
 from tests.training.toys import TASKS, lower_case
 
@@ -91,6 +92,35 @@ def test_sampling_goes_on_while_the_learner_works(train):
     settings = {"rollout": {"max_staleness": 1, "concurrency": 8}, "env": reward}
     run = train(algorithm={"loss": waits_for_the_next_batch}, **settings)
     assert [row["staleness"] for row in run.metrics] == [0, 1]
+
+
+def test_nothing_is_sampled_after_a_signal_has_torn_the_cache(train, monkeypatch, tmp_path):
+    def torn(runner, *arguments, compute=TreeRunner._compute):
+        on_main = threading.current_thread() is threading.main_thread()
+        if tears or (on_main and (tmp_path / "run/episodes/step-000001.jsonl").exists()):
+            tears.append(on_main)
+            raise KeyboardInterrupt
+        time.sleep(0 if on_main else 0.1)
+        return compute(runner, *arguments)
+
+    tears = []
+    monkeypatch.setattr(TreeRunner, "_compute", torn)
+    with pytest.raises(KeyboardInterrupt):
+        train(steps=9, rollout={"max_staleness": 2}, sampler={"max_batch": 2})
+    assert tears == [True] and list(tmp_path.glob("run/checkpoints/step-*"))
+
+
+def test_evaluation_and_training_share_the_limit_on_episodes_in_flight(train):
+    class Counted(etude.Env):
+        async def step(self, action):
+            counts.append(counts[-1] + 1)
+            await asyncio.sleep(0.05)
+            counts.append(counts[-1] - 1)
+            return etude.Step(reward=len(action.text), done=True)
+
+    counts, rollout = [0], {"max_staleness": 2, "concurrency": 4, "group_size": 2}
+    train(env=Counted, steps=3, rollout=rollout, eval_data=TASKS[:8], eval={"every": 1})
+    assert max(counts) <= 4
 
 
 def test_each_sides_waiting_adds_up_to_a_synchronous_step(train):

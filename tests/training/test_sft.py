@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import etude
+from etude.envs.config import EnvConfig
+from etude.envs.workload import Given, load_workload
 from tests.tiny import make_tokenizer, plain_scores, real_template, stock
 from tests.training.toys import TASKS, Twice
 
@@ -78,6 +80,63 @@ def test_tool_calls_are_taught_and_their_results_are_not(sft, tmp_path, template
 def test_a_reply_of_weight_zero_is_only_context(sft):
     chat = [TOOL_CHAT[0], {"role": "assistant", "content": "No.", "weight": 0}, *TOOL_CHAT[::3]]
     assert taught(sft(data=[{"messages": chat}]).episodes(1)[0]) == ["Two.<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "context", "expected"),
+    [
+        (
+            {
+                "prompt": [*TOOL_CHAT[::3], TOOL_CHAT[0]],
+                "completion": [{"role": "assistant", "content": "C"}],
+            },
+            "Two.",
+            "C",
+        ),
+        ({"instruction": "When?", "context": "In 1999.", "response": "1999"}, "In 1999.", "1999"),
+        ({"system_prompt": "Be kind.", "question": "Hi", "response": "Yo"}, "Be kind.", "Yo"),
+        ({"instruction": "And?", "history": [["Hi", "Earlier"]], "output": "Yo"}, "Earlier", "Yo"),
+        ({"prompt": "List.", "output": ["a", "b"]}, "List.", '["a", "b"]'),
+        ({"prompt": "Name one.", "answers": ["a", "b"]}, "Name one.", "a"),
+        (
+            {
+                "conversations": [
+                    {"from": "human", "value": "Sum?"},
+                    {"from": "function_call", "value": '{"name": "add"}'},
+                ]
+            },
+            "Sum?",
+            '<tool_call>{"name": "add", "arguments": {}}</tool_call>',
+        ),
+        (
+            {"messages": [TOOL_CHAT[0], {"role": "assistant", "content": "2", "reasoning": "Hm"}]},
+            "Sum?",
+            "<think>Hm</think>2",
+        ),
+    ],
+)
+def test_usual_shapes_of_rows(sft, row, context, expected):
+    episode = sft(data=[row]).episodes(1)[0]
+    assert taught(episode) == [expected + "<|im_end|>"]
+    assert context in make_tokenizer().decode(
+        episode["branches"][0][: episode["turns"][0]["start"]]
+    )
+
+
+def test_sft_and_rl_hold_out_the_same_prompts():
+    rows = [
+        {
+            "messages": [
+                {"role": "user", "content": f"Task {i}"},
+                {"role": "assistant", "content": reply},
+            ]
+        }
+        for i in range(40)
+        for reply in "ab"
+    ]
+    config = EnvConfig(name="qa", eval_fraction=0.3)
+    for_sft, for_rl = (load_workload(config, Given(data=rows), chats) for chats in (True, False))
+    assert [task.id for task in for_sft.eval] == [task.id for task in for_rl.eval]
 
 
 def test_an_environment_opens_a_prompt_as_it_will_in_rl(sft):

@@ -160,7 +160,10 @@ class AlgorithmConfig(Settings):
         return self.advantage == "gae"
 
     def _unread(self) -> Iterator[tuple[str, str]]:
-        for part, table, own in (("advantage", ADVANTAGE_KEYS, _REWARDED), ("loss", LOSS_KEYS, ())):
+        for part, table, own in (
+            ("advantage", ADVANTAGE_KEYS, _REWARDED),
+            ("loss", LOSS_KEYS, ("anchor",)),
+        ):
             chosen = getattr(self, part)
             for key in (key for keys in table.values() for key in keys):
                 if key not in table.get(chosen, own):
@@ -171,6 +174,15 @@ class AlgorithmConfig(Settings):
             yield "kl_estimator", "while algorithm.kl is 0"
         if not self.length_penalty:
             yield "length_free", "while algorithm.length_penalty is 0"
+
+
+def renamed(table: dict[str, Any], name: Any) -> dict[str, Any]:
+    """A run's own recipe spells out every key, which would leave another `name` no say."""
+    old = table.get("name", "grpo")
+    if name == old or not isinstance(old, str) or old not in PRESETS:
+        return table
+    usual = AlgorithmConfig(name=old).model_dump()
+    return {key: value for key, value in table.items() if value != usual.get(key)}
 
 
 def _defaults(name: str, loss: Any) -> dict[str, Any]:

@@ -23,18 +23,18 @@ def kl_costs(trace: Trace, config: AlgorithmConfig) -> Doubles:
 
 
 def total_rewards(group: Sequence[Trace], config: AlgorithmConfig) -> list[float]:
-    return [trace.reward - float(kl_costs(trace, config).sum()) for trace in group]
+    return [t.reward - float(t.length_costs.sum() + kl_costs(t, config).sum()) for t in group]
 
 
 def token_rewards(trace: Trace, config: AlgorithmConfig) -> Doubles:
     """A turn's reward stands at its last token."""
     rewards = -kl_costs(trace, config)
-    rewards[np.cumsum(trace.sizes, dtype=np.int64) - 1] += trace.turn_rewards
+    rewards[np.cumsum(trace.sizes, dtype=np.int64) - 1] += trace.turn_rewards - trace.length_costs
     return rewards
 
 
 def _scale(rewards: Sequence[float], config: AlgorithmConfig) -> float:
-    """Taken without the KL cost, which would otherwise be blown up where rewards are equal."""
+    """Taken without the costs, which would otherwise be blown up where rewards are equal."""
     return advantages.deviation(rewards) if config.divide_by_std else 1.0
 
 
@@ -63,7 +63,11 @@ def turn_returns(groups: Groups, config: AlgorithmConfig) -> Iterator[Doubles]:
 
 def _turn_totals(trace: Trace, config: AlgorithmConfig) -> Doubles:
     costs = np.split(kl_costs(trace, config), np.cumsum(trace.sizes, dtype=np.int64))[:-1]
-    return trace.turn_rewards - np.array([cost.sum() for cost in costs], dtype=np.float64)
+    return (
+        trace.turn_rewards
+        - trace.length_costs
+        - np.array([cost.sum() for cost in costs], dtype=np.float64)
+    )
 
 
 def reinforce(groups: Groups, config: AlgorithmConfig) -> list[Doubles]:

@@ -39,7 +39,8 @@ class OwnAdvantage:
     function: Function
 
     def __call__(self, groups: Groups, config: AlgorithmConfig) -> Iterator[Doubles]:
-        count = 1 if _takes(self.function, 1) else 2
+        named = "episodes" in inspect.signature(self.function).parameters
+        count = 1 if _takes(self.function, 1) and not named else 2
         for group in filter(None, groups):
             arguments = total_rewards(group, config), [trace.episode for trace in group]
             try:

@@ -19,6 +19,8 @@ class Trace:
     reward: float = 0.0
     turn_rewards: Doubles = field(default_factory=lambda: np.empty(0))
     """They add up to `reward`, unless there are no turns."""
+    length_costs: Doubles = field(default_factory=lambda: np.empty(0))
+    """One for each turn. They are kept apart from what the environment gave."""
     inputs: dict[str, NDArray[np.float32]] = field(default_factory=dict)
 
     @classmethod
@@ -26,7 +28,7 @@ class Trace:
         turns = [turn for turn in episode.turns if turn.role == role and turn.end > turn.start]
         reward, earned = episode.rewards[role] or 0.0, np.array([t.reward for t in turns], float)
         earned[-1:] += reward - earned.sum()  # what `score_group` or `on_truncation` changed
-        trace = cls(episode, turns, reward, earned)
+        trace = cls(episode, turns, reward, earned, np.zeros(len(turns)))
         if sampled := [logprob for turn in turns for logprob in turn.logprobs]:
             trace.put("sampled_logprobs", sampled)
         return trace
@@ -53,9 +55,8 @@ class Trace:
         self.inputs[name] = np.full(self.size, values, dtype=np.float32)
 
     def charge_length(self, penalty: float, free: int, max_tokens: int) -> None:
-        costs = penalty * np.maximum(np.array(self.sizes) - free, 0) / (max_tokens - free)
-        self.turn_rewards -= costs
-        self.reward -= float(costs.sum())
+        over = np.maximum(np.array(self.sizes, dtype=np.float64) - free, 0)
+        self.length_costs = penalty * over / (max_tokens - free)
 
     def datum(self) -> Datum:
         targets: dict[int, list[int]] = {}

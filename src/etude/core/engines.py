@@ -36,6 +36,8 @@ class Request:
     seed: int = 0
     images: Sequence[Image] = ()
     """Those whose patches are in the context."""
+    urgent: bool = False
+    """It goes ahead of those that wait."""
 
 
 @dataclass

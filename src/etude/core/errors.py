@@ -24,6 +24,10 @@ class NothingScored(RunError):
     """The fault is the environment's, so the weights are still worth saving."""
 
 
+class SandboxError(EtudeError):
+    """A sandbox itself failed, through no fault of the code in it. Its episode is unscored."""
+
+
 class Overdue(Exception):
     """A call ran past its deadline."""
 

@@ -12,10 +12,13 @@ from etude.data.messages import as_messages, parsed
 from etude.data.names import Row, find, is_blank
 
 
+REPLIES = ("completion", "response", "output", "reply")
+
+
 class ChatColumns(Columns):
     usual = USUAL | {
         "prompt": ("messages", "conversations", "conversation", *USUAL["prompt"]),
-        "answer": ("completion", "response", "output", "reply", "solution", *USUAL["answer"]),
+        "answer": (*REPLIES, "solution", *USUAL["answer"]),
     }
 
     def _exchange(self, found: Row, row: Row, folder: Path) -> tuple[Any, Any]:
@@ -25,10 +28,13 @@ class ChatColumns(Columns):
         tools_of(row)
         if prompt == find(row, ["instruction"]) and isinstance(more := find(row, ["input"]), str):
             prompt = f"{prompt}\n\n{more}"  # Alpaca's layout
-        replied = isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
-        if not replied and _is_chat(answer):
-            prompt = [*as_messages(prompt), *as_messages(answer, folder)]
-        elif not replied and not is_blank(text := _reply(answer)):
+        prompt = _with_opening(prompt, row)
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            if find(row, ["completion"]) is not None:
+                raise ValueError("it has a completion, and its prompt already ends with a reply")
+        elif _is_chat(answer):
+            prompt = [*map(_untaught, as_messages(prompt)), *as_messages(answer, folder)]
+        elif not is_blank(text := _reply(answer, whole=found["answer"] is find(row, REPLIES))):
             return prompt, text
         if not isinstance(prompt, list) or not any(map(is_taught, prompt[1:])):
             raise ValueError(
@@ -36,6 +42,24 @@ class ChatColumns(Columns):
                 "assistant's reply, or a prompt and an answer (env.columns.answer names its column)"
             )
         return prompt, None
+
+
+def _with_opening(prompt: str | list[Message], row: Row) -> str | list[Message]:
+    """With a system prompt or Alpaca's `history`, where these have columns of their own."""
+    opening: list[Message] = []
+    has_system = isinstance(prompt, list) and prompt[0]["role"] == "system"
+    if isinstance(system := find(row, ["system", "system_prompt"]), str) and not has_system:
+        opening.append({"role": "system", "content": system})
+    for pair in find(row, ["history"]) or ():
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise ValueError("its `history` is not a list of [question, reply] pairs")
+        opening.append({"role": "user", "content": str(pair[0])})
+        opening.append(_untaught({"role": "assistant", "content": str(pair[1])}))
+    return [*opening, *as_messages(prompt)] if opening else prompt
+
+
+def _untaught(message: Message) -> Message:
+    return message | {"weight": 0} if message["role"] == "assistant" else message
 
 
 def is_taught(message: Message) -> bool:
@@ -62,8 +86,10 @@ def _is_chat(value: Any) -> bool:
     return isinstance(first, Mapping) and find(first, ["role", "from"]) is not None
 
 
-def _reply(answer: Any) -> str:
-    """Of several right answers, the first."""
+def _reply(answer: Any, whole: bool = False) -> str:
+    """Of several right answers, the first. With `whole`, a list or an object is itself the reply."""
+    if whole and isinstance(answer, Mapping | list | tuple):
+        return json.dumps(answer, ensure_ascii=False, default=str)
     if isinstance(answer, Mapping):
         text = find(answer, ["text"])
         return json.dumps(answer, ensure_ascii=False, default=str) if text is None else _reply(text)

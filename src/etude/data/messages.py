@@ -15,7 +15,13 @@ from etude.core.task import Message
 from etude.data.names import find, is_blank, plain
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-SHARE_GPT_ROLES = {"human": "user", "gpt": "assistant"}
+SHARE_GPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+    "function": "tool",
+}
 IMAGE_NAME = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)\s*$", re.I)
 
 
@@ -30,10 +36,7 @@ def as_messages(value: Any, folder: Path = Path()) -> list[Message]:
 def parsed(value: Any) -> Any:
     """A conversation that a table's cell holds as JSON. Any other value is left as it is."""
     if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content|from)"\s*:', value):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"its conversation is not valid JSON ({error})") from error
+        return _json(value, "its conversation")
     return value
 
 
@@ -93,7 +96,7 @@ def _message(given: Any, folder: Path) -> Message:
     role = SHARE_GPT_ROLES.get(plain(named), plain(named))
     if role not in ROLES:
         raise ValueError(f"a message's role is {named!r}, not one of {', '.join(ROLES)}")
-    if not {"content", "value", "tool_calls"} & set(map(plain, given)):
+    if not {"content", "value", "tool_calls", "function_call"} & set(map(plain, given)):
         raise ValueError(f"a {role} message has no content")
     text, images = _content(fields.get("content", fields.get("value", "")), folder)
     images += as_images(fields.get("images"), folder)
@@ -101,6 +104,13 @@ def _message(given: Any, folder: Path) -> Message:
         raise ValueError("an assistant message holds an image, which a model cannot write")
     read = ("role", "from", "content", "value", "images")
     rest = {k: v for k, v in given.items() if v is not None and plain(k) not in read}
+    for key in ("thinking", "reasoning"):
+        if isinstance(rest.get(key), str):
+            rest.setdefault("reasoning_content", rest.pop(key))
+    if plain(named) == "function_call":  # ShareGPT's: the text is the call
+        text, rest["function_call"] = "", _json(text, "a function_call")
+    if call := rest.pop("function_call", None):
+        rest["tool_calls"] = call if isinstance(call, list) else [call]
     if calls := rest.pop("tool_calls", None):
         rest["tool_calls"] = [_tool_call(call) for call in calls]
     return showing({"role": role, "content": text, **rest}, images)
@@ -122,16 +132,21 @@ def _content(content: Any, folder: Path) -> tuple[str, list[Image]]:
     return text, images
 
 
+def _json(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{what} must be valid JSON ({error})") from error
+
+
 def _tool_call(call: Any) -> dict[str, Any]:
     """OpenAI writes a call's arguments as JSON text. Templates want the object."""
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or "name" not in function:
         raise ValueError(f"a tool call has no name: {call!r:.60}")
     arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"a tool call's arguments are not valid JSON ({error})") from error
+    if isinstance(arguments, str):
+        arguments = _json(arguments, "a tool call's arguments")
     named = {"id": call["id"]} if call.get("id") else {}
     return {
         **named,

@@ -35,7 +35,12 @@ def question(task: Task) -> str:
     """What makes two tasks the same one, for keeping training and evaluation apart."""
     if task.prompt is None and not task.images:
         return json.dumps(task.row, default=str)
-    return json.dumps(task.messages, default=str)
+    messages = task.messages
+    # An example for SFT is the same task as its prompt: what is taught is left out.
+    taught = (i for i, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight"))
+    ends_in_reply = len(messages) > 1 and messages[-1]["role"] == "assistant"
+    asked = messages[: next(taught, len(messages) - ends_in_reply)]
+    return json.dumps([{k: v for k, v in m.items() if k != "weight"} for m in asked], default=str)
 
 
 def hold_out(tasks: Sequence[Task], fraction: float) -> tuple[list[Task], list[Task]]:

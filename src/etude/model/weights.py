@@ -95,7 +95,12 @@ def load_processor(source: Source, net: Any, kwargs: Mapping[str, Any] | None = 
             )
         for owner in owners:
             held = getattr(owner, key)
-            setattr(owner, key, type(held)(**value) if isinstance(value, dict) and held else value)
+            try:
+                setattr(
+                    owner, key, type(held)(**value) if isinstance(value, dict) and held else value
+                )
+            except TypeError as error:
+                raise InputError(f"image_kwargs.{key} = {value!r}: {error}.") from error
     return processor
 
 

@@ -7,7 +7,6 @@ context is rendered afresh, and the episode gains a branch.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from os.path import commonprefix
 
 from etude.core.engines import Request, Sampler, Sampling
 from etude.core.images import images_in
@@ -64,11 +63,8 @@ class ModelChat:
     def recite(self, messages: Sequence[Message], reply: Message) -> tuple[list[int], list[int]]:
         """The context and the tokens with which the model would have given `reply`."""
         template, limit = self._template, self._policy.max_context
-        prompt = template.render(messages, self._tools)
-        whole = template.render([*messages, reply], self._tools, prompt=False)
-        prompt = commonprefix([prompt, whole])  # a prompt may open a thought that `whole` lacks
+        prompt, tokens = template.write(messages, reply, self._tools)
         context = self._continued(messages, prompt) or template.encode(prompt, images_in(messages))
-        tokens = template.written(whole[len(prompt) :])
         if (length := len(context) + len(tokens)) > limit:
             raise ContextFull(
                 f"the example is too long: {length} tokens, and rollout.max_context is {limit}"

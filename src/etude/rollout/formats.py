@@ -45,6 +45,11 @@ def split_thinking(reply: str, prompt: str = "") -> tuple[str, str]:
     return "", reply
 
 
+def open_thought(prompt: str) -> str | None:
+    """The tag that closes the thought that a prompt ends by opening."""
+    return next((end for start, end in THINKING_TAGS if prompt.rstrip().endswith(start)), None)
+
+
 def _split_channels(reply: str) -> tuple[str, str]:
     """gpt-oss writes a row of messages, each with a header that names its channel."""
     thoughts: list[str] = []

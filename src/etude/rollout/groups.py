@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -35,22 +36,25 @@ class Ticket:
 class Seats:
     """Admits groups in the order that they come, so that no task waits for ever."""
 
-    def __init__(self, concurrency: int, size: int, lockstep: Lockstep | None = None) -> None:
-        self._count, self._lockstep = max(concurrency // size, 1), lockstep
-        self._free = asyncio.Semaphore(self._count)
+    def __init__(self, concurrency: int, lockstep: Lockstep | None = None) -> None:
+        self._count, self._lockstep = concurrency, lockstep
+        self._free, self._door = asyncio.Semaphore(concurrency), asyncio.Lock()
 
     async def play(self, tickets: Sequence[Ticket]) -> list[Group]:
-        if self._lockstep is None:
+        if self._lockstep is None or not tickets:
             return await _all(map(self._play, tickets))
-        groups = []
-        for start in range(0, len(tickets), self._count):  # or timing would decide who comes next
-            wave = tickets[start : start + self._count]
+        groups, at_once = [], max(self._count // tickets[0].size, 1)
+        for start in range(0, len(tickets), at_once):  # or timing would decide who comes next
+            wave = tickets[start : start + at_once]
             self._lockstep.join(sum(ticket.size for ticket in wave))
             groups += await _all(map(self._play, wave))
         return groups
 
     async def _play(self, ticket: Ticket) -> Group:
-        async with self._free:
+        async with AsyncExitStack() as seats:
+            async with self._door:
+                for _ in range(min(ticket.size, self._count)):
+                    await seats.enter_async_context(self._free)
             return await _play_group(ticket, self._lockstep)
 
 
@@ -59,7 +63,7 @@ async def play_groups(
 ) -> list[Group]:
     """`size` episodes of each task, in the order of the tasks."""
     tickets = [Ticket(stage, task, size, derive_seed(seed, i)) for i, task in enumerate(tasks)]
-    return await Seats(stage.config.concurrency, size, lockstep).play(tickets)
+    return await Seats(stage.config.concurrency, lockstep).play(tickets)
 
 
 async def _play_group(ticket: Ticket, lockstep: Lockstep | None) -> Group:

@@ -10,6 +10,7 @@ from etude.core.task import Message, Task
 from etude.data.chats import is_taught, tools_of
 from etude.data.messages import as_messages
 from etude.rollout.chat import ModelPolicy
+from etude.rollout.formats import split_thinking
 from etude.rollout.machine import Stage, open_env, put_system
 from etude.rollout.tools import Toolbox
 
@@ -24,7 +25,7 @@ async def recite(stage: Stage, task: Task, seed: int) -> Episode:
         messages, episode.tools = await _example(stage, task, seed)
         if stage.system_prompt is not None:
             put_system(messages, stage.system_prompt)
-        episode.conversations[role] = messages
+        episode.conversations[role] = messages = list(map(_with_thought_apart, messages))
         chat = policy.chat(episode.tools)
         first = 1 if task.answer is None else len(messages) - 1  # an opening's replies are context
         for i in range(first, len(messages)):
@@ -39,6 +40,14 @@ async def recite(stage: Stage, task: Task, seed: int) -> Episode:
     except Exception as error:
         episode.error = locate(error)
     return episode
+
+
+def _with_thought_apart(message: Message) -> Message:
+    """As a sampled reply is kept, so that each template treats its thinking in its own way."""
+    thought, text = split_thinking(message["content"])
+    if message["role"] != "assistant" or not thought or not text:
+        return message
+    return message | {"reasoning_content": thought, "content": text}
 
 
 async def _example(stage: Stage, task: Task, seed: int) -> tuple[list[Message], list[ToolSchema]]:

@@ -25,6 +25,9 @@ BASE_TEMPLATE = (
 )
 """For a model with no template: it continues the text, and a blank line comes before each input."""
 
+LONGEST_OPENING = 64
+"""How many characters at the end of a prompt a finished conversation may lack."""
+
 USER: Message = {"role": "user", "content": "Hello"}
 ASSISTANT: Message = {"role": "assistant", "content": MARK}
 TRIAL_CALL = ToolCall("probe_tool", {"word": "007", "count": 3})
@@ -135,11 +138,30 @@ class ChatTemplate:
             )
         return pictures.encode(text, images, self.codec, self.eyes, continues)
 
-    def written(self, text: str) -> list[int]:
-        """The tokens of a reply that the template has written, up to where sampling would stop."""
+    def write(
+        self, messages: Sequence[Message], reply: Message, tools: Sequence[ToolSchema]
+    ) -> tuple[str, list[int]]:
+        """The prompt, and the tokens with which the model would give `reply` after it."""
+        prompt = self.render(messages, tools)
+        whole = self.render([*messages, reply], tools, prompt=False)
+        shared = commonprefix([prompt, whole])
+        if shared != prompt:
+            shared = re.sub(r"<[^<>]*\Z", "", shared)  # not half of a tag
+        if len(prompt) - len(shared) > LONGEST_OPENING:
+            raise InputError(
+                "The model's chat template writes a conversation differently once it has a reply, "
+                "so the reply cannot be told apart for SFT. Set model.chat_template."
+            )
+        thought = reply.get("reasoning_content", "")
+        text = _with_thought(prompt, whole[len(shared) :], self.codec.protect(thought.strip()))
+        if shared != prompt and thought and formats.open_thought(prompt) is None:
+            prompt = shared  # it ends in an empty thought, and this reply has one
         tokens = self.codec.encode(text, continues=True)
-        end = next((i for i, token in enumerate(tokens) if token in self.stop_ids), None)
-        return tokens + self._ending if end is None else tokens[: end + 1]
+        if (end := next((i for i, t in enumerate(tokens) if t in self.stop_ids), None)) is not None:
+            return prompt, tokens[: end + 1]
+        after_calls = self.native.stops if self.native and "tool_calls" in reply else ()
+        endings = [self.codec.added[stop] for stop in after_calls if stop in self.codec.added]
+        return prompt, tokens + (endings[:1] or self._ending)
 
     def read(self, raw: str, prompt: str, tools: Sequence[ToolSchema]) -> Reply:
         """What the model said in `raw`, which it wrote after `prompt`."""
@@ -210,3 +232,18 @@ class ChatTemplate:
                 return format_
         log.info("This template's own tool format is not a known one, so tools are prompted.")
         return None
+
+
+def _with_thought(prompt: str, reply: str, thought: str) -> str:
+    """A template may leave a finished reply's thought out, even one that its prompt opens."""
+    closing = formats.open_thought(prompt)
+    lost = thought not in reply
+    if closing is None:
+        return f"<think>\n{thought}\n</think>\n\n{reply.lstrip()}" if lost else reply
+    for opening, _ in formats.THINKING_TAGS:
+        reply = (
+            reply.lstrip().removeprefix(opening) if reply.lstrip().startswith(opening) else reply
+        )
+    if lost:
+        return f"{thought}\n{closing}\n\n{reply.removeprefix(closing).lstrip()}"
+    return reply if closing in reply else closing + reply

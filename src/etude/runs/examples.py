@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from etude.core.errors import InputError
+from etude.data.chats import is_taught
 from etude.runs import files
 from etude.runs.folder import RunFolder
 
@@ -29,6 +30,8 @@ def write_examples(folder: RunFolder, dest: Path, min_reward: float | None, per_
                     best[repr((episode.get("part"), episode["task_id"]))],
                     _example(episode),
                 )
+                if not any(map(is_taught, example["messages"])):
+                    continue
                 found[files.to_json(example["messages"])] = reward, step, example
                 if len(found) > per_task:
                     del found[min(found, key=lambda text: found[text][:2])]
@@ -55,7 +58,7 @@ def _example(episode: Record) -> Record:
     role = next(iter(episode.get("rewards", [None])))
     own = {turn["message"] for turn in episode["turns"] if role in (None, turn["role"])}
     messages = [
-        message | {"weight": 0} if message["role"] == "assistant" and i not in own else message
+        message | {"weight": int(i in own)} if message["role"] == "assistant" else message
         for i, message in enumerate(episode["messages"][: max(own, default=0) + 1])
     ]
     tools = {"tools": episode["tools"]} if "tools" in episode else {}

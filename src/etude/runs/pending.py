@@ -13,6 +13,11 @@ Key = tuple[int, ...]
 """Which group of its step an episode is in, and of which task."""
 
 
+def survives(value: object) -> bool:
+    """Whether JSON gives it back unchanged."""
+    return repr(json.loads(files.to_json(value))) == repr(value)
+
+
 class Pending:
     def __init__(self, folder: RunFolder, version: int) -> None:
         """Drops what was sampled with weights after `version`, which no checkpoint holds."""

@@ -128,7 +128,10 @@ class Engine:
     def _schedule(self) -> None:
         """Oldest first. When the cache is full, the youngest go back to wait."""
         while self._inbox:
-            self._waiting.extend(self._inbox.popleft())
+            for sequence in self._inbox.popleft():
+                (self._waiting.appendleft if sequence.request.urgent else self._waiting.append)(
+                    sequence
+                )
         queue = deque(sequence for sequence in self._running if not self._retire(sequence))
         self._running = []
         while queue:

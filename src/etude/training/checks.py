@@ -23,6 +23,17 @@ def check_training(recipe: Recipe, workload: Workload) -> None:
         )
     if algorithm.rewarded and any(part.env.cls is Chat for part in workload.parts):
         raise InputError(f"The environment chat gives no reward, which {algorithm.name} needs.")
+    for part in workload.parts:
+        if workload.eval and not part.eval:
+            log.warning(
+                "env.parts.%s has no evaluation tasks, so evaluations leave it out.", part.name
+            )
+        kinds = [{task.answer is None for task in tasks} for tasks in (part.train, part.eval)]
+        if algorithm.imitates and kinds == [{True}, {False}]:
+            log.warning(
+                "The training rows are chats and the evaluation rows are bare answers, so the "
+                "validation loss says little. Set env.eval_data to chats, or use env.eval_fraction."
+            )
     if algorithm.imitates:
         # Not refused, so that one recipe can serve SFT and then RL.
         unread = [k for k in SAMPLING_KEYS if getattr(rollout, k) != getattr(RolloutConfig(), k)]

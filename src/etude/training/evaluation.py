@@ -49,9 +49,7 @@ class Evaluation:
             Ticket(stage, task, self._samples, derive_seed(seed, i), on_episode=lambda *_: tick())
             for i, (stage, task) in enumerate(self._tasks)
         ]
-        groups = self.player.wait(
-            self.player.submit(self.player.seats(self._samples).play(tickets))
-        )
+        groups = self.player.wait(self.player.submit(self.player.seats.play(tickets)))
         name, totals = self._token_measure(groups)
 
         def summarise(chosen: Sequence[Group]) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from etude.algorithms.traces import has_signal, usable
+from etude.core.env import Env
 from etude.core.episode import Episode, Group
 from etude.core.seeds import derive_seed
 from etude.rollout.groups import Ticket
-from etude.runs.pending import Key, Pending
+from etude.runs.pending import Key, Pending, survives
 from etude.training.config import Recipe
 from etude.training.player import Player
 from etude.training.schedule import Pick, Schedule
@@ -45,7 +46,6 @@ class Feed:
         """`roles` are those that are trained."""
         self._recipe, self._player, self._roles = recipe, player, roles
         self._schedule, self._pending = schedule, pending
-        self._seats = player.seats(recipe.group_size)
         self._launched: dict[int, tuple[Batch, Future[None]]] = {}
 
     def launch(self, version: int) -> None:
@@ -90,7 +90,7 @@ class Feed:
         while picks:
             first = len(batch.groups)
             tickets = [self._ticket(batch, first + i, pick) for i, pick in enumerate(picks)]
-            groups = await self._seats.play(tickets)
+            groups = await self._player.seats.play(tickets)
             batch.groups += groups
             batch.kept += [
                 g for g in groups if not config.refill or has_signal(g, self._roles, config)
@@ -116,7 +116,10 @@ class Feed:
         )
 
     def _note(self, batch: Batch, key: Key, index: int, episode: Episode) -> None:
-        if self._pending is not None:
+        scorer = self._player.stages[key[1]].env_class.score_group
+        # `score_group` may read a turn's `info`, so that must come back as it is.
+        infos = [] if scorer is Env.score_group else [turn.info for turn in episode.turns]
+        if self._pending is not None and all(map(survives, infos)):
             self._pending.add(batch.step, key, index, episode)
         batch.played += 1
         batch.tick()

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -84,7 +84,7 @@ class Loop:
                     self._evaluate_and_save()
             except (KeyboardInterrupt, NothingScored):
                 if self._health.has_scored:
-                    self._save()
+                    self._save(sampling=False)  # a signal may have torn the sampler's cache
                     self._tidy()
                 raise
             except torch.OutOfMemoryError as error:
@@ -102,12 +102,13 @@ class Loop:
         batch = self._feed.take(step, tick)
         row: dict[str, Any] = {"step": step}
         row |= by_part(batch.groups, partial(summarise, rewarded=recipe.algorithm.rewarded))
-        row |= {"dropped": self._feed.dropped(batch), "learner_wait": time.perf_counter() - started}
+        row["dropped"] = self._feed.dropped(batch)
         self._health.check_scores(batch.groups, step, last=step == recipe.steps)
 
         self.display.phase("learning")
         self._publish()  # synchronous samplers let go of their memory, and the learner has the room
         probed = self._probe(batch)
+        row["learner_wait"] = time.perf_counter() - started
         with self.player.meanwhile(), ExitStack() as stack:
             # Once weights have moved, a signal must wait for the step to be whole.
             defer = cache(lambda: stack.enter_context(self._interrupts.deferred()))
@@ -164,11 +165,11 @@ class Loop:
         files.append_line(self.folder.evals_file, row)
         self.display.evaluation(row)
 
-    def _save(self) -> None:
+    def _save(self, sampling: bool = True) -> None:
         if self.step and self.step not in self.folder.checkpoints():
             self.display.phase("saving")
             with (
-                self.player.meanwhile(),
+                self.player.meanwhile() if sampling else nullcontext(),
                 files.aside(self.folder.checkpoint_path(self.step)) as aside,
             ):
                 for name in self._trainers:

@@ -34,7 +34,7 @@ class Player:
         self._recipe, self._background = recipe, background
         self._driver = Driver(policy.sampler for policy in policies.values())
         self._layers = [layer for policy in policies.values() for layer in policy.layers]
-        self._lockstep = lockstep = Lockstep() if recipe.deterministic else None
+        lockstep = Lockstep() if recipe.deterministic else None
         self._policies = {
             name: ModelPolicy(
                 p.template, lockstep.gate(p.sampler) if lockstep else p.sampler, p.max_context
@@ -44,6 +44,7 @@ class Player:
         self._known_roles = {*workload.roles, *recipe.roles}
         rollout, recites = recipe.rollout, recipe.algorithm.imitates
         sampling = Sampling(rollout.max_tokens, rollout.temperature, stop=tuple(rollout.stop))
+        self.seats = Seats(rollout.concurrency, lockstep)
         self.parts = workload.parts
         self.stages = [
             Stage(
@@ -58,9 +59,6 @@ class Player:
             )
             for p in workload.parts
         ]
-
-    def seats(self, size: int) -> Seats:
-        return Seats(self._recipe.rollout.concurrency, size, self._lockstep)
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return self._background.submit(coroutine)

@@ -106,6 +106,11 @@ def _check_teacher(student: LoadedPolicy, teacher: LoadedPolicy) -> None:
             f"policies.{TEACHER} takes only {teacher.max_context} tokens. Set rollout.max_context "
             "to that or less."
         )
+    if teacher.facts["vocabulary"] < student.facts["vocabulary"]:
+        raise InputError(
+            f"policies.{TEACHER} has {teacher.facts['vocabulary']:,} output ids, and its student "
+            f"can sample {student.facts['vocabulary']:,}."
+        )
     if student.vision and not (teacher.vision and teacher.vision.reads_like(student.vision)):
         raise InputError(
             f"policies.{TEACHER} does not turn an image into the same tokens as its student. Name "
@@ -160,6 +165,7 @@ def _load(
         "revision": source.revision,
         "device": str(model.device),
         "dtype": str(model.head.weight.dtype).removeprefix("torch."),
+        "vocabulary": len(model.head.weight),
         "shares_prefixes": model.shares,
         "trained_parameters": sum(p.numel() for p in model.trainable().values()),
     }

@@ -23,7 +23,7 @@ def probe_gap(
     episode, turn = found
     context = episode.branches[turn.branch][: turn.start]
     sampling = Sampling(min(TOKENS, turn.end - turn.start), temperature)
-    asking = policy.sampler.sample([Request(context, sampling, images=episode.images)])
+    asking = policy.sampler.sample([Request(context, sampling, images=episode.images, urgent=True)])
     (sample,) = player.wait(player.submit(asking))
     tokens = context + sample.tokens
     branch = Branch(tokens, range(len(context), len(tokens)), episode.images)

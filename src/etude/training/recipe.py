@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from etude.algorithms.config import renamed
 from etude.core.code import split_name
 from etude.core.errors import InputError, suggest
 from etude.data.sources import is_hub_name
@@ -31,6 +32,9 @@ def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any
             raise InputError(
                 f"{name} is not a recipe file or a built-in recipe. {suggest(str(name), BUILT_IN)}"
             )
+    own, asked = table.get("algorithm"), overrides.get("algorithm")
+    if isinstance(own, dict) and isinstance(asked, Mapping) and "name" in asked:
+        table["algorithm"] = renamed(own, asked["name"])
     return validate(merge({"env": {}} | table, _anchored(overrides, Path())), Recipe)
 
 

@@ -48,7 +48,9 @@ class Trainer:
         needed = [
             t for g in groups for t in g if t.turns and (not skips or t.inputs["advantages"].any())
         ]
-        if config.anchor == "learner" and config.epochs * config.minibatches > 1:
+        if config.anchor == "learner" and (
+            config.epochs * config.minibatches > 1 or self._loss.own
+        ):
             self._score(self.learner, [t for t in needed if "old_logprobs" not in t.inputs], "old")
         report.note_traces([trace for group in groups for trace in group if trace.turns], needed)
         chosen = set(map(id, needed))
