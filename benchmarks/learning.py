@@ -26,7 +26,7 @@ CASES = {
         "policies.teacher.name=HuggingFaceTB/SmolLM2-360M-Instruct",
     ],
     "geometry": ["geometry"],
-    "geometry-tool": ["geometry", "env.tool=true"],
+    "geometry-tool": ["geometry", "env.tool=true", "steps=6", "optimizer.decay_steps=24"],
 }
 
 

@@ -1,15 +1,22 @@
 """Etude trains language-model agents by reinforcement learning. See docs/python.md."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from etude._version import __version__ as __version__
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode, Turn
-from etude.core.errors import EtudeError, InputError, RunError
+from etude.core.errors import EtudeError, InputError, RunError, SandboxError
 from etude.core.images import Image
 from etude.core.task import Message, Task
 
 if TYPE_CHECKING:
+    from etude.envs.rubric import Rubric
+    from etude.graders.judge import Judge
+    from etude.graders.sql import orders_rows, same_rows
+    from etude.sandbox.box import Result, Sandbox
+    from etude.sandbox.pool import Sandboxes
+    from etude.sandbox.snapshot import Snapshot
     from etude.training.api import Run, evaluate, train
 
 __all__ = [
@@ -19,21 +26,39 @@ __all__ = [
     "EtudeError",
     "Image",
     "InputError",
+    "Judge",
     "Message",
+    "Result",
+    "Rubric",
     "Run",
     "RunError",
+    "Sandbox",
+    "SandboxError",
+    "Sandboxes",
+    "Snapshot",
     "Step",
     "Task",
     "Turn",
     "evaluate",
+    "orders_rows",
+    "same_rows",
     "train",
 ]
+
+_LAZY = {
+    "envs.rubric": ("Rubric",),
+    "graders.judge": ("Judge",),
+    "graders.sql": ("orders_rows", "same_rows"),
+    "sandbox.box": ("Result", "Sandbox"),
+    "sandbox.pool": ("Sandboxes",),
+    "sandbox.snapshot": ("Snapshot",),
+    "training.api": ("Run", "evaluate", "train"),
+}
 
 
 def __getattr__(name: str) -> Any:
     """Writing an environment should not cost the imports that training needs."""
-    if name in __all__:
-        from etude.training import api
-
-        return getattr(api, name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(import_module(f"etude.{module}"), name)
     raise AttributeError(f"module 'etude' has no attribute {name!r}")

@@ -33,7 +33,7 @@ def test_a_name_sets_defaults_that_keys_override():
 
 def test_an_asynchronous_run_has_its_own_default():
     stale = {"max_staleness": 2}
-    assert recipe(rollout=stale).algorithm.loss == "icepop"
+    assert recipe(rollout=stale).algorithm.loss == "dppo"
     assert recipe(rollout=stale, algorithm={"name": "grpo"}).algorithm.loss == "clip"
 
 

@@ -23,7 +23,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "distill": {"advantage": "teacher"},
     "sft": {"advantage": "none", "loss": "cross_entropy"},
 }
-ASYNC_DEFAULT = "icepop"
+ASYNC_DEFAULT = "dppo"
 LOSS_DEFAULTS: dict[str, dict[str, Any]] = {
     "gspo": {"clip": 3e-4, "clip_high": 4e-4, "anchor": "learner"},
     "icepop": {"ratio_min": 0.5},
@@ -55,7 +55,7 @@ LOSS_KEYS = {
 class AlgorithmConfig(Settings):
     name: str = "grpo"
     """A [whole algorithm](algorithms.md), which sets other keys' defaults. With
-    `rollout.max_staleness` above 0, the default is `icepop`."""
+    `rollout.max_staleness` above 0, the default is `dppo`."""
     advantage: str = "grpo"
     """`grpo`, `rloo`, `returns`, `reinforce++`, `gae`, or your own as `file.py:name`."""
     loss: str = "clip"

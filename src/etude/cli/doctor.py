@@ -8,6 +8,8 @@ from importlib.metadata import version
 
 from etude._version import __version__
 from etude.graders.math import MathGrader
+from etude.sandbox.config import SandboxConfig
+from etude.sandbox.pool import find_fault
 
 
 def findings() -> Iterator[tuple[str, str]]:
@@ -20,6 +22,9 @@ def findings() -> Iterator[tuple[str, str]]:
     yield "disk", f"{shutil.disk_usage('.').free / 1e9:.0f} GB free here"
     yield from _devices()
     yield "maths grader", _grader()
+    for backend in ("bubblewrap", "gvisor"):
+        fault = find_fault(SandboxConfig(backend=backend))
+        yield "sandbox", f"{backend} works" if fault is None else f"no {backend}: {fault}"
 
 
 def _devices() -> Iterator[tuple[str, str]]:

@@ -15,10 +15,12 @@ from etude.envs.workload import Workload, load_workload
 from etude.rollout.background import Background
 from etude.rollout.calls import Caller
 from etude.rollout.scripted import TextPolicy
+from etude.training.checks import check_playing
 from etude.training.config import Recipe
 from etude.training.display import show_message
 from etude.training.launch import run_evaluation
 from etude.training.replay import play_with
+from etude.training.shared import Shared
 
 
 def play_episode(recipe: Recipe, task_id: str | None) -> None:
@@ -35,8 +37,11 @@ def play_episode(recipe: Recipe, task_id: str | None) -> None:
                 print(f"As {role} saw it:")
             print("\n".join(map(show_message, messages)))
     else:
+        check_playing(recipe, Workload([replace(part, train=[task], eval=[])]))
+        shared = Shared(recipe)
         with Background(recipe.rollout.timeout) as background:
-            playing = play_with(TextPolicy(_Person().speak), recipe, part, task)
+            background.closers.append(shared.close)
+            playing = play_with(TextPolicy(_Person().speak), recipe, shared, part, task)
             episode = background.submit(playing).result()
     print(_outcome(episode))
 

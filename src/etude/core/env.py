@@ -2,16 +2,19 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 from etude.core.episode import Episode
 from etude.core.images import Image
 from etude.core.task import Message, Task
 
+if TYPE_CHECKING:
+    from etude.sandbox.box import Sandbox
+    from etude.sandbox.snapshot import Snapshot
+
 T = TypeVar("T")
 MaybeAsync: TypeAlias = T | Awaitable[T]
 Observation = str | Image | Sequence[str | Image] | Message | Sequence[Message]
-Asker = Callable[[str, Observation], Awaitable[str]]
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Step:
 
 
 class Env:
-    """One instance plays one episode. Any method but `tasks` may be async.
+    """One instance plays one episode. Any method but `tasks` and `validate` may be async.
 
     The typed parameters of `__init__` are the recipe's `[env]` keys.
     """
@@ -62,8 +65,15 @@ class Env:
     """The roles that take turns. The first begins, and its reward is the episode's."""
     requires: ClassVar[Sequence[str]] = ()
     """Columns, `prompt` and `answer` among them, that every task must have."""
+    column_names: ClassVar[Mapping[str, Sequence[str]]] = {}
+    """More names for the `prompt`, `answer` or `id` column, tried before the usual ones."""
+    needs_sandbox: bool = False
+    """Refuse to start where there is no isolation. It may be a property."""
+    asks: Sequence[str] = ()
+    """Roles that it asks, which the recipe must then cast. It may be a property."""
 
-    _asker: Asker | None = None
+    _asker: Callable[..., Awaitable[str]] | None = None
+    _opener: Callable[..., Awaitable["Sandbox"]] | None = None
 
     def reset(self, task: Task) -> MaybeAsync[Observation | Step]:
         """Begin an episode, and return what the first role sees."""
@@ -91,8 +101,24 @@ class Env:
         """Rows for the split "train" or "eval", used when the recipe names no data."""
         return ()
 
-    async def ask(self, role: str, messages: Observation) -> str:
+    def validate(self, tasks: Sequence[Task]) -> None:
+        """Raise to refuse a run before its model loads. Called once, on an instance of its own."""
+
+    async def sandbox(self, workspace: "Snapshot | None" = None, **options: Any) -> "Sandbox":
+        """A new sandbox, closed with the episode. `options` are those of `Sandboxes.open`."""
+        if self._opener is None:
+            raise RuntimeError("sandbox works only while Etude is playing an episode")
+        return await self._opener(workspace, **options)
+
+    async def ask(
+        self,
+        role: str,
+        messages: Observation,
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+    ) -> str:
         """The reply of another role's policy, such as a judge. It is never trained on."""
         if self._asker is None:
             raise RuntimeError("ask works only while Etude is playing an episode")
-        return await self._asker(role, messages)
+        return await self._asker(role, messages, max_tokens=max_tokens, temperature=temperature)

@@ -33,10 +33,12 @@ class Reply:
     context: Sequence[int] = ()
     sample: Sample | None = None
     """The tokens that followed `context`, if a model of ours wrote the reply."""
+    cut: bool = False
+    """Another's model reached its token limit."""
 
     @property
     def truncated(self) -> bool:
-        return self.sample is not None and self.sample.finish == "length"
+        return self.cut or (self.sample is not None and self.sample.finish == "length")
 
     def message(self, turn: int) -> Message:
         message: Message = {"role": "assistant", "content": self.text}

@@ -11,7 +11,6 @@ from etude.data.columns import USUAL, Columns, as_prompt
 from etude.data.messages import as_messages, parsed
 from etude.data.names import Row, find, is_blank
 
-
 REPLIES = ("completion", "response", "output", "reply")
 
 

@@ -41,7 +41,13 @@ class Columns:
 
     usual: Mapping[str, tuple[str, ...]] = USUAL
 
-    def __init__(self, named: Mapping[str, str] | None = None, required: Iterable[str] = ()):
+    def __init__(
+        self,
+        named: Mapping[str, str] | None = None,
+        required: Iterable[str] = (),
+        preferred: Mapping[str, Iterable[str]] | None = None,
+    ) -> None:
+        self.usual = {k: (*(preferred or {}).get(k, ()), *names) for k, names in self.usual.items()}
         self._named = dict(named or {})
         self._required = [*required, *(field for field, name in self._named.items() if name)]
 

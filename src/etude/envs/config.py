@@ -1,5 +1,6 @@
 """The `[env]` table. Keys that are not listed here go to the environment itself."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -9,11 +10,17 @@ from etude.core.settings import OPERATIONAL, Settings
 MIX = "mix"
 
 
+class Located(str):
+    """Text from a recipe. If the environment takes it as a Path, it is relative to `folder`."""
+
+    folder: Path
+
+
 class OneEnv(Settings):
     model_config = ConfigDict(extra="allow")
 
     name: str
-    """A built-in environment, `mix`, or `file.py:Name`: an Env class or a reward function."""
+    """A built-in environment, `mix`, or `file.py:Name`: an Env, a reward function or a rubric."""
     data: Annotated[str | None, OPERATIONAL] = None
     """A task file, a folder, or a hub data set as `OWNER/NAME[:CONFIG[:SPLIT]]`."""
     eval_data: Annotated[str | None, OPERATIONAL] = None

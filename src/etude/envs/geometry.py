@@ -1,17 +1,15 @@
 """Questions about a diagram, in one turn or with a calculator."""
 
-import json
 import random
 import re
 from collections.abc import Iterator
-from string import ascii_uppercase
 from typing import Any
 
 from etude.core.env import Action, Env, Step
 from etude.core.images import MARKER, Image
 from etude.core.task import Message, Task
-from etude.data.names import find
 from etude.envs.calculator import DECIMAL, compute
+from etude.envs.choice import choices_of
 from etude.graders.choices import chosen
 from etude.graders.math import shared_grader
 from etude.graders.math_answers import BOX
@@ -46,7 +44,7 @@ class Geometry(Env):
                 made += 1
 
     def reset(self, task: Task) -> list[Message]:
-        self.gold, self.choices = str(task.answer).strip(), _choices(task)
+        self.gold, self.choices = str(task.answer).strip(), choices_of(task.row)
         if not isinstance(task.prompt, str):
             return task.messages
         # MATH-Vision marks several figures, and joins them in one file.
@@ -74,9 +72,3 @@ class Geometry(Env):
         new = [line for line in lines if line not in self.calculated]
         self.calculated.update(new)
         return new
-
-
-def _choices(task: Task) -> dict[str, str]:
-    listed = find(task.row, ["choices", "options"]) or []
-    listed = json.loads(listed) if isinstance(listed, str) else listed
-    return {letter: str(choice) for letter, choice in zip(ascii_uppercase, listed, strict=False)}

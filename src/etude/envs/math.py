@@ -1,21 +1,52 @@
 """One-turn maths problems, in GSM8K's or MATH's own files or any like them."""
 
+import re
+from collections.abc import Awaitable, Callable
 from decimal import Decimal
+from typing import Any
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Message, Task
+from etude.graders.judge import Judge
 from etude.graders.math import shared_grader
+from etude.graders.math_answers import final_answer, gold_answer
+from etude.sandbox.box import Sandbox
+
+JUDGE = Judge("Judge whether the reply's one final answer means the same as the reference answer.")
 
 
 class Math(Env):
-    """Maths problems. A reply earns 1 if its final answer equals the gold one."""
+    """Maths problems, with or without Python. A reply earns 1 if its final answer is the gold one."""
 
     requires = ("prompt", "answer")
 
-    def __init__(self, instruction: str = r"Work it out, then put the answer in \boxed{}.") -> None:
-        self.instruction = instruction
+    def __init__(
+        self,
+        instruction: str = r"Work it out, then put the answer in \boxed{}.",
+        tool: bool = False,
+        judge: bool = False,
+    ) -> None:
+        self.instruction, self.tool, self.judge = instruction, tool, judge
+        self.box: Sandbox | None = None
+
+    @property
+    def needs_sandbox(self) -> bool:  # type: ignore[override]
+        return self.tool
+
+    @property
+    def asks(self) -> list[str]:  # type: ignore[override]
+        return [JUDGE.role] * self.judge
+
+    def tools(self) -> list[Callable[..., Any]]:
+        return [self.python] if self.tool else []
+
+    async def python(self, code: str) -> str:
+        """Run Python, and see what it prints. Variables last between calls, and sympy is there."""
+        self.box = self.box or await self.sandbox()
+        return (await self.box.interpret(code)).text()
 
     def reset(self, task: Task) -> list[Message]:
+        self.prompt = task.prompt
         golds = task.answer if isinstance(task.answer, list) else [task.answer]
         # str() would write 0.00001 as 1e-05, which LaTeX reads as a product.
         self.golds = [f"{Decimal(str(g)):f}" if isinstance(g, float) else str(g) for g in golds]
@@ -23,6 +54,21 @@ class Math(Env):
             return task.asking(f"{task.prompt}\n\n{self.instruction}")
         return task.messages
 
-    def step(self, action: Action) -> Step:
+    def step(self, action: Action) -> Step | Awaitable[Step]:
         reward = max(shared_grader().grade(action.text, gold) for gold in self.golds)
-        return Step(reward=reward, done=True)
+        unclear = (
+            self.judge and not reward and not action.truncated and self._is_unclear(action.text)
+        )
+        return self._judged(action.text) if unclear else Step(reward=reward, done=True)
+
+    def _is_unclear(self, reply: str) -> bool:
+        """The rules find no answer in it, or one of the two is in words."""
+        answers = [final_answer(reply), *map(gold_answer, self.golds)]
+        worded = (a is None or re.search(r"(?<![\\a-zA-Z])[^\W\d_]{3}", a) for a in answers)
+        return bool(reply.strip()) and any(worded)
+
+    async def _judged(self, reply: str) -> Step:
+        asked = Task(prompt=self.prompt, answer=" or ".join(map(gold_answer, self.golds)))
+        return Step(
+            reward=float(await JUDGE.holds(self, reply, asked)), done=True, info={"judged": True}
+        )

@@ -1,39 +1,56 @@
 """Finding an environment by name, and checking its settings."""
 
 import logging
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from etude.core import code
 from etude.core.env import Env
-from etude.core.errors import InputError, suggest
+from etude.core.errors import InputError, locate, suggest
 from etude.core.settings import explain
 from etude.core.signatures import parameters_model
 from etude.envs.calculator import Calculator
 from etude.envs.chat import Chat
-from etude.envs.config import MIX, OneEnv
+from etude.envs.choice import Choice
+from etude.envs.code import Code
+from etude.envs.config import MIX, Located, OneEnv
 from etude.envs.function import arity, env_for
 from etude.envs.geometry import Geometry
 from etude.envs.math import Math
 from etude.envs.qa import QA
+from etude.envs.rubric import Judged, Rubric, env_of
+from etude.envs.search import Search
+from etude.envs.shop import Shop
+from etude.envs.sql import SQL
+from etude.envs.swe.env import SWE
 
 log = logging.getLogger(__name__)
 
 BUILT_IN: dict[str, type[Env]] = {
     "calculator": Calculator,
     "chat": Chat,
+    "choice": Choice,
+    "code": Code,
     "geometry": Geometry,
+    "judged": Judged,
     "math": Math,
     "qa": QA,
+    "search": Search,
+    "shop": Shop,
+    "sql": SQL,
+    "swe": SWE,
 }
 
-Definition = type[Env] | Callable[..., Any]
-"""An Env class or a reward function."""
+Definition = type[Env] | Callable[..., Any] | Rubric
+"""An Env class, a reward function or a rubric."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +62,28 @@ class Environment:
     version: str | None
     """A hash of its source code, where that can be found."""
 
+    def declared(self, name: str) -> Any:
+        """An attribute of its class. A property needs an instance."""
+        if not isinstance(value := getattr(self.cls, name), property):
+            return value
+        with explained("The environment"):
+            return getattr(self.make(), name)
+
+
+@contextmanager
+def explained(who: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error) if type(error) is ValueError else locate(error)
+        raise InputError(f"{who} cannot run: {cause.rstrip('.')}.") from error
+
 
 def load_environment(config: OneEnv, definition: Definition | None = None) -> Environment:
-    definition = definition or find(config.name)
+    named = definition or find(config.name)
+    definition = env_of(named) if isinstance(named, Rubric) else named
     model = settings_of(definition)
     settings = _checked(model, config)
     if not isinstance(definition, type):
@@ -66,7 +102,7 @@ def load_environment(config: OneEnv, definition: Definition | None = None) -> En
     return Environment(cls, partial(cls, **settings), settings, code.version_of(definition))
 
 
-def settings_of(definition: Definition) -> type[BaseModel]:
+def settings_of(definition: Callable[..., Any]) -> type[BaseModel]:
     if not callable(definition) or (
         isinstance(definition, type) and not issubclass(definition, Env)
     ):
@@ -92,7 +128,12 @@ def _checked(model: type[BaseModel], config: OneEnv) -> dict[str, Any]:
     if taken := set(names.values()) & set(reserved):
         raise InputError(f"Etude itself reads env.{taken.pop()}. Rename that parameter.")
     try:
-        return {names[name]: value for name, value in model.model_validate(given)}
+        values = {names[name]: value for name, value in model.model_validate(given)}
     except ValidationError as error:
         known = dict.fromkeys([*names.values(), *reserved])
         raise InputError(explain(error, known, "env.")) from None
+    for name, value in values.items():
+        if isinstance(value, Path) and name in given:
+            folder = given[name].folder if isinstance(given[name], Located) else ""
+            values[name] = Path(os.path.abspath(folder / value.expanduser()))
+    return values

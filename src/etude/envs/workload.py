@@ -14,7 +14,7 @@ from etude.data.columns import Columns
 from etude.data.sources import Data, open_splits
 from etude.data.tasks import hold_out, question, to_tasks
 from etude.envs.config import EnvConfig, OneEnv
-from etude.envs.registry import Definition, Environment, load_environment
+from etude.envs.registry import Definition, Environment, explained, load_environment
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,9 @@ def _load_part(
     data = config.data if given.data is None else given.data
     if chats and data is None:
         raise InputError("sft learns from examples. Name a file of chats or answers in env.data.")
-    columns = ChatColumns(_named(config)) if chats else columns_for(env, config)
+    columns = (
+        ChatColumns(_named(config), (), env.cls.column_names) if chats else columns_for(env, config)
+    )
     eval_data = config.eval_data if given.eval_data is None else given.eval_data
     rows, held_rows = open_splits(_generated(env) if data is None else data, columns.header_words())
     train = to_tasks(rows, columns, _label(data))
@@ -96,6 +98,12 @@ def _load_part(
     return Part(name, env, train, held, weight, config.system_prompt)
 
 
+def validate_tasks(part: Part) -> None:
+    if part.env.cls.validate is not Env.validate:
+        with explained(f"env.parts.{part.name}" if part.name else "The environment"):
+            part.env.make().validate([*part.train, *part.eval])
+
+
 def read_tasks(data: Data, columns: Columns) -> list[Task]:
     """One source's tasks, or those of its training split."""
     return to_tasks(open_splits(data, columns.header_words())[0], columns, _label(data))
@@ -103,7 +111,7 @@ def read_tasks(data: Data, columns: Columns) -> list[Task]:
 
 def columns_for(env: Environment, config: OneEnv) -> Columns:
     prompt = ["prompt"] if env.cls.reset is Env.reset else []
-    return Columns(_named(config), [*prompt, *env.cls.requires])
+    return Columns(_named(config), [*prompt, *env.cls.requires], env.cls.column_names)
 
 
 def _named(config: OneEnv) -> dict[str, str]:

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from etude.core.settings import OPERATIONAL, Settings
 
 DEFAULT_POLICY = "default"
+ENDPOINT_KEYS = ("base_url", "api_key_env", "retries", "requests")
 
 
 class ModelConfig(Settings):
@@ -32,6 +33,27 @@ class ModelConfig(Settings):
     """`auto` takes CUDA, then MPS, then the CPU."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], OPERATIONAL] = "auto"
     """`auto` is bfloat16 on a CUDA device that has it, and float32 elsewhere."""
+
+    base_url: Annotated[str | None, OPERATIONAL] = Field(
+        None, pattern=r"^https?://[^/@\s]+(/\S*)?$"
+    )
+    """An OpenAI-compatible endpoint that serves `name`. Such a policy is never trained."""
+    api_key_env: Annotated[str | None, OPERATIONAL] = Field(None, pattern=r"^[A-Za-z_]\w*$")
+    """The name of the environment variable that holds its key."""
+    retries: Annotated[int, OPERATIONAL] = Field(4, ge=0)
+    """Further tries of a request that fails or is rate-limited."""
+    requests: Annotated[int, OPERATIONAL] = Field(16, ge=1)
+    """Requests in flight."""
+
+    @model_validator(mode="after")
+    def _an_endpoint_has_its_own_keys(self) -> Self:
+        for key, value in self:
+            applies = key in ("name", "frozen") or (key in ENDPOINT_KEYS) == bool(self.base_url)
+            if not applies and value != type(self).model_fields[key].default:
+                raise ValueError(
+                    f"{key} has no effect with{'out' * (not self.base_url)} a base_url."
+                )
+        return self
 
     @model_validator(mode="after")
     def _lora_keys_need_a_rank(self) -> Self:

@@ -4,7 +4,7 @@ import asyncio
 import sys
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -24,6 +24,8 @@ class Background:
         self._thread = threading.Thread(target=self._run, name="etude-rollouts", daemon=True)
         self._asked_at: float | None = None
         self._submitted: list[Future[Any]] = []
+        self.closers: list[Callable[[], Awaitable[None]]] = []
+        """Awaited last, for what episodes share."""
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -34,7 +36,7 @@ class Background:
         for future in self._submitted:
             future.cancel()
         asyncio.run_coroutine_threadsafe(self._finish(), self._loop)
-        self._thread.join(CLOSING_SECONDS + 1)
+        self._thread.join(2 * CLOSING_SECONDS + 1)
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
@@ -68,4 +70,5 @@ class Background:
     async def _finish(self) -> None:
         if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(tasks, timeout=CLOSING_SECONDS)
+        await asyncio.gather(*(close() for close in self.closers), return_exceptions=True)
         self._loop.stop()

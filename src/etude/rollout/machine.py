@@ -9,15 +9,23 @@ import math
 import numbers
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from etude.core.engines import Sampling
 from etude.core.env import Action, Env, Observation, Step
 from etude.core.episode import Episode, Turn
-from etude.core.errors import InputError, Overdue, describe, locate, suggest
+from etude.core.errors import (
+    EtudeError,
+    InputError,
+    Overdue,
+    SandboxError,
+    describe,
+    locate,
+    suggest,
+)
 from etude.core.policy import Chat, ContextFull, Policy, Reply
 from etude.core.seeds import derive_seed
 from etude.core.task import Message, Task
@@ -25,6 +33,9 @@ from etude.data.messages import as_messages
 from etude.rollout.calls import Caller
 from etude.rollout.config import RolloutConfig
 from etude.rollout.tools import BadCall, Toolbox, result_message
+from etude.sandbox.box import Sandbox
+from etude.sandbox.pool import Sandboxes
+from etude.sandbox.snapshot import Snapshot
 
 
 class State(enum.Enum):
@@ -49,6 +60,7 @@ class Stage:
     """Its name in a mix of environments."""
     recites: bool = False
     """Its tasks are worked examples, to be read and not played."""
+    sandboxes: Sandboxes | None = None
 
 
 def as_reward(value: Any) -> float | None:
@@ -69,29 +81,35 @@ def put_system(messages: list[Message], text: str, keep: bool = False) -> None:
 
 @asynccontextmanager
 async def open_env(stage: Stage, seed: int) -> AsyncIterator[tuple[Env, Caller]]:
-    """A new environment that can ask other policies, and is closed whatever happens."""
+    """A new environment that can ask other policies and open sandboxes. It is always closed."""
     caller = Caller(stage.config.timeout)
     asked: Counter[str] = Counter()
 
-    async def ask(role: str, messages: Observation) -> str:
+    async def ask(role: str, messages: Observation, **shaping: Any) -> str:
         asked[role] += 1
         turn_seed = derive_seed(seed, "ask", role, asked[role])
+        sampling = replace(stage.sampling, **{k: v for k, v in shaping.items() if v is not None})
         caller.pause(True)
         try:
             chat = stage.cast(role)[1].chat(())
-            return (await chat.reply(as_messages(messages), stage.sampling, turn_seed)).text
+            return (await chat.reply(as_messages(messages), sampling, turn_seed)).text
         finally:
             caller.pause(False)
 
-    try:
+    async def open_sandbox(workspace: Snapshot | None, **options: Any) -> Sandbox:
+        if stage.sandboxes is None:
+            raise SandboxError("there are no sandboxes here")
+        box = await stage.sandboxes.open(workspace, waiting=caller.pause, **options)
+        return await boxes.enter_async_context(box)
+
+    async with AsyncExitStack() as boxes:
+        boxes.callback(caller.close)
         env = await caller.call(stage.make_env, "__init__")
-        env._asker = ask
+        env._asker, env._opener = ask, open_sandbox
         try:
             yield env, caller
         finally:
             await caller.call(env.close, "close")
-    finally:
-        caller.close()
 
 
 class Rollout:
@@ -202,15 +220,23 @@ class Rollout:
             turn.info = dict(step.info)
             return self._apply(step)
         for call, written in zip(reply.calls, messages[-1]["tool_calls"], strict=True):
+            given = None
             try:
-                result = result_message(await caller.call(self._tools.bind(call), call.name))
-            except (Overdue, InputError):
+                given = await caller.call(self._tools.bind(call), call.name)
+                result = result_message(
+                    (given.observation or "") if isinstance(given, Step) else given
+                )
+            except (Overdue, EtudeError):
                 raise
             except Exception as error:
                 text = f"Error: {error if isinstance(error, BadCall) else describe(error)}"
                 result = result_message(text)
                 turn.tool_errors += 1
             messages.append(result | {"name": call.name, "tool_call_id": written["id"]})
+            if isinstance(given, Step):
+                turn.info |= given.info
+                if self._apply(replace(given, observation=None)) is State.TERMINATED:
+                    return State.TERMINATED
         return State.PENDING
 
     def _apply(self, step: Step) -> State:

@@ -9,6 +9,7 @@ from typing import Any
 from etude.core.code import name_of
 from etude.data.sources import Data
 from etude.envs.registry import Definition
+from etude.envs.rubric import Rubric
 from etude.envs.workload import Given
 from etude.training.config import Recipe
 from etude.training.launch import run_evaluation, run_training, workload_of
@@ -90,7 +91,9 @@ def _env(
 ) -> tuple[dict[str, Any], Given]:
     """The table with only names in it, and the objects that stood in their place."""
     objects: dict[str, Any] = {}
-    if callable(table.get("name")):
+    if isinstance(table.get("name"), Rubric):
+        objects["env"], table["name"] = table["name"], "rubric:" + "-".join(table["name"].parts)
+    elif callable(table.get("name")):
         objects["env"] = table["name"]
         table["name"] = name_of(table["name"])
     for key, source in (("data", data), ("eval_data", eval_data)):

@@ -5,13 +5,33 @@ from difflib import get_close_matches
 
 from etude.core.errors import InputError
 from etude.envs.chat import Chat
-from etude.envs.workload import Workload
+from etude.envs.workload import Workload, validate_tasks
 from etude.rollout.config import RolloutConfig
+from etude.sandbox.pool import require_isolation
 from etude.training.config import TEACHER, Recipe
 
 log = logging.getLogger(__name__)
 
 SAMPLING_KEYS = ("group_size", "max_tokens", "max_turns", "on_truncation", "temperature", "stop")
+
+
+def check_playing(recipe: Recipe, workload: Workload) -> None:
+    """For anything that plays episodes."""
+    if recipe.algorithm.imitates:
+        return
+    for part in workload.parts:
+        validate_tasks(part)
+        for role in set(part.env.declared("asks")) - set(recipe.roles):
+            raise InputError(
+                f"The environment asks a {role}, and the model in training must not be its own. "
+                f"Set roles.{role} = 'NAME', and name a model or an endpoint in [policies.NAME]."
+            )
+    if any(part.env.declared("needs_sandbox") for part in workload.parts):
+        require_isolation(recipe.sandbox)
+    if recipe.sandbox.backend == "unisolated":
+        log.warning(
+            "sandbox.backend = 'unisolated': the model's code runs with all of your rights."
+        )
 
 
 def check_training(recipe: Recipe, workload: Workload) -> None:
@@ -55,6 +75,14 @@ def trained_policies(recipe: Recipe, workload: Workload) -> set[str]:
                 f"The policy {name!r} sets lora_rank, but plays none of the roles that take turns "
                 f"({', '.join(roles)}), so it would not be trained. Check [roles]."
             )
-    if not (trained := {name for name in acting if not recipe.models[name].frozen}):
-        raise InputError("Every policy that takes turns is frozen, so there is nothing to train.")
+    if not (
+        trained := {
+            name
+            for name in acting
+            if name in recipe.local_models and not recipe.models[name].frozen
+        }
+    ):
+        raise InputError(
+            "Every policy that takes turns is frozen or an endpoint, so there is nothing to train."
+        )
     return trained

@@ -15,6 +15,7 @@ from etude.optim.config import OptimizerConfig
 from etude.rollout.config import RolloutConfig
 from etude.runs.config import LoggingConfig
 from etude.sampler.config import SamplerConfig
+from etude.sandbox.config import SandboxConfig
 
 TEACHER = "teacher"
 SFT_BATCH = 16
@@ -96,6 +97,7 @@ class Recipe(Settings):
     optimizer: OptimizerConfig = OptimizerConfig()
     sampler: Annotated[SamplerConfig, OPERATIONAL] = SamplerConfig()
     learner: Annotated[LearnerConfig, OPERATIONAL] = LearnerConfig()
+    sandbox: SandboxConfig = SandboxConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: Annotated[CheckpointConfig, OPERATIONAL] = CheckpointConfig()
     logging: Annotated[LoggingConfig, OPERATIONAL] = LoggingConfig()
@@ -144,6 +146,10 @@ class Recipe(Settings):
             f"{algorithm.name} needs a teacher: set policies.{TEACHER}.name.": (
                 algorithm.distils and TEACHER not in self.policies
             ),
+            f"{algorithm.name} needs log-probs, so its models cannot have a base_url.": (
+                not algorithm.rewarded
+                and {DEFAULT_POLICY, TEACHER} & (self.models.keys() - self.local_models.keys())
+            ),
             "algorithm.minibatches take whole groups, so it must be at most "
             "rollout.tasks_per_step.": algorithm.minibatches > rollout.tasks_per_step,
             "algorithm.length_free must be below rollout.max_tokens.": (
@@ -178,6 +184,10 @@ class Recipe(Settings):
     @property
     def models(self) -> dict[str, ModelConfig]:
         return {DEFAULT_POLICY: self.model, **self.policies}
+
+    @property
+    def local_models(self) -> dict[str, ModelConfig]:
+        return {name: config for name, config in self.models.items() if not config.base_url}
 
     @property
     def group_size(self) -> int:

@@ -18,6 +18,7 @@ from etude.training import checks, resume
 from etude.training.config import Recipe
 from etude.training.display import Display
 from etude.training.health import Health
+from etude.training.shared import Shared
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ def run_training(
     algorithm, given = recipe.algorithm, given or Given()
     own, workload = find_own(algorithm, given.algorithm), workload_of(recipe, given)
     checks.check_training(recipe, workload)
+    checks.check_playing(recipe, workload)
     trained = checks.trained_policies(recipe, workload)
     measure = "loss" if algorithm.imitates else "teacher_kl" if algorithm.distils else "reward"
     recipe, work = resume.resolved(recipe, workload), resume.describe_work(workload, own)
@@ -43,6 +45,8 @@ def run_training(
             display.say(f"{out} has finished its {step} steps. Raise steps to go on.")
             display.summary(folder)
             return
+
+        shared = Shared(recipe, out)
 
         from etude.training.loop import Loop
         from etude.training.player import Player
@@ -67,7 +71,7 @@ def run_training(
                 Loggers(recipe.logging, folder) as loggers,
                 Background(recipe.rollout.timeout) as background,
             ):
-                player = Player(recipe, workload, policies, background)
+                player = Player(recipe, workload, policies, shared, background)
                 Loop(recipe, workload, own, policies, player, folder, display, loggers, step).run()
         except BaseException as error:
             with suppress(EtudeError):  # on a full disk, the first error is the one to show
@@ -86,16 +90,20 @@ def run_evaluation(
     recipe: Recipe, workload: Workload, quiet: bool = False
 ) -> tuple[dict[str, Any], list[Group]]:
     """On the evaluation tasks, or on all the tasks where none are kept apart."""
+    checks.check_playing(recipe, workload)
     if not workload.eval:
-        log.warning("No tasks are kept for evaluation, so this scores those that training uses.")
+        log.warning("No tasks are kept apart for evaluation, so this scores those of env.data.")
         workload = Workload([replace(part, eval=part.train) for part in workload.parts])
+    shared = Shared(recipe)
     with Display(quiet=quiet) as display, Background(recipe.rollout.timeout) as background:
         from etude.training.evaluation import Evaluation
         from etude.training.player import Player
         from etude.training.policies import find_sources, load_policies
 
         policies = load_policies(recipe, workload, find_sources(recipe))
-        evaluation = Evaluation(recipe, Player(recipe, workload, policies, background), policies)
+        evaluation = Evaluation(
+            recipe, Player(recipe, workload, policies, shared, background), policies
+        )
         summary, groups = evaluation.run(display.phase("evaluating", evaluation.episodes))
     Health(len(groups), has_scored=True).show_errors(groups)
     return summary, groups

@@ -17,6 +17,7 @@ from etude.rollout.machine import Stage
 from etude.sampler.driver import Driver
 from etude.training.config import Recipe
 from etude.training.policies import LoadedPolicy
+from etude.training.shared import Shared
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +30,21 @@ class Player:
         recipe: Recipe,
         workload: Workload,
         policies: Mapping[str, LoadedPolicy],
+        shared: Shared,
         background: Background,
     ) -> None:
         self._recipe, self._background = recipe, background
+        background.closers.append(shared.close)
         self._driver = Driver(policy.sampler for policy in policies.values())
         self._layers = [layer for policy in policies.values() for layer in policy.layers]
         lockstep = Lockstep() if recipe.deterministic else None
-        self._policies = {
+        self._policies: dict[str, Policy] = {
             name: ModelPolicy(
                 p.template, lockstep.gate(p.sampler) if lockstep else p.sampler, p.max_context
             )
             for name, p in policies.items()
         }
+        self._policies |= shared.endpoints
         self._known_roles = {*workload.roles, *recipe.roles}
         rollout, recites = recipe.rollout, recipe.algorithm.imitates
         sampling = Sampling(rollout.max_tokens, rollout.temperature, stop=tuple(rollout.stop))
@@ -56,6 +60,7 @@ class Player:
                 p.system_prompt,
                 p.name,
                 recites,
+                shared.sandboxes,
             )
             for p in workload.parts
         ]

@@ -48,7 +48,7 @@ class LoadedPolicy:
 
 
 def find_sources(recipe: Recipe) -> dict[str, Source]:
-    return {name: Source.find(c.name, c.revision, name) for name, c in recipe.models.items()}
+    return {name: Source.find(c.name, c.revision, name) for name, c in recipe.local_models.items()}
 
 
 def sources_for_run(recipe: Recipe, folder: RunFolder, carries_on: bool) -> dict[str, Source]:
@@ -78,7 +78,11 @@ def load_policies(
     students = (
         [recipe.policy_of(role) for role in workload.roles] if recipe.algorithm.distils else []
     )
-    students = [name for name in dict.fromkeys(students) if not recipe.models[name].frozen]
+    students = [
+        name
+        for name in dict.fromkeys(students)
+        if name in sources and not recipe.models[name].frozen
+    ]
     for name in students:
         _check_tokenizers(sources[name], sources[TEACHER])
     policies = {

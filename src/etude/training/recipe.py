@@ -10,6 +10,7 @@ from etude.algorithms.config import renamed
 from etude.core.code import split_name
 from etude.core.errors import InputError, suggest
 from etude.data.sources import is_hub_name
+from etude.envs.config import Located, PartConfig
 from etude.runs.folder import RunFolder, split_run_name
 from etude.runs.recipes import Table, merge, read_table, validate
 from etude.training.config import Recipe
@@ -53,21 +54,36 @@ def _anchored(table: Mapping[str, Any], base: Path) -> Table:
         is_local = name.startswith((".", "~")) or split_run_name(absolute(name))[0].exists()
         return absolute(name) if is_local else name
 
-    def applied(section: Any, **changes: Any) -> Any:
+    def applied(section: Any, /, **changes: Any) -> Any:
         if not isinstance(section, Mapping):
+            return section
+        if section.get("base_url") and "chat_template" in changes:  # its name is the endpoint's
             return section
         given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in section.items()}
         names = {key: name for key in changes if isinstance(name := given.get(key), str) and name}
         return given | {key: changes[key](name) for key, name in names.items()}
 
+    def located(text: str) -> Located:
+        marked = Located(text)
+        marked.folder = base.absolute()
+        return marked
+
+    def environment(section: Any) -> Any:
+        own = set(section) - set(PartConfig.model_fields) if isinstance(section, Mapping) else ()
+        changes = {str(key): located for key in own} | {
+            "name": code,
+            "data": data,
+            "eval_data": data,
+        }
+        return applied(section, **changes)
+
     table = dict(table)
+    if "sandbox" in table:
+        table["sandbox"] = applied(table["sandbox"], system=absolute)
     if "env" in table:
-        table["env"] = env = applied(table["env"], name=code, data=data, eval_data=data)
+        table["env"] = env = environment(table["env"])
         if isinstance(env, dict) and isinstance(parts := env.get("parts"), Mapping):
-            env["parts"] = {
-                key: applied(part, name=code, data=data, eval_data=data)
-                for key, part in parts.items()
-            }
+            env["parts"] = {key: environment(part) for key, part in parts.items()}
     if "algorithm" in table:
         table["algorithm"] = applied(table["algorithm"], advantage=code, loss=code)
     if "model" in table:

@@ -12,30 +12,44 @@ from etude.core.policy import Policy
 from etude.core.task import Task
 from etude.data.names import find, plain
 from etude.envs.registry import load_environment
-from etude.envs.workload import Part, columns_for, read_tasks
+from etude.envs.workload import Part, Workload, columns_for, read_tasks
 from etude.rollout.background import Background
 from etude.rollout.groups import play_groups
 from etude.rollout.machine import Stage
 from etude.rollout.scripted import recorded
+from etude.training.checks import check_playing
 from etude.training.config import Recipe
+from etude.training.shared import Shared
 
 log = logging.getLogger(__name__)
 
 AT_ONCE = 32
 
 
-async def play_with(policy: Policy, recipe: Recipe, part: Part, task: Task) -> Episode:
+async def play_with(
+    policy: Policy, recipe: Recipe, shared: Shared, part: Part, task: Task
+) -> Episode:
     """One episode, in which `policy` plays every role that takes turns."""
     env = part.env
 
     def cast(role: str) -> tuple[str, Policy]:
-        if role not in env.cls.roles:
+        if role in env.cls.roles:
+            return "text", policy
+        if (name := recipe.policy_of(role)) not in shared.endpoints:
             raise InputError(
-                f"The environment asks the role {role!r}, which needs a model. Use `etude eval`."
+                f"The environment asks the role {role!r}, which needs a model. Give it an "
+                "endpoint, or use `etude eval`."
             )
-        return "text", policy
+        return name, shared.endpoints[name]
 
-    stage = Stage(env.make, env.cls, cast, recipe.rollout, system_prompt=part.system_prompt)
+    stage = Stage(
+        env.make,
+        env.cls,
+        cast,
+        recipe.rollout,
+        system_prompt=part.system_prompt,
+        sandboxes=shared.sandboxes,
+    )
     ((episode,),) = await play_groups(stage, [task], 1, recipe.seed)
     return episode
 
@@ -45,6 +59,8 @@ def grade_file(recipe: Recipe) -> list[Episode]:
     columns = columns_for(env, recipe.env)
     tasks = read_tasks(str(recipe.env.data), columns)
     part = Part(None, env, tasks, [], system_prompt=recipe.env.system_prompt)
+    check_playing(recipe, Workload([part]))
+    shared = Shared(recipe)
     scripts = [_replies(task, recipe) for task in tasks]
     if "max_turns" not in recipe.rollout.model_fields_set:
         rollout = recipe.rollout.model_copy(update={"max_turns": max(map(len, scripts))})
@@ -55,11 +71,12 @@ def grade_file(recipe: Recipe) -> list[Episode]:
 
         async def play(task: Task, replies: list[str]) -> Episode:
             async with places:
-                return await play_with(recorded(replies), recipe, part, task)
+                return await play_with(recorded(replies), recipe, shared, part, task)
 
         return await asyncio.gather(*map(play, tasks, scripts))
 
     with Background(recipe.rollout.timeout) as background:
+        background.closers.append(shared.close)
         episodes = background.wait(background.submit(play_all()))
     for episode in episodes:
         if episode.error:

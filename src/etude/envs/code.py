@@ -1,0 +1,93 @@
+"""Programming problems, graded by tests in a sandbox."""
+
+import builtins
+import re
+import textwrap
+from collections.abc import Sequence
+
+from pydantic import PositiveInt
+
+from etude.core.env import Action, Env, Step
+from etude.core.task import Message, Task
+from etude.data.names import find
+from etude.envs.code_rows import tests_of
+from etude.graders.code import failures
+from etude.graders.fences import fenced
+
+
+class Code(Env):
+    """Python problems with tests, as in MBPP, HumanEval or on stdin and stdout. Needs a sandbox."""
+
+    requires = ("prompt",)
+    column_names = {
+        "prompt": ("text", "question_content", "description"),
+        "answer": ("canonical_solution", "code"),
+    }
+    needs_sandbox = True
+
+    def __init__(self, attempts: PositiveInt = 1, partial_credit: bool = False) -> None:
+        self.attempts, self.partial_credit = attempts, partial_credit
+
+    def validate(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            try:
+                tests_of(task)
+            except (ValueError, TypeError, AttributeError) as error:
+                raise ValueError(f"task {task.id}: {error}") from error
+
+    def reset(self, task: Task) -> list[Message]:
+        self.tests = tests = tests_of(task)
+        self.stub = task.prompt if task.prompt == tests.given else ""
+        if not isinstance(task.prompt, str):
+            return task.messages
+        parts = [f"Complete this function.\n\n{_block(task.prompt)}" if self.stub else task.prompt]
+        if starter := find(task.row, ["starter_code"]):
+            parts.append(f"Begin from this:\n{_block(starter)}")
+        elif tests.asserts and tests.shown:
+            parts.append(f"It should pass tests like this:\n{_block(tests.asserts[0])}")
+        elif tests.entries and not self.stub:
+            parts.append(f"Define {', '.join(tests.entries)}.")
+        elif tests.cases:
+            parts.append("Read from standard input, and print the answer.")
+        return task.asking("\n\n".join([*parts, "Give your Python code in a fenced block."]))
+
+    async def step(self, action: Action) -> Step:
+        async with await self.sandbox() as box:
+            found = await failures(box, self._code(action.text), self.tests, self.partial_credit)
+        self.attempts -= 1
+        passed = found.count(None) / len(found)
+        if passed < 1 and self.attempts:
+            return Step(self._feedback(found), metrics={"passed": passed})
+        reward = passed if self.partial_credit else float(passed == 1)
+        return Step(reward=reward, done=True, metrics={"passed": passed}, info={"failures": found})
+
+    def _code(self, reply: str) -> str:
+        """The last block that defines what is tested, since an example of its use may follow."""
+        blocks = fenced(reply, ("python", "python3", "py"), indented=True) or [reply]
+        defining = re.compile(rf"\b(def|class)\s+({'|'.join(self.tests.entries) or r'[^ ]+'})\b")
+        if whole := [block for block in blocks if defining.search(block)]:
+            return textwrap.dedent(whole[-1] if self.tests.asserts else blocks[-1])
+        continues = self.stub and blocks[0].lstrip("\r\n")[:1].isspace()
+        return f"{self.stub}{blocks[0]}" if continues else textwrap.dedent(blocks[-1])
+
+    def _feedback(self, found: list[str | None]) -> str:
+        """Of a hidden test, only the kind of failure: more would let the next attempt copy it."""
+        tests = self.tests
+        examples = [*tests.asserts, *(f"Input {case.stdin[:300]!r}" for case in tests.cases)]
+        lines = [
+            f"{examples[i][:600]}\nfailed: {why}"
+            for i, why in enumerate(found[: tests.shown])
+            if why
+        ]
+        if not lines:
+            why = next(filter(None, found))
+            kinds = re.findall(
+                r"\b[A-Z]\w{0,30}Error\b|\w+ limit", why if tests.cases else why[:40]
+            )
+            safe = [kind for kind in kinds if hasattr(builtins, kind) or kind == "time limit"]
+            lines = [f"A hidden test failed: {safe[-1] if safe else 'wrong answer'}."]
+        return "\n".join([*lines, "Fix your code."])
+
+
+def _block(code: str) -> str:
+    return f"```python\n{code.strip(chr(10))}\n```"

@@ -1,0 +1,46 @@
+"""A file of rows with a search index, read once for all the episodes that use it."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from etude.core.errors import InputError
+from etude.data.names import Row
+from etude.data.retrieval import Index
+from etude.data.sources import open_splits
+
+T = TypeVar("T")
+HEADERS = {"title", "text", "contents", "passage", "name", "asin", "description"}
+
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Corpus(Generic[T]):
+    items: list[T]
+    index: Index
+
+    def search(self, query: str, count: int) -> list[T]:
+        return [self.items[i] for i in self.index.search(query, count)]
+
+
+def load_corpus(path: Path, read: Callable[[Row], T]) -> Corpus[T]:
+    """Each item is found by the words of its `str`."""
+    with _loading:
+        return _load(path, read, path.stat().st_mtime_ns if path.exists() else 0)
+
+
+@lru_cache(maxsize=4)
+def _load(path: Path, read: Callable[[Row], T], changed: int) -> Corpus[T]:
+    items = []
+    for where, row in open_splits(path, HEADERS)[0]:
+        try:
+            items.append(read(row))
+        except (ValueError, TypeError, AttributeError) as error:
+            raise InputError(f"{where}: {error}.") from error
+    if not items:
+        raise InputError(f"{path} has no rows.")
+    return Corpus(items, Index([str(item) for item in items]))

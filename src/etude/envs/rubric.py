@@ -1,0 +1,118 @@
+"""Rubrics: several reward functions and judges, weighted into one reward and each logged."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from etude.core.env import Action, Env, Step
+from etude.core.episode import Episode
+from etude.core.errors import InputError
+from etude.core.task import Message, Task
+from etude.envs.function import arity
+from etude.graders.judge import Judge
+from etude.rollout.machine import as_reward
+
+Part = Callable[..., Any] | Judge
+
+
+class Rubric:
+    """`Rubric(correct=f, brief=(g, 0.2))`: each name has a part, or a part and its weight.
+
+    A rubric is a whole one-turn environment. If any weighted part gives None, there is no score.
+    """
+
+    def __init__(self, **parts: Part | tuple[Part, float]) -> None:
+        self.parts = {k: v if isinstance(v, tuple) else (v, 1.0) for k, v in parts.items()}
+        if not parts:
+            raise InputError("A rubric needs at least one part, as in Rubric(correct=function).")
+        for name, (part, weight) in self.parts.items():
+            if not (isinstance(part, Judge) or callable(part)) or not isinstance(
+                weight, int | float
+            ):
+                raise InputError(
+                    f"The rubric's {name} is not a function or a Judge, with a weight."
+                )
+        self._judges = {k: part for k, (part, _) in self.parts.items() if isinstance(part, Judge)}
+        self._arities = {k: arity(part) for k, (part, _) in self.parts.items() if callable(part)}
+
+    @property
+    def roles(self) -> list[str]:
+        """Those that its judges ask."""
+        return [judge.role for judge in self._judges.values()]
+
+    def step(self, env: Env, action: Action, task: Task) -> Awaitable[Step]:
+        """The episode's last step. Plain functions run now, on the caller's thread."""
+        found = {
+            name: part(*(action.raw or action.text, task)[: self._arities[name]])
+            for name, (part, _) in self.parts.items()
+            if callable(part)
+        }
+        return self._finish(env, action, task, found)
+
+    async def score_group(
+        self, env: Env, episodes: Sequence[Episode], task: Task
+    ) -> list[float | None]:
+        """Each episode's reward, plus what the ranking judges give it."""
+        rewards = [episode.reward for episode in episodes]
+        for name, judge in self._judges.items():
+            ranks = await judge.rank(env, [e.reply for e in episodes], task) if judge.ranks else []
+            for i, rank in enumerate(ranks):
+                episodes[i].metrics[name] = rank
+                if (reward := rewards[i]) is not None:
+                    rewards[i] = reward + self.parts[name][1] * rank
+        return rewards
+
+    async def _finish(self, env: Env, action: Action, task: Task, found: dict[str, Any]) -> Step:
+        found |= {
+            k: j.score(env, action.text, task) for k, j in self._judges.items() if not j.ranks
+        }
+        waiting = {name: value for name, value in found.items() if inspect.isawaitable(value)}
+        for name, value in zip(
+            waiting, await asyncio.gather(*waiting.values(), return_exceptions=True), strict=True
+        ):
+            if isinstance(value, BaseException):
+                raise value
+            found[name] = value
+        scores = {name: as_reward(value) for name, value in found.items()}
+        metrics = {name: score for name, score in scores.items() if score is not None}
+        if any(self.parts[name][1] for name in scores.keys() - metrics.keys()):
+            return Step(reward=None, done=True, metrics=metrics)
+        total = sum(self.parts[name][1] * score for name, score in metrics.items())
+        return Step(reward=total, done=True, metrics=metrics)
+
+
+class _RubricEnv(Env):
+    requires = ("prompt",)
+    rubric: Rubric
+
+    @property
+    def asks(self) -> list[str]:  # type: ignore[override]
+        return self.rubric.roles
+
+    def reset(self, task: Task) -> list[Message]:
+        self.task = task
+        return task.messages
+
+    def step(self, action: Action) -> Awaitable[Step]:
+        return self.rubric.step(self, action, self.task)
+
+    async def score_group(self, episodes: Sequence[Episode], task: Task) -> list[float | None]:
+        return await self.rubric.score_group(self, episodes, task)
+
+
+class Judged(_RubricEnv):
+    """One reply to a prompt, scored or ranked by the policy that plays the role `judge`."""
+
+    def __init__(
+        self, criterion: str = "Judge how well the reply does the task.", ranks: bool = False
+    ) -> None:
+        self.rubric = Rubric(judge=Judge(criterion, ranks))
+
+
+def env_of(rubric: Rubric) -> type[Env]:
+    """It is filed under the module of its first function, whose changes a resume then notices."""
+    modules = (
+        getattr(part, "__module__", None) for part, _ in rubric.parts.values() if callable(part)
+    )
+    return type("Rubric", (_RubricEnv,), {"rubric": rubric, "__module__": next(modules, __name__)})

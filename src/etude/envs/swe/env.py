@@ -1,0 +1,104 @@
+"""A repository, an issue, and hidden tests that must go from failing to passing."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveFloat
+
+from etude.core.env import Action, Env, Step
+from etude.core.errors import SandboxError
+from etude.core.task import Message, Task
+from etude.envs.swe import planted
+from etude.envs.swe.grading import grade
+from etude.envs.swe.instance import Instance
+from etude.graders.fences import fenced
+from etude.sandbox.box import Sandbox
+
+INSTRUCTION = (
+    "The repository is in your working folder. Fix this issue in its source; changes to tests and "
+    "their configuration do not count. When you have finished, reply without calling a tool."
+)
+SHOWN_CHARACTERS = 4000
+FIRST_COMMIT = (
+    "tar -x --no-same-owner && if command -v git; then git init -q && git config user.name Agent "
+    "&& git config user.email agent@localhost && git add -Af && git commit -qm 'Import'; fi"
+)
+"""A history of one commit, since the real one may hold the fix."""
+
+
+class SWE(Env):
+    """Repair a repository, from SWE-bench's rows or planted bugs of its own. Needs a sandbox."""
+
+    requires = ("prompt", "test_patch", "FAIL_TO_PASS")
+    column_names = {"prompt": ("problem_statement",), "answer": ("patch",), "id": ("instance_id",)}
+    needs_sandbox = True
+
+    def __init__(
+        self,
+        repos: Path | None = None,
+        systems: Path | None = None,
+        test_seconds: PositiveFloat = 120.0,
+    ) -> None:
+        self.repos, self.systems, self.test_seconds = repos, systems, test_seconds
+
+    def tasks(self, split: str) -> Iterator[dict[str, Any]]:
+        return planted.generate(split)
+
+    def validate(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            Instance.of(task, self.repos, self.systems).check()
+
+    async def reset(self, task: Task) -> list[Message]:
+        self.instance = Instance.of(task, self.repos, self.systems)
+        self.box = await self._checkout()
+        return (
+            task.asking(f"{task.prompt}\n\n{INSTRUCTION}")
+            if isinstance(task.prompt, str)
+            else task.messages
+        )
+
+    def tools(self) -> list[Callable[..., Any]]:
+        return [self.shell, self.edit]
+
+    async def shell(self, command: str) -> str:
+        """Run a command in bash. The folder and variables last from one call to the next."""
+        return (await self.box.shell(command)).text(SHOWN_CHARACTERS)
+
+    async def edit(self, path: str, old: str, new: str) -> str:
+        """Replace text in a file.
+
+        Args:
+            path: From the top of the repository.
+            old: Text that the file has exactly once. If empty, the whole file is written.
+            new: What takes its place.
+        """
+        data = await self.box.read(path) if old else b""
+        if old and (count := data.count(old.encode())) != 1:
+            raise ValueError(f"{path} has that text {count} times, not once")
+        await self.box.write(path, data.replace(old.encode(), new.encode()) if old else new)
+        return "Done."
+
+    async def step(self, action: Action) -> Step:
+        """A diff in the last reply is applied too, so that a patch alone can be graded."""
+        bare = [action.text] if action.text.startswith(("diff --git", "--- ")) else []
+        for diff in bare or fenced(action.text, ("diff", "patch"), indented=True)[-1:]:
+            await self.box.run("git apply --recount", diff.rstrip("\n") + "\n")
+        try:
+            changes = await self.box.changes()
+        except OSError as error:  # the agent has left files that cannot be read
+            return Step(done=True, info={"error": str(error)})
+        await self.box.close()
+        return await grade(await self._checkout(), self.instance, changes, self.test_seconds)
+
+    async def _checkout(self) -> Sandbox:
+        instance = self.instance
+
+        async def prepare(box: Sandbox) -> None:
+            archive = await asyncio.to_thread(instance.archive)
+            if not (result := await box.run(FIRST_COMMIT, archive, self.test_seconds)).ok:
+                raise SandboxError(f"the repository could not be set up: {result.text(300)}")
+
+        settings = {"system": str(instance.system)} if instance.system else {}
+        return await self.sandbox(prepare=prepare, key=instance.key, **settings)

@@ -1,0 +1,74 @@
+"""Grading a program in a sandbox. What it should give is never in its own process."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from etude.sandbox.box import Sandbox
+
+SHOWN = 300
+
+
+@dataclass(frozen=True)
+class Case:
+    """A run of the program as a script."""
+
+    stdin: str
+    stdout: str
+
+
+@dataclass(frozen=True)
+class Tests:
+    asserts: Sequence[str] = ()
+    """Python that calls the solution. Each passes if it raises nothing."""
+    setup: str = ""
+    """Run before them."""
+    given: str = ""
+    """Imports and helpers that both the solution and the tests have."""
+    entries: Sequence[str] = ()
+    """Names that are the solution's, even if Python or `given` has one like it."""
+    cases: Sequence[Case] = field(default_factory=tuple)
+    shown: int = 0
+    """How many of the first are examples, whose details the model may see."""
+
+    def __len__(self) -> int:
+        return len(self.asserts) + len(self.cases)
+
+
+async def failures(box: Sandbox, code: str, tests: Tests, every: bool = True) -> list[str | None]:
+    """For each test, None if it passed, or else why not. Without `every`, one failure ends it."""
+    found = await _asserted(box, code, tests) if tests.asserts else []
+    for case in tests.cases:
+        if not every and any(found):
+            found.append("not run")
+            continue
+        result = await box.python(code, case.stdin)
+        if not result.ok:
+            found.append(result.text(SHOWN))
+        elif _lines(result.stdout) != _lines(case.stdout):
+            found.append(f"it printed {result.stdout[:SHOWN]!r}, not {case.stdout[:SHOWN]!r}")
+        else:
+            found.append(None)
+    return found
+
+
+async def _asserted(box: Sandbox, code: str, tests: Tests) -> list[str | None]:
+    job = {"program": _checker(), "code": code, "setup": tests.setup, "given": tests.given}
+    job_text = json.dumps(job | {"asserts": list(tests.asserts), "entries": list(tests.entries)})
+    result = await box.python(_checker(), job_text)
+    verdicts = [json.loads(line) for line in result.stdout.split("\n")[:-1]]
+    if fault := next((v["fault"] for v in verdicts if "fault" in v), None):
+        raise ValueError(f"the task's tests are at fault: {fault}")
+    unreached = f"stopped at the {result.limit} limit" if result.limit else "the tests were ended"
+    return [v["failure"] for v in verdicts] + [unreached] * (len(tests.asserts) - len(verdicts))
+
+
+def _lines(text: str) -> list[str]:
+    return [line.rstrip() for line in text.rstrip().split("\n")]
+
+
+@cache
+def _checker() -> str:
+    return Path(__file__).with_name("code_checker.py").read_text(encoding="utf-8")

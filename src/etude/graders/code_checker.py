@@ -1,0 +1,231 @@
+"""Runs inside a sandbox, twice: as the checker, which holds the tests, and as the solution.
+
+The checker's stand-ins send each call to the solution's process. Only plain data comes back, so no
+method of the solution's takes part in a comparison. Any other object is a handle that equals only
+itself. The solution's process is a new program, so the tests were never in its memory.
+"""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import json
+import os
+import re
+import sys
+import types
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
+MAPPINGS = {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict, dict)}
+MOST_SHOWN = 300
+
+
+def encode(value: Any, other: Callable[[Any], Any]) -> Any:
+    if type(value).__module__ == "numpy":
+        value = value.tolist()
+    if value is None or isinstance(value, (bool, float, str)):
+        return value
+    if isinstance(value, int):
+        return ["int", hex(value)]
+    if isinstance(value, (bytes, bytearray)):
+        return ["bytes", value.hex()]
+    if isinstance(value, complex):
+        return ["complex", [value.real, value.imag]]
+    if type(value).__name__ in ("Decimal", "Fraction"):
+        return [type(value).__name__, str(value)]
+    for name, kind in {**CONTAINERS, **MAPPINGS}.items():
+        if isinstance(value, kind):
+            items = value.items() if isinstance(value, dict) else value
+            return [name, [encode(item, other) for item in items]]
+    return ["handle", other(value)]
+
+
+def decode(data: Any, other: Callable[[Any], Any]) -> Any:
+    if not isinstance(data, list):
+        return data
+    name, content = data
+    if name in CONTAINERS:
+        return CONTAINERS[name](decode(item, other) for item in content)
+    if name in MAPPINGS:
+        return MAPPINGS[name](dict(decode(item, other) for item in content))
+    readers: dict[str, Callable[[Any], Any]] = {
+        "int": lambda text: int(text, 16),
+        "bytes": bytes.fromhex,
+        "complex": lambda parts: complex(*parts),
+        "Decimal": lambda text: __import__("decimal").Decimal(text),
+        "Fraction": lambda text: __import__("fractions").Fraction(text),
+        "handle": other,
+    }
+    return readers[name](content)
+
+
+def solve() -> None:
+    """Answers the checker until it goes."""
+    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    for descriptor in (0, 1):
+        os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+    module = sys.modules["solution"] = types.ModuleType("solution")
+    held: list[Any] = [module]
+
+    def hold(value: Any) -> int:
+        if not any(value is known for known in held):
+            held.append(value)
+        return next(i for i, known in enumerate(held) if value is known)
+
+    def load(*sources: str) -> list[str]:
+        for source in sources:
+            exec(compile(source, "solution.py", "exec", dont_inherit=True), vars(module))
+        return list(vars(module))
+
+    actions: dict[str, Callable[..., Any]] = {
+        "load": load,
+        "call": lambda function, arguments, named: function(*arguments, **named),
+        **{action.__name__: action for action in (getattr, setattr, bool, len, list)},
+    }
+    for line in requests:
+        action, *arguments = decode(json.loads(line), held.__getitem__)
+        try:
+            result = actions[action](*arguments)
+            reply = encode((None, result, arguments[1] if action == "call" else ()), hold)
+        except BaseException as error:
+            reply = encode(([kind.__name__ for kind in type(error).__mro__], str(error), ()), hold)
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+class Solution:
+    def __init__(self, program: str) -> None:
+        import subprocess
+
+        pipe, command = subprocess.PIPE, [sys.executable, "-s", "-c", program, "solve"]
+        self.process: Any = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+        )
+        self.handles: dict[int, Handle] = {}
+        self.calls, self.last = 0, ""
+
+    def handle(self, number: int) -> Handle:
+        return self.handles.setdefault(number, Handle(self, number))
+
+    def ask(self, *request: Any) -> Any:
+        line = json.dumps(encode(request, _number_of)) + "\n"
+        try:
+            self.process.stdin.write(line.encode())
+            self.process.stdin.flush()
+            kinds, result, after = decode(json.loads(self.process.stdout.readline()), self.handle)
+        except Exception:
+            raise SystemExit("the solution's process ended") from None
+        if kinds is not None:
+            known = (getattr(builtins, str(name), None) for name in kinds)
+            kind = next(
+                (k for k in known if isinstance(k, type) and issubclass(k, Exception)), None
+            )
+            raise (kind or SystemExit)(result if kind else f"the solution raised {kinds[0]}")
+        if request[0] == "call":
+            self.calls, self.last = self.calls + 1, repr(result)
+            for ours, theirs in zip(request[2], after):  # noqa: B905
+                if type(ours) is type(theirs) is list:  # it may have been changed in place
+                    ours[:] = theirs
+                elif type(ours) is type(theirs) and type(ours) in (dict, set):
+                    ours.clear()
+                    ours.update(theirs)
+        return result
+
+
+class Handle:
+    def __init__(self, solution: Solution, number: int) -> None:
+        vars(self).update(_solution=solution, _number=number)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._solution.ask("getattr", self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._solution.ask("setattr", self, name, value)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self._solution.ask("call", self, arguments, named)
+
+    def __bool__(self) -> bool:
+        return self._solution.ask("bool", self) is True
+
+    def __len__(self) -> int:
+        return int(self._solution.ask("len", self))
+
+    def __iter__(self) -> Any:
+        return iter(self._solution.ask("list", self))
+
+    def __repr__(self) -> str:
+        return "<an object of the solution's>"
+
+
+class Unsendable(BaseException):
+    """The task's fault, and not the solution's."""
+
+
+def _number_of(value: Any) -> int:
+    if not isinstance(value, Handle):
+        raise Unsendable(f"a {type(value).__name__} cannot be passed to the solution")
+    return int(value._number)
+
+
+def _bind(job: dict[str, Any], solution: Solution, names: dict[str, Any]) -> None:
+    """Python's own names and modules stay the real ones, whatever the solution calls its own."""
+    defined = solution.ask("load", job["given"], job["code"])
+    standard = getattr(sys, "stdlib_module_names", {"math", "sys", "re", "collections"})
+    text = "\n".join([job["setup"], *job["asserts"]])
+    for name in dict.fromkeys([*job["entries"], *re.findall(r"(?<![\w.])[^\W\d]\w*", text)]):
+        if name in job["entries"]:
+            names[name] = getattr(solution.handle(0), name)
+        elif name in standard and f"{name}." in text:
+            names.setdefault(name, __import__(name))
+        elif name in defined and name not in names and not hasattr(builtins, name):
+            names[name] = getattr(solution.handle(0), name)
+
+
+def check(job: dict[str, Any]) -> None:
+    """Prints one JSON line for each test."""
+    verdicts, sys.stdout = sys.stdout, sys.stderr
+    del sys.path[0]  # the solution can write there
+
+    def say(**verdict: str | None) -> None:
+        print(json.dumps(verdict), file=verdicts, flush=True)
+
+    def attempt(action: Callable[..., object], *arguments: Any) -> str | None:
+        solution.last = ""
+        try:
+            action(*arguments)
+        except Unsendable as error:
+            say(fault=str(error))
+        except BaseException as error:
+            cause = f"{type(error).__name__}: {error}"
+            wrong = isinstance(error, AssertionError) and solution.last
+            return (f"it returned {solution.last}" if wrong else cause)[:MOST_SHOWN]
+        return None
+
+    solution, names = Solution(job["program"]), {"__name__": "tests"}
+    try:
+        exec(compile(job["given"], "given.py", "exec", dont_inherit=True), names)
+        setup, *tests = (
+            compile(source, "tests.py", "exec", dont_inherit=True)
+            for source in (job["setup"], *job["asserts"])
+        )
+    except Exception as error:
+        return say(fault=f"{type(error).__name__}: {error}")
+    broken = attempt(_bind, job, solution, names) or attempt(exec, setup, names)
+    failed = False
+    for test in tests:
+        failure = broken or attempt(exec, test, names)
+        failed = failed or failure is not None
+        say(failure=failure)
+    if not failed and not solution.calls:
+        say(fault="they pass without calling the solution")
+    solution.process.kill()
+    return None
+
+
+if __name__ == "__main__":
+    solve() if sys.argv[1:] == ["solve"] else check(json.load(sys.stdin))

@@ -1,0 +1,1 @@
+"""Running code that nobody has read, in isolation."""

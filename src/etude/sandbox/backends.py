@@ -1,0 +1,126 @@
+"""The command that starts a supervisor, in each kind of isolation."""
+
+import json
+import os
+import shutil
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from etude.core.errors import SandboxError
+from etude.sandbox import seccomp
+from etude.sandbox.config import SandboxConfig
+from etude.sandbox.inside.confine import NOBODY, SNAPSHOT, WORKSPACE
+from etude.sandbox.scratch import Scratch
+from etude.sandbox.snapshot import Snapshot
+from etude.sandbox.system import System
+
+BOOT = """\
+import marshal, sys
+del sys.path[0]
+read = sys.stdin.buffer.read
+modules, settings = marshal.loads(read(int(read(16))))
+for name, code in modules:
+    module = sys.modules[name] = type(sys)(name)
+    module.__package__, module.__path__ = "_etude", []
+    exec(code, vars(module))
+module.main(settings)
+"""
+INSTALL = {
+    "bwrap": "Install bubblewrap: `apt install bubblewrap`, `dnf install bubblewrap`, or "
+    "`conda install -c conda-forge bubblewrap`",
+    "runsc": "Install gVisor: `apt install runsc`",
+}
+
+
+@dataclass
+class Launch:
+    command: list[str]
+    environment: dict[str, str]
+    settings: dict[str, Any] = field(default_factory=dict)
+    scratch: Scratch | None = None
+
+
+def plan(config: SandboxConfig, system: System, snapshot: Snapshot | None) -> Launch:
+    python = [system.python, "-s", "-c", BOOT]
+    backend = {"bubblewrap": _bubblewrap, "gvisor": _gvisor, "unisolated": _unisolated}
+    return backend[config.backend](config, system, snapshot, python)
+
+
+def _program(name: str) -> str:
+    if sys.platform != "linux":
+        raise SandboxError(f"isolation needs Linux, and this is {sys.platform}")
+    if not (path := shutil.which(name)):
+        raise SandboxError(f"there is no {name} on PATH. {INSTALL[name]}")
+    return path
+
+
+def _bubblewrap(
+    config: SandboxConfig, system: System, snapshot: Snapshot | None, python: list[str]
+) -> Launch:
+    command = [_program("bwrap"), "--as-pid-1", "--cap-drop", "ALL", "--hostname", "sandbox"]
+    command += [f"--unshare-{kind}" for kind in ("ipc", "pid", "net", "uts", "cgroup-try")]
+    if os.getuid() == 0:  # only root can bind what lies under /root. The supervisor then drops it.
+        for capability in ("CAP_SETUID", "CAP_SETGID", "CAP_CHOWN"):
+            command += ["--cap-add", capability]
+    else:
+        command += ["--unshare-user"]
+    command += ["--proc", "/proc", "--dev", "/dev"]
+    for path, mode in ((WORKSPACE, "0755"), ("/tmp", "1777"), ("/dev/shm", "1777")):
+        command += ["--perms", mode, "--size", str(config.disk_mb << 20), "--tmpfs", path]
+    for host, inside in system.binds:
+        # Left to itself, bubblewrap gives the folders above a mount to root alone.
+        command += ["--perms", "0755", "--dir", os.path.dirname(inside)]
+        command += ["--ro-bind", host, inside] if host else ["--tmpfs", inside]
+    for target, inside in system.links:
+        command += ["--symlink", target, inside]
+    if snapshot:
+        command += ["--ro-bind", str(snapshot.path), SNAPSHOT]
+    for path in ("/", "/dev", *(inside for host, inside in system.binds if not host)):
+        command += ["--remount-ro", path]
+    settings = {"confine": True, "filter": seccomp.program()}
+    return Launch([*command, "--chdir", "/", *python], system.environment(config.path), settings)
+
+
+def _gvisor(
+    config: SandboxConfig, system: System, snapshot: Snapshot | None, python: list[str]
+) -> Launch:
+    runsc, scratch = _program("runsc"), Scratch()
+    (root := scratch.path / "root").mkdir(0o755)
+    for target, inside in system.links:
+        (root / inside[1:]).parent.mkdir(parents=True, exist_ok=True)
+        (root / inside[1:]).symlink_to(target)
+    writable = [f"size={config.disk_mb}m", "mode=1777"]
+    mounts: list[dict[str, Any]] = [{"destination": "/proc", "type": "proc"}]
+    mounts += [
+        {"destination": path, "type": "tmpfs", "options": writable}
+        for path in (WORKSPACE, "/tmp", "/dev/shm")
+    ]
+    for host, inside in [*system.binds, *([(str(snapshot.path), SNAPSHOT)] if snapshot else [])]:
+        kind = {"type": "bind", "source": host} if host else {"type": "tmpfs"}
+        mounts.append({"destination": inside, **kind, "options": ["ro", "rbind"][: 1 + bool(host)]})
+    process = {
+        "user": {"uid": NOBODY, "gid": NOBODY},
+        "args": python,
+        "env": [f"{key}={value}" for key, value in system.environment(config.path).items()],
+        "cwd": "/",
+        "noNewPrivileges": True,
+    }
+    bundle = {"ociVersion": "1.0.0", "root": {"path": str(root), "readonly": True}}
+    bundle |= {"process": process, "mounts": mounts, "hostname": "sandbox"}
+    (scratch.path / "config.json").write_text(json.dumps(bundle))
+    command = [runsc, f"--root={scratch.path / 'state'}", "--network=none", "--ignore-cgroups"]
+    command += ["--rootless"] * (os.getuid() != 0)
+    command += ["run", f"--bundle={scratch.path}", scratch.path.name]
+    return Launch(command, {"PATH": os.defpath}, scratch=scratch)
+
+
+def _unisolated(
+    config: SandboxConfig, system: System, snapshot: Snapshot | None, python: list[str]
+) -> Launch:
+    if not os.path.exists(system.python) or any(h not in ("", i) for h, i in system.binds):
+        raise SandboxError("a root filesystem in sandbox.system needs isolation")
+    scratch = Scratch()
+    settings = {"isolated": False, "workspace": str(scratch.path)}
+    settings["snapshot"] = snapshot and str(snapshot.path)
+    return Launch(python, system.environment(config.path), settings, scratch)

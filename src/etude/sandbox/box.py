@@ -1,0 +1,121 @@
+"""A sandbox, as an environment uses it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, Self
+
+from etude.sandbox.config import SandboxConfig
+from etude.sandbox.process import Process
+from etude.sandbox.snapshot import Snapshot, changed
+
+GRACE_SECONDS = 30.0
+"""The supervisor ends a call on time. This is for when it does not answer at all."""
+
+
+@dataclass(frozen=True)
+class Result:
+    stdout: str
+    stderr: str
+    status: int
+    """128 plus the signal's number, if one ended it."""
+    seconds: float
+    limit: str | None = None
+    """Which was passed: "time", "memory", "processes", "output" or "disk". Every process of the
+    sandbox was then ended, its shell and interpreter too. The files stay."""
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 0 and self.limit is None
+
+    def text(self, most: int = 2000) -> str:
+        """What to show a model: the output, cut in the middle if long, and how it ended."""
+        text = "\n".join(part.rstrip("\n") for part in (self.stdout, self.stderr) if part)
+        if len(text) > most:
+            text = (
+                f"{text[: most // 2]}\n[{len(text) - most} characters cut]\n{text[-(most // 2) :]}"
+            )
+        ending = (
+            f"[stopped at the {self.limit} limit]" if self.limit else f"[exit status {self.status}]"
+        )
+        return (text or "[no output]") if self.ok else f"{text}\n{ending}".lstrip("\n")
+
+
+class Sandbox:
+    """Calls run one at a time, in the workspace. Between calls its processes are paused."""
+
+    def __init__(
+        self,
+        process: Process,
+        config: SandboxConfig,
+        turn: Callable[[], AbstractAsyncContextManager[None]],
+    ) -> None:
+        self._process, self._config, self._turn = process, config, turn
+        self._lock = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def run(
+        self, command: str | Sequence[str], stdin: str | bytes = "", seconds: float | None = None
+    ) -> Result:
+        """Text goes to a new `sh`. A list is a program and its arguments."""
+        arguments = ["sh", "-c", command] if isinstance(command, str) else list(map(str, command))
+        return await self._execute(("run", arguments, _bytes(stdin)), seconds)
+
+    async def python(
+        self, code: str, stdin: str | bytes = "", seconds: float | None = None
+    ) -> Result:
+        """Run a script in a new process."""
+        return await self._execute(("python", _bytes(code).decode(), _bytes(stdin)), seconds)
+
+    async def shell(self, command: str, seconds: float | None = None) -> Result:
+        """Run in a bash that lasts, with its folder and variables."""
+        return await self._execute(("shell", _bytes(command)), seconds)
+
+    async def interpret(self, code: str, seconds: float | None = None) -> Result:
+        """Run in a Python that lasts, as a notebook's cell: a last expression is printed."""
+        return await self._execute(("interpret", _bytes(code)), seconds)
+
+    async def read(self, path: str) -> bytes:
+        return (await self._ask(("read", _path(path))))[0]
+
+    async def write(self, path: str, data: str | bytes) -> None:
+        """Folders are made as needed."""
+        await self._ask(("write", _path(path), _bytes(data)))
+
+    async def snapshot(self) -> Snapshot:
+        """The workspace's files, for other sandboxes to begin from."""
+        return await asyncio.to_thread(Snapshot.from_fields, await self._ask(("pack",)))
+
+    async def changes(self) -> dict[str, bytes | None]:
+        """The regular files that differ from those it began with. None is one that has gone."""
+        return await asyncio.to_thread(changed, self._process.snapshot, await self._ask(("pack",)))
+
+    async def close(self) -> None:
+        await self._process.close()
+
+    async def _execute(self, request: tuple[Any, ...], seconds: float | None) -> Result:
+        seconds = float(self._config.seconds if seconds is None else seconds)
+        fields = await self._ask((*request, seconds), seconds)
+        facts, stdout, stderr = (field.decode(errors="replace") for field in fields)
+        status, took, limit = facts.split(" ")
+        return Result(stdout, stderr, int(status), float(took), limit or None)
+
+    async def _ask(self, request: tuple[Any, ...], seconds: float = 0.0) -> list[bytes]:
+        async with self._lock, self._turn():
+            return await self._process.ask(request, seconds + GRACE_SECONDS)
+
+
+def _bytes(data: str | bytes) -> bytes:
+    return data.encode(errors="replace") if isinstance(data, str) else bytes(data)
+
+
+def _path(path: str) -> str:
+    if "\0" in (text := _bytes(str(path)).decode()):
+        raise ValueError("a path cannot hold a NUL")
+    return text

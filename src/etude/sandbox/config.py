@@ -1,0 +1,32 @@
+"""The `[sandbox]` table."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from etude.core.settings import OPERATIONAL, Settings
+
+
+class SandboxConfig(Settings):
+    backend: Annotated[Literal["bubblewrap", "gvisor", "unisolated"], OPERATIONAL] = "bubblewrap"
+    """`unisolated` runs the model's code with all of your rights."""
+    system: Annotated[str | None, OPERATIONAL] = None
+    """A virtual environment or a root filesystem folder. By default, the Python that runs Etude."""
+    path: list[str] = []
+    """Folders inside the sandbox to put first on `PATH`."""
+    seconds: float = Field(10.0, gt=0)
+    """The time that one call may take, on the clock or summed over its processes."""
+    memory_mb: int = Field(1024, ge=32)
+    """For all its processes together."""
+    processes: int = Field(64, ge=1)
+    """Threads count too."""
+    disk_mb: int = Field(256, ge=1)
+    """For each of the workspace, `/tmp` and `/dev/shm`. They are held in memory."""
+    output_kb: int = Field(1024, ge=1)
+    """What one call may print."""
+    concurrency: Annotated[int | None, OPERATIONAL] = Field(None, ge=1)
+    """Calls that run at once. By default, one for each core."""
+    queue: Annotated[int, OPERATIONAL] = Field(4096, ge=0)
+    """Calls that may wait for their turn. One more is an error, which leaves its episode unscored."""
+    warm: Annotated[int, OPERATIONAL] = Field(2, ge=0)
+    """Empty sandboxes that are kept ready."""

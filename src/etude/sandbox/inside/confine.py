@@ -1,0 +1,75 @@
+"""What bubblewrap leaves to do: give up root, fork the workspace, and filter system calls."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+NOBODY = 65534
+WORKSPACE, SNAPSHOT = "/workspace", "/.snapshot"
+CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
+PR_SET_DUMPABLE, PR_SET_SECCOMP, SECCOMP_MODE_FILTER = 4, 22, 2
+CAPABILITIES_V3 = 0x20080522
+
+
+def confine(program: bytes, forks: bool) -> bool:
+    """Returns whether the snapshot is mounted. If not, it must be copied."""
+    libc, root = ctypes.CDLL(None, use_errno=True), os.getuid() == 0
+    _write("/proc/self/oom_score_adj", "1000")  # if the host runs short, the sandbox goes first
+    if root:
+        os.chown(WORKSPACE, NOBODY, NOBODY)
+        os.setgroups([])
+        os.setresgid(NOBODY, NOBODY, NOBODY)
+        os.setresuid(NOBODY, NOBODY, NOBODY)
+        libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)  # or it could not write its own maps
+        _enter_namespace(libc)  # processes are counted for each namespace, and never for root
+    mounted = forks and _overlay(libc, entered=root)
+    _check(libc.capset((ctypes.c_uint32 * 2)(CAPABILITIES_V3, 0), bytes(24)), "capset")
+    if program:
+        rules = ctypes.create_string_buffer(program)
+        header = (ctypes.c_size_t * 2)(len(program) // 8, ctypes.addressof(rules))
+        _check(libc.prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, header, 0, 0), "seccomp")
+    return mounted
+
+
+def hide() -> None:
+    """Keep other processes out of this one's memory and descriptors, and out of its forks'."""
+    _check(ctypes.CDLL(None, use_errno=True).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0), "prctl")
+
+
+def _enter_namespace(libc: ctypes.CDLL) -> None:
+    user, group = os.getuid(), os.getgid()
+    _check(libc.unshare(CLONE_NEWUSER | CLONE_NEWNS), "a user namespace")
+    _write("/proc/self/setgroups", "deny")
+    _write("/proc/self/uid_map", f"{user} {user} 1")
+    _write("/proc/self/gid_map", f"{group} {group} 1")
+
+
+def _overlay(libc: ctypes.CDLL, entered: bool) -> bool:
+    """Changes go to the workspace's own capped tmpfs, which the overlay then hides."""
+    upper, work = WORKSPACE + "/.upper", WORKSPACE + "/.work"
+    os.mkdir(upper)
+    os.mkdir(work)
+    try:
+        os.setxattr(work, "user.trial", b"1")  # before Linux 6.6, a folder could not be replaced
+        if not entered:
+            _enter_namespace(libc)
+        options = f"lowerdir={SNAPSHOT},upperdir={upper},workdir={work},userxattr".encode()
+        _check(libc.mount(b"overlay", WORKSPACE.encode(), b"overlay", 0, options), "overlay")
+    except OSError:
+        import shutil
+
+        shutil.rmtree(upper, ignore_errors=True)
+        shutil.rmtree(work, ignore_errors=True)
+        return False
+    return True
+
+
+def _check(result: int, what: str) -> None:
+    if result:
+        raise OSError(f"{what} was refused: {os.strerror(ctypes.get_errno())}")
+
+
+def _write(path: str, text: str) -> None:
+    with open(path, "wb", buffering=0) as file:
+        file.write(text.encode())

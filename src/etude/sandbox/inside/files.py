@@ -1,0 +1,50 @@
+"""Reading and writing files on the host's behalf, with the rights of the code inside."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+
+def read(path: str, most: int) -> bytes:
+    with open(_open(path, os.O_RDONLY), "rb") as file:
+        data = file.read(most + 1)
+    if len(data) > most:
+        raise OSError(errno.EFBIG, os.strerror(errno.EFBIG), path)
+    return data
+
+
+def write(path: str, data: bytes) -> None:
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    with open(_open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
+        file.write(data)
+
+
+def pack(folder: str, most: int) -> list[bytes]:
+    """Each entry's path, mode and content or target, parents first."""
+    fields: list[bytes] = []
+    for parent, folders, names in os.walk(folder):
+        for name in folders + names:
+            path = os.path.join(parent, name)
+            mode, data = os.lstat(path).st_mode, b""
+            if stat.S_ISLNK(mode):
+                data = os.fsencode(os.readlink(path))
+            elif stat.S_ISREG(mode):
+                data = read(path, most)
+            elif not stat.S_ISDIR(mode):
+                continue
+            most -= len(data)
+            fields += [os.fsencode(os.path.relpath(path, folder)), b"%d" % mode, data]
+    return fields
+
+
+def _open(path: str, flags: int) -> int:
+    """Not a pipe, which would block the supervisor, nor its own entries under /proc."""
+    if os.path.realpath(path).startswith("/proc/"):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES), path)
+    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "Not a regular file", path)
+    return descriptor

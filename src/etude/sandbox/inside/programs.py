@@ -1,0 +1,98 @@
+"""What a forked child becomes: a command, a Python script, a shell or an interpreter."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from .wire import read_frame
+
+ORDERS, DONE = 98, 99
+"""A shell or an interpreter reads its work from one descriptor, and its status goes to the other."""
+
+SHELL = (
+    f'while IFS= read -r -d "" -u {ORDERS} _order; do '
+    f'eval "$_order" {ORDERS}<&- {DONE}>&-; echo $? >&{DONE}; done'
+)
+
+
+def command(arguments: list[str]) -> int:
+    try:
+        os.execvp(arguments[0], arguments)
+    except (OSError, ValueError) as error:
+        print(f"{arguments[0]}: {getattr(error, 'strerror', error)}", file=sys.stderr)
+    return 127
+
+
+def script(code: str) -> int:
+    """It runs in a fork of the supervisor, which spares it Python's start."""
+    names = _main()
+    status = _execute(code, names, "main.py", echo=False)
+    if "threading" in sys.modules:
+        sys.modules["threading"]._shutdown()
+    if "atexit" in sys.modules:
+        sys.modules["atexit"]._run_exitfuncs()
+    names.clear()  # which closes the files that it left open
+    return status
+
+
+def interpreter() -> int:
+    names, count = _main(), 0
+    for descriptor in (ORDERS, DONE):
+        os.set_inheritable(descriptor, False)
+    own = os.getpid()
+    while os.getpid() == own and (order := read_frame(ORDERS)) is not None:
+        count += 1
+        status = _execute(order.decode(), names, f"<cell {count}>", echo=True)
+        flush()
+        if os.getpid() == own:
+            os.write(DONE, b"%d\n" % status)
+    return 0
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105
+            stream.flush()
+        except (OSError, ValueError, AttributeError):
+            pass
+
+
+def _main() -> dict[str, object]:
+    sys.argv[:], sys.modules["__main__"] = ["main.py"], type(sys)("__main__")
+    sys.path.insert(0, "")
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    return vars(sys.modules["__main__"])
+
+
+def _execute(code: str, names: dict[str, object], name: str, echo: bool) -> int:
+    """With `echo`, a last expression is shown, as in a notebook."""
+    try:
+        if echo:
+            import ast
+
+            tree = compile(code, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+            assert isinstance(tree, ast.Module)
+            last = [tree.body.pop()] if tree.body and isinstance(tree.body[-1], ast.Expr) else []
+            exec(compile(tree, name, "exec", dont_inherit=True), names)
+            exec(compile(ast.Interactive(last), name, "single", dont_inherit=True), names)
+        else:
+            exec(compile(code, name, "exec", dont_inherit=True), names)
+    except SystemExit as ending:
+        if ending.code is None or isinstance(ending.code, int):
+            return (ending.code or 0) & 255
+        print(ending.code, file=sys.stderr)
+        return 1
+    except BaseException as error:
+        _show(error, code, name)
+        return 1
+    return 0
+
+
+def _show(error: BaseException, code: str, name: str) -> None:
+    import linecache
+    import traceback
+
+    linecache.cache[name] = (len(code), None, code.splitlines(True), name)
+    frames = error.__traceback__
+    traceback.print_exception(type(error), error, frames and frames.tb_next)

@@ -1,0 +1,277 @@
+"""Answering the host's requests, one at a time, and holding the code to its limits.
+
+As process 1 of its namespace, it cannot be signalled from inside, and when it ends all the rest do.
+It ends when its channel closes, so a sandbox dies with its parent.
+"""
+
+from __future__ import annotations
+
+import _signal as signal  # type: ignore[import-not-found]  # `signal` would import `enum`
+import marshal
+import os
+import resource
+import select
+import time
+
+from . import files, programs, usage, wire
+from .confine import confine, hide
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+CHANNEL = 0
+CHECK_SECONDS = 0.02
+
+
+class Child:
+    """A process, and the supervisor's ends of its pipes."""
+
+    def __init__(self, program: Callable[[], int], limits: dict[str, int], lasting: bool) -> None:
+        (its_input, self.input), (self.done, its_done) = os.pipe(), os.pipe()
+        (self.out, its_out), (self.err, its_err) = os.pipe(), os.pipe()
+        self.status: int | None = None
+        self.pid = os.fork()
+        if self.pid == 0:
+            ends = {0: its_input, 1: its_out, 2: its_err}
+            if lasting:
+                ends[0] = os.open(os.devnull, os.O_RDONLY)
+                ends.update({programs.ORDERS: its_input, programs.DONE: its_done})
+            _become(program, ends, limits)
+        for descriptor in (its_input, its_done, its_out, its_err):
+            os.close(descriptor)
+        for descriptor in (self.input, self.out, self.err):
+            os.set_blocking(descriptor, False)
+
+    def close_input(self) -> None:
+        if self.input >= 0:
+            os.close(self.input)
+            self.input = -1
+
+    def close(self) -> None:
+        self.close_input()
+        for descriptor in (self.done, self.out, self.err):
+            os.close(descriptor)
+
+
+def _become(program: Callable[[], int], ends: dict[int, int], limits: dict[str, int]) -> None:
+    status = 1
+    try:
+        os.setsid()  # or kill(0) would reach the process that holds the sandbox
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGPIPE):
+            signal.signal(number, signal.SIG_DFL)
+        for target, descriptor in ends.items():
+            os.dup2(descriptor, target)
+        os.closerange(3, programs.ORDERS)
+        for name, most in limits.items():
+            try:
+                resource.setrlimit(getattr(resource, name), (most, most))
+            except (ValueError, OSError):  # the host's own limit is lower
+                continue
+        status = program()
+        programs.flush()
+    finally:
+        os._exit(status)
+
+
+class Supervisor:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings, self.isolated = settings, os.getpid() == 1 and settings["isolated"]
+        self.limits = {
+            "RLIMIT_CORE": 0,
+            "RLIMIT_NOFILE": 1024,
+            "RLIMIT_DATA": settings["memory"],
+            "RLIMIT_FSIZE": settings["disk"],
+        }
+        if self.isolated:
+            self.limits["RLIMIT_NPROC"] = settings["processes"] + 2
+        self.children: dict[int, Child] = {}
+        self.sessions: dict[str, Child] = {}
+        self.groups: set[int] = set()
+        self.woken, waker = os.pipe()
+        os.set_blocking(waker, False)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a handler would let the code signal it
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def serve(self) -> None:
+        wire.send(CHANNEL, [b"ok"])
+        while request := wire.read_frame(CHANNEL):
+            name, *arguments = marshal.loads(request)
+            try:
+                reply = [b"ok", *getattr(self, name)(*arguments)]
+            except OSError as error:
+                reply = [b"%d" % (error.errno or 0), str(error.strerror or error).encode()]
+            wire.send(CHANNEL, reply)
+
+    def read(self, path: str) -> list[bytes]:
+        return [files.read(path, self.settings["disk"])]
+
+    def write(self, path: str, data: bytes) -> list[bytes]:
+        files.write(path, data)
+        return []
+
+    def pack(self) -> list[bytes]:
+        return files.pack(".", self.settings["disk"])
+
+    def run(self, arguments: list[str], stdin: bytes, seconds: float) -> list[bytes]:
+        return self._watch(self._start(lambda: programs.command(arguments)), stdin, seconds)
+
+    def python(self, code: str, stdin: bytes, seconds: float) -> list[bytes]:
+        return self._watch(self._start(lambda: programs.script(code)), stdin, seconds)
+
+    def shell(self, text: bytes, seconds: float) -> list[bytes]:
+        arguments = ["bash", "--norc", "-c", programs.SHELL, "bash"]
+        child = self._session("shell", lambda: programs.command(arguments))
+        return self._watch(child, text.replace(b"\0", b"") + b"\0", seconds)
+
+    def interpret(self, code: bytes, seconds: float) -> list[bytes]:
+        return self._watch(self._session("python", programs.interpreter), wire.frame(code), seconds)
+
+    def signal_all(self, number: int) -> None:
+        for target in [-1] if self.isolated else [-group for group in self.groups]:
+            try:
+                os.kill(target, number)
+            except OSError:
+                self.groups.discard(-target)
+
+    def _start(self, program: Callable[[], int], lasting: bool = False) -> Child:
+        child = Child(program, self.limits, lasting)
+        self.children[child.pid] = child
+        self.groups.add(child.pid)
+        return child
+
+    def _session(self, name: str, program: Callable[[], int]) -> Child:
+        self._reap()
+        if name in self.sessions and self.sessions[name].status is not None:
+            self.sessions.pop(name).close()
+        if name not in self.sessions:
+            self.sessions[name] = self._start(program, lasting=True)
+        return self.sessions[name]
+
+    def _reap(self, block: bool = False) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, 0 if block else os.WNOHANG)
+            except ChildProcessError:
+                return
+            if not pid:
+                return
+            if child := self.children.pop(pid, None):
+                killed = os.WIFSIGNALED(status)
+                child.status = 128 + os.WTERMSIG(status) if killed else os.WEXITSTATUS(status)
+
+    def _watch(self, child: Child, given: bytes, seconds: float) -> list[bytes]:
+        """Between calls everything is stopped, so that what is left running costs nothing."""
+        started, lasting = time.monotonic(), child in self.sessions.values()
+        outputs = {child.out: bytearray(), child.err: bytearray()}
+        self.signal_all(signal.SIGCONT)
+        status, limit = self._follow(child, given, outputs, lasting, started, seconds)
+        if limit:
+            for running in self.children:  # one that is not yet in a group of its own
+                os.kill(running, signal.SIGKILL)
+            self.signal_all(signal.SIGKILL)
+            self._reap(block=True)
+        self.signal_all(signal.SIGSTOP)
+        most = self.settings["output"]
+        for descriptor, output in outputs.items():
+            while len(output) <= most and _drain(descriptor, output):
+                pass
+        limit = limit or ("output" if sum(map(len, outputs.values())) > most else "")
+        if not lasting:
+            child.close()
+        facts = f"{137 if status is None else status} {time.monotonic() - started} {limit}"
+        return [facts.encode(), *(bytes(output[:most]) for output in outputs.values())]
+
+    def _follow(
+        self,
+        child: Child,
+        given: bytes,
+        outputs: dict[int, bytearray],
+        lasting: bool,
+        started: float,
+        seconds: float,
+    ) -> tuple[int | None, str]:
+        """The child's status, or the limit that was passed."""
+        reading, unsent = (
+            [CHANNEL, self.woken, *outputs] + [child.done] * lasting,
+            memoryview(given),
+        )
+        check_at, spent = started + CHECK_SECONDS, None
+        while child.status is None:
+            if not unsent and not lasting:
+                child.close_input()
+            wait = max(min(check_at, started + seconds) - time.monotonic(), 0)
+            readable, writable, _ = select.select(reading, [child.input] * bool(unsent), [], wait)
+            if CHANNEL in readable:
+                raise SystemExit
+            if writable:
+                try:
+                    unsent = unsent[os.write(child.input, unsent) :]
+                except BrokenPipeError:
+                    unsent = unsent[:0]
+                except BlockingIOError:
+                    pass
+            for descriptor in readable:
+                if descriptor == self.woken:
+                    os.read(descriptor, 4096)
+                    self._reap()
+                elif descriptor != child.done:
+                    if not _drain(descriptor, outputs[descriptor]):
+                        reading.remove(descriptor)
+                elif said := os.read(descriptor, 64):
+                    return int(said) if said.strip().isdigit() else 1, ""
+                else:
+                    reading.remove(descriptor)
+            now = time.monotonic()
+            if sum(map(len, outputs.values())) > self.settings["output"]:
+                return None, "output"
+            if child.status is None and now >= started + seconds:
+                return None, "time"
+            if now >= check_at:
+                check_at = now + CHECK_SECONDS
+                threads, memory, cpu = usage.measure() if self.isolated else (0, 0, 0.0)
+                spent = cpu if spent is None else spent
+                passed = {
+                    "processes": threads > self.settings["processes"],
+                    "memory": memory > self.settings["memory"],
+                    "time": cpu - spent > seconds,
+                    "disk": self.isolated and usage.too_many_files(),
+                }
+                if any(passed.values()):
+                    return None, next(name for name in passed if passed[name])
+        return child.status, ""
+
+
+def _drain(descriptor: int, output: bytearray) -> bool:
+    try:
+        data = os.read(descriptor, 1 << 16)
+    except BlockingIOError:
+        return False
+    output += data
+    return bool(data)
+
+
+def main(settings: dict[str, Any]) -> None:
+    copies = settings["snapshot"]
+    if settings["confine"] and confine(settings["filter"], bool(copies)):
+        copies = None
+    if settings["isolated"]:
+        hide()
+    os.chdir(settings["workspace"])
+    if copies:
+        import shutil
+
+        for entry in os.scandir(copies):  # not the top folder's own rights, which may not be ours
+            if entry.is_dir(follow_symlinks=False):
+                shutil.copytree(entry.path, entry.name, symlinks=True)
+            else:
+                shutil.copy2(entry.path, entry.name, follow_symlinks=False)
+    supervisor = Supervisor(settings)
+    try:
+        supervisor.serve()
+    finally:
+        supervisor.signal_all(signal.SIGKILL)
+        os._exit(0)

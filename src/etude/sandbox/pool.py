@@ -1,0 +1,174 @@
+"""Where sandboxes come from: some kept warm, workspaces prepared once, and a queue for the cores."""
+
+import asyncio
+import os
+import resource
+from collections import OrderedDict, deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from etude.core.errors import InputError, SandboxError
+from etude.core.settings import explain
+from etude.sandbox.box import Sandbox
+from etude.sandbox.config import SandboxConfig
+from etude.sandbox.process import Process
+from etude.sandbox.snapshot import Snapshot
+from etude.sandbox.system import System, find_system
+
+KEPT_SNAPSHOTS = 32
+
+Prepare = Callable[[Sandbox], Awaitable[object]]
+Waiting = Callable[[bool], None]
+"""Told when a caller begins and ends a wait that is not its own doing."""
+
+
+class Sandboxes:
+    """Takes the keys of `[sandbox]`. Use it on one event loop, and close it."""
+
+    def __init__(self, private: Sequence[Path] = (), **settings: Any) -> None:
+        """`private` folders stay hidden even if they lie inside the system."""
+        self._config, self._private = _checked(settings), private
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self._slots, self._waiting = asyncio.Semaphore(self._config.concurrency or cores or 1), 0
+        self._systems: dict[str | None, System] = {}
+        self._warm: deque[asyncio.Task[Process]] = deque()
+        self._open: set[Process] = set()
+        self._snapshots: OrderedDict[Hashable, asyncio.Task[Snapshot]] = OrderedDict()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def open(
+        self,
+        workspace: Snapshot | None = None,
+        *,
+        prepare: Prepare | None = None,
+        key: Hashable = None,
+        waiting: Waiting = lambda _: None,
+        **settings: Any,
+    ) -> Sandbox:
+        """A new sandbox. `settings` override the pool's own, such as `system` or `memory_mb`.
+
+        `prepare` is run once for each `key`, and every sandbox with that key begins from the files
+        that it left.
+        """
+        config = _checked(dict(self._config) | settings) if settings else self._config
+        waiting(True)
+        try:
+            if prepare is not None:
+                workspace = await self._prepared(workspace, prepare, key, settings)
+            if workspace is None and config == self._config:
+                process = await self._take_warm()
+            else:
+                process = await self._start(config, workspace)
+        finally:
+            waiting(False)
+        return Sandbox(process, config, partial(self._turn, waiting))
+
+    async def close(self) -> None:
+        tasks: list[asyncio.Task[Any]] = [*self._warm, *self._snapshots.values()]
+        self._warm.clear()
+        self._snapshots.clear()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(process.close() for process in self._open))
+        self._open.clear()
+
+    @asynccontextmanager
+    async def _turn(self, waiting: Waiting = lambda _: None) -> AsyncIterator[None]:
+        if self._slots.locked() and self._waiting >= self._config.queue:
+            raise SandboxError(f"over {self._config.queue} calls were waiting (sandbox.queue)")
+        self._waiting += 1
+        waiting(True)
+        try:
+            await self._slots.acquire()
+        finally:
+            self._waiting -= 1
+            waiting(False)
+        try:
+            yield
+        finally:
+            self._slots.release()
+
+    async def _start(self, config: SandboxConfig, workspace: Snapshot | None) -> Process:
+        if config.system not in self._systems:
+            self._systems[config.system] = find_system(config.system, self._private)
+            _allow_many_descriptors()
+        async with self._turn():
+            process = await Process.start(config, self._systems[config.system], workspace)
+        self._open = {process, *(other for other in self._open if not other.closed)}
+        return process
+
+    async def _take_warm(self) -> Process:
+        """One that is ready, or else a new one. None is ever used twice."""
+        while len(self._warm) <= self._config.warm:
+            self._warm.append(asyncio.create_task(self._start(self._config, None)))
+        return await self._warm.popleft()
+
+    async def _prepared(
+        self, base: Snapshot | None, prepare: Prepare, key: Hashable, settings: dict[str, Any]
+    ) -> Snapshot:
+        async def make() -> Snapshot:
+            async with await self.open(base, **settings) as box:
+                await prepare(box)
+                return await box.snapshot()
+
+        if key is None:
+            raise InputError("A sandbox's `prepare` needs a `key`, such as the task's id.")
+        key = getattr(prepare, "__qualname__", ""), key, repr(settings)
+        task = self._snapshots.get(key)
+        if task is None or (task.done() and (task.cancelled() or task.exception())):
+            task = self._snapshots[key] = asyncio.create_task(make())
+        self._snapshots.move_to_end(key)
+        for old in [k for k, t in self._snapshots.items() if t.done()][:-KEPT_SNAPSHOTS]:
+            del self._snapshots[old]
+        return await asyncio.shield(task)
+
+
+def find_fault(config: SandboxConfig) -> str | None:
+    """Why this machine cannot run code under these settings, or None."""
+
+    async def trial() -> str | None:
+        async with Sandboxes(**dict(config) | {"warm": 0}) as pool:
+            result = await (await pool.open()).python("print(6 * 7)", seconds=60)
+            return None if result.stdout == "42\n" else f"a trial gave {result.text()!r}"
+
+    with ThreadPoolExecutor(1) as thread:  # the caller may have an event loop of its own
+        try:
+            return thread.submit(asyncio.run, trial()).result()
+        except SandboxError as error:
+            return str(error)
+
+
+def require_isolation(config: SandboxConfig) -> None:
+    if fault := find_fault(config):
+        raise InputError(
+            f"This environment runs code that the model writes, and there is no sandbox for it: "
+            f"{fault}. A container must allow user namespaces. To run that code with all of your "
+            "rights instead, set sandbox.backend = 'unisolated'."
+        )
+
+
+def _checked(settings: dict[str, Any]) -> SandboxConfig:
+    try:
+        return SandboxConfig.model_validate(settings)
+    except ValidationError as error:
+        known = dict.fromkeys(SandboxConfig.model_fields)
+        raise InputError(explain(error, known, "sandbox.")) from None
+
+
+def _allow_many_descriptors() -> None:
+    """Each sandbox takes one, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

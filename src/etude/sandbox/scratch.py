@@ -1,0 +1,43 @@
+"""Temporary folders that do not outlast their process for long, even if it is killed."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+import time
+import weakref
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+PREFIX = "etude-sandbox-"
+
+
+class Scratch:
+    """Deleted when closed or dropped. Its lock tells other processes that it is in use."""
+
+    def __init__(self) -> None:
+        _sweep(tempfile.gettempdir())
+        self.path = Path(tempfile.mkdtemp(prefix=PREFIX))
+        lock = os.open(self.path, os.O_RDONLY)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        self.close = weakref.finalize(self, _delete, self.path, lock)
+
+
+def _delete(path: Path, lock: int) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    os.close(lock)
+
+
+@cache
+def _sweep(folder: str) -> None:
+    for path in Path(folder).glob(f"{PREFIX}*"):
+        with suppress(OSError):
+            about = path.lstat()
+            if about.st_uid == os.getuid() and about.st_mtime < time.time() - 60:
+                lock = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(path, ignore_errors=True)
+                finally:
+                    os.close(lock)

@@ -1,0 +1,54 @@
+"""A filter for the system calls that ordinary programs do without.
+
+They are the usual ways into the kernel's rarer code, and ways to hold memory that no limit counts.
+"""
+
+import errno
+import platform
+import struct
+from functools import cache
+
+ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
+"""Each one's column below, and its audit number."""
+REFUSED = {
+    "unshare": (272, 97),
+    "setns": (308, 268),
+    "clone3": (435, 435),  # its flags cannot be read here, and libc falls back to clone
+    "add_key": (248, 217),
+    "request_key": (249, 218),
+    "keyctl": (250, 219),
+    "bpf": (321, 280),
+    "perf_event_open": (298, 241),
+    "userfaultfd": (323, 282),
+    "io_uring_setup": (425, 425),
+    "memfd_create": (319, 279),
+    "memfd_secret": (447, 447),
+    "shmget": (29, 194),
+    "msgget": (68, 186),
+    "semget": (64, 190),
+}
+CLONE, CLONE_NEWUSER = (56, 220), 0x10000000
+SOCKET, AF_VSOCK = (41, 198), 40
+"""Network namespaces do not hold a virtual machine's sockets to its host."""
+X32_CALLS = 0x40000000
+
+LOAD, IF_EQUAL, IF_AT_LEAST, IF_ANY, RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
+NUMBER, ARCHITECTURE, FIRST_ARGUMENT = 0, 4, 16
+ALLOW, FAIL = 0x7FFF0000, 0x00050000 | errno.ENOSYS
+
+
+@cache
+def program() -> bytes:
+    """In classic BPF. Empty on an architecture whose numbers are not listed."""
+    if platform.machine() not in ARCHITECTURES:
+        return b""
+    column, audit = ARCHITECTURES[platform.machine()]
+    fail = (RETURN, 0, 0, FAIL)
+    rules = [(LOAD, 0, 0, ARCHITECTURE), (IF_EQUAL, 1, 0, audit), fail]
+    rules += [(LOAD, 0, 0, NUMBER), (IF_AT_LEAST, 0, 1, X32_CALLS), fail]
+    for numbers in REFUSED.values():
+        rules += [(IF_EQUAL, 0, 1, numbers[column]), fail]
+    for numbers, test, value in ((CLONE, IF_ANY, CLONE_NEWUSER), (SOCKET, IF_EQUAL, AF_VSOCK)):
+        rules += [(IF_EQUAL, 0, 4, numbers[column]), (LOAD, 0, 0, FIRST_ARGUMENT)]
+        rules += [(test, 0, 1, value), fail, (RETURN, 0, 0, ALLOW)]
+    return b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (RETURN, 0, 0, ALLOW)])

@@ -1,0 +1,71 @@
+"""A prepared workspace, kept on the host for sandboxes to begin from."""
+
+import os
+import stat
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Self
+
+from etude.core.errors import SandboxError
+from etude.sandbox.inside.confine import NOBODY
+from etude.sandbox.inside.files import pack
+from etude.sandbox.scratch import Scratch
+
+Entry = tuple[str, int, bytes]
+"""A path, its mode, and its content or the target of its link."""
+
+
+class Snapshot:
+    """It never changes. Its files are deleted when nothing refers to it."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._scratch = Scratch()
+        self.path = self._scratch.path / "workspace"
+        self._folders = {self.path}
+        self._add(self.path, stat.S_IFDIR, b"")
+        for name, mode, data in entries:
+            path = self.path / name
+            # The entries may come from a sandbox, so none may lead through a link or out.
+            if path.parent not in self._folders or path.name == ".." or os.path.lexists(path):
+                raise SandboxError(f"a workspace has an entry that is out of place: {name!r}")
+            self._add(path, mode, data)
+
+    @classmethod
+    def of(cls, source: str | os.PathLike[str] | Mapping[str, str | bytes]) -> Self:
+        """From a folder of the host, or from files' contents by path."""
+        if not isinstance(source, Mapping):
+            if not os.path.isdir(source):
+                raise SandboxError(f"there is no folder at {source}")
+            return cls.from_fields(pack(os.fspath(source), 1 << 32))
+        folders = {str(parent) for name in source for parent in Path(name).parents[:-1]}
+        entries = [(name, stat.S_IFDIR, b"") for name in sorted(folders)]
+        for name, data in source.items():
+            entries.append((name, stat.S_IFREG, data.encode() if isinstance(data, str) else data))
+        return cls(entries)
+
+    @classmethod
+    def from_fields(cls, fields: list[bytes]) -> Self:
+        names, modes = map(os.fsdecode, fields[::3]), map(int, fields[1::3])
+        return cls(zip(names, modes, fields[2::3], strict=True))
+
+    def _add(self, path: Path, mode: int, data: bytes) -> None:
+        if stat.S_ISDIR(mode):
+            path.mkdir(0o755)
+            self._folders.add(path)
+        elif stat.S_ISLNK(mode):
+            path.symlink_to(os.fsdecode(data))
+        else:
+            path.write_bytes(data)
+            path.chmod(0o755 if mode & stat.S_IXUSR else 0o644)
+        if os.getuid() == 0:
+            os.lchown(path, NOBODY, NOBODY)
+
+
+def changed(before: Snapshot | None, after: list[bytes]) -> dict[str, bytes | None]:
+    old, new = _contents(pack(str(before.path), 1 << 32) if before else []), _contents(after)
+    return {name: new.get(name) for name in {**old, **new} if old.get(name) != new.get(name)}
+
+
+def _contents(fields: list[bytes]) -> dict[str, bytes]:
+    entries = zip(fields[::3], fields[1::3], fields[2::3], strict=True)
+    return {os.fsdecode(name): data for name, mode, data in entries if stat.S_ISREG(int(mode))}

@@ -1,0 +1,23 @@
+"""What a recipe's episodes share, apart from local models: endpoints and sandboxes."""
+
+from pathlib import Path
+
+from etude.rollout.endpoint import Endpoint
+from etude.sandbox.pool import Sandboxes
+from etude.training.config import Recipe
+
+
+class Shared:
+    def __init__(self, recipe: Recipe, *private: Path) -> None:
+        seconds = recipe.rollout.timeout
+        self.endpoints = {
+            name: Endpoint(c.name, c.base_url, c.api_key_env, c.retries, c.requests, seconds)
+            for name, c in recipe.models.items()
+            if c.base_url
+        }
+        self.sandboxes = Sandboxes(private, **dict(recipe.sandbox))
+
+    async def close(self) -> None:
+        await self.sandboxes.close()
+        for endpoint in self.endpoints.values():
+            await endpoint.close()
