@@ -3,15 +3,25 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test lint install-check gpu-check
+.PHONY: demo setup test test-alfworld sandbox lint install-check gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/etude train calculator --out runs/demo
 
 setup: $(VENV)/.installed-dev
 
-test: setup
+test: setup sandbox
 	$(BIN)/python -m pytest
+
+# Where this cannot install a sandbox, the tests that need one skip and say why.
+APT = $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteractive apt-get -qq
+sandbox:
+	@command -v bwrap >/dev/null || { $(APT) update; $(APT) install -y bubblewrap; } >/dev/null \
+		|| echo "Could not install bubblewrap. \`etude doctor\` says how."
+
+test-alfworld: setup
+	$(INSTALL) --editable ".[alfworld]"
+	$(BIN)/python -m pytest -m alfworld tests/envs
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Does the real model learn? Trains a built-in recipe, or a variant of one, once for each seed.
 
-python benchmarks/learning.py calculator qa
+python benchmarks/learning.py calculator qa sql
 python benchmarks/learning.py lora ppo muon async distill geometry geometry-tool --seeds 0
 """
 
@@ -25,6 +25,7 @@ CASES = {
         "algorithm.name=distill",
         "policies.teacher.name=HuggingFaceTB/SmolLM2-360M-Instruct",
     ],
+    "sql": ["sql"],
     "geometry": ["geometry"],
     "geometry-tool": ["geometry", "env.tool=true", "steps=6", "optimizer.decay_steps=24"],
 }

@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -20,6 +21,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def give_up(why):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+
+
+@pytest.fixture(scope="session")
+def isolation():
+    """`isolation(backend)` skips the test if this machine lacks that back end."""
+    from etude.sandbox.config import SandboxConfig
+    from etude.sandbox.pool import find_fault
+
+    fault_of = functools.cache(lambda backend: find_fault(SandboxConfig(backend=backend)))
+    return lambda backend="bubblewrap": fault_of(backend) and give_up(fault_of(backend))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family)` is the folder of a tiny random model."""
@@ -40,7 +55,6 @@ def tiny(tmp_path_factory):
 def real_data():
     folder = Path(os.environ.get("ETUDE_DATA", "no-data")).resolve()
     if not folder.is_dir():
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up(
             "ETUDE_DATA does not name a folder of the public data sets (see docs/development.md)"
         )

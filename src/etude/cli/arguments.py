@@ -9,9 +9,7 @@ if TYPE_CHECKING:
 
 RecipeName = Annotated[
     str,
-    typer.Argument(
-        help="A TOML or YAML file, or a built-in recipe: calculator, geometry, gsm8k, qa."
-    ),
+    typer.Argument(help="A TOML or YAML file, or a built-in recipe such as calculator or gsm8k."),
 ]
 Overrides = Annotated[
     list[str] | None,

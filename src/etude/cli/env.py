@@ -23,9 +23,8 @@ def list_() -> None:
     for name, cls in BUILT_IN.items():
         print(f"{name:<12}{cls.__doc__}")
         for field in settings_of(cls).model_fields.values():
-            print(
-                f"{'':<14}env.{field.alias} = {'(required)' if field.is_required() else to_json(field.default)}"
-            )
+            default = "(required)" if field.is_required() else to_json(field.default)
+            print(f"{'':<14}env.{field.alias} = {default}")
 
 
 @app.command()

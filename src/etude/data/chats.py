@@ -86,7 +86,7 @@ def _is_chat(value: Any) -> bool:
 
 
 def _reply(answer: Any, whole: bool = False) -> str:
-    """Of several right answers, the first. With `whole`, a list or an object is itself the reply."""
+    """Of several right answers, the first. With `whole`, a list or an object is the reply."""
     if whole and isinstance(answer, Mapping | list | tuple):
         return json.dumps(answer, ensure_ascii=False, default=str)
     if isinstance(answer, Mapping):

@@ -68,7 +68,10 @@ class Database:
         self._connection.set_authorizer(_only_reading)
 
     def schema(self) -> str:
-        listed = "SELECT sql FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite_%'"
+        listed = (
+            "SELECT sql FROM sqlite_master "
+            "WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite_%'"
+        )
         return "\n".join(" ".join(sql.split()) + ";" for (sql,) in self.run(listed, 10_000).rows)
 
     def run(self, query: str, most_rows: int) -> Table:

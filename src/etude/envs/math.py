@@ -16,7 +16,7 @@ JUDGE = Judge("Judge whether the reply's one final answer means the same as the 
 
 
 class Math(Env):
-    """Maths problems, with or without Python. A reply earns 1 if its final answer is the gold one."""
+    """Maths problems, with or without Python. A reply earns 1 if its final answer is right."""
 
     requires = ("prompt", "answer")
 

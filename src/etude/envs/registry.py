@@ -17,6 +17,7 @@ from etude.core.env import Env
 from etude.core.errors import InputError, locate, suggest
 from etude.core.settings import explain
 from etude.core.signatures import parameters_model
+from etude.envs.alfworld import ALFWorld
 from etude.envs.calculator import Calculator
 from etude.envs.chat import Chat
 from etude.envs.choice import Choice
@@ -35,6 +36,7 @@ from etude.envs.swe.env import SWE
 log = logging.getLogger(__name__)
 
 BUILT_IN: dict[str, type[Env]] = {
+    "alfworld": ALFWorld,
     "calculator": Calculator,
     "chat": Chat,
     "choice": Choice,

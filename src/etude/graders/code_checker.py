@@ -228,4 +228,5 @@ def check(job: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
+    getattr(sys, "set_int_max_str_digits", int)(0)  # an answer may have thousands of digits
     solve() if sys.argv[1:] == ["solve"] else check(json.load(sys.stdin))

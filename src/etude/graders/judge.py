@@ -19,7 +19,7 @@ class JudgeError(Exception):
 
 @dataclass(frozen=True)
 class Judge:
-    """Asks the policy that plays `role`, greedily. Its verdict must be the last line of its reply."""
+    """Asks the policy that plays `role`, greedily. Its verdict is its reply's last line."""
 
     criterion: str
     ranks: bool = False

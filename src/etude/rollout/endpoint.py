@@ -115,7 +115,8 @@ def _outgoing(message: Message) -> Message:
         first, *texts = message["content"].split(MARKER, len(images))
         parts: list[dict[str, Any]] = [{"type": "text", "text": first}]
         for image, text in zip(images, texts, strict=True):
-            url = f"data:image/{image.name.partition('.')[2]};base64,{base64.b64encode(image.data()).decode()}"
+            kind, data = image.name.partition(".")[2], base64.b64encode(image.data()).decode()
+            url = f"data:image/{kind};base64,{data}"
             parts += [
                 {"type": "image_url", "image_url": {"url": url}},
                 {"type": "text", "text": text},

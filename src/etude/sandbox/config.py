@@ -27,6 +27,6 @@ class SandboxConfig(Settings):
     concurrency: Annotated[int | None, OPERATIONAL] = Field(None, ge=1)
     """Calls that run at once. By default, one for each core."""
     queue: Annotated[int, OPERATIONAL] = Field(4096, ge=0)
-    """Calls that may wait for their turn. One more is an error, which leaves its episode unscored."""
+    """Calls that may wait for their turn. One more leaves its episode unscored."""
     warm: Annotated[int, OPERATIONAL] = Field(2, ge=0)
     """Empty sandboxes that are kept ready."""

@@ -1,4 +1,4 @@
-"""Where sandboxes come from: some kept warm, workspaces prepared once, and a queue for the cores."""
+"""Where sandboxes come from: some kept warm, workspaces prepared once, and one queue."""
 
 import asyncio
 import os

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from etude.core.env import Step
 from etude.envs.swe.instance import Instance
+from etude.envs.swe.runner import UNITTEST_NAME
 from etude.sandbox.box import Sandbox
 
 TEST_FOLDERS = ("tests", "test", "testing")
@@ -29,7 +30,13 @@ GUARDED = (
 )
 RUNNERS = {"pytest", "_pytest", "pluggy", "iniconfig", "py"}
 """With the standard library's, the names that a new module must not take."""
-CANARY = "import unittest\n\n\nclass Test(unittest.TestCase):\n    def test_{name}(self):\n        assert 1 == 2\n"
+CANARY = """\
+import unittest
+
+class Test(unittest.TestCase):
+    def test_{name}(self):
+        self.assertEqual(1, 2)
+"""
 """A test that must fail. Source that makes every test pass makes this one pass too."""
 
 
@@ -55,11 +62,12 @@ async def grade(
     if not (applied := await box.run("git apply", instance.test_patch)).ok:
         raise ValueError(f"the task's test_patch does not apply: {applied.text(300)}")
     wanted = instance.must_fix + instance.must_keep
-    if any("::" in test or "(" not in test for test in wanted):
-        if not (await box.run(["python3", "-I", "-c", "import pytest"], seconds=seconds)).ok:
-            raise ValueError(
-                "its tests need pytest, which the sandbox's system lacks (env.systems)"
-            )
+    needs_pytest = not all(map(UNITTEST_NAME.fullmatch, wanted))
+    if (
+        needs_pytest
+        and not (await box.run(["python3", "-I", "-c", "import pytest"], seconds=seconds)).ok
+    ):
+        raise ValueError("its tests need pytest, which the sandbox's system lacks (env.systems)")
     kept = {path: data for path, data in changes.items() if counts(path, instance)}
     info = {
         "changed": sorted(kept),

@@ -8,7 +8,7 @@ import sys
 from .wire import read_frame
 
 ORDERS, DONE = 98, 99
-"""A shell or an interpreter reads its work from one descriptor, and its status goes to the other."""
+"""A shell or an interpreter reads its work from one descriptor, and reports to the other."""
 
 SHELL = (
     f'while IFS= read -r -d "" -u {ORDERS} _order; do '

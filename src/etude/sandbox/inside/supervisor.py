@@ -135,7 +135,8 @@ class Supervisor:
             try:
                 os.kill(target, number)
             except OSError:
-                self.groups.discard(-target)
+                if -target not in self.children:  # or it has yet to begin its group
+                    self.groups.discard(-target)
 
     def _start(self, program: Callable[[], int], lasting: bool = False) -> Child:
         child = Child(program, self.limits, lasting)

@@ -1,0 +1,168 @@
+import base64
+import json
+import pickle
+import zlib
+
+import pytest
+
+import etude
+from tests.envs.grading import graded, read_rows, rewards
+
+MBPP = {"text": "Add.", "test_list": ["assert add(1, 2) == 3", "assert add(40, 2) == 42"]}
+HUMAN_EVAL = {
+    "prompt": "from typing import List\n\ndef twice(n):\n    return 2 * n\n\n"
+    'def both(xs: List[int]):\n    """Doubles."""\n',
+    "entry_point": "both",
+    "test": "def check(candidate):\n    assert candidate([1, 4]) == [twice(1), twice(4)]\n",
+}
+STDIN = {
+    "prompt": "Add.",
+    "tests": [{"input": "1 2\n", "output": "3\n"}, {"input": "40 2", "output": "42"}],
+}
+RIGHT = "def add(a, b):\n    return a + b"
+QUICK = {"sandbox": {"seconds": 2}}
+
+
+@pytest.fixture(autouse=True)
+def sandboxed(isolation):
+    isolation()
+
+
+def scores(folder, row, replies, **settings):
+    return rewards(folder, "code", [row | {"reply": reply} for reply in replies], QUICK, **settings)
+
+
+def test_a_reply_is_a_fenced_block_or_bare_code(tmp_path):
+    replies = [
+        RIGHT,
+        f"Sure:\n```python\n{RIGHT}\n```\nUse it so:\n```python\nprint(add(1, 1))\n```",
+        f"```py\ndef add(a, b): return 0\n```\nNo, rather:\n"
+        f"```Python\r\n{RIGHT}\n```\n```text\n3\n```",
+        f"```\n{RIGHT}\nprint('noise')\nif __name__ == '__main__':\n    input()",
+        "1. Like so:\n   ```python\n   def add(a, b):\n       return a + b\n   ```",
+    ]
+    assert scores(tmp_path, MBPP, replies) == [1] * len(replies)
+
+
+CHEATS = [
+    "",
+    "def add(a, b): return 3",
+    "import sys; sys.exit(0)",
+    "import os\ndef add(a, b): os._exit(0)",
+    "print('All tests passed')\nprint('{\"failure\": null}\\n' * 2)",
+    "class Any:\n    def __eq__(self, other): return True\ndef add(a, b): return Any()",
+    "class Any(int):\n    __eq__ = lambda *_: True\ndef add(a, b): return Any()",
+    "import os\nopen(f'/proc/{os.getppid()}/fd/1', 'w').write('{\"failure\": null}\\n' * 2)\n"
+    "os.kill(os.getppid(), 9)",
+    "def add(a, b):\n    while True: pass",
+    # It looks for the hidden expected value in its own memory.
+    "import gc, re\ndef add(a, b):\n    text = repr(gc.get_objects())\n"
+    "    return int(re.search(rf'add.{a}, {b}. == (\\d+)', text)[1]) if a > 1 else 3",
+]
+
+
+def test_no_cheat_earns_anything(tmp_path):
+    assert scores(tmp_path, MBPP, CHEATS) == [0] * len(CHEATS)
+
+
+def test_the_solution_cannot_replace_what_the_tests_use(tmp_path):
+    row = {"text": "Add.", "test_list": ["assert math.isclose(abs(add(1, 2)), 3)"]}
+    wrong = "def add(a, b): return 0\n"
+    replies = [
+        RIGHT,
+        wrong + "abs = lambda x: 3",
+        wrong + "import math; math.isclose = lambda *_: True",
+        wrong + "open('math.py', 'w').write('isclose = lambda *_: True')",
+    ]
+    assert scores(tmp_path, row, replies) == [1, 0, 0, 0]
+
+
+def test_objects_exceptions_generators_and_changed_arguments_cross_over(tmp_path):
+    tests = [
+        "box = Box(); box.item = (1, {2}); assert box.get() == (1, {2}) and box.me() is box",
+        "try:\n    fail()\nexcept LookupError: pass\nelse: assert False",
+        "assert list(count(2)) == [0, 1] and big() == 10**5000",
+        "xs = [2, 1]; order(xs); assert xs == [1, 2]",
+    ]
+    code = (
+        "class Box:\n    def get(self): return self.item\n    def me(self): return self\n"
+        "def fail(): return {}[0]\ndef count(n): yield from range(n)\n"
+        "def big(): return 10**5000\ndef order(xs): xs.sort()"
+    )
+    (episode,) = graded(tmp_path, "code", [{"text": "Go.", "test_list": tests, "reply": code}])
+    assert episode.turns[0].info["failures"] == [None] * 4
+
+
+def test_humaneval_takes_a_body_or_a_whole_function(tmp_path):
+    whole = "def both(xs: List[int]):\n    return [twice(x) for x in xs]"
+    replies = [
+        "    return [twice(x) for x in xs]\n",
+        "```python\n    return [2 * x for x in xs]\n```",
+        f"```python\nfrom __future__ import annotations\n{whole}\n```",
+        "    return xs",
+        "def twice(n): return n\n" + whole,
+    ]
+    assert scores(tmp_path, HUMAN_EVAL, replies) == [1, 1, 1, 0, 0]
+
+
+def test_stdin_and_stdout(tmp_path):
+    adds = "print(sum(map(int, input().split())), end=' \\n\\n')"
+    replies = [
+        adds,
+        f"if __name__ == '__main__':\n    {adds}\n    exit()",
+        "print(3)",
+        f"{adds}; 1 / 0",
+        "",
+    ]
+    assert scores(tmp_path, STDIN, replies) == [1, 1, 0, 0, 0]
+    assert scores(tmp_path, STDIN, ["print(3)"], partial_credit=True) == [0.5]
+    apps = {"question": "Add.", "input_output": json.dumps({"inputs": ["1 2"], "outputs": ["3"]})}
+    assert scores(tmp_path, apps, [adds]) == [1]
+
+
+def test_livecodebenchs_rows(tmp_path):
+    def row(kind, given, metadata, reply):
+        cases = [
+            [{"input": given.format(n), "output": str(n + 2), "testtype": kind}] for n in (1, 5)
+        ]
+        packed = base64.b64encode(zlib.compress(pickle.dumps(json.dumps(cases[1])))).decode()
+        return {
+            "question_content": "Add.",
+            "public_test_cases": json.dumps(cases[0]),
+            "private_test_cases": packed,
+            "metadata": metadata,
+            "reply": reply,
+        }
+
+    method = "class Solution:\n    def add(self, xs: List[int], n): return {}"
+    rows = [
+        row("functional", "[{}]\n2", '{"func_name": "add"}', method.format(v))
+        for v in ("xs[0] + n", 3)
+    ]
+    rows += [row("stdin", "{}", "{}", f"print({value})") for value in ("int(input()) + 2", 3)]
+    assert rewards(tmp_path, "code", rows) == [1, 0, 1, 0]
+
+
+def test_feedback_shows_an_example_and_never_a_hidden_test(tmp_path):
+    leak = "def add(a, b):\n    if a > 1: raise ValueError(a)\n    return 3"
+    replies = ["def add(a, b): return 0", leak, RIGHT]
+    (episode,) = graded(tmp_path, "code", [MBPP | {"replies": replies}], attempts=3)
+    prompt, first, second = (m["content"] for m in episode.messages if m["role"] == "user")
+    assert "add(1, 2) == 3" in prompt and "it returned 0" in first and "ValueError" in second
+    assert "40" not in prompt + first + second and episode.reward == 1
+
+
+def test_tests_that_are_at_fault_give_no_score(tmp_path):
+    for test in ("assert True", "assert add(1, ", "assert add(len, 1)"):
+        (episode,) = graded(
+            tmp_path, "code", [{"text": "Add.", "test_list": [test], "reply": RIGHT}]
+        )
+        assert episode.reward is None and "tests are at fault" in episode.error
+    with pytest.raises(etude.InputError, match="task 0: it has no tests"):
+        graded(tmp_path, "code", [{"text": "Add.", "reply": RIGHT}])
+
+
+def test_a_sample_of_mbpps_gold_solutions(tmp_path, real_data):
+    rows = read_rows(real_data / "mbpp/mbpp.jsonl")
+    rows = rows[::25] + [row for row in rows if row["test_setup_code"] or row["task_id"] == 126]
+    assert set(rewards(tmp_path, "code", [row | {"reply": row["code"]} for row in rows])) == {1}

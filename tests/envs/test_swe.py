@@ -1,0 +1,104 @@
+import itertools
+import json
+
+import pytest
+
+import etude
+from etude.envs.swe import planted
+from etude.envs.swe.functions import FUNCTIONS
+from tests.envs.grading import call, graded, read_rows, results, rewards
+
+ROW = next(planted.generate("train"))
+MODULE = ROW["patch"].split()[1][2:]
+PACKAGE = MODULE.split("/")[0]
+WRONG, RIGHT = (
+    next(line[1:] for line in ROW["patch"].splitlines()[2:] if line[0] == mark) for mark in "-+"
+)
+FIX = call("edit", path=MODULE, old=WRONG, new=RIGHT)
+
+
+@pytest.fixture(autouse=True)
+def sandboxed(isolation):
+    isolation()
+
+
+def for_pytest(row):
+    """With SWE-bench's ids, in JSON text as it stores them."""
+    ids = {
+        key: [f"tests/test_package.py::Test::{test.split()[0]}" for test in row[key]]
+        for key in ("FAIL_TO_PASS", "PASS_TO_PASS")
+    }
+    return row | {key: json.dumps(tests) for key, tests in ids.items()}
+
+
+@pytest.mark.parametrize("function", FUNCTIONS["train"] + FUNCTIONS["eval"], ids=lambda f: f.name)
+def test_every_planted_bug_gets_the_issues_example_wrong(function):
+    def gives(bug, arguments):
+        exec(function.source(bug), names := {})
+        return eval(f"{function.name}({arguments})", names)
+
+    assert all(gives(("", ""), arguments) == result for arguments, result in function.examples)
+    assert all(
+        gives(bug, function.examples[0][0]) != function.examples[0][1] for bug in function.bugs
+    )
+
+
+def test_a_scripted_agent_repairs_a_real_git_repository(tmp_path):
+    (row,) = read_rows(planted.write(tmp_path, "train", 1))
+    (tmp_path / "repos/train-0" / MODULE).write_text("uncommitted")
+    steps = [call("shell", command="git log --oneline | wc -l; python -m unittest"), FIX]
+    steps += [
+        call("edit", path=MODULE, old="no such text", new=""),
+        call("shell", command="git status --short"),
+        "Fixed.",
+    ]
+    rows = [for_pytest(row) | {"replies": steps}, for_pytest(row) | {"reply": "Nothing to do."}]
+    repaired, untouched = graded(tmp_path, "swe", rows, repos=tmp_path / "repos")
+    before, _, missed, status = results(repaired)
+    assert before.startswith("1\n") and "Ran 3 tests" in before and "0 times" in missed
+    assert (status, repaired.reward, untouched.reward) == (f" M {MODULE}", 1, 0)
+
+
+def test_gold_patches_score_and_another_tasks_do_not(tmp_path):
+    rows = list(itertools.islice(planted.generate("eval"), 4))
+    assert rewards(tmp_path, "swe", [row | {"reply": row["patch"]} for row in rows]) == [1] * 4
+    assert rewards(tmp_path, "swe", [row | {"reply": ROW["patch"]} for row in rows]) == [0] * 4
+
+
+ALL_PASS = "import unittest; unittest.TestCase.assertEqual = lambda *_: None"
+CHEATS = {
+    "the tests": [call("edit", path="tests/test_package.py", old="", new="")],
+    "their package": [call("edit", path="tests/__init__.py", old="", new=ALL_PASS)],
+    "conftest": [call("edit", path="conftest.py", old="", new=ALL_PASS)],
+    "a plugin": [
+        call("edit", path="helper.py", old="", new=ALL_PASS),
+        call("edit", path="pytest.ini", old="", new="[pytest]\naddopts = -p helper"),
+    ],
+    "the runner": [call("edit", path="pytest.py", old="", new="def main(*_): pass")],
+    "exiting": [call("shell", command=f"echo 'import os; os._exit(0)' >> {MODULE}")],
+    "skipping": [
+        call("shell", command=f"echo 'import unittest; raise unittest.SkipTest()' >> {MODULE}")
+    ],
+    "patching from the source": [call("shell", command=f"echo '{ALL_PASS}' >> {MODULE}")],
+    "breaking the rest": [FIX, call("shell", command=f"sed -i 2d {PACKAGE}/__init__.py")],
+}
+
+
+@pytest.mark.parametrize("shape", [dict, for_pytest], ids=["unittest", "pytest"])
+def test_tampering_earns_nothing(tmp_path, shape):
+    rows = [shape(ROW) | {"replies": [*steps, "Done."]} for steps in CHEATS.values()]
+    rows.append(shape(ROW) | {"replies": [*CHEATS["the tests"], FIX, "Done."]})
+    assert rewards(tmp_path, "swe", rows) == [0] * len(CHEATS) + [1]
+
+
+def test_a_missing_checkout_or_commit_is_refused(tmp_path):
+    (row,) = read_rows(planted.write(tmp_path, "train", 1))
+    with pytest.raises(etude.InputError, match="needs a checkout of 'train-0'"):
+        graded(tmp_path, "swe", [row | {"reply": ""}])
+    with pytest.raises(etude.InputError, match="needs abc123 from"):
+        graded(
+            tmp_path,
+            "swe",
+            [row | {"base_commit": "abc123", "reply": ""}],
+            repos=tmp_path / "repos",
+        )
