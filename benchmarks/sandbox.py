@@ -51,9 +51,7 @@ async def fresh():
     async with etude.Sandboxes(warm=0) as pool:
         pairs = [(bare_bubblewrap(), (await timed(once()))[0]) for _ in range(100)]
     bare, ours = map(median, zip(*pairs, strict=True))
-    print(
-        f"start, run Python and close: {ours:.1f} ms, against {bare:.1f} ms bare: {ours / bare:.2f}x"
-    )
+    print(f"open, run Python, close: {ours:.1f} ms, against {bare:.1f} ms bare: {ours / bare:.2f}x")
 
 
 async def warm():

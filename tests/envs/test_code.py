@@ -164,5 +164,5 @@ def test_tests_that_are_at_fault_give_no_score(tmp_path):
 
 def test_a_sample_of_mbpps_gold_solutions(tmp_path, real_data):
     rows = read_rows(real_data / "mbpp/mbpp.jsonl")
-    rows = rows[::25] + [row for row in rows if row["test_setup_code"] or row["task_id"] == 126]
+    rows = rows[::25] + [row for row in rows if row["test_setup_code"] or row["task_id"] in (126, 533)]
     assert set(rewards(tmp_path, "code", [row | {"reply": row["code"]} for row in rows])) == {1}

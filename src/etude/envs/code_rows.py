@@ -44,8 +44,12 @@ def tests_of(task: Task) -> Tests:
             "it has no tests: `test_list`, `test`, or `tests` as a list of `input` and `output`"
         )
     if name := (_parsed(find(row, ["metadata"])) or {}).get("func_name"):  # LiveCodeBench
-        calls = [([json.loads(line) for line in i.splitlines()], json.loads(o)) for i, o in pairs]
-        asserts = [f"assert Solution().{name}(*{given!r}) == {wanted!r}" for given, wanted in calls]
+        examples = [
+            ([json.loads(line) for line in i.splitlines()], json.loads(o)) for i, o in pairs
+        ]
+        asserts = [
+            f"assert Solution().{name}(*{given!r}) == {wanted!r}" for given, wanted in examples
+        ]
         return Tests(asserts, given=LEETCODE_IMPORTS, entries=["Solution"], shown=len(public))
     if isinstance(cases, dict) and cases.get("fn_name"):
         raise ValueError("its `input_output` has `fn_name`; only stdin and stdout cases are read")

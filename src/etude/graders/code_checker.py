@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
 MAPPINGS = {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict, dict)}
+TYPES = {**CONTAINERS, **{kind.__name__: kind for kind in (bool, int, float, str, bytes, dict)}}
 MOST_SHOWN = 300
 
 
@@ -36,6 +37,8 @@ def encode(value: Any, other: Callable[[Any], Any]) -> Any:
         return ["bytes", value.hex()]
     if isinstance(value, complex):
         return ["complex", [value.real, value.imag]]
+    if isinstance(value, type) and TYPES.get(value.__name__) is value:
+        return ["type", value.__name__]
     if type(value).__name__ in ("Decimal", "Fraction"):
         return [type(value).__name__, str(value)]
     for name, kind in {**CONTAINERS, **MAPPINGS}.items():
@@ -59,6 +62,7 @@ def decode(data: Any, other: Callable[[Any], Any]) -> Any:
         "complex": lambda parts: complex(*parts),
         "Decimal": lambda text: __import__("decimal").Decimal(text),
         "Fraction": lambda text: __import__("fractions").Fraction(text),
+        "type": TYPES.__getitem__,
         "handle": other,
     }
     return readers[name](content)

@@ -110,7 +110,9 @@ class _Chat:
 
 
 def _outgoing(message: Message) -> Message:
-    sent = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
+    sent: Message = {
+        key: message[key] for key in ("role", "content", "tool_call_id") if key in message
+    }
     if images := message.get("images"):
         first, *texts = message["content"].split(MARKER, len(images))
         parts: list[dict[str, Any]] = [{"type": "text", "text": first}]

@@ -106,7 +106,7 @@ def _gvisor(
         "cwd": "/",
         "noNewPrivileges": True,
     }
-    bundle = {"ociVersion": "1.0.0", "root": {"path": str(root), "readonly": True}}
+    bundle: dict[str, Any] = {"ociVersion": "1.0.0", "root": {"path": str(root), "readonly": True}}
     bundle |= {"process": process, "mounts": mounts, "hostname": "sandbox"}
     (scratch.path / "config.json").write_text(json.dumps(bundle))
     command = [runsc, f"--root={scratch.path / 'state'}", "--network=none", "--ignore-cgroups"]

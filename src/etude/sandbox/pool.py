@@ -139,7 +139,7 @@ def find_fault(config: SandboxConfig) -> str | None:
     """Why this machine cannot run code under these settings, or None."""
 
     async def trial() -> str | None:
-        async with Sandboxes(**dict(config) | {"warm": 0}) as pool:
+        async with Sandboxes((), **dict(config) | {"warm": 0}) as pool:
             result = await (await pool.open()).python("print(6 * 7)", seconds=60)
             return None if result.stdout == "42\n" else f"a trial gave {result.text()!r}"
 

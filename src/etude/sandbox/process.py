@@ -57,7 +57,7 @@ class Process:
             try:
                 self._child = subprocess.Popen(
                     launch.command,
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
                     env=launch.environment,

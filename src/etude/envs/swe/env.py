@@ -101,4 +101,4 @@ class SWE(Env):
                 raise SandboxError(f"the repository could not be set up: {result.text(300)}")
 
         settings = {"system": str(instance.system)} if instance.system else {}
-        return await self.sandbox(prepare=prepare, key=instance.key, **settings)
+        return await self.sandbox(None, prepare=prepare, key=instance.key, **settings)
