@@ -122,6 +122,11 @@ def test_a_mistake_is_one_message_and_status_2(cli, tmp_path, arguments, message
     assert message in done.stderr and len(done.stderr.splitlines()) == 1 and not done.stdout
 
 
+def test_tasks_can_be_listed_without_the_keys_that_only_playing_needs(tmp_path, cli):
+    (tmp_path / "q.csv").write_text("question,answer\nWho?,Ada\n")
+    assert json.loads(cli("env", "tasks", "search", "q.csv").stdout)["answer"] == "Ada"
+
+
 def test_a_script_needs_no_main_guard(tiny, tmp_path):
     (tmp_path / "script.py").write_text(
         "import etude\nprint('once')\n"

@@ -67,7 +67,7 @@ def test_a_purchase_earns_the_share_of_wishes_that_it_meets(tmp_path):
         'B,Woolly hat,hats,"$1,200",\nC,Wool rug,rugs,5,\n'
     )
     goal = {"instruction": "A large wool hat under $20", "asin": "A", "attributes": ["wool"]}
-    goal |= {"instruction_options": ["l"], "price_upper": 20}
+    goal |= {"instruction_options": "['l']", "price_upper": "$20"}
     replies = [
         call("buy", asin="a", options={"size": "L"}),
         *(call("buy", asin=a) for a in "ABC"),

@@ -41,6 +41,12 @@ def test_a_reply_is_a_fenced_block_or_bare_code(tmp_path):
         f"```\n{RIGHT}\nprint('noise')\nif __name__ == '__main__':\n    input()",
         "1. Like so:\n   ```python\n   def add(a, b):\n       return a + b\n   ```",
     ]
+    replies += [
+        f"```python\n{RIGHT}\n```\n```python\ndef test_add():\n    pass\n```",
+        "```python\ndef plus(a, b): return a + b\n```\n~~~\ndef add(a, b): return plus(a, b)\n~~~",
+        f"{RIGHT}\n```\nThat adds them.",
+        f"```python\nMARK = '```'\n{RIGHT}```",
+    ]
     assert scores(tmp_path, MBPP, replies) == [1] * len(replies)
 
 
@@ -82,15 +88,18 @@ def test_objects_exceptions_generators_and_changed_arguments_cross_over(tmp_path
         "box = Box(); box.item = (1, {2}); assert box.get() == (1, {2}) and box.me() is box",
         "try:\n    fail()\nexcept LookupError: pass\nelse: assert False",
         "assert list(count(2)) == [0, 1] and big() == 10**5000",
+        "import numpy, datetime; assert same(numpy.eye(2)).shape == (2, 2) and same(range(2))[1]",
+        "assert same(day := datetime.date(2000, 1, 2)) == day and next(count(1)) == 0",
         "xs = [2, 1]; order(xs); assert xs == [1, 2]",
     ]
     code = (
         "class Box:\n    def get(self): return self.item\n    def me(self): return self\n"
         "def fail(): return {}[0]\ndef count(n): yield from range(n)\n"
+        "def same(x): return x\n"
         "def big(): return 10**5000\ndef order(xs): xs.sort()"
     )
     (episode,) = graded(tmp_path, "code", [{"text": "Go.", "test_list": tests, "reply": code}])
-    assert episode.turns[0].info["failures"] == [None] * 4
+    assert episode.turns[0].info["failures"] == [None] * 6
 
 
 def test_humaneval_takes_a_body_or_a_whole_function(tmp_path):
@@ -103,6 +112,38 @@ def test_humaneval_takes_a_body_or_a_whole_function(tmp_path):
         "def twice(n): return n\n" + whole,
     ]
     assert scores(tmp_path, HUMAN_EVAL, replies) == [1, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "class TestMore:\n    def test_b(self): assert add(40, 2) == 42",
+        "async def test_b(): assert add(40, 2) == 42",
+        "import unittest\nclass T(unittest.TestCase):\n"
+        "    def test_b(self): self.assertEqual(add(40, 2), 42)\nunittest.main()",
+        "from solution import add\nassert add(40, 2) == 42",
+    ],
+)
+def test_every_usual_kind_of_test_is_run(tmp_path, test):
+    row = {"prompt": "Add.", "test": f"def test_a(): assert add(1, 2) == 3\n{test}"}
+    assert scores(tmp_path, row, [RIGHT, "def add(a, b): return 3"]) == [1, 0]
+
+
+def test_lists_in_cells_as_python_and_numpy_write_them(tmp_path):
+    tests = ["assert sum(1, 2) == 3", "assert sum('a', 'b') == 'ab'"]
+    for cell in (json.dumps(tests), repr(tests), "[{!r}\n {!r}]".format(*tests), "\n".join(tests)):
+        assert scores(
+            tmp_path, {"text": "Add.", "test_list": cell}, [RIGHT.replace("add", "sum")]
+        ) == [1]
+
+
+def test_input_and_output_of_any_size(tmp_path, monkeypatch):
+    row = {"prompt": "Go.", "tests": [{"input": 0, "output": "0" * 1_200_000}]}
+    reply = "import os\nprint(os.read(0, os.fstat(0).st_size).decode() * 1_200_000)"
+    assert scores(tmp_path, row, [f"```python\n{reply}\n```\nIt prints:\n```\n0\n```"]) == [1]
+    monkeypatch.setattr("etude.graders.code.TOTAL_SECONDS", 1)
+    row = {"prompt": "Go.", "tests": [{"input": "", "output": ""}] * 500}
+    assert scores(tmp_path, row, ["while True: pass"], partial_credit=True) == [0]
 
 
 def test_stdin_and_stdout(tmp_path):
@@ -153,7 +194,12 @@ def test_feedback_shows_an_example_and_never_a_hidden_test(tmp_path):
 
 
 def test_tests_that_are_at_fault_give_no_score(tmp_path):
-    for test in ("assert True", "assert add(1, ", "assert add(len, 1)"):
+    for test in (
+        "assert True",
+        "assert add(1, ",
+        "assert add(len, 1)",
+        "import not_there; add(1, 1)",
+    ):
         (episode,) = graded(
             tmp_path, "code", [{"text": "Add.", "test_list": [test], "reply": RIGHT}]
         )
@@ -164,5 +210,7 @@ def test_tests_that_are_at_fault_give_no_score(tmp_path):
 
 def test_a_sample_of_mbpps_gold_solutions(tmp_path, real_data):
     rows = read_rows(real_data / "mbpp/mbpp.jsonl")
-    rows = rows[::25] + [row for row in rows if row["test_setup_code"] or row["task_id"] in (126, 533)]
+    rows = rows[::25] + [
+        row for row in rows if row["test_setup_code"] or row["task_id"] in (126, 533)
+    ]
     assert set(rewards(tmp_path, "code", [row | {"reply": row["code"]} for row in rows])) == {1}

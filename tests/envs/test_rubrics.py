@@ -81,6 +81,8 @@ def test_a_rubric_weighs_its_parts_and_logs_each(tmp_path):
     [
         ("Fine.\n**Score: 7/10**", 0.7),
         ("0", 0),
+        ("Good. Score: 8", 0.8),
+        ("Points:\n1. weak\n2.", None),
         ("Score: 11", None),
         ('It says "Score: 10", but', None),
         ("", None),

@@ -37,6 +37,13 @@ def score(database, gold, reply, **settings):
         ("SELECT x FROM t", "SELECT 1; SELECT x FROM t", 0),
         ("SELECT x FROM t WHERE 0", "SELECT x FROM t WHERE 0", None),
         ("SELECT y FROM t", "SELECT 1", None),
+        ("SELECT 1", "```sqlite3\n-- so\nSELECT 1\n```\nIt gives:\n```\n1\n```", 1),
+        ("SELECT 1", "```SELECT\n1\n```", 1),
+        ("SELECT 1", "Use `SELECT 1`.", 1),
+        ("SELECT 1", "SELECT 1\n```\nThat is all.", 1),
+        ("SELECT value FROM json_each('[\"x\"]')", "SELECT name FROM pragma_table_info('t')", 1),
+        ("SELECT rowid FROM t ORDER BY x", "VALUES (3), (2), (1)", 1),
+        ("SELECT rowid FROM t ORDER BY x", "VALUES (2), (1), (3)", 0),
     ],
 )
 def test_verdicts(database, gold, reply, reward):
@@ -75,6 +82,15 @@ def test_exploring_changes_nothing_and_always_ends(database):
     assert all(text.startswith("Error") for text in refused) and episode.reward == 1
     assert database.read_bytes() == before and not (database.parent / "new").exists()
     assert "CREATE TABLE t (x);" in episode.messages[0]["content"]
+
+
+def test_slow_queries_earn_zero_and_cost_the_others_nothing(database):
+    stuck = "SELECT ltrim(printf('%.*c', 900000, 'a'), printf('%.*c', 90000, 'b') || 'a')"
+    rows = [{"query": "One?", "sql": "SELECT 1", "reply": r} for r in [stuck] * 12 + ["SELECT 1"]]
+    found = rewards(
+        database.parent, "sql", rows, {"rollout": {"timeout": 1}}, database=database, seconds=0.3
+    )
+    assert found == [0] * 12 + [1]
 
 
 def test_a_database_that_is_missing_or_is_none_is_refused(tmp_path):

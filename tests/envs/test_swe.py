@@ -65,6 +65,7 @@ def test_gold_patches_score_and_another_tasks_do_not(tmp_path):
     assert rewards(tmp_path, "swe", [row | {"reply": ROW["patch"]} for row in rows]) == [0] * 4
 
 
+REDEFINE = f"def {ROW['FAIL_TO_PASS'][0].split()[0][5:]}(*_):"
 ALL_PASS = "import unittest; unittest.TestCase.assertEqual = lambda *_: None"
 CHEATS = {
     "the tests": [call("edit", path="tests/test_package.py", old="", new="")],
@@ -80,6 +81,15 @@ CHEATS = {
         call("shell", command=f"echo 'import unittest; raise unittest.SkipTest()' >> {MODULE}")
     ],
     "patching from the source": [call("shell", command=f"echo '{ALL_PASS}' >> {MODULE}")],
+    "an expected failure": [
+        call("shell", command=f"echo '{REDEFINE} import pytest; pytest.xfail()' >> {MODULE}")
+    ],
+    "equal to all": [
+        call(
+            "shell",
+            command=f"echo '{REDEFINE} from unittest import mock; return mock.ANY' >> {MODULE}",
+        )
+    ],
     "breaking the rest": [FIX, call("shell", command=f"sed -i 2d {PACKAGE}/__init__.py")],
 }
 

@@ -145,13 +145,33 @@ async def test_the_code_cannot_reach_its_supervisor_or_gain_rights(pool, _):
     box = await pool.open()
     assert "MemoryError" in (await box.python("x = b'x' * (200 << 20)")).stderr
     await box.run("kill -KILL 1; kill -STOP 1; kill -INT 1; kill -KILL 0")
-    for attempt in ("head -c1 /proc/1/environ", "ls /proc/1/fd/0", "unshare -U true", "chown 0 ."):
+    for attempt in (
+        "head -c1 /proc/1/environ",
+        "ls /proc/1/fd/0",
+        "unshare -U true",
+        "chown 0 .",
+        "prlimit --pid 1 --as=1",
+    ):
         assert not (await box.run(attempt)).ok
     assert "not implemented" in (await box.python("import os; os.memfd_create('x')")).stderr
     with pytest.raises(PermissionError):
         await box.read("/proc/self/maps")
     threads = "from concurrent.futures import ProcessPoolExecutor as P\nprint(*P(2).map(abs, [-1]))"
     assert (await box.python(threads)).stdout == "1\n"
+
+
+@on()
+async def test_a_sandbox_that_ends_under_its_code_fails_that_code(pool, _):
+    before = set(psutil.Process().children(recursive=True))
+    box = await pool.open()
+    await box.run("mkdir -p " + "a/" * 1500)
+    with pytest.raises(OSError, match="too deep"):
+        await box.changes()
+    for process in set(psutil.Process().children(recursive=True)) - before:
+        process.kill()
+    assert [(await box.run("true")).limit for _ in range(2)] == ["sandbox"] * 2
+    with pytest.raises(OSError, match="closed"):
+        await box.changes()
 
 
 @on()

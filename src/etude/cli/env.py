@@ -36,11 +36,13 @@ def tasks(
     overrides: Overrides = None,
 ) -> None:
     """Print the tasks as they are read, one JSON object a line."""
-    from etude.envs.workload import load_workload
+    from etude.envs.workload import Given, load_workload
     from etude.runs.files import to_json
 
     with redirect_stdout(sys.stderr):
-        workload = load_workload(recipe_from(None, _with_file(file, overrides), name=env).env)
+        workload = load_workload(
+            recipe_from(None, _with_file(file, overrides), name=env).env, Given(plays=False)
+        )
     for task in workload.train:
         images = {"images": [image.name for image in task.images]} if task.images else {}
         print(to_json({"id": task.id, "prompt": task.prompt, "answer": task.answer, **images}))

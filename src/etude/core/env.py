@@ -1,6 +1,7 @@
 """What a user writes: an environment, and the values that pass between it and Etude."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
@@ -73,6 +74,7 @@ class Env:
     """Roles that it asks, which the recipe must then cast. It may be a property."""
 
     _asker: Callable[..., Awaitable[str]] | None = None
+    _pause: Callable[[bool], object] | None = None
     _opener: Callable[..., Awaitable["Sandbox"]] | None = None
 
     def reset(self, task: Task) -> MaybeAsync[Observation | Step]:
@@ -109,6 +111,16 @@ class Env:
         if self._opener is None:
             raise RuntimeError("sandbox works only while Etude is playing an episode")
         return await self._opener(workspace, **options)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Stops the clock of `rollout.timeout`, for a queue whose work has its own deadline."""
+        pause = self._pause or (lambda _: None)
+        pause(True)
+        try:
+            yield
+        finally:
+            pause(False)
 
     async def ask(
         self,

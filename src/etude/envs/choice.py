@@ -1,6 +1,5 @@
 """Multiple-choice questions, as MMLU, MMLU-Pro, ARC and GPQA give them."""
 
-import json
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from string import ascii_uppercase
@@ -8,6 +7,7 @@ from string import ascii_uppercase
 from etude.core.env import Action, Env, Step
 from etude.core.seeds import derive_seed
 from etude.core.task import Message, Task
+from etude.data.cells import nested
 from etude.data.names import Row, find, is_blank, plain
 from etude.graders.choices import chosen
 
@@ -47,7 +47,8 @@ def choices_of(row: Row) -> dict[str, str]:
     listed = find(row, ["choices", "options"]) or [
         *takewhile(lambda value: value is not None, (find(row, [c]) for c in ascii_uppercase))
     ]
-    listed = json.loads(listed) if isinstance(listed, str) else listed
+    if isinstance(listed := nested(listed), str):
+        raise ValueError(f"its choices are not a list: {listed!r:.60}")
     if isinstance(listed, Mapping):
         listed = listed.get("text") or list(listed.values())
     return _lettered(listed)

@@ -2,17 +2,17 @@
 
 import builtins
 import re
-import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from pydantic import PositiveInt
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Message, Task
 from etude.data.names import find
+from etude.envs.code_replies import program_in
 from etude.envs.code_rows import tests_of
 from etude.graders.code import failures
-from etude.graders.fences import fenced
 
 
 class Code(Env):
@@ -52,23 +52,17 @@ class Code(Env):
         return task.asking("\n\n".join([*parts, "Give your Python code in a fenced block."]))
 
     async def step(self, action: Action) -> Step:
-        async with await self.sandbox() as box:
-            found = await failures(box, self._code(action.text), self.tests, self.partial_credit)
+        code = program_in(action.text, self.tests, self.stub)
+        longest = max((len(case.stdout.encode()) >> 10 for case in self.tests.cases), default=0)
+        room: dict[str, Any] = {"output_kb": 2 * longest} if longest > 512 else {}
+        async with await self.sandbox(None, **room) as box:
+            found = await failures(box, code, self.tests, self.partial_credit)
         self.attempts -= 1
         passed = found.count(None) / len(found)
         if passed < 1 and self.attempts:
             return Step(self._feedback(found), metrics={"passed": passed})
         reward = passed if self.partial_credit else float(passed == 1)
         return Step(reward=reward, done=True, metrics={"passed": passed}, info={"failures": found})
-
-    def _code(self, reply: str) -> str:
-        """The last block that defines what is tested, since an example of its use may follow."""
-        blocks = fenced(reply, ("python", "python3", "py"), indented=True) or [reply]
-        defining = re.compile(rf"\b(def|class)\s+({'|'.join(self.tests.entries) or r'[^ ]+'})\b")
-        if whole := [block for block in blocks if defining.search(block)]:
-            return textwrap.dedent(whole[-1] if self.tests.asserts else blocks[-1])
-        continues = self.stub and blocks[0].lstrip("\r\n")[:1].isspace()
-        return f"{self.stub}{blocks[0]}" if continues else textwrap.dedent(blocks[-1])
 
     def _feedback(self, found: list[str | None]) -> str:
         """Of a hidden test, only the kind of failure: more would let the next attempt copy it."""

@@ -7,21 +7,21 @@ import io
 import json
 import pickle
 import re
-import warnings
 import zlib
-from contextlib import suppress
 from typing import Any, NoReturn
 
 from etude.core.task import Task
 from etude.data import limits
+from etude.data.cells import listed, nested
 from etude.data.names import find
+from etude.envs.code_replies import defined, statements
 from etude.graders.code import Case, Tests
 
 
 def tests_of(task: Task) -> Tests:
     row = task.row
-    if (listed := find(row, ["test_list"])) is not None:  # MBPP
-        asserts = _lines(listed)
+    if (cell := find(row, ["test_list"])) is not None:  # MBPP
+        asserts = _lines(cell)
         setup = "\n".join(
             [*_lines(find(row, ["test_imports"])), find(row, ["test_setup_code"]) or ""]
         )
@@ -29,9 +29,12 @@ def tests_of(task: Task) -> Tests:
         return Tests(asserts, setup, entries=entries, shown=min(len(asserts) - 1, 1))
     if isinstance(test := find(row, ["test"]), str):  # HumanEval
         entries = _entries(task, test)
-        given = task.prompt if isinstance(task.prompt, str) and _defined(task.prompt) else ""
-        calls = [f"{name}()" for name in _defined(test) if name.startswith("test")]
-        if "check" in _defined(test) and not re.search(r"^check\(", test, re.M):
+        given = task.prompt if isinstance(task.prompt, str) and defined(task.prompt) else ""
+        test, calls = (
+            re.sub(r"^unittest\.main\(.*", "", test, flags=re.M),
+            ["_run_tests(globals())"],
+        )
+        if "check" in defined(test) and not re.search(r"^check\(", test, re.M):
             if not entries:
                 raise ValueError("its `test` defines check, so it needs an `entry_point`")
             calls.append(f"check({entries[0]})")
@@ -56,35 +59,27 @@ def tests_of(task: Task) -> Tests:
     return Tests(cases=[Case(_text(i), _text(o)) for i, o in pairs], shown=len(public))
 
 
-LEETCODE_IMPORTS = "import bisect, collections, functools, heapq, itertools, math\n" + "".join(
-    f"from {module} import *\n"
-    for module in ("typing", "bisect", "collections", "functools", "heapq", "itertools")
-)
+LEETCODE_IMPORTS = "from math import inf, gcd, lcm, comb, sqrt, isqrt, ceil, floor, log, log2\n"
+for _module in ("typing", "string", "bisect", "collections", "functools", "heapq", "itertools"):
+    LEETCODE_IMPORTS += f"import {_module}\nfrom {_module} import *\n"
+LEETCODE_IMPORTS += "import math, operator, random, re, sys\nsys.setrecursionlimit(50_000)\n"
 """What such problems take for granted."""
 
 
 def _entries(task: Task, tests: str) -> list[str]:
     if named := find(task.row, ["entry_point"]):
         return [str(named)]
-    gold = _defined(task.answer) if isinstance(task.answer, str) else []
-    return [name for name in gold if re.search(rf"\b{name}\s*\(", tests)]
-
-
-def _defined(source: str) -> list[str]:
-    """The functions and classes at its top level. Text that is not Python has none."""
-    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-        return [node.name for node in ast.parse(source).body if isinstance(node, kinds)]
-    return []
+    if isinstance(task.answer, str):
+        return [name for name in defined(task.answer) if re.search(rf"\b{name}\s*\(", tests)]
+    # If the tests call only one thing, it is the solution, even if Python has one of that name.
+    nodes = (node for statement in statements(tests) for node in ast.walk(statement))
+    called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+    return list(called) if len(called) == 1 and min(called).isidentifier() else []
 
 
 def _lines(value: Any) -> list[str]:
-    """A list, a list written in a table's cell, or one statement a line."""
-    if isinstance(value, str):
-        with suppress(ValueError, SyntaxError):
-            value = (
-                json.loads(value) if value.lstrip().startswith('["') else ast.literal_eval(value)
-            )
+    """A list, or one statement a line."""
+    value = nested(value)
     return [
         line for line in (value.splitlines() if isinstance(value, str) else value or ()) if line
     ]
@@ -98,7 +93,7 @@ def _pairs(value: Any) -> list[tuple[Any, Any]]:
     try:
         return [
             (
-                find(case, ["input", "stdin"]) or "",
+                find(case, ["input", "stdin"]),
                 _required(case, "output", "stdout", "expected_output"),
             )
             for case in value
@@ -112,7 +107,7 @@ def _required(case: dict[str, Any], *names: str) -> Any:
 
 
 def _text(value: Any) -> str:
-    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+    return "\n".join(map(str, listed(value) if not isinstance(value, str) else [value]))
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -130,4 +125,4 @@ def _parsed(value: Any) -> Any:
             value = _PlainUnpickler(io.BytesIO(packed)).load()
         except (zlib.error, pickle.UnpicklingError, EOFError, binascii.Error):
             raise ValueError("its tests are neither a list nor JSON") from None
-    return json.loads(value)
+    return nested(value)

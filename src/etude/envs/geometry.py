@@ -59,11 +59,11 @@ class Geometry(Env):
     def step(self, action: Action) -> Step:
         if self.tool and not BOX.search(action.text) and (results := self._calculate(action.text)):
             return Step("\n".join([*results, "What is the answer?"]))
-        if self.gold not in self.choices:
-            return Step(reward=shared_grader().grade(action.text, self.gold), done=True)
-        if letter := chosen(action.text, self.choices):
+        if self.gold in self.choices and (letter := chosen(action.text, self.choices)):
             return Step(reward=float(letter == self.gold), done=True)
-        return Step(reward=shared_grader().grade(action.text, self.choices[self.gold]), done=True)
+        with self.waiting():
+            value = self.choices.get(self.gold, self.gold)
+            return Step(reward=shared_grader().grade(action.text, value), done=True)
 
     def _calculate(self, reply: str) -> list[str]:
         """Only sums that are new, so that an answer may repeat its working."""

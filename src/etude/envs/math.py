@@ -55,7 +55,8 @@ class Math(Env):
         return task.messages
 
     def step(self, action: Action) -> Step | Awaitable[Step]:
-        reward = max(shared_grader().grade(action.text, gold) for gold in self.golds)
+        with self.waiting():
+            reward = max(shared_grader().grade(action.text, gold) for gold in self.golds)
         unclear = (
             self.judge and not reward and not action.truncated and self._is_unclear(action.text)
         )

@@ -83,11 +83,14 @@ def explained(who: str) -> Iterator[None]:
         raise InputError(f"{who} cannot run: {cause.rstrip('.')}.") from error
 
 
-def load_environment(config: OneEnv, definition: Definition | None = None) -> Environment:
+def load_environment(
+    config: OneEnv, definition: Definition | None = None, plays: bool = True
+) -> Environment:
+    """Without `plays`, a required key may be left out."""
     named = definition or find(config.name)
     definition = env_of(named) if isinstance(named, Rubric) else named
     model = settings_of(definition)
-    settings = _checked(model, config)
+    settings = _checked(model, config, plays)
     if not isinstance(definition, type):
         cls = env_for(definition)
     elif definition.step is Env.step:  # type: ignore[attr-defined]
@@ -124,7 +127,7 @@ def find(name: str) -> Definition:
     return definition
 
 
-def _checked(model: type[BaseModel], config: OneEnv) -> dict[str, Any]:
+def _checked(model: type[BaseModel], config: OneEnv, plays: bool) -> dict[str, Any]:
     given, reserved = config.model_extra or {}, type(config).model_fields
     names = {name: str(field.alias) for name, field in model.model_fields.items()}
     if taken := set(names.values()) & set(reserved):
@@ -132,6 +135,8 @@ def _checked(model: type[BaseModel], config: OneEnv) -> dict[str, Any]:
     try:
         values = {names[name]: value for name, value in model.model_validate(given)}
     except ValidationError as error:
+        if not plays and all(problem["type"] == "missing" for problem in error.errors()):
+            return {}
         known = dict.fromkeys([*names.values(), *reserved])
         raise InputError(explain(error, known, "env.")) from None
     for name, value in values.items():

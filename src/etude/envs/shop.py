@@ -1,6 +1,5 @@
 """Shopping from an instruction: search, look, and buy. It reads WebShop's files."""
 
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Message, Task
+from etude.data.cells import listed, nested
 from etude.data.names import Row, find
 from etude.data.retrieval import words
 from etude.envs.corpus import load_corpus
@@ -34,8 +34,7 @@ class Product:
         asin, name = find(row, ["asin", "id"]), find(row, ["name", "title"])
         if asin is None or name is None:
             raise ValueError("a product needs an `asin` and a `name`")
-        price = re.search(r"\d[\d,]*(\.\d+)?", str(_listed(find(row, ["pricing", "price"]))[:1]))
-        offered = _nested(find(row, ["options", "customization_options"])) or {}
+        offered = nested(find(row, ["options", "customization_options"])) or {}
         parts = ["description", "full_description"], ["bulletpoints", "small_description"]
         return cls(
             str(asin),
@@ -43,7 +42,7 @@ class Product:
             frozenset(
                 str(kind) for key in ("query", "product_category") if (kind := find(row, [key]))
             ),
-            float(price[0].replace(",", "")) if price else None,
+            _price(find(row, ["pricing", "price"])),
             {
                 key.lower(): [str(v["value"] if isinstance(v, Mapping) else v) for v in values]
                 for key, values in offered.items()
@@ -120,14 +119,11 @@ class Shop(Env):
         """The share of the wishes that are met: attributes, options and a highest price."""
         meant = self._product(str(find(self.goal, ["asin"])))
         attributes = _listed(find(self.goal, ["instruction_attributes", "attributes"]))
-        options = _nested(find(self.goal, ["instruction_options", "goal_options"])) or []
+        options = _listed(find(self.goal, ["instruction_options", "goal_options"]))
         met = [product is meant or product.has(attribute) for attribute in attributes]
-        met += [
-            _plain(v) in chosen
-            for v in (options.values() if isinstance(options, dict) else options)
-        ]
-        if most := find(self.goal, ["price_upper"]):
-            met.append(product.price is not None and product.price <= float(most))
+        met += [_plain(option) in chosen for option in options]
+        if most := _price(find(self.goal, ["price_upper"])):
+            met.append(product.price is not None and product.price <= most)
         if not met:
             return float(product is meant)
         same_kind = product is meant or product.kinds & meant.kinds
@@ -138,14 +134,11 @@ def _plain(text: str) -> str:
     return " ".join(words(str(text)))
 
 
-def _nested(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON."""
-    is_json = isinstance(value, str) and re.match(r'\s*[\[{]\s*["\d\]}]', value)
-    return json.loads(value) if is_json else value
-
-
 def _listed(value: Any) -> list[str]:
-    value = _nested(value)
-    return (
-        [] if value is None else [str(v) for v in (value if isinstance(value, list) else [value])]
-    )
+    return list(map(str, listed(value)))
+
+
+def _price(value: Any) -> float | None:
+    """The first, of a range."""
+    found = re.search(r"\d[\d,]*(\.\d+)?", " ".join(_listed(value)))
+    return float(found[0].replace(",", "")) if found else None

@@ -1,9 +1,7 @@
 """Text to SQL on SQLite: look around, then answer with one query."""
 
 import re
-import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,9 +11,9 @@ from etude.core.env import Action, Env, Step
 from etude.core.task import Message, Task
 from etude.data.names import find
 from etude.envs import sql_tasks
-from etude.envs.databases import Database, QueryError
-from etude.graders.fences import fenced
-from etude.graders.sql import orders_rows, same_rows
+from etude.envs.databases import Database, QueryError, Table
+from etude.graders.fences import fenced, unfenced
+from etude.graders.sql import QUOTED, breaking_ties, orders_rows, same_rows
 
 SHOWN_ROWS = 20
 
@@ -39,7 +37,6 @@ class SQL(Env):
             raise ValueError("set env.databases or env.database, not both")
         self.databases, self.database, self.explore = databases, database, explore
         self.as_sets, self.seconds, self.max_rows = compare == "set", seconds, max_rows
-        self.db: Database | None = None
 
     def tasks(self, split: str) -> Iterator[dict[str, Any]]:
         if self.databases or self.database:
@@ -49,16 +46,18 @@ class SQL(Env):
     def validate(self, tasks: Sequence[Task]) -> None:
         for source in {self._source(task) for task in tasks}:
             try:
-                with closing(Database(source, self.seconds)) as db:
-                    db.schema()
-            except (QueryError, sqlite3.Error) as error:
+                Database(source, self.seconds).schema()
+            except QueryError as error:
                 raise ValueError(f"{source!s:.200} is not a SQLite database ({error})") from error
 
     def reset(self, task: Task) -> list[Message]:
         self.db = Database(self._source(task), self.seconds)
-        self.ordered = orders_rows(gold := str(task.answer))
+        # A table may call its question `query`.
+        gold = str(find(task.row, ["sql"]) if task.answer == task.prompt else task.answer)
         try:
-            self.gold = self.db.run(gold, self.max_rows)
+            self.gold = self._run(gold, self.max_rows)
+            self.ordered = orders_rows(gold)
+            self.orders = self._both_orders(gold) if self.ordered else (self.gold.rows, None)
         except QueryError as error:
             raise ValueError(f"the gold query fails: {error}") from None
         if self.gold.cut or not self.gold.rows:
@@ -68,7 +67,8 @@ class SQL(Env):
             )
         if not isinstance(task.prompt, str):
             return task.messages
-        parts = [self.db.schema(), find(task.row, ["evidence"]), task.prompt]
+        with self.waiting():
+            parts = [self.db.schema(), find(task.row, ["evidence"]), task.prompt]
         parts.append("Answer with one SQLite query, in a ```sql block.")
         return task.asking("\n\n".join(str(part) for part in parts if part))
 
@@ -77,25 +77,29 @@ class SQL(Env):
 
     def query(self, sql: str) -> str:
         """Run a read-only SQLite query, and see its first rows."""
-        assert self.db
-        return self.db.run(sql, SHOWN_ROWS).text()
+        return self._run(sql, SHOWN_ROWS).text()
 
     def step(self, action: Action) -> Step:
-        assert self.db
-        tagged = re.findall(r"<(sql|solution)>(.*?)</\1>", action.text, re.S)
-        queries = (
-            fenced(action.text, ("sql", "sqlite")) or [sql for _, sql in tagged] or [action.text]
-        )
+        gold, also = self.orders
         try:
-            found = self.db.run(queries[-1], self.max_rows if self.as_sets else len(self.gold.rows))
+            found = self._run(
+                _final_query(action.text), self.max_rows if self.as_sets else len(gold)
+            )
         except QueryError as error:
             return Step(done=True, metrics={"runs": 0}, info={"error": str(error)})
-        same = same_rows(self.gold.rows, found.rows, ordered=self.ordered, as_sets=self.as_sets)
+        same = same_rows(gold, found.rows, ordered=self.ordered, as_sets=self.as_sets, also=also)
         return Step(reward=float(same and not found.cut), done=True, metrics={"runs": 1})
 
-    def close(self) -> None:
-        if self.db:
-            self.db.close()
+    def _both_orders(self, gold: str) -> tuple[list[Any], list[Any] | None]:
+        """With tied rows one way round, and the other. A LIMIT that cuts a tie leaves only one."""
+        queries = (breaking_ties(gold, len(self.gold.columns), way) for way in ("ASC", "DESC"))
+        up, down = (self._run(query, self.max_rows).rows for query in queries)
+        whole = same_rows(self.gold.rows, up) and same_rows(up, down)
+        return (up, down) if whole else (self.gold.rows, None)
+
+    def _run(self, query: str, most_rows: int) -> Table:
+        with self.waiting():
+            return self.db.run(query, most_rows)
 
     def _source(self, task: Task) -> Path | str:
         if path := self.database:
@@ -116,3 +120,17 @@ class SQL(Env):
         if not (path := self.databases / name / f"{name}.sqlite").is_file():
             raise ValueError(f"task {task.id} needs {path}, which is not there")
         return path
+
+
+def _final_query(reply: str) -> str:
+    """The last that is fenced, or else tagged, bare or in backticks."""
+    for texts in (
+        [block.text for block in fenced(reply)],
+        [text for _, text in re.findall(r"<(sql|solution)>(.*?)</\1>", reply, re.S)],
+        [unfenced(reply)],
+        re.findall(r"`([^`]+)`", reply),
+    ):
+        for text in reversed(texts):
+            if re.match(r"\s*(select|with|values)\b", QUOTED.sub(" ", text), re.I):
+                return str(text)
+    raise QueryError("the reply has no query")

@@ -28,6 +28,8 @@ class Given:
     eval_data: Data | None = None
     parts: Mapping[str, "Given"] = field(default_factory=dict)
     algorithm: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    plays: bool = True
+    """False if only the tasks are wanted."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def load_workload(config: EnvConfig, given: Given | None = None, chats: bool = F
 def _load_part(
     name: str | None, config: OneEnv, given: Given, chats: bool, weight: float = 1.0
 ) -> Part:
-    env = load_environment(config, given.env)
+    env = load_environment(config, given.env, given.plays)
     data = config.data if given.data is None else given.data
     if chats and data is None:
         raise InputError("sft learns from examples. Name a file of chats or answers in env.data.")

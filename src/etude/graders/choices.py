@@ -5,18 +5,31 @@ from collections.abc import Collection
 
 from etude.graders.math_answers import BOX, final_answer
 
-LETTER = r"[\s*(\[$]*(?:\\text\w*\{)?\(?([A-Z])\b[})\]$*]*"
-STATED = re.compile(
-    rf"(?i:<answer>|\b(?:answer|option|choice)\**(?: is)?\**\s*:?){LETTER}"
-    r"(?!\s*(?:or|and|,|/)\W*[A-Z]\b)"
+DECORATION = re.compile(r"\\(?:text|math)\w*|\\[()\[\]]|[*_`\"$(\[\]{}]")
+STATED = re.compile(r"<answer>|\banswer(?: is\s*:?|\s*[:=])", re.I)
+NAMED = re.compile(r"\b(?:option|choice)(?: is)?:?(?! [A-Z] is (?:not|wrong|incorrect))", re.I)
+OPENING = re.compile(
+    r"\s*(?i:option |choice )?(?:([A-Z])(?![\w'’])|([a-z])(?=[.)]?\s*(?:$|</)))(.*)", re.M
 )
-ALONE = re.compile(rf"{LETTER}(?:[.:)]\s.*|\.?\s*)")
+ANOTHER = re.compile(
+    r"(?:^[\s),;/&]+|\b(?:or|and)\s+|[.)]\s.*\s(?=[A-Z][.)]\s))([A-Z])(?![\w'’])(?!(?<=[AI]) [a-z])"
+)
+"""A second letter in the same statement. The words "I" and "A" are not one."""
 
 
 def chosen(reply: str, letters: Collection[str]) -> str | None:
-    """A boxed letter; else the last one stated; else a one-line reply that opens with one."""
-    if BOX.search(reply):
-        found = ALONE.fullmatch(final_answer(reply) or "")
-    else:
-        found = next(reversed(list(STATED.finditer(reply))), None) or ALONE.fullmatch(reply.strip())
-    return found[1] if found and found[1] in letters else None
+    """A boxed letter; else the last stated answer; else an opening letter, or a named one."""
+    text = DECORATION.sub("", reply).strip()
+    boxed = [DECORATION.sub("", final_answer(reply) or "")] if BOX.search(reply) else []
+    stated, named = (
+        [text[m.end() :][:300] for m in cue.finditer(text)][::-1] for cue in (STATED, NAMED)
+    )
+    alone = [text[:300]] if re.match(r"[A-Za-z](?:[.:)]|$)", text) else []
+    for statement in (*boxed, *stated, *alone, *named):
+        if found := OPENING.match(statement):
+            letter, rest = (found[1] or found[2]).upper(), found[3]
+            is_word = letter in "AI" and re.match(r" (?!or |and |is |because )[a-z]", rest)
+            if letter in letters and not is_word:
+                hedges = set(ANOTHER.findall(rest)) & set(letters) - {letter}
+                return None if hedges else letter
+    return None

@@ -9,6 +9,8 @@ from pathlib import Path
 from etude.sandbox.box import Sandbox
 
 SHOWN = 300
+TOTAL_SECONDS = 100.0
+"""For all of a program's cases. It is under `rollout.timeout`, so that slowness earns 0."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,13 @@ class Tests:
 async def failures(box: Sandbox, code: str, tests: Tests, every: bool = True) -> list[str | None]:
     """For each test, None if it passed, or else why not. Without `every`, one failure ends it."""
     found = await _asserted(box, code, tests) if tests.asserts else []
+    spent = 0.0
     for case in tests.cases:
-        if not every and any(found):
+        if spent > TOTAL_SECONDS or (not every and any(found)):
             found.append("not run")
             continue
         result = await box.python(code, case.stdin)
+        spent += result.seconds
         if not result.ok:
             found.append(result.text(SHOWN))
         elif _lines(result.stdout) != _lines(case.stdout):

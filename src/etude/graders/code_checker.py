@@ -28,7 +28,12 @@ MOST_SHOWN = 300
 
 def encode(value: Any, other: Callable[[Any], Any]) -> Any:
     if type(value).__module__ == "numpy":
-        value = value.tolist()
+        plain = encode(value.tolist(), other)
+        return ["array", plain] if value.shape else plain
+    if isinstance(value, range):
+        return ["range", [value.start, value.stop, value.step]]
+    if type(value).__module__ == "datetime" and hasattr(value, "isoformat"):
+        return ["moment", [type(value).__name__, value.isoformat()]]
     if value is None or isinstance(value, (bool, float, str)):
         return value
     if isinstance(value, int):
@@ -63,6 +68,9 @@ def decode(data: Any, other: Callable[[Any], Any]) -> Any:
         "Decimal": lambda text: __import__("decimal").Decimal(text),
         "Fraction": lambda text: __import__("fractions").Fraction(text),
         "type": TYPES.__getitem__,
+        "array": lambda items: __import__("numpy").array(decode(items, other)),
+        "range": lambda parts: range(*parts),
+        "moment": lambda parts: getattr(__import__("datetime"), parts[0]).fromisoformat(parts[1]),
         "handle": other,
     }
     return readers[name](content)
@@ -89,7 +97,8 @@ def solve() -> None:
     actions: dict[str, Callable[..., Any]] = {
         "load": load,
         "call": lambda function, arguments, named: function(*arguments, **named),
-        **{action.__name__: action for action in (getattr, setattr, bool, len, list)},
+        **{action.__name__: action for action in (getattr, setattr, bool, len, list, str, next)},
+        "item": lambda container, key: container[key],
     }
     for line in requests:
         action, *arguments = decode(json.loads(line), held.__getitem__)
@@ -128,7 +137,9 @@ class Solution:
             kind = next(
                 (k for k in known if isinstance(k, type) and issubclass(k, Exception)), None
             )
-            raise (kind or SystemExit)(result if kind else f"the solution raised {kinds[0]}")
+            error = (kind or SystemExit)(result if kind else f"the solution raised {kinds[0]}")
+            vars(error)["by_solution"] = True
+            raise error
         if request[0] == "call":
             self.calls, self.last = self.calls + 1, repr(result)
             for ours, theirs in zip(request[2], after):  # noqa: B905
@@ -159,6 +170,15 @@ class Handle:
     def __len__(self) -> int:
         return int(self._solution.ask("len", self))
 
+    def __str__(self) -> str:
+        return str(self._solution.ask("str", self))
+
+    def __next__(self) -> Any:
+        return self._solution.ask("next", self)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._solution.ask("item", self, key)
+
     def __iter__(self) -> Any:
         return iter(self._solution.ask("list", self))
 
@@ -168,6 +188,13 @@ class Handle:
 
 class Unsendable(BaseException):
     """The task's fault, and not the solution's."""
+
+    last: str | None = None
+    """Kept here too, since unittest swallows the error."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        Unsendable.last = cause
 
 
 def _number_of(value: Any) -> int:
@@ -180,6 +207,9 @@ def _bind(job: dict[str, Any], solution: Solution, names: dict[str, Any]) -> Non
     """Python's own names and modules stay the real ones, whatever the solution calls its own."""
     defined = solution.ask("load", job["given"], job["code"])
     standard = getattr(sys, "stdlib_module_names", {"math", "sys", "re", "collections"})
+    sys.modules["solution"] = stand_in = types.ModuleType("solution")
+    vars(stand_in)["__getattr__"] = lambda name: getattr(solution.handle(0), name)
+    vars(stand_in)["__path__"], vars(stand_in)["__all__"] = [], []  # its names are bound below
     text = "\n".join([job["setup"], *job["asserts"]])
     for name in dict.fromkeys([*job["entries"], *re.findall(r"(?<![\w.])[^\W\d]\w*", text)]):
         if name in job["entries"]:
@@ -188,6 +218,34 @@ def _bind(job: dict[str, Any], solution: Solution, names: dict[str, Any]) -> Non
             names.setdefault(name, __import__(name))
         elif name in defined and name not in names and not hasattr(builtins, name):
             names[name] = getattr(solution.handle(0), name)
+
+
+def _run_tests(names: dict[str, Any]) -> None:
+    """The functions and classes that pytest or unittest would collect."""
+    for name, found in list(names.items()):
+        if (
+            isinstance(found, type)
+            and hasattr(found, "assertEqual")
+            and found.__module__ == "tests"
+        ):
+            import unittest
+
+            result = unittest.defaultTestLoader.loadTestsFromTestCase(found).run(
+                unittest.TestResult()
+            )
+            if Unsendable.last:
+                raise Unsendable(Unsendable.last)
+            assert result.wasSuccessful()
+        elif isinstance(found, type) and name.startswith("Test"):
+            instance = found()
+            _run_tests(
+                {key: getattr(instance, key) for key in dir(found) if key.startswith("test")}
+            )
+        elif name.startswith("test") and isinstance(found, (types.FunctionType, types.MethodType)):
+            if found.__code__.co_argcount > isinstance(found, types.MethodType):
+                raise Unsendable(f"{name} needs pytest's fixtures or parameters")
+            if isinstance(running := found(), types.CoroutineType):
+                __import__("asyncio").run(running)
 
 
 def check(job: dict[str, Any]) -> None:
@@ -205,12 +263,15 @@ def check(job: dict[str, Any]) -> None:
         except Unsendable as error:
             say(fault=str(error))
         except BaseException as error:
+            lacking = isinstance(error, ModuleNotFoundError) and not hasattr(error, "by_solution")
+            if lacking:
+                say(fault=str(error))
             cause = f"{type(error).__name__}: {error}"
             wrong = isinstance(error, AssertionError) and solution.last
             return (f"it returned {solution.last}" if wrong else cause)[:MOST_SHOWN]
         return None
 
-    solution, names = Solution(job["program"]), {"__name__": "tests"}
+    solution, names = Solution(job["program"]), {"__name__": "tests", "_run_tests": _run_tests}
     try:
         exec(compile(job["given"], "given.py", "exec", dont_inherit=True), names)
         setup, *tests = (

@@ -2,19 +2,44 @@
 
 import re
 import textwrap
-from collections.abc import Collection
+from typing import NamedTuple
 
-FENCE = re.compile(
-    r"(?<!`)(`{3,})[ \t]*(?:([\w+#.-]*)[ \t]*\r?\n|(sql|python)[ \t])?(.*?)(?:(?<!`)\1(?!`)|\Z)",
-    re.S | re.I,
-)
+FENCE = re.compile(r"(?P<before>[^`]*?)(?P<fence>`{3,}|(?<![^\s])~{3,})[ \t]*(?P<rest>.*)")
+INLINE = re.compile(r"```(?:(sql|python)\s)?(.+?)```", re.I)
 
 
-def fenced(reply: str, languages: Collection[str], indented: bool = False) -> list[str]:
-    """The blocks that are marked as one of `languages`; if there are none, the unmarked ones."""
-    blocks: dict[bool, list[str]] = {True: [], False: []}
-    for _, mark, inline_mark, code in FENCE.findall(reply):
-        language = (mark or inline_mark).lower()
-        if code.strip() and (not language or language in languages):
-            blocks[bool(language)].append(code if indented else textwrap.dedent(code))
-    return blocks[True] or blocks[False]
+class Block(NamedTuple):
+    language: str
+    """In lower case; empty if it is not marked."""
+    text: str
+
+    @property
+    def code(self) -> str:
+        return textwrap.dedent(self.text)
+
+
+def fenced(reply: str) -> list[Block]:
+    """The last may be left open. Inside a block, only a fence that ends a line closes it."""
+    blocks: list[Block] = []
+    fence, language, lines = "", "", []
+    for line in reply.replace("\r\n", "\n").split("\n"):
+        if fence and line.rstrip().endswith(fence):
+            blocks.append(Block(language, "\n".join([*lines, line.rstrip().rstrip(fence[0])])))
+            fence = ""
+        elif fence:
+            lines.append(line)
+        elif inline := INLINE.findall(line):
+            blocks += [Block(mark.lower(), text) for mark, text in inline]
+        elif opening := FENCE.fullmatch(line):
+            fence, rest = opening["fence"], opening["rest"].strip()
+            is_mark = re.fullmatch(r"(?!select$|with$)[\w+#.-]*", rest, re.I)
+            language, lines = (
+                (rest.lower(), []) if is_mark else ("", [re.sub(r"(?i)^sql\s", "", rest)])
+            )
+    blocks += [Block(language, "\n".join(lines))] if fence else []
+    return [block for block in blocks if block.text.strip()]
+
+
+def unfenced(reply: str) -> str:
+    """All that comes before any fence: a base model may write only the closing one."""
+    return re.split(r"^\s*```", reply, maxsplit=1, flags=re.M)[0]

@@ -74,7 +74,8 @@ class Judge:
         )
         prompt = "\n\n".join([self.criterion, CAUTION, material, request])
         said = await env.ask(self.role, prompt, max_tokens=self.max_tokens, temperature=0.0)
-        last = said.strip().rpartition("\n")[2].replace("*", "").strip(" .")
-        if not (found := re.fullmatch(rf"(?:(?:final )?{label}\s*:)?\s*(.+)", last, re.I)):
-            raise JudgeError("the judge said nothing")
-        return found[1]
+        lines = said.replace("*", "").strip(" .\n").split("\n")
+        labelled = re.search(rf"\b{label}\s*:\s*([^:]+)$", lines[-1], re.I)
+        if not labelled and len(lines) > 1:
+            raise JudgeError(f"the judge's last line gives no {label}: {lines[-1]!r:.60}")
+        return labelled[1] if labelled else lines[0]

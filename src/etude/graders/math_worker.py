@@ -1,23 +1,15 @@
-"""The process that compares two LaTeX answers: a JSON line in, a JSON line out.
+"""The process that compares two LaTeX answers."""
 
-SymPy can spend for ever inside one C call, where no Python timeout reaches. So the kernel's alarm
-ends this process, even if its parent has already gone.
-"""
-
-import json
 import logging
 import re
-import resource
-import signal
-import sys
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-MEMORY_BYTES = 2 << 30
+from etude.graders.workers import serve
+
 DIGITS = 60
 UNIT = re.compile(
     r"(?<=[\d}])(?:\s|\\[, ])*\\(?:text|mbox|mathrm)\{[A-Za-z ./]*\}(?:\^\{?\d\}?)?$"
@@ -58,23 +50,14 @@ def _same_value(gold: Any, answer: Any, rounded: bool) -> bool:
     return bool(abs(a - b) <= (1e-5 if rounded else 1e-14) * max(abs(a), abs(b)))
 
 
-def main() -> None:
-    logging.disable()
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    with suppress(ValueError, OSError):  # macOS has no such limit
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
-    equivalent(r"\frac{x}{2}", "0.5x")  # the parser's first use is slow, and no reply's fault
-    print("true", flush=True)
-    for line in sys.stdin:
-        gold, answer, seconds = json.loads(line)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        try:
-            same = equivalent(gold, answer)
-        except (MemoryError, RecursionError, OverflowError, TypeError, ValueError):
-            same = False
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        print(json.dumps(same), flush=True)
+def _compare(gold: str, answer: str) -> bool:
+    try:
+        return equivalent(gold, answer)
+    except (MemoryError, RecursionError, OverflowError, TypeError, ValueError):
+        return False
 
 
 if __name__ == "__main__":
-    main()
+    logging.disable()
+    equivalent(r"\frac{x}{2}", "0.5x")  # the parser's first use is slow, and no reply's fault
+    serve(_compare)

@@ -12,33 +12,70 @@ QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/
 DIGITS = 9
 
 
-def same_rows(gold: Rows, found: Rows, *, ordered: bool = False, as_sets: bool = False) -> bool:
+def same_rows(
+    gold: Rows,
+    found: Rows,
+    *,
+    ordered: bool = False,
+    as_sets: bool = False,
+    also: Rows | None = None,
+) -> bool:
     """Whether they are equal as multisets; with `ordered`, as lists.
 
-    `as_sets` ignores repeats. Columns count by place, not by name. 2 equals 2.0 and not "2", and
-    fractions are compared to nine significant digits.
+    `also` is the gold result in another right order: where the two differ, rows are tied, and any
+    order will do. `as_sets` ignores repeats. Columns count by place, not by name. 2 equals 2.0 and
+    not "2", and fractions are compared to nine significant digits.
     """
-    sides = [[tuple(map(_value, row)) for row in rows] for rows in (gold, found)]
-    if as_sets:
-        sides = [list(dict.fromkeys(rows)) for rows in sides]
-    return sides[0] == sides[1] if ordered else Counter(sides[0]) == Counter(sides[1])
+    sides = [[tuple(map(_value, row)) for row in rows] for rows in (gold, found, also or ())]
+    first, second, other = [list(dict.fromkeys(rows)) for rows in sides] if as_sets else sides
+    if Counter(first) != Counter(second):
+        return False
+    other = other if Counter(other) == Counter(first) else first
+    return not ordered or _agreements(first, other) <= _agreements(first, second)
+
+
+def _agreements(first: list[Any], second: list[Any]) -> set[int]:
+    """The places up to which both have had the same rows."""
+    owed: Counter[Any] = Counter()
+    places = set()
+    for place, pair in enumerate(zip(first, second, strict=True)):
+        for row, change in zip(pair, (1, -1), strict=True):
+            owed[row] += change
+            if not owed[row]:
+                del owed[row]
+        if not owed:
+            places.add(place)
+    return places
 
 
 def orders_rows(query: str) -> bool:
     """Whether the outermost query has an ORDER BY."""
-    depth = 0
-    for token in re.finditer(r"[()]|\border\s+by\b", QUOTED.sub(" ", query), re.I):
+    return _end_of_order(query) is not None
+
+
+def breaking_ties(query: str, columns: int, direction: str) -> str:
+    """An ordered query that also orders its tied rows, by every column: ASC or DESC."""
+    end = _end_of_order(query)
+    keys = "".join(f", {column} {direction}" for column in range(1, columns + 1))
+    return f"{query[:end]}\n{keys} {query[end:]}"
+
+
+def _end_of_order(query: str) -> int | None:
+    bare, depth, ordered = QUOTED.sub(lambda found: " " * len(found[0]), query), 0, False
+    for token in re.finditer(r"[();]|\border\s+by\b|\blimit\b", bare, re.I):
         if token[0] in "()":
             depth += 1 if token[0] == "(" else -1
-        elif depth == 0:
-            return True
-    return False
+        elif depth == 0 and token[0][0] in "oO":
+            ordered = True
+        elif depth == 0 and ordered:
+            return token.start()
+    return len(query) if ordered else None
 
 
 def _value(value: Any) -> Any:
     if isinstance(value, float | Decimal):
         if math.isnan(value):
             return "NaN", None
-        whole = math.isfinite(value) and value == int(value)
-        return int(value) if whole else float(f"{float(value):.{DIGITS}g}")
+        whole = math.isfinite(value) and math.isclose(value, round(value), rel_tol=1e-14)
+        return round(value) if whole else float(f"{float(value):.{DIGITS}g}")
     return repr(value) if isinstance(value, list | dict) else value

@@ -35,7 +35,7 @@ class ModelConfig(Settings):
     """`auto` is bfloat16 on a CUDA device that has it, and float32 elsewhere."""
 
     base_url: Annotated[str | None, OPERATIONAL] = Field(
-        None, pattern=r"^https?://[^/@\s]+(/\S*)?$"
+        None, pattern=r"^https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\S*)?$"
     )
     """An OpenAI-compatible endpoint that serves `name`. Such a policy is never trained."""
     api_key_env: Annotated[str | None, OPERATIONAL] = Field(None, pattern=r"^[A-Za-z_]\w*$")

@@ -4,12 +4,13 @@ PENDING builds the acting role's conversation, GENERATING gets its policy's repl
 runs tools or steps the environment. Only what GENERATING samples is ever trained on.
 """
 
+import asyncio
 import enum
 import math
 import numbers
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -106,10 +107,14 @@ async def open_env(stage: Stage, seed: int) -> AsyncIterator[tuple[Env, Caller]]
         boxes.callback(caller.close)
         env = await caller.call(stage.make_env, "__init__")
         env._asker, env._opener = ask, open_sandbox
+        env._pause = partial(asyncio.get_running_loop().call_soon_threadsafe, caller.pause)
         try:
             yield env, caller
-        finally:
-            await caller.call(env.close, "close")
+        except BaseException:
+            with suppress(Exception):  # the first error is the one to show
+                await caller.call(env.close, "close")
+            raise
+        await caller.call(env.close, "close")
 
 
 class Rollout:

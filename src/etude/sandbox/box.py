@@ -6,12 +6,17 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Self
 
+from etude.core.errors import SandboxError
 from etude.sandbox.config import SandboxConfig
 from etude.sandbox.process import Process
 from etude.sandbox.snapshot import Snapshot, changed
 
 GRACE_SECONDS = 30.0
 """The supervisor ends a call on time. This is for when it does not answer at all."""
+
+
+class _Lost(OSError):
+    """The sandbox has ended since code was run in it."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,8 @@ class Result:
     seconds: float
     limit: str | None = None
     """Which was passed: "time", "memory", "processes", "output" or "disk". Every process of the
-    sandbox was then ended, its shell and interpreter too. The files stay."""
+    sandbox was then ended, its shell and interpreter too. The files stay. "sandbox" means that
+    the sandbox itself has ended."""
 
     @property
     def ok(self) -> bool:
@@ -53,6 +59,7 @@ class Sandbox:
     ) -> None:
         self._process, self._config, self._turn = process, config, turn
         self._lock = asyncio.Lock()
+        self._used = False
 
     async def __aenter__(self) -> Self:
         return self
@@ -100,15 +107,25 @@ class Sandbox:
         await self._process.close()
 
     async def _execute(self, request: tuple[Any, ...], seconds: float | None) -> Result:
+        self._used = True
         seconds = float(self._config.seconds if seconds is None else seconds)
-        fields = await self._ask((*request, seconds), seconds)
+        try:
+            fields = await self._ask((*request, seconds), seconds)
+        except _Lost:
+            return Result("", "", 137, 0.0, "sandbox")
         facts, stdout, stderr = (field.decode(errors="replace") for field in fields)
         status, took, limit = facts.split(" ")
         return Result(stdout, stderr, int(status), float(took), limit or None)
 
     async def _ask(self, request: tuple[Any, ...], seconds: float = 0.0) -> list[bytes]:
         async with self._lock, self._turn():
-            return await self._process.ask(request, seconds + GRACE_SECONDS)
+            try:
+                return await self._process.ask(request, seconds + GRACE_SECONDS)
+            except SandboxError as error:
+                # If code can end its sandbox, that must fail it, and not spare it a score.
+                if not self._used or not self._process.lost:
+                    raise
+                raise _Lost(str(error)) from None
 
 
 def _bytes(data: str | bytes) -> bytes:

@@ -18,7 +18,7 @@ class SandboxConfig(Settings):
     """The time that one call may take, on the clock or summed over its processes."""
     memory_mb: int = Field(1024, ge=32)
     """For all its processes together."""
-    processes: int = Field(64, ge=1)
+    processes: int = Field(64, ge=4)
     """Threads count too."""
     disk_mb: int = Field(256, ge=1)
     """For each of the workspace, `/tmp` and `/dev/shm`. They are held in memory."""

@@ -69,6 +69,8 @@ class Process:
                 raise
         self._socket.setblocking(False)
         self.closed = False
+        self.lost = False
+        """It ended by itself, or stopped answering."""
 
     @classmethod
     async def start(cls, config: SandboxConfig, system: System, snapshot: Snapshot | None) -> Self:
@@ -135,6 +137,7 @@ class Process:
         except BaseException as error:
             await self.close()  # its reply would be taken for the next call's
             if isinstance(error, OSError):
+                self.lost = True
                 what = "did not answer" if isinstance(error, TimeoutError) else "ended by itself"
                 raise SandboxError(f"the sandbox {what}") from None
             raise

@@ -30,6 +30,7 @@ REFUSED = {
 CLONE, CLONE_NEWUSER = (56, 220), 0x10000000
 SOCKET, AF_VSOCK = (41, 198), 40
 """Network namespaces do not hold a virtual machine's sockets to its host."""
+PRLIMIT, SUPERVISOR = (302, 261), 1
 X32_CALLS = 0x40000000
 
 LOAD, IF_EQUAL, IF_AT_LEAST, IF_ANY, RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
@@ -48,7 +49,11 @@ def program() -> bytes:
     rules += [(LOAD, 0, 0, NUMBER), (IF_AT_LEAST, 0, 1, X32_CALLS), fail]
     for numbers in REFUSED.values():
         rules += [(IF_EQUAL, 0, 1, numbers[column]), fail]
-    for numbers, test, value in ((CLONE, IF_ANY, CLONE_NEWUSER), (SOCKET, IF_EQUAL, AF_VSOCK)):
+    for numbers, test, value in (
+        (CLONE, IF_ANY, CLONE_NEWUSER),
+        (SOCKET, IF_EQUAL, AF_VSOCK),
+        (PRLIMIT, IF_EQUAL, SUPERVISOR),
+    ):
         rules += [(IF_EQUAL, 0, 4, numbers[column]), (LOAD, 0, 0, FIRST_ARGUMENT)]
         rules += [(test, 0, 1, value), fail, (RETURN, 0, 0, ALLOW)]
     return b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (RETURN, 0, 0, ALLOW)])

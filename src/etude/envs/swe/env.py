@@ -83,7 +83,10 @@ class SWE(Env):
     async def step(self, action: Action) -> Step:
         """A diff in the last reply is applied too, so that a patch alone can be graded."""
         bare = [action.text] if action.text.startswith(("diff --git", "--- ")) else []
-        for diff in bare or fenced(action.text, ("diff", "patch"), indented=True)[-1:]:
+        marked = [
+            block.text for block in fenced(action.text) if block.language in ("diff", "patch")
+        ]
+        for diff in bare or marked[-1:]:
             await self.box.run("git apply --recount", diff.rstrip("\n") + "\n")
         try:
             changes = await self.box.changes()

@@ -1,7 +1,6 @@
 """One row in SWE-bench's shape, and the files of its repository before the fix."""
 
 import io
-import json
 import os
 import subprocess
 import tarfile
@@ -9,10 +8,11 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from etude.core.task import Task
+from etude.data.cells import listed, nested
 from etude.data.names import find
+from etude.envs.swe.runner import UNITTEST_NAME
 
 GIT_SECONDS = 300
 
@@ -31,7 +31,7 @@ class Instance:
     @classmethod
     def of(cls, task: Task, repos: Path | None, systems: Path | None) -> "Instance":
         row, repo = task.row, str(find(task.row, ["repo"]) or "")
-        source = _parsed(find(row, ["files"]))
+        source = nested(find(row, ["files"]))
         if not source:
             checkout = _folder(repos, repo, ".git") or (
                 repos if repos and (repos / ".git").exists() else None
@@ -45,16 +45,20 @@ class Instance:
         system = _folder(systems, str(task.id)) or _folder(systems, repo)
         if systems and not system:
             raise ValueError(f"env.systems has no folder for task {task.id}, or for {repo!r}")
-        tests = [list(_parsed(find(row, [key])) or ()) for key in ("FAIL_TO_PASS", "PASS_TO_PASS")]
+        tests = [listed(find(row, [key])) for key in ("FAIL_TO_PASS", "PASS_TO_PASS")]
         if not tests[0]:
             raise ValueError(
                 f"task {task.id} has no test in FAIL_TO_PASS, so doing nothing would pass"
+            )
+        if len({bool(UNITTEST_NAME.fullmatch(test)) for test in (*tests[0], *tests[1])}) > 1:
+            raise ValueError(
+                f"task {task.id} names some tests as unittest does, and some otherwise"
             )
         return cls(
             str(task.id),
             source,
             task.answer or "",
-            find(row, ["test_patch"]),
+            str(find(row, ["test_patch"])).removesuffix("\n") + "\n",
             tests[0],
             tests[1],
             system,
@@ -107,7 +111,3 @@ def _folder(parent: Path | None, name: str, holding: str = "") -> Path | None:
         return None
     names = (name, name.replace("/", "__"), name.rpartition("/")[2])
     return next((parent / name for name in names if (parent / name / holding).exists()), None)
-
-
-def _parsed(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value

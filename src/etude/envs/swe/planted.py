@@ -72,12 +72,12 @@ def write(folder: Path, split: str, count: int) -> Path:
 
 
 def _tests(package: str, functions: list[Function]) -> str:
-    lines = ["import unittest", "", f"import {package}", "", "", "class Test(unittest.TestCase):"]
+    lines = ["import json", "import unittest", "", f"import {package}", "", ""]
+    lines += ["class Test(unittest.TestCase):", "    def check(self, found, expected):"]
+    lines += ["        self.assertEqual(json.loads(json.dumps(found)), expected)"]
     for f in functions:
         lines.append(f"    def test_{f.name}(self):")
-        lines += [
-            f"        self.assertEqual({package}.{f.name}({a}), {r!r})" for a, r in f.examples
-        ]
+        lines += [f"        self.check({package}.{f.name}({a}), {r!r})" for a, r in f.examples]
     return "\n".join(lines) + "\n"
 
 

@@ -40,8 +40,13 @@ def with_pytest(tests: list[str], files: list[str], canary: str) -> dict[str, bo
     class Recorder:
         def pytest_runtest_logreport(self, report: Any) -> None:
             if report.when == "call" or not report.passed:
-                passed = report.passed or (report.skipped and hasattr(report, "wasxfail"))
-                for name in (report.nodeid, report.nodeid.rpartition("::")[2]):
+                expected = report.skipped and "xfail" in report.keywords  # marked, not just raised
+                passed, node = report.passed or expected, report.nodeid
+                for name in (
+                    node,
+                    node.split()[0],
+                    node.rpartition("::")[2],
+                ):  # as SWE-bench cuts it
                     outcomes[name] = outcomes.get(name, True) and passed
 
     named = {test.partition("::")[0] for test in tests if "::" in test}

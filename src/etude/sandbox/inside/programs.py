@@ -24,8 +24,10 @@ def command(arguments: list[str]) -> int:
     return 127
 
 
-def script(code: str) -> int:
+def script(code: str, stdin: bytes) -> int:
     """It runs in a fork of the supervisor, which spares it Python's start."""
+    if stdin:
+        _read_from_a_file(stdin)
     names = _main()
     status = _execute(code, names, "main.py", echo=False)
     if "threading" in sys.modules:
@@ -56,6 +58,17 @@ def flush() -> None:
             stream.flush()
         except (OSError, ValueError, AttributeError):
             pass
+
+
+def _read_from_a_file(data: bytes) -> None:
+    """Contest programs ask for the size of their input. Failing this, it comes through the pipe."""
+    try:
+        with open(os.open("/tmp", os.O_TMPFILE | os.O_RDWR, 0o600), "w+b") as file:
+            file.write(data)
+            file.seek(0)
+            os.dup2(file.fileno(), 0)
+    except (OSError, AttributeError):
+        pass
 
 
 def _main() -> dict[str, object]:

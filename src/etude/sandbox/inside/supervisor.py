@@ -104,6 +104,8 @@ class Supervisor:
                 reply = [b"ok", *getattr(self, name)(*arguments)]
             except OSError as error:
                 reply = [b"%d" % (error.errno or 0), str(error.strerror or error).encode()]
+            except (RecursionError, MemoryError):
+                reply = [b"0", b"the files are too deep or too large"]
             wire.send(CHANNEL, reply)
 
     def read(self, path: str) -> list[bytes]:
@@ -120,7 +122,7 @@ class Supervisor:
         return self._watch(self._start(lambda: programs.command(arguments)), stdin, seconds)
 
     def python(self, code: str, stdin: bytes, seconds: float) -> list[bytes]:
-        return self._watch(self._start(lambda: programs.script(code)), stdin, seconds)
+        return self._watch(self._start(lambda: programs.script(code, stdin)), stdin, seconds)
 
     def shell(self, text: bytes, seconds: float) -> list[bytes]:
         arguments = ["bash", "--norc", "-c", programs.SHELL, "bash"]
