@@ -53,9 +53,8 @@ def _rectangle(width: int, height: int, rng: random.Random) -> bytes:
 
 def side(rng: random.Random) -> Diagram:
     short, long = sorted(rng.sample(range(11, 100), 2))
-    which, answer = rng.choice([("longer", long), ("shorter", short)])
-    question = f"How long is the {which} side of this rectangle? Answer with a number."
-    return Diagram(question, answer, _rectangle(long, short, rng))
+    question = "How long is the longer side of this rectangle? Answer with a number."
+    return Diagram(question, long, _rectangle(long, short, rng))
 
 
 def area(rng: random.Random) -> Diagram:

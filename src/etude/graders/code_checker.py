@@ -30,7 +30,7 @@ def encode(value: Any, other: Callable[[Any], Any]) -> Any:
     if type(value).__module__ == "numpy":
         plain = encode(value.tolist(), other)
         return ["array", plain] if value.shape else plain
-    if isinstance(value, range):
+    if type(value) is range:
         return ["range", [value.start, value.stop, value.step]]
     if type(value).__module__ == "datetime" and hasattr(value, "isoformat"):
         return ["moment", [type(value).__name__, value.isoformat()]]
@@ -42,7 +42,7 @@ def encode(value: Any, other: Callable[[Any], Any]) -> Any:
         return ["bytes", value.hex()]
     if isinstance(value, complex):
         return ["complex", [value.real, value.imag]]
-    if isinstance(value, type) and TYPES.get(value.__name__) is value:
+    if isinstance(value, type) and value in TYPES.values():
         return ["type", value.__name__]
     if type(value).__name__ in ("Decimal", "Fraction"):
         return [type(value).__name__, str(value)]

@@ -21,7 +21,8 @@ class Block(NamedTuple):
 def fenced(reply: str) -> list[Block]:
     """The last may be left open. Inside a block, only a fence that ends a line closes it."""
     blocks: list[Block] = []
-    fence, language, lines = "", "", []
+    lines: list[str] = []
+    fence = language = ""
     for line in reply.replace("\r\n", "\n").split("\n"):
         if fence and line.rstrip().endswith(fence):
             blocks.append(Block(language, "\n".join([*lines, line.rstrip().rstrip(fence[0])])))

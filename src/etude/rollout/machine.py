@@ -107,7 +107,8 @@ async def open_env(stage: Stage, seed: int) -> AsyncIterator[tuple[Env, Caller]]
         boxes.callback(caller.close)
         env = await caller.call(stage.make_env, "__init__")
         env._asker, env._opener = ask, open_sandbox
-        env._pause = partial(asyncio.get_running_loop().call_soon_threadsafe, caller.pause)
+        loop = asyncio.get_running_loop()
+        env._pause = lambda paused: loop.call_soon_threadsafe(caller.pause, paused)
         try:
             yield env, caller
         except BaseException:
