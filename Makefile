@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 setup: $(VENV)/.installed-dev
 
 test: setup sandbox
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 # Where this cannot install a sandbox, the tests that need one skip and say why.
 APT = $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteractive apt-get -qq

@@ -61,7 +61,7 @@ def run(staleness, args, out):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--staleness", type=int, nargs="+", default=[0, 4])
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     for i, staleness in enumerate(args.staleness):

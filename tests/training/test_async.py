@@ -55,15 +55,22 @@ def test_a_slow_task_is_trained_in_its_turn_and_the_bound_holds(train):
 def test_weights_change_in_the_middle_of_a_reply_and_each_token_keeps_its_own(
     train, tiny, monkeypatch
 ):
-    def slow_beside_the_learner(engine, step=Engine.step):
-        time.sleep(0 if threading.current_thread() is threading.main_thread() else 0.1)
-        return step(engine)
+    def one_token_beside_the_learner(engine, step=Engine.step):
+        if threading.current_thread() is threading.main_thread():
+            return step(engine)
+        if not begun.is_set() and step(engine):
+            begun.set()
+        return False
 
-    monkeypatch.setattr(Engine, "step", slow_beside_the_learner)
-    rollout = {"max_staleness": 3, "max_tokens": 200, "tasks_per_step": 1, "group_size": 2}
-    run = train(
-        steps=4, rollout=rollout, sampler={"max_batch": 3}, checkpoint={"every": 1, "keep": 9}
-    )
+    def waits_for_that_token(scores, inputs):
+        begun.wait()
+        return scores.logprobs.mean()
+
+    begun = threading.Event()
+    monkeypatch.setattr(Engine, "step", one_token_beside_the_learner)
+    rollout = {"max_staleness": 3, "max_tokens": 40, "tasks_per_step": 1, "concurrency": 8}
+    settings = {"algorithm": {"loss": waits_for_that_token}, "checkpoint": {"every": 1, "keep": 9}}
+    run = train(steps=4, rollout=rollout, **settings)
     nets = [
         stock(tiny()),
         *(stock(run.path / f"checkpoints/step-{i:06}/default") for i in (1, 2, 3)),
