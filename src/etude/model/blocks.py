@@ -43,6 +43,8 @@ class Block:
     """[2, Q]: each query's node and position."""
     keys: Tensor
     """[4, K]: each key's node, position, end, and index in the store of keys."""
+    common: int
+    """How many of the first keys every query sees, if there is no window."""
     keep_masks: bool
     _views: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
@@ -51,13 +53,14 @@ class Block:
         if known := self._views.get((window, repeat)):
             return known
         node, position = self.queries[:, :, None]
-        keys = self.keys
+        keys, common = self.keys, self.common if window is None else 0
         if window is not None:
             keys = keys[:, keys[1] > position.min() - window]
-        hidden = (node < keys[0]) | (node >= keys[2])
+        hidden = (node < keys[0, common:]) | (node >= keys[2, common:])
         if window is not None:
             hidden |= position - keys[1] >= window
-        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        mask = hidden.new_zeros(len(hidden), keys.shape[1], dtype=dtype)
+        mask[:, common:].masked_fill_(hidden, -torch.inf)
         view = keys[3], mask.repeat(repeat, 1) if repeat > 1 else mask
         if self.keep_masks:
             self._views[window, repeat] = view
@@ -84,6 +87,7 @@ def plan_blocks(
                 slice(start, start + size),
                 torch.from_numpy(table[:2].take(ahead[:size], axis=1)).to(device),
                 torch.from_numpy(table.take(keys, axis=1)).to(device),
+                int(((keys <= first) & (tree.ends[keys] > ahead[size - 1])).sum()),
                 keep_masks,
             )
         )

@@ -1,7 +1,7 @@
 """Setting a run or an evaluation going. All that can be refused is, before torch is imported."""
 
 import logging
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,9 @@ def run_training(
     measure = "loss" if algorithm.imitates else "teacher_kl" if algorithm.distils else "reward"
     recipe, work = resume.resolved(recipe, workload), resume.describe_work(workload, own)
     folder = RunFolder(out)
-    with folder.lock(), retained_memory(), Display(recipe.steps, quiet, measure) as display:
+    # Kept memory is quicker, but on a long episode its gaps come to gigabytes.
+    memory = nullcontext() if recipe.learner.activation_offload else retained_memory()
+    with folder.lock(), memory, Display(recipe.steps, quiet, measure) as display:
         carries_on = resume.carries_on(folder, recipe, work)
         step = max(folder.checkpoints(), default=0) if carries_on else 0
         if step == recipe.steps and folder.about()["state"] == "finished":
