@@ -19,8 +19,8 @@ sys.path.append(str(HERE.parent))
 from tests.tiny import save_model
 
 LENGTH, MARKUP = 65_536, 22
-SHAPE = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 12, "head_dim": 16}
-SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.02}
+SHAPE = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "head_dim": 16}
+SHAPE |= {"num_attention_heads": 1, "num_key_value_heads": 1, "initializer_range": 0.02}
 MODES = {
     "offload": "learner.activation_offload=true",
     "recompute": "learner.activation_checkpointing=true",
