@@ -71,7 +71,9 @@ class Sandbox:
         self, command: str | Sequence[str], stdin: str | bytes = "", seconds: float | None = None
     ) -> Result:
         """Text goes to a new `sh`. A list is a program and its arguments."""
-        arguments = ["/bin/sh", "-c", command] if isinstance(command, str) else list(map(str, command))
+        arguments = (
+            ["/bin/sh", "-c", command] if isinstance(command, str) else list(map(str, command))
+        )
         return await self._execute(("run", arguments, _bytes(stdin)), seconds)
 
     async def python(
