@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test test-alfworld sandbox lint install-check gpu-check
+.PHONY: demo setup test test-alfworld test-peers sandbox lint install-check gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/etude train calculator --out runs/demo
@@ -22,6 +22,14 @@ sandbox:
 test-alfworld: setup
 	$(INSTALL) --editable ".[alfworld]"
 	$(BIN)/python -m pytest -m alfworld tests/envs
+
+# openenv and verifiers need different versions of mcp, so each has a virtual environment.
+test-peers: setup $(VENV)/peers/openenv
+	ETUDE_PEERS=$(abspath $(VENV))/peers $(BIN)/python -m pytest -m peers tests/envs
+
+$(VENV)/peers/openenv: | setup
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --python $@/bin/python openenv==0.10.0 || { rm -r $@; false; }
 
 lint: setup
 	$(BIN)/ruff check .

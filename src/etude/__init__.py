@@ -8,12 +8,14 @@ from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode, Turn
 from etude.core.errors import EtudeError, InputError, RunError, SandboxError
 from etude.core.images import Image
+from etude.core.policy import Tool
 from etude.core.task import Message, Task
 
 if TYPE_CHECKING:
     from etude.envs.rubric import Rubric
     from etude.graders.judge import Judge
     from etude.graders.sql import orders_rows, same_rows
+    from etude.rollout.live import LiveEpisode
     from etude.sandbox.box import Result, Sandbox
     from etude.sandbox.pool import Sandboxes
     from etude.sandbox.snapshot import Snapshot
@@ -27,6 +29,7 @@ __all__ = [
     "Image",
     "InputError",
     "Judge",
+    "LiveEpisode",
     "Message",
     "Result",
     "Rubric",
@@ -38,6 +41,7 @@ __all__ = [
     "Snapshot",
     "Step",
     "Task",
+    "Tool",
     "Turn",
     "evaluate",
     "orders_rows",
@@ -49,6 +53,7 @@ _LAZY = {
     "envs.rubric": ("Rubric",),
     "graders.judge": ("Judge",),
     "graders.sql": ("orders_rows", "same_rows"),
+    "rollout.live": ("LiveEpisode",),
     "sandbox.box": ("Result", "Sandbox"),
     "sandbox.pool": ("Sandboxes",),
     "sandbox.snapshot": ("Snapshot",),

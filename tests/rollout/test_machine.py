@@ -10,8 +10,8 @@ import etude
 from etude.rollout.background import Background
 from etude.rollout.config import RolloutConfig
 from etude.rollout.groups import play_groups
-from etude.rollout.machine import Stage
 from etude.rollout.scripted import TextPolicy
+from etude.rollout.stage import Stage
 
 
 def play(env, replies=("x",) * 9, tasks=1, size=1, system_prompt=None, **config):

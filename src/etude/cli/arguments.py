@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 RecipeName = Annotated[
     str,
-    typer.Argument(help="A TOML or YAML file, or a built-in recipe such as calculator or gsm8k."),
+    typer.Argument(help="A TOML or YAML file, a built-in recipe such as gsm8k, or an environment."),
 ]
 Overrides = Annotated[
     list[str] | None,

@@ -3,36 +3,36 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from etude.cli import packages
 from etude.cli.arguments import Overrides, recipe_from
+from etude.core.errors import InputError
+from etude.core.text import printable
 
-app = typer.Typer(help="List, inspect, grade and play environments.", no_args_is_help=True)
+if TYPE_CHECKING:
+    from etude.training.config import Recipe
 
-EnvName = Annotated[str, typer.Argument(help="A built-in environment, or file.py:Name.")]
+app = typer.Typer(help="Write, install, check, play and serve environments.", no_args_is_help=True)
+
+EnvName = Annotated[
+    str, typer.Argument(help="An environment's name, file.py:Name or ws://..., or a recipe file.")
+]
+TaskFile = Annotated[str | None, typer.Argument(help="Default: the environment's own tasks.")]
+SHOWN = 10
 
 
-@app.command("list")
-def list_() -> None:
-    """Show the built-in environments and their settings."""
-    from etude.envs.registry import BUILT_IN, settings_of
-    from etude.runs.files import to_json
-
-    for name, cls in BUILT_IN.items():
-        print(f"{name:<12}{cls.__doc__}")
-        for field in settings_of(cls).model_fields.values():
-            default = "(required)" if field.is_required() else to_json(field.default)
-            print(f"{'':<14}env.{field.alias} = {default}")
+app.command("list")(packages.list_)
+app.command()(packages.new)
+app.command()(packages.install)
 
 
 @app.command()
 def tasks(
     env: EnvName,
-    file: Annotated[
-        str | None, typer.Argument(help="Default: the environment's own tasks.")
-    ] = None,
+    file: TaskFile = None,
     overrides: Overrides = None,
 ) -> None:
     """Print the tasks as they are read, one JSON object a line."""
@@ -40,9 +40,7 @@ def tasks(
     from etude.runs.files import to_json
 
     with redirect_stdout(sys.stderr):
-        workload = load_workload(
-            recipe_from(None, _with_file(file, overrides), name=env).env, Given(plays=False)
-        )
+        workload = load_workload(_recipe(env, _with_file(file, overrides)).env, Given(plays=False))
     for task in workload.train:
         images = {"images": [image.name for image in task.images]} if task.images else {}
         print(to_json({"id": task.id, "prompt": task.prompt, "answer": task.answer, **images}))
@@ -61,7 +59,7 @@ def grade(
     from etude.training.replay import grade_file
 
     with redirect_stdout(sys.stderr):  # what an environment prints is not the result
-        episodes = grade_file(recipe_from(None, overrides, name=env, data=file))
+        episodes = grade_file(_recipe(env, [f"env.data={file}", *(overrides or ())]))
     for episode in episodes:
         print(to_json({"id": episode.task_id, "reward": episode.reward}))
 
@@ -69,9 +67,7 @@ def grade(
 @app.command()
 def play(
     env: EnvName,
-    file: Annotated[
-        str | None, typer.Argument(help="Default: the environment's own tasks.")
-    ] = None,
+    file: TaskFile = None,
     overrides: Overrides = None,
     task: Annotated[str | None, typer.Option(help="The task's id. Default: the first.")] = None,
     model: Annotated[str | None, typer.Option(help="Let this model play, in your place.")] = None,
@@ -81,7 +77,98 @@ def play(
 
     overrides = _with_file(file, overrides)
     overrides += [f"model.name={model}"] if model else []
-    play_episode(recipe_from(None, overrides, name=env), task)
+    play_episode(
+        _recipe(env, overrides), task, by_model=any(o.startswith("model.name=") for o in overrides)
+    )
+
+
+@app.command()
+def check(
+    env: EnvName,
+    file: TaskFile = None,
+    overrides: Overrides = None,
+    tasks: Annotated[int, typer.Option(min=1, help="Play a sample of this many.")] = 1000,
+    json: Annotated[bool, typer.Option("--json", help="Print every finding, as JSON.")] = False,
+) -> None:
+    """Find, with no model, what would waste a run. The exit status is 1 if anything is found."""
+    from etude.runs.files import to_json
+    from etude.training.audit import KINDS, audit
+
+    with redirect_stdout(sys.stderr):
+        result = audit(_recipe(env, _with_file(file, overrides), with_own=True), tasks)
+    lines = []
+    for kind, title in KINDS.items():
+        found = [finding for finding in result.findings if finding["kind"] == kind]
+        lines += [f"{title}."] * bool(found)
+        for finding in found[:SHOWN]:
+            where = " ".join(filter(None, [finding.get("part"), finding["split"]]))
+            lines.append(f"  task {finding['task']} ({where}): {finding['seen']}")
+        lines += [f"  and {len(found) - SHOWN:,} more, which --json lists"] * (len(found) > SHOWN)
+    lines += [f"Note: {note}" for note in result.notes]
+    count = len(result.findings)
+    tried = f"{result.tried:,} of {result.tasks:,} tasks"
+    lines.append(f"{count or 'No'} finding{'s' * (count != 1)} in {tried}.")
+    print(to_json(vars(result)) if json else printable("\n".join(lines)))
+    raise typer.Exit(int(bool(count)))
+
+
+@app.command()
+def serve(
+    env: EnvName,
+    file: TaskFile = None,
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    token: Annotated[
+        bool,
+        typer.Option(help="Ask for the token in ETUDE_ENV_TOKEN, or for a new one that is shown."),
+    ] = True,
+    max_episodes: Annotated[int, typer.Option(min=1, help="Connections at once.")] = 1024,
+    idle_seconds: Annotated[
+        float, typer.Option(min=0.1, help="Then a silent episode expires.")
+    ] = 600,
+    message_mb: Annotated[int, typer.Option(min=1, help="The largest message that is taken.")] = 16,
+    certfile: Annotated[Path | None, typer.Option(help="A certificate, for wss://.")] = None,
+    keyfile: Annotated[Path | None, typer.Option(help="Its key, if that is apart.")] = None,
+) -> None:
+    """Serve episodes over OpenEnv's WebSocket protocol."""
+    import os
+    import secrets
+
+    from etude.core.network import is_loopback
+    from etude.envs.remote.wire import TOKEN_NAME
+    from etude.envs.workload import Part
+    from etude.training.serving import Hosting, serve_env
+
+    if not token and not is_loopback(host):
+        raise InputError(f"--no-token is only for loopback, and {host} can be reached by others.")
+    if keyfile and not certfile:
+        raise InputError("--keyfile needs --certfile.")
+    given = os.environ.get(TOKEN_NAME, "").strip()
+    secret = (given or secrets.token_urlsafe(24)) if token else None
+
+    def announce(url: str, part: Part) -> None:
+        print(
+            f"Serving {len(part.train):,} training and {len(part.eval):,} evaluation tasks at {url}"
+        )
+        if secret and not given:
+            print(f"Clients need: export {TOKEN_NAME}={secret}")
+        if not certfile and not is_loopback(host):
+            print("The token and the episodes are not encrypted. Use --certfile, or a tunnel.")
+        sys.stdout.flush()
+
+    hosting = Hosting(host, port, secret, max_episodes, idle_seconds, message_mb, certfile, keyfile)
+    serve_env(_recipe(env, _with_file(file, overrides)), hosting, announce)
+
+
+def _recipe(env: str, overrides: list[str], with_own: bool = False) -> "Recipe":
+    """With `with_own`, a package's own recipe is read too."""
+    from etude.envs.packages.installed import find_installed
+    from etude.runs.recipes import ENDINGS
+
+    if env.lower().endswith(ENDINGS) or (with_own and find_installed(env)):
+        return recipe_from(env, overrides)
+    return recipe_from(None, overrides, name=env)
 
 
 def _with_file(file: str | None, overrides: list[str] | None) -> list[str]:

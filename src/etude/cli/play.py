@@ -23,14 +23,14 @@ from etude.training.replay import play_with
 from etude.training.shared import Shared
 
 
-def play_episode(recipe: Recipe, task_id: str | None) -> None:
+def play_episode(recipe: Recipe, task_id: str | None, by_model: bool) -> None:
     workload = load_workload(recipe.env)
     tasks = [(part, task) for part in workload.parts for task in (*part.train, *part.eval)]
     found = next((pair for pair in tasks if task_id in (None, str(pair[1].id))), None)
     if found is None:
         raise InputError(f"No task has the id {task_id!r}. The first is {tasks[0][1].id!r}.")
     part, task = found
-    if "name" in recipe.model.model_fields_set:
+    if by_model:
         episode = run_evaluation(recipe, Workload([replace(part, train=[], eval=[task])]))[1][0][0]
         for role, messages in episode.conversations.items():
             if len(episode.conversations) > 1:
@@ -48,16 +48,17 @@ def play_episode(recipe: Recipe, task_id: str | None) -> None:
 
 class _Person:
     def __init__(self) -> None:
-        self._shown: dict[int, int] = {}  # how much of each role's conversation
+        self._shown: list[list[Message]] = []
         self._keyboard = Caller(timeout=math.inf)
 
     async def speak(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> str | None:
         if tools and not self._shown:
             print("Tools:", *(json.dumps(tool["function"]) for tool in tools), sep="\n  ")
             print('To call one: <tool_call>{"name": "...", "arguments": {...}}</tool_call>')
-        for message in messages[self._shown.get(id(messages), 0) :]:
+        known = (len(old) + 1 for old in self._shown if old == messages[: len(old)])
+        for message in messages[max((n for n in known if n < len(messages)), default=0) :]:
             print(show_message(message))
-        self._shown[id(messages)] = len(messages) + 1
+        self._shown.append(list(messages))
         print(f"{'you':>10}: ", end="", flush=True)
         line = await self._keyboard.call(_read_line, "the keyboard")
         if not line or not sys.stdin.isatty():

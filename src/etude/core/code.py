@@ -1,10 +1,12 @@
-"""A user's own code, named as `file.py:name`."""
+"""A user's own code, named as `file.py:name` or `module:name`."""
 
 import hashlib
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,10 @@ def split_name(name: str) -> tuple[str, str] | None:
 
 
 def load(file: str, attribute: str) -> Any:
-    module = _import(Path(file).expanduser())
+    return _attribute(_import(Path(file).expanduser()), file, attribute)
+
+
+def _attribute(module: Any, file: str, attribute: str) -> Any:
     if not hasattr(module, attribute):
         own = [
             k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
@@ -26,6 +31,41 @@ def load(file: str, attribute: str) -> Any:
         lack = f"has no {attribute!r}" if attribute else f"needs a name after it: {file}:Name"
         raise InputError(f"{file} {lack}. {suggest(attribute, own)}")
     return getattr(module, attribute)
+
+
+def is_code(name: str) -> bool:
+    return bool(split_name(name) or re.fullmatch(r"\w+(\.\w+)*:\w+", name))
+
+
+def find(name: str) -> Any:
+    if parts := split_name(name):
+        return load(*parts)
+    if not is_code(name):
+        raise InputError(f"{name!r} should be written file.py:name or module:name.")
+    module, _, attribute = name.partition(":")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{name} could not be imported: {describe(error)}") from error
+
+
+def cached(name: str) -> Any:
+    """For what each episode looks up. A file is imported again only once it has changed."""
+    path = Path((split_name(name) or [""])[0]).expanduser()
+    if not path.is_file():
+        return find(name)
+    module = _module_at(path.resolve(), path.stat().st_mtime_ns)
+    return _attribute(module, *name.rpartition(":")[::2]) if ".py:" in name else find(name)
+
+
+@cache
+def _module_at(path: Path, changed: int) -> Any:
+    return _import(path)
+
+
+def version_suffix(name: str | None) -> str:
+    """For a setting that may name a user's file."""
+    return f", {version_of(cached(name))}" if name and split_name(name) else ""
 
 
 def name_of(definition: Callable[..., Any]) -> str:
@@ -37,6 +77,8 @@ def name_of(definition: Callable[..., Any]) -> str:
 
 def version_of(definition: Callable[..., Any]) -> str | None:
     """From its whole file, for the helpers there, and from the plain values that it closes over."""
+    if isinstance(definition, partial):
+        definition = definition.func
     try:
         file = getattr(sys.modules.get(definition.__module__), "__file__", None)
         code = Path(file).read_bytes() if file else inspect.getsource(definition).encode()

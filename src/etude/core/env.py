@@ -1,15 +1,17 @@
 """What a user writes: an environment, and the values that pass between it and Etude."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, TypeVar
 
 from etude.core.episode import Episode
 from etude.core.images import Image
+from etude.core.policy import Tool
 from etude.core.task import Message, Task
 
 if TYPE_CHECKING:
+    from etude.rollout.live import LiveEpisode
     from etude.sandbox.box import Sandbox
     from etude.sandbox.snapshot import Snapshot
 
@@ -56,14 +58,23 @@ class Step:
     """With several roles: who acts next. By default, the same role."""
 
 
+class Host(Protocol):
+    """What Etude does for an environment during an episode."""
+
+    ask: Callable[..., Awaitable[str]]
+    sandbox: Callable[..., Awaitable["Sandbox"]]
+    shared: Callable[..., Awaitable[Any]]
+    pause: Callable[[bool], None]
+
+
 class Env:
-    """One instance plays one episode. Any method but `tasks` and `validate` may be async.
+    """One instance plays one episode. Any method that runs in an episode may be async.
 
     The typed parameters of `__init__` are the recipe's `[env]` keys.
     """
 
-    roles: ClassVar[Sequence[str]] = ("agent",)
-    """The roles that take turns. The first begins, and its reward is the episode's."""
+    roles: Sequence[str] = ("agent",)
+    """Those that take turns. The first begins, and has the episode's reward. May be a property."""
     requires: ClassVar[Sequence[str]] = ()
     """Columns, `prompt` and `answer` among them, that every task must have."""
     column_names: ClassVar[Mapping[str, Sequence[str]]] = {}
@@ -72,10 +83,10 @@ class Env:
     """Refuse to start where there is no isolation. It may be a property."""
     asks: Sequence[str] = ()
     """Roles that it asks, which the recipe must then cast. It may be a property."""
+    version: str | None = None
+    """Recorded in a run beside the hash of its source. It may be a property."""
 
-    _asker: Callable[..., Awaitable[str]] | None = None
-    _pause: Callable[[bool], object] | None = None
-    _opener: Callable[..., Awaitable["Sandbox"]] | None = None
+    _host: Host | None = None
 
     def reset(self, task: Task) -> MaybeAsync[Observation | Step]:
         """Begin an episode, and return what the first role sees."""
@@ -85,7 +96,11 @@ class Env:
         """Answer a reply that holds no tool call."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
 
-    def tools(self) -> MaybeAsync[Sequence[Callable[..., Any]]]:
+    def play(self, task: Task, episode: "LiveEpisode") -> Any:
+        """Conduct the whole episode, in place of `reset` and `step`, and return its reward."""
+        raise NotImplementedError
+
+    def tools(self) -> MaybeAsync[Sequence[Callable[..., Any] | Tool]]:
         """Typed functions that Etude offers, runs and answers. Called after `reset`."""
         return ()
 
@@ -106,16 +121,28 @@ class Env:
     def validate(self, tasks: Sequence[Task]) -> None:
         """Raise to refuse a run before its model loads. Called once, on an instance of its own."""
 
+    def solution(self, task: Task) -> str | Sequence[str] | None:
+        """For `etude env check`: a reply that solves the task, or one for each turn."""
+        return None
+
     async def sandbox(self, workspace: "Snapshot | None" = None, **options: Any) -> "Sandbox":
         """A new sandbox, closed with the episode. `options` are those of `Sandboxes.open`."""
-        if self._opener is None:
-            raise RuntimeError("sandbox works only while Etude is playing an episode")
-        return await self._opener(workspace, **options)
+        return await self._hosted("sandbox").sandbox(workspace, **options)
+
+    async def shared(
+        self,
+        key: Hashable,
+        opener: Callable[[], AbstractAsyncContextManager[T]],
+        usable: Callable[[T], bool] = lambda _: True,
+    ) -> T:
+        """What a run's episodes share: opened once for each key, and again if not `usable`."""
+        value: T = await self._hosted("shared").shared(key, opener, usable)
+        return value
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """Stops the clock of `rollout.timeout`, for a queue whose work has its own deadline."""
-        pause = self._pause or (lambda _: None)
+        pause = self._host.pause if self._host else lambda _: None
         pause(True)
         try:
             yield
@@ -131,6 +158,10 @@ class Env:
         temperature: float | None = None,
     ) -> str:
         """The reply of another role's policy, such as a judge. It is never trained on."""
-        if self._asker is None:
-            raise RuntimeError("ask works only while Etude is playing an episode")
-        return await self._asker(role, messages, max_tokens=max_tokens, temperature=temperature)
+        host = self._hosted("ask")
+        return await host.ask(role, messages, max_tokens=max_tokens, temperature=temperature)
+
+    def _hosted(self, method: str) -> Host:
+        if self._host is None:
+            raise RuntimeError(f"{method} works only while Etude is playing an episode")
+        return self._host

@@ -29,7 +29,14 @@ class Turn:
     tool_errors: int = 0
     info: dict[str, Any] = field(default_factory=dict)
     message: int = 0
-    """Its place in its role's conversation."""
+    """Its place in its conversation."""
+    thread: int = 0
+    """Which of its role's conversations that is. An agent may hold several."""
+
+
+def thread_name(role: str, thread: int) -> str:
+    """A conversation's key in `Episode.conversations`."""
+    return f"{role}#{thread}" if thread else role
 
 
 @dataclass
@@ -101,7 +108,7 @@ class Episode:
             "turns": [vars(turn) for turn in self.turns],
             "branches": self.branches,
         }
-        if len(self.rewards) > 1:
+        if len(self.conversations) > 1:
             record |= {"rewards": self.rewards, "conversations": self.conversations}
         return record | {k: v for k, v in (("tools", self.tools), ("part", self.part)) if v}
 

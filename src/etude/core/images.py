@@ -4,6 +4,7 @@ A model gives every image the same placeholder ids. Etude gives each patch a neg
 made from the image's hash, so a tree or a cache that is keyed by tokens tells two images apart.
 """
 
+import base64
 import hashlib
 import io
 import os
@@ -63,6 +64,10 @@ class Image:
         if isinstance(self._source, Path) and _digest(data) != self.digest:
             raise ValueError(f"{self._label} has changed since it was first read")
         return data
+
+    def url(self) -> str:
+        kind, data = self.name.partition(".")[2], base64.b64encode(self.data()).decode()
+        return f"data:image/{kind};base64,{data}"
 
     def pixels(self) -> "PIL.Image.Image":
         """As a viewer shows it: upright, in RGB, and on white where it is transparent."""

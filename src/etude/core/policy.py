@@ -1,6 +1,6 @@
 """The Policy protocol: whatever answers a conversation, be it a model, a script or a person."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,6 +10,23 @@ from etude.core.task import Message
 
 ToolSchema = dict[str, Any]
 """A tool's description in OpenAI's shape: `{"type": "function", "function": {...}}`."""
+
+
+def tool_schema(name: str, description: Any, parameters: Mapping[str, Any] | None) -> ToolSchema:
+    """With every key that a chat template may read."""
+    whole = {"type": "object", "properties": {}, **(parameters or {})}
+    function = {"name": name, "description": str(description or ""), "parameters": whole}
+    return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A tool that has a JSON schema in place of a signature. It checks its own arguments."""
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    run: Callable[[dict[str, Any]], Any]
 
 
 class ContextFull(Exception):
@@ -67,7 +84,7 @@ class Eyes(Protocol):
 
 
 class Chat(Protocol):
-    """One role's side of one episode."""
+    """One role's side of one conversation. A shallow copy carries on from the same point."""
 
     async def reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> Reply:
         """Answer the conversation so far, or raise ContextFull."""

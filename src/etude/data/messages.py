@@ -25,7 +25,17 @@ SHARE_GPT_ROLES = {
 IMAGE_NAME = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)\s*$", re.I)
 
 
-def as_messages(value: Any, folder: Path = Path()) -> list[Message]:
+def from_outside(value: Any) -> list[Message]:
+    """A list of messages that came over a network, and so may name no file."""
+    if not isinstance(value, list) or not value:
+        raise ValueError("expected a list of messages")
+    try:
+        return as_messages(value, None)
+    except (TypeError, RecursionError) as error:
+        raise ValueError(f"a message is malformed ({error})") from error
+
+
+def as_messages(value: Any, folder: Path | None = Path()) -> list[Message]:
     """Text, images, a message or a list of messages. Images' paths are relative to `folder`."""
     items = list(value) if isinstance(value, list | tuple) else [value]
     if isinstance(value, str) or any(map(is_picture, items)):
@@ -40,7 +50,7 @@ def parsed(value: Any) -> Any:
     return value
 
 
-def as_images(value: Any, folder: Path) -> list[Image]:
+def as_images(value: Any, folder: Path | None) -> list[Image]:
     """One image or a list: paths, data URLs, bytes, or the records that `datasets` writes."""
     if isinstance(value, str) and value.lstrip().startswith('["'):  # a list in a table's cell
         value = json.loads(value)
@@ -56,6 +66,8 @@ def as_images(value: Any, folder: Path) -> list[Image]:
         return [Image(value)]
     if value.startswith("data:"):
         return [Image(base64.b64decode(value.partition(",")[2]))]
+    if folder is None:
+        raise ValueError("an image must be sent as a data URL")
     if re.match(r"https?://", value):
         raise ValueError(f"images are not fetched: download {value:.80}, and give its path")
     path = folder / Path(value.strip().removeprefix("file://")).expanduser()
@@ -88,7 +100,7 @@ def with_images(messages: Sequence[Message], images: Sequence[Image]) -> list[Me
     return filled
 
 
-def _message(given: Any, folder: Path) -> Message:
+def _message(given: Any, folder: Path | None) -> Message:
     if not isinstance(given, Mapping):
         raise ValueError(f"expected text or messages with role and content, not {given!r:.60}")
     fields = {plain(key): value for key, value in given.items() if value is not None}
@@ -116,7 +128,7 @@ def _message(given: Any, folder: Path) -> Message:
     return showing({"role": role, "content": text, **rest}, images)
 
 
-def _content(content: Any, folder: Path) -> tuple[str, list[Image]]:
+def _content(content: Any, folder: Path | None) -> tuple[str, list[Image]]:
     if not isinstance(content, list | tuple) and not is_picture(content):
         return str(content), []
     text = ""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -55,6 +56,13 @@ def hold_out(tasks: Sequence[Task], fraction: float) -> tuple[list[Task], list[T
             f"tasks out of {len(tasks)}. Change it, or name env.eval_data."
         )
     return train, held
+
+
+def sample_of(tasks: Sequence[Task], count: int | None) -> list[Task]:
+    """The same tasks for every seed, so that runs can be compared."""
+    if count is None or count >= len(tasks):
+        return list(tasks)
+    return [tasks[i] for i in sorted(random.Random(0).sample(range(len(tasks)), count))]
 
 
 def fingerprint(tasks: Iterable[Task]) -> str:

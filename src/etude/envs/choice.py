@@ -35,6 +35,9 @@ class Choice(Env):
         listed = "\n".join(f"{letter}. {choice}" for letter, choice in self.choices.items())
         return task.asking(f"{task.prompt}\n\n{listed}\n\n{self.instruction}".rstrip())
 
+    def solution(self, task: Task) -> str:
+        return f"Answer: {_read(task)[1]}"
+
     def step(self, action: Action) -> Step:
         letter = chosen(action.text, self.choices)
         return Step(

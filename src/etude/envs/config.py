@@ -16,11 +16,30 @@ class Located(str):
     folder: Path
 
 
+class McpServer(Settings):
+    command: list[str] = []
+    """A program and its arguments, for a server on standard input and output."""
+    url: Annotated[str | None, OPERATIONAL] = Field(None, pattern=r"^https?://[^\s@]+$")
+    token_env: Annotated[str | None, OPERATIONAL] = None
+    pass_env: Annotated[list[str], OPERATIONAL] = []
+    cwd: Annotated[str | None, OPERATIONAL] = None
+    tools: list[str] | None = Field(None, min_length=1)
+    shared: bool = False
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("An MCP server has a command or a url, and not both.")
+        if (self.url and self.pass_env) or (self.command and self.token_env):
+            raise ValueError("pass_env is for an MCP server's command, and token_env for its url.")
+        return self
+
+
 class OneEnv(Settings):
     model_config = ConfigDict(extra="allow")
 
     name: str
-    """A built-in environment, `mix`, or `file.py:Name`: an Env, a reward function or a rubric."""
+    """A built-in or installed environment, `mix`, `file.py:Name`, `module:Name` or `ws://...`."""
     data: Annotated[str | None, OPERATIONAL] = None
     """A task file, a folder, or a hub data set as `OWNER/NAME[:CONFIG[:SPLIT]]`."""
     eval_data: Annotated[str | None, OPERATIONAL] = None
@@ -31,6 +50,8 @@ class OneEnv(Settings):
     """The columns to read, where their names are not usual ones. `""` reads none."""
     system_prompt: str | None = None
     """Replaces the system message. With several roles, it goes before each one's own."""
+    mcp: dict[str, McpServer] = {}
+    """[MCP servers](adapters.md#mcp-servers) by name, whose tools are offered too."""
 
     @model_validator(mode="after")
     def _one_evaluation_set(self) -> Self:

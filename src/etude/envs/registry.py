@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,14 @@ from etude.core.env import Env
 from etude.core.errors import InputError, locate, suggest
 from etude.core.settings import explain
 from etude.core.signatures import parameters_model
+from etude.envs.adapters.gymnasium import Gymnasium
+from etude.envs.adapters.mcp import with_servers
+from etude.envs.adapters.reasoning_gym import ReasoningGym
+from etude.envs.adapters.skyrl import SkyRL
+from etude.envs.adapters.textarena import TextArena
+from etude.envs.adapters.trl import TRL, batch_env, is_batch_function
+from etude.envs.adapters.verifiers import Verifiers
+from etude.envs.agent import agent_env, is_agent
 from etude.envs.alfworld import ALFWorld
 from etude.envs.calculator import Calculator
 from etude.envs.chat import Chat
@@ -26,7 +34,10 @@ from etude.envs.config import MIX, Located, OneEnv
 from etude.envs.function import arity, env_for
 from etude.envs.geometry import Geometry
 from etude.envs.math import Math
+from etude.envs.packages.installed import find_installed, installed
 from etude.envs.qa import QA
+from etude.envs.remote.openenv import env_at
+from etude.envs.remote.wire import TOKEN_NAME, is_address
 from etude.envs.rubric import Judged, Rubric, env_of
 from etude.envs.search import Search
 from etude.envs.shop import Shop
@@ -49,10 +60,16 @@ BUILT_IN: dict[str, type[Env]] = {
     "shop": Shop,
     "sql": SQL,
     "swe": SWE,
+    "gymnasium": Gymnasium,
+    "reasoning-gym": ReasoningGym,
+    "skyrl": SkyRL,
+    "textarena": TextArena,
+    "trl": TRL,
+    "verifiers": Verifiers,
 }
 
 Definition = type[Env] | Callable[..., Any] | Rubric
-"""An Env class, a reward function or a rubric."""
+"""An Env class, a reward function, an agent or a rubric."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +79,7 @@ class Environment:
     settings: dict[str, Any]
     """Its own keys, with their defaults filled in."""
     version: str | None
-    """A hash of its source code, where that can be found."""
+    """Its package's version, its own, and a hash of its source code, where those can be found."""
 
     def declared(self, name: str) -> Any:
         """An attribute of its class. A property needs an instance."""
@@ -87,44 +104,74 @@ def load_environment(
     config: OneEnv, definition: Definition | None = None, plays: bool = True
 ) -> Environment:
     """Without `plays`, a required key may be left out."""
-    named = definition or find(config.name)
-    definition = env_of(named) if isinstance(named, Rubric) else named
-    model = settings_of(definition)
+    package = None if definition or config.name in BUILT_IN else find_installed(config.name)
+    token_name = str((config.model_extra or {}).get("token_env", TOKEN_NAME))
+    named = definition or find(config.name, token_name)
+    cls, model = _class_of(named), settings_of(named)
     settings = _checked(model, config, plays)
-    if not isinstance(definition, type):
-        cls = env_for(definition)
-    elif definition.step is Env.step:  # type: ignore[attr-defined]
-        raise InputError(f"{definition.__name__} needs a method step(self, action).")
-    else:
-        cls = definition
-    if isinstance(cls.roles, str) or not cls.roles:
-        raise InputError(f"{cls.__name__}.roles must be a tuple of names, as in ('agent',).")
-    if "math_verify" in sys.modules:
+    if "math_verify" in sys.modules and cls.score_group is not TRL.score_group:
         log.warning(
             "Environments run off the main thread, where math-verify's timeouts raise an error. "
             "Pass it parsing_timeout=None and timeout_seconds=None, or use env.name = 'math'."
         )
-    return Environment(cls, partial(cls, **settings), settings, code.version_of(definition))
+    env = Environment(cls, partial(cls, **settings), settings, None)
+    if not plays:
+        return env
+    if isinstance(roles := env.declared("roles"), str) or not roles:
+        raise InputError(f"{cls.__name__}.roles must be a tuple of names, as in ('agent',).")
+    source = code.version_of(cls if isinstance(named, Rubric) else named)
+    versions = [package and package.version, env.declared("version"), source]
+    if isinstance(cls.roles, property):
+        cls = type(cls.__name__, (cls,), {"roles": tuple(roles)})
+    if config.mcp:
+        cls = with_servers(cls, config.mcp)
+    version = ", ".join(str(part) for part in versions if part) or None
+    return replace(env, cls=cls, make=partial(cls, **settings), version=version)
 
 
-def settings_of(definition: Callable[..., Any]) -> type[BaseModel]:
+def settings_of(definition: Definition) -> type[BaseModel]:
+    cls = _class_of(definition)
+    if isinstance(definition, type | Rubric) or is_batch_function(definition):
+        return parameters_model(cls)
+    return parameters_model(definition, 2 if is_agent(definition) else arity(definition))
+
+
+def is_name(name: str) -> bool:
+    return name in BUILT_IN or is_address(name) or code.is_code(name) or bool(find_installed(name))
+
+
+def find(name: str, token_name: str = TOKEN_NAME) -> Definition:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if is_address(name):
+        return env_at(name, token_name)
+    if not is_name(name):
+        known = [*BUILT_IN, MIX, *(one.entry.name for one in installed())]
+        raise InputError(
+            f"There is no environment {name!r}. {suggest(name, known)} Your own is written "
+            "file.py:Name, a server's ws://HOST:PORT, and `etude env install` adds a package's."
+        )
+    package = find_installed(name)
+    definition: Definition = package.load() if package else code.find(name)
+    return definition
+
+
+def _class_of(definition: Definition) -> type[Env]:
+    if isinstance(definition, Rubric):
+        return env_of(definition)
     if not callable(definition) or (
         isinstance(definition, type) and not issubclass(definition, Env)
     ):
         raise InputError(f"{definition!r} is neither a subclass of etude.Env nor a function.")
-    return parameters_model(definition, 0 if isinstance(definition, type) else arity(definition))
-
-
-def find(name: str) -> Definition:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    if not (parts := code.split_name(name)):
-        raise InputError(
-            f"There is no environment {name!r}. {suggest(name, [*BUILT_IN, MIX])} "
-            "Your own is written file.py:Name."
+    if not isinstance(definition, type):
+        batched = is_batch_function(definition)
+        return (batch_env if batched else agent_env if is_agent(definition) else env_for)(
+            definition
         )
-    definition: Definition = code.load(*parts)
-    return definition
+    cls: type[Env] = definition
+    if cls.step is Env.step and cls.play is Env.play:
+        raise InputError(f"{cls.__name__} needs a method step(self, action).")
+    return cls
 
 
 def _checked(model: type[BaseModel], config: OneEnv, plays: bool) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from etude.core.errors import InputError
 from etude.core.task import Message, Task
 from etude.envs.function import arity
 from etude.graders.judge import Judge
-from etude.rollout.machine import as_reward
+from etude.rollout.ledger import as_reward
 
 Part = Callable[..., Any] | Judge
 

@@ -60,9 +60,21 @@ class Workload:
         return list(dict.fromkeys(role for part in self.parts for role in part.env.cls.roles))
 
 
-def load_workload(config: EnvConfig, given: Given | None = None, chats: bool = False) -> Workload:
+def load_workload(
+    config: EnvConfig, given: Given | None = None, chats: bool = False, warns: bool = True
+) -> Workload:
     """With `chats`, the rows are examples to imitate."""
-    given = given or Given()
+    workload = _load_parts(config, given or Given(), chats)
+    for part in workload.parts if warns else ():
+        held = set(map(question, part.eval))
+        if shared := len(held.intersection(map(question, part.train if held else ()))):
+            log.warning(
+                "%d of the %d evaluation prompts are also trained on.", shared, len(part.eval)
+            )
+    return workload
+
+
+def _load_parts(config: EnvConfig, given: Given, chats: bool) -> Workload:
     if not config.parts:
         return Workload([_load_part(None, config, given, chats)])
     if given.data is not None or given.eval_data is not None:
@@ -95,13 +107,11 @@ def _load_part(
         whole, held_rows = open_splits(eval_data, columns.header_words())
         held_rows = whole if held_rows is None else held_rows
     held = [] if held_rows is None else to_tasks(held_rows, columns, _label(eval_data, data))
-    if shared := len(set(map(question, held)).intersection(map(question, train if held else ()))):
-        log.warning("%d of the %d evaluation prompts are also trained on.", shared, len(held))
     return Part(name, env, train, held, weight, config.system_prompt)
 
 
 def validate_tasks(part: Part) -> None:
-    if part.env.cls.validate is not Env.validate:
+    if part.env.cls.validate is not Env.validate and (part.train or part.eval):
         with explained(f"env.parts.{part.name}" if part.name else "The environment"):
             part.env.make().validate([*part.train, *part.eval])
 
@@ -112,7 +122,7 @@ def read_tasks(data: Data, columns: Columns) -> list[Task]:
 
 
 def columns_for(env: Environment, config: OneEnv) -> Columns:
-    prompt = ["prompt"] if env.cls.reset is Env.reset else []
+    prompt = ["prompt"] if env.cls.reset is Env.reset and env.cls.play is Env.play else []
     return Columns(_named(config), [*prompt, *env.cls.requires], env.cls.column_names)
 
 
@@ -127,8 +137,11 @@ def _generated(env: Environment) -> Data:
         )
     try:
         splits = {split: list(env.make().tasks(split)) for split in ("train", "eval")}
+    except InputError:
+        raise
     except Exception as error:
-        raise InputError(f"The environment could not make its tasks: {locate(error)}") from error
+        cause = str(error) if type(error) is ValueError else locate(error)
+        raise InputError(f"The environment could not make its tasks: {cause}") from error
     return splits if splits["eval"] else splits["train"]  # type: ignore[return-value]
 
 

@@ -24,6 +24,7 @@ class Background:
         self._thread = threading.Thread(target=self._run, name="etude-rollouts", daemon=True)
         self._asked_at: float | None = None
         self._submitted: list[Future[Any]] = []
+        self._running: set[asyncio.Task[Any]] = set()
         self.closers: list[Callable[[], Awaitable[None]]] = []
         """Awaited last, for what episodes share."""
 
@@ -39,7 +40,7 @@ class Background:
         self._thread.join(2 * CLOSING_SECONDS + 1)
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        future = asyncio.run_coroutine_threadsafe(self._watched(coroutine), self._loop)
         self._submitted = [*(f for f in self._submitted if not f.done()), future]
         self._asked_at = None
         return future
@@ -67,8 +68,19 @@ class Background:
         self._loop.run_forever()
         self._loop.close()
 
+    async def _watched(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        task = asyncio.current_task()
+        assert task
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return await coroutine
+
     async def _finish(self) -> None:
-        if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(tasks, timeout=CLOSING_SECONDS)
+        if self._running:
+            await asyncio.wait(self._running, timeout=CLOSING_SECONDS)
         await asyncio.gather(*(close() for close in self.closers), return_exceptions=True)
+        if left := asyncio.all_tasks() - {asyncio.current_task()}:  # an environment's own
+            for task in left:
+                task.cancel()
+            await asyncio.wait(left, timeout=0.5)
         self._loop.stop()

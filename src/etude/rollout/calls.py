@@ -4,8 +4,9 @@ import asyncio
 import inspect
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
 from etude.core.errors import Overdue, describe
@@ -58,6 +59,19 @@ class Caller:
             deadline.reschedule(None)
         elif not self._pauses:
             deadline.reschedule(now + self._left)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.pause(True)
+        try:
+            yield
+        finally:
+            self.pause(False)
+
+    def renew(self) -> None:
+        """Give the running call its whole time again."""
+        with self.paused():
+            self._left = self._timeout
 
     def close(self) -> None:
         if self._jobs is not None:

@@ -1,49 +1,62 @@
 """A frozen policy behind an OpenAI-compatible endpoint."""
 
 import asyncio
-import base64
 import json
-import os
+import logging
 import random
+import re
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
 
 from etude.core.engines import Sampling
 from etude.core.errors import EtudeError, InputError, describe
-from etude.core.images import MARKER
-from etude.core.policy import Reply, ToolSchema
+from etude.core.network import is_loopback, secret
+from etude.core.policy import ContextFull, Reply, ToolSchema
 from etude.core.task import Message
 from etude.rollout.formats import make_call, split_thinking
+from etude.rollout.openai_format import outgoing
+
+log = logging.getLogger(__name__)
 
 RETRIED = {408, 409, 429, 500, 502, 503, 504, 529}
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0
+TOO_LONG = re.compile(r"context.(length|window|size)|prompt is too long|maximum model length", re.I)
+UNKNOWN = re.compile(
+    r"unsupported|not supported|not support|unknown|unrecogni|extra|unexpected", re.I
+)
 
 
 class EndpointError(EtudeError):
     """It leaves the episode unscored."""
 
 
+class _Failed(Exception):
+    def __init__(self, cause: str, status: int = 0, pause: float | None = None) -> None:
+        super().__init__(cause)
+        self.status, self.pause = status, pause
+
+
 class Endpoint:
     def __init__(
         self, model: str, url: str, key_name: str | None, retries: int, at_once: int, seconds: float
     ) -> None:
-        self._key = os.environ.get(key_name or "", "").strip()
-        if key_name and not self._key:
-            raise InputError(f"The environment variable {key_name} (api_key_env) is not set.")
-        self._model, self._url, self._retries = (
-            model,
-            f"{url.rstrip('/')}/chat/completions",
-            retries,
-        )
-        self._places, self._seconds = asyncio.Semaphore(at_once), seconds
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        local = httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")  # no proxy could reach it
-        limits = httpx.Limits(max_connections=at_once)
+        self._key = secret(key_name, "api_key_env")
+        self._model, self._retries, self._seconds = model, retries, seconds
+        self._url = f"{url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
+        self._places, self._jitter = asyncio.Semaphore(at_once), random.Random()
+        self._answered, self._quiet_until = 0, 0.0
+        self._renamed: dict[str, str | None] = {}
         self._client = httpx.AsyncClient(
-            headers=headers, timeout=None, limits=limits, trust_env=not local
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=None,
+            limits=httpx.Limits(max_connections=at_once),
+            trust_env=not is_loopback(httpx.URL(url).host),  # no proxy could reach it
         )
 
     def chat(self, tools: Sequence[ToolSchema]) -> "_Chat":
@@ -53,36 +66,89 @@ class Endpoint:
         await self._client.aclose()
 
     async def complete(self, request: dict[str, Any]) -> dict[str, Any]:
-        """The first choice. A pause holds its place, so that a rate limit slows every caller."""
-        body = json.dumps({"model": self._model, **request})
+        """The first choice. A rate limit costs no try while other requests are getting through."""
+        tries, answered = 0, self._answered
         async with self._places:
-            for attempt in range(self._retries + 1):
-                pause = FIRST_PAUSE * 2**attempt * random.uniform(0.5, 1)
+            while True:
+                sent = {self._renamed.get(key, key): value for key, value in request.items()}
                 try:
-                    async with asyncio.timeout(self._seconds):
-                        response = await self._client.post(
-                            self._url, content=body, headers={"Content-Type": "application/json"}
-                        )
-                    if response.is_success:
-                        choice: dict[str, Any] = response.json()["choices"][0]
-                        return choice | {"message": dict(choice["message"])}
-                    cause = f"HTTP {response.status_code}: {self._without_key(response.text):.200}"
-                    if response.status_code in (401, 403, 404):
-                        raise InputError(
-                            f"{self._url} refused ({cause}). Check name, base_url and the key."
-                        )
-                    if response.status_code not in RETRIED:
-                        break
-                    asked = response.headers.get("Retry-After", "")
-                    pause = float(asked) if asked.replace(".", "", 1).isdecimal() else pause
-                except (httpx.HTTPError, TimeoutError, ValueError, LookupError, TypeError) as error:
-                    cause = self._without_key(describe(error))
-                if attempt < self._retries:
-                    await asyncio.sleep(min(pause, LONGEST_PAUSE))
-        raise EndpointError(f"{self._url} failed after {attempt + 1} tries ({cause})")
+                    return await self._post({key: value for key, value in sent.items() if key})
+                except _Failed as error:
+                    if error.status in (400, 422) and self._adapts(str(error), sent):
+                        continue
+                    tries += error.status != 429 or self._answered == answered
+                    answered = self._answered
+                    await self._recover(error, tries)
+
+    async def _post(self, request: dict[str, Any]) -> dict[str, Any]:
+        while (quiet := self._quiet_until - time.monotonic()) > 0:
+            await asyncio.sleep(quiet * self._jitter.uniform(1, 1.2))
+        body, kind = (
+            json.dumps({"model": self._model, **request}),
+            {"Content-Type": "application/json"},
+        )
+        try:
+            async with asyncio.timeout(self._seconds):
+                response = await self._client.post(self._url, content=body, headers=kind)
+            if response.is_success:
+                choice: dict[str, Any] = response.json()["choices"][0]
+                choice["message"] = dict(choice["message"])
+                self._answered += 1
+                return choice
+        except httpx.ConnectError as error:
+            raise _Failed(describe(error), status=-1) from error
+        except (httpx.HTTPError, TimeoutError, ValueError, LookupError, TypeError) as error:
+            raise _Failed(self._without_key(describe(error))) from error
+        said = " ".join(self._without_key(response.text).split())
+        raise _Failed(
+            f"HTTP {response.status_code}: {said:.400}", response.status_code, _pause(response)
+        )
+
+    def _adapts(self, cause: str, sent: dict[Any, Any]) -> bool:
+        """Hosts differ in the parameters that they take."""
+        if "max_completion_tokens" in cause and "max_tokens" in sent and UNKNOWN.search(cause):
+            self._renamed["max_tokens"] = "max_completion_tokens"
+            return True
+        for key in ("seed", "temperature") if UNKNOWN.search(cause) else ():
+            if key in sent and re.search(rf"\b{key}\b", cause):
+                if key not in self._renamed:
+                    log.warning("%s takes no %s, so its own default is used.", self._model, key)
+                self._renamed[key] = None
+                return True
+        return False
+
+    async def _recover(self, error: _Failed, tries: int) -> None:
+        """Pause before the next try, or raise."""
+        if error.status in (401, 402, 403, 404) or "insufficient_quota" in str(error):
+            raise InputError(
+                f"{self._url} refused ({error}). Check name, base_url, the key and its credit."
+            )
+        if error.status in (400, 413) and TOO_LONG.search(str(error)):
+            raise ContextFull(f"the prompt is too long for {self._model} ({error})")
+        if tries > self._retries and error.status < 0 and not self._answered:
+            raise InputError(
+                f"{self._url} cannot be reached ({error}). Start it, or check base_url."
+            )
+        if tries > self._retries or (error.status > 0 and error.status not in RETRIED):
+            raise EndpointError(f"{self._url} failed after {tries} tries ({error})")
+        backoff = FIRST_PAUSE * 2 ** max(tries - 1, 0) * self._jitter.uniform(0.5, 1)
+        pause = min(backoff if error.pause is None else error.pause, LONGEST_PAUSE)
+        if error.status == 429:  # it holds for every request
+            self._quiet_until = max(self._quiet_until, time.monotonic() + pause)
+        await asyncio.sleep(pause)
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
+
+
+def _pause(response: httpx.Response) -> float | None:
+    """The seconds that the server asks for."""
+    for name, unit in (("retry-after-ms", 1e-3), ("retry-after", 1.0)):
+        if (asked := response.headers.get(name, "")).replace(".", "", 1).isdecimal():
+            return float(asked) * unit
+    with suppress(ValueError):
+        return max(parsedate_to_datetime(asked).timestamp() - time.time(), 0.0)
+    return None
 
 
 @dataclass(frozen=True)
@@ -94,7 +160,7 @@ class _Chat:
         if sampling.top_k:
             raise InputError("eval.top_k cannot be sent to an OpenAI-compatible endpoint.")
         request = {
-            "messages": list(map(_outgoing, messages)),
+            "messages": list(map(outgoing, messages)),
             "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
             "seed": seed % 2**31,
@@ -107,30 +173,3 @@ class _Chat:
         calls = [make_call(f.get("name"), f.get("arguments") or {}) for f in functions]
         thought = thought or message.get("reasoning_content") or message.get("reasoning") or ""
         return Reply(text, thought, calls, raw, cut=choice.get("finish_reason") == "length")
-
-
-def _outgoing(message: Message) -> Message:
-    sent: Message = {
-        key: message[key] for key in ("role", "content", "tool_call_id") if key in message
-    }
-    if images := message.get("images"):
-        first, *texts = message["content"].split(MARKER, len(images))
-        parts: list[dict[str, Any]] = [{"type": "text", "text": first}]
-        for image, text in zip(images, texts, strict=True):
-            kind, data = image.name.partition(".")[2], base64.b64encode(image.data()).decode()
-            url = f"data:image/{kind};base64,{data}"
-            parts += [
-                {"type": "image_url", "image_url": {"url": url}},
-                {"type": "text", "text": text},
-            ]
-        sent["content"] = [part for part in parts if part.get("text") != ""]
-    if calls := message.get("tool_calls"):
-        sent["tool_calls"] = [
-            call
-            | {
-                "function": call["function"]
-                | {"arguments": json.dumps(call["function"]["arguments"])}
-            }
-            for call in calls
-        ]
-    return sent

@@ -12,9 +12,11 @@ from etude.core.episode import Episode, Group
 from etude.core.errors import locate
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
+from etude.rollout.ledger import as_reward
 from etude.rollout.lockstep import Lockstep
-from etude.rollout.machine import Rollout, Stage, as_reward, open_env
+from etude.rollout.machine import Rollout
 from etude.rollout.recital import recite
+from etude.rollout.stage import Stage, open_env
 
 T = TypeVar("T")
 
@@ -83,13 +85,15 @@ async def _play_group(ticket: Ticket, lockstep: Lockstep | None) -> Group:
 
     group = await _all(map(play, range(ticket.size)))
     if stage.env_class.score_group is not Env.score_group and not stage.recites:
-        await _score(stage, [e for e in group if e.error is None], task, derive_seed(seed, "group"))
+        await score_group(
+            stage, [e for e in group if e.error is None], task, derive_seed(seed, "group")
+        )
     if lockstep:
         lockstep.leave()
     return group
 
 
-async def _score(stage: Stage, episodes: list[Episode], task: Task, seed: int) -> None:
+async def score_group(stage: Stage, episodes: list[Episode], task: Task, seed: int) -> None:
     if stage.config.on_truncation != "keep":
         episodes = [episode for episode in episodes if not episode.truncated]
     if not episodes:

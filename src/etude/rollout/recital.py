@@ -11,7 +11,7 @@ from etude.data.chats import is_taught, tools_of
 from etude.data.messages import as_messages
 from etude.rollout.chat import ModelPolicy
 from etude.rollout.formats import split_thinking
-from etude.rollout.machine import Stage, open_env, put_system
+from etude.rollout.stage import Stage, open_env
 from etude.rollout.tools import Toolbox
 
 
@@ -23,8 +23,7 @@ async def recite(stage: Stage, task: Task, seed: int) -> Episode:
     assert isinstance(policy, ModelPolicy)
     try:
         messages, episode.tools = await _example(stage, task, seed)
-        if stage.system_prompt is not None:
-            put_system(messages, stage.system_prompt)
+        stage.put_system(messages)
         episode.conversations[role] = messages = list(map(_with_thought_apart, messages))
         chat = policy.chat(episode.tools)
         first = 1 if task.answer is None else len(messages) - 1  # an opening's replies are context

@@ -26,9 +26,13 @@ class TextPolicy:
         written = await self.speak(messages, self.tools)
         if written is None:
             raise ContextFull("there was no reply")
-        thinking, text = split_thinking(written)
-        text, calls = HERMES.read(text, self.tools) if self.tools else (text, [])
-        return Reply(text, thinking, calls, written)
+        return read_text(written, self.tools)
+
+
+def read_text(written: str, tools: Sequence[ToolSchema]) -> Reply:
+    thinking, text = split_thinking(written)
+    text, calls = HERMES.read(text, tools) if tools else (text, [])
+    return Reply(text, thinking, calls, written)
 
 
 def recorded(replies: Iterable[str]) -> TextPolicy:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, PydanticUserError, ValidationError
 
 from etude.core.errors import InputError
 from etude.core.images import is_picture
-from etude.core.policy import ToolCall, ToolSchema
+from etude.core.policy import Tool, ToolCall, ToolSchema, tool_schema
 from etude.core.signatures import parameters_model
 from etude.core.task import Message
 from etude.data.messages import as_messages
@@ -24,13 +24,17 @@ class BadCall(Exception):
 
 
 class Toolbox:
-    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
-        self._tools: dict[str, tuple[Callable[..., Any], type[BaseModel]]] = {}
+    def __init__(self, functions: Sequence[Callable[..., Any] | Tool]) -> None:
+        self._tools: dict[str, tuple[Callable[..., Any], type[BaseModel] | None]] = {}
         self.schemas: list[ToolSchema] = []
         for function in functions:
-            # Bound methods of one class share a description, which takes a millisecond to make.
-            bound = inspect.ismethod(function)
-            arguments, schema = _describe(getattr(function, "__func__", function), bound)
+            if isinstance(function, Tool):
+                schema = tool_schema(function.name, function.description, function.parameters)
+                function, arguments = function.run, None
+            else:
+                # Bound methods of one class share a description, which takes a millisecond to make.
+                bound = inspect.ismethod(function)
+                arguments, schema = _describe(getattr(function, "__func__", function), bound)
             name = schema["function"]["name"]
             if name in self._tools:
                 raise InputError(f"Two tools are called {name!r}. Rename one.")
@@ -46,6 +50,8 @@ class Toolbox:
                 f"there is no tool {call.name!r}. The tools are: {', '.join(self._tools)}"
             )
         function, arguments = self._tools[call.name]
+        if arguments is None:
+            return partial(function, call.arguments)
         try:
             checked = arguments.model_validate(call.arguments)
         except ValidationError as error:

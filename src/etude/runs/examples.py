@@ -46,6 +46,13 @@ def write_examples(folder: RunFolder, dest: Path, min_reward: float | None, per_
     return len(examples)
 
 
+def own_replies(episode: Record) -> set[int]:
+    """Where in its `messages` the first role's replies are."""
+    role = next(iter(episode.get("rewards", [None])))
+    turns = (turn for turn in episode["turns"] if role in (None, turn["role"]))
+    return {turn["message"] for turn in turns if not turn["thread"]}
+
+
 def _usual_reward(folder: RunFolder) -> float:
     rewards = [row["reward"] for row in folder.metrics() if row["reward"] is not None]
     if not any(rewards):
@@ -55,8 +62,7 @@ def _usual_reward(folder: RunFolder) -> float:
 
 def _example(episode: Record) -> Record:
     """Replies that the model did not write, such as a prompt's worked examples, get weight 0."""
-    role = next(iter(episode.get("rewards", [None])))
-    own = {turn["message"] for turn in episode["turns"] if role in (None, turn["role"])}
+    own = own_replies(episode)
     messages = [
         message | {"weight": int(i in own)} if message["role"] == "assistant" else message
         for i, message in enumerate(episode["messages"][: max(own, default=0) + 1])

@@ -67,6 +67,10 @@ class Sandbox:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    @property
+    def closed(self) -> bool:
+        return self._process.closed
+
     async def run(
         self, command: str | Sequence[str], stdin: str | bytes = "", seconds: float | None = None
     ) -> Result:

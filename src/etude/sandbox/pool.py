@@ -2,11 +2,10 @@
 
 import asyncio
 import os
-import resource
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +13,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from etude.core.errors import InputError, SandboxError
+from etude.core.network import allow_many_descriptors
 from etude.core.settings import explain
 from etude.sandbox.box import Sandbox
 from etude.sandbox.config import SandboxConfig
@@ -103,7 +103,7 @@ class Sandboxes:
     async def _start(self, config: SandboxConfig, workspace: Snapshot | None) -> Process:
         if config.system not in self._systems:
             self._systems[config.system] = find_system(config.system, self._private)
-            _allow_many_descriptors()
+            allow_many_descriptors()
         async with self._turn():
             process = await Process.start(config, self._systems[config.system], workspace)
         self._open = {process, *(other for other in self._open if not other.closed)}
@@ -165,10 +165,3 @@ def _checked(settings: dict[str, Any]) -> SandboxConfig:
     except ValidationError as error:
         known = dict.fromkeys(SandboxConfig.model_fields)
         raise InputError(explain(error, known, "sandbox.")) from None
-
-
-def _allow_many_descriptors() -> None:
-    """Each sandbox takes one, and the usual limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

@@ -25,7 +25,7 @@ def train(
     recipe: PathName | None = None,
     *,
     model: PathName | Run | Mapping[str, Any] | None = None,
-    env: str | Definition | Mapping[str, Any] | None = None,
+    env: str | Definition | list[Any] | Mapping[str, Any] | None = None,
     data: Data | None = None,
     eval_data: Data | None = None,
     out: PathName | None = None,
@@ -37,7 +37,7 @@ def train(
     Args:
         recipe: A recipe file or a built-in recipe's name, which the other arguments override.
         model: A hub id, a folder, a run, or the whole `[model]` table.
-        env: An Env class, a reward function, a name, or the `[env]` table with one of those.
+        env: An Env class, a function, a name, or the `[env]` table with one of those.
         data: A file, a folder, a hub data set, a `datasets.Dataset` or a list of dicts.
         eval_data: The same, for evaluation.
         out: The run folder. By default `runs/NAME`, after the recipe or the environment.
@@ -54,7 +54,7 @@ def evaluate(
     recipe: PathName | None = None,
     *,
     model: PathName | Run | Mapping[str, Any] | None = None,
-    env: str | Definition | Mapping[str, Any] | None = None,
+    env: str | Definition | list[Any] | Mapping[str, Any] | None = None,
     data: Data | None = None,
     eval_data: Data | None = None,
     quiet: bool = False,
@@ -110,4 +110,6 @@ def _env(
 
 
 def _table(given: Any) -> dict[str, Any]:
+    if isinstance(given, list):  # of reward functions, as TRL takes them
+        return {"name": "trl", "functions": given}
     return dict(given) if isinstance(given, Mapping) else {"name": given}

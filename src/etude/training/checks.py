@@ -15,13 +15,13 @@ log = logging.getLogger(__name__)
 SAMPLING_KEYS = ("group_size", "max_tokens", "max_turns", "on_truncation", "temperature", "stop")
 
 
-def check_playing(recipe: Recipe, workload: Workload) -> None:
-    """For anything that plays episodes."""
+def check_playing(recipe: Recipe, workload: Workload, casts: bool = True) -> None:
+    """For anything that plays episodes. With `casts`, each role that is asked needs a policy."""
     if recipe.algorithm.imitates:
         return
     for part in workload.parts:
         validate_tasks(part)
-        for role in set(part.env.declared("asks")) - set(recipe.roles):
+        for role in set(part.env.declared("asks")) - set(recipe.roles) if casts else ():
             raise InputError(
                 f"The environment asks a {role}, and the model in training must not be its own. "
                 f"Set roles.{role} = 'NAME', and name a model or an endpoint in [policies.NAME]."
@@ -41,7 +41,7 @@ def check_training(recipe: Recipe, workload: Workload) -> None:
         raise InputError(
             f"{who} compares the episodes of a group, so rollout.group_size must be at least 2."
         )
-    if algorithm.rewarded and any(part.env.cls is Chat for part in workload.parts):
+    if algorithm.rewarded and any(issubclass(part.env.cls, Chat) for part in workload.parts):
         raise InputError(f"The environment chat gives no reward, which {algorithm.name} needs.")
     for part in workload.parts:
         if workload.eval and not part.eval:

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from etude.core.task import Message
 from etude.core.text import printable
+from etude.runs.examples import own_replies
 from etude.runs.folder import INTERVALS, RunFolder
 
 SHOWN_CHARACTERS = 400
@@ -120,9 +121,7 @@ class Display:
         if episode is None:
             return
         messages = episode["messages"]
-        replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        own = sum(turn["role"] == episode["turns"][0]["role"] for turn in episode["turns"])
-        start = max(replies[-own:][0] - 1, 0) if replies else 0  # worked examples are left out
+        start = max(min(own_replies(episode), default=0) - 1, 0)  # worked examples are left out
         self.say(f"\nA conversation at step {step}, with reward {episode['reward']:g}:")
         self.say("\n".join(show_message(message, SHOWN_CHARACTERS) for message in messages[start:]))
 

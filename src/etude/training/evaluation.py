@@ -1,6 +1,5 @@
 """An evaluation: the same rollouts as in training, with no gradients."""
 
-import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,20 +10,13 @@ from etude.algorithms.traces import traces_of
 from etude.core.episode import Group
 from etude.core.errors import NothingScored
 from etude.core.seeds import derive_seed
-from etude.core.task import Task
+from etude.data.tasks import sample_of
 from etude.rollout.groups import Ticket
-from etude.rollout.machine import Stage
+from etude.rollout.stage import Stage
 from etude.training.config import TEACHER, Recipe
 from etude.training.metrics import by_part, first_error, per_token, summarise_evaluation
 from etude.training.player import Player
 from etude.training.policies import LoadedPolicy
-
-
-def evaluation_sample(tasks: Sequence[Task], count: int | None) -> list[Task]:
-    """The same tasks for every seed, so that runs can be compared."""
-    if count is None or count >= len(tasks):
-        return list(tasks)
-    return [tasks[i] for i in sorted(random.Random(0).sample(range(len(tasks)), count))]
 
 
 @dataclass
@@ -37,7 +29,7 @@ class Evaluation:
         self._tasks = [
             (self._for_evaluation(stage), task)
             for stage, part in zip(self.player.stages, self.player.parts, strict=True)
-            for task in evaluation_sample(part.eval, self.recipe.eval.tasks)
+            for task in sample_of(part.eval, self.recipe.eval.tasks)
         ]
         self._samples = 1 if self.recipe.algorithm.imitates else self.recipe.eval.samples
         self.episodes = len(self._tasks) * self._samples

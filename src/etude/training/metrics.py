@@ -107,5 +107,8 @@ def first_error(groups: Sequence[Group]) -> str:
         if episode.error:
             return f"task {episode.task_id}: {episode.error}"
     if all(episode.truncated for episode in episodes):
-        return "every episode was truncated. Raise rollout.max_tokens, or set rollout.on_truncation"
+        return (
+            "every episode was truncated, and has the reward None. Raise rollout.max_tokens, or "
+            "set rollout.on_truncation"
+        )
     return "the environment gave every episode the reward None"

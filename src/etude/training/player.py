@@ -13,7 +13,7 @@ from etude.rollout.background import Background
 from etude.rollout.chat import ModelPolicy
 from etude.rollout.groups import Seats
 from etude.rollout.lockstep import Lockstep
-from etude.rollout.machine import Stage
+from etude.rollout.stage import Stage
 from etude.sampler.driver import Driver
 from etude.training.config import Recipe
 from etude.training.policies import LoadedPolicy
@@ -61,6 +61,8 @@ class Player:
                 p.name,
                 recites,
                 shared.sandboxes,
+                shared.commons,
+                recipe.deterministic,
             )
             for p in workload.parts
         ]

@@ -15,7 +15,7 @@ from etude.envs.workload import Workload
 from etude.learner.local import LocalLearner
 from etude.learner.memory import layers_of
 from etude.model import weights
-from etude.model.config import DEFAULT_POLICY
+from etude.model.config import DEFAULT_POLICY, ModelConfig
 from etude.model.language_model import LanguageModel
 from etude.model.source import TRAINING_FILES, Source
 from etude.model.value_head import ValueHead
@@ -92,6 +92,14 @@ def load_policies(
     for name in students:
         _check_teacher(policies[name], policies[TEACHER])
     return policies
+
+
+def load_template(config: ModelConfig) -> ChatTemplate:
+    """For counting tokens, with no weights."""
+    tokenizer = weights.load_tokenizer(Source.find(config.name, config.revision))
+    if config.chat_template:
+        tokenizer.chat_template = read_text(Path(config.chat_template))
+    return ChatTemplate(tokenizer, (), config.chat_template_kwargs)
 
 
 def _check_tokenizers(student: Source, teacher: Source) -> None:

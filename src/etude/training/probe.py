@@ -17,7 +17,9 @@ def probe_gap(
     name: str, policy: LoadedPolicy, player: Player, groups: Sequence[Group], temperature: float
 ) -> float | None:
     """`logprob_gap` on a few new tokens, after a context from the batch."""
-    turns = ((e, t) for group in groups for e in group for t in e.turns if t.policy == name)
+    turns = (
+        (e, t) for group in groups for e in group for t in e.turns if t.policy == name and t.end
+    )
     if (found := next(turns, None)) is None:
         return None
     episode, turn = found

@@ -11,6 +11,10 @@ from etude.core.code import split_name
 from etude.core.errors import InputError, suggest
 from etude.data.sources import is_hub_name
 from etude.envs.config import Located, PartConfig
+from etude.envs.packages.installed import find_installed, installed
+from etude.envs.registry import BUILT_IN as ENVIRONMENTS
+from etude.envs.registry import is_name
+from etude.envs.remote.wire import is_address
 from etude.runs.folder import RunFolder, split_run_name
 from etude.runs.recipes import Table, merge, read_table, validate
 from etude.training.config import Recipe
@@ -29,9 +33,15 @@ def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any
             table = _anchored(read_table(path), path.parent)
         elif str(name) in BUILT_IN:
             table = read_table(BUILT_IN[str(name)])
+        elif is_name(str(name)):
+            own = package.recipe() if (package := find_installed(str(name))) else None
+            table = _anchored(read_table(own), own.parent) if own else {}
+            table = merge(_anchored({"env": {"name": str(name)}}, Path()), table)
         else:
+            known = {*BUILT_IN, *ENVIRONMENTS, *(one.entry.name for one in installed())}
             raise InputError(
-                f"{name} is not a recipe file or a built-in recipe. {suggest(str(name), BUILT_IN)}"
+                f"{name} is not a recipe file, a built-in recipe or an environment. "
+                + suggest(str(name), known)
             )
     own, asked = table.get("algorithm"), overrides.get("algorithm")
     if isinstance(own, dict) and isinstance(asked, Mapping) and "name" in asked:
@@ -75,7 +85,19 @@ def _anchored(table: Mapping[str, Any], base: Path) -> Table:
             "data": data,
             "eval_data": data,
         }
-        return applied(section, **changes)
+        section = applied(section, **changes)
+        if isinstance(section, dict):
+            # An adapter's keys that name the user's code.
+            section |= {"id": code(section["id"])} if isinstance(section.get("id"), str) else {}
+            if isinstance(named := section.get("functions"), list):
+                section["functions"] = [code(f) if isinstance(f, str) else f for f in named]
+            if isinstance(servers := section.get("mcp"), Mapping):
+                section["mcp"] = {name: server(table) for name, table in servers.items()}
+        return section
+
+    def server(section: Any) -> Any:
+        here = {"cwd": "."} if isinstance(section, Mapping) and "command" in section else None
+        return applied(here | dict(section) if here else section, cwd=absolute)
 
     table = dict(table)
     if "sandbox" in table:
@@ -98,7 +120,7 @@ def _anchored(table: Mapping[str, Any], base: Path) -> Table:
 
 def default_out(name: str | os.PathLike[str]) -> Path:
     """A run folder named after a recipe or an environment. A run's own recipe names that run."""
-    path = Path(name)
+    path = Path("remote" if is_address(str(name)) else name)
     if path.name == "recipe.toml" and RunFolder(path.parent).exists():
         return path.parent
     stem = re.split(r"[:.]", path.name)[-1] if ":" in path.name else path.stem

@@ -1,22 +1,22 @@
 """Playing episodes from text, with no model: for `etude env grade` and `etude env play`."""
 
 import asyncio
-import json
 import logging
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
 from etude.core.episode import Episode
 from etude.core.errors import InputError
 from etude.core.policy import Policy
 from etude.core.task import Task
+from etude.data.cells import nested
 from etude.data.names import find, plain
 from etude.envs.registry import load_environment
 from etude.envs.workload import Part, Workload, columns_for, read_tasks
 from etude.rollout.background import Background
 from etude.rollout.groups import play_groups
-from etude.rollout.machine import Stage
 from etude.rollout.scripted import recorded
+from etude.rollout.stage import Stage
 from etude.training.checks import check_playing
 from etude.training.config import Recipe
 from etude.training.shared import Shared
@@ -24,6 +24,28 @@ from etude.training.shared import Shared
 log = logging.getLogger(__name__)
 
 AT_ONCE = 32
+
+
+def modelless_stage(
+    recipe: Recipe, shared: Shared, part: Part, cast: Callable[[str], tuple[str, Policy]]
+) -> Stage:
+    return Stage(
+        part.env.make,
+        part.env.cls,
+        cast,
+        recipe.rollout,
+        system_prompt=part.system_prompt,
+        sandboxes=shared.sandboxes,
+        commons=shared.commons,
+    )
+
+
+def with_turns(recipe: Recipe, turns: int, at_least: bool = False) -> Recipe:
+    """With this default for `rollout.max_turns`, or this floor."""
+    if "max_turns" in recipe.rollout.model_fields_set:
+        turns = max(recipe.rollout.max_turns, turns * at_least)
+    rollout = recipe.rollout.model_copy(update={"max_turns": turns})
+    return recipe.model_copy(update={"rollout": rollout})
 
 
 async def play_with(
@@ -42,14 +64,7 @@ async def play_with(
             )
         return name, shared.endpoints[name]
 
-    stage = Stage(
-        env.make,
-        env.cls,
-        cast,
-        recipe.rollout,
-        system_prompt=part.system_prompt,
-        sandboxes=shared.sandboxes,
-    )
+    stage = modelless_stage(recipe, shared, part, cast)
     ((episode,),) = await play_groups(stage, [task], 1, recipe.seed)
     return episode
 
@@ -62,9 +77,7 @@ def grade_file(recipe: Recipe) -> list[Episode]:
     check_playing(recipe, Workload([part]))
     shared = Shared(recipe)
     scripts = [_replies(task, recipe) for task in tasks]
-    if "max_turns" not in recipe.rollout.model_fields_set:
-        rollout = recipe.rollout.model_copy(update={"max_turns": max(map(len, scripts))})
-        recipe = recipe.model_copy(update={"rollout": rollout})
+    recipe = with_turns(recipe, max(map(len, scripts)))
 
     async def play_all() -> list[Episode]:
         places = asyncio.Semaphore(AT_ONCE)
@@ -85,10 +98,7 @@ def grade_file(recipe: Recipe) -> list[Episode]:
 
 
 def _replies(task: Task, recipe: Recipe) -> list[str]:
-    replies: Any = find(task.row, ["replies"])
-    if isinstance(replies, str):  # in a table's cell
-        with suppress(ValueError, RecursionError):
-            replies = json.loads(replies)
+    replies: Any = nested(find(task.row, ["replies"]))
     if replies is None:
         replies = ["" if v is None else v for k, v in task.row.items() if plain(k) == "reply"]
     if (

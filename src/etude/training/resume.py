@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import re
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
@@ -10,7 +11,7 @@ from pydantic import TypeAdapter
 
 from etude._version import __version__
 from etude.algorithms.own import Function
-from etude.core.code import version_of
+from etude.core.code import name_of, version_of
 from etude.core.errors import InputError
 from etude.data.tasks import fingerprint
 from etude.envs.workload import Workload
@@ -20,6 +21,9 @@ from etude.runs.recipes import differences, read_table, to_toml, validate
 from etude.training.config import Recipe
 
 log = logging.getLogger(__name__)
+
+MOVED_SERVER = re.compile(r"env\.\S*?(name: 'wss?://\S*' -> 'wss?://\S*'|token_env: .*)")
+"""A server is known by its tasks and its version, wherever it listens."""
 
 
 def resolved(recipe: Recipe, workload: Workload) -> Recipe:
@@ -53,7 +57,7 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
     ):
         return False  # nothing can be resumed, and the mend may well be another setting
     stored = validate(read_table(folder.recipe_file), Recipe)
-    changes = differences(stored, recipe)
+    changes = [c for c in differences(stored, recipe) if not MOVED_SERVER.fullmatch(c)]
     for split, label in (("train", "training"), ("eval", "evaluation")):
         if about["data"][split] != work["data"][split]:
             changes.append(f"the {label} tasks are not the same")
@@ -70,7 +74,8 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
         raise InputError(f"{folder.path} has already made {done} steps. Set steps to that or more.")
     for name in ("environment", "algorithm"):
         if about[name] != work[name]:
-            log.warning("The %s's code has changed since this run last ran.", name)
+            change = f"from {about[name]} to {work[name]}"
+            log.warning("The %s's code has changed since this run last ran: %s.", name, change)
     optimizer = recipe.optimizer
     if (
         stored.steps != recipe.steps
@@ -102,6 +107,8 @@ def _storable(value: Any) -> Any:
     """As TOML gives it back. An object from Python is recorded by its type."""
     if isinstance(value, set | frozenset):
         value = sorted(value, key=repr)  # its order differs from one process to the next
+    if isinstance(value, list) and any(map(callable, value)):
+        return [name_of(item) if callable(item) else _storable(item) for item in value]
     try:
         return TypeAdapter(Any).dump_python(value, mode="json")
     except ValueError:

@@ -1,7 +1,8 @@
-"""What a recipe's episodes share, apart from local models: endpoints and sandboxes."""
+"""What a recipe's episodes share, apart from local models: endpoints, sandboxes and so on."""
 
 from pathlib import Path
 
+from etude.rollout.commons import Commons
 from etude.rollout.endpoint import Endpoint
 from etude.sandbox.pool import Sandboxes
 from etude.training.config import Recipe
@@ -16,8 +17,10 @@ class Shared:
             if c.base_url
         }
         self.sandboxes = Sandboxes(private, **dict(recipe.sandbox))
+        self.commons = Commons()
 
     async def close(self) -> None:
+        await self.commons.close()
         await self.sandboxes.close()
         for endpoint in self.endpoints.values():
             await endpoint.close()

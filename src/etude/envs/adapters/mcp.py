@@ -1,0 +1,182 @@
+"""MCP servers' tools, added to any environment's own."""
+
+import asyncio
+import base64
+import inspect
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+from etude.core.env import Env
+from etude.core.errors import EtudeError, InputError, describe, suggest
+from etude.core.extras import need
+from etude.core.images import Image
+from etude.core.network import is_loopback, secret
+from etude.core.policy import Tool
+from etude.core.task import Task
+from etude.envs.config import McpServer
+from etude.rollout.commons import Held
+from etude.rollout.tools import BadCall
+
+START_SECONDS = 120.0
+INVALID_PARAMS = -32602
+
+
+class Connection:
+    def __init__(self, name: str, client: Any, listed: Sequence[Any]) -> None:
+        self._name, self._client, self.alive = name, client, True
+        self.tools = [
+            Tool(t.name, t.description, t.input_schema, partial(self._call, t.name)) for t in listed
+        ]
+
+    async def _call(self, tool: str, arguments: dict[str, Any]) -> list[str | Image] | str:
+        try:
+            result = await self._client.call_tool(tool, arguments)
+        except Exception as error:
+            if getattr(error, "code", None) == INVALID_PARAMS:
+                raise BadCall(str(error)) from None
+            self.alive = False  # it is not the model's fault, so its episode is unscored
+            raise EtudeError(f"the MCP server {self._name} failed ({describe(error)})") from error
+        parts = [_part(block) for block in result.content]
+        text = "\n".join(part for part in parts if isinstance(part, str))
+        if result.is_error:
+            raise BadCall(text)
+        if any(isinstance(part, Image) for part in parts):
+            return parts
+        return text if parts else result.structured_content or ""
+
+
+def with_servers(cls: type[Env], servers: Mapping[str, McpServer]) -> type[Env]:
+    need("mcp", "mcp")
+    if cls.play is not Env.play:
+        raise InputError("env.mcp has no effect here: this environment chooses its own tools.")
+
+    class WithServers(cls):  # type: ignore[valid-type,misc]
+        _connections: Sequence[Held[Connection]] = ()
+
+        def validate(self, tasks: Sequence[Task]) -> None:
+            super().validate(tasks)
+            with ThreadPoolExecutor(1) as thread:  # the caller may have an event loop of its own
+                thread.submit(asyncio.run, _try(servers)).result()
+
+        def tools(self) -> Awaitable[list[Any]]:
+            return self._with_theirs(super().tools())
+
+        def close(self) -> Awaitable[None]:
+            try:
+                own = super().close()
+            except Exception as error:
+                own = error
+            return self._disconnect(own)
+
+        async def _with_theirs(self, own: Any) -> list[Any]:
+            tools = list(await own if inspect.isawaitable(own) else own)
+            starts = asyncio.Semaphore(os.cpu_count() or 1)
+            starts = await self.shared(McpServer, partial(nullcontext, starts))
+            for name, server in servers.items():
+                opener = partial(_connect, name, server, starts)
+                with self.waiting():
+                    if server.shared:
+                        found = await self.shared((name, repr(server)), opener, lambda c: c.alive)
+                    else:
+                        self._connections = [*self._connections, Held(opener())]
+                        found = await self._connections[-1].value()
+                tools += found.tools
+            return tools
+
+        async def _disconnect(self, own: Any) -> None:
+            await asyncio.gather(*(held.close() for held in self._connections))
+            if isinstance(own, Exception):
+                raise own
+            if inspect.isawaitable(own):
+                await own
+
+    return WithServers
+
+
+async def _try(servers: Mapping[str, McpServer]) -> None:
+    for name, server in servers.items():
+        try:
+            async with _connect(name, server, asyncio.Semaphore()):
+                pass
+        except EtudeError as error:
+            raise InputError(f"{error}. Check env.mcp.{name}.") from error
+
+
+@asynccontextmanager
+async def _connect(
+    name: str, server: McpServer, starts: asyncio.Semaphore
+) -> AsyncIterator[Connection]:
+    stack, listed = AsyncExitStack(), []
+    with tempfile.TemporaryFile("w+", errors="replace") as said:
+        try:
+            async with starts, asyncio.timeout(START_SECONDS):
+                client = need("mcp", "mcp").Client(await _transport(server, said, stack))
+                await stack.enter_async_context(client)
+                page = await client.list_tools()
+                while listed.extend(page.tools) or page.next_cursor:  # type: ignore[func-returns-value]
+                    page = await client.list_tools(cursor=page.next_cursor)
+            known = [tool.name for tool in listed]
+            for tool in set(server.tools or ()) - set(known):
+                raise InputError(f"it has no tool {tool!r}. {suggest(tool, known)}".rstrip("."))
+        except BaseException as error:
+            await stack.aclose()
+            if not isinstance(error, Exception):
+                raise
+            said.seek(0)
+            cause = (
+                said.read().strip().rpartition("\n")[2] if not isinstance(error, InputError) else ""
+            )
+            raise EtudeError(
+                f"The MCP server {name} did not start ({cause[:300] or _cause(error)})"
+            ) from error
+        try:
+            yield Connection(name, client, [t for t in listed if t.name in (server.tools or known)])
+        finally:
+            await stack.aclose()
+
+
+async def _transport(server: McpServer, said: Any, stack: AsyncExitStack) -> Any:
+    if server.url:
+        token = secret(server.token_env, "token_env")
+        http = need("httpx2", "mcp").AsyncClient(
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            timeout=None,
+            trust_env=not is_loopback(urlsplit(server.url).hostname or ""),
+        )
+        await stack.enter_async_context(http)
+        streams = need("mcp.client.streamable_http", "mcp").streamable_http_client
+        return streams(server.url, http_client=http)
+    stdio, (program, *arguments) = need("mcp.client.stdio", "mcp"), server.command
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    parameters = stdio.StdioServerParameters(
+        command=program if os.sep in program else shutil.which(program, path=path) or program,
+        args=arguments,
+        env={name: secret(name, "pass_env") for name in server.pass_env},
+        cwd=server.cwd,
+    )
+    return stdio.stdio_client(parameters, errlog=said)
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return str(error).rstrip(".") if isinstance(error, InputError) else describe(error)
+
+
+def _part(block: Any) -> str | Image:
+    if block.type == "image":
+        return Image(base64.b64decode(block.data))
+    text = getattr(getattr(block, "resource", block), "text", None)
+    return (
+        text
+        if isinstance(text, str)
+        else f"[{block.type} {getattr(block, 'uri', '')}".strip() + "]"
+    )

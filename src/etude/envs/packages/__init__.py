@@ -1,0 +1,1 @@
+"""Environments as Python packages: writing, installing and finding them."""

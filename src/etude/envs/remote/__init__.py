@@ -1,0 +1,1 @@
+"""Environments in another process, over OpenEnv's WebSocket protocol."""

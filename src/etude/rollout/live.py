@@ -1,0 +1,141 @@
+"""An episode that its environment conducts, by asking for replies whenever it likes."""
+
+import asyncio
+import threading
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from etude.core.env import Env, Observation, Step
+from etude.core.episode import Episode
+from etude.core.errors import EtudeError, Overdue
+from etude.core.policy import ContextFull, ToolSchema
+from etude.core.task import Message, Task
+from etude.data.messages import as_messages
+from etude.rollout.calls import Caller
+from etude.rollout.desk import MODEL, RoleDesk
+from etude.rollout.ledger import as_metrics, pay
+from etude.rollout.proxy import Access
+from etude.rollout.stage import Stage
+from etude.rollout.transcript import Exchange, Transcript
+
+
+class LiveEpisode:
+    """What an agent is given. `base_url`, `api_key` and `client` are those of the first role."""
+
+    model = MODEL
+
+    def __init__(self, stage: Stage, episode: Episode, seed: int, env: Env, caller: Caller) -> None:
+        self.seed, self.max_turns = seed, stage.config.max_turns
+        self.metrics: dict[str, float] = {}
+        self.sandbox, self.shared = env.sandbox, env.shared
+        self.stage, self.record, self._env, self._caller = stage, episode, env, caller
+        self._transcript = Transcript(stage, episode, seed)
+        self._loop, self._lock = asyncio.get_running_loop(), threading.Lock()
+        self._desks: dict[str, tuple[RoleDesk, Access]] = {}
+        self._fault: Exception | None = None
+        self._limit: ContextFull | None = None
+        self._ended = False
+
+    @property
+    def base_url(self) -> str:
+        return self.role(self.record.role).base_url
+
+    @property
+    def api_key(self) -> str:
+        return self.role(self.record.role).api_key
+
+    def client(self) -> Any:
+        return self.role(self.record.role).client()
+
+    def role(self, name: str) -> Access:
+        """One that is not among the environment's `roles` is logged, and never trained."""
+        with self._lock:  # a plain def calls from its own thread
+            if self._ended:
+                raise RuntimeError("the episode has ended")
+            if name not in self._desks:
+                generate = partial(self._generate, name)
+                desk = RoleDesk(self.stage, self._transcript, generate, self._fail)
+                self._desks[name] = desk, self.stage.commons.proxy.open(desk, self._loop)
+            return self._desks[name][1]
+
+    async def reply(
+        self, messages: Observation, *, role: str | None = None, tools: Sequence[ToolSchema] = ()
+    ) -> Message:
+        """The assistant's next message, with no client. At a limit it raises."""
+        exchange = await self.exchange(role or self.record.role, as_messages(messages), tools)
+        return as_messages(exchange.messages[-1])[0]
+
+    def add_reward(self, reward: float | None, role: str | None = None) -> None:
+        """For the role's last turn. What the agent returns is added to these."""
+        pay(self.record, role or self.record.role, reward)
+
+    async def exchange(
+        self,
+        role: str,
+        messages: Sequence[Message],
+        tools: Sequence[ToolSchema],
+        stop: Sequence[str] = (),
+    ) -> Exchange:
+        exchange = await self._generate(role, messages, tools, stop)
+        self._transcript.record(exchange)
+        return exchange
+
+    async def _generate(self, role: str, *request: Any) -> Exchange:
+        self._limit = None  # an agent may get past a full context, by summarising
+        try:
+            with self._caller.paused():
+                exchange = await self._transcript.generate(role, *request)
+        except ContextFull as error:
+            self._limit = error
+            raise
+        except Exception as error:
+            self._fail(error)
+            raise
+        self._caller.renew()
+        return exchange
+
+    def _fail(self, error: Exception) -> None:
+        self._fault = self._fault or error
+
+    async def conduct(self, task: Task) -> None:
+        episode, result = self.record, None
+        try:
+            result = await self._caller.call(partial(self._env.play, task, self), "play")
+        except Exception as error:
+            # Left unscored, an agent that runs into a limit would never learn not to.
+            if not self._fault and (not self._limit or isinstance(error, Overdue | EtudeError)):
+                raise
+            result = Step()
+        finally:
+            self._end()
+        if self._fault:
+            raise self._fault
+        if not any(turn.role in episode.rewards for turn in episode.turns):
+            episode.skipped = bool(self._limit)
+            raise EtudeError(str(self._limit or "the agent asked its episode for no reply"))
+        episode.truncated |= bool(self._limit)
+        self._settle(result)
+
+    def _end(self) -> None:
+        with self._lock:
+            self._ended = True
+        for desk, access in self._desks.values():
+            self.stage.commons.proxy.shut(access)
+            desk.close()
+
+    def _settle(self, result: Any) -> None:
+        """A plain number is every role's reward."""
+        episode = self.record
+        if isinstance(result, Step):
+            self.metrics |= result.metrics
+            episode.truncated |= result.truncated
+            episode.turns[-1].info |= result.info
+            rewards = [(episode.role, result.reward), *result.rewards.items()]
+        elif isinstance(result, Mapping):
+            rewards = list((dict.fromkeys(episode.rewards) | dict(result)).items())
+        else:
+            rewards = [(role, result) for role in episode.rewards]
+        for role, reward in rewards:
+            pay(episode, role, reward)
+        episode.metrics |= as_metrics(self.metrics)

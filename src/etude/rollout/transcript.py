@@ -1,0 +1,129 @@
+"""The turns of an episode whose conversations someone else keeps, such as an existing agent.
+
+Each request brings a whole conversation. If it carries on from a reply of ours, unchanged, its
+context begins with that turn's very tokens. Otherwise it is rendered afresh, and makes a branch.
+"""
+
+import copy
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from etude.core.episode import Episode, Turn, thread_name
+from etude.core.policy import Chat, ContextFull, Reply, ToolSchema
+from etude.core.seeds import derive_seed
+from etude.core.task import Message
+from etude.rollout.ledger import add_reply
+from etude.rollout.stage import Stage
+
+
+class OutOfTurns(ContextFull):
+    """A role has had its `rollout.max_turns`."""
+
+
+@dataclass(eq=False)
+class Exchange:
+    """A request and its reply. It is part of the episode once it has a `turn`."""
+
+    role: str
+    messages: list[Message]
+    """Ending with the reply, as the asker is given it."""
+    gists: list[str]
+    tools: Sequence[ToolSchema]
+    reply: Reply
+    chat: Chat | None
+    """What carries on from the reply's tokens; None if the asker is given only a part of it."""
+    parent: "Exchange | None"
+    turn: Turn | None = None
+
+
+class Transcript:
+    def __init__(self, stage: Stage, episode: Episode, seed: int) -> None:
+        self._stage, self._episode, self._seed = stage, episode, seed
+        self._recorded: list[Exchange] = []
+        self._turns: Counter[str] = Counter()
+        self._repeats: Counter[int] = Counter()
+        self._threads: Counter[str] = Counter()
+        self._systems: dict[str, str] = {}
+        self._numbered = 0
+
+    async def generate(
+        self,
+        role: str,
+        messages: Sequence[Message],
+        tools: Sequence[ToolSchema] = (),
+        stop: Sequence[str] = (),
+        shown: Callable[[Reply], tuple[Reply, bool]] = lambda reply: (reply, True),
+    ) -> Exchange:
+        """`shown` gives what the asker gets of a reply, and whether that is all of it."""
+        stage, messages = self._stage, self._with_system(role, list(messages))
+        if self._turns[role] >= stage.config.max_turns:
+            raise OutOfTurns(
+                f"{role} has had its {stage.config.max_turns} turns (rollout.max_turns)"
+            )
+        gists = list(map(_gist, messages))
+        earlier = [e for e in self._recorded if e.role == role and gists[: len(e.gists)] == e.gists]
+        earlier.sort(key=lambda exchange: len(exchange.gists))
+        whole = [e.chat for e in earlier if e.chat and e.tools == tools and _thought(e, messages)]
+        chat = copy.copy(whole[-1]) if whole else stage.cast(role)[1].chat(tools)
+        # By what is asked and not by when, since an agent's requests may overtake each other.
+        asked = derive_seed(self._seed, role, *gists)
+        self._repeats[asked] += 1
+        seed = derive_seed(asked, self._repeats[asked])
+        sampling = replace(stage.sampling, stop=(*stage.sampling.stop, *stop))
+        self._turns[role] += 1
+        try:
+            reply = await chat.reply(messages, sampling, seed)
+        except ContextFull:
+            self._turns[role] -= 1
+            raise
+        given, is_whole = shown(reply)
+        messages.append(given.message(self._numbered))
+        self._numbered += 1
+        gists.append(_gist(messages[-1]))
+        parent = earlier[-1] if earlier else None
+        return Exchange(role, messages, gists, tools, reply, chat if is_whole else None, parent)
+
+    def record(self, exchange: Exchange) -> Turn:
+        """A reply that its asker never got had no part in the reward, and is never recorded."""
+        if exchange.turn is None:
+            episode, role, parent = self._episode, exchange.role, exchange.parent
+            thread = self._thread_after(parent, role)
+            conversation = episode.conversations.setdefault(thread_name(role, thread), [])
+            conversation += exchange.messages[len(conversation) :]
+            policy = self._stage.cast(role)[0]
+            exchange.turn = add_reply(episode, role, policy, exchange.reply, len(conversation) - 1)
+            exchange.turn.thread = thread
+            if role == episode.role and not thread:
+                episode.tools = list(exchange.tools)
+            self._recorded.append(exchange)
+        return exchange.turn
+
+    def _thread_after(self, parent: Exchange | None, role: str) -> int:
+        if parent and parent.turn:
+            conversation = self._episode.conversations[thread_name(role, parent.turn.thread)]
+            if len(conversation) == len(parent.messages):
+                return parent.turn.thread
+        self._threads[role] += 1
+        return self._threads[role] - 1
+
+    def _with_system(self, role: str, messages: list[Message]) -> list[Message]:
+        """`env.system_prompt` replaces a role's first system message, and no sub-agent's."""
+        own = messages[0]["content"] if messages[0]["role"] == "system" else ""
+        if role in self._episode.rewards and self._systems.setdefault(role, own) == own:
+            self._stage.put_system(messages)
+        return messages
+
+
+def _gist(message: Message) -> str:
+    """What must be the same for a message to be the one that was sent before."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    parts = [message["role"], message["content"], calls, message.get("images", [])]
+    return json.dumps(parts, sort_keys=True, default=repr)
+
+
+def _thought(exchange: Exchange, messages: Sequence[Message]) -> bool:
+    """An agent that drops a reply's thinking will not show it to the deployed model either."""
+    ours, theirs = exchange.messages[-1], messages[len(exchange.messages) - 1]
+    return bool(ours.get("reasoning_content", "") == theirs.get("reasoning_content", ""))

@@ -1,0 +1,95 @@
+"""`etude env serve`: a recipe's environment, for trainers elsewhere."""
+
+import asyncio
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvicorn
+
+from etude.core.env import Env
+from etude.core.errors import InputError
+from etude.core.network import BACKLOG, address_of, listen
+from etude.data.tasks import fingerprint
+from etude.envs.registry import load_environment
+from etude.envs.remote.server import EnvServer
+from etude.envs.workload import Part, Workload, load_workload
+from etude.training.checks import check_playing
+from etude.training.config import Recipe
+from etude.training.replay import modelless_stage, with_turns
+from etude.training.shared import Shared
+
+MAX_TURNS = 1000
+"""Unless the server's recipe says otherwise. A trainer has its own limit."""
+
+
+@dataclass(frozen=True)
+class Hosting:
+    host: str
+    port: int
+    token: str | None
+    max_episodes: int
+    idle_seconds: float
+    message_mb: int
+    certfile: Path | None = None
+    keyfile: Path | None = None
+
+
+def serve_env(recipe: Recipe, hosting: Hosting, announce: Callable[[str, Part], None]) -> None:
+    part, recipe = _part(recipe), with_turns(recipe, MAX_TURNS)
+    check_playing(recipe, Workload([part]), casts=False)
+    shared = Shared(recipe)
+    own = {k: shared.endpoints[v] for k, v in recipe.roles.items() if v in shared.endpoints}
+    for role in recipe.roles.keys() - (own.keys() - set(part.env.cls.roles)):
+        raise InputError(
+            f"roles.{role}: a server casts only roles that are asked, and only to endpoints. "
+            "Cast it in the trainer's recipe."
+        )
+    server = EnvServer(
+        Path(recipe.env.name).name,
+        f"{part.env.version}, tasks {fingerprint([*part.train, *part.eval])[:8]}",
+        modelless_stage(recipe, shared, part, lambda role: (role, own[role])),
+        own,
+        part.env.declared("asks"),
+        {"train": part.train, "eval": part.eval},
+        hosting.token,
+        hosting.max_episodes,
+        hosting.idle_seconds,
+    )
+    config = uvicorn.Config(
+        server.app(),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        backlog=BACKLOG,
+        ws="websockets-sansio",
+        ws_max_size=hosting.message_mb << 20,
+        ws_per_message_deflate=False,
+        ws_ping_interval=None,  # a busy trainer is slow to answer, and expiry finds a dead one
+        timeout_graceful_shutdown=5,
+        ssl_certfile=hosting.certfile,
+        ssl_keyfile=hosting.keyfile,
+    )
+    try:
+        config.load()
+    except (OSError, ssl.SSLError) as error:
+        raise InputError(f"The certificate or its key cannot be read ({error}).") from error
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: object = None) -> None:
+            await super().shutdown([listener])
+            await shared.close()
+
+    with listen(hosting.host, hosting.port) as listener:
+        announce(f"{'wss' if hosting.certfile else 'ws'}://{address_of(listener)}", part)
+        asyncio.run(Server(config).serve([listener]))
+
+
+def _part(recipe: Recipe) -> Part:
+    """With no tasks of its own, it plays those that clients send."""
+    if recipe.env.parts:
+        raise InputError("A server has one environment. Serve each part, and mix their addresses.")
+    if recipe.env.data is None and (env := load_environment(recipe.env)).cls.tasks is Env.tasks:
+        return Part(None, env, [], [], system_prompt=recipe.env.system_prompt)
+    return load_workload(recipe.env).parts[0]
