@@ -1,13 +1,13 @@
 """Does the real model learn? Trains a built-in recipe, or a variant of one, once for each seed.
 
 python benchmarks/learning.py calculator qa sql
-python benchmarks/learning.py lora ppo muon async distill geometry geometry-tool --seeds 0
+python benchmarks/learning.py lora ppo muon async distill agent geometry geometry-tool --seeds 0
 """
 
 import argparse
 from pathlib import Path
 
-from common import data_folder, measure, print_row
+from common import HERE, data_folder, measure, print_row
 
 import etude
 
@@ -25,6 +25,7 @@ CASES = {
         "algorithm.name=distill",
         "policies.teacher.name=HuggingFaceTB/SmolLM2-360M-Instruct",
     ],
+    "agent": ["calculator", f"env.name={HERE.parent}/examples/openai_agent.py:agent"],
     "sql": ["sql"],
     "geometry": ["geometry"],
     "geometry-tool": ["geometry", "env.tool=true", "steps=6", "optimizer.decay_steps=24"],

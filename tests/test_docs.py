@@ -62,14 +62,14 @@ def test_the_examples_folder(checkout):
 
 @pytest.mark.parametrize(
     "script",
-    examples("docs/environments.md") + examples("docs/sandbox.md"),
+    examples("docs/environments.md") + examples("docs/sandbox.md") + examples("docs/agents.md"),
     ids=lambda s: s.split()[3],
 )
 def test_an_environment(checkout, script, isolation):
     if "sandbox" in script:
         isolation()
     (checkout / "own.py").write_text(script)
-    name = re.findall(r"^(?:def |class )?(\w+)(?:\(| =)", script, re.M)[-1]
+    name = re.findall(r"^(?:async def |def |class )?(\w+)(?:\(| =)", script, re.M)[-1]
     data = [{"prompt": "Go.", "answer": "3"}]
     result = etude.evaluate(env=f"own.py:{name}", data=data, rollout={"max_tokens": 3}, quiet=True)
     assert result["unscored"] == 0 and result["turns"] >= 1

@@ -1,6 +1,7 @@
 """Installed as a user would, away from the checkout. Needs a package index and the real model."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import etude
+from tests.envs.test_packages import publish
 
 pytestmark = pytest.mark.install
 
@@ -15,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_calculator_recipe_trains_for_a_step(tmp_path, source):
+def test_the_calculator_and_a_new_package_each_train_for_a_step(tmp_path, source):
     inherited = {k: v for k, v in os.environ.items() if k not in ("HF_HUB_OFFLINE", "PYTHONPATH")}
 
     def run(*command):
@@ -30,3 +32,12 @@ def test_the_calculator_recipe_trains_for_a_step(tmp_path, source):
     run("venv/bin/etude", "train", "calculator", "steps=1")
     (row,) = etude.Run(tmp_path / "runs" / "calculator").metrics
     assert row["step"] == 1 and row["logprob_gap"] < 1e-3
+
+    run("venv/bin/etude", "env", "new", "number-games")
+    publish(tmp_path / "number-games", tmp_path / "index", "0.1.0")
+    shutil.rmtree(tmp_path / "number-games")
+    index = f"--index-url={(tmp_path / 'index').as_uri()}"
+    run("venv/bin/etude", "env", "install", index, "number-games==0.1.0")
+    run("venv/bin/etude", "train", "number-games", "steps=1")
+    (row,) = etude.Run(tmp_path / "runs" / "number-games").metrics
+    assert row["grad_norm"] > 0 and row["unscored"] == 0

@@ -1,4 +1,4 @@
-"""A package from `env new`. It goes into a virtual environment that borrows this one's libraries."""
+"""A package from `env new`. Its virtual environment borrows this one's libraries."""
 
 import json
 import os

@@ -206,7 +206,8 @@ def test_a_dropped_connection_costs_only_its_own_episode(tmp_path, monkeypatch):
 
 def test_tls(tmp_path, monkeypatch):
     certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    command += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
         [*command.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
     )

@@ -26,7 +26,7 @@ class Flawed(etude.Env):
             "nonsense": bool(action.text),
             "repeat": right * (1 + next(tick)),
         }.get(name, right)
-        return etude.Step("Again.", reward * (name != "endless" or len(action.messages) == 2), name != "endless")
+        return etude.Step("Again.", reward * (len(action.messages) == 2), name != "endless")
 """
 
 
@@ -78,7 +78,8 @@ def test_the_longest_prompt_is_found_beside_a_sample_and_counted_by_the_tokenize
 def test_a_guessing_game_that_its_answer_ends_is_sound(tmp_path):
     (tmp_path / "own.py").write_text(
         "import etude\nclass Guess(etude.Env):\n"
-        "    def reset(self, task):\n        self.secret = task['answer']\n        return 'Guess.'\n"
+        "    def reset(self, task):\n        self.secret = task['answer']\n"
+        "        return 'Guess.'\n"
         "    def step(self, action):\n        won = action.text == self.secret\n"
         "        return etude.Step('No.', 0 if won else -1, won)\n"
     )
