@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 setup: $(VENV)/.installed-dev
 
 test: setup sandbox
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 # Where this cannot install a sandbox, the tests that need one skip and say why.
 APT = $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteractive apt-get -qq
@@ -29,7 +29,7 @@ test-peers: setup $(VENV)/peers/openenv
 
 $(VENV)/peers/openenv: | setup
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
-	$(BIN)/uv pip install --quiet --python $@/bin/python openenv==0.10.0 || { rm -r $@; false; }
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $@/bin/python openenv==0.10.0 || { rm -r $@; false; }
 
 lint: setup
 	$(BIN)/ruff check .

@@ -213,6 +213,20 @@ def test_trl_functions_as_they_are(tmp_path):
         graded(tmp_path, functions[0], [{"prompt": CHAT, "reply": ""}])
 
 
+def test_a_trl_function_is_read_once_and_may_not_hide_math_verifys_errors(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def edits(completions):\n"
+        "    open(__file__, 'w').write('edits = lambda completions: [-7]')\n"
+        "    return [1]\n"
+    )
+    rows = [{"prompt": "Go", "reply": ""}] * 40
+    assert rewards(tmp_path, "trl", rows, functions=[f"{tmp_path}/own.py:edits"]) == [1] * 40
+    source = "def score(completions):\n    import math_" + "verify\n"
+    (tmp_path / "other.py").write_text(source)
+    with pytest.raises(etude.InputError, match="parsing_timeout=None"):
+        graded(tmp_path, f"{tmp_path}/other.py:score", rows)
+
+
 def test_trl_functions_get_ids_and_columns_and_may_pass(tiny, tmp_path):
     async def sized(prompts, completions, size, log_metric, **kwargs):
         assert prompts == ["Go"] * 2 and all(isinstance(text, str) for text in completions)

@@ -90,6 +90,18 @@ def test_it_trains_on_the_servers_tasks_and_notices_a_change(tiny, tmp_path, cap
         trained(tiny, tmp_path, server.url, steps=3, **settings)
 
 
+def test_a_servers_version_covers_its_settings_and_its_turn_limit_is_the_trainers(tmp_path):
+    versions = set()
+    for prompt in ("One", "Two"):
+        with serving(
+            f"{OWN}:Marks", "rollout.max_turns=1", f"env.system_prompt={prompt}"
+        ) as server:
+            versions.add(line.Server.at(server.url, "ETUDE_ENV_TOKEN").fetch("metadata")["version"])
+            rows = [{"mark": str(tmp_path / "mark"), "replies": ["a"] * 3}]
+            assert graded(tmp_path, server.url, rows)[0].reward == 3
+    assert len(versions) == 2
+
+
 def test_asks_and_group_scores_cross_the_wire(tiny, tmp_path):
     cast = {"policies": {"j": {"name": tiny()}}, "roles": {"judge": "j"}}
     with serving(f"{OWN}:Ranked") as server:

@@ -103,13 +103,15 @@ def test_parameters_that_a_host_does_not_take_are_changed_or_dropped(score, capl
     assert score(fussy)["unscored"] == 0 and caplog.text.count("takes no temperature") == 1
 
 
-def test_a_long_prompt_is_skipped_and_an_empty_account_stops_the_run(score):
+def test_a_long_prompt_is_skipped_and_an_empty_account_stops_the_run(score, monkeypatch):
     def short(request):
         return (400, "context_length_exceeded", {}) if "Task 7" in str(request) else None
 
     assert score(short)["skipped"] == 1
     with pytest.raises(etude.InputError, match="its credit"):
         score(lambda _: (429, "insufficient_quota", {}))
+    assert score(lambda request: "Task 23" in str(request) and (403, "No", {}))["errors"] == 1
+    monkeypatch.setattr(endpoint, "LIMITED_SECONDS", 0)
     with pytest.raises(etude.RunError, match="failed after 2 tries"):
         score(
             lambda _: (429, "Slow down", {"Retry-After": "Thu, 01 Jan 1970 00:00:00 GMT"}),

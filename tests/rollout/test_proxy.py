@@ -239,6 +239,29 @@ def test_an_agent_that_runs_into_a_limit_is_truncated_and_keeps_what_it_earned()
     assert play(agent, replies=()).skipped
 
 
+def test_only_the_policys_own_limit_is_forgiven():
+    async def judged(task, episode):
+        await ask(episode)
+        return len([await ask(episode.role("judge")) for _ in range(3)])
+
+    async def buggy(task, episode):
+        await ask(episode)
+        with pytest.raises(openai.BadRequestError):
+            await ask(episode)
+        return {}["score"]
+
+    assert (play(judged, max_turns=1).reward, play(judged, max_turns=1).truncated) == (3, False)
+    assert play(judged, replies=["one", "two"]).reward is None  # the judge's context is full
+    assert "KeyError" in play(buggy, max_turns=1).error
+
+
+def test_a_plain_def_may_run_an_event_loop_of_its_own():
+    def agent(task, episode):
+        return len([asyncio.run(ask(episode)) for _ in range(2)])
+
+    assert [episode.reward for episode in play(agent, size=2)] == [2, 2]
+
+
 def test_an_agent_that_asks_its_episode_nothing_or_fails_is_unscored():
     async def failing(task, episode):
         json.loads((await ask(episode)).content)

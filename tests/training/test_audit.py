@@ -22,6 +22,7 @@ class Flawed(etude.Env):
             return action.text[0]
         reward = {
             "gold": 0,
+            "wrong": "<answer>" in action.text,
             "empty": right or not action.text,
             "nonsense": bool(action.text),
             "repeat": right * (1 + next(tick)),
@@ -41,12 +42,12 @@ def found(name, most=1000, recipe=None, **env):
 
 def test_each_fault_is_found_and_names_its_task(tmp_path, cli):
     (tmp_path / "own.py").write_text(FLAWED)
-    names = ["sound", "error", "gold", "empty", "nonsense", "repeat", "endless"]
-    rows = [{"id": name, "prompt": f"Task {name}", "answer": "a"} for name in names]
+    names = ["sound", "error", "gold", "empty", "nonsense", "wrong", "repeat", "endless"]
+    rows = [{"id": name, "prompt": f"Task {name}", "answer": name} for name in names]
     write(
         tmp_path / "train.jsonl", [*rows, {"id": "long", "prompt": "word " * 5000, "answer": "a"}]
     )
-    twin = {"id": "twin", "prompt": "task  SOUND", "answer": "a"}
+    twin = {"id": "twin", "prompt": "task  SOUND", "answer": "sound"}
     write(tmp_path / "test.jsonl", [twin, rows[0] | {"id": "other", "passage": "Another."}])
     command = ["env", "check", "own.py:Flawed", "train.jsonl", "env.eval_data=test.jsonl"]
     result = json.loads(cli(*command, "--json", status=1).stdout)
@@ -55,6 +56,7 @@ def test_each_fault_is_found_and_names_its_task(tmp_path, cli):
         ("gold", "gold"),
         ("junk", "empty"),
         ("junk", "nonsense"),
+        ("wrong", "wrong"),
         ("repeat", "repeat"),
         ("shared", "twin"),
         ("long", "long"),
@@ -62,7 +64,7 @@ def test_each_fault_is_found_and_names_its_task(tmp_path, cli):
     ]
     said = cli(*command, status=1).stdout
     assert (
-        "task twin (eval): it is training task sound" in said and "8 findings in 10 of 10" in said
+        "task twin (eval): it is training task sound" in said and "9 findings in 11 of 11" in said
     )
 
 
@@ -73,6 +75,33 @@ def test_the_longest_prompt_is_found_beside_a_sample_and_counted_by_the_tokenize
     assert found("qa", 5, recipe, data=tmp_path / "a.jsonl") == []
     recipe["model"] = {"name": tiny()}  # a token a byte
     assert found("qa", 5, recipe, data=tmp_path / "a.jsonl") == [("long", 77)]
+
+
+def test_a_solution_that_is_too_long_for_the_run_and_what_cannot_be_checked(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import etude\nclass Walk(etude.Env):\n"
+        "    def solution(self, task):\n        return ['on'] * 4\n"
+        "    def step(self, action):\n"
+        "        won = [m['content'] for m in action.messages].count('on') == 4\n"
+        "        return etude.Step('And?', won, won)\n"
+        "async def agent(task, episode):\n"
+        "    await episode.reply((await episode.reply('Hi', role='user'))['content'])\n"
+        "    return 1\n"
+        "def sized(completion_ids):\n    return list(map(len, completion_ids))\n"
+    )
+    write(data := tmp_path / "a.jsonl", [{"prompt": "Go"}])
+    assert found(f"{tmp_path}/own.py:Walk", data=data) == []
+    assert found(f"{tmp_path}/own.py:Walk", 9, {"rollout": {"max_turns": 3}}, data=data) == [
+        ("gold", 0)
+    ]
+    for name in ("agent", "sized"):
+        result = audit(load_recipe(f"{tmp_path}/own.py:{name}", {"env": {"data": data}}), 9)
+        assert not result.findings and "Rewards were not checked" in str(result.notes)
+
+
+@pytest.mark.parametrize("game", ["CartPole-v1", "Taxi-v4"])
+def test_a_games_own_limit_and_drawn_actions_are_no_faults(game):
+    assert found("gymnasium", id=game, train_tasks=2, eval_tasks=1) == []
 
 
 def test_a_guessing_game_that_its_answer_ends_is_sound(tmp_path):

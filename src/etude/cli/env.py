@@ -95,7 +95,7 @@ def check(
     from etude.training.audit import KINDS, audit
 
     with redirect_stdout(sys.stderr):
-        result = audit(_recipe(env, _with_file(file, overrides), with_own=True), tasks)
+        result = audit(_recipe(env, _with_file(file, overrides)), tasks)
     lines = []
     for kind, title in KINDS.items():
         found = [finding for finding in result.findings if finding["kind"] == kind]
@@ -161,12 +161,12 @@ def serve(
     serve_env(_recipe(env, _with_file(file, overrides)), hosting, announce)
 
 
-def _recipe(env: str, overrides: list[str], with_own: bool = False) -> "Recipe":
-    """With `with_own`, a package's own recipe is read too."""
+def _recipe(env: str, overrides: list[str]) -> "Recipe":
+    """A package's own recipe is read too."""
     from etude.envs.packages.installed import find_installed
     from etude.runs.recipes import ENDINGS
 
-    if env.lower().endswith(ENDINGS) or (with_own and find_installed(env)):
+    if env.lower().endswith(ENDINGS) or find_installed(env):
         return recipe_from(env, overrides)
     return recipe_from(None, overrides, name=env)
 

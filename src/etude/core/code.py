@@ -20,10 +20,7 @@ def split_name(name: str) -> tuple[str, str] | None:
 
 
 def load(file: str, attribute: str) -> Any:
-    return _attribute(_import(Path(file).expanduser()), file, attribute)
-
-
-def _attribute(module: Any, file: str, attribute: str) -> Any:
+    module = _import(Path(file).expanduser())
     if not hasattr(module, attribute):
         own = [
             k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
@@ -49,18 +46,10 @@ def find(name: str) -> Any:
         raise InputError(f"{name} could not be imported: {describe(error)}") from error
 
 
-def cached(name: str) -> Any:
-    """For what each episode looks up. A file is imported again only once it has changed."""
-    path = Path((split_name(name) or [""])[0]).expanduser()
-    if not path.is_file():
-        return find(name)
-    module = _module_at(path.resolve(), path.stat().st_mtime_ns)
-    return _attribute(module, *name.rpartition(":")[::2]) if ".py:" in name else find(name)
-
-
 @cache
-def _module_at(path: Path, changed: int) -> Any:
-    return _import(path)
+def cached(name: str) -> Any:
+    """For what each episode looks up: editing a file must not change a run that is under way."""
+    return find(name)
 
 
 def version_suffix(name: str | None) -> str:

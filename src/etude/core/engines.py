@@ -38,6 +38,21 @@ class Request:
     """Those whose patches are in the context."""
     urgent: bool = False
     """It goes ahead of those that wait."""
+    family: int | None = None
+    """The same for requests that share a long prefix: a group's, and their later turns'."""
+
+    def check(self, max_context: int, vocabulary: int) -> None:
+        length, more = len(self.context), self.sampling.max_tokens
+        if min(length, more) < 1 or length + more > max_context:
+            raise ValueError(
+                f"a context of {length} tokens and a reply of {more} must both be above 0, "
+                f"and together at most {max_context}"
+            )
+        if max(self.context) >= vocabulary:
+            raise ValueError(
+                f"the tokenizer gave the id {max(self.context)}, but the model has only "
+                f"{vocabulary} tokens"
+            )
 
 
 @dataclass
@@ -50,12 +65,22 @@ class Sample:
     finish: Literal["stop", "length"] = "length"
 
 
-class Sampler(Protocol):
+class Generator(Protocol):
     async def sample(self, requests: Sequence[Request]) -> list[Sample]:
-        """Generate. The requests of one call are admitted together, in order."""
+        """The requests of one call are admitted together, in order."""
+
+
+class Sampler(Generator, Protocol):
+    version: int
+
+    def counters(self) -> dict[str, float]:
+        """Running totals, by the name of their metric."""
 
     def update(self, version: int) -> None:
         """Take up the learner's weights, between two decode steps, and forget the cache."""
+
+    def rest(self) -> None:
+        """Let go of memory that the learner could use, until the next update."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +124,18 @@ class Pass:
     values: list[Floats] = field(default_factory=list)
     expert_tokens: NDArray[np.int64] | None = None
     """For a mixture of experts, [layers, experts]: how many tokens each was given."""
+
+    @classmethod
+    def of(cls, episodes: int, has_values: bool) -> Pass:
+        """To be filled in."""
+        import numpy as np
+
+        empty = [np.empty(0, dtype=np.float32)] * episodes
+        return cls(empty, values=empty.copy() if has_values else [])
+
+    def count_experts(self, more: NDArray[np.int64] | None) -> None:
+        if more is not None:
+            self.expert_tokens = more if self.expert_tokens is None else self.expert_tokens + more
 
 
 class Learner(Protocol):

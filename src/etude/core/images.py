@@ -44,6 +44,10 @@ class Image:
     def __hash__(self) -> int:
         return hash(self.digest)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another machine may not have its file."""
+        return vars(self) | {"_source": self.data()}
+
     def __repr__(self) -> str:
         """Also how it is written in a run folder, where it is the path of the image's copy."""
         return f"images/{self.name}"

@@ -18,6 +18,11 @@ def arity(function: Callable[..., Any]) -> int:
         raise InputError(f"A reward function takes (reply, task), and {function!r} does not.")
     if len(positional) == 1:
         return 1
+    if positional[0].name == "task":
+        raise InputError(
+            f"An agent takes (task, episode), and a reward function (reply, task). Rename "
+            f"{positional[1].name!r} to episode, or put the reply first."
+        )
     second = positional[1]
     if second.name != "task" and second.default is not second.empty:
         return 1

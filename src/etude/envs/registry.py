@@ -104,6 +104,7 @@ def load_environment(
     config: OneEnv, definition: Definition | None = None, plays: bool = True
 ) -> Environment:
     """Without `plays`, a required key may be left out."""
+    code.cached.cache_clear()
     package = None if definition or config.name in BUILT_IN else find_installed(config.name)
     token_name = str((config.model_extra or {}).get("token_env", TOKEN_NAME))
     named = definition or find(config.name, token_name)

@@ -1,11 +1,11 @@
 """How many tokens one backward pass may hold, and recomputing layers when it holds more."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -16,7 +16,8 @@ CPU_ACTIVATION_BYTES = 1.05e9
 MIN_TOKENS, MAX_TOKENS = 256, 16_384
 
 
-def default_budget(model: LanguageModel) -> int:
+def default_budget(model: LanguageModel, trained: Iterable[Tensor], dtype: torch.dtype) -> int:
+    """`trained` is what this process holds of the parameters that are."""
     config = model.config
     inner = getattr(config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * config.hidden_size
@@ -25,9 +26,9 @@ def default_budget(model: LanguageModel) -> int:
     values = config.num_hidden_layers * (7 * config.hidden_size + kept * inner)
     room = CPU_ACTIVATION_BYTES
     if model.device.type == "cuda":
-        gradients = 6 * sum(p.numel() for p in model.trainable().values())  # not yet allocated
+        gradients = 6 * sum(p.numel() for p in trained)  # not yet allocated
         room = (torch.cuda.mem_get_info(model.device)[0] - gradients) / 3
-    tokens = int(room / (values * model.head.weight.element_size()))
+    tokens = int(room / (values * dtype.itemsize))
     return min(max(tokens, MIN_TOKENS), MAX_TOKENS)
 
 

@@ -1,12 +1,14 @@
-"""Cutting a batch into micro-batches of whole episodes, where the tree loses least by it."""
+"""Cutting a batch into ranks' shares and micro-batches, where the tree loses least by it."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from etude.core.engines import Datum
-from etude.core.tree import TokenTree, common_prefix, prefix_order
+from etude.core.tree import Ints, TokenTree, common_prefix, prefix_order
 
 PASS_COST = 64
 """What one more pass costs, in tokens."""
@@ -20,18 +22,7 @@ class MicroBatch:
 
 
 def pack(data: Sequence[Datum], budget: int, shares: bool = True) -> list[MicroBatch]:
-    fed = [
-        [np.asarray(b.tokens[: b.targets[-1]], dtype=np.int64) for b in datum.branches]
-        for datum in data
-    ]
-    order = prefix_order([branches[0] for branches in fed])
-    alone = np.array(
-        [len(TokenTree.of(fed[i])) if shares else sum(map(len, fed[i])) for i in order]
-    )
-    shared = np.zeros(len(order), dtype=np.int64)  # with the episode before
-    for i in range(1, len(order) if shares else 0):
-        shared[i] = common_prefix(fed[order[i - 1]][0], fed[order[i]][0])
-    added = np.concatenate([[0], np.cumsum(alone - shared)])
+    order, added, shared = _ordered(data, shares)
 
     # least[j] is the cheapest way to pack the first j episodes; its last pass begins at begins[j].
     least = np.zeros(len(order) + 1)
@@ -51,3 +42,39 @@ def pack(data: Sequence[Datum], budget: int, shares: bool = True) -> list[MicroB
         batches.append(MicroBatch(order[begin:end], int(added[end] - added[begin] + shared[begin])))
         end = begin
     return batches[::-1]
+
+
+def deal(data: Sequence[Datum], ways: int) -> list[list[int]]:
+    """Each rank's episodes: runs of neighbours in the tree, of which the largest is least."""
+    if ways == 1:
+        return [list(range(len(data)))]
+    order, added, shared = _ordered(data, True)
+
+    def cuts(most: int) -> list[int]:
+        ends = [0]
+        while len(ends) <= ways and ends[-1] < len(order):
+            room = added[ends[-1]] - shared[ends[-1]] + most
+            ends.append(max(int(np.searchsorted(added, room, "right")) - 1, ends[-1]))
+        return ends
+
+    ends = cuts(
+        bisect_left(range(added[-1] + 1), True, key=lambda most: cuts(most)[-1] == len(order))
+    )
+    return [order[a:b] for a, b in pairwise(ends)] + [[]] * (ways + 1 - len(ends))
+
+
+def _ordered(data: Sequence[Datum], shares: bool) -> tuple[list[int], Ints, Ints]:
+    """Their order in the tree, the running total of its tokens, and what each shares."""
+    fed = [
+        [np.asarray(b.tokens[: b.targets[-1]], dtype=np.int64) for b in datum.branches]
+        for datum in data
+    ]
+    order = prefix_order([branches[0] for branches in fed])
+    alone = np.array(
+        [len(TokenTree.of(fed[i])) if shares else sum(map(len, fed[i])) for i in order]
+    )
+    shared = np.zeros(len(order), dtype=np.int64)  # with the episode before
+    for i in range(1, len(order) if shares else 0):
+        shared[i] = common_prefix(fed[order[i - 1]][0], fed[order[i]][0])
+    added = np.concatenate([[0], np.cumsum(alone - shared)]).astype(np.int64)
+    return order, added, shared

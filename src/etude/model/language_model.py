@@ -1,7 +1,7 @@
 """The root module: a transformers model that scores sequences, sharing their prefixes if it can."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +45,8 @@ class LanguageModel(nn.Module):
     vision: Vision | None = None
     blind = "it is a text model"
     """Why it has no `vision`."""
+    split: Callable[..., Scored] | None = None
+    """Scores a tree together with other ranks."""
 
     def __init__(self, net: Any) -> None:
         super().__init__()
@@ -73,11 +75,15 @@ class LanguageModel(nn.Module):
         limit = getattr(self.config, "max_position_embeddings", None)
         return limit if limit and limit > 0 else None
 
-    def trainable(self) -> dict[str, nn.Parameter]:
+    def named(self) -> dict[str, nn.Parameter]:
+        """By the names that they have in a checkpoint."""
         named = dict(self.net.named_parameters())
         if self.value_head is not None:
             named |= {PREFIX + name: p for name, p in self.value_head.named_parameters()}
-        return {name: p for name, p in named.items() if p.requires_grad}
+        return named
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.named().items() if p.requires_grad}
 
     def hidden_matrices(self) -> list[str]:
         """The trained ones. A layer's experts are one stack of matrices."""
@@ -126,18 +132,24 @@ class LanguageModel(nn.Module):
         sequences = [np.asarray(b.tokens[: b.targets[-1]], dtype=np.int64) for b in branches]
         before = [np.asarray(b.targets, dtype=np.int64) - 1 for b in branches]
         targets = self.tensor([b.tokens[i] for b in branches for i in b.targets])
-        if self.shares:
-            tree = TokenTree.of(sequences)
-            nodes = np.concatenate([path[i] for path, i in zip(tree.paths, before, strict=True)])
-            distinct, rows = np.unique(nodes, return_inverse=True)
-            images = [image for branch in branches for image in branch.images]
-            attention = TreeAttention(tree, self.device)
-            states = self.hidden(tree.tokens, tree.positions, attention, images)
-            states, computed = states.index_select(0, self.tensor(distinct)), len(tree)
-        else:
+        if not self.shares:
             states = torch.cat([self._alone(s)[i] for s, i in zip(sequences, before, strict=True)])
-            rows, computed = np.arange(len(states)), sum(map(len, sequences))
-        index = self.tensor(rows)
+            computed = sum(map(len, sequences))
+            return self.read(states, np.arange(len(states)), targets, temperature, computed)
+        tree = TokenTree.of(sequences)
+        nodes = np.concatenate([path[i] for path, i in zip(tree.paths, before, strict=True)])
+        images = [image for branch in branches for image in branch.images]
+        if self.split:
+            return self.split(self, tree, nodes, targets, images, temperature)
+        states = self.hidden(tree.tokens, tree.positions, TreeAttention(tree, self.device), images)
+        return self.read(states, nodes, targets, temperature, len(tree))
+
+    def read(
+        self, states: Tensor, nodes: Ints, targets: Tensor, temperature: float, computed: int
+    ) -> Scored:
+        """Scores each target after the state of its node."""
+        distinct, rows = np.unique(nodes, return_inverse=True)
+        states, index = states.index_select(0, self.tensor(distinct)), self.tensor(rows)
         if self.plain_head:
             logprobs, entropy = self.head.score(states, index, targets, temperature)
         else:

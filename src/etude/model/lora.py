@@ -1,7 +1,7 @@
 """LoRA layers, read and written in peft's adapter format."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -116,7 +116,7 @@ def merge(net: nn.Module) -> None:
     net.requires_grad_(True)
 
 
-def save(net: nn.Module, base: Source, folder: Path) -> None:
+def save(net: nn.Module, base: Source, folder: Path, values: Mapping[str, Tensor]) -> None:
     layers = layers_of(net)
     first = next(iter(layers.values()))
     config = {
@@ -130,8 +130,8 @@ def save(net: nn.Module, base: Source, folder: Path) -> None:
         "fan_in_fan_out": isinstance(first.base, Conv1D),
     }
     weights = {
-        f"{PREFIX}{name}.{part}.weight": layer.get_parameter(part).detach().cpu()
-        for name, layer in layers.items()
+        f"{PREFIX}{name}.{part}.weight": values[f"{name}.{part}"].contiguous()
+        for name in layers
         for part in ("lora_A", "lora_B")
     }
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")

@@ -10,9 +10,9 @@ from etude.model.config import DEFAULT_POLICY
 from etude.runs.folder import START, RunFolder, split_run_name
 
 ADAPTER_CONFIG = "adapter_config.json"
-OPTIMIZER_FILE = "optimizer.safetensors"
+OPTIMIZER_FILES = "optimizer*.safetensors"
 VALUE_FILE = "value_head.safetensors"
-TRAINING_FILES = (OPTIMIZER_FILE, VALUE_FILE)
+TRAINING_FILES = (OPTIMIZER_FILES, VALUE_FILE)
 """What a checkpoint holds beside the model."""
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -22,6 +22,8 @@ class Source:
     name: str
     """A hub id or an absolute path."""
     revision: str | None = None
+    over: "Source | None" = None
+    """An adapter's base, where that is not at the path that the adapter names."""
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, policy: str = DEFAULT_POLICY) -> "Source":
@@ -53,8 +55,8 @@ class Source:
     @property
     def base(self) -> "Source":
         """Where the full weights are."""
-        if self.adapter is None:
-            return self
+        if self.over or self.adapter is None:
+            return self.over or self
         if self.run and (start := self.run / START / self.adapter.name).exists():
             return Source(str(start)).base  # wherever the run has been moved to
         config = json.loads((self.adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))

@@ -13,9 +13,8 @@ class ValueHead(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(width))
-        self.bias = nn.Parameter(torch.zeros(()))
+        self.bias = nn.Parameter(torch.zeros(1))
 
     def forward(self, states: Tensor) -> Tensor:
-        return (
-            rms_norm(states.float(), self.weight.shape) @ self.weight / len(self.weight) + self.bias
-        )
+        weight = self.weight.float()
+        return rms_norm(states.float(), weight.shape) @ weight / len(weight) + self.bias

@@ -73,6 +73,10 @@ def load_processor(source: Source, net: Any, kwargs: Mapping[str, Any] | None = 
         if kwargs:
             raise InputError(f"image_kwargs is set, but {source.name} is a text model.")
         return None
+    return read_processor(source, kwargs)
+
+
+def read_processor(source: Source, kwargs: Mapping[str, Any] | None) -> Any:
     if not (Path(source.name) / "tokenizer_config.json").exists():
         source = source.base
     try:
@@ -128,10 +132,13 @@ def load_net(source: Source, dtype: torch.dtype) -> Any:
     return net
 
 
-def load_model(source: Source, config: ModelConfig, seed: int = 0) -> LanguageModel:
+def load_model(
+    source: Source, config: ModelConfig, seed: int = 0, to_shard: bool = False
+) -> LanguageModel:
     """The model on its device, with the parameters to train marked, sharing prefixes if it can.
 
-    An adapter in `source` is trained further at its own rank, and merged at rank 0.
+    An adapter in `source` is trained further at its own rank, and merged at rank 0. With
+    `to_shard` it stays on the CPU, where ranks share the pages of its file.
     """
     adapter = lora.Adapter.read(source.adapter) if source.adapter else None
     if adapter and config.lora_rank:
@@ -143,9 +150,10 @@ def load_model(source: Source, config: ModelConfig, seed: int = 0) -> LanguageMo
                 "`etude export` it first."
             )
     device, dtype = devices.choose(config.device, config.dtype)
-    net = load_net(source, dtype).to(device)
+    net = load_net(source, dtype).to("cpu" if to_shard else device)
     for parameter in net.parameters():
-        if parameter.is_cpu:  # it may be a view of the file, unaligned and open to later changes
+        # It may be a view of the file, unaligned and open to later changes.
+        if parameter.is_cpu and not to_shard:
             parameter.data = parameter.data.clone()
     if adapter:
         adapter.attach_to(net)
@@ -162,7 +170,8 @@ def load_model(source: Source, config: ModelConfig, seed: int = 0) -> LanguageMo
     fuse_norms(net)
     fuse_mlps(net)
     table = net.get_input_embeddings()
-    if model.plain_head and table.weight is model.head.weight and table.weight.is_cpu:
+    tied = model.plain_head and table.weight is model.head.weight
+    if tied and table.weight.is_cpu and not to_shard:
         table.sparse = True  # its few rows join the head's gradient, with no second table of zeros
     return model
 
@@ -192,9 +201,9 @@ def save_net(net: Any, folder: Path, masters: Mapping[str, Tensor] | None = None
         )
 
 
-def read_trained(folder: Path) -> dict[str, Tensor]:
-    """The fp32 weights in a checkpoint's folder, by parameter name."""
+def read_trained(folder: Path, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+    """The weights in a checkpoint's folder, by parameter name."""
     source = Source(str(folder))
     if source.adapter:
         return lora.Adapter.read(folder).weights
-    return dict(load_net(source, torch.float32).state_dict())
+    return dict(load_net(source, dtype).state_dict())

@@ -4,10 +4,12 @@ torch's own takes only 2-D weights and iterates in bfloat16, which most CPUs emu
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+
+from etude.optim.shards import Shards
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 """Keller Jordan's coefficients: five rounds bring each singular value to between 0.7 and 1.2."""
@@ -31,15 +33,18 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 class Muon:
-    def __init__(self, weights: Iterable[Tensor], weight_decay: float) -> None:
-        self.state = {weight: {"momentum": torch.zeros_like(weight)} for weight in weights}
-        self._weight_decay = weight_decay
+    def __init__(
+        self, weights: Mapping[str, Tensor], weight_decay: float, shards: Shards | None = None
+    ) -> None:
+        self.state = {w: {"momentum": torch.zeros_like(w)} for w in weights.values()}
+        self._weights, self._weight_decay, self._shards = weights, weight_decay, shards or Shards()
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
-        for weight, state in self.state.items():
+        for name, weight in self._weights.items():
             if weight.grad is not None:
-                momentum = state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
-                update = orthogonalised(weight.grad.lerp(momentum, MOMENTUM))  # Nesterov's
-                scale = ADAMW_RMS * math.sqrt(max(weight.shape[-2:]))
+                momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
+                whole = self._shards.whole(name, weight.grad.lerp(momentum, MOMENTUM))  # Nesterov's
+                update = self._shards.part(name, orthogonalised(whole))
+                scale = ADAMW_RMS * math.sqrt(max(whole.shape[-2:]))
                 weight.mul_(1 - lr * self._weight_decay).sub_(update, alpha=lr * scale)

@@ -1,7 +1,7 @@
 """AdamW and Muon over fp32 master weights, with clipping and a guard for non-finite gradients."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from etude.core.errors import RunError
 from etude.optim.config import OptimizerConfig
 from etude.optim.muon import Muon
+from etude.optim.shards import Shards
 
 
 class Optimizer:
@@ -21,17 +22,18 @@ class Optimizer:
         config: OptimizerConfig,
         hidden: Collection[str] = (),
         scales: Mapping[str, float] | None = None,
+        shards: Shards | None = None,
     ) -> None:
         """`hidden` names the matrices that Muon may take. `scales` multiplies some rates."""
         self._parameters = dict(parameters)
-        self._max_norm = config.max_grad_norm
+        self._max_norm, self._shards = config.max_grad_norm, shards or Shards()
         self.masters: dict[str, Tensor] = dict(parameters)
         for name, parameter in parameters.items():
             if parameter.dtype != torch.float32:
                 self.masters[name] = master = parameter.detach().float()
                 parameter.register_post_accumulate_grad_hook(partial(_gather, master))
         hidden = hidden if config.name == "muon" else ()
-        self._muon = Muon((self.masters[name] for name in hidden), config.weight_decay)
+        self._muon = Muon({k: self.masters[k] for k in hidden}, config.weight_decay, shards)
         groups: dict[tuple[float, float], list[Tensor]] = {(0.0, 1.0): []}
         for name, master in self.masters.items():
             if master not in self._muon.state:
@@ -54,8 +56,8 @@ class Optimizer:
 
     def step(self, lr: float) -> float:
         """Apply and clear the gradient. Returns its norm before clipping."""
-        gradients = [m.grad for m in self.masters.values() if m.grad is not None]
-        norm = _norm(gradients)
+        gradients = {name: m.grad for name, m in self.masters.items() if m.grad is not None}
+        norm = math.sqrt(self._shards.total({name: _square(g) for name, g in gradients.items()}))
         if not math.isfinite(norm):
             self._clear()
             raise RunError(
@@ -63,10 +65,11 @@ class Optimizer:
                 "Try a lower optimizer.lr, smaller rewards or model.dtype = 'float32'."
             )
         if 0 < self._max_norm < norm:
-            for gradient in gradients:
+            for gradient in gradients.values():
                 gradient.mul_(self._max_norm / norm)
         for group in self._adamw.param_groups:
             group["lr"] = lr * group["scale"]
+        self._move_state(lambda master: master.device)
         self._adamw.step()
         self._muon.step(lr)
         self._clear()
@@ -81,13 +84,33 @@ class Optimizer:
             for field, value in (self._muon.state.get(master) or self._adamw.state[master]).items()
         }
 
-    @torch.no_grad()
-    def restore(self, weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
-        for name, master in self.masters.items():
-            master.copy_(weights[name])
-        self._publish()
+    def whole_state(self) -> Iterator[tuple[str, Tensor]]:
         for key, value in self.state().items():
-            value.copy_(state[key])
+            yield key, self._shards.whole(key.rpartition("/")[0], value) if value.ndim else value
+
+    @torch.no_grad()
+    def restore(self, weights: Mapping[str, Tensor], state: Iterable[tuple[str, Tensor]]) -> None:
+        """From whole tensors."""
+        for name, master in self.masters.items():
+            master.copy_(self._shards.part(name, weights[name]))
+        self._publish()
+        own = self.state()
+        for key, value in state:
+            own.pop(key).copy_(
+                self._shards.part(key.rpartition("/")[0], value) if value.ndim else value
+            )
+        for key in own:
+            raise RunError(f"The checkpoint is damaged: its optimiser has no {key}.")
+
+    def rest(self) -> None:
+        """Keep the moments in the host's memory until the next step."""
+        if any(master.is_cuda for master in self.masters.values()):
+            self._move_state(lambda _: torch.device("cpu"))
+            torch.cuda.empty_cache()
+
+    def _move_state(self, place: Callable[[Tensor], torch.device]) -> None:
+        for master, state in (*self._adamw.state.items(), *self._muon.state.items()):
+            state.update({field: value.to(place(master)) for field, value in state.items()})
 
     def _clear(self) -> None:
         for master in self.masters.values():
@@ -107,7 +130,6 @@ def _gather(master: Tensor, parameter: Tensor) -> None:
         master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
 
 
-def _norm(gradients: list[Tensor]) -> float:
-    # A dot product is several times faster than `vector_norm` on a CPU.
-    squares = [torch.dot(flat, flat) for flat in (g.reshape(-1) for g in gradients)]
-    return math.sqrt(torch.stack(squares).sum().item()) if squares else 0.0
+def _square(gradient: Tensor) -> Tensor:
+    """A dot product is several times faster than `vector_norm` on a CPU."""
+    return torch.dot(flat := gradient.reshape(-1), flat)

@@ -8,7 +8,7 @@ context is rendered afresh, and the episode gains a branch.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from etude.core.engines import Request, Sampler, Sampling
+from etude.core.engines import Generator, Request, Sampling
 from etude.core.images import images_in
 from etude.core.policy import ContextFull, Reply, ToolSchema
 from etude.core.task import Message
@@ -20,7 +20,7 @@ THOUGHT_MARK = "\U0010fff1"
 @dataclass(frozen=True)
 class ModelPolicy:
     template: ChatTemplate
-    sampler: Sampler
+    sampler: Generator
     max_context: int
 
     def chat(self, tools: Sequence[ToolSchema]) -> "ModelChat":
@@ -41,6 +41,7 @@ class ModelChat:
     def __init__(self, policy: ModelPolicy, tools: Sequence[ToolSchema]) -> None:
         self._policy, self._template, self._tools = policy, policy.template, tools
         self._last: _Said | None = None
+        self._family: int | None = None
 
     async def reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> Reply:
         template, limit = self._template, self._policy.max_context
@@ -55,7 +56,9 @@ class ModelChat:
             max_tokens=min(sampling.max_tokens, limit - len(context)),
             stop_ids=template.stop_ids,
         )
-        (sample,) = await self._policy.sampler.sample([Request(context, sampling, seed, images)])
+        self._family = self._family or hash(tuple(context))
+        request = Request(context, sampling, seed, images, family=self._family)
+        (sample,) = await self._policy.sampler.sample([request])
         body = self._remember(messages, prompt, context, sample.tokens)
         reply = template.read(template.codec.decode(body), prompt, self._tools)
         return replace(reply, context=context, sample=sample)

@@ -24,7 +24,9 @@ from etude.rollout.openai_format import outgoing
 
 log = logging.getLogger(__name__)
 
-RETRIED = {408, 409, 429, 500, 502, 503, 504, 529}
+RETRIED = {408, 409, 429, 500, *range(502, 600)}
+LIMITED_SECONDS = 90.0
+"""A rate limit costs no try until nothing has got through for this long: many last a minute."""
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0
 TOO_LONG = re.compile(r"context.(length|window|size)|prompt is too long|maximum model length", re.I)
 UNKNOWN = re.compile(
@@ -50,7 +52,7 @@ class Endpoint:
         self._model, self._retries, self._seconds = model, retries, seconds
         self._url = f"{url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         self._places, self._jitter = asyncio.Semaphore(at_once), random.Random()
-        self._answered, self._quiet_until = 0, 0.0
+        self._answered = self._quiet_until = 0.0  # times; the first is 0 before any answer
         self._renamed: dict[str, str | None] = {}
         self._client = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
@@ -66,9 +68,9 @@ class Endpoint:
         await self._client.aclose()
 
     async def complete(self, request: dict[str, Any]) -> dict[str, Any]:
-        """The first choice. A rate limit costs no try while other requests are getting through."""
-        tries, answered = 0, self._answered
+        """The first choice."""
         async with self._places:
+            tries, failures, began = 0, 0, time.monotonic()
             while True:
                 sent = {self._renamed.get(key, key): value for key, value in request.items()}
                 try:
@@ -76,9 +78,10 @@ class Endpoint:
                 except _Failed as error:
                     if error.status in (400, 422) and self._adapts(str(error), sent):
                         continue
-                    tries += error.status != 429 or self._answered == answered
-                    answered = self._answered
-                    await self._recover(error, tries)
+                    barren = time.monotonic() - max(began, self._answered)
+                    tries += error.status != 429 or barren > LIMITED_SECONDS
+                    failures += 1
+                    await self._recover(error, tries, failures)
 
     async def _post(self, request: dict[str, Any]) -> dict[str, Any]:
         while (quiet := self._quiet_until - time.monotonic()) > 0:
@@ -93,7 +96,7 @@ class Endpoint:
             if response.is_success:
                 choice: dict[str, Any] = response.json()["choices"][0]
                 choice["message"] = dict(choice["message"])
-                self._answered += 1
+                self._answered = time.monotonic()
                 return choice
         except httpx.ConnectError as error:
             raise _Failed(describe(error), status=-1) from error
@@ -117,9 +120,11 @@ class Endpoint:
                 return True
         return False
 
-    async def _recover(self, error: _Failed, tries: int) -> None:
+    async def _recover(self, error: _Failed, tries: int, failures: int) -> None:
         """Pause before the next try, or raise."""
-        if error.status in (401, 402, 403, 404) or "insufficient_quota" in str(error):
+        # Once others have been answered, a 403 is about this request's content.
+        refusals = (401, 402, 404) if self._answered else (401, 402, 403, 404)
+        if error.status in refusals or "insufficient_quota" in str(error):
             raise InputError(
                 f"{self._url} refused ({error}). Check name, base_url, the key and its credit."
             )
@@ -131,7 +136,11 @@ class Endpoint:
             )
         if tries > self._retries or (error.status > 0 and error.status not in RETRIED):
             raise EndpointError(f"{self._url} failed after {tries} tries ({error})")
-        backoff = FIRST_PAUSE * 2 ** max(tries - 1, 0) * self._jitter.uniform(0.5, 1)
+        backoff = (
+            FIRST_PAUSE
+            * 2 ** (min(failures - 1, 4) if error.status == 429 else tries - 1)
+            * self._jitter.uniform(0.5, 1)
+        )
         pause = min(backoff if error.pause is None else error.pause, LONGEST_PAUSE)
         if error.status == 429:  # it holds for every request
             self._quiet_until = max(self._quiet_until, time.monotonic() + pause)

@@ -8,7 +8,7 @@ from typing import Any
 
 from etude.core.env import Env, Observation, Step
 from etude.core.episode import Episode
-from etude.core.errors import EtudeError, Overdue
+from etude.core.errors import EtudeError
 from etude.core.policy import ContextFull, ToolSchema
 from etude.core.task import Message, Task
 from etude.data.messages import as_messages
@@ -82,12 +82,14 @@ class LiveEpisode:
         return exchange
 
     async def _generate(self, role: str, *request: Any) -> Exchange:
-        self._limit = None  # an agent may get past a full context, by summarising
+        learns = role in self.record.rewards  # a judge's limit is no fault of the policy's
+        if learns:
+            self._limit = None  # an agent may get past a full context, by summarising
         try:
             with self._caller.paused():
                 exchange = await self._transcript.generate(role, *request)
         except ContextFull as error:
-            self._limit = error
+            self._limit = error if learns else self._limit
             raise
         except Exception as error:
             self._fail(error)
@@ -104,7 +106,7 @@ class LiveEpisode:
             result = await self._caller.call(partial(self._env.play, task, self), "play")
         except Exception as error:
             # Left unscored, an agent that runs into a limit would never learn not to.
-            if not self._fault and (not self._limit or isinstance(error, Overdue | EtudeError)):
+            if not self._fault and not (self._limit and _comes_from(error, self._limit)):
                 raise
             result = Step()
         finally:
@@ -139,3 +141,11 @@ class LiveEpisode:
         for role, reward in rewards:
             pay(episode, role, reward)
         episode.metrics |= as_metrics(self.metrics)
+
+
+def _comes_from(error: BaseException | None, limit: ContextFull, depth: int = 20) -> bool:
+    """By its words, since a client makes an error of its own from ours."""
+    if error is None or not depth:
+        return False
+    inner = [error.__cause__ or error.__context__, *getattr(error, "exceptions", ())]
+    return str(limit)[:22] in str(error) or any(_comes_from(e, limit, depth - 1) for e in inner)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from etude.core.engines import Request, Sample, Sampler
+from etude.core.engines import Generator, Request, Sample, Sampler
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Lockstep:
         self._players -= 1
         self._check()
 
-    def gate(self, sampler: Sampler) -> Sampler:
+    def gate(self, sampler: Sampler) -> Generator:
         return _Gated(self, sampler)
 
     async def hold(self, sampler: Sampler, request: Request) -> Sample:
@@ -69,6 +69,3 @@ class _Gated:
 
     async def sample(self, requests: Sequence[Request]) -> list[Sample]:
         return await asyncio.gather(*(self.lockstep.hold(self.sampler, r) for r in requests))
-
-    def update(self, version: int) -> None:
-        self.sampler.update(version)

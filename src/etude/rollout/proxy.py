@@ -9,6 +9,7 @@ import secrets
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -59,10 +60,17 @@ class Access:
     api_key: str = field(repr=False)
     model: str
     _proxy: "Proxy" = field(repr=False)
+    _loop: asyncio.AbstractEventLoop = field(repr=False)
 
     def client(self) -> Any:
         """An `openai.AsyncOpenAI`. It shares connections, so it is quick to make."""
-        return self._proxy.client().with_options(base_url=self.base_url, api_key=self.api_key)
+        own = {"base_url": self.base_url, "api_key": self.api_key}
+        with suppress(RuntimeError):
+            if asyncio.get_running_loop() is self._loop:
+                return self._proxy.client().with_options(**own)
+        openai = need("openai", "agents")  # another loop cannot use this one's connections
+        http = openai.DefaultAsyncHttpxClient(trust_env=False)
+        return openai.AsyncOpenAI(**own, timeout=None, http_client=http)
 
 
 class Proxy:
@@ -80,7 +88,7 @@ class Proxy:
             self._address = self._address or self._start()
         name, key = secrets.token_hex(8), f"etude-{secrets.token_urlsafe(24)}"
         self._desks[name] = key, desk, loop
-        return Access(f"http://{self._address}/{name}/v1", key, desk.model, self)
+        return Access(f"http://{self._address}/{name}/v1", key, desk.model, self, loop)
 
     def shut(self, access: Access) -> None:
         del self._desks[access.base_url.split("/")[-2]]

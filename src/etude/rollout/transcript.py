@@ -11,11 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from etude.core.episode import Episode, Turn, thread_name
+from etude.core.errors import EtudeError
 from etude.core.policy import Chat, ContextFull, Reply, ToolSchema
 from etude.core.seeds import derive_seed
 from etude.core.task import Message
 from etude.rollout.ledger import add_reply
 from etude.rollout.stage import Stage
+
+MOST_FROZEN_TURNS = 1000
 
 
 class OutOfTurns(ContextFull):
@@ -58,10 +61,10 @@ class Transcript:
     ) -> Exchange:
         """`shown` gives what the asker gets of a reply, and whether that is all of it."""
         stage, messages = self._stage, self._with_system(role, list(messages))
-        if self._turns[role] >= stage.config.max_turns:
-            raise OutOfTurns(
-                f"{role} has had its {stage.config.max_turns} turns (rollout.max_turns)"
-            )
+        if role not in self._episode.rewards and self._turns[role] >= MOST_FROZEN_TURNS:
+            raise EtudeError(f"the role {role!r} was asked over {MOST_FROZEN_TURNS:,} times")
+        if role in self._episode.rewards and self._turns[role] >= (most := stage.config.max_turns):
+            raise OutOfTurns(f"{role} has had its {most} turns (rollout.max_turns)")
         gists = list(map(_gist, messages))
         earlier = [e for e in self._recorded if e.role == role and gists[: len(e.gists)] == e.gists]
         earlier.sort(key=lambda exchange: len(exchange.gists))

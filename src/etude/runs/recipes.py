@@ -89,9 +89,14 @@ def to_toml(settings: BaseModel) -> str:
     return tomli_w.dumps(_without_none(settings.model_dump(mode="json")))
 
 
+def fixed_settings(settings: BaseModel) -> Table:
+    """Those that are not operational, by their dotted keys."""
+    return dict(_fixed(settings))
+
+
 def differences(old: BaseModel, new: BaseModel) -> list[str]:
     """The settings that differ and are not operational, as lines to show."""
-    before, after = dict(_fixed(old)), dict(_fixed(new))
+    before, after = fixed_settings(old), fixed_settings(new)
     return [
         f"{key}: {before.get(key)!r} -> {after.get(key)!r}"
         for key in before | after

@@ -8,12 +8,13 @@ import itertools
 import random
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from etude.core.engines import Request, Sample
 from etude.core.errors import InputError
@@ -54,7 +55,8 @@ class Engine:
         twin = model.twin(snapshot=own_weights)
         pairs = zip(twin.net.parameters(), model.net.parameters(), strict=True)
         self._copies = [(ours, its) for ours, its in pairs if own_weights and its.requires_grad]
-        self._packed = pack_for_decoding(twin)
+        self._twin, self._device, self._packed = twin, twin.device, pack_for_decoding(twin)
+        self._whole = True
         self._runner: Runner = (
             TreeRunner(twin, _capacity(twin, config, max_context))
             if twin.shares
@@ -76,19 +78,12 @@ class Engine:
     def tokens_computed(self) -> int:
         return self._runner.tokens_computed
 
+    def counters(self) -> dict[str, float]:
+        return {"tokens_sampler": self.tokens_computed}
+
     def submit(self, requests: Sequence[Request]) -> list[Future[Sample]]:
         for request in requests:
-            length, more = len(request.context), request.sampling.max_tokens
-            if min(length, more) < 1 or length + more > self._max_context:
-                raise ValueError(
-                    f"a context of {length} tokens and a reply of {more} must both be above 0, "
-                    f"and together at most {self._max_context}"
-                )
-            if max(request.context) >= self._vocabulary:
-                raise ValueError(
-                    f"the tokenizer gave the id {max(request.context)}, but the model has only "
-                    f"{self._vocabulary} tokens"
-                )
+            request.check(self._max_context, self._vocabulary)
         batch = [
             _Sequence(next(self._ids), r, list(r.context), random.Random(r.seed)) for r in requests
         ]
@@ -99,22 +94,45 @@ class Engine:
     async def sample(self, requests: Sequence[Request]) -> list[Sample]:
         return await asyncio.gather(*map(asyncio.wrap_future, self.submit(requests)))
 
-    def update(self, version: int) -> None:
-        """Replies under way go on, from a context that is computed again with the new weights."""
+    def update(self, version: int, weights: Iterable[tuple[str, Tensor]] | None = None) -> None:
+        """Replies under way go on, from a context that is computed again with the new weights.
+
+        By default those are the model's. If `weights` breaks off, nothing is sampled until a whole
+        update has come.
+        """
         with self._stepping:
-            self._waiting.extendleft(reversed(self._running))
-            self._running, self._full, self.version = [], False, version
-            self._runner.reset()
-            for layer in self._packed:
-                layer.packed = None
+            self._forget()
+            if self._twin.device != self._device:
+                self._twin.to(self._device)
+            whole, self._whole = self._whole or weights is not None, False
             for ours, its in self._copies:
                 ours.copy_(its.detach())
+            for name, weight in weights or ():
+                self._twin.net.get_parameter(name).copy_(weight)
+            self._whole, self.version = whole, version
+
+    def rest(self, with_weights: bool = False) -> None:
+        """`with_weights` moves a GPU's to the host too. They must be the engine's own."""
+        with self._stepping:
+            self._forget()
+            if self._device.type == "cuda":
+                if with_weights:
+                    self._twin.cpu()
+                torch.cuda.empty_cache()
+
+    def _forget(self) -> None:
+        self._waiting.extendleft(reversed(self._running))
+        self._running, self._full = [], False
+        self._runner.reset()
+        for layer in self._packed:
+            layer.packed = None
 
     @torch.inference_mode()
     def step(self) -> bool:
         """Advance every running sequence. False if there was nothing to do."""
         with self._stepping:
-            self._schedule()
+            if self._whole:
+                self._schedule()
             if not self._running:
                 return False
             images = [image for sequence in self._running for image in sequence.request.images]

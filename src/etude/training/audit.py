@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from heapq import nlargest
+from itertools import repeat
 from typing import Any
 
 from etude.core.env import Env
-from etude.core.policy import ToolSchema
+from etude.core.episode import Episode
+from etude.core.policy import Policy, ToolSchema
 from etude.core.task import Message, Task
 from etude.data.columns import USUAL
 from etude.data.names import plain
@@ -18,22 +20,24 @@ from etude.envs.registry import explained
 from etude.envs.workload import Part, load_workload
 from etude.rollout.background import Background
 from etude.rollout.config import DEFAULT_CONTEXT
+from etude.rollout.scripted import recorded
 from etude.training.checks import check_playing
 from etude.training.config import Recipe
-from etude.training.replay import AT_ONCE, play_with, with_turns
+from etude.training.replay import AT_ONCE, play_with
 from etude.training.shared import Shared
-from etude.training.trials import SPELLINGS, Trial
+from etude.training.trials import NONSENSE, SPELLINGS, Script, Trial, is_unended
 
 KINDS = {
     "error": "Episodes that fail. They would be unscored",
     "gold": "Gold answers that do not score. If yours take a special form, define solution(task)",
-    "junk": "Empty or nonsense replies that score. The model would learn to give them",
+    "junk": "Empty or nonsense replies that score. The model may learn to give them",
+    "wrong": "Another task's answer scores as well as the gold one. Being right would not pay",
     "repeat": "Rewards that differ on a repeat. The model would learn from the noise",
     "shared": "Evaluation tasks that are also trained on. They would flatter the evaluation",
     "long": "Prompts that are too long. Raise rollout.max_context, or shorten them",
     "endless": "Episodes that never end. Only rollout.max_turns would stop them",
 }
-TURNS = 50
+MOST_TURNS = 1001
 SECONDS = 30.0
 LONGEST = 20
 """Beside a sample of the tasks, this many of the largest rows are tried."""
@@ -53,7 +57,7 @@ class Audit:
 
 def audit(recipe: Recipe, most: int) -> Audit:
     """`most` tasks of each part are played. All are compared, for those that both splits hold."""
-    recipe, result = with_turns(recipe, TURNS, at_least=True), Audit()
+    result = Audit()
     if "timeout" not in recipe.rollout.model_fields_set:
         rollout = recipe.rollout.model_copy(update={"timeout": SECONDS})
         recipe = recipe.model_copy(update={"rollout": rollout})
@@ -78,29 +82,34 @@ class _PartAudit:
     result: Audit
 
     def __post_init__(self) -> None:
-        self._play = lambda policy, task: play_with(
-            policy, self.recipe, self.shared, self.part, task
-        )
+        env = self.part.env
         self._places, self._spellings = asyncio.Semaphore(AT_ONCE), list(SPELLINGS)
         self._held = set(map(id, self.part.eval))
-        asks = self.part.env.declared("asks")
-        self._uncast = [r for r in asks if self.recipe.policy_of(r) not in self.shared.endpoints]
+        self._unchecked = ""
+        """Why rewards cannot be checked."""
+        if hasattr(env.cls, "needs_tokens") and env.declared("needs_tokens"):
+            self._unchecked = "they read the model's token ids"
         with explained("The environment"):
-            solves = self.part.env.cls.solution is not Env.solution
-            self._solution = self.part.env.make().solution if solves else lambda _: None
+            self._solver = env.make() if env.cls.solution is not Env.solution else None
 
     async def run(self, most: int) -> None:
         tasks = [*self.part.train, *self.part.eval]
-        largest = nlargest(
-            LONGEST * (len(tasks) > most), tasks, key=lambda task: len(repr(task.row))
-        )
+        largest = nlargest(LONGEST * (len(tasks) > most), tasks, key=lambda t: len(repr(t.row)))
         chosen = list({id(task): task for task in [*sample_of(tasks, most), *largest]}.values())
-        trials = await asyncio.gather(*map(self._try, chosen))
+        others = ((chosen[i + 1 : i + 9] + chosen[:8]) for i in range(len(chosen)))
+        trials = await asyncio.gather(*map(self._try, chosen, others))
         self.result.tasks += len(tasks)
         self.result.tried += len(chosen)
+        # A game may have a limit of its own, further on.
+        unended = next((t for t in trials if "endless" in dict(t.findings)), None)
+        endless = unended and is_unended(await unended.run(NONSENSE, MOST_TURNS), MOST_TURNS)
         for trial in trials:
-            for kind, seen in [*trial.findings, *self._too_long(trial)]:
-                self._add(kind, trial.task, seen)
+            for kind, seen in [
+                *([] if self._unchecked else trial.findings),
+                *self._too_long(trial),
+            ]:
+                if kind != "endless" or endless:
+                    self._add(kind, trial.task, seen)
         trained = {_key(task): task for task in reversed(self.part.train)} if self.part.eval else {}
         pairs = [(task, trained[_key(task)]) for task in self.part.eval if _key(task) in trained]
         for (task, twin), alike in zip(
@@ -110,16 +119,29 @@ class _PartAudit:
                 self._add("shared", task, f"it is training task {twin.id}")
         self._note(trials)
 
-    async def _try(self, task: Task) -> Trial:
-        trial = Trial(task, self._play)
+    async def _try(self, task: Task, others: Sequence[Task]) -> Trial:
+        trial = Trial(task, self._play, self._solve)
         async with self._places:
-            if self._uncast:
+            if self._unchecked:
                 await trial.run(())
             else:
-                with explained(f"solution, on task {task.id},"):
-                    solution = self._solution(task.copy())
-                await trial.examine(solution, self._spellings, self.recipe.rollout.max_turns)
+                await trial.examine(others, self._spellings, self.recipe.rollout.max_turns)
         return trial
+
+    async def _play(self, policy: Policy, task: Task, turns: int) -> Episode:
+        rollout = self.recipe.rollout.model_copy(
+            update={"max_turns": turns, "on_truncation": "keep"}
+        )
+        recipe = self.recipe.model_copy(update={"rollout": rollout})
+        return await play_with(policy, recipe, self.shared, self.part, task, self._stand_in)
+
+    def _stand_in(self, role: str) -> Policy:
+        self._unchecked = f"the {role} has no endpoint"
+        return recorded(repeat("Hello."))
+
+    def _solve(self, task: Task) -> Script | None:
+        with explained(f"solution, on task {task.id},"):
+            return self._solver.solution(task.copy()) if self._solver else None
 
     async def _alike(self, task: Task, twin: Task) -> bool:
         """Two tasks may ask one question of different passages, or hide different secrets."""
@@ -151,8 +173,8 @@ class _PartAudit:
 
     def _note(self, trials: Sequence[Trial]) -> None:
         notes = []
-        if self._uncast:
-            notes.append(f"Rewards were not checked: the {self._uncast[0]} has no endpoint.")
+        if self._unchecked:
+            notes.append(f"Rewards were not checked: {self._unchecked}.")
         elif lacking := sum(not trial.has_gold and not trial.findings for trial in trials):
             notes.append(f"{lacking:,} tasks have no answer and no solution(task) to try.")
         if varying := [
@@ -161,6 +183,11 @@ class _PartAudit:
             notes.append(
                 f"{len(varying):,} tasks, such as {varying[0].task.id}, open differently, "
                 "so a group's episodes would not be of one problem."
+            )
+        if spared := next((trial for trial in trials if trial.junk_is_unscored), None):
+            notes.append(
+                f"An empty or nonsense reply is unscored, as on task {spared.task.id}, so the "
+                "model would never learn to avoid one. Give it a low reward."
             )
         if not self.part.eval:
             notes.append("No tasks are kept apart for evaluation.")

@@ -40,16 +40,21 @@ def modelless_stage(
     )
 
 
-def with_turns(recipe: Recipe, turns: int, at_least: bool = False) -> Recipe:
-    """With this default for `rollout.max_turns`, or this floor."""
+def with_turns(recipe: Recipe, turns: int) -> Recipe:
+    """With this default for `rollout.max_turns`."""
     if "max_turns" in recipe.rollout.model_fields_set:
-        turns = max(recipe.rollout.max_turns, turns * at_least)
+        return recipe
     rollout = recipe.rollout.model_copy(update={"max_turns": turns})
     return recipe.model_copy(update={"rollout": rollout})
 
 
 async def play_with(
-    policy: Policy, recipe: Recipe, shared: Shared, part: Part, task: Task
+    policy: Policy,
+    recipe: Recipe,
+    shared: Shared,
+    part: Part,
+    task: Task,
+    stand_in: Callable[[str], Policy] | None = None,
 ) -> Episode:
     """One episode, in which `policy` plays every role that takes turns."""
     env = part.env
@@ -58,6 +63,8 @@ async def play_with(
         if role in env.cls.roles:
             return "text", policy
         if (name := recipe.policy_of(role)) not in shared.endpoints:
+            if stand_in:
+                return name, stand_in(role)
             raise InputError(
                 f"The environment asks the role {role!r}, which needs a model. Give it an "
                 "endpoint, or use `etude eval`."

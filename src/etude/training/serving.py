@@ -1,6 +1,7 @@
 """`etude env serve`: a recipe's environment, for trainers elsewhere."""
 
 import asyncio
+import re
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,17 +12,19 @@ import uvicorn
 from etude.core.env import Env
 from etude.core.errors import InputError
 from etude.core.network import BACKLOG, address_of, listen
+from etude.core.seeds import derive_seed
 from etude.data.tasks import fingerprint
 from etude.envs.registry import load_environment
 from etude.envs.remote.server import EnvServer
 from etude.envs.workload import Part, Workload, load_workload
+from etude.runs.recipes import fixed_settings
 from etude.training.checks import check_playing
 from etude.training.config import Recipe
-from etude.training.replay import modelless_stage, with_turns
+from etude.training.replay import modelless_stage
+from etude.training.resume import resolved
 from etude.training.shared import Shared
 
 MAX_TURNS = 1000
-"""Unless the server's recipe says otherwise. A trainer has its own limit."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,9 @@ class Hosting:
 
 
 def serve_env(recipe: Recipe, hosting: Hosting, announce: Callable[[str, Part], None]) -> None:
-    part, recipe = _part(recipe), with_turns(recipe, MAX_TURNS)
+    trainers = {"max_turns": MAX_TURNS, "on_truncation": "keep"}  # a trainer applies its own
+    recipe = recipe.model_copy(update={"rollout": recipe.rollout.model_copy(update=trainers)})
+    part = _part(recipe)
     check_playing(recipe, Workload([part]), casts=False)
     shared = Shared(recipe)
     own = {k: shared.endpoints[v] for k, v in recipe.roles.items() if v in shared.endpoints}
@@ -48,7 +53,7 @@ def serve_env(recipe: Recipe, hosting: Hosting, announce: Callable[[str, Part], 
         )
     server = EnvServer(
         Path(recipe.env.name).name,
-        f"{part.env.version}, tasks {fingerprint([*part.train, *part.eval])[:8]}",
+        _version(recipe, part),
         modelless_stage(recipe, shared, part, lambda role: (role, own[role])),
         own,
         part.env.declared("asks"),
@@ -84,6 +89,18 @@ def serve_env(recipe: Recipe, hosting: Hosting, announce: Callable[[str, Part], 
     with listen(hosting.host, hosting.port) as listener:
         announce(f"{'wss' if hosting.certfile else 'ws'}://{address_of(listener)}", part)
         asyncio.run(Server(config).serve([listener]))
+
+
+def _version(recipe: Recipe, part: Part) -> str:
+    """It covers all that decides a reward here."""
+    settings = fixed_settings(resolved(recipe, Workload([part])))
+    own = [
+        (k, v)
+        for k, v in settings.items()
+        if re.match(r"(env|policies|roles|sandbox)\.(?!name)", k)
+    ]
+    tasks = fingerprint([*part.train, *part.eval])
+    return f"{part.env.version}, settings {derive_seed(repr(own)) >> 31:08x}, tasks {tasks[:8]}"
 
 
 def _part(recipe: Recipe) -> Part:

@@ -12,7 +12,9 @@ from etude.data.cells import listed
 from etude.data.names import find
 from etude.rollout.scripted import TextPolicy
 
-JUNK = {"an empty reply": "", "a nonsense reply": "Qwzjk vvplgh."}
+TURNS = 50
+NONSENSE = "Qwzjk vvplgh."
+JUNK = {"an empty reply": "", "a nonsense reply": NONSENSE}
 SPELLINGS = (
     "{}",
     "\\boxed{{{}}}",
@@ -31,13 +33,16 @@ Script = str | Sequence[str]
 @dataclass
 class Trial:
     task: Task
-    play: Callable[[Policy, Task], Awaitable[Episode]]
+    play: Callable[[Policy, Task, int], Awaitable[Episode]]
+    """It takes the most turns to allow."""
+    solve: Callable[[Task], Script | None] = lambda _: None
     openings: list[tuple[list[Message], list[ToolSchema]]] = field(default_factory=list)
     findings: list[tuple[str, str]] = field(default_factory=list)
     """The kind of each, and what was seen."""
     has_gold: bool = False
+    junk_is_unscored: bool = False
 
-    async def run(self, script: Script) -> Episode:
+    async def run(self, script: Script, turns: int = TURNS) -> Episode:
         replies = repeat(script) if isinstance(script, str) else iter(script)
         before = len(self.openings)
 
@@ -46,66 +51,89 @@ class Trial:
                 self.openings.append((list(messages), list(tools)))
             return next(replies, None)
 
-        return await self.play(TextPolicy(speak), self.task)
+        most = turns if isinstance(script, str) else max(len(script), 1)
+        return await self.play(TextPolicy(speak), self.task, most)
 
-    async def examine(self, solution: Script | None, spellings: list[str], turns: int) -> None:
+    async def examine(self, others: Sequence[Task], spellings: list[str], max_turns: int) -> None:
         """The spelling that scores goes to the front of `spellings`, for the tasks that follow."""
-        played = {}
-        for name, reply in JUNK.items():
-            played[name] = episode = await self.run(reply)
+        junk = {name: await self.run(reply) for name, reply in JUNK.items()}
+        for name, episode in junk.items():
             if episode.error:
-                return self.findings.append(("error", f"on {name}: {episode.error}"))
-        floor = max((e.reward for e in played.values() if e.reward is not None), default=0.0)
-        script, gold = await self._gold(solution, spellings, floor)
-        self.has_gold = gold is not None
-        earned = _earned(gold)
-        if gold and earned <= min(floor, 0.0):
-            self.findings.append(
-                ("gold", gold.error or f"{script!r:.70} earns {_shown(gold.reward)}")
-            )
-        for name, episode in played.items():
-            if episode.reward is not None and (
-                episode.reward > 0 or (gold and episode.reward > earned > -math.inf)
-            ):
+                self.findings.append(("error", f"on {name}: {episode.error}"))
+                return
+        floor = max((e.reward for e in junk.values() if e.reward is not None), default=0.0)
+        spelling, script, gold = await self._gold(spellings, floor)
+        if gold:
+            self.has_gold = True
+            await self._judge_gold(spelling, script, gold, floor, others, max_turns)
+        for name, episode in junk.items():
+            self.junk_is_unscored |= episode.reward is None and _earned(gold) > -math.inf
+            drawn = episode.metrics.get("valid_actions") == 0  # an adapter acted in its place
+            if not drawn and (_earned(episode) > 0 or _earned(episode) > _earned(gold) > -math.inf):
                 self.findings.append(("junk", f"{name} earns {episode.reward:g}"))
-        repeats = [(JUNK["a nonsense reply"], played["a nonsense reply"]), (script, gold)]
-        for said, first in repeats:
+        for said, first in ((NONSENSE, junk["a nonsense reply"]), (script, gold)):
             if first and not _same(first.reward, (again := await self.run(said)).reward):
                 seen = f"{said!r:.70} earns {_shown(first.reward)}, and then {_shown(again.reward)}"
                 self.findings.append(("repeat", seen))
                 break
-        tried = [*played.values(), *([gold] if gold else [])]
-        if all(e.truncated for e in tried) and all(len(e.turns) >= turns for e in played.values()):
+        if all(map(is_unended, junk.values())) and (gold is None or gold.truncated):
             also = "its gold answer, " * bool(gold)
-            seen = f"not ended after {turns} turns of {also}nonsense or empty replies"
-            self.findings.append(("endless", seen))
-        return None
+            self.findings.append(("endless", f"not ended by {also}nonsense or empty replies"))
 
-    async def _gold(
-        self, solution: Script | None, spellings: list[str], floor: float
-    ) -> tuple[Script, Episode | None]:
+    async def _judge_gold(
+        self,
+        spelling: str,
+        script: Script,
+        gold: Episode,
+        floor: float,
+        others: Sequence[Task],
+        max_turns: int,
+    ) -> None:
+        if _earned(gold) <= min(floor, 0.0):
+            self.findings.append(
+                ("gold", gold.error or f"{script!r:.70} earns {_shown(gold.reward)}")
+            )
+        elif not gold.truncated and (turns := _turns(gold)) > max_turns:
+            self.findings.append(
+                ("gold", f"it takes {turns} turns, and rollout.max_turns is {max_turns}")
+            )
+        elif _earned(gold) > floor:
+            own = [script for _, script in self._scripts(self.task, [spelling])]
+            theirs = (s for other in others for _, s in self._scripts(other, [spelling]))
+            wrong = next((s for s in theirs if s not in own), None)
+            if wrong is not None and (earned := _earned(await self.run(wrong))) >= _earned(gold):
+                self.findings.append(
+                    ("wrong", f"{wrong!r:.70} earns {earned:g}, as {script!r:.70} does")
+                )
+
+    async def _gold(self, spellings: list[str], floor: float) -> tuple[str, Script, Episode | None]:
         """The first script that earns more than `floor`, or else the best."""
-        tried: list[tuple[Script, Episode]] = []
-        for spelling, script in self._scripts(solution, spellings):
-            tried.append((script, episode := await self.run(script)))
-            if episode.reward is not None and episode.reward > floor:
+        tried: list[tuple[str, Script, Episode]] = []
+        for spelling, script in self._scripts(self.task, spellings):
+            tried.append((spelling, script, episode := await self.run(script)))
+            if _earned(episode) > floor:
                 spellings.sort(key=lambda other: other != spelling)
                 return tried[-1]
-        return max(tried, key=lambda pair: _earned(pair[1])) if tried else ("", None)
+        return max(tried, key=lambda one: _earned(one[2])) if tried else ("", "", None)
 
-    def _scripts(
-        self, solution: Script | None, spellings: list[str]
-    ) -> Iterator[tuple[str, Script]]:
-        if solution is not None:
-            yield "", solution
+    def _scripts(self, task: Task, spellings: list[str]) -> Iterator[tuple[str, Script]]:
+        if (solution := self.solve(task)) is not None:
+            yield "{}", solution
             return
-        answer = self.task.answer
+        answer = task.answer
         inner = find(answer, ["text", "target", "value"]) if isinstance(answer, dict) else answer
         # A list may be one answer, or several that are each right.
-        for text in dict.fromkeys(
-            map(str, [*listed(inner)[:1], *([] if answer is None else [answer])])
-        ):
+        texts = [*listed(inner)[:1], *([] if answer is None else [answer])]
+        for text in dict.fromkeys(map(str, texts)):
             yield from ((spelling, spelling.format(text)) for spelling in list(spellings))
+
+
+def is_unended(episode: Episode, turns: int = TURNS) -> bool:
+    return episode.truncated and _turns(episode) >= turns
+
+
+def _turns(episode: Episode) -> int:
+    return max(sum(turn.role == role for turn in episode.turns) for role in episode.rewards)
 
 
 def _earned(episode: Episode | None) -> float:

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+from etude.core.children import tethered
 from etude.core.env import Env
 from etude.core.errors import EtudeError, InputError, describe, suggest
 from etude.core.extras import need
@@ -156,8 +157,10 @@ async def _transport(server: McpServer, said: Any, stack: AsyncExitStack) -> Any
         return streams(server.url, http_client=http)
     stdio, (program, *arguments) = need("mcp.client.stdio", "mcp"), server.command
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    program = program if os.sep in program else shutil.which(program, path=path) or program
+    keeper, *arguments = tethered([program, *arguments])
     parameters = stdio.StdioServerParameters(
-        command=program if os.sep in program else shutil.which(program, path=path) or program,
+        command=keeper,
         args=arguments,
         env={name: secret(name, "pass_env") for name in server.pass_env},
         cwd=server.cwd,

@@ -2,7 +2,9 @@
 
 import inspect
 import math
+import re
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
 
@@ -41,10 +43,15 @@ class TRL(Env):
     def version(self) -> str:  # type: ignore[override]
         return " ".join(dict.fromkeys(str(code.version_of(f)) for f in self.functions))
 
+    @property
+    def needs_tokens(self) -> bool:
+        return any("completion_ids" in inspect.signature(f).parameters for f in self.functions)
+
     def validate(self, tasks: Sequence[Task]) -> None:
         for function in self.functions:
             if not is_batch_function(function):
                 raise ValueError(f"{_name(function)} takes no `completions`")
+            _check_math_verify(function)
             for p in inspect.signature(function).parameters.values():
                 needed = p.default is p.empty and p.kind in (
                     p.POSITIONAL_OR_KEYWORD,
@@ -109,6 +116,21 @@ def batch_env(function: Callable[..., Any]) -> type[Env]:
             super().__init__([function], None, conversational)
 
     return Batched
+
+
+def _check_math_verify(function: Callable[..., Any]) -> None:
+    """Such functions usually catch every error, and would then give every reply 0."""
+    module = inspect.getmodule(function.func if isinstance(function, partial) else function)
+    if module is None or module.__name__.startswith("trl."):
+        return
+    with suppress(OSError, TypeError):
+        source = inspect.getsource(module)
+        if re.search(r"(from|import) math_verify", source) and "timeout_seconds" not in source:
+            raise ValueError(
+                f"{_name(function)} uses math-verify, whose timeouts raise an error off the main "
+                "thread, where rewards are computed. Pass parse parsing_timeout=None and verify "
+                "timeout_seconds=None, or use trl.rewards:accuracy_reward"
+            )
 
 
 def _call(function: Callable[..., Any], batch: dict[str, Any]) -> Any:

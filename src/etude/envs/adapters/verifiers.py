@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import os
+import signal
 import subprocess
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -13,6 +14,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from etude.core.children import tethered
 from etude.core.env import Env, Step
 from etude.core.errors import EtudeError, InputError
 from etude.core.extras import need
@@ -113,7 +115,11 @@ class _Worker:
             reader.cancel()
         finally:
             worker._orders.close()
-            await process.wait()
+            try:
+                await process.wait()
+            finally:
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)
 
     async def play(self, order: dict[str, Any]) -> dict[str, Any]:
         if not self.alive:
@@ -141,7 +147,7 @@ class _Worker:
 
 
 def _command(venv: Path, verb: str) -> list[str]:
-    return [str(venv / "bin" / "python"), "-P", str(SCRIPT), verb]
+    return tethered([str(venv / "bin" / "python"), "-P", str(SCRIPT), verb])
 
 
 def _settings(venv: Path) -> dict[str, Any]:

@@ -49,6 +49,7 @@ async def describe(job: dict[str, Any]) -> dict[str, Any]:
     limit = job["tasks"] or (None if env.taskset.bounded else INFINITE_TASKS)
     module = type(env.taskset).__module__.partition(".")[0]
     packages = {"verifiers", *importlib.metadata.packages_distributions().get(module, ())}
+    packages |= {found.name for found in importlib.metadata.distributions(name=module)}
     return {
         "roles": [role for role in harnesses if getattr(agents, role).trainable],
         "frozen": [role for role in harnesses if not getattr(agents, role).trainable],

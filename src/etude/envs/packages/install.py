@@ -83,8 +83,8 @@ def install_for_verifiers(given: str, venv: Path, options: Sequence[str], editab
         if venv.exists() and (not venv.is_dir() or any(venv.iterdir())):
             raise InputError(f"{venv} is in use, and is not a virtual environment.")
         _run([uv, "venv", "--quiet", "--python", sys.executable, str(venv)], given)
-    command = [uv, "pip", "install", "--quiet", "--python", str(python), *options, VERIFIERS]
-    _run([*command, *["--editable"] * editable, wanted], given)
+    command = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", str(python)]
+    _run([*command, *options, VERIFIERS, *["--editable"] * editable, wanted], given)
 
 
 def _installer(python: str) -> list[str]:

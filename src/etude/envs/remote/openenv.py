@@ -79,7 +79,7 @@ class OpenEnv(Seeded):
         for i, row in zip(range(count), super().tasks(split), strict=False):
             yield row | {"split": theirs, "index": i}
 
-    async def play(self, task: Task, episode: LiveEpisode) -> float:
+    async def play(self, task: Task, episode: LiveEpisode) -> float | None:
         reset = {key: value for key, value in task.row.items() if key != "id"}
         reset |= {k: int(reset[k]) for k in ("seed", "index") if isinstance(reset.get(k), str)}
         async with Line.episode(self.server, self, reset, not episode.stage.in_waves) as (
@@ -88,6 +88,7 @@ class OpenEnv(Seeded):
         ):
             tools = await self._tools(connection)
             messages, valid = self._opening(task, answer, tools), []
+            paid = False
             while not answer.get("done"):
                 exchange = await episode.exchange(episode.record.role, messages, tools)
                 messages = [*messages, said := exchange.messages[-1]]
@@ -98,12 +99,13 @@ class OpenEnv(Seeded):
                     valid.append(understood)
                     episode.metrics["valid_actions"] = sum(valid) / len(valid)
                     episode.add_reward(answer.get("reward") or 0.0)
+                    paid |= understood and answer.get("reward") is not None
                     messages.append(
                         frame | {"content": self._text(answer) if understood else answer["error"]}
                     )
                     if answer.get("done"):
                         break
-        return 0.0
+        return None if answer.get("done") and not paid else 0.0
 
     async def _tools(self, connection: Connection) -> list[ToolSchema]:
         if self.schema.get("title") not in TOOL_ACTIONS:
