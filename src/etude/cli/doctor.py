@@ -4,12 +4,17 @@ import os
 import platform
 import shutil
 from collections.abc import Iterator
+from contextlib import ExitStack
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 from etude._version import __version__
 from etude.graders.math import MathGrader
 from etude.sandbox.config import SandboxConfig
 from etude.sandbox.pool import find_fault
+
+if TYPE_CHECKING:
+    from etude.training.config import Recipe
 
 
 def findings() -> Iterator[tuple[str, str]]:
@@ -52,3 +57,30 @@ def _grader() -> str:
         return str(error)
     finally:
         grader.close()
+
+
+def recipe_findings(recipe: "Recipe") -> Iterator[tuple[str, str]]:
+    """Its cluster's devices and transport, and the memory that it will take."""
+    from etude.training import checks, policies
+    from etude.training.launch import workload_of
+    from etude.training.site import Site
+
+    with ExitStack() as stack:
+        site = Site(recipe, stack)
+        if site.ray:
+            from etude.cluster.survey import survey
+
+            yield from survey(
+                recipe.cluster, site.nodes, site.wanted, recipe.sampler.backend == "vllm"
+            )
+        if recipe.sampler.backend == "vllm" and not recipe.sampler.url and site.is_here:
+            from etude.sampler.vllm_server import python_of
+
+            yield "vllm", f"found by {python_of(recipe.sampler)}"
+        workload, said = workload_of(recipe), list[str]()
+        trained = checks.trained_policies(recipe, workload)
+        blueprints = policies.blueprints_of(
+            recipe, workload, policies.find_sources(recipe), trained
+        )
+        policies.show_memory(recipe, blueprints, site, said.append)
+        yield from (("estimate", line) for line in said)

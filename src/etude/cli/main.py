@@ -103,11 +103,19 @@ def episodes(
 
 
 @app.command()
-def doctor() -> None:
-    """Say what this machine can do."""
-    from etude.cli.doctor import findings
+def doctor(
+    recipe: Annotated[str | None, typer.Argument(help="Also check its cluster and memory.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Say what this machine, and a recipe's cluster, can do."""
+    from itertools import chain
 
-    for name, finding in findings():
+    from etude.cli.doctor import findings, recipe_findings
+
+    if recipe and "=" in recipe and not Path(recipe).exists():
+        recipe, overrides = "calculator", [recipe, *(overrides or ())]
+    more = recipe_findings(recipe_from(recipe, overrides)) if recipe else ()
+    for name, finding in chain(findings(), more):
         print(f"{name:<14}{finding}", flush=True)
 
 

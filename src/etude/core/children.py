@@ -1,8 +1,10 @@
 """Starting someone else's program so that it, and all that it starts, ends with this process."""
 
 import os
+import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 KEEPER = """
 import os, signal, sys, threading, time
@@ -23,6 +25,30 @@ os.waitpid(child, 0)
 os.killpg(0, signal.SIGKILL)
 """
 """It leads a process group, which it kills when the program ends or 3 s after its parent has."""
+
+
+MINDER = """
+import os, select, signal, sys
+held = []
+for pid in sys.argv[1:]:
+    try:
+        held.append(os.pidfd_open(int(pid)))
+    except (OSError, AttributeError):
+        pass
+sys.stdin.read()
+for process in held:
+    if not select.select([process], [], [], 0)[0]:
+        signal.pidfd_send_signal(process, signal.SIGKILL)
+"""
+"""When its input closes, it kills processes that it holds by descriptor, as an id may be reused."""
+
+
+@contextmanager
+def minded(pids: Iterable[int]) -> Iterator[None]:
+    """For those that a library has started. On Linux they end with the block, or this process."""
+    command = [sys.executable, "-I", "-S", "-c", MINDER, *map(str, pids)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        yield
 
 
 def tethered(command: Sequence[str]) -> list[str]:

@@ -12,6 +12,9 @@ from typing import Any
 
 from etude.core.errors import InputError, describe, locate, suggest
 
+PREFIX = "etude_user_"
+"""Of the name of a module that was imported from a file."""
+
 
 def split_name(name: str) -> tuple[str, str] | None:
     """The file and the attribute of `file.py:Name`; None for a name of another kind."""
@@ -20,7 +23,7 @@ def split_name(name: str) -> tuple[str, str] | None:
 
 
 def load(file: str, attribute: str) -> Any:
-    module = _import(Path(file).expanduser())
+    module = import_file(Path(file).expanduser())
     if not hasattr(module, attribute):
         own = [
             k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
@@ -78,10 +81,10 @@ def version_of(definition: Callable[..., Any]) -> str | None:
     return hashlib.sha256(code + repr(values).encode()).hexdigest()[:16]
 
 
-def _import(path: Path) -> Any:
+def import_file(path: Path, name: str | None = None) -> Any:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
-    name = f"etude_user_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
+    name = name or PREFIX + hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -24,6 +24,14 @@ class NothingScored(RunError):
     """The fault is the environment's, so the weights are still worth saving."""
 
 
+class Lost(RunError):
+    """Another process has died, or stopped answering."""
+
+
+class LearnerLost(Lost):
+    """The run can begin again from its last checkpoint."""
+
+
 class SandboxError(EtudeError):
     """A sandbox itself failed, through no fault of the code in it. Its episode is unscored."""
 

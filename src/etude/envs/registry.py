@@ -80,6 +80,8 @@ class Environment:
     """Its own keys, with their defaults filled in."""
     version: str | None
     """Its package's version, its own, and a hash of its source code, where those can be found."""
+    origin: tuple[OneEnv, Definition | None]
+    """What another process loads it from."""
 
     def declared(self, name: str) -> Any:
         """An attribute of its class. A property needs an instance."""
@@ -115,7 +117,9 @@ def load_environment(
             "Environments run off the main thread, where math-verify's timeouts raise an error. "
             "Pass it parsing_timeout=None and timeout_seconds=None, or use env.name = 'math'."
         )
-    env = Environment(cls, partial(cls, **settings), settings, None)
+    paths = {key: value for key, value in settings.items() if isinstance(value, Path)}
+    origin = config.model_copy(update=paths), None if is_address(config.name) else named
+    env = Environment(cls, partial(cls, **settings), settings, None, origin)
     if not plays:
         return env
     if isinstance(roles := env.declared("roles"), str) or not roles:

@@ -64,6 +64,10 @@ class LocalLearner:
         self.changes = 0
         """How often the weights have changed since they were loaded from `source`."""
 
+    @property
+    def leads(self) -> bool:
+        return self._held.shards.leads
+
     @torch.no_grad()
     def forward(self, data: Sequence[Datum], temperature: float, reference: bool = False) -> Pass:
         model = self._held.reference if reference else self.model
@@ -86,7 +90,7 @@ class LocalLearner:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each whole tensor that a sampler needs of what is trained. With LoRA, the adapter."""
-        for name, part in self._held.parts.items():
+        for name, part in sorted(self._held.parts.items()):
             if part.requires_grad and name not in self._value_names:
                 sent = part.detach() if self._adapted else part.detach().to(self._held.dtype)
                 yield name, self._held.shards.whole(name, sent)

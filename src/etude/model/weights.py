@@ -108,14 +108,27 @@ def read_processor(source: Source, kwargs: Mapping[str, Any] | None) -> Any:
     return processor
 
 
+def _loader(config: Any) -> Any:
+    sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    textual = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or not sees
+    return AutoModelForCausalLM if textual else AutoModelForImageTextToText
+
+
+def load_outline(source: Source) -> LanguageModel:
+    """The model's shape, with no weights."""
+    base = source.base
+    with _reading(source), torch.device("meta"):
+        config = AutoConfig.from_pretrained(
+            base.name, revision=base.revision, trust_remote_code=False
+        )
+        return LanguageModel(_loader(config).from_config(config, trust_remote_code=False))
+
+
 def load_net(source: Source, dtype: torch.dtype) -> Any:
     """A transformers model on the CPU, without any adapter."""
     with _reading(source):
         where = {"revision": source.base.revision, "trust_remote_code": False}
-        kind = type(AutoConfig.from_pretrained(source.base.name, **where))
-        sees = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        textual = kind in MODEL_FOR_CAUSAL_LM_MAPPING or not sees
-        loader = AutoModelForCausalLM if textual else AutoModelForImageTextToText
+        loader = _loader(AutoConfig.from_pretrained(source.base.name, **where))
         net, report = loader.from_pretrained(
             source.base.name, dtype=dtype, output_loading_info=True, **where
         )

@@ -74,9 +74,7 @@ async def _play_group(ticket: Ticket, lockstep: Lockstep | None) -> Group:
     async def play(index: int) -> Episode:
         nonlocal unfinished
         if (episode := ticket.finished.get(index)) is None:
-            # A copy, so that an environment that changes its row cannot change another's.
-            own = stage, task.copy(), derive_seed(seed, index)
-            episode = await (recite(*own) if stage.recites else Rollout(*own).play())
+            episode = await _play_one(stage, task, derive_seed(seed, index))
             ticket.on_episode(index, episode)
         unfinished -= 1
         if lockstep and unfinished:  # the last one's place goes to the scoring, which may ask
@@ -93,10 +91,23 @@ async def _play_group(ticket: Ticket, lockstep: Lockstep | None) -> Group:
     return group
 
 
+async def _play_one(stage: Stage, task: Task, seed: int) -> Episode:
+    if stage.venue:
+        return (await stage.venue(stage, task, seed, None))[0]
+    own = stage, task.copy(), seed  # an environment that changes its row must not change another's
+    return await (recite(*own) if stage.recites else Rollout(*own).play())
+
+
 async def score_group(stage: Stage, episodes: list[Episode], task: Task, seed: int) -> None:
     if stage.config.on_truncation != "keep":
         episodes = [episode for episode in episodes if not episode.truncated]
     if not episodes:
+        return
+    if stage.venue:
+        for episode, scored in zip(
+            episodes, await stage.venue(stage, task, seed, episodes), strict=True
+        ):
+            vars(episode).update(vars(scored))
         return
     try:
         async with open_env(stage, seed) as (env, caller):

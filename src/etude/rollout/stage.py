@@ -9,10 +9,11 @@ from typing import Any
 
 from etude.core.engines import Sampling
 from etude.core.env import Env, Observation
+from etude.core.episode import Episode
 from etude.core.errors import SandboxError
 from etude.core.policy import Policy
 from etude.core.seeds import derive_seed
-from etude.core.task import Message
+from etude.core.task import Message, Task
 from etude.data.messages import as_messages
 from etude.rollout.calls import Caller
 from etude.rollout.commons import Commons
@@ -22,6 +23,8 @@ from etude.sandbox.pool import Sandboxes
 from etude.sandbox.snapshot import Snapshot
 
 Relay = Callable[[str, list[Message], Mapping[str, Any]], Awaitable[str] | None]
+Venue = Callable[["Stage", Task, int, list[Episode] | None], Awaitable[list[Episode]]]
+"""Plays an episode in another process, or with a group, scores that there."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Stage:
     commons: Commons = field(default_factory=Commons)
     in_waves: bool = False
     """Nothing is sampled until every episode waits for a reply."""
+    venue: Venue | None = None
     relay: Relay = lambda *_: None
     """May take an `ask` over, with its role, messages and sampling settings."""
 

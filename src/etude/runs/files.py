@@ -39,7 +39,7 @@ def aside(path: Path) -> Iterator[Path]:
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            _delete(partial)
+            delete(partial)
             yield partial
             for inner in partial.rglob("*.safetensors"):  # the library makes them private
                 inner.chmod(partial.stat().st_mode & 0o666)
@@ -48,12 +48,12 @@ def aside(path: Path) -> Iterator[Path]:
             partial.replace(path)
             _sync(path.parent)
     finally:
-        _delete(partial)
+        delete(partial)
 
 
 def remove(path: Path) -> None:
     """Rename first, so that half of a folder is never left under its own name."""
-    _delete(path.replace(path.with_name(f".{path.name}{ASIDE}")))
+    delete(path.replace(path.with_name(f".{path.name}{ASIDE}")))
 
 
 def link_or_copy(source: str, dest: str) -> None:
@@ -66,7 +66,7 @@ def link_or_copy(source: str, dest: str) -> None:
 def sweep(folder: Path) -> None:
     """Delete what a killed writer left aside."""
     for partial in folder.glob(f".*{ASIDE}"):
-        _delete(partial)
+        delete(partial)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -125,7 +125,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _delete(path: Path) -> None:
+def delete(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     elif path.exists():

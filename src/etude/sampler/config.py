@@ -1,13 +1,40 @@
 """The `[sampler]` table."""
 
-from pydantic import Field
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
 
 from etude.core.settings import Settings
 
+STARTED = ("venv", "vllm_args", "gpus")
+
 
 class SamplerConfig(Settings):
+    backend: Literal["builtin", "vllm"] = "builtin"
+    """What samples `[model]`. Other policies always use the built-in one."""
     cache_gb: float | None = Field(None, gt=0)
     """Memory for keys and values. By default 0.5, or more if one context needs it; a fifth of
     the free memory on CUDA."""
     max_batch: int = Field(256, ge=1)
     """Replies being written at once. An unshared model takes at most 8."""
+    venv: str | None = None
+    """The virtual environment that has vLLM. By default, Etude's own."""
+    vllm_args: list[str] = []
+    """More arguments for the vLLM server that Etude starts."""
+    gpus: int = Field(1, ge=1)
+    """GPUs for each vLLM server: its tensor parallelism."""
+    url: str | None = Field(None, pattern=r"^https?://[^\s@]+$")
+    """An existing vLLM server to use. Etude replaces its weights."""
+    api_key_env: str | None = None
+    """The environment variable that holds that server's key."""
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        changed = {key for key, value in self if value != type(self).model_fields[key].default}
+        for key in changed & {*STARTED, "url", "api_key_env"} if self.backend != "vllm" else ():
+            raise ValueError(f"sampler.{key} needs sampler.backend = 'vllm'.")
+        for key in changed & ({*STARTED} if self.url else {"api_key_env"}):
+            raise ValueError(
+                f"sampler.{key} has no effect with{'out' * (not self.url)} sampler.url."
+            )
+        return self

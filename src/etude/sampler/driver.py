@@ -9,18 +9,22 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from etude.sampler.engine import Engine
-
 T = TypeVar("T")
 
 
+class Stepped(Protocol):
+    wake: threading.Event
+
+    def step(self) -> bool: ...
+
+
 class Driver:
-    def __init__(self, engines: Iterable[Engine]) -> None:
+    def __init__(self, engines: Iterable[Stepped]) -> None:
         self._engines = list(engines)
         self._wake = threading.Event()
         self._helping = self._busy = False

@@ -55,8 +55,11 @@ class Engine:
         twin = model.twin(snapshot=own_weights)
         pairs = zip(twin.net.parameters(), model.net.parameters(), strict=True)
         self._copies = [(ours, its) for ours, its in pairs if own_weights and its.requires_grad]
-        self._twin, self._device, self._packed = twin, twin.device, pack_for_decoding(twin)
-        self._whole = True
+        self._twin, self.device, self._packed = twin, twin.device, pack_for_decoding(twin)
+        self._whole, self.dtype = True, twin.head.weight.dtype
+        trained = sorted(name for name, p in model.net.named_parameters() if p.requires_grad)
+        self.moving = {name: twin.net.get_parameter(name) for name in trained}
+        """What an update may change, in the order that a learner sends it."""
         self._runner: Runner = (
             TreeRunner(twin, _capacity(twin, config, max_context))
             if twin.shares
@@ -79,7 +82,8 @@ class Engine:
         return self._runner.tokens_computed
 
     def counters(self) -> dict[str, float]:
-        return {"tokens_sampler": self.tokens_computed}
+        seen = {"images_encoded": vision.encoded} if (vision := self._twin.vision) else {}
+        return {"tokens_sampler": self.tokens_computed, **seen}
 
     def submit(self, requests: Sequence[Request]) -> list[Future[Sample]]:
         for request in requests:
@@ -102,20 +106,20 @@ class Engine:
         """
         with self._stepping:
             self._forget()
-            if self._twin.device != self._device:
-                self._twin.to(self._device)
+            if self._twin.device != self.device:
+                self._twin.to(self.device)
             whole, self._whole = self._whole or weights is not None, False
             for ours, its in self._copies:
                 ours.copy_(its.detach())
             for name, weight in weights or ():
-                self._twin.net.get_parameter(name).copy_(weight)
+                self.moving[name].copy_(weight)
             self._whole, self.version = whole, version
 
     def rest(self, with_weights: bool = False) -> None:
         """`with_weights` moves a GPU's to the host too. They must be the engine's own."""
         with self._stepping:
             self._forget()
-            if self._device.type == "cuda":
+            if self.device.type == "cuda":
                 if with_weights:
                     self._twin.cpu()
                 torch.cuda.empty_cache()

@@ -16,12 +16,15 @@ PREFIX = "etude-sandbox-"
 class Scratch:
     """Deleted when closed or dropped. Its lock tells other processes that it is in use."""
 
-    def __init__(self) -> None:
-        _sweep(tempfile.gettempdir())
-        self.path = Path(tempfile.mkdtemp(prefix=PREFIX))
+    def __init__(self, parent: str | None = None) -> None:
+        _sweep(parent or tempfile.gettempdir())
+        self.path = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
         lock = os.open(self.path, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)
-        self.close = weakref.finalize(self, _delete, self.path, lock)
+        self._finalize = weakref.finalize(self, _delete, self.path, lock)
+
+    def close(self) -> None:
+        self._finalize()
 
 
 def _delete(path: Path, lock: int) -> None:

@@ -26,7 +26,8 @@ def check_playing(recipe: Recipe, workload: Workload, casts: bool = True) -> Non
                 f"The environment asks a {role}, and the model in training must not be its own. "
                 f"Set roles.{role} = 'NAME', and name a model or an endpoint in [policies.NAME]."
             )
-    if any(part.env.declared("needs_sandbox") for part in workload.parts):
+    here = not (recipe.cluster.address and recipe.cluster.env_workers)
+    if here and any(part.env.declared("needs_sandbox") for part in workload.parts):
         require_isolation(recipe.sandbox)
     if recipe.sandbox.backend == "unisolated":
         log.warning(
@@ -40,6 +41,11 @@ def check_training(recipe: Recipe, workload: Workload) -> None:
         who = algorithm.name if algorithm.compares else "algorithm.refill"
         raise InputError(
             f"{who} compares the episodes of a group, so rollout.group_size must be at least 2."
+        )
+    if not recipe.cluster.colocated and not rollout.max_staleness and not algorithm.imitates:
+        log.warning(
+            "With rollout.max_staleness = 0, samplers and learners wait for each other. Set it to "
+            "2, say, to keep both busy."
         )
     if algorithm.rewarded and any(issubclass(part.env.cls, Chat) for part in workload.parts):
         raise InputError(f"The environment chat gives no reward, which {algorithm.name} needs.")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from etude.algorithms.config import ASYNC_DEFAULT, AlgorithmConfig
+from etude.cluster.config import ClusterConfig
 from etude.core.errors import suggest
 from etude.core.settings import OPERATIONAL, Settings
 from etude.envs.config import EnvConfig
@@ -97,6 +98,7 @@ class Recipe(Settings):
     optimizer: OptimizerConfig = OptimizerConfig()
     sampler: Annotated[SamplerConfig, OPERATIONAL] = SamplerConfig()
     learner: Annotated[LearnerConfig, OPERATIONAL] = LearnerConfig()
+    cluster: Annotated[ClusterConfig, OPERATIONAL] = ClusterConfig()
     sandbox: SandboxConfig = SandboxConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: Annotated[CheckpointConfig, OPERATIONAL] = CheckpointConfig()
@@ -134,7 +136,24 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
         algorithm, rollout = self.algorithm, self.rollout
+        cluster, by_vllm = self.cluster, self.sampler.backend == "vllm"
         faults = {
+            "vLLM's samples are not repeatable, so deterministic needs the built-in sampler.": (
+                by_vllm and self.deterministic
+            ),
+            "vLLM takes its weights from files, so cluster.transfer must be 'auto' or 'files'.": (
+                by_vllm and cluster.address and cluster.transfer not in ("auto", "files")
+            ),
+            "sampler.url is one server, so cluster.samplers must be 1.": (
+                self.sampler.url and cluster.address and cluster.sampler_count > 1
+            ),
+            "A colocated sampler has its rank's one GPU. For sampler.gpus above 1, set "
+            "cluster.placement = 'disaggregated'.": (
+                self.sampler.gpus > 1 and cluster.address and cluster.colocated
+            ),
+            "Ray gives each worker its GPU, so model.device names no index on a cluster.": (
+                cluster.address and any(":" in config.device for config in self.models.values())
+            ),
             "deterministic needs rollout.max_staleness = 0: timing decides which weights an "
             "asynchronous episode meets.": self.deterministic and rollout.max_staleness,
             "sft samples nothing, so rollout.max_staleness must be 0.": (

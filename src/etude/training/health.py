@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etude.core.episode import Group
-from etude.core.errors import NothingScored
+from etude.core.errors import NothingScored, RunError
 from etude.training.metrics import first_error, is_unscored
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,15 @@ class Health:
                 f"gap/{policy}",
                 f"The sampler's and the learner's log-probs differ by {gap:.3g} on average for the "
                 f"policy {policy!r}. They should agree: do not trust this run until you know why.",
+            )
+
+    def check_sampler(self, gap: float | None, dtype: str) -> None:
+        """A few tokens' gap is noisy, so it must be well over the limit to stop a run."""
+        if gap is not None and gap > 5 * GAP_LIMITS[dtype]:
+            raise RunError(
+                f"vLLM's log-probs differ from the learner's by {gap:.3g}, so it is not serving "
+                "the weights that it was given. Check its model and sampler.vllm_args, or set "
+                "sampler.backend = 'builtin'. The same command then carries on."
             )
 
     def _once(self, kind: str, message: str) -> None:

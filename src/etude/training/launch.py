@@ -1,14 +1,16 @@
 """Setting a run or an evaluation going. All that can be refused is, before torch is imported."""
 
 import logging
-from contextlib import nullcontext, suppress
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from etude.algorithms.own import find_own
+from etude.algorithms.own import Function, find_own
 from etude.core.episode import Group
-from etude.core.errors import EtudeError, describe
+from etude.core.errors import EtudeError, LearnerLost, RunError, describe
 from etude.envs.workload import Given, Workload, load_workload
 from etude.optim.allocator import retained_memory
 from etude.rollout.background import Background
@@ -19,6 +21,7 @@ from etude.training.config import Recipe
 from etude.training.display import Display
 from etude.training.health import Health
 from etude.training.shared import Shared
+from etude.training.site import Site
 
 log = logging.getLogger(__name__)
 
@@ -39,24 +42,94 @@ def run_training(
     recipe, work = resume.resolved(recipe, workload), resume.describe_work(workload, own)
     folder = RunFolder(out)
     # Kept memory is quicker, but on a long episode its gaps come to gigabytes.
-    memory = nullcontext() if recipe.learner.activation_offload else retained_memory()
-    with folder.lock(), memory, Display(recipe.steps, quiet, measure) as display:
+    keeps = not (recipe.learner.activation_offload or recipe.cluster.address)
+    with ExitStack() as stack:
+        stack.enter_context(folder.lock())
+        stack.enter_context(retained_memory() if keeps else nullcontext())
+        display = stack.enter_context(Display(recipe.steps, quiet, measure))
         carries_on = resume.carries_on(folder, recipe, work)
         step = max(folder.checkpoints(), default=0) if carries_on else 0
         if step == recipe.steps and folder.about()["state"] == "finished":
             display.say(f"{out} has finished its {step} steps. Raise steps to go on.")
-            display.summary(folder)
-            return
+        else:
+            site = Site(recipe, stack, out)
+            _Launch(recipe, workload, own, work, trained, folder, display, site, carries_on).run()
+        display.summary(folder)
 
-        shared = Shared(recipe, out)
+
+@dataclass
+class _Launch:
+    recipe: Recipe
+    workload: Workload
+    own: Mapping[str, Function]
+    work: dict[str, Any]
+    trained: set[str]
+    folder: RunFolder
+    display: Display
+    site: Site
+    carries_on: bool
+    begun: bool = False
+
+    def run(self) -> None:
+        try:
+            self._persist()
+        except BaseException as error:
+            with suppress(EtudeError):  # on a full disk, the first error is the one to show
+                if self.begun and isinstance(error, KeyboardInterrupt):
+                    self.folder.note(state="stopped")
+                    self.display.say(
+                        f"Stopped. The same command carries on from step {self._step}."
+                    )
+                elif self.begun:
+                    self.folder.note(state="failed", error=describe(error))
+            raise
+        self.folder.note(state="finished")
+
+    @property
+    def _step(self) -> int:
+        return max(self.folder.checkpoints(), default=0) if self.carries_on else 0
+
+    def _persist(self) -> None:
+        """A learner that is lost begins again from the last checkpoint, as a resume does."""
+        losses: Counter[int] = Counter()
+        while True:
+            try:
+                with ExitStack() as stack:
+                    return self._attempt(stack)
+            except LearnerLost as error:
+                losses[self._step] += 1
+                said = str(error)[0].upper() + str(error)[1:]
+                if not self.begun or losses[self._step] > self.recipe.cluster.restarts:
+                    raise RunError(
+                        f"{said} The same command carries on from step {self._step}."
+                    ) from error
+                log.warning("%s The run begins again from step %d.", said, self._step)
+
+    def _attempt(self, stack: ExitStack) -> None:
+        recipe, workload, folder, display, step = (
+            self.recipe,
+            self.workload,
+            self.folder,
+            self.display,
+            self._step,
+        )
+        shared = Shared(recipe, folder.path)
 
         from etude.training.loop import Loop
         from etude.training.player import Player
-        from etude.training.policies import load_policies, sources_for_run
-
-        policies = load_policies(
-            recipe, workload, sources_for_run(recipe, folder, carries_on), trained
+        from etude.training.policies import (
+            blueprints_of,
+            load_policies,
+            show_memory,
+            sources_for_run,
         )
+
+        sources = sources_for_run(recipe, folder, self.carries_on)
+        blueprints = blueprints_of(recipe, workload, sources, self.trained)
+        if not self.begun:
+            show_memory(recipe, blueprints, self.site, display.say)
+        policies = load_policies(recipe, workload, blueprints, self.site, stack)
+        venue = self.site.venue(workload, stack)
         for name, policy in policies.items():
             display.say(_introduce(recipe.models[name].name, policy.facts))
             if step and policy.trains:
@@ -66,26 +139,18 @@ def run_training(
         )
         if step:
             display.say(f"Carrying on from step {step}.")
-        facts = work | {"policies": {name: policy.facts for name, policy in policies.items()}}
-        resume.begin(folder, recipe, facts, step if carries_on else None)
-        try:
-            with (
-                Loggers(recipe.logging, folder) as loggers,
-                Background(recipe.rollout.timeout) as background,
-            ):
-                player = Player(recipe, workload, policies, shared, background)
-                Loop(recipe, workload, own, policies, player, folder, display, loggers, step).run()
-        except BaseException as error:
-            with suppress(EtudeError):  # on a full disk, the first error is the one to show
-                if isinstance(error, KeyboardInterrupt):
-                    folder.note(state="stopped")
-                    saved = max(folder.checkpoints(), default=0)
-                    display.say(f"Stopped. The same command carries on from step {saved}.")
-                else:
-                    folder.note(state="failed", error=describe(error))
-            raise
-        folder.note(state="finished")
-        display.summary(folder)
+        facts = self.work | {"policies": {name: policy.facts for name, policy in policies.items()}}
+        resume.begin(
+            folder,
+            recipe,
+            facts | {"workers": self.site.workers()},
+            step if self.carries_on else None,
+        )
+        self.begun = self.carries_on = True
+        loggers = stack.enter_context(Loggers(recipe.logging, folder))
+        background = stack.enter_context(Background(recipe.rollout.timeout))
+        player = Player(recipe, workload, policies, shared, background, venue, self.site.tend)
+        Loop(recipe, workload, self.own, policies, player, folder, display, loggers, step).run()
 
 
 def run_evaluation(
@@ -97,15 +162,23 @@ def run_evaluation(
         log.warning("No tasks are kept apart for evaluation, so this scores those of env.data.")
         workload = Workload([replace(part, eval=part.train) for part in workload.parts])
     shared = Shared(recipe)
-    with Display(quiet=quiet) as display, Background(recipe.rollout.timeout) as background:
+    with Display(quiet=quiet) as display, ExitStack() as stack:
+        site = Site(recipe, stack)
+
         from etude.training.evaluation import Evaluation
         from etude.training.player import Player
-        from etude.training.policies import find_sources, load_policies
+        from etude.training.policies import blueprints_of, find_sources, load_policies
 
-        policies = load_policies(recipe, workload, find_sources(recipe))
-        evaluation = Evaluation(
-            recipe, Player(recipe, workload, policies, shared, background), policies
+        blueprints = blueprints_of(recipe, workload, find_sources(recipe))
+        policies, venue = (
+            load_policies(recipe, workload, blueprints, site, stack),
+            site.venue(workload, stack),
         )
+        for policy in policies.values():
+            policy.sampler.update(0)
+        background = stack.enter_context(Background(recipe.rollout.timeout))
+        player = Player(recipe, workload, policies, shared, background, venue, site.tend)
+        evaluation = Evaluation(recipe, player, policies)
         summary, groups = evaluation.run(display.phase("evaluating", evaluation.episodes))
     Health(len(groups), has_scored=True).show_errors(groups)
     return summary, groups

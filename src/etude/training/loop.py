@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -106,8 +107,9 @@ class Loop:
         self._health.check_scores(batch.groups, step, last=step == recipe.steps)
 
         self.display.phase("learning")
-        self._publish()  # synchronous samplers let go of their memory, and the learner has the room
         probed = self._probe(batch)
+        for name in () if recipe.rollout.max_staleness else self._trainers:
+            self.policies[name].sampler.rest()
         row["learner_wait"] = time.perf_counter() - started
         with self.player.meanwhile(), ExitStack() as stack:
             # Once weights have moved, a signal must wait for the step to be whole.
@@ -185,27 +187,31 @@ class Loop:
         for policy in self.policies.values():
             version = self.step if policy.trains else 0
             clears = self.recipe.deterministic or (
-                policy.trains and not self.recipe.rollout.max_staleness
+                policy.trains and not self.recipe.rollout.max_staleness  # it may be resting
             )
             if clears or policy.sampler.version != version:
                 policy.sampler.update(version)
 
     def _probe(self, batch: Batch) -> dict[str, float | None]:
-        if not self.recipe.rollout.max_staleness or batch.step % probe.EVERY:
-            return {}
-        temperature = self.recipe.temperature
-        return {
-            name: probe.probe_gap(name, self.policies[name], self.player, batch.groups, temperature)
-            for name in self._trainers
-        }
+        """vLLM is checked after every update, since it can report one that it has not made."""
+        recipe, gaps = self.recipe, {}
+        for name in () if recipe.algorithm.imitates else self._trainers:
+            policy, by_vllm = self.policies[name], recipe.sampler.backend == "vllm"
+            if by_vllm or (recipe.rollout.max_staleness and batch.step % probe.EVERY == 0):
+                gaps[name] = probe.probe_gap(
+                    name, policy, self.player, batch.groups, recipe.temperature
+                )
+                if by_vllm:
+                    self._health.check_sampler(gaps[name], policy.facts["dtype"])
+        return gaps
 
     def _roles_of(self, policy: str) -> list[str]:
         return [role for role in self.workload.roles if self.recipe.policy_of(role) == policy]
 
-    def _counters(self) -> dict[str, int]:
-        counts = {"tokens_sampler": sum(p.sampler.tokens_computed for p in self.policies.values())}
-        if seeing := [policy.vision for policy in self.policies.values() if policy.vision]:
-            counts["images_encoded"] = sum(vision.encoded for vision in seeing)
+    def _counters(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for policy in self.policies.values():
+            counts.update(policy.sampler.counters())
         return counts
 
     def _write_episodes(self, step: int, groups: Sequence[Group], evaluation: bool = False) -> None:

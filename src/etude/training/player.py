@@ -1,7 +1,7 @@
 """Playing episodes with loaded policies, for training and evaluation alike."""
 
 import logging
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from etude.rollout.background import Background
 from etude.rollout.chat import ModelPolicy
 from etude.rollout.groups import Seats
 from etude.rollout.lockstep import Lockstep
-from etude.rollout.stage import Stage
+from etude.rollout.stage import Stage, Venue
 from etude.sampler.driver import Driver
 from etude.training.config import Recipe
 from etude.training.policies import LoadedPolicy
@@ -32,11 +32,14 @@ class Player:
         policies: Mapping[str, LoadedPolicy],
         shared: Shared,
         background: Background,
+        venue: Venue | None = None,
+        tend: Callable[[], None] = lambda: None,
     ) -> None:
-        self._recipe, self._background = recipe, background
+        """`tend` is called now and then during a wait."""
+        self._recipe, self._background, self._tend = recipe, background, tend
         background.closers.append(shared.close)
-        self._driver = Driver(policy.sampler for policy in policies.values())
-        self._layers = [layer for policy in policies.values() for layer in policy.layers]
+        self._driver = Driver(own for policy in policies.values() for own in policy.engines.stepped)
+        self._layers = [layer for policy in policies.values() for layer in policy.engines.layers]
         lockstep = Lockstep() if recipe.deterministic else None
         self._policies: dict[str, Policy] = {
             name: ModelPolicy(
@@ -63,6 +66,7 @@ class Player:
                 shared.sandboxes,
                 shared.commons,
                 recipe.deterministic,
+                venue,
             )
             for p in workload.parts
         ]
@@ -71,13 +75,17 @@ class Player:
         return self._background.submit(coroutine)
 
     def wait(self, future: Future[T]) -> T:
-        return self._driver.wait(future, self._background.check)
+        return self._driver.wait(future, self._check)
 
     def meanwhile(self) -> AbstractContextManager[None]:
         """In an asynchronous run, sampling goes on while the caller learns or saves."""
-        if self._recipe.rollout.max_staleness:
+        if self._recipe.rollout.max_staleness and self._layers:
             return self._driver.meanwhile(self._layers)
         return nullcontext()
+
+    def _check(self) -> None:
+        self._background.check()
+        self._tend()
 
     def _cast(self, role: str) -> tuple[str, Policy]:
         if role not in self._known_roles:

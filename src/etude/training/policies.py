@@ -1,31 +1,37 @@
-"""Loading each policy: its model, tokenizer, template and sampler, and learner."""
+"""Loading each policy: its tokenizer and template here, and its engines wherever they run."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+import logging
+import os
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
+import torch
 
-from etude.core.engines import Learner
+from etude.cluster.blueprint import Blueprint, Facts
+from etude.cluster.deploy import Deployed
+from etude.cluster.estimate import estimate
+from etude.core.engines import Learner, Sampler
 from etude.core.errors import InputError
 from etude.core.seeds import derive_seed
 from etude.data.encoding import read_text
 from etude.envs.workload import Workload
-from etude.learner.local import LocalLearner
-from etude.learner.memory import layers_of
 from etude.model import weights
 from etude.model.config import DEFAULT_POLICY, ModelConfig
-from etude.model.language_model import LanguageModel
 from etude.model.source import TRAINING_FILES, Source
-from etude.model.value_head import ValueHead
 from etude.model.vision import Vision
-from etude.rollout.config import DEFAULT_CONTEXT
+from etude.optim import devices
 from etude.rollout.template import ChatTemplate
 from etude.runs import files
 from etude.runs.folder import START, RunFolder
-from etude.sampler.engine import Engine
+from etude.sampler.config import SamplerConfig
 from etude.training.config import TEACHER, Recipe
+from etude.training.site import Site
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,14 +39,20 @@ class LoadedPolicy:
     tokenizer: Any
     template: ChatTemplate
     max_context: int
-    sampler: Engine
-    learner: Learner
+    engines: Deployed
     trains: bool
     """If not, its learner only scores."""
-    layers: list[nn.Module]
     vision: Vision | None
     facts: dict[str, Any]
     """For run.json."""
+
+    @property
+    def sampler(self) -> Sampler:
+        return self.engines.sampler
+
+    @property
+    def learner(self) -> Learner:
+        return self.engines.learner
 
     def save(self, folder: Path) -> None:
         self.learner.save(folder)
@@ -72,24 +84,50 @@ def sources_for_run(recipe: Recipe, folder: RunFolder, carries_on: bool) -> dict
     return sources
 
 
-def load_policies(
+def blueprints_of(
     recipe: Recipe, workload: Workload, sources: Mapping[str, Source], trained: Collection[str] = ()
-) -> dict[str, LoadedPolicy]:
-    students = (
-        [recipe.policy_of(role) for role in workload.roles] if recipe.algorithm.distils else []
-    )
-    students = [
-        name
-        for name in dict.fromkeys(students)
-        if name in sources and not recipe.models[name].frozen
-    ]
-    for name in students:
+) -> dict[str, Blueprint]:
+    for name in _students(recipe, workload):
         _check_tokenizers(sources[name], sources[TEACHER])
-    policies = {
-        name: _load(recipe, workload, name, source, name in trained)
-        for name, source in sources.items()
+    return {
+        name: _blueprint(recipe, name, source, name in trained) for name, source in sources.items()
     }
-    for name in students:
+
+
+def show_memory(
+    recipe: Recipe, blueprints: Mapping[str, Blueprint], site: Site, say: Callable[[str], None]
+) -> None:
+    needs = 0.0
+    for blueprint in blueprints.values():
+        config = blueprint.model
+        device, dtype = torch.device("cpu"), torch.bfloat16 if site.uses_gpus else torch.float32
+        if site.is_here or config.dtype != "auto":
+            device, dtype = devices.choose(config.device if site.is_here else "cpu", config.dtype)
+        say(f"{config.name}: {(own := estimate(blueprint, recipe.cluster, dtype.itemsize))}.")
+        needs += own.most
+    if site.is_here and blueprints:
+        has = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        has = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else has
+        if needs > has:
+            log.warning(
+                "That may not fit in the device's %.0f GB. Try model.lora_rank, more "
+                "cluster.learners or a lower rollout.max_context.",
+                has / 1e9,
+            )
+
+
+def load_policies(
+    recipe: Recipe,
+    workload: Workload,
+    blueprints: Mapping[str, Blueprint],
+    site: Site,
+    stack: ExitStack,
+) -> dict[str, LoadedPolicy]:
+    policies = {}
+    for name, engines in site.deploy(blueprints, stack).items():
+        _check_images(recipe, workload, name, engines.facts)
+        policies[name] = _policy(blueprints[name], engines)
+    for name in _students(recipe, workload):
         _check_teacher(policies[name], policies[TEACHER])
     return policies
 
@@ -130,78 +168,78 @@ def _check_teacher(student: LoadedPolicy, teacher: LoadedPolicy) -> None:
         )
 
 
-def _check_images(recipe: Recipe, workload: Workload, name: str, model: LanguageModel) -> None:
+def _students(recipe: Recipe, workload: Workload) -> list[str]:
+    acting = (
+        dict.fromkeys(map(recipe.policy_of, workload.roles)) if recipe.algorithm.distils else {}
+    )
+    return [
+        name for name in acting if name in recipe.local_models and not recipe.models[name].frozen
+    ]
+
+
+def _check_images(recipe: Recipe, workload: Workload, name: str, facts: Facts) -> None:
     for part in workload.parts:
         shown = next((task for task in (*part.train, *part.eval) if task.images), None)
-        if shown and not model.vision and recipe.policy_of(part.env.cls.roles[0]) == name:
+        if shown and facts.image_token is None and recipe.policy_of(part.env.cls.roles[0]) == name:
             raise InputError(
                 f"Task {shown.id} has an image, which {recipe.models[name].name} cannot take: "
-                f"{model.blind}. Name a vision-language model, such as "
+                f"{facts.blind}. Name a vision-language model, such as "
                 'HuggingFaceTB/SmolVLM-256M-Instruct, or drop the images with env.columns.image="".'
             )
 
 
-def _load(
-    recipe: Recipe, workload: Workload, name: str, source: Source, trains: bool
-) -> LoadedPolicy:
-    config = recipe.models[name]
+def _blueprint(recipe: Recipe, name: str, source: Source, trains: bool) -> Blueprint:
+    config, sampler, algorithm = recipe.models[name], recipe.sampler, recipe.algorithm
     if not trains:
         config = config.model_copy(update={"frozen": True, "lora_rank": 0})
+    if config.chat_template:
+        read_text(Path(config.chat_template))  # to refuse it before anything loads
+    if name != DEFAULT_POLICY or algorithm.imitates:
+        sampler = SamplerConfig(cache_gb=sampler.cache_gb, max_batch=sampler.max_batch)
+    weights.load_outline(
+        source
+    )  # which fetches its configuration, so that every worker gets one commit
+    source = weights.pinned(source)
+    only_teaches = algorithm.distils and name == TEACHER and name not in recipe.roles.values()
+    is_scored = algorithm.imitates or (algorithm.distils and name == TEACHER)
+    return Blueprint(
+        name,
+        replace(source, over=source.base) if source.adapter else source,
+        config,
+        derive_seed(recipe.seed, "lora", name),
+        recipe.learner,
+        recipe.optimizer,
+        sampler,
+        recipe.rollout.max_context,
+        asynchronous=recipe.rollout.max_staleness > 0,
+        has_values=trains and algorithm.has_values,
+        keeps_reference=trains and algorithm.kl > 0,
+        scores=trains or is_scored or sampler.backend == "vllm" or not recipe.cluster.address,
+        samples=not (algorithm.imitates or only_teaches),
+    )
+
+
+def _policy(blueprint: Blueprint, engines: Deployed) -> LoadedPolicy:
+    config, source, facts, vision = blueprint.model, blueprint.source, engines.facts, None
     template_text = read_text(Path(config.chat_template)) if config.chat_template else None
-    model = weights.load_model(source, config, derive_seed(recipe.seed, "lora", name))
-    _check_images(recipe, workload, name, model)
     tokenizer = weights.load_tokenizer(source)  # the rollouts' own: one is not safe across threads
-    if model.vision:
-        processor = model.vision.processor
+    if facts.image_token is not None:
+        processor = weights.read_processor(source, config.image_kwargs)
+        # With no network it gives an image's tokens, which is all that a conversation needs.
+        vision = Vision(
+            SimpleNamespace(config=SimpleNamespace(image_token_id=facts.image_token)), processor
+        )
         template_text = template_text or processor.chat_template
         processor.chat_template = processor.tokenizer.chat_template = (
             template_text or tokenizer.chat_template
         )
     if template_text is not None:
         tokenizer.chat_template = template_text
-    source = weights.pinned(source)
-    template = ChatTemplate(tokenizer, _stop_ids(model), config.chat_template_kwargs, model.vision)
-    max_context = _max_context(recipe, name, model)
-    own_weights = recipe.rollout.max_staleness > 0
-    sampler = Engine(model, recipe.sampler, max_context, template.codec.decode, own_weights)
-    if trains and recipe.algorithm.has_values:
-        if not model.plain_head:
-            raise InputError(
-                f"{config.name} has an unusual output head, so it can have no value head."
-            )
-        model.value_head = ValueHead(model.head.weight.shape[1]).to(model.device)
-    keep_reference = trains and recipe.algorithm.kl > 0
-    learner = LocalLearner(model, source, recipe.learner, recipe.optimizer, keep_reference)
-    facts = {
-        "name": source.name,
-        "revision": source.revision,
-        "device": str(model.device),
-        "dtype": str(model.head.weight.dtype).removeprefix("torch."),
-        "vocabulary": len(model.head.weight),
-        "shares_prefixes": model.shares,
-        "trained_parameters": sum(p.numel() for p in model.trainable().values()),
+    template = ChatTemplate(tokenizer, facts.stop_ids, config.chat_template_kwargs, vision)
+    stored = ("device", "dtype", "vocabulary", "shares_prefixes", "trained_parameters")
+    about = {"name": source.name, "revision": source.revision} | {
+        k: getattr(facts, k) for k in stored
     }
     return LoadedPolicy(
-        tokenizer,
-        template,
-        max_context,
-        sampler,
-        learner,
-        trains,
-        layers_of(model),
-        model.vision,
-        facts,
+        tokenizer, template, facts.max_context, engines, not config.frozen, vision, about
     )
-
-
-def _stop_ids(model: LanguageModel) -> list[int]:
-    stops = getattr(model.net.generation_config, "eos_token_id", None)
-    return [stops] if isinstance(stops, int) else list(stops or ())
-
-
-def _max_context(recipe: Recipe, name: str, model: LanguageModel) -> int:
-    asked, limit = recipe.rollout.max_context, model.context_limit
-    if asked and limit and asked > limit:
-        whose = "the model" if name == DEFAULT_POLICY else f"policies.{name}"
-        raise InputError(f"rollout.max_context = {asked} is more than {whose} can take: {limit}.")
-    return asked or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)

@@ -102,6 +102,12 @@ def _anchored(table: Mapping[str, Any], base: Path) -> Table:
     table = dict(table)
     if "sandbox" in table:
         table["sandbox"] = applied(table["sandbox"], system=absolute)
+    if "sampler" in table:
+        table["sampler"] = applied(table["sampler"], venv=absolute)
+    if isinstance(cluster := table.get("cluster"), Mapping) and isinstance(
+        cluster.get("files"), list
+    ):
+        table["cluster"] = {**cluster, "files": [absolute(str(name)) for name in cluster["files"]]}
     if "env" in table:
         table["env"] = env = environment(table["env"])
         if isinstance(env, dict) and isinstance(parts := env.get("parts"), Mapping):

@@ -1,0 +1,1 @@
+"""Where the engines run: in this process, or on Ray workers. Ray is imported only for those."""

@@ -1,0 +1,185 @@
+"""All that it takes to build one policy's engines, in this process or in a worker."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import Tensor
+
+from etude.cluster.courier import Files
+from etude.core.errors import InputError
+from etude.learner.config import LearnerConfig
+from etude.learner.local import LocalLearner
+from etude.learner.mesh import Mesh
+from etude.model import weights
+from etude.model.config import DEFAULT_POLICY, ModelConfig
+from etude.model.language_model import LanguageModel
+from etude.model.source import Source
+from etude.model.value_head import ValueHead
+from etude.optim import devices
+from etude.optim.config import OptimizerConfig
+from etude.rollout.codec import Codec
+from etude.rollout.config import DEFAULT_CONTEXT
+from etude.sampler.config import SamplerConfig
+from etude.sampler.engine import Engine
+from etude.sampler.vllm import VllmSampler
+from etude.sampler.vllm_server import Served, VllmServer
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a driver, which may hold no weights, needs to know of a model."""
+
+    device: str
+    dtype: str
+    vocabulary: int
+    shares_prefixes: bool
+    trained_parameters: int
+    max_context: int
+    stop_ids: list[int]
+    image_token: int | None
+    blind: str
+
+
+@dataclass
+class Engines:
+    facts: Facts | None = None
+    learner: LocalLearner | None = None
+    sampler: Engine | VllmSampler | None = None
+    shares_weights: bool = False
+    """The sampler takes its weights from the learner's model by itself."""
+    takes_turns: bool = False
+    """They have a device in common, and each must make room for the other."""
+
+    def update(
+        self, version: int, source: Path | Iterable[tuple[str, Tensor]] | None = None
+    ) -> None:
+        if self.takes_turns and self.learner:
+            self.learner.rest()
+        if isinstance(self.sampler, VllmSampler):
+            self.sampler.update(version, source if isinstance(source, Path) else None)
+        elif self.sampler and isinstance(source, Path):
+            stored = weights.read_trained(source, self.sampler.dtype)
+            self.sampler.update(version, ((name, stored[name]) for name in self.sampler.moving))
+        elif self.sampler:
+            self.sampler.update(version, source)  # type: ignore[arg-type]
+        elif not isinstance(source, Path):
+            for _ in source or ():  # the other ranks gather them
+                pass
+
+    def rest(self) -> None:
+        if isinstance(self.sampler, Engine):
+            self.sampler.rest(with_weights=self.takes_turns)
+        elif self.sampler:
+            self.sampler.rest()
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    source: Source
+    model: ModelConfig
+    seed: int
+    learner: LearnerConfig
+    optimizer: OptimizerConfig
+    sampler: SamplerConfig
+    max_context: int | None
+    asynchronous: bool
+    has_values: bool
+    keeps_reference: bool
+    scores: bool
+    """It needs a learner."""
+    samples: bool
+
+    def build(
+        self, learns: bool, samples: bool, mesh: Mesh | None = None, files: Files | None = None
+    ) -> Engines:
+        source, engines = self._source_here(files or Files()), Engines()
+        learns, samples = learns and self.scores, samples and self.samples
+        by_vllm = self.sampler.backend == "vllm"
+        if learns or (samples and not by_vllm):
+            model = weights.load_model(
+                source, self.model, self.seed, to_shard=bool(learns and mesh)
+            )
+            engines.facts = facts = self._facts(model, mesh)
+        if samples:
+            decode = Codec(weights.load_tokenizer(source)).decode
+            engines.shares_weights = learns and not mesh and not by_vllm
+            engines.takes_turns = learns and not engines.shares_weights and not self.asynchronous
+        if samples and not by_vllm:
+            own = weights.load_model(source, self.model, self.seed) if learns and mesh else model
+            apart = engines.shares_weights and self.asynchronous
+            engines.sampler = Engine(own, self.sampler, facts.max_context, decode, apart)
+        if learns:
+            engines.learner = self._learner(model, mesh)
+        if samples and by_vllm:
+            server = VllmServer(self.sampler, self._served(source, learns, engines.takes_turns))
+            engines.sampler = VllmSampler(server, decode)
+        return engines
+
+    def _learner(self, model: LanguageModel, mesh: Mesh | None) -> LocalLearner:
+        if self.has_values:
+            if not model.plain_head:
+                raise InputError(
+                    f"{self.model.name} has an unusual output head, so it can have no value head."
+                )
+            model.value_head = ValueHead(model.head.weight.shape[1]).to(model.device)
+        arguments = model, self.source, self.learner, self.optimizer, self.keeps_reference
+        if mesh is None:
+            return LocalLearner(*arguments)
+        from etude.learner.sharded import ShardedLearner
+
+        return ShardedLearner(*arguments, mesh)
+
+    def _served(self, source: Source, beside_learner: bool, sleeps: bool) -> Served:
+        from etude.model.lora import Adapter
+
+        device, dtype = devices.choose(self.model.device, self.model.dtype)
+        outline = weights.load_outline(source)
+        rank = self.model.lora_rank or (
+            Adapter.read(source.adapter).rank if source.adapter and self.model.frozen else 0
+        )
+        return Served(
+            source.base.name,
+            source.base.revision,
+            str(dtype).removeprefix("torch."),
+            device,
+            self._max_context(outline),
+            len(outline.head.weight),
+            rank,
+            beside_learner,
+            sleeps and device.type == "cuda",
+            outline.head.weight is outline.net.get_input_embeddings().weight,
+        )
+
+    def _source_here(self, files: Files) -> Source:
+        def here(source: Source) -> Source:
+            path = Path(source.name)
+            return replace(source, name=str(files.pull(path))) if path.is_absolute() else source
+
+        own = here(self.source)
+        return replace(own, over=here(self.source.over)) if self.source.over else own
+
+    def _facts(self, model: LanguageModel, mesh: Mesh | None) -> Facts:
+        stops = getattr(model.net.generation_config, "eos_token_id", None)
+        values = (model.head.weight.shape[1] + 1) * self.has_values
+        return Facts(
+            str(mesh.device if mesh else model.device),
+            str(model.head.weight.dtype).removeprefix("torch."),
+            len(model.head.weight),
+            model.shares,
+            sum(p.numel() for p in model.trainable().values()) + values,
+            self._max_context(model),
+            [stops] if isinstance(stops, int) else list(stops or ()),
+            model.vision.token_id if model.vision else None,
+            model.blind,
+        )
+
+    def _max_context(self, model: LanguageModel) -> int:
+        asked, limit = self.max_context, model.context_limit
+        if asked and limit and asked > limit:
+            whose = "the model" if self.name == DEFAULT_POLICY else f"policies.{self.name}"
+            raise InputError(
+                f"rollout.max_context = {asked} is more than {whose} can take: {limit}."
+            )
+        return asked or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)

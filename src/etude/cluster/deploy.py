@@ -1,0 +1,167 @@
+"""From blueprints to running engines, in this process or across a crew."""
+
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from etude.cluster import rendezvous
+from etude.cluster.blueprint import Blueprint, Engines, Facts
+from etude.core.engines import Learner, Request, Sample, Sampler
+from etude.core.errors import InputError
+from etude.learner.memory import layers_of
+from etude.learner.mesh import Layout, Mesh
+from etude.optim import devices
+from etude.runs.files import writing
+from etude.sampler.engine import Engine
+from etude.sampler.vllm import VllmSampler
+
+if TYPE_CHECKING:
+    from etude.cluster.crew import Crew
+    from etude.cluster.worker import Worker
+
+COLLECTIVE_SECONDS = 3600.0
+"""Ranks wait this long for a slow one. A dead one is noticed by the crew."""
+
+
+@dataclass
+class Deployed:
+    facts: Facts
+    learner: Learner
+    sampler: Sampler
+    stepped: list[Any] = field(default_factory=list)
+    """Samplers that this process must step."""
+    layers: list[torch.nn.Module] = field(default_factory=list)
+
+
+class Idle:
+    """The sampler of a policy that is only scored."""
+
+    version = 0
+
+    def counters(self) -> dict[str, float]:
+        return {"tokens_sampler": 0}
+
+    async def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        raise InputError("A policy that no role is cast to was asked for a reply.")
+
+    def update(self, version: int) -> None:
+        self.version = version
+
+    def rest(self) -> None:
+        pass
+
+
+def deploy_here(blueprint: Blueprint, scratch: Path, stack: ExitStack) -> Deployed:
+    engines = blueprint.build(learns=True, samples=True)
+    assert engines.facts and engines.learner
+    own, layers = engines.sampler, layers_of(engines.learner.model)
+    if isinstance(own, VllmSampler):
+        stack.callback(own.close)
+        return Deployed(engines.facts, engines.learner, _Exporting(engines, own, scratch), [own])
+    assert own is None or isinstance(own, Engine)
+    return Deployed(engines.facts, engines.learner, own or Idle(), [own] * bool(own), layers)
+
+
+class _Exporting:
+    """vLLM beside a learner in this process, which writes its weights for it."""
+
+    version = -1
+
+    def __init__(self, engines: Engines, sampler: VllmSampler, root: Path) -> None:
+        self._engines, self._sampler, self._root = engines, sampler, root
+        self.sample, self.rest = sampler.sample, sampler.rest
+        self._holds, self._folder = -1, root / "none"
+        self._moved = {"transfer_seconds": 0.0, "transfer_bytes": 0.0}
+
+    def counters(self) -> dict[str, float]:
+        return self._sampler.counters() | self._moved
+
+    def update(self, version: int) -> None:
+        learner, started, folder = self._engines.learner, time.perf_counter(), None
+        assert learner
+        if learner.changes != self._holds:
+            with writing(folder := self._root / f"vllm-{learner.changes}"):
+                learner.export(folder, untied=True)
+        self._engines.update(version, folder)
+        if folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._holds, self._folder = learner.changes, folder
+            self._moved["transfer_bytes"] += sum(
+                p.stat().st_size for p in folder.glob("*.safetensors")
+            )
+        self._moved["transfer_seconds"] += time.perf_counter() - started
+        self.version = version
+
+
+def deploy_on(
+    crew: "Crew", blueprints: Mapping[str, Blueprint], scratch: Path, slack: int
+) -> dict[str, Deployed]:
+    from etude.cluster import transfer
+    from etude.cluster.learners import LearnerGroup
+    from etude.cluster.pool import SamplerPool
+
+    config, ranks = crew.config, crew.learners
+    layout = Layout(len(ranks), config.tensor_parallel, config.context_parallel, config.replicas)
+    one_node = len({rank.about["node"] for rank in ranks}) == 1
+    (meeting,) = crew.call(
+        {
+            ranks[0]: ranks[0].run(
+                transfer.call_meeting, len(ranks), ranks[0].about["host"], one_node
+            )
+        }
+    )
+    calls = {
+        m: m.run(_build, blueprints, m in crew.samplers, i, layout, meeting)
+        for i, m in enumerate(ranks)
+    }
+    calls |= {m: m.run(_build, blueprints, True) for m in crew.samplers if m not in calls}
+    crew.replace_samplers_with(lambda member: member.run(_build, blueprints, True))
+    known = {
+        name: facts for own in reversed(crew.call(calls)) for name, facts in own.items() if facts
+    }
+    deployed = {}
+    for name, blueprint in blueprints.items():
+        by_vllm = blueprint.sampler.backend == "vllm"
+        way: transfer.Transfer = transfer.ThroughFiles(crew, name, scratch, by_vllm)
+        if not by_vllm and config.transfer != "files":
+            way = (transfer.InPlace if config.colocated else transfer.Broadcast)(crew, name)
+        learner = LearnerGroup(crew, name, layout)
+        pool = (
+            SamplerPool(crew, name, learner, way, slack, by_vllm) if blueprint.samples else Idle()
+        )
+        deployed[name] = Deployed(known[name], learner, pool)
+    return deployed
+
+
+def _build(
+    worker: "Worker",
+    blueprints: Mapping[str, Blueprint],
+    samples: bool,
+    rank: int | None = None,
+    layout: Layout | None = None,
+    meeting: rendezvous.Meeting | None = None,
+) -> dict[str, Facts | None]:
+    import ray
+
+    rendezvous.use_interface_of(ray.util.get_node_ip_address())
+    worker.closers.append(rendezvous.close)
+    mesh = None
+    if rank is not None and layout and meeting and layout.ranks > 1:
+        device = devices.choose(next(iter(blueprints.values())).model.device)[0]
+        device = torch.device("cuda", 0) if device.type == "cuda" else torch.device("cpu")
+        meeting.join_default(rank, device, COLLECTIVE_SECONDS)
+        mesh = Mesh(layout, device)
+    for name, blueprint in blueprints.items():
+        engines = blueprint.build(rank is not None, samples, mesh, worker.files)
+        if engines.sampler:
+            engines.sampler.wake = worker.wake
+        if isinstance(engines.sampler, VllmSampler):
+            worker.closers.append(engines.sampler.close)
+        worker.engines = worker.engines | {name: engines}
+    return {name: engines.facts for name, engines in worker.engines.items()}

@@ -1,0 +1,86 @@
+"""Making process groups, which listen only on the address that Ray uses."""
+
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed
+
+from etude.core.network import listen
+from etude.sandbox.scratch import Scratch
+
+dist: Any = torch.distributed
+"""Its stores and groups have no complete annotations."""
+_kept: list[Any] = []
+"""What a group's first member must keep while the group lasts."""
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """A file, if the members are on one node, and otherwise an address."""
+
+    size: int
+    file: str | None = None
+    host: str = ""
+    port: int = 0
+
+    @classmethod
+    def call(cls, size: int, host: str, one_node: bool) -> "Meeting":
+        """On the first member."""
+        if one_node:
+            _kept.append(scratch := Scratch())
+            return cls(size, str(scratch.path / "store"))
+        listener = listen(host)
+        port = listener.getsockname()[1]
+        _kept.append(
+            dist.TCPStore(
+                host,
+                port,
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+            )
+        )
+        return cls(size, None, host, port)
+
+    def store(self, seconds: float) -> Any:
+        timeout = timedelta(seconds=seconds)
+        store = (
+            dist.FileStore(self.file, self.size)
+            if self.file
+            else dist.TCPStore(self.host, self.port, timeout=timeout)
+        )
+        store.set_timeout(timeout)
+        return store
+
+    def join_default(self, rank: int, device: torch.device, seconds: float) -> None:
+        backend, timeout = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=seconds)
+        dist.init_process_group(
+            backend, store=self.store(seconds), rank=rank, world_size=self.size, timeout=timeout
+        )
+
+    def join_apart(self, rank: int, device: torch.device, seconds: float) -> Any:
+        """A group beside the default one, which can be given up and made again."""
+        store, timeout = self.store(seconds), timedelta(seconds=seconds)
+        kind = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
+        return kind(store, rank, self.size, timeout)
+
+
+def use_interface_of(host: str) -> None:
+    """Left to itself, gloo takes whatever the machine's name resolves to."""
+    import psutil
+
+    for name, addresses in psutil.net_if_addrs().items():
+        own = (a.address for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6))
+        if host in own:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+
+def close() -> None:
+    for kept in _kept:
+        if isinstance(kept, Scratch):
+            kept.close()

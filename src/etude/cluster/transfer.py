@@ -1,0 +1,160 @@
+"""Three ways for a learner's weights to reach samplers. Each has a driver's side and workers'."""
+
+import itertools
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from etude.cluster.crew import Crew
+from etude.cluster.learners import learner_of, write
+from etude.cluster.member import Member, settle
+from etude.cluster.rendezvous import Meeting
+from etude.cluster.worker import Worker
+from etude.core.errors import describe
+from etude.runs.files import writing
+from etude.sampler.engine import Engine
+
+SECONDS = 30.0
+"""For one tensor, or for all to join."""
+
+
+class Transfer(Protocol):
+    def publish(self, samplers: Sequence[Member], version: int) -> dict[Member, int | Exception]:
+        """The bytes that each was sent, or its error. One that fails samples nothing meanwhile."""
+
+
+@dataclass
+class InPlace:
+    """Each rank copies into the sampler beside it, or shares its storage if it is the only one."""
+
+    crew: Crew
+    policy: str
+
+    def publish(self, samplers: Sequence[Member], version: int) -> dict[Member, int | Exception]:
+        ranks = self.crew.learners
+        sent = self.crew.call({rank: rank.run(_copy, self.policy, version) for rank in ranks})
+        return {
+            member: size for member, size in zip(ranks, sent, strict=True) if member in samplers
+        }
+
+
+@dataclass
+class Broadcast:
+    """The first rank sends each whole tensor to every sampler, over gloo or NCCL."""
+
+    crew: Crew
+    policy: str
+    _joined: Sequence[Member] = ()
+
+    def publish(self, samplers: Sequence[Member], version: int) -> dict[Member, int | Exception]:
+        crew, meeting, first = self.crew, None, self.crew.learners[0]
+        if samplers != self._joined:
+            one_node = all(member.about.get("node") == first.about["node"] for member in samplers)
+            (meeting,) = crew.call(
+                {first: first.run(call_meeting, len(samplers) + 1, first.about["host"], one_node)}
+            )
+        taking = {
+            m: m.run(_take, self.policy, version, meeting, i) for i, m in enumerate(samplers, 1)
+        }
+        size = crew.call({rank: rank.run(_give, self.policy, meeting) for rank in crew.learners})[0]
+        results = {member: error or size for member, error in settle(taking).items()}
+        self._joined = () if any(isinstance(r, Exception) for r in results.values()) else samplers
+        return results
+
+
+@dataclass
+class ThroughFiles:
+    """A model's folder or an adapter's, which samplers load. Only the newest is kept."""
+
+    crew: Crew
+    policy: str
+    root: Path
+    for_vllm: bool
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def publish(self, samplers: Sequence[Member], version: int) -> dict[Member, int | Exception]:
+        folder = self.root / f"{self.policy}-{version}-{next(self._numbers)}"
+        with writing(folder):
+            calls = {
+                m: m.run(write, self.policy, folder, "export", self.for_vllm)
+                for m in self.crew.learners
+            }
+            self.crew.call(calls)
+        results = settle(
+            {member: member.run(_read, self.policy, version, folder) for member in samplers}
+        )
+        for old in self.root.glob(f"{self.policy}-*-*"):
+            if not old.name.startswith(f"{self.policy}-{version}-") and len(samplers) == len(
+                self.crew.samplers
+            ):
+                shutil.rmtree(old, ignore_errors=True)
+        return {member: error or folder_bytes(folder) for member, error in results.items()}
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
+def call_meeting(worker: Worker, size: int, host: str, one_node: bool) -> Meeting:
+    return Meeting.call(size, host, one_node)
+
+
+def _copy(worker: Worker, policy: str, version: int) -> int:
+    engines, sizes = worker.engines[policy], []
+
+    def counted() -> Iterator[tuple[str, Tensor]]:
+        for name, weight in learner_of(worker, policy).weights():
+            sizes.append(weight.nbytes)
+            yield name, weight
+
+    engines.update(version, None if engines.shares_weights else counted())
+    return sum(sizes)
+
+
+def _give(worker: Worker, policy: str, meeting: Meeting | None) -> int:
+    """It goes through every tensor whatever happens, since the other ranks gather each with it."""
+    learner, key = learner_of(worker, policy), ("group", policy)
+    size, failed = 0, False
+    for _, weight in learner.weights():
+        try:
+            if learner.leads and not failed:
+                if meeting and not size:
+                    worker.kept[key] = meeting.join_apart(0, weight.device, SECONDS)
+                worker.kept[key].broadcast(weight.contiguous(), 0).wait()
+                size += weight.nbytes
+        except RuntimeError:  # the samplers fail too, and say why
+            failed = True
+            worker.kept.pop(key, None)  # closing it frees the samplers that still wait
+    return size
+
+
+def _take(worker: Worker, policy: str, version: int, meeting: Meeting | None, rank: int) -> None:
+    engine, key = worker.engines[policy].sampler, ("group", policy)
+    assert isinstance(engine, Engine)
+
+    def received(group: Any) -> Iterator[tuple[str, Tensor]]:
+        for name, like in engine.moving.items():
+            group.broadcast(
+                weight := torch.empty_like(like, memory_format=torch.contiguous_format), 0
+            ).wait()
+            yield name, weight
+
+    try:
+        if meeting:
+            worker.kept[key] = meeting.join_apart(rank, engine.device, SECONDS)
+        engine.update(version, received(worker.kept[key]))
+    except RuntimeError as error:
+        worker.kept.pop(key, None)
+        raise RuntimeError(describe(error)) from None
+
+
+def _read(worker: Worker, policy: str, version: int, folder: Path) -> None:
+    worker.engines[policy].update(version, worker.files.pull(folder))
+    if older := worker.kept.get(("folder", policy)):
+        worker.files.drop(older)
+    worker.kept["folder", policy] = folder

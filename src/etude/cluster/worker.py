@@ -1,0 +1,113 @@
+"""The one kind of Ray actor. What it holds is given to it: a rank, samplers or environments.
+
+All of its torch work is on one thread, which samples whenever it has nothing else to do. Its event
+loop stays free to pass messages and to show that it is alive.
+"""
+
+import asyncio
+import logging
+import os
+import queue
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from etude._version import __version__
+from etude.cluster.courier import Files
+from etude.core.engines import Request, Sample
+from etude.core.link import Link
+from etude.optim.allocator import retained_memory
+
+if TYPE_CHECKING:
+    from etude.cluster.blueprint import Engines
+
+
+class Worker:
+    def __init__(self, environment: Mapping[str, str], courier: Any, retains_memory: bool) -> None:
+        os.environ.update(environment)
+        self.files = Files(courier)
+        self.engines: dict[str, Engines] = {}
+        self.handlers: dict[str, Callable[..., Awaitable[Any]]] = {"sample": self._sample}
+        self.link = Link(self.handlers)
+        self.closers: list[Callable[[], Any]] = [self.files.close]
+        self.kept: dict[Any, Any] = {}
+        self.wake = threading.Event()
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._fault: BaseException | None = None
+        self._notices = _Notices()
+        logging.getLogger("etude").addHandler(self._notices)
+        if retains_memory:
+            self.kept[retained_memory] = memory = retained_memory()
+            memory.__enter__()
+        threading.Thread(target=self._work, name="etude-engines", daemon=True).start()
+
+    async def hello(self) -> dict[str, Any]:
+        import ray
+
+        node, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        return {"node": node, "host": host, "pid": os.getpid(), "version": __version__}
+
+    async def ping(self) -> tuple[list[str], BaseException | None]:
+        notices, self._notices.said = self._notices.said, []
+        return notices, self._fault
+
+    async def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(worker, *arguments)`, between two steps of sampling."""
+        future: Future[Any] = Future()
+        self._jobs.put((lambda: function(self, *arguments), future))
+        self.wake.set()
+        return await asyncio.wrap_future(future)
+
+    async def post(self, messages: list[Sequence[Any]]) -> None:
+        self.link.receive(messages)
+
+    async def poll(self) -> list[Sequence[Any]]:
+        return await self.link.outgoing()
+
+    async def close(self) -> None:
+        self.link.close("the run has ended")
+        for close in reversed(self.closers):
+            with suppress(Exception):
+                if asyncio.iscoroutine(closing := close()):
+                    await closing
+
+    async def _sample(
+        self, policy: str, requests: Sequence[Request]
+    ) -> tuple[list[Sample], dict[str, float]]:
+        sampler = self.engines[policy].sampler
+        assert sampler
+        return await sampler.sample(requests), sampler.counters()
+
+    def _work(self) -> None:
+        while True:
+            self.wake.clear()
+            if not self._jobs.empty():
+                _do(*self._jobs.get())
+            elif not self._step():
+                self.wake.wait(1.0)
+
+    def _step(self) -> bool:
+        try:
+            samplers = [e.sampler for e in self.engines.values() if e.sampler and not self._fault]
+            return any([sampler.step() for sampler in samplers])  # noqa: C419
+        except Exception as error:
+            self._fault = error
+            return False
+
+
+def _do(job: Callable[[], Any], future: Future[Any]) -> None:
+    try:
+        future.set_result(job())
+    except Exception as error:
+        future.set_exception(error)
+
+
+class _Notices(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.said: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.said.append(record.getMessage())

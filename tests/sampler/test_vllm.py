@@ -1,0 +1,177 @@
+"""Against a real vLLM server, from the virtual environment that ETUDE_VLLM names."""
+
+import asyncio
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+
+import etude
+from etude.core.engines import Request, Sampling
+from etude.sampler.config import SamplerConfig
+from etude.sampler.vllm import VllmSampler
+from etude.sampler.vllm_server import Served, VllmServer
+from tests.cluster.project import TRAIN, assert_ended, assert_whole, set_up, start_held
+from tests.tiny import VOCABULARY, plain_scores, save_model, stock
+
+pytestmark = pytest.mark.vllm
+
+VENV = os.environ.get("ETUDE_VLLM", "")
+OURS = ["sampler.backend=vllm", f"sampler.venv={VENV}"]
+WIDE = {"head_dim": 32, "hidden_size": 64, "initializer_range": 0.1}
+"""vLLM has no attention for narrower heads."""
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    untied = [save_model(root / str(seed), "qwen3", seed, **WIDE) for seed in (0, 1)]
+    return [*untied, save_model(root / "tied", **WIDE)]
+
+
+def server_for(folder, **settings):
+    served = Served(
+        str(folder), None, "float32", torch.device("cpu"), 1024, VOCABULARY, 0, False, False, False
+    )
+    return VllmServer(SamplerConfig(backend="vllm", venv=VENV, **settings), served)
+
+
+def letters(tokens):
+    return "".join(chr(97 + token % 26) for token in tokens)
+
+
+@pytest.fixture(scope="module")
+def sampler(models):
+    with closing(VllmSampler(server_for(models[0]), letters)) as made:
+        yield made
+
+
+def sample(sampler, *requests):
+    return asyncio.run(sampler.sample(requests))
+
+
+def assert_logprobs_of_its_versions(request, found, nets):
+    tokens, start = [*request.context, *found.tokens], len(request.context)
+    temperature = request.sampling.temperature or 1.0
+    scores = {
+        v: plain_scores(net, tokens, range(start, len(tokens)), temperature)[0]
+        for v, net in nets.items()
+    }
+    expected = [scores[version][i].item() for i, version in enumerate(found.versions)]
+    assert found.logprobs == pytest.approx(expected, abs=2e-4)
+
+
+def test_log_probs_are_those_of_the_newest_weights_even_for_a_cached_prompt(sampler, models):
+    requests = [Request(range(200), Sampling(8, t), seed=3) for t in (0.0, 0.7, 1.0, 1.5)]
+    for version, folder in enumerate(models[:2]):
+        sampler.update(version, folder)
+        for request, found in zip(requests, sample(sampler, *requests), strict=True):
+            assert found.versions == [version] * 8 and found.finish == "length"
+            assert_logprobs_of_its_versions(request, found, {version: stock(folder)})
+
+
+def test_a_reply_ends_with_its_stop_token_or_string(sampler, models):
+    sampler.update(0, models[0])
+    request = Request([5, 6, 7], Sampling(12), seed=1)
+    (whole,) = sample(sampler, request)
+    for stops in (
+        {"stop_ids": frozenset(whole.tokens[4:5])},
+        {"stop": (letters(whole.tokens[2:5]),)},
+    ):
+        (cut,) = sample(sampler, replace(request, sampling=Sampling(12, **stops)))
+        assert (cut.tokens, cut.finish) == (whole.tokens[:5], "stop")
+
+
+def test_an_update_in_the_middle_of_a_reply_leaves_each_token_its_own_weights(sampler, models):
+    sampler.update(0, models[0])
+    requests = [Request([5, 6, seed], Sampling(1000), seed) for seed in range(4)]
+    with ThreadPoolExecutor() as pool:
+        sampling = pool.submit(sample, sampler, *requests)
+        for version in range(1, 1000):
+            time.sleep(0.3)
+            if sampling.done():
+                break
+            sampler.update(version, models[version % 2])
+    both = [stock(folder) for folder in models[:2]]
+    for request, found in zip(requests, sampling.result(), strict=True):
+        assert len(found.tokens) == 1000 and len(set(found.versions)) > 1
+        assert_logprobs_of_its_versions(
+            request, found, {v: both[v % 2] for v in set(found.versions)}
+        )
+
+
+def servers_under(pid):
+    inside = psutil.Process(pid).children(recursive=True)
+    return [
+        p for p in inside if p.cmdline()[1:4] == ["-P", "-m", "vllm.entrypoints.openai.api_server"]
+    ]
+
+
+def test_a_server_that_dies_is_started_again_on_the_newest_weights(sampler, models):
+    sampler.update(0, models[0])
+    sampler.update(1, models[1])
+    (server,) = servers_under(os.getpid())
+    server.kill()
+    (found,) = sample(sampler, request := Request([5, 6, 7], Sampling(8)))
+    assert_logprobs_of_its_versions(request, found, {1: stock(models[1])})
+
+
+def assert_every_update_was_checked(folder):
+    rows = assert_whole(folder).metrics
+    assert all(row["logprob_gap"] is not None and row["grad_norm"] for row in rows)
+    return rows
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [],
+        ["model.lora_rank=4", "rollout.max_staleness=2"],
+        ["cluster.placement=disaggregated", "cluster.learners=2", "rollout.max_staleness=2"],
+    ],
+    ids=" ".join,
+)
+def test_a_model_with_tied_embeddings_trains(models, tmp_path, cli, settings):
+    set_up(tmp_path, models[2])
+    cli(*TRAIN, *OURS, *settings)
+    assert_every_update_was_checked(tmp_path)
+
+
+def test_an_existing_server_is_used_if_it_would_serve_what_it_is_given(models, tmp_path, cli):
+    set_up(tmp_path, models[2])
+    untied = ["--load-format", "dummy", "--hf-overrides", '{"tie_word_embeddings": false}']
+    for arguments, status in (([], 2), (untied, 0)):
+        server = server_for(models[2], vllm_args=arguments)
+        try:
+            server.start(models[2])
+            done = cli(*TRAIN, "sampler.backend=vllm", f"sampler.url={server.url}", status=status)
+        finally:
+            server.stop()
+        assert ("must be started with: --load-format dummy" in done.stderr) == bool(status)
+    assert_every_update_was_checked(tmp_path)
+    gone = cli(*TRAIN, "steps=7", "sampler.backend=vllm", f"sampler.url={server.url}", status=2)
+    assert "No vLLM server answers at" in gone.stderr
+
+
+def test_the_server_is_on_loopback_and_ends_with_its_run(models, tmp_path):
+    set_up(tmp_path, models[2])
+    with start_held(tmp_path, *OURS) as run:
+        children = psutil.Process(run.pid).children(recursive=True)
+        sockets = [s for child in children for s in child.net_connections()]
+        run.send_signal(signal.SIGKILL)
+    assert_ended(children)
+    assert {end.ip for s in sockets for end in (s.laddr, s.raddr) if end} == {"127.0.0.1"}
+
+
+def test_a_missing_vllm_and_a_bad_argument_are_named(models, tmp_path, cli):
+    set_up(tmp_path, models[2])
+    assert "There is no vLLM in" in cli(*TRAIN, OURS[0], "sampler.venv=nowhere", status=2).stderr
+    said = cli(*TRAIN, *OURS, 'sampler.vllm_args=["--no-such"]', status=2).stderr
+    assert "vLLM did not start" in said and "--no-such" in said
+    assert not etude.Run(tmp_path / "run").metrics
