@@ -61,6 +61,12 @@ DEVICE ?= cuda
 gpu-check:
 	$(GPU_PYTHON) -c "import sys, torch; from etude.optim.devices import find_fault; sys.exit(find_fault(torch.device('$(DEVICE)')))"
 	ETUDE_TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest -m parity tests/model/test_parity.py tests/sampler tests/learner tests/training/test_agreement.py
+	if $(GPU_PYTHON) -c "import importlib.util as u; exit(not u.find_spec('ray'))"; then \
+		ETUDE_TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest -m "" tests/cluster/test_runs.py; \
+	else echo "Ray is not installed, so clusters are not checked."; fi
+	if [ -d $(VLLM) ]; then \
+		ETUDE_TEST_DEVICE=$(DEVICE) ETUDE_VLLM=$(abspath $(VLLM)) $(GPU_PYTHON) -m pytest -m vllm tests/sampler --timeout 900; \
+	else echo "vLLM is not checked: set VLLM to a virtual environment that has it."; fi
 	$(GPU_PYTHON) benchmarks/tree_against_flat.py --device $(DEVICE) $(SHAPE)
 
 $(BIN)/python:

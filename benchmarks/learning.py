@@ -19,6 +19,8 @@ CASES = {
     "ppo": [*SHORT, "algorithm.name=ppo"],
     "muon": [*SHORT, "optimizer.name=muon", "optimizer.lr=1e-4"],
     "async": [*SHORT, "rollout.max_staleness=4"],
+    "disaggregated": [*SHORT, "rollout.max_staleness=2", "cluster.placement=disaggregated"],
+    "vllm": [*SHORT, "sampler.backend=vllm", f"sampler.venv={HERE.parent}/.venv/peers/vllm"],
     "distill": [
         "calculator",
         "steps=16",
@@ -53,6 +55,8 @@ def main():
         name = "teacher_kl" if "teacher_kl" in after else "reward"
         row = {"case": case, "seed": seed, "steps": after["step"], "unseen tasks": after["tasks"]}
         row |= {"measure": name, "before": figure(before, name), "after": figure(after, name)}
+        gaps = [step["logprob_gap"] or 0 for step in etude.Run(out).metrics]
+        row["largest logprob_gap"] = f"{max(gaps):.1e}"
         print_row(row, header=i == 0)
 
 

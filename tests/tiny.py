@@ -58,6 +58,7 @@ FAMILIES = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 16,
         "first_k_dense_replace": 1,
+        "use_qk_norm": True,
     },
     "mistral": {"sliding_window": 5},
     "gemma3_text": MIXED,

@@ -6,15 +6,18 @@ import sys
 import time
 
 import psutil
+import pytest
+import torch
 
 import etude
+from tests.tiny import DEVICE
 
 HELPER = """
 def lower_case(text):
     return sum("a" <= character <= "z" for character in text) / max(len(text), 6)
 """
 ENV = """
-import json, os, pathlib, signal, time
+import json, os, pathlib, signal, threading, time
 import etude
 from helper import lower_case
 
@@ -30,8 +33,8 @@ class Twice(etude.Env):
                 break
             time.sleep(0.1)
         done = action.messages[-2]["content"] == self.again
-        metrics = {"pid": os.getpid()}
-        return etude.Step(self.again, lower_case(action.text), done, metrics=metrics)
+        metrics, info = {"pid": os.getpid()}, {"not for pickling": threading.Lock()}
+        return etude.Step(self.again, lower_case(action.text), done, metrics=metrics, info=info)
 
 def kill_once(name, step):
     if os.path.exists(f"run/episodes/step-{step:06}.jsonl"):
@@ -44,11 +47,15 @@ def kill_once(name, step):
 
 def loss(scores, inputs):
     assert lower_case("abcdef") == 1
+    if os.path.exists("kill in the loss"):  # so that the transfer is the first to miss it
+        kill_once("sampler 1", 3)
     return -(scores.logprobs * inputs["advantages"] * inputs["weights"]).sum()
 """
 RECIPE = """
 steps = 6
 model.name = "{model}"
+model.device = "{device}"
+model.dtype = "float32"
 env = {{name = "env.py:Twice", data = "tasks.csv", words = "again.txt"}}
 rollout = {{max_tokens = 6, max_context = 256, tasks_per_step = 3, group_size = 4}}
 optimizer.lr = 1e-2
@@ -62,13 +69,27 @@ def set_up(folder, model):
     (folder / "helper.py").write_text(HELPER)
     (folder / "env.py").write_text(ENV)
     (folder / "again.txt").write_text("Again.")
-    (folder / "recipe.toml").write_text(RECIPE.format(model=model))
+    (folder / "recipe.toml").write_text(RECIPE.format(model=model, device=DEVICE))
     (folder / "tasks.csv").write_text("prompt\n" + "".join(f"Task {i}\n" for i in range(20)))
     return folder / "recipe.toml"
 
 
+def skip_without_enough_gpus(settings):
+    own = dict(str(setting).partition("=")[::2] for setting in settings)
+    apart = own.get("cluster.placement") == "disaggregated"
+    count = int(own.get("cluster.learners", 1)) + apart * int(own.get("cluster.samplers", 1))
+    if DEVICE == "cuda" and count > torch.cuda.device_count():
+        pytest.skip(f"needs {count} GPUs")
+
+
+@pytest.fixture
+def cli(cli):
+    return lambda *words, **options: skip_without_enough_gpus(words) or cli(*words, **options)
+
+
 def start_held(folder, *settings, inside=(), **options):
     """A run that waits in its fourth step, until there is a file `go` beside its environment."""
+    skip_without_enough_gpus(settings)
     command = [*inside, sys.executable, "-m", "etude", *TRAIN, "env.holds=true", *settings]
     run = subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True, **options)
     while not (folder / "run/episodes/step-000003.jsonl").exists():

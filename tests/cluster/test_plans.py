@@ -3,12 +3,16 @@
 import re
 
 import pytest
+from transformers import Qwen3Config
 
 import etude
 from etude.cluster import placement
 from etude.cluster.config import ClusterConfig
 from etude.cluster.courier import walk
+from etude.cluster.estimate import estimate
 from etude.cluster.router import Router
+from etude.training.launch import workload_of
+from etude.training.policies import blueprints_of, find_sources
 from etude.training.recipe import load_recipe
 
 H100 = {"CPU": 96, "GPU": 8, "accelerator_type:H100": 1}
@@ -70,3 +74,24 @@ def test_only_code_is_sent_with_code(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     assert sorted(str(path.relative_to(tmp_path)) for path in walk(tmp_path, code=True)) == sent
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "billions", "device"),
+    [
+        ("qwen3-1gpu", (2048, 6144, 28, 16), 1.72, 40e9),
+        ("qwen3-8gpu", (4096, 12288, 36, 32), 8.19, 80e9),
+        ("qwen3-nodes", (5120, 25600, 64, 64), 32.76, 80e9),
+    ],
+)
+def test_each_qwen3_recipe_is_estimated_to_fit_its_gpus(tmp_path, name, shape, billions, device):
+    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    own = dict(zip(keys, shape, strict=True)) | {"tie_word_embeddings": billions < 4}
+    Qwen3Config(num_key_value_heads=8, head_dim=128, **own).save_pretrained(tmp_path)
+    recipe = load_recipe(name, {"model": {"name": str(tmp_path)}})
+    workload = workload_of(load_recipe("calculator", {}))
+    (blueprint,) = blueprints_of(recipe, workload, find_sources(recipe), ["default"]).values()
+    found = estimate(blueprint, recipe.cluster, width=2)
+    assert found.parameters / 1e9 == pytest.approx(billions, abs=0.01)
+    assert found.parameters * 2 < found.most * recipe.cluster.learners and found.most < 0.8 * device
+    print(found)

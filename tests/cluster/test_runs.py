@@ -9,14 +9,16 @@ import pytest
 from safetensors.torch import load_file
 
 import etude
+from tests.cluster import project
 from tests.cluster.project import TRAIN, assert_ended, assert_whole, set_up, start_held
 
+cli = project.cli
 slow = pytest.mark.cluster
 APART = ["cluster.placement=disaggregated", "rollout.max_staleness=2"]
 
 
 @pytest.fixture(autouse=True)
-def project(tiny, tmp_path):
+def folder(tiny, tmp_path):
     set_up(tmp_path, tiny())
 
 
@@ -81,9 +83,15 @@ def test_a_sampler_and_an_environment_worker_that_die_are_replaced(tmp_path, cli
 
 
 @slow
-def test_one_of_two_samplers_dies_and_the_other_still_gets_each_update(tmp_path, cli):
-    kills = 'env.kills=["sampler 1"]'
-    said = cli(*TRAIN, *APART, "cluster.samplers=2", "cluster.learners=2", "steps=12", kills).stderr
+@pytest.mark.parametrize("transfer", ["broadcast", "files"])
+def test_one_of_two_samplers_dies_at_a_transfer_and_the_other_gets_each_update(
+    tmp_path, cli, transfer
+):
+    (tmp_path / "kill in the loss").touch()
+    kills = "algorithm.loss=env.py:loss", f"cluster.transfer={transfer}"
+    said = cli(
+        *TRAIN, *APART, "cluster.samplers=2", "cluster.learners=2", "steps=12", *kills
+    ).stderr
     assert "Sampler 1 on 127.0.0.1 died" in said and "Sampler 0" not in said
     assert assert_whole(tmp_path, 12).metrics[-1]["logprob_gap"] is not None
 

@@ -46,6 +46,7 @@ TWO = {
         {"layout": {"tensor": 2}, "model": {"lora_rank": 2, "lora_targets": ["dense"]}},
     ),
     "tensor-biases-trained": ("phi", {"layout": {"tensor": 2}}),
+    "tensor-unplanned-norms": ("glm4_moe", {"layout": {"tensor": 2}}),
     "context-sinks": ("gpt_oss", {"layout": {"context": 2}}),
     "context-odd-heads": ("odd", {"layout": {"context": 2}, **RECOMPUTED}),
     "fsdp-vision": ("idefics3", {}),

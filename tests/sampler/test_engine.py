@@ -197,3 +197,22 @@ def test_a_model_that_has_diverged_is_an_error(tiny):
     model.net.model.norm.weight.data.fill_(math.nan)
     with pytest.raises(etude.RunError, match="not finite"):
         run(engine_of(model), [Request([1, 2], Sampling(2))])
+
+
+def test_after_half_an_update_nothing_is_sampled_until_a_whole_one(tiny):
+    engine = engine_of(load(tiny()))
+    whole = [(name, weight.clone()) for name, weight in engine.moving.items()]
+
+    def cut_short():
+        yield whole[0][0], torch.zeros_like(whole[0][1])
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        engine.update(1, cut_short())
+    (future,) = engine.submit([request := Request(PROMPTS[0], Sampling(3))])
+    engine.update(1)
+    assert not engine.step() and not future.done()
+    engine.update(2, whole)
+    run(engine, [])
+    assert future.result(0).versions == [2] * 3
+    assert_plain_logprobs(stock(tiny()), request, future.result())

@@ -17,11 +17,13 @@ from etude.core.engines import Request, Sampling
 from etude.sampler.config import SamplerConfig
 from etude.sampler.vllm import VllmSampler
 from etude.sampler.vllm_server import Served, VllmServer
+from tests.cluster import project
 from tests.cluster.project import TRAIN, assert_ended, assert_whole, set_up, start_held
-from tests.tiny import VOCABULARY, plain_scores, save_model, stock
+from tests.tiny import DEVICE, VOCABULARY, plain_scores, save_model, stock
 
 pytestmark = pytest.mark.vllm
 
+cli = project.cli
 VENV = os.environ.get("ETUDE_VLLM", "")
 OURS = ["sampler.backend=vllm", f"sampler.venv={VENV}"]
 WIDE = {"head_dim": 32, "hidden_size": 64, "initializer_range": 0.1}
@@ -37,7 +39,15 @@ def models(tmp_path_factory):
 
 def server_for(folder, **settings):
     served = Served(
-        str(folder), None, "float32", torch.device("cpu"), 1024, VOCABULARY, 0, False, False, False
+        str(folder),
+        None,
+        "float32",
+        torch.device(DEVICE),
+        1024,
+        VOCABULARY,
+        0,
+        True,
+        DEVICE == "cuda",
     )
     return VllmServer(SamplerConfig(backend="vllm", venv=VENV, **settings), served)
 
@@ -71,6 +81,8 @@ def test_log_probs_are_those_of_the_newest_weights_even_for_a_cached_prompt(samp
     requests = [Request(range(200), Sampling(8, t), seed=3) for t in (0.0, 0.7, 1.0, 1.5)]
     for version, folder in enumerate(models[:2]):
         sampler.update(version, folder)
+        sampler.rest()  # on a GPU it sleeps, and must wake with the same weights
+        sampler.update(version)
         for request, found in zip(requests, sample(sampler, *requests), strict=True):
             assert found.versions == [version] * 8 and found.finish == "length"
             assert_logprobs_of_its_versions(request, found, {version: stock(folder)})
@@ -78,14 +90,15 @@ def test_log_probs_are_those_of_the_newest_weights_even_for_a_cached_prompt(samp
 
 def test_a_reply_ends_with_its_stop_token_or_string(sampler, models):
     sampler.update(0, models[0])
-    request = Request([5, 6, 7], Sampling(12), seed=1)
+    request = Request([5, 6, 7], Sampling(12, temperature=0))
     (whole,) = sample(sampler, request)
-    for stops in (
-        {"stop_ids": frozenset(whole.tokens[4:5])},
-        {"stop": (letters(whole.tokens[2:5]),)},
+    text = letters(whole.tokens)
+    for stops, end in (
+        ({"stop_ids": frozenset(whole.tokens[4:5])}, whole.tokens.index(whole.tokens[4]) + 1),
+        ({"stop": (text[2:5],)}, text.index(text[2:5]) + 3),
     ):
-        (cut,) = sample(sampler, replace(request, sampling=Sampling(12, **stops)))
-        assert (cut.tokens, cut.finish) == (whole.tokens[:5], "stop")
+        (cut,) = sample(sampler, replace(request, sampling=replace(request.sampling, **stops)))
+        assert (cut.tokens, cut.finish) == (whole.tokens[:end], "stop")
 
 
 def test_an_update_in_the_middle_of_a_reply_leaves_each_token_its_own_weights(sampler, models):
@@ -159,14 +172,17 @@ def test_an_existing_server_is_used_if_it_would_serve_what_it_is_given(models, t
     assert "No vLLM server answers at" in gone.stderr
 
 
-def test_the_server_is_on_loopback_and_ends_with_its_run(models, tmp_path):
+@pytest.mark.parametrize("address", ["none", "local"])
+def test_the_server_is_on_loopback_and_ends_with_its_run(models, tmp_path, address):
     set_up(tmp_path, models[2])
-    with start_held(tmp_path, *OURS) as run:
+    with start_held(tmp_path, *OURS, f"cluster.address={address}") as run:
         children = psutil.Process(run.pid).children(recursive=True)
         sockets = [s for child in children for s in child.net_connections()]
         run.send_signal(signal.SIGKILL)
     assert_ended(children)
-    assert {end.ip for s in sockets for end in (s.laddr, s.raddr) if end} == {"127.0.0.1"}
+    assert {
+        end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end
+    } == {"127.0.0.1"}
 
 
 def test_a_missing_vllm_and_a_bad_argument_are_named(models, tmp_path, cli):

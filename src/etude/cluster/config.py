@@ -43,8 +43,10 @@ class ClusterConfig(Settings):
     """Environment variables that workers get, beside `HF_` and `NCCL_` ones."""
     restarts: int = Field(3, ge=0)
     """Deaths of the learner between two checkpoints, or of a sampler within a step, to survive."""
-    wait: float = Field(30.0, gt=0)
+    wait: float = Field(20.0, gt=0)
     """Seconds to wait for resources that are in use, or that a lost node had."""
+    timeout: float = Field(3600.0, gt=1)
+    """Seconds that a worker may take over one load, pass or save, before it counts as dead."""
     autoscales: bool = False
     """The cluster may grow, so what it lacks now is waited for and not refused."""
 

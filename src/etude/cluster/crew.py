@@ -18,9 +18,9 @@ from etude._version import __version__
 from etude.cluster import placement
 from etude.cluster.config import LOCAL, ClusterConfig
 from etude.cluster.courier import Courier
-from etude.cluster.member import SILENT_SECONDS, Member, settle
+from etude.cluster.member import SILENT_SECONDS, Member, cause_of, settle
 from etude.cluster.worker import Worker
-from etude.core.errors import InputError, LearnerLost, Lost, RunError, describe
+from etude.core.errors import EtudeError, InputError, LearnerLost, Lost, RunError, describe
 from etude.core.link import Handlers
 from etude.core.network import secret
 
@@ -80,8 +80,14 @@ class Crew:
     def place(self) -> None:
         """The learner's ranks are placed all or none, and on as few nodes as may be."""
         config, demand = self.config, self._wanted["learners"]
-        own = [self.hire("samplers", f"sampler {i}") for i in range(self._wanted["samplers"].count)]
+        samplers = self._wanted["samplers"]
+        choosier = len(samplers.each) > len(demand.each)  # those that are go first
+        own = [self.hire("samplers", f"sampler {i}") for i in range(samplers.count * choosier)]
+        self.await_places(own)
         self._group = ray.util.placement_group([demand.each] * demand.count, "PACK")
+        if not self._group.wait(config.wait):
+            raise self.no_room()
+        own += [self.hire("samplers", f"sampler {i}") for i in range(len(own), samplers.count)]
         ranks = [
             self.hire(
                 "learners",
@@ -122,7 +128,8 @@ class Crew:
         return member
 
     def await_places(self, members: Sequence[Member]) -> None:
-        refs = [member.hello for member in members]
+        if not (refs := [member.hello for member in members]):
+            return
         ray.wait(refs, num_returns=len(refs), timeout=self.config.wait + START_SECONDS)
         if ray.wait(refs, num_returns=len(refs), timeout=0)[1]:
             raise self.no_room()
@@ -191,8 +198,10 @@ class Crew:
 
     def _replace(self) -> None:
         for member in self._everyone:
-            if member.fault:
+            if isinstance(member.fault, EtudeError):
                 raise member.fault
+            if member.fault:
+                member.lose(cause_of(member.fault))
         for member in self.learners:
             if member.gone:
                 raise LearnerLost(f"{member.gone}.")
@@ -219,3 +228,5 @@ class Crew:
                     for notice in set(member.beat()) - self._noticed:
                         self._noticed.add(notice)
                         log.warning("%s", notice)
+                    if member.busy > self.config.timeout:
+                        member.lose(f"was stuck for {self.config.timeout:g} s (cluster.timeout)")

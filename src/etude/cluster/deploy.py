@@ -4,7 +4,7 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,9 +24,6 @@ from etude.sampler.vllm import VllmSampler
 if TYPE_CHECKING:
     from etude.cluster.crew import Crew
     from etude.cluster.worker import Worker
-
-COLLECTIVE_SECONDS = 3600.0
-"""Ranks wait this long for a slow one. A dead one is noticed by the crew."""
 
 
 @dataclass
@@ -117,14 +114,19 @@ def deploy_on(
         }
     )
     calls = {
-        m: m.run(_build, blueprints, m in crew.samplers, i, layout, meeting)
+        m: m.run(_build, blueprints, m in crew.samplers, i, layout, meeting, config.timeout)
         for i, m in enumerate(ranks)
     }
     calls |= {m: m.run(_build, blueprints, True) for m in crew.samplers if m not in calls}
-    crew.replace_samplers_with(lambda member: member.run(_build, blueprints, True))
-    known = {
-        name: facts for own in reversed(crew.call(calls)) for name, facts in own.items() if facts
+    known: dict[str, Facts] = {}
+    for name, facts in ((k, v) for own in crew.call(calls) for k, v in own.items() if v):
+        if known.setdefault(name, facts).dtype != facts.dtype:
+            raise InputError("Only some of the workers' GPUs have bfloat16. Set model.dtype.")
+    later = {
+        name: replace(one, model=one.model.model_copy(update={"dtype": known[name].dtype}))
+        for name, one in blueprints.items()
     }
+    crew.replace_samplers_with(lambda member: member.run(_build, later, True))
     deployed = {}
     for name, blueprint in blueprints.items():
         by_vllm = blueprint.sampler.backend == "vllm"
@@ -146,16 +148,19 @@ def _build(
     rank: int | None = None,
     layout: Layout | None = None,
     meeting: rendezvous.Meeting | None = None,
+    seconds: float = 0.0,
 ) -> dict[str, Facts | None]:
     import ray
 
     rendezvous.use_interface_of(ray.util.get_node_ip_address())
     worker.closers.append(rendezvous.close)
+    if ray.get_gpu_ids() and (fault := devices.find_fault(torch.device("cuda", 0))):
+        raise InputError(f"A GPU on {ray.util.get_node_ip_address()} does not work: {fault}.")
     mesh = None
     if rank is not None and layout and meeting and layout.ranks > 1:
         device = devices.choose(next(iter(blueprints.values())).model.device)[0]
         device = torch.device("cuda", 0) if device.type == "cuda" else torch.device("cpu")
-        meeting.join_default(rank, device, COLLECTIVE_SECONDS)
+        meeting.join_default(rank, device, seconds)
         mesh = Mesh(layout, device)
     for name, blueprint in blueprints.items():
         engines = blueprint.build(rank is not None, samples, mesh, worker.files)

@@ -1,14 +1,18 @@
 """Environments and their sandboxes on Ray workers."""
 
 import asyncio
+import json
 import logging
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from ray import cloudpickle
 
 from etude.cluster.courier import Files
 from etude.cluster.crew import Crew
@@ -25,13 +29,14 @@ from etude.model.config import DEFAULT_POLICY
 from etude.rollout.away import Home, play_away
 from etude.rollout.commons import Commons
 from etude.rollout.stage import Stage
+from etude.runs.files import to_json
 from etude.sandbox.config import SandboxConfig
 from etude.sandbox.pool import Sandboxes, require_isolation
 
 log = logging.getLogger(__name__)
 
 TRIES = 3
-"""An episode may be what kills its worker."""
+"""An episode may be what kills its worker. Last tries go one at a time, to spare its neighbours."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class EnvWorkers:
         crew.call({member: member.loading for member in self._members})
         for member in self._members:
             member.loading = None
+        self._last_try = asyncio.Lock()
         self._watchers: set[asyncio.Task[None]] = set()
         crew.on_tend.append(self._tend)
 
@@ -66,15 +72,16 @@ class EnvWorkers:
         self, stage: Stage, task: Task, seed: int, group: list[Episode] | None = None
     ) -> list[Episode]:
         """The episode that was played, or `group` scored. One whose worker dies begins again."""
-        for _ in range(TRIES):
-            member = await self._choose()
-            self._loads[member] += 1
-            try:
-                return await self._home.send(member.call, stage, task, seed, group)
-            except Lost as error:
-                cause = f"it was lost {TRIES} times with its worker ({error})"
-            finally:
-                self._loads[member] -= 1
+        for left in reversed(range(TRIES)):
+            async with nullcontext() if left else self._last_try:
+                member = await self._choose()
+                self._loads[member] += 1
+                try:
+                    return await self._home.send(member.call, stage, task, seed, group)
+                except Lost as error:
+                    cause = f"it was lost {TRIES} times with its worker ({error})"
+                finally:
+                    self._loads[member] -= 1
         episodes = group or [
             Episode(task.id, dict.fromkeys(stage.env_class.roles), part=stage.part)
         ]
@@ -139,7 +146,17 @@ def _set_up(worker: Worker, parcel: Parcel) -> None:
         )
     worker.closers += [sandboxes.close, commons.close]
     policy_of = partial(_policy_of, setting.roles)
-    worker.handlers["play"] = partial(play_away, stages, policy_of, worker.link.call)
+    worker.handlers["play"] = partial(_play, stages, policy_of, worker.link.call)
+
+
+async def _play(*arguments: Any) -> list[Episode]:
+    episodes = await play_away(*arguments)
+    for turn in (turn for episode in episodes for turn in episode.turns if turn.info):
+        try:
+            cloudpickle.dumps(turn.info)
+        except Exception:  # it would take a whole batch of messages with it
+            turn.info = json.loads(to_json(turn.info))
+    return episodes
 
 
 def _policy_of(roles: Mapping[str, str], role: str) -> str:

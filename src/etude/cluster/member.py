@@ -11,7 +11,7 @@ from ray.exceptions import RayError, RayTaskError
 from etude.core.errors import Lost, describe
 from etude.core.link import Handlers, Link
 
-SILENT_SECONDS = 25
+SILENT_SECONDS = 20
 
 
 class Member:
@@ -26,6 +26,8 @@ class Member:
         """The call that gives it what it holds, until that is done."""
         self.gone: str | None = None
         self.fault: BaseException | None = None
+        self.busy = 0.0
+        """Seconds that its present call has taken."""
         self.age = 0
         """In beats."""
         self._handlers, self._patience = handlers, patience
@@ -69,7 +71,8 @@ class Member:
         if isinstance(answer, dict):
             self.about = answer
             return []
-        notices, self.fault = answer
+        notices, fault, self.busy = answer
+        self.fault = self.fault or fault
         return list(notices)
 
     def lose(self, cause: str) -> None:

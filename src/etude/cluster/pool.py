@@ -1,6 +1,7 @@
 """Many samplers, as the one Sampler that the loop sees."""
 
 import asyncio
+import itertools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -34,6 +35,7 @@ class SamplerPool:
         self._holds: dict[Member, int] = defaultdict(lambda: -1 if starts_empty else 0)
         self._serving: list[Member] = []
         self._router: Router[Member] = Router(slack)
+        self._turns = itertools.count()
         self._counted: dict[Member, dict[str, float]] = {}
         self._moved = {"transfer_seconds": 0.0, "transfer_bytes": 0.0}
         crew.on_tend.append(self._tend)
@@ -80,6 +82,8 @@ class SamplerPool:
     async def _choose(self, request: Request) -> Member:
         while not (living := [member for member in self._serving if not member.gone]):
             await asyncio.sleep(0.5)  # the main thread replaces one, or ends the run
+        if request.urgent:  # probes, which must meet every sampler
+            living = [living[next(self._turns) % len(living)]]
         return self._router.take(request.family, living)
 
     async def _on(self, member: Member, requests: Sequence[Request]) -> list[Sample]:

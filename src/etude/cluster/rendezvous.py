@@ -65,6 +65,8 @@ class Meeting:
     def join_apart(self, rank: int, device: torch.device, seconds: float) -> Any:
         """A group beside the default one, which can be given up and made again."""
         store, timeout = self.store(seconds), timedelta(seconds=seconds)
+        store.set(f"here {rank}", "")  # NCCL would wait for ever for one that has died
+        store.wait([f"here {other}" for other in range(self.size)])
         kind = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         return kind(store, rank, self.size, timeout)
 

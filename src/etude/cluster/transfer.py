@@ -4,6 +4,7 @@ import itertools
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,8 +20,10 @@ from etude.core.errors import describe
 from etude.runs.files import writing
 from etude.sampler.engine import Engine
 
-SECONDS = 30.0
+SECONDS = 20.0
 """For one tensor, or for all to join."""
+DEADLINE = timedelta(seconds=SECONDS)
+"""Only with one does NCCL block, and raise in the caller."""
 
 
 class Transfer(Protocol):
@@ -69,16 +72,17 @@ class Broadcast:
 
 @dataclass
 class ThroughFiles:
-    """A model's folder or an adapter's, which samplers load. Only the newest is kept."""
+    """A model's folder or an adapter's, which samplers load. It stays while one holds it."""
 
     crew: Crew
     policy: str
     root: Path
     for_vllm: bool
     _numbers: Iterator[int] = field(default_factory=itertools.count)
+    _held: dict[Member, Path] = field(default_factory=dict)
 
     def publish(self, samplers: Sequence[Member], version: int) -> dict[Member, int | Exception]:
-        folder = self.root / f"{self.policy}-{version}-{next(self._numbers)}"
+        folder = self.root / f"{self.policy}.{version}-{next(self._numbers)}"
         with writing(folder):
             calls = {
                 m: m.run(write, self.policy, folder, "export", self.for_vllm)
@@ -88,11 +92,10 @@ class ThroughFiles:
         results = settle(
             {member: member.run(_read, self.policy, version, folder) for member in samplers}
         )
-        for old in self.root.glob(f"{self.policy}-*-*"):
-            if not old.name.startswith(f"{self.policy}-{version}-") and len(samplers) == len(
-                self.crew.samplers
-            ):
-                shutil.rmtree(old, ignore_errors=True)
+        self._held = {m: own for m, own in self._held.items() if not m.gone}
+        self._held |= dict.fromkeys(samplers, folder)
+        for old in set(self.root.glob(f"{self.policy}.*")) - set(self._held.values()):
+            shutil.rmtree(old, ignore_errors=True)
         return {member: error or folder_bytes(folder) for member, error in results.items()}
 
 
@@ -125,7 +128,7 @@ def _give(worker: Worker, policy: str, meeting: Meeting | None) -> int:
             if learner.leads and not failed:
                 if meeting and not size:
                     worker.kept[key] = meeting.join_apart(0, weight.device, SECONDS)
-                worker.kept[key].broadcast(weight.contiguous(), 0).wait()
+                worker.kept[key].broadcast(weight.contiguous(), 0).wait(DEADLINE)
                 size += weight.nbytes
         except RuntimeError:  # the samplers fail too, and say why
             failed = True
@@ -141,7 +144,7 @@ def _take(worker: Worker, policy: str, version: int, meeting: Meeting | None, ra
         for name, like in engine.moving.items():
             group.broadcast(
                 weight := torch.empty_like(like, memory_format=torch.contiguous_format), 0
-            ).wait()
+            ).wait(DEADLINE)
             yield name, weight
 
     try:

@@ -9,6 +9,7 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -36,6 +37,7 @@ class Worker:
         self.wake = threading.Event()
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._fault: BaseException | None = None
+        self._began = time.monotonic()
         self._notices = _Notices()
         logging.getLogger("etude").addHandler(self._notices)
         if retains_memory:
@@ -49,9 +51,9 @@ class Worker:
         node, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
         return {"node": node, "host": host, "pid": os.getpid(), "version": __version__}
 
-    async def ping(self) -> tuple[list[str], BaseException | None]:
+    async def ping(self) -> tuple[list[str], BaseException | None, float]:
         notices, self._notices.said = self._notices.said, []
-        return notices, self._fault
+        return notices, self._fault, time.monotonic() - self._began
 
     async def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(worker, *arguments)`, between two steps of sampling."""
@@ -83,6 +85,7 @@ class Worker:
     def _work(self) -> None:
         while True:
             self.wake.clear()
+            self._began = time.monotonic()
             if not self._jobs.empty():
                 _do(*self._jobs.get())
             elif not self._step():

@@ -13,6 +13,11 @@ if os.getpgid(0) != os.getpid():
     os.setpgid(0, 0)
 child = os.posix_spawnp(command[0], command, os.environ, setsigdef=[signal.SIGPIPE])
 os.close(0), os.close(1)
+keeper = os.getpid()
+if not os.fork():
+    while os.getppid() == keeper:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
 
 def watch():
     while os.getppid() == int(parent):
@@ -24,7 +29,8 @@ threading.Thread(target=watch, daemon=True).start()
 os.waitpid(child, 0)
 os.killpg(0, signal.SIGKILL)
 """
-"""It leads a process group, which it kills when the program ends or 3 s after its parent has."""
+"""It leads a process group, which it kills when the program ends or 3 s after its parent has.
+Its double does so if it is itself killed, as Ray kills a worker's children."""
 
 
 MINDER = """

@@ -49,11 +49,27 @@ class ShardedLearner(LocalLearner):
             self._budget = mesh.agree(self._budget, dist.ReduceOp.MIN) * mesh.layout.context
         found = torch.from_numpy(self.forward([Datum(TRIAL)], 1.0).logprobs[0])
         tolerance = 1e-4 if self._held.dtype == torch.float32 else 0.1
-        if not (found - expected).norm() <= tolerance * expected.norm():
+        close = (found - expected).norm() <= tolerance * expected.norm()
+        if not (close and (mesh.layout.tensor == 1 or self._copies_agree())):
             raise InputError(
                 f"Split over ranks, this {model.config.model_type} model does not give its own "
-                "log-probs. Set cluster.tensor_parallel and cluster.context_parallel to 1."
+                "log-probs and gradient. Set cluster.tensor_parallel and context_parallel to 1."
             )
+
+    def _copies_agree(self) -> bool:
+        """A plan may leave out a parameter of whose gradient each rank finds only a term."""
+        if not any(parameter.requires_grad for parameter in self._sharded.values()):
+            return True
+        self.forward_backward([Datum(TRIAL)], 1.0, lambda scores, _: scores.logprobs.sum())
+        group, differs = self._mesh.tensor, False
+        for name, parameter in self._sharded.items():
+            planned = name in self._cuts.split or name in self._cuts.summed
+            if isinstance(parameter.grad, DTensor) and not planned:
+                own = parameter.grad.to_local()
+                dist.all_reduce(mean := own / group.size(), group=group)
+                differs |= bool((own - mean).norm() > 0.1 * mean.norm() + 1e-6)
+            parameter.grad = None
+        return not self._mesh.agree(int(differs), dist.ReduceOp.MAX)
 
     def step(self, lr: float) -> float:
         group = self._mesh.tensor

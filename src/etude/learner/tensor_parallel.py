@@ -84,6 +84,10 @@ def _plan(model: LanguageModel, size: int) -> dict[str, str]:
         for rule, style in rules.items()
         if fnmatchcase(name, rule) and name.count(".") == rule.count(".")
     }
+    for name in dict(body_of(model.net).named_modules()):  # some plans forget a head's own norms
+        parent, _, own = name.rpartition(".")
+        if own in ("q_norm", "k_norm") and plan.get(f"{parent}.{own[0]}_proj") in COLUMNS:
+            plan.setdefault(name, SUMMED)
     if not plan:
         raise _refusal(size, f"has no plan to follow in a {model.config.model_type} model")
     heads = getattr(model.config, "num_key_value_heads", None) or model.config.num_attention_heads

@@ -8,9 +8,10 @@ import asyncio
 import itertools
 import logging
 import threading
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,6 @@ import httpx
 
 from etude.core.engines import Request, Sample
 from etude.core.errors import EtudeError, InputError, RunError, describe
-from etude.core.seeds import derive_seed
 from etude.sampler.vllm_server import VllmServer
 
 log = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ class VllmSampler:
 
     async def _generate(self, request: Request) -> Sample:
         sample, sampling = Sample(), request.sampling
-        async with self._places:
+        async with nullcontext() if request.urgent else self._places:
             while len(sample.tokens) < sampling.max_tokens and sample.finish != "stop":
                 while not self._open.is_set():
                     await self._open.wait()
@@ -128,7 +128,6 @@ class VllmSampler:
             "temperature": sampling.temperature,
             "top_k": sampling.top_k,
             "top_p": sampling.top_p,
-            "seed": derive_seed(request.seed, len(written)),
             "stop": sampling.stop,
             "stop_token_ids": sorted(sampling.stop_ids),
             "ignore_eos": True,
@@ -172,10 +171,13 @@ class VllmSampler:
     async def _halt(self) -> None:
         """A request that arrives after a pause is only queued, so pause until none is left."""
         self._open.clear()
-        await self._post("/pause?mode=abort&clear_cache=false")
-        while self._flying:
+        deadline = time.monotonic() + SILENT_SECONDS
+        while time.monotonic() < deadline:
+            await self._post("/pause?mode=abort&clear_cache=false", seconds=SILENT_SECONDS)
+            if not self._flying:
+                return
             await asyncio.sleep(0.05)
-            await self._post("/pause?mode=abort&clear_cache=false")
+        raise _Down("it did not give up its replies")
 
     async def _load(self, weights: Path) -> None:
         if self._server.served.lora_rank:  # under a new name, which has a cache of its own
@@ -245,11 +247,17 @@ class VllmSampler:
 
     async def _keep_watch(self) -> None:
         """A request has no deadline of its own, since it may wait behind many."""
+        waited = seen = 0
         while True:
             await asyncio.sleep(5)
-            if self._flying and self._open.is_set():
+            busy = self._flying and self._open.is_set()
+            waited, seen = (waited + 5) * bool(busy and seen == self._tokens), self._tokens
+            if waited > CONTROL_SECONDS:
+                await self._recover(f"no reply has ended for {CONTROL_SECONDS:g} s")
+            elif busy:
                 try:
-                    await self._client.get(f"{self._server.url}/health", timeout=SILENT_SECONDS)
+                    health = f"{self._server.url}/health"
+                    (await self._client.get(health, timeout=SILENT_SECONDS)).raise_for_status()
                 except httpx.HTTPError as error:
                     await self._recover(describe(error))
 

@@ -1,6 +1,7 @@
 """A vLLM server: one that is started here on loopback, or one that is already there."""
 
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -45,9 +46,9 @@ class Served:
     max_context: int
     vocabulary: int
     lora_rank: int
-    beside_learner: bool
-    sleeps: bool
-    tied: bool
+    beside_learner: bool = False
+    sleeps: bool = False
+    tied: bool = False
 
 
 def python_of(config: SamplerConfig) -> str:
@@ -164,6 +165,9 @@ class VllmServer:
             str(self.config.gpus),
             "--disable-uvicorn-access-log",
         ]
+        # Requests have no seeds: on a CPU, one ends the server when its prefill is split. So each
+        # server has its own, or all would draw the same numbers.
+        arguments += ["--seed", str(secrets.randbits(31))]
         if served.lora_rank:
             rank = next((rank for rank in LORA_RANKS if rank >= served.lora_rank), served.lora_rank)
             arguments += ["--enable-lora", "--max-lora-rank", str(rank)]

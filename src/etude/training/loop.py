@@ -199,7 +199,12 @@ class Loop:
             policy, by_vllm = self.policies[name], recipe.sampler.backend == "vllm"
             if by_vllm or (recipe.rollout.max_staleness and batch.step % probe.EVERY == 0):
                 gaps[name] = probe.probe_gap(
-                    name, policy, self.player, batch.groups, recipe.temperature
+                    name,
+                    policy,
+                    self.player,
+                    batch.groups,
+                    recipe.temperature,
+                    recipe.cluster.sampler_count,
                 )
                 if by_vllm:
                     self._health.check_sampler(gaps[name], policy.facts["dtype"])

@@ -14,9 +14,14 @@ TOKENS = 8
 
 
 def probe_gap(
-    name: str, policy: LoadedPolicy, player: Player, groups: Sequence[Group], temperature: float
+    name: str,
+    policy: LoadedPolicy,
+    player: Player,
+    groups: Sequence[Group],
+    temperature: float,
+    samplers: int,
 ) -> float | None:
-    """`logprob_gap` on a few new tokens, after a context from the batch."""
+    """`logprob_gap` on a few new tokens, after a context from the batch. The worst sampler's."""
     turns = (
         (e, t) for group in groups for e in group for t in e.turns if t.policy == name and t.end
     )
@@ -25,9 +30,9 @@ def probe_gap(
     episode, turn = found
     context = episode.branches[turn.branch][: turn.start]
     sampling = Sampling(min(TOKENS, turn.end - turn.start), temperature)
-    asking = policy.sampler.sample([Request(context, sampling, images=episode.images, urgent=True)])
-    (sample,) = player.wait(player.submit(asking))
-    tokens = context + sample.tokens
-    branch = Branch(tokens, range(len(context), len(tokens)), episode.images)
-    (learned,) = policy.learner.forward([Datum([branch])], temperature).logprobs
-    return float(np.abs(learned - sample.logprobs).mean())
+    requests = [Request(context, sampling, i, episode.images, urgent=True) for i in range(samplers)]
+    samples = player.wait(player.submit(policy.sampler.sample(requests)))
+    written = (context + sample.tokens for sample in samples)
+    data = [Datum([Branch(t, range(len(context), len(t)), episode.images)]) for t in written]
+    learned = zip(policy.learner.forward(data, temperature).logprobs, samples, strict=True)
+    return max(float(np.abs(own - sample.logprobs).mean()) for own, sample in learned)

@@ -1,0 +1,94 @@
+"""The built-in sampler beside vLLM, on the same requests.
+
+python benchmarks/samplers.py --venv .venv/peers/vllm
+
+Every reply runs to its limit, so both write as many tokens. Each round has new prompts and begins
+with an empty cache, as after an update. The first round is not timed.
+"""
+
+import argparse
+import asyncio
+import json
+import time
+from contextlib import closing
+from pathlib import Path
+
+import torch
+from common import MODEL, data_folder, print_row
+from huggingface_hub import snapshot_download
+
+from etude.core.engines import Request, Sampling
+from etude.model import weights
+from etude.model.config import ModelConfig
+from etude.model.source import Source
+from etude.optim.allocator import retained_memory
+from etude.sampler.config import SamplerConfig
+from etude.sampler.engine import Engine
+from etude.sampler.vllm import VllmSampler
+from etude.sampler.vllm_server import Served, VllmServer
+
+WORKLOADS = {
+    "calculator": ("calculator/tasks.jsonl", "prompt", 24),
+    "XQuAD": ("squad_xquad_en/train.jsonl", "prompt", 16),
+    "GSM8K": ("gsm8k/train.jsonl", "question", 128),
+}
+TASKS, GROUP, ROUNDS, CONTEXT = 4, 8, 3, 1024
+
+
+def rounds_of(tokenizer, file, column, tokens):
+    rows = [json.loads(line)[column] for line in (data_folder() / file).open()]
+    chats = [[{"role": "user", "content": r}] if isinstance(r, str) else r for r in rows]
+    chats = chats[:: len(chats) // (TASKS * ROUNDS)]
+    for start in range(0, TASKS * ROUNDS, TASKS):
+        own = chats[start : start + TASKS]
+        prompts = tokenizer.apply_chat_template(own, add_generation_prompt=True)["input_ids"]
+        yield [Request(prompts[i // GROUP], Sampling(tokens), i) for i in range(TASKS * GROUP)]
+
+
+def rate(rounds, forget, sample):
+    timed = []
+    for requests in rounds:
+        forget()
+        started = time.perf_counter()
+        written = sum(len(one.tokens) for one in sample(requests))
+        timed.append((written, time.perf_counter() - started))
+    return sum(n for n, _ in timed[1:]) / sum(seconds for _, seconds in timed[1:])
+
+
+def built_in(source, tokenizer, work):
+    model = weights.load_model(source, ModelConfig(name=MODEL))
+    engine = Engine(model, SamplerConfig(), CONTEXT, tokenizer.decode)
+
+    def sample(requests):
+        futures = engine.submit(requests)
+        while engine.step():
+            pass
+        return [future.result() for future in futures]
+
+    with retained_memory():
+        return [rate(rounds, lambda: engine.update(0), sample) for rounds in work]
+
+
+def vllm(venv, arguments, tokenizer, work):
+    folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    served = Served(str(folder), None, "float32", torch.device("cpu"), CONTEXT, len(tokenizer), 0)
+    config = SamplerConfig(backend="vllm", venv=venv, vllm_args=arguments)
+    with closing(VllmSampler(VllmServer(config, served), tokenizer.decode)) as sampler:
+        forget = lambda: sampler.update(0, folder)  # noqa: E731
+        return [rate(rounds, forget, lambda r: asyncio.run(sampler.sample(r))) for rounds in work]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--venv", required=True)
+    args, more = parser.parse_known_args()
+    tokenizer = weights.load_tokenizer(source := Source.find(MODEL))
+    work = [list(rounds_of(tokenizer, *own)) for own in WORKLOADS.values()]
+    theirs = vllm(str(Path(args.venv).absolute()), more, tokenizer, work)
+    for i, rates in enumerate(zip(built_in(source, tokenizer, work), theirs, strict=True)):
+        row = dict(zip(("built-in, tokens/s", "vLLM, tokens/s"), map(round, rates), strict=True))
+        print_row({"workload": list(WORKLOADS)[i]} | row, not i)
+
+
+if __name__ == "__main__":
+    main()
