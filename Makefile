@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test test-alfworld test-peers test-vllm test-cluster sandbox lint install-check gpu-check
+.PHONY: demo setup test test-alfworld test-peers test-vllm test-cluster test-cookbook sandbox lint install-check gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/etude train calculator --out runs/demo
@@ -43,7 +43,13 @@ $(VENV)/peers/vllm:
 
 test-cluster: setup
 	@command -v ip >/dev/null || { $(APT) update; $(APT) install -y iproute2; } >/dev/null
-	$(BIN)/python -m pytest -m cluster tests/cluster --timeout 600
+	$(BIN)/python -m pytest -m cluster tests/cluster tests/service --timeout 600
+
+# Without tml-renderers, which is only for Thinking Machines' models and is not on every index.
+test-cookbook: setup
+	$(INSTALL) --no-deps tinker-cookbook==0.8.1
+	$(INSTALL) aiohttp blobfile chz cloudpickle pylatexenc pyrage termcolor
+	$(BIN)/python -m pytest -m cookbook tests/service
 
 lint: setup
 	$(BIN)/ruff check .

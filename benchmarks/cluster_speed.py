@@ -60,7 +60,8 @@ def compare_steps(steps):
 
 
 def compare_transfers(steps):
-    small = ["rollout.tasks_per_step=1", "rollout.group_size=2", "rollout.max_tokens=2"]
+    small = ["rollout.tasks_per_step=1", "rollout.group_size=2", "rollout.max_tokens=4"]
+    small += ["rollout.temperature=3"]  # so that replies differ, and the weights change
     for i, (name, settings) in enumerate(TRANSFERS.items()):
         rows = steps_of(steps, *small, *settings)
         seconds, size = (median(r[f"transfer_{key}"] for r in rows) for key in ("seconds", "bytes"))

@@ -108,11 +108,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=10_000)
     parser.add_argument("--seconds", type=float, default=20, help="for a reply, on average")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=7)
     args = parser.parse_args()
     policies.Blueprint, marks = simulated(args.seconds), []
     threading.Thread(target=watch, args=(marks,), daemon=True).start()
     tasks = args.episodes // GROUP // 2
+    # A group keeps its seats until its last episode ends, so there are more seats than episodes.
     rollout = {"tasks_per_step": tasks, "group_size": GROUP, "max_staleness": STALENESS}
     with tempfile.TemporaryDirectory() as scratch:
         rows = etude.train(
@@ -120,12 +121,12 @@ def main():
             env=Counted,
             data=[{"prompt": f"{PROMPT}Problem {i}."} for i in range(tasks * args.steps)],
             steps=args.steps,
-            rollout=rollout | {"concurrency": args.episodes},
+            rollout=rollout | {"concurrency": round(1.4 * args.episodes)},
             cluster={"placement": "disaggregated", "samplers": 4, "transfer": "files"},
             eval={"every": 0},
             out=f"{scratch}/run",
         ).metrics
-    full = [i for i, mark in enumerate(marks) if mark[3] >= 0.9 * max(m[3] for m in marks)]
+    full = [i for i, mark in enumerate(marks) if mark[3] >= args.episodes]
     seconds, busy, turns = (marks[full[-1]][k] - marks[full[0]][k] for k in range(3))
     own = {
         "in flight, most": max(mark[3] for mark in marks),

@@ -1,13 +1,18 @@
-"""Writes the key tables of recipes.md from the settings classes."""
+"""Writes the key tables of the manual from the settings classes."""
 
 import json
 import typing
 from pathlib import Path
 
 from etude.core.settings import OPERATIONAL, Settings
+from etude.service.config import ServiceConfig
+from etude.service.schemas import Rights
 from etude.training.config import Recipe
 
-PAGE = Path(__file__).with_name("recipes.md")
+PAGES = {
+    "recipes.md": {"Top level": Recipe},
+    "operating.md": {"Settings": ServiceConfig, "Rights": Rights},
+}
 MARKER = "<!-- The rest is written by make_reference.py. -->\n"
 
 
@@ -31,10 +36,14 @@ def tables(title, settings, operational=False):
     return lines + inner
 
 
-def page():
-    opening = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
-    return opening + MARKER + "\n".join(tables("Top level", Recipe)) + "\n"
+def pages():
+    for name, own in PAGES.items():
+        path = Path(__file__).with_name(name)
+        opening = path.read_text(encoding="utf-8").partition(MARKER)[0]
+        lines = [line for title, settings in own.items() for line in tables(title, settings)]
+        yield path, opening + MARKER + "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for path, text in pages():
+        path.write_text(text, encoding="utf-8")

@@ -26,8 +26,8 @@ def checkout(tiny, tmp_path, monkeypatch):
 
 
 def test_the_reference_is_up_to_date():
-    page = runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
-    assert (ROOT / "docs/recipes.md").read_text() == page
+    for path, text in runpy.run_path(str(ROOT / "docs/make_reference.py"))["pages"]():
+        assert path.read_text() == text
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])

@@ -19,15 +19,19 @@ if TYPE_CHECKING:
     from etude.sandbox.box import Result, Sandbox
     from etude.sandbox.pool import Sandboxes
     from etude.sandbox.snapshot import Snapshot
+    from etude.service.client.client import Client
+    from etude.service.client.job import Job
     from etude.training.api import Run, evaluate, train
 
 __all__ = [
     "Action",
+    "Client",
     "Env",
     "Episode",
     "EtudeError",
     "Image",
     "InputError",
+    "Job",
     "Judge",
     "LiveEpisode",
     "Message",
@@ -57,6 +61,8 @@ _LAZY = {
     "sandbox.box": ("Result", "Sandbox"),
     "sandbox.pool": ("Sandboxes",),
     "sandbox.snapshot": ("Snapshot",),
+    "service.client.client": ("Client",),
+    "service.client.job": ("Job",),
     "training.api": ("Run", "evaluate", "train"),
 }
 

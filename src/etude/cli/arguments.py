@@ -24,3 +24,13 @@ def recipe_from(name: str | None, overrides: list[str] | None, /, **env: Any) ->
 
     table = parse_overrides(overrides or (), Recipe)
     return load_recipe(name, merge({"env": env}, table) if env else table)
+
+
+def table_from(overrides: list[str] | None, checked: str | None) -> dict[str, Any]:
+    """As keyword arguments, once they are known to be keys of the recipe `checked`."""
+    from etude.runs.recipes import parse_overrides
+    from etude.training.config import Recipe
+
+    if overrides:
+        recipe_from(checked, overrides)
+    return parse_overrides(overrides or (), Recipe)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import etude
-from etude.cli import env
+from etude.cli import env, jobs, service
 from etude.cli.arguments import Overrides, RecipeName, recipe_from
 from etude.core.text import printable
 
@@ -22,6 +22,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(env.app, name="env")
+app.add_typer(jobs.app)
+app.add_typer(service.app)
 
 
 def _show_version(asked: bool) -> None:
@@ -63,7 +65,8 @@ def evaluate(
 
     from etude.runs.files import to_json
     from etude.training.display import show_evaluation
-    from etude.training.launch import run_evaluation, workload_of
+    from etude.training.inference import run_evaluation
+    from etude.training.launch import workload_of
 
     checked = recipe_from(recipe, overrides)
     with redirect_stdout(sys.stderr):  # what an environment prints is not the result

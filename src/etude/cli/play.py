@@ -18,7 +18,7 @@ from etude.rollout.scripted import TextPolicy
 from etude.training.checks import check_playing
 from etude.training.config import Recipe
 from etude.training.display import show_message
-from etude.training.launch import run_evaluation
+from etude.training.inference import run_evaluation
 from etude.training.replay import play_with
 from etude.training.shared import Shared
 

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import psutil
+
 from etude.cluster.config import LOCAL
 from etude.core.children import minded
 from etude.core.errors import InputError, describe
@@ -78,7 +80,7 @@ def _start(ray: Any, stack: ExitStack, settings: Mapping[str, Any]) -> None:
     stack.enter_context(_environment({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN}))
     last = stack.enter_context(ExitStack())
     stack.callback(ray.shutdown)
-    us = need("psutil", "ray").Process()
+    us = psutil.Process()
     before = set(us.children(recursive=True))
     # Without this file, Ray asks cloud metadata addresses what it is running on.
     (scratch.path / "ray_bootstrap_config.yaml").write_text("{}")

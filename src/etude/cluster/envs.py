@@ -25,6 +25,7 @@ from etude.core.errors import Lost
 from etude.core.task import Task
 from etude.envs.config import OneEnv
 from etude.envs.registry import Definition, load_environment
+from etude.envs.workload import Part
 from etude.model.config import DEFAULT_POLICY
 from etude.rollout.away import Home, play_away
 from etude.rollout.commons import Commons
@@ -134,16 +135,8 @@ def _set_up(worker: Worker, parcel: Parcel) -> None:
         env = load_environment(_here(config, worker.files), definition)
         if env.declared("needs_sandbox"):
             require_isolation(setting.sandbox)
-        stages[name] = Stage(
-            env.make,
-            env.cls,
-            NotImplemented,  # each order brings its own
-            system_prompt=config.system_prompt,
-            part=name,
-            sandboxes=sandboxes,
-            commons=commons,
-            in_waves=setting.in_waves,
-        )
+        part = Part(name, env, [], [], system_prompt=config.system_prompt)
+        stages[name] = part.stage_away(sandboxes, commons, setting.in_waves)
     worker.closers += [sandboxes.close, commons.close]
     policy_of = partial(_policy_of, setting.roles)
     worker.handlers["play"] = partial(_play, stages, policy_of, worker.link.call)

@@ -27,6 +27,8 @@ class Sampling:
     stop: tuple[str, ...] = ()
     """The reply ends with the token that completes one of these."""
     stop_ids: frozenset[int] = frozenset()
+    alternatives: int = 0
+    """How many of the likeliest tokens to report at each place."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Sample:
     """Under the distribution that was sampled from; at temperature 1 for greedy requests."""
     versions: list[int] = field(default_factory=list)
     finish: Literal["stop", "length"] = "length"
+    alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
 
 
 class Generator(Protocol):
@@ -89,6 +92,8 @@ class Branch:
     targets: Sequence[int]
     """The ascending positions, all above 0, whose tokens are scored."""
     images: Sequence[Image] = ()
+    labels: Sequence[int] | None = None
+    """What to score at each target, in place of the token that is there."""
 
 
 @dataclass(frozen=True)

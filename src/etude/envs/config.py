@@ -69,6 +69,9 @@ class EnvConfig(OneEnv):
     parts: dict[str, PartConfig] = {}
     """For `mix`: environments by name, each with these keys and a `weight` (by default 1)."""
 
+    def each(self) -> list[OneEnv]:
+        return [*self.parts.values()] or [self]
+
     @model_validator(mode="before")
     @classmethod
     def _a_part_may_be_named_by_its_key(cls, table: Any) -> Any:

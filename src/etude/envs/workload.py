@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from etude.core.env import Env
@@ -15,6 +15,9 @@ from etude.data.sources import Data, open_splits
 from etude.data.tasks import hold_out, question, to_tasks
 from etude.envs.config import EnvConfig, OneEnv
 from etude.envs.registry import Definition, Environment, explained, load_environment
+from etude.rollout.commons import Commons
+from etude.rollout.stage import Stage
+from etude.sandbox.pool import Sandboxes
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,8 @@ class Given:
     eval_data: Data | None = None
     parts: Mapping[str, "Given"] = field(default_factory=dict)
     algorithm: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    tasks: tuple[list[Task], list[Task]] | None = None
+    """For training and for evaluation, already read."""
     plays: bool = True
     """False if only the tasks are wanted."""
 
@@ -41,6 +46,12 @@ class Part:
     eval: list[Task]
     weight: float = 1.0
     system_prompt: str | None = None
+
+    def stage_away(self, sandboxes: Sandboxes, commons: Commons, in_waves: bool) -> Stage:
+        """For `play_away`, where each order brings its own cast and settings."""
+        own = {"system_prompt": self.system_prompt, "part": self.name}
+        stage = Stage(self.env.make, self.env.cls, NotImplemented, **own)  # type: ignore[arg-type]
+        return replace(stage, sandboxes=sandboxes, commons=commons, in_waves=in_waves)
 
 
 @dataclass(frozen=True)
@@ -92,6 +103,8 @@ def _load_part(
     name: str | None, config: OneEnv, given: Given, chats: bool, weight: float = 1.0
 ) -> Part:
     env = load_environment(config, given.env, given.plays)
+    if given.tasks:
+        return Part(name, env, *given.tasks, weight, config.system_prompt)
     data = config.data if given.data is None else given.data
     if chats and data is None:
         raise InputError("sft learns from examples. Name a file of chats or answers in env.data.")

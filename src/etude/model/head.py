@@ -34,12 +34,28 @@ class Head:
         return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
 
     def score(
-        self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float
+        self,
+        hidden: Tensor,
+        rows: Tensor,
+        targets: Tensor,
+        temperature: float,
+        adapter: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The log-prob of `targets[t]` after `hidden[rows[t]]` [T], and each row's entropy [R]."""
+        """The log-prob of `targets[t]` after `hidden[rows[t]]` [T], and each row's entropy [R].
+
+        An `adapter` is two factors, [R, rank] and [V, rank], whose product joins the logits.
+        """
         keep = KEPT_CHUNKS if torch.is_grad_enabled() else 0
         scores: tuple[Tensor, Tensor] = _Score.apply(
-            hidden, self.weight, self.bias, rows, targets, self, temperature, keep
+            hidden,
+            self.weight,
+            self.bias,
+            *(adapter or (None, None)),
+            rows,
+            targets,
+            self,
+            temperature,
+            keep,
         )
         return scores
 
@@ -50,6 +66,11 @@ def _chunks(hidden: Tensor, rows: Tensor, head: Head) -> Iterator[tuple[slice, T
     size = -(-len(hidden) // -(-len(hidden) // most))  # even chunks: a thin last one is slow
     for start in range(0, len(hidden), size):
         yield slice(start, start + size), torch.where((rows >= start) & (rows < start + size))[0]
+
+
+def _raw(chunk: slice, hidden: Tensor, weight: Tensor, bias: Any, low: Any, up: Any) -> Tensor:
+    raw = linear(hidden[chunk], weight, bias)
+    return raw if low is None else raw.addmm_(low[chunk], up.T)
 
 
 def _normalisers(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,6 +94,8 @@ class _Score(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        low: Tensor | None,
+        up: Tensor | None,
         rows: Tensor,
         targets: Tensor,
         head: Head,
@@ -83,14 +106,14 @@ class _Score(torch.autograd.Function):
         entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
         ctx.kept = {}
         for chunk, mine in _chunks(hidden, rows, head):
-            logits = head.finish(linear(hidden[chunk], weight, bias), temperature)
+            logits = head.finish(_raw(chunk, hidden, weight, bias, low, up), temperature)
             totals, entropy[chunk] = _normalisers(logits)
             local = rows[mine] - chunk.start
             logprobs[mine] = logits[local, targets[mine]] - totals[local]
             if len(ctx.kept) < keep:
                 ctx.kept[chunk.start] = logits
             del logits
-        ctx.save_for_backward(hidden, weight, bias, rows, targets, entropy)
+        ctx.save_for_backward(hidden, weight, bias, low, up, rows, targets, entropy)
         ctx.head, ctx.temperature = head, temperature
         ctx.set_materialize_grads(False)
         return logprobs, entropy
@@ -98,7 +121,7 @@ class _Score(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         d_logprobs, d_entropy = grads
-        hidden, weight, bias, rows, targets, entropy = ctx.saved_tensors
+        hidden, weight, bias, low, up, rows, targets, entropy = ctx.saved_tensors
         head, temperature = ctx.head, ctx.temperature
         if d_logprobs is None:
             d_logprobs = entropy.new_zeros(len(targets))
@@ -110,10 +133,12 @@ class _Score(torch.autograd.Function):
         gathered = head.weight.grad if trains_weight and type(head.weight) is Parameter else None
         d_weight = gathered if weight.dtype == torch.float32 else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if trains_bias else None
+        d_low = None if low is None else torch.zeros_like(low)
+        d_up = None if up is None else torch.zeros_like(up, dtype=torch.float32)
         for chunk, mine in _chunks(hidden, rows, head):
             logits = ctx.kept.pop(chunk.start, None)
             if logits is None:
-                logits = head.finish(linear(hidden[chunk], weight, bias), temperature)
+                logits = head.finish(_raw(chunk, hidden, weight, bias, low, up), temperature)
             pull = d_rows[chunk, None]
             if d_entropy is not None:
                 surprise = logits.log_softmax(-1).add_(entropy[chunk, None])
@@ -130,6 +155,9 @@ class _Score(torch.autograd.Function):
                 d_bias += d.sum(0)
             d = d.to(weight.dtype)
             d_hidden[chunk] = d @ weight
+            if d_low is not None and d_up is not None:
+                d_low[chunk] = d @ up
+                d_up += d.T @ low[chunk]
             if trains_weight and d_weight is None:
                 d_weight = (d.T @ hidden[chunk]).float()
             elif d_weight is not None and d.dtype == torch.float32:
@@ -141,9 +169,7 @@ class _Score(torch.autograd.Function):
             d_hidden,
             None if d_weight is gathered else d_weight,
             d_bias,
-            None,
-            None,
-            None,
-            None,
-            None,
+            d_low,
+            d_up,
+            *[None] * 5,
         )

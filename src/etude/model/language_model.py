@@ -131,7 +131,9 @@ class LanguageModel(nn.Module):
     def forward(self, branches: Sequence[Branch], temperature: float) -> Scored:
         sequences = [np.asarray(b.tokens[: b.targets[-1]], dtype=np.int64) for b in branches]
         before = [np.asarray(b.targets, dtype=np.int64) - 1 for b in branches]
-        targets = self.tensor([b.tokens[i] for b in branches for i in b.targets])
+        targets = self.tensor(
+            [label for b in branches for label in b.labels or [b.tokens[i] for i in b.targets]]
+        )
         if not self.shares:
             states = torch.cat([self._alone(s)[i] for s, i in zip(sequences, before, strict=True)])
             computed = sum(map(len, sequences))
@@ -151,7 +153,9 @@ class LanguageModel(nn.Module):
         distinct, rows = np.unique(nodes, return_inverse=True)
         states, index = states.index_select(0, self.tensor(distinct)), self.tensor(rows)
         if self.plain_head:
-            logprobs, entropy = self.head.score(states, index, targets, temperature)
+            layer = self.net.get_output_embeddings()
+            adapter = layer.factors(states) if hasattr(layer, "factors") else None
+            logprobs, entropy = self.head.score(states, index, targets, temperature, adapter)
         else:
             logp = (states.float() / temperature).log_softmax(-1)
             logprobs, entropy = logp[index, targets], -(logp.exp() * logp).sum(-1)

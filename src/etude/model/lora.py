@@ -27,10 +27,13 @@ class LoRA(nn.Module):
     def __init__(self, base: nn.Linear | Conv1D, rank: int, alpha: float, seed: int) -> None:
         super().__init__()
         self.base, self.alpha, self.scale = base, alpha, alpha / rank
-        outputs, inputs = self._matrix.shape
+        self.lora_A, self.lora_B = self.fresh(rank, seed)
+
+    def fresh(self, rank: int, seed: int) -> tuple[nn.Parameter, nn.Parameter]:
+        (outputs, inputs), device = self._matrix.shape, self.weight.device
         a = torch.rand(rank, inputs, generator=torch.Generator().manual_seed(seed)) * 2 - 1
-        self.lora_A = nn.Parameter((a / inputs**0.5).to(base.weight.device))
-        self.lora_B = nn.Parameter(torch.zeros(outputs, rank, device=base.weight.device))
+        b = torch.zeros(outputs, rank, device=device)
+        return nn.Parameter((a / inputs**0.5).to(device)), nn.Parameter(b)
 
     @property
     def weight(self) -> Tensor:
@@ -38,13 +41,25 @@ class LoRA(nn.Module):
         return self.base.weight
 
     @property
+    def bias(self) -> Tensor | None:
+        return self.base.bias
+
+    @property
     def _matrix(self) -> Tensor:
         return self.weight.T if isinstance(self.base, Conv1D) else self.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        low = linear(x, self.lora_A.to(x.dtype)) * self.scale
-        output: Tensor = self.base(x) + linear(low, self.lora_B.to(x.dtype))
-        return output
+        output: Tensor = self.base(x)
+        return output if (factors := self.factors(x)) is None else output + linear(*factors)
+
+    def factors(self, x: Tensor) -> tuple[Tensor, Tensor] | None:
+        """An adapter of rank 0 has none."""
+        down = self.lora_A
+        return (
+            (linear(x, down.to(x.dtype)) * self.scale, self.lora_B.to(x.dtype))
+            if len(down)
+            else None
+        )
 
     @torch.no_grad()
     def merged(self) -> nn.Module:
@@ -75,6 +90,21 @@ class Adapter:
             )
         weights = {k.removeprefix(PREFIX).removesuffix(".weight"): v for k, v in stored.items()}
         return cls(config["r"], config["lora_alpha"], weights)
+
+    def write(self, folder: Path, base: Source, transposed: bool = False) -> None:
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base.name,
+            "revision": base.revision,
+            "r": self.rank,
+            "lora_alpha": self.alpha,
+            "target_modules": sorted({name.rpartition(".")[0] for name in self.weights}),
+            "fan_in_fan_out": transposed,
+        }
+        weights = {f"{PREFIX}{k}.weight": v.detach().contiguous() for k, v in self.weights.items()}
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
+        save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
 
     def attach_to(self, net: nn.Module) -> None:
         attach(net, self.rank, self.alpha, sorted({k.rsplit(".", 1)[0] for k in self.weights}))
@@ -119,20 +149,6 @@ def merge(net: nn.Module) -> None:
 def save(net: nn.Module, base: Source, folder: Path, values: Mapping[str, Tensor]) -> None:
     layers = layers_of(net)
     first = next(iter(layers.values()))
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
-        "revision": base.revision,
-        "r": len(first.lora_A),
-        "lora_alpha": first.alpha,
-        "target_modules": sorted(layers),
-        "fan_in_fan_out": isinstance(first.base, Conv1D),
-    }
-    weights = {
-        f"{PREFIX}{name}.{part}.weight": values[f"{name}.{part}"].contiguous()
-        for name in layers
-        for part in ("lora_A", "lora_B")
-    }
-    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
-    save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
+    names = (f"{name}.{part}" for name in layers for part in ("lora_A", "lora_B"))
+    adapter = Adapter(len(first.lora_A), first.alpha, {name: values[name] for name in names})
+    adapter.write(folder, base, isinstance(first.base, Conv1D))

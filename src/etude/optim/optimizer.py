@@ -54,6 +54,13 @@ class Optimizer:
                 "exp_avg_sq": torch.zeros_like(master),
             }
 
+    def tune(self, config: OptimizerConfig) -> None:
+        """New settings for AdamW, where every parameter is a matrix."""
+        self._max_norm = config.max_grad_norm
+        for group in self._adamw.param_groups:
+            group["betas"], group["eps"] = (config.beta1, config.beta2), config.eps
+            group["weight_decay"] = config.weight_decay
+
     def step(self, lr: float) -> float:
         """Apply and clear the gradient. Returns its norm before clipping."""
         gradients = {name: m.grad for name, m in self.masters.items() if m.grad is not None}

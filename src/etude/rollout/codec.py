@@ -40,6 +40,10 @@ class Codec:
                 tokens += self._encode(piece)
         return tokens
 
+    def encode_plain(self, text: str) -> list[int]:
+        """A whole prompt, as the tokenizer itself reads it."""
+        return list(self._tokenizer.encode(text.encode(errors="replace").decode(), verbose=False))
+
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 

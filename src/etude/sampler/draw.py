@@ -46,6 +46,15 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]
     return results
 
 
+def likeliest(logits: Tensor, sampling: Sampling) -> list[tuple[int, float]]:
+    """Of one row, under the distribution that it is drawn from."""
+    if sampling.temperature:
+        logits = _shape(logits[None], sampling.temperature, sampling.top_k, sampling.top_p)[0]
+    top = logits.log_softmax(-1).topk(min(sampling.alternatives, len(logits)))
+    pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+    return [(token, logprob) for token, logprob in pairs if logprob > -math.inf]
+
+
 def _shape(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
     if temperature != 1:
         logits = logits / temperature

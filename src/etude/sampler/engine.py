@@ -4,6 +4,7 @@ Any thread may submit. The engine has no thread of its own: a `Driver` calls `st
 """
 
 import asyncio
+import copy
 import itertools
 import random
 import threading
@@ -21,7 +22,7 @@ from etude.core.errors import InputError
 from etude.model.language_model import LanguageModel
 from etude.model.linear import pack_for_decoding
 from etude.sampler.config import SamplerConfig
-from etude.sampler.draw import Draw, draw_tokens
+from etude.sampler.draw import Draw, draw_tokens, likeliest
 from etude.sampler.runners import PlainRunner, Runner, TreeRunner
 
 CPU_CACHE_BYTES = 0.5e9
@@ -55,42 +56,56 @@ class Engine:
         twin = model.twin(snapshot=own_weights)
         pairs = zip(twin.net.parameters(), model.net.parameters(), strict=True)
         self._copies = [(ours, its) for ours, its in pairs if own_weights and its.requires_grad]
-        self._twin, self.device, self._packed = twin, twin.device, pack_for_decoding(twin)
+        self.twin, self.device, self._packed = twin, twin.device, pack_for_decoding(twin)
         self._whole, self.dtype = True, twin.head.weight.dtype
         trained = sorted(name for name, p in model.net.named_parameters() if p.requires_grad)
         self.moving = {name: twin.net.get_parameter(name) for name in trained}
         """What an update may change, in the order that a learner sends it."""
-        self._runner: Runner = (
-            TreeRunner(twin, _capacity(twin, config, max_context))
-            if twin.shares
-            else PlainRunner(twin)
-        )
+        self._capacity = _capacity(twin, config, max_context) if twin.shares else 0
         self.wake = threading.Event()
         """Set when there is new work."""
         self._max_batch, self._max_context, self._decode = config.max_batch, max_context, decode
         self._vocabulary = len(model.net.get_input_embeddings().weight)
         self._ids = itertools.count()
+        self.version = 0
+        self._begin()
+
+    def _begin(self) -> None:
+        twin = self.twin
+        self._runner: Runner = (
+            TreeRunner(twin, self._capacity) if twin.shares else PlainRunner(twin)
+        )
         self._inbox: deque[list[_Sequence]] = deque()
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
         self._full = False  # nothing is admitted until a sequence ends
-        self.version = 0
         self._stepping = threading.Lock()
+
+    def sibling(self) -> "Engine":
+        """Over the same twin, with a cache and requests of its own."""
+        other = copy.copy(self)
+        other._begin()
+        return other
 
     @property
     def tokens_computed(self) -> int:
         return self._runner.tokens_computed
 
     def counters(self) -> dict[str, float]:
-        seen = {"images_encoded": vision.encoded} if (vision := self._twin.vision) else {}
+        seen = {"images_encoded": vision.encoded} if (vision := self.twin.vision) else {}
         return {"tokens_sampler": self.tokens_computed, **seen}
 
-    def submit(self, requests: Sequence[Request]) -> list[Future[Sample]]:
+    def submit(
+        self, requests: Sequence[Request], into: Sequence[Sample] = ()
+    ) -> list[Future[Sample]]:
+        """A caller that watches its samples grow gives them as `into`."""
         for request in requests:
             request.check(self._max_context, self._vocabulary)
         batch = [
             _Sequence(next(self._ids), r, list(r.context), random.Random(r.seed)) for r in requests
         ]
+        for sequence, sample in zip(batch, into, strict=False):
+            sequence.sample = sample
         self._inbox.append(batch)
         self.wake.set()
         return [sequence.future for sequence in batch]
@@ -106,8 +121,8 @@ class Engine:
         """
         with self._stepping:
             self._forget()
-            if self._twin.device != self.device:
-                self._twin.to(self.device)
+            if self.twin.device != self.device:
+                self.twin.to(self.device)
             whole, self._whole = self._whole or weights is not None, False
             for ours, its in self._copies:
                 ours.copy_(its.detach())
@@ -121,7 +136,7 @@ class Engine:
             self._forget()
             if self.device.type == "cuda":
                 if with_weights:
-                    self._twin.cpu()
+                    self.twin.cpu()
                 torch.cuda.empty_cache()
 
     def _forget(self) -> None:
@@ -144,6 +159,10 @@ class Engine:
             ready = [sequence for sequence in self._running if sequence.id in rows]
             draws = [Draw(rows[s.id], s.request.sampling, s.random.random()) for s in ready]
             for sequence, (token, logprob) in zip(ready, draw_tokens(logits, draws), strict=True):
+                if (sampling := sequence.request.sampling).alternatives:
+                    sequence.sample.alternatives.append(
+                        likeliest(logits[rows[sequence.id]], sampling)
+                    )
                 self._append(sequence, token, logprob)
             return True
 

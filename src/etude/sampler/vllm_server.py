@@ -1,6 +1,7 @@
 """A vLLM server: one that is started here on loopback, or one that is already there."""
 
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -219,7 +220,7 @@ class VllmServer:
             and not config.get("lora_config"),
             untied: served.tied
             and not served.lora_rank
-            and '"tie_word_embeddings": false' not in str(model.get("hf_config")),
+            and not re.search(r"tie_word_embeddings\W+[Ff]alse", str(model)),
         }
         if missing := [need for need, lacking in needs.items() if lacking]:
             raise InputError(

@@ -12,7 +12,8 @@ from etude.envs.registry import Definition
 from etude.envs.rubric import Rubric
 from etude.envs.workload import Given
 from etude.training.config import Recipe
-from etude.training.launch import run_evaluation, run_training, workload_of
+from etude.training.inference import run_evaluation
+from etude.training.launch import run_training, workload_of
 from etude.training.recipe import default_out, load_recipe
 from etude.training.run import Run
 
@@ -44,7 +45,7 @@ def train(
         quiet: Show no progress.
         settings: Any other key or table of a recipe, as in `rollout={"group_size": 8}`.
     """
-    checked, given = _recipe(recipe, model, env, data, eval_data, settings)
+    checked, given = recipe_of(recipe, model, env, data, eval_data, settings)
     folder = Path(out).expanduser() if out else default_out(recipe or checked.env.name)
     run_training(checked, folder, given, quiet)
     return Run(folder)
@@ -61,11 +62,11 @@ def evaluate(
     **settings: Any,
 ) -> dict[str, Any]:
     """Score a model, with the arguments of `train`. Returns a row like those of evals.jsonl."""
-    checked, given = _recipe(recipe, model, env, data, eval_data, settings)
+    checked, given = recipe_of(recipe, model, env, data, eval_data, settings)
     return run_evaluation(checked, workload_of(checked, given), quiet)[0]
 
 
-def _recipe(
+def recipe_of(
     recipe: PathName | None,
     model: Any,
     env: Any,

@@ -34,14 +34,19 @@ class Evaluation:
         self._samples = 1 if self.recipe.algorithm.imitates else self.recipe.eval.samples
         self.episodes = len(self._tasks) * self._samples
 
-    def run(self, tick: Callable[[], None]) -> tuple[dict[str, Any], list[Group]]:
+    def play(
+        self, tick: Callable[[], None], start: int = 0, stop: int | None = None
+    ) -> list[Group]:
         """Every evaluation of a run uses the same seeds."""
-        seed, algorithm = derive_seed(self.recipe.seed, "eval"), self.recipe.algorithm
+        seed = derive_seed(self.recipe.seed, "eval")
         tickets = [
             Ticket(stage, task, self._samples, derive_seed(seed, i), on_episode=lambda *_: tick())
-            for i, (stage, task) in enumerate(self._tasks)
+            for i, (stage, task) in enumerate(self._tasks[start:stop], start)
         ]
-        groups = self.player.wait(self.player.submit(self.player.seats.play(tickets)))
+        return self.player.wait(self.player.submit(self.player.seats.play(tickets)))
+
+    def run(self, tick: Callable[[], None]) -> tuple[dict[str, Any], list[Group]]:
+        groups, algorithm = self.play(tick), self.recipe.algorithm
         name, totals = self._token_measure(groups)
 
         def summarise(chosen: Sequence[Group]) -> dict[str, Any]:

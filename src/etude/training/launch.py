@@ -1,25 +1,24 @@
-"""Setting a run or an evaluation going. All that can be refused is, before torch is imported."""
+"""Setting a run going. All that can be refused is, before torch is imported."""
 
 import logging
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from etude.algorithms.own import Function, find_own
-from etude.core.episode import Group
 from etude.core.errors import EtudeError, LearnerLost, RunError, describe
 from etude.envs.workload import Given, Workload, load_workload
 from etude.optim.allocator import retained_memory
 from etude.rollout.background import Background
+from etude.rollout.stage import Venue
 from etude.runs.folder import RunFolder
 from etude.runs.loggers import Loggers
 from etude.training import checks, resume
 from etude.training.config import Recipe
 from etude.training.display import Display
-from etude.training.health import Health
 from etude.training.shared import Shared
 from etude.training.site import Site
 
@@ -31,10 +30,15 @@ def workload_of(recipe: Recipe, given: Given | None = None) -> Workload:
 
 
 def run_training(
-    recipe: Recipe, out: Path, given: Given | None = None, quiet: bool = False
+    recipe: Recipe,
+    out: Path,
+    given: Given | None = None,
+    quiet: bool = False,
+    workload: Workload | None = None,
+    venue: Venue | None = None,
 ) -> None:
     algorithm, given = recipe.algorithm, given or Given()
-    own, workload = find_own(algorithm, given.algorithm), workload_of(recipe, given)
+    own, workload = find_own(algorithm, given.algorithm), workload or workload_of(recipe, given)
     checks.check_training(recipe, workload)
     checks.check_playing(recipe, workload)
     trained = checks.trained_policies(recipe, workload)
@@ -52,7 +56,7 @@ def run_training(
         if step == recipe.steps and folder.about()["state"] == "finished":
             display.say(f"{out} has finished its {step} steps. Raise steps to go on.")
         else:
-            site = Site(recipe, stack, out)
+            site = Site(recipe, stack, out, venue)
             _Launch(recipe, workload, own, work, trained, folder, display, site, carries_on).run()
         display.summary(folder)
 
@@ -151,37 +155,6 @@ class _Launch:
         background = stack.enter_context(Background(recipe.rollout.timeout))
         player = Player(recipe, workload, policies, shared, background, venue, self.site.tend)
         Loop(recipe, workload, self.own, policies, player, folder, display, loggers, step).run()
-
-
-def run_evaluation(
-    recipe: Recipe, workload: Workload, quiet: bool = False
-) -> tuple[dict[str, Any], list[Group]]:
-    """On the evaluation tasks, or on all the tasks where none are kept apart."""
-    checks.check_playing(recipe, workload)
-    if not workload.eval:
-        log.warning("No tasks are kept apart for evaluation, so this scores those of env.data.")
-        workload = Workload([replace(part, eval=part.train) for part in workload.parts])
-    shared = Shared(recipe)
-    with Display(quiet=quiet) as display, ExitStack() as stack:
-        site = Site(recipe, stack)
-
-        from etude.training.evaluation import Evaluation
-        from etude.training.player import Player
-        from etude.training.policies import blueprints_of, find_sources, load_policies
-
-        blueprints = blueprints_of(recipe, workload, find_sources(recipe))
-        policies, venue = (
-            load_policies(recipe, workload, blueprints, site, stack),
-            site.venue(workload, stack),
-        )
-        for policy in policies.values():
-            policy.sampler.update(0)
-        background = stack.enter_context(Background(recipe.rollout.timeout))
-        player = Player(recipe, workload, policies, shared, background, venue, site.tend)
-        evaluation = Evaluation(recipe, player, policies)
-        summary, groups = evaluation.run(display.phase("evaluating", evaluation.episodes))
-    Health(len(groups), has_scored=True).show_errors(groups)
-    return summary, groups
 
 
 def _introduce(name: str, facts: dict[str, Any]) -> str:

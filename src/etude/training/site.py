@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 class Site:
     """Making one joins the cluster, and refuses what that can never hold. `stack` leaves it."""
 
-    def __init__(self, recipe: Recipe, stack: ExitStack, run: Path | None = None) -> None:
-        self._recipe, self._run = recipe, run
+    def __init__(
+        self, recipe: Recipe, stack: ExitStack, run: Path | None = None, venue: Venue | None = None
+    ) -> None:
+        self._recipe, self._run, self._venue = recipe, run, venue
         self._crew: Crew | None = None
         self.ray: Any = None
         if (config := recipe.cluster).address:
@@ -60,7 +62,7 @@ class Site:
     def venue(self, workload: Workload, stack: ExitStack) -> Venue | None:
         recipe = self._recipe
         if not self.ray or not recipe.cluster.env_workers or recipe.algorithm.imitates:
-            return None
+            return self._venue
         from etude.cluster.envs import EnvWorkers, Setting
 
         setting = Setting(

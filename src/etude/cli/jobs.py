@@ -1,0 +1,195 @@
+"""The commands for jobs on a service. They read ETUDE_URL and ETUDE_API_KEY."""
+
+import enum
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import etude
+from etude.cli.arguments import Overrides, RecipeName, table_from
+from etude.core.text import printable
+
+if TYPE_CHECKING:
+    from etude.service.client.job import Job
+
+app = typer.Typer()
+
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="Its id.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print every field, as JSON.")]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Show its log until it ends.")]
+Memory = Annotated[float | None, typer.Option(metavar="GB", help="It is stopped if it takes more.")]
+
+
+class Kind(enum.StrEnum):
+    train = enum.auto()
+    eval = enum.auto()
+    infer = enum.auto()
+
+
+@app.command()
+def submit(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    kind: Annotated[Kind, typer.Option(help="SFT is train, with algorithm.name=sft.")] = Kind.train,
+    name: Annotated[str | None, typer.Option(help="Default: the recipe's.")] = None,
+    here: Annotated[
+        bool, typer.Option("--here", help="Play its episodes on this machine.")
+    ] = False,
+    upload: Annotated[bool, typer.Option("--upload", help="Run your code on the service.")] = False,
+    priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
+    cpus: Annotated[float | None, typer.Option(help="Default: the service's usual.")] = None,
+    memory: Memory = None,
+    gpus: Annotated[int | None, typer.Option(help="Default: what the recipe needs.")] = None,
+    key: Annotated[
+        str | None, typer.Option("--idempotency-key", "--key", help="Sent twice, it makes one job.")
+    ] = None,
+    follow: Follow = False,
+) -> None:
+    """Send a job to the service, and print its id. Your own environment stays on this machine."""
+    job = etude.Client().submit(
+        recipe,
+        kind=kind.value,  # type: ignore[arg-type]
+        name=name,
+        here=here,
+        upload=upload,
+        priority=priority,
+        cpus=cpus,
+        memory_gb=memory,
+        gpus=gpus,
+        idempotency_key=key,
+        **table_from(overrides, checked=recipe),
+    )
+    print(job.id, flush=True)
+    if job.status()["client"]:
+        _stay(job, job.attach)
+    elif follow:
+        _end(job.wait(quiet=False))
+
+
+@app.command()
+def attach(
+    job: JobId,
+    recipe: Annotated[
+        str | None, typer.Argument(help="Only if it was sent from elsewhere.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Play a job's episodes on this machine again, and so carry it on."""
+    own = etude.Client().job(job)
+    _stay(own, lambda: own.attach(recipe, **table_from(overrides, checked=recipe)))
+
+
+@app.command()
+def jobs(
+    job: Annotated[str | None, typer.Argument(help="Show only this one.")] = None,
+    state: Annotated[str | None, typer.Option(help="Such as queued or running.")] = None,
+    limit: Annotated[int, typer.Option(help="The newest so many.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List your jobs, with why each waits or failed."""
+    client = etude.Client()
+    rows = [client.job(job).status()] if job else client.jobs(state, limit)
+    if as_json:
+        return print(json.dumps(rows[0] if job else rows))
+    for row in rows:
+        row["step"] = f"{row['step']}/{row['steps']}" if row["steps"] else ""
+        row["reward"] = _figure((row["result"] or {}).get("reward"))
+    return show_table(rows, ("id", "name", "user", "kind", "state", "step", "reward", "reason"))
+
+
+@app.command()
+def logs(job: JobId, follow: Follow = False) -> None:
+    """Print a job's output."""
+    for text in etude.Client().job(job).logs(follow):
+        print(printable(text), end="", flush=True)
+
+
+@app.command()
+def cancel(job: JobId) -> None:
+    """End a job. It saves first, and its files stay."""
+    print(_said(etude.Client().job(job).cancel()))
+
+
+@app.command()
+def pause(job: JobId) -> None:
+    """Save a job, and free its resources."""
+    print(_said(etude.Client().job(job).pause()))
+
+
+@app.command()
+def resume(job: JobId, memory: Memory = None) -> None:
+    """Queue a paused, failed or cancelled job again. It carries on from its checkpoint."""
+    print(_said(etude.Client().job(job).resume(memory)))
+
+
+@app.command()
+def delete(job: JobId) -> None:
+    """Remove a job that has ended, and all its files."""
+    etude.Client().job(job).delete()
+
+
+@app.command()
+def checkpoints(job: JobId, as_json: AsJson = False) -> None:
+    """List a job's checkpoints."""
+    rows = etude.Client().job(job).checkpoints()
+    print(json.dumps(rows)) if as_json else show_table(rows, ("step", "best", "bytes"))
+
+
+@app.command()
+def download(
+    job: Annotated[str, typer.Argument(help="JOB, JOB@best, JOB@STEP or a tinker:// path.")],
+    dest: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+) -> None:
+    """Fetch a job's run folder with one checkpoint, or its episodes; or a Tinker adapter."""
+    from etude.service.client.connection import Connection
+
+    if job.startswith("tinker://"):
+        path = job.removeprefix("tinker://").replace("/", "/checkpoints/", 1)
+        Connection(None, None).download(f"/api/v1/training_runs/{path}/files", dest, bool)
+    else:
+        id, _, which = job.partition("@")
+        etude.Client().job(id).download(dest, which or None)
+    print(f"Wrote {dest}")
+
+
+def show_table(rows: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> None:
+    cells = [[key.upper() for key in keys]]
+    cells += [
+        [" ".join(printable(str("" if r[k] is None else r[k])).split()) for k in keys] for r in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _stay(job: "Job", play: Callable[[], dict[str, Any]]) -> None:
+    try:
+        _end(play())
+    except KeyboardInterrupt:
+        print(f"\nThe job will pause. `etude attach {job.id}` carries on.", file=sys.stderr)
+        raise
+
+
+def _end(status: Mapping[str, Any]) -> None:
+    if status["state"] != "finished":
+        raise etude.RunError(_said(status))
+    result = {k: v for k, v in (status["result"] or {}).items() if k in ("reward", "loss", "tasks")}
+    figures = "".join(
+        f", {key} {_figure(value)}" for key, value in result.items() if value is not None
+    )
+    print(
+        f"Finished{figures}. Fetch it with: etude download {status['id']} FOLDER", file=sys.stderr
+    )
+
+
+def _figure(value: Any) -> str:
+    return f"{value:.3f}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+def _said(status: Mapping[str, Any]) -> str:
+    state = {"failed": "has failed"}.get(status["state"], f"is {status['state']}")
+    return printable(f"The job {status['id']} {state}. {status['reason']}".strip())

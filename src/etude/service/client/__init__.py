@@ -1,0 +1,1 @@
+"""The service from a user's machine. Nothing here imports torch."""

@@ -1,0 +1,82 @@
+"""Playing a job's episodes on this machine, over a connection that it makes itself."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import Any
+
+from pydantic import TypeAdapter
+from websockets.asyncio.client import connect
+from websockets.exceptions import WebSocketException
+
+from etude.core.engines import Sampling
+from etude.core.episode import Episode
+from etude.core.errors import RunError
+from etude.core.link import Link
+from etude.core.policy import Reply
+from etude.envs.workload import Workload
+from etude.rollout.away import Order, play_away
+from etude.rollout.commons import Commons
+from etude.rollout.config import RolloutConfig
+from etude.sandbox.pool import Sandboxes
+from etude.service import wire
+from etude.service.client.connection import Connection
+from etude.service.schemas import REPLACED
+from etude.service.streams import carry
+from etude.training.config import Recipe
+
+log = logging.getLogger(__name__)
+
+SAMPLING, GROUP = TypeAdapter(Sampling), TypeAdapter[list[Episode] | None](list[Episode] | None)
+ANSWER = TypeAdapter(tuple[Reply, int])
+
+
+class Attendance:
+    def __init__(self, connection: Connection, id: str, recipe: Recipe, workload: Workload) -> None:
+        self._connection, self._id, self._recipe = connection, id, recipe
+        self._sandboxes, self._commons = Sandboxes((), **dict(recipe.sandbox)), Commons()
+        self._tasks = {part.name: [*part.train, *part.eval] for part in workload.parts}
+        self._stages = {
+            part.name: part.stage_away(self._sandboxes, self._commons, recipe.deterministic)
+            for part in workload.parts
+        }
+
+    async def attend(self) -> None:
+        """Until it is cancelled, through any loss of the connection or restart of the job."""
+        own = self._connection
+        while True:
+            with suppress(OSError, WebSocketException):
+                async with connect(
+                    f"ws{own.url.removeprefix('http')}/api/jobs/{self._id}/lease",
+                    additional_headers=own.headers,
+                    proxy=None if own.is_local else True,
+                    max_size=wire.MAX_MESSAGE_BYTES,
+                    close_timeout=1,
+                ) as socket:
+                    with suppress(WebSocketException):
+                        await carry(self._link(), socket, socket.send, wire.dumps, wire.loads)
+                if socket.close_code == REPLACED:
+                    raise RunError(f"Another client has attached to the job {self._id}.")
+            await asyncio.sleep(0.5)
+
+    async def close(self) -> None:
+        await self._commons.close()
+        await self._sandboxes.close()
+
+    def _link(self) -> Link:
+        async def call(name: str, *arguments: Any) -> tuple[Reply, int]:
+            return ANSWER.validate_python(await link.call(name, *arguments))
+
+        async def play(sent: dict[str, Any]) -> list[Episode]:
+            typed = {
+                "task": self._tasks[sent["part"]][sent["task"]].copy(),
+                "config": RolloutConfig(**sent["config"]),
+                "sampling": SAMPLING.validate_python(sent["sampling"]),
+                "group": GROUP.validate_python(sent["group"]),
+            }
+            return await play_away(
+                self._stages, self._recipe.policy_of, call, Order(**sent | typed)
+            )
+
+        link = Link({"play": play})
+        return link

@@ -1,0 +1,115 @@
+"""From a recipe with this machine's paths to one that the service takes, and its upload."""
+
+import hashlib
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from etude.cluster.courier import walk
+from etude.core import code
+from etude.core.env import Env
+from etude.core.errors import InputError
+from etude.envs.config import MIX, OneEnv
+from etude.envs.workload import Part, Workload
+from etude.runs.recipes import fixed_settings
+from etude.service import wire
+from etude.service.jobs import bundle
+from etude.service.schemas import ON_CLIENT, ClientEnv
+from etude.training.config import Recipe
+
+READ_HERE = ("data", "eval_data", "eval_fraction", "columns")
+
+
+def described(recipe: Recipe, workload: Workload) -> list[ClientEnv]:
+    return list(map(_described, recipe.env.each(), workload.parts))
+
+
+def _described(config: OneEnv, part: Part) -> ClientEnv:
+    """A path may differ on another machine."""
+    fixed = {k: v for k, v in fixed_settings(config).items() if k != "name"} | part.env.settings
+    plain = {k: v for k, v in sorted(fixed.items()) if isinstance(v, str | int | float)}
+    digest = hashlib.sha256(wire.dumps([plain, part.env.cls.roles, len(part.train)]))
+    for task in (*part.train, *part.eval):
+        digest.update(wire.dumps(task))
+    return ClientEnv(
+        roles=list(part.env.cls.roles),
+        asks=list(part.env.declared("asks")),
+        version=part.env.version and part.env.version[:200],
+        scores_groups=part.env.cls.score_group is not Env.score_group,
+        digest=digest.hexdigest(),
+    )
+
+
+@dataclass
+class Packing:
+    recipe: Recipe
+    workload: Workload
+    on_client: bool
+    runs_code: bool
+    _places: dict[tuple[Path, bool], str] = field(default_factory=dict)
+
+    def table(self) -> dict[str, Any]:
+        recipe = self.recipe
+        table = recipe.model_dump(mode="json", exclude_unset=True, exclude={"env"})
+        for model in (table.get("model", {}), *table.get("policies", {}).values()):
+            if model.get("chat_template"):
+                model["chat_template"] = self._place(Path(model["chat_template"]))
+        for key in {"advantage", "loss"} & table.get("algorithm", {}).keys():
+            table["algorithm"][key] = self._code(table["algorithm"][key])
+        if not recipe.env.parts:
+            return table | {"env": self._env(recipe.env, self.workload.parts[0])}
+        pairs = zip(recipe.env.parts.items(), self.workload.parts, strict=True)
+        parts = {name: self._env(own, part) | {"weight": own.weight} for (name, own), part in pairs}
+        return table | {"env": {"name": MIX, "parts": parts}}
+
+    def write(self, file: IO[bytes], most_bytes: float) -> None:
+        """After `table`. The same input gives the same bytes, so a job can be sent twice."""
+        room = most_bytes
+        with zipfile.ZipFile(file, "w") as archive:
+
+            def add(name: str, chunks: Iterable[bytes]) -> None:
+                nonlocal room
+                (info := zipfile.ZipInfo(name)).compress_type = zipfile.ZIP_DEFLATED
+                with archive.open(info, "w", force_zip64=True) as member:
+                    for chunk in chunks:
+                        if (room := room - len(chunk)) < 0:
+                            raise InputError(
+                                f"With {name}, the upload is over the service's limit of "
+                                f"{most_bytes / 1e6:g} MB."
+                            )
+                        member.write(chunk)
+
+            for i, part in enumerate(self.workload.parts):
+                for split, tasks in (("train", part.train), ("eval", part.eval)):
+                    add(bundle.tasks_file(i, split), (wire.dumps(task) + b"\n" for task in tasks))
+            for (root, is_code), place in self._places.items():
+                for path in sorted(walk(root, is_code)):
+                    with path.open("rb") as data:
+                        add(
+                            str(place / path.relative_to(root)),
+                            iter(partial(data.read, 1 << 20), b""),
+                        )
+
+    def _env(self, config: OneEnv, part: Part) -> dict[str, Any]:
+        if self.on_client:
+            return {"name": ON_CLIENT}
+        table = config.model_dump(mode="json", exclude_unset=True, exclude=set(READ_HERE))
+        paths = {k: self._place(v) for k, v in part.env.settings.items() if isinstance(v, Path)}
+        return {key: self._code(value) for key, value in table.items()} | paths
+
+    def _code(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self._code, value))
+        if not (self.runs_code and isinstance(value, str) and (parts := code.split_name(value))):
+            return value
+        if not (file := Path(parts[0])).is_absolute():
+            return value
+        return f"{self._place(file.parent, is_code=True)}/{file.name}:{parts[1]}"
+
+    def _place(self, path: Path, is_code: bool = False) -> str:
+        if not path.exists():
+            raise InputError(f"There is no file or folder at {path}.")
+        return self._places.setdefault((path, is_code), f"{len(self._places)}/{path.name}")

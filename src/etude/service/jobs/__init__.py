@@ -1,0 +1,1 @@
+"""Jobs: what one may ask for, its place in the queue, and its process."""

@@ -1,0 +1,52 @@
+"""What a job's process does."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from etude.envs.workload import Given
+from etude.runs.folder import RunFolder
+from etude.service.jobs import bundle
+from etude.service.jobs.lease import Lease, stand_in
+from etude.service.schemas import JobSpec
+from etude.training.config import Recipe
+from etude.training.inference import run_evaluation, run_inference, write_episodes
+from etude.training.launch import run_training, workload_of
+
+EPISODES = "episodes.jsonl"
+
+
+@dataclass(frozen=True)
+class JobWork:
+    spec: JobSpec
+    recipe: Recipe
+    upload: Path | None
+    out: Path
+    socket: Path
+
+    def __call__(self) -> dict[str, Any] | None:
+        recipe, unpacked = self.recipe, self.out.with_name(bundle.FOLDER)
+        if self.upload:
+            bundle.unpack(self.upload, unpacked)
+        parts = [self._given(unpacked, i) for i in range(len(recipe.env.parts) or 1)]
+        given = (
+            Given(parts=dict(zip(recipe.env.parts, parts, strict=False)))
+            if recipe.env.parts
+            else parts[0]
+        )
+        workload = workload_of(recipe, given)
+        venue = Lease(self.socket, workload).run if self.spec.client else None
+        if self.spec.kind == "train":
+            run_training(recipe, self.out, workload=workload, venue=venue)
+            return next(reversed(RunFolder(self.out).evals()), None)
+        if self.spec.kind == "infer":
+            return run_inference(recipe, workload, self.out / EPISODES, venue)
+        summary, groups = run_evaluation(recipe, workload, venue=venue)
+        (self.out / EPISODES).unlink(missing_ok=True)
+        write_episodes(self.out / EPISODES, groups)
+        return summary
+
+    def _given(self, unpacked: Path, part: int) -> Given:
+        given = Given(stand_in(self.spec.client[part])) if self.spec.client else Given()
+        train, held = (list(bundle.read_tasks(unpacked, part, s)) for s in ("train", "eval"))
+        return replace(given, tasks=(train, held)) if train else given

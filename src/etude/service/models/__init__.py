@@ -1,0 +1,1 @@
+"""Models that are kept loaded for the Tinker and OpenAI APIs, each in a process of its own."""

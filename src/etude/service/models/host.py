@@ -1,0 +1,128 @@
+"""A loaded model's process. Its main thread does all torch work, training and sampling in turn."""
+
+import asyncio
+import pickle
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from etude.core.engines import Branch, Datum
+from etude.core.link import Link
+from etude.learner.config import LearnerConfig
+from etude.learner.local import LocalLearner
+from etude.model import weights
+from etude.model.config import ModelConfig
+from etude.model.lora import Adapter
+from etude.model.source import Source
+from etude.optim.allocator import retained_memory
+from etude.optim.config import OptimizerConfig
+from etude.rollout.codec import Codec
+from etude.rollout.template import ChatTemplate
+from etude.sampler.config import SamplerConfig
+from etude.sampler.engine import Engine
+from etude.service.models.batches import Limits
+from etude.service.models.lanes import LANES, Lanes
+from etude.service.models.orders import HostWork
+from etude.service.models.replies import Replies
+from etude.service.models.slots import Slots, adapt_head
+from etude.service.models.tenants import Tenants
+from etude.service.streams import Stream, carry
+
+
+def serve(work: HostWork) -> None:
+    with retained_memory():
+        Host(work).run()
+
+
+class Host:
+    def __init__(self, work: HostWork) -> None:
+        self._work, config, base = work, work.config, work.base
+        model = weights.load_model(base, ModelConfig(name=base.name, lora_rank=1))
+        adapt_head(model)
+        self._slots = Slots(model)
+        context = min(config.max_context, model.context_limit or config.max_context)
+        limits = Limits(
+            context, len(model.net.get_input_embeddings().weight), config.request_tokens
+        )
+        cache_gb = None
+        if model.device.type == "cuda":
+            share = torch.cuda.mem_get_info(model.device)[0] / 3 / LANES
+            cache_gb = max(share, (context + 1) * model.cache_bytes) / 1e9
+        decode = Codec(weights.load_tokenizer(base)).decode
+        self._lanes = Lanes(Engine(model, SamplerConfig(cache_gb=cache_gb), context, decode))
+        self._learner = LocalLearner(model, base, LearnerConfig(), OptimizerConfig())
+        self._tenants = Tenants(self._learner, self._slots, base, config.adapters, limits)
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._wake, self._stopping = threading.Event(), False
+        self._replies = Replies(self._lanes, limits, self._template, self._score, self._wake.set)
+        print(f"{base.name} is loaded on {model.device}.", flush=True)
+
+    def run(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stopping", True))
+        threading.Thread(target=asyncio.run, args=(self._listen(),), daemon=True).start()
+        sampling_until = 0.0
+        while not self._stopping:
+            self._wake.clear()
+            sampled = self._lanes.step()
+            if not self._jobs.empty() and (not sampled or time.monotonic() > sampling_until):
+                started = time.monotonic()
+                _do(*self._jobs.get())
+                sampling_until = 2 * time.monotonic() - started
+            elif not sampled and not self._wake.wait(0.5):
+                since = time.monotonic() - self._work.config.idle_seconds
+                self._tenants.put_away(len(self._tenants), since)
+                self._lanes.drop_idle(since)
+        self._tenants.put_away(0)
+        time.sleep(0.2)  # for the last answers to leave
+
+    async def _listen(self) -> None:
+        async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            handlers: dict[str, Any] = {"train": self._train, "sample": self._replies.sample}
+            link, stream = Link(handlers), Stream(reader, writer)
+            handlers["complete"] = partial(self._replies.complete, link.call)
+            with suppress(OSError):
+                await carry(link, stream, stream.send, pickle.dumps, pickle.loads)
+
+        await (await asyncio.start_unix_server(answer, self._work.socket)).serve_forever()
+
+    async def _train(self, verb: str, *arguments: Any) -> Any:
+        return await self._on_main(partial(getattr(self._tenants, verb), *arguments))
+
+    async def _score(self, folder: Path | None, tokens: list[int]) -> list[float | None]:
+        def score() -> list[float | None]:
+            self._slots.install(self._slots.placed(Adapter.read(folder), False) if folder else None)
+            datum = Datum([Branch(tokens, range(1, len(tokens)))])
+            return [None, *self._learner.forward([datum], 1.0).logprobs[0].tolist()]
+
+        return list(await self._on_main(score)) if len(tokens) > 1 else [None]
+
+    async def _on_main(self, job: Callable[[], Any]) -> Any:
+        future: Future[Any] = Future()
+        self._jobs.put((job, future))
+        self._wake.set()
+        return await asyncio.wrap_future(future)
+
+    def _template(self, folder: Path | None) -> ChatTemplate:
+        model = self._learner.model
+        tokenizer = weights.load_tokenizer(Source(str(folder)) if folder else self._work.base)
+        if model.vision and not tokenizer.chat_template:
+            tokenizer.chat_template = model.vision.processor.chat_template
+        stops = getattr(model.net.generation_config, "eos_token_id", None)
+        return ChatTemplate(tokenizer, [stops] if isinstance(stops, int) else stops or ())
+
+
+def _do(job: Callable[[], Any], future: Future[Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)

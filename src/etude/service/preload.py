@@ -1,0 +1,14 @@
+"""What the process that jobs fork from imports. It must start no thread, and not touch a GPU."""
+
+import os
+from importlib import import_module
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+for name in (
+    "etude.service.jobs.runner",
+    "etude.service.models.host",
+    "etude.training.loop",
+    "matplotlib.figure",
+    "matplotlib.backends.backend_agg",
+):
+    import_module(name)

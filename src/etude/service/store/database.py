@@ -1,0 +1,64 @@
+"""Opening the database, and bringing it up to this version's tables."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import URL, create_engine, event
+from sqlalchemy.exc import DatabaseError
+from sqlalchemy.orm import Session
+
+from etude.core.errors import InputError
+from etude.service.errors import missing
+from etude.service.store.tables import Owned
+
+T = TypeVar("T", bound=Owned)
+
+FILE = "service.db"
+
+
+class Database:
+    def __init__(self, folder: Path) -> None:
+        url = URL.create("sqlite", database=str(folder / FILE))
+        self.engine = create_engine(url, connect_args={"timeout": 30}, max_overflow=-1)
+        event.listen(self.engine, "connect", _configure)
+        try:
+            with self.engine.begin() as connection:
+                connection.exec_driver_sql("BEGIN")  # sqlite3 begins none for a table's creation
+                command.upgrade(migrations(connection), "head")
+        except CommandError as error:
+            raise InputError(
+                f"{folder / FILE} is from a newer Etude. Upgrade to open it."
+            ) from error
+        except DatabaseError as error:
+            raise InputError(f"{folder / FILE} could not be opened: {error.orig}.") from error
+
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        """Committed at its end. Rows can still be read afterwards."""
+        with Session(self.engine, expire_on_commit=False) as session, session.begin():
+            yield session
+
+
+def owned(session: Session, table: type[T], id: str, user: str | None) -> T:
+    """The one way to a row that a request names. With no user, it may be anyone's."""
+    row = session.get(table, id) if id.isascii() else None
+    if row is None or user not in (None, row.user):
+        raise missing(f"{table.__name__.lower()} {id!a}")
+    return row
+
+
+def migrations(connection: Any) -> Config:
+    config = Config(attributes={"connection": connection})
+    folder = str(Path(__file__).with_name("migrations"))
+    config.set_main_option("script_location", folder.replace("%", "%%"))
+    return config
+
+
+def _configure(connection: Any, _: Any) -> None:
+    for setting in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+        connection.execute(f"PRAGMA {setting}")

@@ -1,0 +1,1 @@
+"""The Tinker API: sessions, ordered requests and their futures, adapters and checkpoints."""

@@ -1,0 +1,140 @@
+"""The JSON that Tinker's client sends. Fields that change nothing here are not read."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Id = Annotated[str, Field(max_length=512)]
+Number = Annotated[int, Field(ge=0, lt=1 << 62)]
+Labels = Annotated[dict[Id, Any] | None, Field(max_length=128)]
+Seconds = Annotated[int, Field(gt=0, lt=1 << 33)] | None
+Tokens = list[Annotated[int, Field(ge=0, lt=1 << 31)]]
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+
+
+class NewSession(Body):
+    user_metadata: Labels = None
+
+
+class OfSession(Body):
+    session_id: Id
+
+
+class Lora(Body):
+    rank: int = Field(ge=1, le=1 << 16)
+    seed: int | None = None
+    train_unembed: bool = True
+    train_mlp: bool = True
+    train_attn: bool = True
+
+
+class OptimizerKind(Body):
+    type: Literal["adamw"] = "adamw"
+
+
+class NewModel(OfSession):
+    model_seq_id: Number
+    user_metadata: Labels = None
+    optimizer_config: OptimizerKind | None = None
+
+
+class CreateModel(NewModel):
+    base_model: Id
+    lora_config: Lora
+
+
+class LoadWeights(NewModel):
+    path: Id
+    optimizer: bool = False
+    base_model: Id | None = None
+
+
+class OfModel(Body):
+    model_id: Id
+
+
+class InTurn(OfModel):
+    """One that is refused must still take its turn, so the rest is checked then."""
+
+    model_config = ConfigDict(extra="allow")
+
+    seq_id: Number
+
+
+class Adam(Body):
+    learning_rate: float = Field(1e-4, ge=0, le=1e3)
+    beta1: float = Field(0.9, ge=0, lt=1)
+    beta2: float = Field(0.95, ge=0, lt=1)
+    eps: float = Field(1e-12, ge=1e-30)
+    weight_decay: float = Field(0.0, ge=0)
+    grad_clip_norm: float = Field(0.0, ge=0)
+
+
+class OptimStep(Body):
+    adam_params: Adam
+
+
+class Save(Body):
+    path: Annotated[str, Field(pattern=r"^\w[\w.-]*$", max_length=200)] | None = None
+    ttl_seconds: Seconds = None
+    overwrite: bool = False
+    user_metadata: Labels = None
+    sampling_session_seq_id: Number | None = None
+    kind: Literal["snapshot"] = "snapshot"
+
+
+class Weights(Body):
+    base_model: Id | None = None
+    model_path: Id | None = None
+
+
+class NewSampler(OfSession, Weights):
+    sampling_session_seq_id: Number
+
+
+class Chunk(Body):
+    type: Literal["encoded_text"] = "encoded_text"
+    tokens: Tokens
+
+
+class Prompt(Body):
+    chunks: list[Chunk]
+
+
+class SamplingParams(Body):
+    max_tokens: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=64)] | Tokens | None = None
+    temperature: float = Field(1, ge=0, le=1e3)
+    top_k: int = Field(-1, ge=-1, lt=1 << 31)
+    top_p: float = Field(1, gt=0, le=1)
+
+
+class Sample(Weights):
+    prompt: Prompt
+    sampling_params: SamplingParams
+    num_samples: int = Field(1, ge=1, le=1024)
+    sampling_session_id: Id | None = None
+    seq_id: Number | None = None
+    prompt_logprobs: bool | None = None
+    prompt_logprobs_last_n: Number | None = None
+    topk_sample_logprobs: int = Field(0, ge=0, le=64)
+    topk_prompt_logprobs: Literal[0] = 0
+    prompt_alt_tokens_k: Literal[0] = 0
+    target_prompt_logprobs: None = None
+
+
+class Retrieve(Body):
+    request_id: Id
+
+
+class OfPath(Body):
+    tinker_path: Id
+
+
+class Lifetime(Body):
+    ttl_seconds: Seconds = None

@@ -1,0 +1,65 @@
+"""Tasks and episodes as JSON, between a client and its job. Images go inline, never as paths."""
+
+import base64
+import dataclasses
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from etude.core.errors import InputError
+from etude.core.images import Image, is_picture
+from etude.core.settings import Settings
+from etude.core.task import Task
+from etude.data.messages import as_messages
+
+IMAGE = "etude:image"
+MAX_MESSAGE_BYTES = 64 << 20
+
+
+def dumps(value: Any) -> bytes:
+    return json.dumps(value, default=_plain, skipkeys=True, separators=(",", ":")).encode()
+
+
+def loads(data: bytes | str) -> Any:
+    return json.loads(data, object_hook=_revived)
+
+
+def check_messages(messages: Iterable[Any]) -> None:
+    """Raises ValueError for one that names a file."""
+    for message in messages:
+        if not isinstance(message, dict) or not isinstance(message.get("content"), str):
+            raise ValueError("a message's content must be text")
+        if not all(isinstance(image, Image) for image in message.get("images", ())):
+            raise ValueError("a message's images must be inline")
+
+
+def read_task(line: bytes, where: str) -> Task:
+    try:
+        task = Task(**loads(line))
+        check_messages([{"content": "", "images": task.images}])
+        if not (isinstance(task.id, int | str) and isinstance(task.row, dict)):
+            raise ValueError("its id must be text or a number, and its row an object")
+        if not isinstance(task.prompt, str | None):
+            check_messages(as_messages(task.prompt, None) and task.prompt)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{where} is not a task: {error}.") from error
+    return dataclasses.replace(task, images=tuple(task.images))
+
+
+def _plain(value: Any) -> Any:
+    if is_picture(value):
+        image = value if isinstance(value, Image) else Image(value)
+        return {IMAGE: base64.b64encode(image.data()).decode()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Settings):
+        return value.model_dump()
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, bytes):  # an image's file, which its task has as an Image too
+        return None
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _revived(table: dict[str, Any]) -> Any:
+    return Image(base64.b64decode(table[IMAGE])) if table.keys() == {IMAGE} else table

@@ -1,0 +1,85 @@
+import random
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from etude.service.planner import Claim, Planner, Size, Standing
+
+USERS = dict.fromkeys("abc", Standing())
+
+
+def claim(id, cpus=1, gpus=0, **more):
+    return Claim(id, id[0], Size(cpus, 1, gpus), **more)
+
+
+def plan(waiting, running=(), users=USERS, planner=None, now=0, **more):
+    made = (planner or Planner(Size(4, 100, 2), 3600)).plan(waiting, running, users, now, **more)
+    return [c.id for c in made.start], [c.id for c in made.stop], made.reasons
+
+
+def test_priority_goes_first_then_whoever_has_had_least_then_age():
+    waiting = [claim("a1", since=2), claim("a0", since=1), claim("b0"), claim("c0", priority=1)]
+    users = USERS | {"b": Standing(usage=50), "c": Standing(usage=900)}
+    assert plan(waiting, users=users)[0] == ["c0", "a0", "a1", "b0"]
+
+
+def test_one_round_is_dealt_by_share():
+    waiting = [claim(f"{user}{i}", since=i) for user in "ab" for i in range(9)]
+    started = plan(waiting, users=USERS | {"a": Standing(share=3)})[0]
+    assert Counter(id[0] for id in started) == {"a": 3, "b": 1}
+
+
+def test_a_job_that_waits_says_why():
+    users = USERS | {"a": Standing(quota=Size(1, 9, 0))}
+    waiting = [claim("a1"), claim("b1", gpus=2), claim("b2", cpus=4, since=1)]
+    assert plan(waiting, [claim("a0")], users, outside_gpus=1)[2] == {
+        "a1": "Your quota is 1 CPUs, 9 GB, 0 GPUs, and your jobs hold 1 CPUs, 1 GB, 0 GPUs.",
+        "b1": "It is next. It needs 1 CPUs, 1 GB, 2 GPUs, and 3 CPUs, 99 GB, 1 GPUs are free. "
+        "Outside processes are using 1 GPUs.",
+        "b2": "It is behind 1, by priority and fair share.",
+    }
+
+
+def test_what_starts_past_a_large_job_gives_way_only_when_that_makes_room():
+    planner, large, small = Planner(Size(4, 100, 0), 3600), claim("b0", 4), claim("c0", 2, since=1)
+    first = claim("a0", 2)
+    assert plan([large, small], [first], planner=planner)[:2] == (["c0"], [])
+    assert plan([large], [first, small], planner=planner)[:2] == ([], [])
+    assert plan([large, claim("a1")], [small], planner=planner)[:2] == ([], ["c0"])
+    small.stopping = True
+    assert plan([large, claim("a1")], [small], planner=planner)[:2] == ([], [])
+    assert plan([large, claim("a1"), small], [], planner=planner)[0] == ["b0"]
+
+
+def test_a_higher_priority_stops_only_as_much_as_it_needs():
+    running = [claim("a0", 2, since=1), claim("a1", since=2), claim("b0", priority=-1)]
+    assert plan([claim("c0", priority=1)], running)[1] == ["b0"]
+    assert plan([claim("c0", 4)], running)[1] == []
+
+
+def test_a_long_job_gives_way_after_its_turn_and_an_idle_model_at_once():
+    users = USERS | {"a": Standing(usage=4000)}
+    assert plan([claim("b0")], [claim("a0", 4)], users, now=3000)[1] == []
+    assert plan([claim("b0")], [claim("a0", 4)], users, now=4000)[1] == ["a0"]
+    assert plan([claim("a1")], [claim("a0", 4)], users, now=4000)[1] == []
+    assert plan([claim("a0", priority=-5)], [claim("b0", 4, idle=True)], users)[1] == ["b0"]
+
+
+@given(st.integers(0, 10_000))
+def test_endless_small_jobs_never_starve_a_large_one_or_overfill_the_machine(seed):
+    rng, planner, usage = random.Random(seed), Planner(Size(4, 100, 0), 1e9), Counter(a=9)
+    waiting, running = [large := claim("a-large", 4)], [claim("b")]
+    for now in range(1, 200):
+        waiting += [claim(f"{user}{now}", rng.randint(1, 2), since=now) for user in "abc"]
+        users = {name: Standing(usage[name]) for name in "abc"}
+        made = planner.plan(waiting, running, users, now)
+        if large in made.start:
+            return
+        waiting = [c for c in waiting if c not in made.start] + made.stop
+        running = [c for c in running if c not in made.stop] + made.start
+        assert sum(c.size.cpus for c in running) <= 4
+        for own in running:
+            usage[own.user] += own.size.cpus
+        running = [c for c in running if rng.random() < 0.7]
+    raise AssertionError("it never started")

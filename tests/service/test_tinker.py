@@ -1,0 +1,259 @@
+"""The official client against a real service, with peft and torch as the judges."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tinker
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from tinker import types
+
+from tests.tiny import plain_scores, stock
+
+ADAM = types.AdamParams(learning_rate=1e-2, eps=1e-3)
+OPENING = list(range(10, 40))
+SEQUENCES = [[*OPENING, 1, 2, 3], [*OPENING, 1, 7, 8, 9]]
+
+
+def datum(tokens, **inputs):
+    given = {"target_tokens": tokens[1:], **inputs}
+    tensors = {k: types.TensorData.from_torch(torch.tensor(v)) for k, v in given.items()}
+    return types.Datum(model_input=types.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=tensors)
+
+
+DATA = [datum(tokens, weights=[1.0] * (len(tokens) - 1)) for tokens in SEQUENCES]
+
+
+def logprobs_of(training, data=DATA):
+    return [
+        own["logprobs"].data
+        for own in training.forward(data, "cross_entropy").result().loss_fn_outputs
+    ]
+
+
+def files_of(service, key, path, folder):
+    where = path.removeprefix("tinker://").replace("/", "/checkpoints/", 1)
+    folder.mkdir()
+    with service.http(key) as http:
+        for name in http.get(f"/api/v1/training_runs/{where}/files").json():
+            (folder / name).write_bytes(
+                http.get(f"/api/v1/training_runs/{where}/files/{name}").content
+            )
+    return folder
+
+
+def test_training_gives_the_weights_that_peft_and_adamw_do(service, connect, tiny, tmp_path):
+    training = (
+        connect(service, key := service.user()).create_lora_training_client("untied", 4).result()
+    )
+    start = files_of(service, key, training.save_state("start").result().path, tmp_path / "start")
+    net = PeftModel.from_pretrained(stock(tiny("qwen3")), start, is_trainable=True)
+    weights = [p for p in net.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(weights, 1e-2, (0.8, 0.95), 1e-3, weight_decay=0.1)
+    for _ in range(3):
+        result = training.forward_backward(DATA, "cross_entropy")
+        adam = {"beta1": 0.8, "eps": 1e-3, "weight_decay": 0.1, "grad_clip_norm": 2.0}
+        stepped = training.optim_step(types.AdamParams(learning_rate=1e-2, **adam))
+        loss = -sum(plain_scores(net, own, range(1, len(own)))[0].sum() for own in SEQUENCES)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(weights, 2.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert result.result().metrics["loss:sum"] == pytest.approx(loss.item(), rel=1e-4)
+        assert stepped.result().metrics["unclipped_grad_l2:mean"] == pytest.approx(
+            norm.item(), rel=1e-3
+        )
+    assert result.result().metrics["tokens_computed:sum"] == 34  # of 65
+    assert net.base_model.model.lm_head.lora_B.default.weight.abs().max() > 1e-3
+
+    sampler = training.save_weights_and_get_sampling_client().result()
+    prompt, settings = (
+        types.ModelInput.from_ints(OPENING),
+        types.SamplingParams(max_tokens=5, temperature=0.7),
+    )
+    for own in sampler.sample(prompt, 3, settings, topk_sample_logprobs=2).result().sequences:
+        tokens = OPENING + own.tokens
+        expected = plain_scores(net, tokens, range(30, len(tokens)), 0.7)[0].tolist()
+        assert own.logprobs == pytest.approx(expected, abs=1e-3)
+        assert all(
+            len(top) == 2 and top[0][1] >= p - 1e-5
+            for top, p in zip(own.topk_logprobs, own.logprobs, strict=True)
+        )
+    first, *rest = sampler.compute_logprobs(prompt).result()
+    assert first is None and rest == pytest.approx(
+        plain_scores(net, OPENING, range(1, 30))[0].tolist(), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "loss", "pulls"),
+    [
+        ("importance_sampling", None, lambda p: -2 + 0.5, [2, -0.5]),
+        ("ppo", None, lambda p: -1.2 + 0.8, [0, 0]),
+        ("ppo", {"clip_high_threshold": 3}, lambda p: -2 + 0.8, [2, 0]),
+        ("cispo", {"clip_high_threshold": 1.5}, lambda p: -1.5 * p[0] + 0.5 * p[1], [1.5, -0.5]),
+        (
+            "dro",
+            {"beta": 1},
+            lambda p: p[1] - p[0] + math.log(2) ** 2,
+            [1 - math.log(2), math.log(2) - 1],
+        ),
+        ("gspo", None, lambda p: 0, [1, -1]),
+    ],
+)
+def test_each_loss_with_ratios_of_two_and_a_half(service, connect, name, settings, loss, pulls):
+    """`pulls` are the weights with which cross-entropy has the same gradient."""
+    training = connect(service).create_lora_training_client("tiny", 2).result()
+    tokens, still = [5, 6, 7, 8], types.AdamParams(learning_rate=0)
+    (own,) = logprobs_of(training, [datum(tokens, weights=[1.0] * 3)])
+    sampled = [0.0, own[1] - math.log(2), own[2] + math.log(2)]
+    data = [datum(tokens, logprobs=sampled, advantages=[0.0, 1.0, -1.0])]
+    result = training.forward_backward(data, name, settings).result()
+    assert result.metrics["loss:sum"] == pytest.approx(loss(own[1:]), abs=1e-4)
+    training.forward_backward(
+        [datum(tokens, weights=[0.0, *(-float(p) for p in pulls)])], "cross_entropy"
+    )
+    assert training.optim_step(still).result().metrics["unclipped_grad_l2:mean"] < 1e-3
+
+
+def test_a_custom_loss_many_chunks_and_several_targets(service, connect):
+    client = connect(service)
+    custom, plain = (client.create_lora_training_client("tiny", 2, seed=3).result() for _ in "ab")
+    many = [datum([i % 200, 6, 7], weights=[1.0, 1.0]) for i in range(1100)]
+    custom.forward_backward_custom(many, lambda _, own: (-sum(p.sum() for p in own), {})).result()
+    plain.forward_backward(many, "cross_entropy")
+    norms = [
+        own.optim_step(ADAM).result().metrics["unclipped_grad_l2:mean"] for own in (custom, plain)
+    ]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-5) and norms[0] > 0
+
+    wide = datum([5, 6, 7], target_tokens=[[6, 9], [7, 0]], weights=[[1.0, 0.0], [0.0, 0.0]])
+    (both,) = plain.forward([wide], "cross_entropy").result().loss_fn_outputs
+    apart = logprobs_of(
+        plain, [datum([5, 6, 7], target_tokens=t, weights=[1.0] * 2) for t in ([6, 7], [9, 0])]
+    )
+    assert torch.allclose(both["logprobs"].to_torch(), torch.tensor(apart).T, atol=1e-5)
+
+
+def test_tenants_at_once_get_the_weights_that_each_gets_alone(service, connect, tmp_path):
+    """There are more of them than the service keeps in memory."""
+
+    def train(rank, name):
+        client = connect(service, key := service.user())
+        training = client.create_lora_training_client(
+            "tiny", rank, seed=rank, train_mlp=rank > 1
+        ).result()
+        drawn = []
+        for _ in range(3):
+            sampler = training.save_weights_and_get_sampling_client().result()
+            settings = types.SamplingParams(max_tokens=6, seed=rank)
+            (own,) = (
+                sampler.sample(types.ModelInput.from_ints(OPENING), 1, settings).result().sequences
+            )
+            training.forward_backward(DATA, "cross_entropy").result()
+            drawn.append(tokens := OPENING + own.tokens)
+            training.forward_backward(
+                [datum(tokens, weights=[1.0] * (len(tokens) - 1))], "cross_entropy"
+            )
+            training.optim_step(ADAM)
+        folder = files_of(
+            service, key, training.save_state("end").result().path, tmp_path / f"{name}{rank}"
+        )
+        return drawn, {
+            k: v.tolist() for k, v in load_file(folder / "adapter_model.safetensors").items()
+        }
+
+    ranks = [1, 2, 3, 5, 8]
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        together = list(pool.map(train, ranks, ["together"] * len(ranks)))
+    assert together == [train(rank, "alone") for rank in ranks]
+
+
+def test_checkpoints_are_listed_resumed_and_deleted(service, connect, cli, monkeypatch, tmp_path):
+    client = connect(service, key := service.user())
+    first = client.create_lora_training_client("tiny", 2, user_metadata={"a": "b"}).result()
+
+    def step(training):
+        training.forward_backward(DATA, "cross_entropy")
+        training.optim_step(ADAM)
+        return logprobs_of(training)
+
+    saved = step(first)
+    path, served = (
+        first.save_state("one").result().path,
+        first.save_weights_for_sampler("one").result().path,
+    )
+    with pytest.raises(tinker.RequestFailedError, match="is taken"):
+        first.save_state("one").result()
+    whole = client.create_training_client_from_state_with_optimizer(path).result()
+    bare = client.create_training_client_from_state(path).result()
+    assert logprobs_of(bare) == saved and step(whole) == step(first) != step(bare)
+    sampler = client.create_sampling_client(model_path=served).result()
+    scores = sampler.compute_logprobs(types.ModelInput.from_ints(SEQUENCES[0])).result()
+    assert scores[1:] == pytest.approx(saved[0], abs=1e-5)
+
+    rest = tinker.RestClient(base_url=service.url, api_key=key)
+    listed = rest.list_checkpoints(first.model_id).result().checkpoints
+    assert {(c.tinker_path, c.checkpoint_type) for c in listed} == {
+        (path, "training"),
+        (served, "sampler"),
+    }
+    run = rest.get_training_run_by_tinker_path(path).result()
+    assert (run.lora_rank, run.user_metadata, run.last_checkpoint.tinker_path) == (
+        2,
+        {"a": "b"},
+        path,
+    )
+    assert rest.list_training_runs().result().cursor.total_count == 3
+    assert rest.get_weights_info_by_tinker_path(path).result().base_model == "tiny"
+    assert [m.model_name for m in rest.get_server_capabilities().result().supported_models] == [
+        "tiny",
+        "untied",
+    ]
+    monkeypatch.setenv("ETUDE_URL", service.url)
+    monkeypatch.setenv("ETUDE_API_KEY", key)
+    cli("download", served, "adapter")
+    assert (tmp_path / "adapter/adapter_config.json").exists()
+    rest.delete_checkpoint_from_tinker_path(path).result()
+    assert [c.tinker_path for c in rest.list_user_checkpoints().result().checkpoints] == [served]
+    client.close("success").result()
+
+
+def test_a_bad_request_is_named_and_the_next_one_is_served(service, connect):
+    training = connect(service).create_lora_training_client("tiny", 2).result()
+    before = logprobs_of(training)
+    for data, loss, said in [
+        (DATA, "stable_reinforce", "set loss_fn=importance_sampling"),
+        (DATA, "ppo", r"Datum 0: its loss_fn_inputs are .* must be \['advantages'"),
+        ([*DATA, datum([1, 9999], weights=[1.0])], "cross_entropy", "Datum 2: Token ids must be"),
+        ([datum([1, 2], weights=[math.nan])], "cross_entropy", "weights must be finite"),
+        ([datum([1] * 1100, weights=[1.0] * 1099)], "cross_entropy", "over the limit of 1,024"),
+    ]:
+        with pytest.raises(tinker.RequestFailedError, match=said):
+            training.forward_backward(data, loss).result()
+    with pytest.raises(tinker.RequestFailedError, match="beta1"):
+        training.optim_step(types.AdamParams(beta1=2)).result()
+    training.forward_backward(
+        [datum([1, 2], logprobs=[-1e4], advantages=[1.0])], "importance_sampling"
+    )
+    with pytest.raises(tinker.RequestFailedError, match="not finite"):
+        training.optim_step(ADAM).result()
+    training.optim_step(ADAM).result()
+    assert logprobs_of(training) == before
+
+
+def test_requests_that_come_out_of_order_or_twice_run_once_in_order(service, connect):
+    training = (
+        connect(service, key := service.user()).create_lora_training_client("tiny", 2).result()
+    )
+    training.forward_backward(DATA, "cross_entropy").result()
+    with service.http(key) as http:
+        body = {"model_id": training.model_id, "adam_params": {}}
+        sent = [
+            http.post("/api/v1/optim_step", json=body | {"seq_id": n}).json() for n in (3, 2, 2)
+        ]
+        answers = [http.post("/api/v1/retrieve_future", json=own).json() for own in sent]
+    late, first, again = (own["metrics"]["unclipped_grad_l2:mean"] for own in answers)
+    assert late == 0 < first == again
