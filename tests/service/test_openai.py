@@ -79,6 +79,7 @@ def test_a_jobs_checkpoint_calls_the_tool_that_it_was_taught(service):
     assert job.wait()["state"] == "finished"
     client, asked = client_of(service, key), {"messages": HELLO, "tools": [TOOL], "temperature": 0}
     assert [model.id for model in client.models.list()] == ["tiny", "untied", f"job:{job.id}"]
+    assert client.models.retrieve("tiny").id == "tiny"
     (whole,) = client.chat.completions.create(model=f"job:{job.id}", **asked).choices
     with client.chat.completions.stream(model=f"job:{job.id}@100", **asked) as stream:
         (streamed,) = stream.get_final_completion().choices

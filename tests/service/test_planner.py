@@ -32,13 +32,23 @@ def test_one_round_is_dealt_by_share():
 
 def test_a_job_that_waits_says_why():
     users = USERS | {"a": Standing(quota=Size(1, 9, 0))}
-    waiting = [claim("a1"), claim("b1", gpus=2), claim("b2", cpus=4, since=1)]
+    waiting = [claim("a1"), claim("b1", gpus=2), *(claim(f"b{i}", 4, since=i) for i in (2, 3))]
+    outside = " Outside processes are using 1 GPUs."
     assert plan(waiting, [claim("a0")], users, outside_gpus=1)[2] == {
         "a1": "Your quota is 1 CPUs, 9 GB, 0 GPUs, and your jobs hold 1 CPUs, 1 GB, 0 GPUs.",
-        "b1": "It is next. It needs 1 CPUs, 1 GB, 2 GPUs, and 3 CPUs, 99 GB, 1 GPUs are free. "
-        "Outside processes are using 1 GPUs.",
-        "b2": "It is behind 1, by priority and fair share.",
+        "b1": "It needs 1 CPUs, 1 GB, 2 GPUs. There are 4 CPUs, 100 GB, 1 GPUs." + outside,
+        "b2": "It is next. It needs 4 CPUs, 1 GB, 0 GPUs, and 3 CPUs, 99 GB, 1 GPUs are free."
+        + outside,
+        "b3": "It is behind 1, by priority and fair share.",
     }
+
+
+def test_a_users_small_jobs_do_not_take_the_quota_that_its_large_one_waits_for():
+    users = USERS | {"a": Standing(quota=Size(3, 9, 1))}
+    assert plan([claim("a1", 3), claim("a2", since=1)], [claim("a0")], users)[0] == []
+    assert plan([claim("a1", gpus=1), claim("a2", since=1)], [claim("a0", gpus=1)], users)[0] == [
+        "a2"
+    ]
 
 
 def test_what_starts_past_a_large_job_gives_way_only_when_that_makes_room():
@@ -63,6 +73,7 @@ def test_a_long_job_gives_way_after_its_turn_and_an_idle_model_at_once():
     assert plan([claim("b0")], [claim("a0", 4)], users, now=3000)[1] == []
     assert plan([claim("b0")], [claim("a0", 4)], users, now=4000)[1] == ["a0"]
     assert plan([claim("a1")], [claim("a0", 4)], users, now=4000)[1] == []
+    assert plan([claim("a1")], [claim("a0", 4, shared=True)], users, now=4000)[1] == ["a0"]
     assert plan([claim("a0", priority=-5)], [claim("b0", 4, idle=True)], users)[1] == ["b0"]
 
 

@@ -226,13 +226,24 @@ def test_a_bad_request_is_named_and_the_next_one_is_served(service, connect):
     before = logprobs_of(training)
     for data, loss, said in [
         (DATA, "stable_reinforce", "set loss_fn=importance_sampling"),
-        (DATA, "ppo", r"Datum 0: its loss_fn_inputs are .* must be \['advantages'"),
-        ([*DATA, datum([1, 9999], weights=[1.0])], "cross_entropy", "Datum 2: Token ids must be"),
+        (DATA, "ppo", r"Datum 0 of its chunk: its loss_fn_inputs are .* must be \['advantages'"),
+        (
+            [*DATA, datum([1, 9999], weights=[1.0])],
+            "cross_entropy",
+            "Datum 2 of its chunk: Token ids must be",
+        ),
         ([datum([1, 2], weights=[math.nan])], "cross_entropy", "weights must be finite"),
         ([datum([1] * 1100, weights=[1.0] * 1099)], "cross_entropy", "over the limit of 1,024"),
     ]:
         with pytest.raises(tinker.RequestFailedError, match=said):
             training.forward_backward(data, loss).result()
+    with pytest.raises(tinker.RequestFailedError, match="etude download"):
+        training.save_weights_external("one").result()
+    with pytest.raises(tinker.RequestFailedError, match="Token ids"):
+        half_good = [datum([1, 2], weights=[1.0])] * 1024 + [datum([1, 9999], weights=[1.0])]
+        training.forward_backward(half_good, "cross_entropy").result()
+    with pytest.raises(tinker.RequestFailedError, match="part of a batch"):
+        training.optim_step(ADAM).result()
     with pytest.raises(tinker.RequestFailedError, match="beta1"):
         training.optim_step(types.AdamParams(beta1=2)).result()
     training.forward_backward(

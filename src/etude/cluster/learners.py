@@ -1,7 +1,6 @@
 """The ranks of a learner, as the one Learner that the loop sees."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -89,9 +88,8 @@ def _forward(worker: Worker, policy: str, *arguments: Any) -> Pass:
 def _forward_backward(
     worker: Worker, policy: str, data: Sequence[Datum], temperature: float
 ) -> Pass:
-    own = [replace(d, inputs={k: v.copy() for k, v in d.inputs.items()}) for d in data]
     return learner_of(worker, policy).forward_backward(
-        own, temperature, worker.kept["loss", policy]
+        data, temperature, worker.kept["loss", policy]
     )
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
 from etude.core.errors import Lost, describe
@@ -37,7 +38,7 @@ class Member:
         self._pumps: list[asyncio.Task[None]] = []
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self.actor.run.remote(function, *arguments)
+        return self.actor.run.remote(cloudpickle.dumps((function, arguments)))
 
     async def call(self, name: str, *arguments: Any) -> Any:
         if self._link is None:

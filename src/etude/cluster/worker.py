@@ -7,6 +7,7 @@ loop stays free to pass messages and to show that it is alive.
 import asyncio
 import logging
 import os
+import pickle
 import queue
 import threading
 import time
@@ -55,10 +56,18 @@ class Worker:
         notices, self._notices.said = self._notices.said, []
         return notices, self._fault, time.monotonic() - self._began
 
-    async def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function(worker, *arguments)`, between two steps of sampling."""
+    async def run(self, call: bytes) -> Any:
+        """A pickled `function(worker, *arguments)`, between two steps of sampling.
+
+        It is unpickled there too, since that may import torch, and the loop must go on answering.
+        """
+
+        def job() -> Any:
+            function, arguments = pickle.loads(call)
+            return function(self, *arguments)
+
         future: Future[Any] = Future()
-        self._jobs.put((lambda: function(self, *arguments), future))
+        self._jobs.put((job, future))
         self.wake.set()
         return await asyncio.wrap_future(future)
 

@@ -139,10 +139,14 @@ class Engine:
                     self.twin.cpu()
                 torch.cuda.empty_cache()
 
-    def _forget(self) -> None:
+    def drop_cache(self) -> None:
+        """Replies under way go on, from a context that is computed again."""
         self._waiting.extendleft(reversed(self._running))
         self._running, self._full = [], False
         self._runner.reset()
+
+    def _forget(self) -> None:
+        self.drop_cache()
         for layer in self._packed:
             layer.packed = None
 

@@ -83,12 +83,12 @@ class Accounts:
                 owned(session, Key, id, scope).revoked = True
             self._read()
 
-    def check_storage(self, name: str) -> None:
+    def check_storage(self, name: str, but: int = 0) -> None:
         with self._database.session() as session:
             sums = (
                 select(func.sum(t.size)).where(t.user == name) for t in (Job, Upload, Checkpoint)
             )
-            held = sum(session.scalar(query) or 0 for query in sums) / 1e9
+            held = (sum(session.scalar(query) or 0 for query in sums) - but) / 1e9
         if held > (most := self.rights[name].storage_gb):
             raise Refusal(
                 403,

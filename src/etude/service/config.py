@@ -55,7 +55,7 @@ class ServiceConfig(Settings):
     max_context: int = Field(8192, ge=2)
     """The longest sequence that the APIs take, if the model's own limit is not lower."""
     request_tokens: int = Field(2_000_000, ge=1)
-    """The most that one request may hold and ask for."""
+    """The most that one request may hold and ask for. Each alternative counts as one."""
     sequences: int = Field(8192, ge=1)
     """Samples and training requests that one user may have waiting."""
     requests_per_second: float = Field(200, gt=0)

@@ -1,6 +1,8 @@
 """The data folder, and where each user's files lie in it."""
 
 import hashlib
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,7 +38,11 @@ class Home:
 
 
 def size_of(folder: Path) -> int:
-    return sum(path.lstat().st_size for path in folder.rglob("*"))
+    size = 0
+    for inner, _, names in os.walk(folder):
+        with suppress(OSError):
+            size += sum(os.lstat(os.path.join(inner, name)).st_size for name in names)
+    return size
 
 
 def _plain(id: str) -> str:

@@ -48,6 +48,8 @@ class Claim:
     """It serves everyone, so no quota binds it."""
     passed: str | None = None
     """The reserved claim that it started past."""
+    saves: bool = True
+    """If not, it would begin again, so its turn has no end."""
     idle: bool = False
     stopping: bool = False
 
@@ -91,12 +93,21 @@ class Planner:
         for claim in running:
             hold(claim)
         free = self.capacity.plus([Size(gpus=outside_gpus), *(c.size for c in running)], -1)
+        usable = self.capacity.plus([Size(gpus=outside_gpus)], -1)
+        kept: dict[str, Size] = {}  # by user, the first claim that its quota holds back
         before, self.reserved, ahead = self.reserved, None, 0
         outside = f" Outside processes are using {outside_gpus} GPUs." * bool(outside_gpus)
         for claim in _in_order(waiting, scores, before):
             own, quota = held[claim.user], users[claim.user].quota
-            if quota != UNLIMITED and not claim.shared and not own.plus([claim.size]).fits(quota):
+            quota = UNLIMITED if claim.shared else quota
+            if not claim.size.fits(Size(*map(min, usable, quota))):  # so it holds up nothing
+                most = (
+                    f"Your quota is {quota}" if claim.size.fits(usable) else f"There are {usable}"
+                )
+                plan.reasons[claim.id] = f"It needs {claim.size}. {most}.{outside}"
+            elif quota != UNLIMITED and not _within(claim.size, own, kept.get(claim.user), quota):
                 plan.reasons[claim.id] = f"Your quota is {quota}, and your jobs hold {own}."
+                kept.setdefault(claim.user, claim.size)
             elif claim.size.fits(free):
                 claim.passed, free = self.reserved, free.plus([claim.size], -1)
                 plan.start.append(claim)
@@ -107,6 +118,7 @@ class Planner:
             else:
                 self.reserved = claim.id
                 reason = f"It is next. It needs {claim.size}, and {free} are free.{outside}"
+                reason += " A model is loaded for the APIs." * any(c.shared for c in running)
                 soon = free.plus(other.size for other in running if other.stopping)
                 plan.stop = self._victims(claim, running, soon, scores, now)
                 soon = soon.plus(victim.size for victim in plan.stop)
@@ -127,8 +139,8 @@ class Planner:
         """None, unless they make enough room."""
 
         def yields(other: Claim) -> bool:
-            had_its_turn = now - other.since > self.turn_seconds
-            owes = had_its_turn and scores[other.user] > scores[claim.user]
+            had_its_turn = other.saves and now - other.since > self.turn_seconds
+            owes = had_its_turn and (other.shared or scores[other.user] > scores[claim.user])
             level = other.priority == claim.priority and (other.passed == claim.id or owes)
             return not other.stopping and (other.idle or other.priority < claim.priority or level)
 
@@ -139,6 +151,12 @@ class Planner:
             if claim.size.fits(room.plus(v.size for v in victims if v is not spared)):
                 victims.remove(spared)
         return victims
+
+
+def _within(size: Size, held: Size, earlier: Size | None, quota: Size) -> bool:
+    """It may not take what an earlier claim of its user's is waiting for."""
+    parts = zip(size, held, earlier or Size(), quota, strict=True)
+    return all(not own or own + has + kept <= most + 1e-9 for own, has, kept, most in parts)
 
 
 def _in_order(

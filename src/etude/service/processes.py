@@ -132,6 +132,7 @@ def _main(folder: Path, work: bytes, threads: int, gpus: Sequence[str] | None) -
 
 def _settle_in(folder: Path, threads: int, gpus: Sequence[str] | None) -> None:
     os.chdir(folder)
+    multiprocessing.set_start_method(None, force=True)  # its own children start as they usually do
     log = os.open(LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     for descriptor in (1, 2):
         os.dup2(log, descriptor)

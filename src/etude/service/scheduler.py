@@ -67,7 +67,7 @@ class Scheduler:
         with database.session() as session:
             self._usage = {user.name: user.usage for user in session.scalars(select(User))}
         self._charged = self._stored = time.monotonic()
-        self._closing = False
+        self._closing = self.failing = False
         self.reasons: dict[str, str] = {}
         self.thread = threading.Thread()
 
@@ -92,12 +92,16 @@ class Scheduler:
     def _run(self, lines: Sequence[Line]) -> None:
         processes.warm_up()
         deadline = time.monotonic() + processes.ORPHAN_SECONDS + 2
-        for line in lines:
-            line.recover(deadline)
+        unsettled = list(lines)
         while self._running or not self._closing:
             try:
+                while unsettled:
+                    unsettled[0].recover(deadline)
+                    del unsettled[0]
                 self._tick(lines)
+                self.failing = False
             except Exception:  # a full disk, say, which must not end the queue for good
+                self.failing = True
                 log.exception("The scheduler failed, and tries again.")
                 time.sleep(1)
             sentinels = [own.process.sentinel for own in self._running if own.outcome is None]

@@ -15,6 +15,7 @@ Kind = Literal["train", "eval", "infer"]
 State = Literal["queued", "running", "paused", "finished", "failed", "cancelled"]
 ENDED = ("finished", "failed", "cancelled")
 DETACHED = "No client is playing its episodes. `etude attach JOB` carries on."
+ALONE = "It waits for its client."
 NEW = "It is about to be considered."
 REPLACED = 4000
 """Closes a lease that another client has taken."""

@@ -1,13 +1,12 @@
 """Playing a job's episodes on this machine, over a connection that it makes itself."""
 
 import asyncio
-import logging
 from contextlib import suppress
 from typing import Any
 
 from pydantic import TypeAdapter
 from websockets.asyncio.client import connect
-from websockets.exceptions import WebSocketException
+from websockets.exceptions import InvalidStatus, WebSocketException
 
 from etude.core.engines import Sampling
 from etude.core.episode import Episode
@@ -25,8 +24,7 @@ from etude.service.schemas import REPLACED
 from etude.service.streams import carry
 from etude.training.config import Recipe
 
-log = logging.getLogger(__name__)
-
+REFUSALS = 20
 SAMPLING, GROUP = TypeAdapter(Sampling), TypeAdapter[list[Episode] | None](list[Episode] | None)
 ANSWER = TypeAdapter(tuple[Reply, int])
 
@@ -43,9 +41,9 @@ class Attendance:
 
     async def attend(self) -> None:
         """Until it is cancelled, through any loss of the connection or restart of the job."""
-        own = self._connection
+        own, refusals = self._connection, 0
         while True:
-            with suppress(OSError, WebSocketException):
+            try:
                 async with connect(
                     f"ws{own.url.removeprefix('http')}/api/jobs/{self._id}/lease",
                     additional_headers=own.headers,
@@ -53,10 +51,19 @@ class Attendance:
                     max_size=wire.MAX_MESSAGE_BYTES,
                     close_timeout=1,
                 ) as socket:
+                    refusals = 0
                     with suppress(WebSocketException):
                         await carry(self._link(), socket, socket.send, wire.dumps, wire.loads)
                 if socket.close_code == REPLACED:
                     raise RunError(f"Another client has attached to the job {self._id}.")
+            except (OSError, WebSocketException) as error:
+                # A 5xx may be a proxy's, while the service is down.
+                refusals += isinstance(error, InvalidStatus) and error.response.status_code < 500
+                if refusals > REFUSALS:
+                    raise RunError(
+                        f"{own.url} refuses the job's WebSocket ({error}). Any proxy between must "
+                        "let those through."
+                    ) from error
             await asyncio.sleep(0.5)
 
     async def close(self) -> None:

@@ -15,7 +15,7 @@ from etude.core.errors import InputError
 from etude.core.text import printable
 from etude.model.source import OPTIMIZER_FILES
 from etude.service.client.connection import Connection, Unreachable
-from etude.service.schemas import DETACHED, NEW
+from etude.service.schemas import ALONE, DETACHED, NEW
 
 if TYPE_CHECKING:
     from etude.envs.workload import Workload
@@ -146,7 +146,7 @@ class Job:
                 ):
                     raise
                 reason = f"{error} Trying again."
-            if tells and reason not in ("", told, NEW):
+            if tells and reason not in ("", told, NEW, ALONE * attached):
                 log.warning("%s", reason)
             told = reason or NEW
             yield ""

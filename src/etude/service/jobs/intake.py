@@ -60,13 +60,12 @@ class Intake:
             if spec.priority > (most := self.accounts.rights[user].max_priority):
                 raise Refusal(403, f"Your priority may be at most {most}.")
             upload = spec.upload and f"{user}/{spec.upload}"
-            if upload:
-                owned(session, Upload, upload, user)
+            sent = owned(session, Upload, upload, user).size if upload else 0
             vetting = self.vetting(user, spec, id)
-            self.check_size(user, size := self._size(spec, vetting.engines))
+            self.check_size(user, size := self._size(user, spec, vetting.engines))
             recipe = vetting.recipe(size)
             self.check_count(session, user)
-            self.accounts.check_storage(user)
+            self.accounts.check_storage(user, but=sent)
             session.add(
                 Job(
                     id=id,
@@ -106,6 +105,13 @@ class Intake:
         if (session.scalar(unfinished) or 0) >= (most := self.accounts.rights[user].jobs):
             raise Refusal(403, f"You have {most} unfinished jobs, which is your limit.")
 
+    def check_room(self, user: str) -> None:
+        try:
+            self.accounts.check_storage(user)
+        except Refusal:
+            self.sweep(seconds=60)
+            self.accounts.check_storage(user)
+
     def keep_upload(self, user: str, digest: str, received: Path) -> None:
         bundle.check(received, self.config.upload_mb * 1e6)
         id, size = f"{user}/{digest}", received.stat().st_size
@@ -114,10 +120,10 @@ class Intake:
                 received.replace(aside)
             session.merge(Upload(id=id, user=user, size=size))
 
-    def sweep(self) -> None:
+    def sweep(self, seconds: float = UNUSED_SECONDS) -> None:
         """Uploads that no job has."""
         used = select(Job.id).where(Job.upload == Upload.id).exists()
-        old = select(Upload).where(~used, Upload.created < time.time() - UNUSED_SECONDS)
+        old = select(Upload).where(~used, Upload.created < time.time() - seconds)
         with self._lock, self.database.session() as session:
             for upload in session.scalars(old).all():
                 session.delete(upload)
@@ -131,15 +137,16 @@ class Intake:
             keep_weights(Path(self.catalogue.find(name, user, policy)), kept)
         return str(kept)
 
-    def _size(self, spec: JobSpec, engines: int) -> Size:
+    def _size(self, user: str, spec: JobSpec, engines: int) -> Size:
         usual, capacity = self.machine.usual, self.machine.capacity
-        gpus = engines * bool(capacity.gpus) if spec.gpus is None else spec.gpus
+        most = Size(*map(min, capacity, quota_of(self.accounts.rights[user])))
+        gpus = engines * bool(most.gpus) if spec.gpus is None else spec.gpus
         if 0 < gpus < engines:
             raise InputError(f"The recipe needs {engines} GPUs, and the job asks for {gpus}.")
         times = max(engines, 1)
         return Size(
-            spec.cpus or min(usual.cpus * times, capacity.cpus),
-            spec.memory_gb or min(usual.memory_gb * times, capacity.memory_gb),
+            spec.cpus or min(usual.cpus * times, most.cpus),
+            spec.memory_gb or min(usual.memory_gb * times, most.memory_gb),
             gpus,
         )
 

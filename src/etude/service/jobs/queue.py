@@ -9,7 +9,8 @@ from typing import Any
 
 from sqlalchemy import select
 
-from etude.core.errors import EtudeError
+from etude.core.errors import locate
+from etude.core.text import printable
 from etude.runs import files
 from etude.runs.folder import RunFolder
 from etude.service import processes
@@ -25,7 +26,9 @@ from etude.service.store.tables import Job
 
 CRASHES = 5
 """In a row, with no checkpoint between them."""
-GAVE_WAY = "It gave way to another job, and carries on from its checkpoint."
+LOG_BYTES = 4096
+"""What a start adds to a job's folder, though it gets nowhere."""
+STOPPED = "It was stopped, and will carry on."
 
 
 @dataclass
@@ -106,12 +109,13 @@ class Queue:
             try:  # again, since the admin's lists and the user's rights may have changed
                 spec = JobSpec(**job.spec)
                 recipe = self.intake.vetting(job.user, spec, job.id).recipe(claim.size)
-            except EtudeError as error:
-                job.reason = str(error)
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / processes.OUTCOME).unlink(missing_ok=True)
+            except Exception as error:  # whatever it is, it must not hold up the others
+                job.reason = printable(locate(error))
                 self._settle(job, "failed")
                 return None
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / processes.OUTCOME).unlink(missing_ok=True)
+            claim.saves = spec.kind != "eval"
             job.state, job.after, job.reason = "running", "queued", ""
             job.started, job.starts = time.time(), job.starts + 1
         upload = self._home.upload(job.upload) if job.upload else None
@@ -140,7 +144,8 @@ class Queue:
         with self._lock, self._session() as session:
             job = session.get_one(Job, claim.id)
             crashed = not (state or claim.stopping)
-            job.crashes = job.crashes * (step == job.step) + crashed
+            wrote = job.spec["kind"] == "infer" and size > job.size + LOG_BYTES
+            job.crashes = job.crashes * (step == job.step and not wrote) + crashed
             job.step, job.size = step, size
             if state == "finished":
                 job.result, job.reason = outcome["result"], ""
@@ -149,9 +154,9 @@ class Queue:
             elif state == "failed" or job.crashes >= CRASHES:
                 killed = f"Its process was killed {CRASHES} times, perhaps for want of memory."
                 state, job.reason = "failed", outcome.get("error", killed)
-                job.reason = job.reason.encode(errors="backslashreplace").decode()[:4000]
+                job.reason = printable(job.reason[:4000])
             else:
-                state, job.reason = "queued", GAVE_WAY * claim.stopping
+                state, job.reason = "queued", STOPPED * claim.stopping
             self._settle(job, str(state), keeps_place=True)
 
     def _settle(self, job: Job, state: str, keeps_place: bool = False) -> None:

@@ -61,7 +61,7 @@ class Batch:
             try:
                 datum, width = _datum(given, loss, limits)
             except (InputError, ValueError, IndexError) as error:
-                raise InputError(f"Datum {i}: {str(error).rstrip('.')}.") from error
+                raise InputError(f"Datum {i} of its chunk: {str(error).rstrip('.')}.") from error
             data.append(datum)
             widths.add(width)
             limits.check_total(total := total + len(datum.branches[0].targets))

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import pickle
 import time
 from collections import Counter
@@ -46,6 +47,7 @@ class _Model:
 class Fleet:
     def __init__(self, config: ServiceConfig, home: Home, scheduler: Scheduler, size: Size) -> None:
         self._config, self._home, self._scheduler, self._size = config, home, scheduler, size
+        self._offered = {*config.sources.values(), *map(os.path.realpath, config.sources.values())}
         self._models: dict[str, _Model] = {}
         self._listeners: dict[int, Callable[[Any], None]] = {}
         self._numbers, self._waiting = itertools.count(), Counter[str]()
@@ -100,6 +102,10 @@ class Fleet:
         finally:
             del self._listeners[number]
 
+    def _is_shared(self, base: Source) -> bool:
+        """Any other is one user's checkpoint."""
+        return base.name in self._offered
+
     async def _link(self, id: str, model: _Model) -> Link | None:
         async with model.connecting:
             if not model.runs:
@@ -129,7 +135,7 @@ class Fleet:
 
     def waiting(self) -> list[Claim]:
         return [
-            Claim(id, model.user, self._size, since=model.since, shared=True)
+            Claim(id, model.user, self._size, since=model.since, shared=self._is_shared(model.base))
             for id, model in list(self._models.items())
             if model.calls and not model.runs
         ]

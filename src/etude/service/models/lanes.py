@@ -1,5 +1,6 @@
 """Sampling for many adapters. Each has a lane with its own cache, and they take steps in turn."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from etude.sampler.engine import Engine
 from etude.service.models.slots import Slots
 
 LANES = 4
+"""That have a cache at one time."""
+TURN_SECONDS = 20.0
 
 
 @dataclass
@@ -27,9 +30,11 @@ class _Asked:
 
 @dataclass
 class _Lane:
-    adapter: Adapter | None
     engine: Engine
+    adapter: Adapter | None = None
     asked: list[_Asked] = field(default_factory=list)
+    opened: float | None = None
+    """When it was given a cache, if it has one."""
     used: float = 0.0
 
 
@@ -37,23 +42,27 @@ class Lanes:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._slots = engine, Slots(engine.twin)
         self._lanes: dict[Path | None, _Lane] = {}
-        self._waiting: deque[_Asked] = deque()
+        self._inbox: deque[_Asked] = deque()
 
     def submit(
         self, adapter: Path | None, requests: Sequence[Request]
     ) -> tuple[list[Sample], Future[None]]:
         """From any thread. The samples grow until the future is done."""
-        self._waiting.append(asked := _Asked(adapter, requests, [Sample() for _ in requests]))
+        self._inbox.append(asked := _Asked(adapter, requests, [Sample() for _ in requests]))
         return asked.samples, asked.done
 
     def step(self) -> bool:
-        """In the order that they came, so that a busy lane is given up in the end."""
-        while self._waiting and self._admit(self._waiting[0]):
-            self._waiting.popleft()
-        busy = [(key, lane) for key, lane in self._lanes.items() if lane.asked]
-        for key, lane in busy:
-            self._slots.install(lane.adapter)
+        while self._inbox:
+            self._admit(self._inbox.popleft())
+        active = self._active()
+        for key, lane in active:
             try:
+                if lane.opened is None:
+                    lane.adapter = (
+                        self._slots.placed(Adapter.read(key), trains=False) if key else None
+                    )
+                    lane.opened = time.monotonic()
+                self._slots.install(lane.adapter)
                 lane.engine.step()
             except Exception as error:  # weights that are not finite fail only their own user
                 del self._lanes[key]
@@ -63,28 +72,38 @@ class Lanes:
                 if asked.done.done() or all(future.done() for future in asked.futures):
                     _end(asked)
             lane.asked, lane.used = [a for a in lane.asked if not a.done.done()], time.monotonic()
-        return bool(busy or self._waiting)
+        return bool(active)
 
     def drop_idle(self, since: float) -> None:
         self._lanes = {
             k: lane for k, lane in self._lanes.items() if lane.asked or lane.used > since
         }
 
-    def _admit(self, asked: _Asked) -> bool:
-        key = asked.adapter
-        if key not in self._lanes and len(self._lanes) >= LANES:
-            if not (idle := [k for k, lane in self._lanes.items() if not lane.asked]):
-                return False
-            del self._lanes[min(idle, key=lambda k: self._lanes[k].used)]
+    def _admit(self, asked: _Asked) -> None:
+        lane = self._lanes.get(asked.adapter) or _Lane(self._engine.sibling())
         try:
-            if key not in self._lanes:
-                adapter = self._slots.placed(Adapter.read(key), trains=False) if key else None
-                self._lanes[key] = _Lane(adapter, self._engine.sibling())
-            asked.futures = self._lanes[key].engine.submit(asked.requests, asked.samples)
-            self._lanes[key].asked.append(asked)
-        except Exception as error:
-            _end(asked, error)
-        return True
+            asked.futures = lane.engine.submit(asked.requests, asked.samples)
+        except ValueError as error:
+            return _end(asked, error)
+        self._lanes[asked.adapter] = lane
+        return lane.asked.append(asked)
+
+    def _active(self) -> list[tuple[Path | None, _Lane]]:
+        """While others wait, one that has had its turn goes to the back."""
+        busy = [(key, lane) for key, lane in self._lanes.items() if lane.asked]
+        busy.sort(key=lambda item: item[1].opened or math.inf)
+        if len(busy) > LANES and (busy[0][1].opened or math.inf) < time.monotonic() - TURN_SECONDS:
+            key, lane = busy.pop(0)
+            lane.engine.drop_cache()
+            lane.adapter = lane.opened = None
+            self._lanes[key] = self._lanes.pop(key)
+        idle = sorted(
+            (k for k, lane in self._lanes.items() if not lane.asked),
+            key=lambda k: -self._lanes[k].used,
+        )
+        for key in idle[max(LANES - len(busy), 0) :]:
+            del self._lanes[key]
+        return busy[:LANES]
 
 
 def _end(asked: _Asked, error: Exception | None = None) -> None:

@@ -135,8 +135,9 @@ class Replies:
             sampling: Sampling = replace(draws.sampling, max_tokens=most, stop_ids=stop_ids)
             places = range(len(requests), len(requests) + draws.count)
             requests += [Request(prompt, sampling, derive_seed(draws.seed, i)) for i in places]
+        written = sum(request.sampling.max_tokens for request in requests)
         self._limits.check_total(
-            sum(map(len, prompts)) + sum(r.sampling.max_tokens for r in requests)
+            sum(map(len, prompts)) + written * (1 + draws.sampling.alternatives)
         )
         return requests
 

@@ -20,6 +20,7 @@ from etude.runs import files
 from etude.service.models import batches
 from etude.service.models.orders import Trained
 from etude.service.models.slots import Slots
+from etude.service.tinker import protobuf
 
 GRADIENTS, STATE = "gradients.safetensors", "state.json"
 LOST = (
@@ -32,6 +33,8 @@ LOST = (
 class Tenant:
     adapter: Adapter
     changes: int
+    spoiled: bool = False
+    """A request for a gradient was refused. It may have been one chunk of a batch."""
     used: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -59,7 +62,12 @@ class Tenants:
         self._held[which.folder] = tenant
 
     def forward(self, which: Trained, request: bytes) -> bytes:
-        tenant, batch = self._get(which), batches.Batch.read(request, self.limits)
+        tenant = self._get(which)
+        try:
+            batch = batches.Batch.read(request, self.limits)
+        except Exception:
+            tenant.spoiled |= not protobuf.Heading.FromString(request).forward_only
+            raise
         self.slots.install(tenant.adapter)
         if batch.forward_only:
             return batch.output(self.learner.forward(batch.data, 1.0))
@@ -69,6 +77,14 @@ class Tenants:
 
     def step(self, which: Trained, lr: float, config: OptimizerConfig) -> float:
         tenant = self._get(which)
+        spoiled, tenant.spoiled = tenant.spoiled, False
+        if spoiled and any(weight.grad is not None for weight in tenant.adapter.weights.values()):
+            for weight in tenant.adapter.weights.values():
+                weight.grad = None
+            raise InputError(
+                "A request has failed since the last step, so the gradient may be of part of a "
+                "batch. It was dropped and not applied. Send the batch again."
+            )
         tenant.optimizer.tune(config)
         try:
             norm: float = self._change(tenant, tenant.optimizer.step, lr)
@@ -78,6 +94,9 @@ class Tenants:
                 "The gradient is not finite, so it was dropped and not applied."
             ) from None
         return norm
+
+    def spoil(self, which: Trained) -> None:
+        self._get(which).spoiled = True
 
     def save(self, which: Trained, folder: Path, optimizer: bool) -> None:
         tenant = self._get(which)
@@ -99,14 +118,14 @@ class Tenants:
                     save_file(
                         {k: w.grad for k, w in weights if w.grad is not None}, aside / GRADIENTS
                     )
-                    (aside / STATE).write_text(json.dumps({"changes": tenant.changes}))
+                    (aside / STATE).write_text(json.dumps([tenant.changes, tenant.spoiled]))
                 self.forget(folder)
 
     def _get(self, which: Trained) -> Tenant:
         if (folder := which.folder) not in self._held and folder.exists():
             self.put_away(self.most - 1)
             self._held[folder] = found = self._read(folder, optimizer=True)
-            found.changes = json.loads((folder / STATE).read_bytes())["changes"]
+            found.changes, found.spoiled = json.loads((folder / STATE).read_bytes())
             for name, gradient in load_file(folder / GRADIENTS).items():
                 weight = found.adapter.weights[name]
                 weight.grad = gradient.to(weight.device, copy=True)

@@ -21,7 +21,7 @@ from etude.service.accounts import Caller
 from etude.service.errors import Refusal, missing
 from etude.service.parts import Service
 from etude.service.routes.guard import Parts, Who
-from etude.service.schemas import NEW, JobSpec, JobView, Label, Resumption, State
+from etude.service.schemas import ALONE, NEW, JobSpec, JobView, Label, Resumption, State
 from etude.service.store.database import owned
 from etude.service.store.tables import Job
 
@@ -34,7 +34,7 @@ Offset = Annotated[int, Query(ge=0, lt=1 << 40)]
 @router.post("/uploads", status_code=201)
 async def upload(service: Parts, caller: Who, request: Request) -> dict[str, str]:
     """The body is a zip file. Its id is its SHA-256."""
-    await asyncio.to_thread(service.accounts.check_storage, caller.name)
+    await asyncio.to_thread(service.intake.check_room, caller.name)
     path, digest = (
         service.home.upload("").with_name(f".{secrets.token_hex(8)}{files.ASIDE}"),
         hashlib.sha256(),
@@ -179,7 +179,7 @@ def _view(service: Service, job: Job) -> JobView:
         reason = f"It is saving, and will then be {job.after}." * (job.after != "queued")
     elif job.state == "queued":
         alone = job.on_client and job.id not in service.queue.clients
-        waits = "It waits for its client." if alone else service.scheduler.reasons.get(job.id, "")
+        waits = ALONE if alone else service.scheduler.reasons.get(job.id, "")
         reason = f"{reason} {waits}".strip() or NEW
     own = {key: job.spec[key] for key in ("name", "kind", "client")}
     own |= {"reason": reason, "step": step if job.steps else None}

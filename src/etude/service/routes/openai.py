@@ -49,6 +49,12 @@ def models(service: Parts, caller: Who) -> dict[str, Any]:
     return {"object": "list", "data": list(listed)}
 
 
+@router.get("/models/{name:path}")
+def model(service: Parts, caller: Who, name: str) -> dict[str, Any]:
+    _locate(service, caller.name, name[:512] if name.isascii() else "")
+    return {"id": name, "object": "model", "created": 0, "owned_by": "etude"}
+
+
 @router.post("/chat/completions")
 async def chat(service: Parts, caller: Who, body: bodies.Chat, request: Request) -> Response:
     base, adapter = _locate(service, caller.name, body.model)

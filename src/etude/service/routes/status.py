@@ -55,8 +55,8 @@ def _gauge(name: str, about: str, label: str, values: Any) -> GaugeMetricFamily:
 @router.get("/health")
 async def health(service: Parts) -> dict[str, str]:
     """Needs no key."""
-    if not service.scheduler.thread.is_alive():
-        raise Refusal(503, "The scheduler has stopped.")
+    if service.scheduler.failing or not service.scheduler.thread.is_alive():
+        raise Refusal(503, "The scheduler is failing. The service's log says why.")
     return {"status": "ok"}
 
 

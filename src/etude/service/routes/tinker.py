@@ -77,7 +77,9 @@ def get_info(service: Parts, caller: Who, body: bodies.OfModel) -> Table:
     adapter = service.library.adapter(caller.name, body.model_id)
     named = {"model_name": adapter.base}
     lora = {"is_lora": True, "lora_rank": adapter.lora["rank"]}
-    return {"model_id": adapter.id, "model_data": named, **named, **lora}
+    source = service.catalogue.base(adapter.base)
+    data = named | {"tokenizer_id": None if source.startswith("/") else source}
+    return {"model_id": adapter.id, "model_data": data, **named, **lora}
 
 
 @router.post("/unload_model")
@@ -110,6 +112,16 @@ async def save_weights(service: Parts, caller: Who, body: bodies.InTurn, request
     for_sampler = request.url.path.endswith("sampler")
     work = partial(service.training.save, body.model_extra or {}, for_sampler)
     return service.training.in_turn(caller.name, body.model_id, body.seq_id, work)
+
+
+@router.post("/save_weights_external")
+async def save_external(service: Parts, caller: Who, body: bodies.InTurn) -> Table:
+    """Refused, in its turn."""
+
+    async def refuse(_: object) -> Table:
+        raise InputError("Use save_weights_for_sampler, and `etude download` its path.")
+
+    return service.training.in_turn(caller.name, body.model_id, body.seq_id, refuse)
 
 
 @router.post("/create_sampling_session")

@@ -133,9 +133,14 @@ class Training:
             raise InputError(f"Request {number} has already been served, and its result is gone.")
         turns.here.add(number)
         try:
-            await self._await_turn(turns, number, adapter)
+            missed = await self._await_turn(turns, number)
             if (adapter := self.library.adapter(user, id)).closed:
                 raise InputError(f"The adapter takes no more requests. {adapter.closed}")
+            if missed:
+                await self._ask(adapter, False, "spoil")
+                raise RunError(
+                    f"An earlier request never came, so this one was not run ({missed})."
+                )
             return await request(adapter)
         finally:
             turns.here.remove(number)
@@ -147,16 +152,17 @@ class Training:
             if not turns.here:
                 self._turns.pop(id, None)
 
-    async def _await_turn(self, turns: _Turns, number: int, adapter: Adapter) -> None:
+    async def _await_turn(self, turns: _Turns, number: int) -> str | None:
+        """The numbers that were given up, if any."""
         async with turns.changed:
-            while turns.served + 1 < number and not adapter.closed:
+            while turns.served + 1 < number:
                 try:
                     await asyncio.wait_for(turns.changed.wait(), GAP_SECONDS)
                 except TimeoutError:
-                    if turns.served + 1 not in turns.here:
-                        why = f"Its request {turns.served + 1} never came. Load a checkpoint."
-                        self._note(adapter, closed=why)
-                        raise RunError(why) from None
+                    if number == min(turns.here):
+                        first, turns.served = turns.served + 1, number - 1
+                        return f"from {first} to {turns.served}"
+        return None
 
     async def _ask(self, adapter: Adapter, changes: bool, verb: str, *arguments: Any) -> Any:
         which = Trained(self.library.home.adapter(adapter.id), adapter.changes)
