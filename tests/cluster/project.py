@@ -19,7 +19,7 @@ def lower_case(text):
 ENV = """
 import json, os, pathlib, signal, threading, time
 import etude
-from helper import lower_case
+from letter_counts import lower_case
 
 class Twice(etude.Env):
     def __init__(self, words: pathlib.Path, kills: list[str] = [], holds: bool = False):
@@ -66,7 +66,7 @@ TRAIN = ["train", "recipe.toml", "--out", "run"]
 
 
 def set_up(folder, model):
-    (folder / "helper.py").write_text(HELPER)
+    (folder / "letter_counts.py").write_text(HELPER)
     (folder / "env.py").write_text(ENV)
     (folder / "again.txt").write_text("Again.")
     (folder / "recipe.toml").write_text(RECIPE.format(model=model, device=DEVICE))

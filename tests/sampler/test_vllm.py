@@ -157,16 +157,15 @@ def test_a_model_with_tied_embeddings_trains(models, tmp_path, cli, settings):
 
 
 def test_an_existing_server_is_used_if_it_would_serve_what_it_is_given(models, tmp_path, cli):
-    set_up(tmp_path, models[2])
-    untied = ["--load-format", "dummy", "--hf-overrides", '{"tie_word_embeddings": false}']
-    for arguments, status in (([], 2), (untied, 0)):
-        server = server_for(models[2], vllm_args=arguments)
+    for model, status in ((models[2], 2), (models[0], 0)):
+        set_up(tmp_path, model)
+        server = server_for(model)
         try:
-            server.start(models[2])
+            server.start(model)
             done = cli(*TRAIN, "sampler.backend=vllm", f"sampler.url={server.url}", status=status)
         finally:
             server.stop()
-        assert ("must be started with: --load-format dummy" in done.stderr) == bool(status)
+        assert ("must be started with: an untied model" in done.stderr) == bool(status)
     assert_every_update_was_checked(tmp_path)
     gone = cli(*TRAIN, "steps=7", "sampler.backend=vllm", f"sampler.url={server.url}", status=2)
     assert "No vLLM server answers at" in gone.stderr

@@ -83,6 +83,17 @@ def test_inference_gives_each_tasks_episodes_once_though_it_is_paused(service, t
     assert [json.loads(line)["task_id"] for line in lines] == [r["id"] for r in rows for _ in "ab"]
 
 
+def test_an_evaluation_gives_the_figures_that_it_does_alone(service, shell, tiny, tmp_path):
+    settings = {
+        "recipe": tmp_path / "recipe.toml",
+        "eval": {"samples": 2},
+        "rollout": {"concurrency": 6},
+    }
+    found = shell.submit(kind="eval", **settings).attach(quiet=True)["result"]
+    expected = etude.evaluate(model=tiny(), quiet=True, **settings)
+    assert found["reward"] == expected["reward"] and found["interval"] == list(expected["interval"])
+
+
 def test_uploaded_code_learns_what_it_does_alone(service, shell, tiny, tmp_path):
     own = {"algorithm": {"loss": f"{tmp_path}/env.py:loss"}}
     job = shell.submit(tmp_path / "recipe.toml", upload=True, **own)

@@ -35,6 +35,7 @@ def test_a_completion_is_the_models_own_with_its_log_probs(service, tiny):
     assert max(choice.logprobs.top_logprobs[-1].values()) == pytest.approx(
         expected[-1].item(), abs=1e-4
     )
+    assert [bool(top) for top in choice.logprobs.top_logprobs] == [False] + [True] * len(expected)
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt) + 1, 12)
     text = create(prompt=prompt, **asked).choices[0].text
     (cut,) = create(prompt=prompt, stop=(stop := text.replace("\ufffd", "")[-1]), **asked).choices

@@ -81,6 +81,12 @@ def test_training_gives_the_weights_that_peft_and_adamw_do(service, connect, tin
             len(top) == 2 and top[0][1] >= p - 1e-5
             for top, p in zip(own.topk_logprobs, own.logprobs, strict=True)
         )
+    tops = sampler.sample(prompt, 1, settings, True, 3).result().topk_prompt_logprobs
+    best = net(torch.tensor([OPENING])).logits[0, -2].log_softmax(-1).topk(3)
+    assert tops[0] is None and len(tops) == len(OPENING)
+    assert dict(tops[-1]) == pytest.approx(
+        dict(zip(best[1].tolist(), best[0].tolist(), strict=True)), abs=1e-3
+    )
     first, *rest = sampler.compute_logprobs(prompt).result()
     assert first is None and rest == pytest.approx(
         plain_scores(net, OPENING, range(1, 30))[0].tolist(), abs=1e-3

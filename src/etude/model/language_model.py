@@ -162,6 +162,22 @@ class LanguageModel(nn.Module):
         values = None if self.value_head is None else self.value_head(states)[index]
         return Scored(logprobs, entropy[index], computed, values)
 
+    @torch.no_grad()
+    def likeliest(self, tokens: Sequence[int], count: int) -> list[list[tuple[int, float]]]:
+        """After each token, the likeliest next ones and their log-probs."""
+        tree = TokenTree.of([tokens])
+        if self.shares:
+            states = self.hidden(tree.tokens, tree.positions, TreeAttention(tree, self.device))
+        else:
+            states = self._alone(tree.tokens)
+        found: list[list[tuple[int, float]]] = []
+        for rows in states.split(128):
+            top = (
+                (self.logits(rows) if self.plain_head else rows.float()).log_softmax(-1).topk(count)
+            )
+            found += map(list, map(zip, top.indices.tolist(), top.values.tolist()))
+        return found
+
     def _alone(self, sequence: Ints) -> Tensor:
         """One sequence's hidden states, or its logits if only the model can apply its head."""
         module = body_of(self.net) if self.plain_head else self.net

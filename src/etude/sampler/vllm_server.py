@@ -209,7 +209,7 @@ class VllmServer:
             ) from error
         config, served = about.get("vllm_config", {}), self.served
         model = config.get("model_config", {})
-        untied = "--load-format dummy --hf-overrides '{\"tie_word_embeddings\": false}'"
+        untied = "an untied model, as it would keep a tied head (or use LoRA, or no sampler.url)"
         needs = {
             "VLLM_SERVER_DEV_MODE=1": not about,
             " ".join(FLAGS): (model.get("logprobs_mode"), model.get("generation_config"))

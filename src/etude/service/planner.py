@@ -48,8 +48,6 @@ class Claim:
     """It serves everyone, so no quota binds it."""
     passed: str | None = None
     """The reserved claim that it started past."""
-    saves: bool = True
-    """If not, it would begin again, so its turn has no end."""
     idle: bool = False
     stopping: bool = False
 
@@ -139,7 +137,7 @@ class Planner:
         """None, unless they make enough room."""
 
         def yields(other: Claim) -> bool:
-            had_its_turn = other.saves and now - other.since > self.turn_seconds
+            had_its_turn = now - other.since > self.turn_seconds
             owes = had_its_turn and (other.shared or scores[other.user] > scores[claim.user])
             level = other.priority == claim.priority and (other.passed == claim.id or owes)
             return not other.stopping and (other.idle or other.priority < claim.priority or level)

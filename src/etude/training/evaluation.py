@@ -31,8 +31,8 @@ class Evaluation:
             for stage, part in zip(self.player.stages, self.player.parts, strict=True)
             for task in sample_of(part.eval, self.recipe.eval.tasks)
         ]
-        self._samples = 1 if self.recipe.algorithm.imitates else self.recipe.eval.samples
-        self.episodes = len(self._tasks) * self._samples
+        self.samples = 1 if self.recipe.algorithm.imitates else self.recipe.eval.samples
+        self.episodes = len(self._tasks) * self.samples
 
     def play(
         self, tick: Callable[[], None], start: int = 0, stop: int | None = None
@@ -40,13 +40,17 @@ class Evaluation:
         """Every evaluation of a run uses the same seeds."""
         seed = derive_seed(self.recipe.seed, "eval")
         tickets = [
-            Ticket(stage, task, self._samples, derive_seed(seed, i), on_episode=lambda *_: tick())
+            Ticket(stage, task, self.samples, derive_seed(seed, i), on_episode=lambda *_: tick())
             for i, (stage, task) in enumerate(self._tasks[start:stop], start)
         ]
         return self.player.wait(self.player.submit(self.player.seats.play(tickets)))
 
     def run(self, tick: Callable[[], None]) -> tuple[dict[str, Any], list[Group]]:
-        groups, algorithm = self.play(tick), self.recipe.algorithm
+        groups = self.play(tick)
+        return self.summary_of(groups), groups
+
+    def summary_of(self, groups: Sequence[Group]) -> dict[str, Any]:
+        algorithm = self.recipe.algorithm
         name, totals = self._token_measure(groups)
 
         def summarise(chosen: Sequence[Group]) -> dict[str, Any]:
@@ -56,7 +60,7 @@ class Evaluation:
         summary = by_part(groups, summarise)
         if summary["unscored"] == summary["episodes"]:
             raise NothingScored(f"No evaluation episode was scored: {first_error(groups)}.")
-        return summary, groups
+        return summary
 
     def _for_evaluation(self, stage: Stage) -> Stage:
         config = self.recipe.eval

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from etude.core.episode import Group
+from etude.core.episode import Episode, Group
 from etude.core.errors import NothingScored
 from etude.envs.workload import Workload
 from etude.rollout.background import Background
@@ -31,43 +31,65 @@ log = logging.getLogger(__name__)
 
 
 def run_evaluation(
-    recipe: Recipe, workload: Workload, quiet: bool = False, venue: Venue | None = None
+    recipe: Recipe, workload: Workload, quiet: bool = False
 ) -> tuple[dict[str, Any], list[Group]]:
-    """On the evaluation tasks, or on all the tasks where none are kept apart."""
-    checks.check_playing(recipe, workload)
-    if not workload.eval:
-        log.warning("No tasks are kept apart for evaluation, so this scores those of env.data.")
-        workload = Workload([replace(part, eval=part.train) for part in workload.parts])
-    with Display(quiet=quiet) as display, _loaded(recipe, workload, venue) as evaluation:
+    with Display(quiet=quiet) as display, _loaded(recipe, _to_score(workload)) as evaluation:
         summary, groups = evaluation.run(display.phase("evaluating", evaluation.episodes))
     Health(len(groups), has_scored=True).show_errors(groups)
     return summary, groups
 
 
-def run_inference(
-    recipe: Recipe, workload: Workload, path: Path, venue: Venue | None = None
+def evaluate_into(
+    path: Path, recipe: Recipe, workload: Workload, venue: Venue | None
 ) -> dict[str, Any]:
-    """Writes the episodes of every task, in order. It carries on from those already in `path`."""
-    checks.check_playing(recipe, workload)
+    """An evaluation that keeps its episodes, and carries on from those already in `path`."""
+    roles = {part.name: part.env.cls.roles[0] for part in workload.parts}
+    with _loaded(recipe, _to_score(workload), venue) as evaluation:
+        _play_into(path, evaluation)
+        episodes = (
+            Episode.from_record(r, roles[r.get("part")], path.parent)
+            for r in files.read_lines(path)
+        )
+        groups = list(map(list, zip(*[episodes] * evaluation.samples, strict=True)))
+        Health(len(groups), has_scored=True).show_errors(groups)
+        return evaluation.summary_of(groups)
+
+
+def infer_into(
+    path: Path, recipe: Recipe, workload: Workload, venue: Venue | None
+) -> dict[str, Any]:
+    """The same for every task, with no need of rewards."""
     workload = Workload([replace(part, eval=part.train + part.eval) for part in workload.parts])
-    samples, display = recipe.eval.samples, Display()
-    at_once = max(recipe.rollout.concurrency // samples, 1)
     with _loaded(recipe, workload, venue) as evaluation:
-        tasks = evaluation.episodes // samples
-        for start in range(_cut_to_whole_groups(path, samples), tasks, at_once):
-            groups = evaluation.play(lambda: None, start, start + at_once)
-            if all(episode.error for group in groups for episode in group) and not start:
-                raise NothingScored(f"Every episode failed: {first_error(groups)}.")
-            write_episodes(path, groups)
-            display.say(f"{start + len(groups):,} of {tasks:,} tasks")
+        tasks = _play_into(path, evaluation)
     with path.open("rb") as lines:
         rows = [(row["reward"], bool(row["error"])) for row in map(json.loads, lines)]
     rewards, errors = zip(*rows, strict=True)
     return {"tasks": tasks, "episodes": len(rows), "errors": sum(errors), "reward": mean(rewards)}
 
 
-def write_episodes(path: Path, groups: Sequence[Group]) -> None:
-    """After those that are there."""
+def _to_score(workload: Workload) -> Workload:
+    if workload.eval:
+        return workload
+    log.warning("No tasks are kept apart for evaluation, so this scores those of env.data.")
+    return Workload([replace(part, eval=part.train) for part in workload.parts])
+
+
+def _play_into(path: Path, evaluation: "Evaluation") -> int:
+    """In the order of the tasks, whose number it returns."""
+    samples, display = evaluation.samples, Display()
+    tasks = evaluation.episodes // samples
+    at_once = max(evaluation.recipe.rollout.concurrency // samples, 1)
+    for start in range(_cut_to_whole_groups(path, samples), tasks, at_once):
+        groups = evaluation.play(lambda: None, start, start + at_once)
+        if not start and all(e.error and not e.skipped for group in groups for e in group):
+            raise NothingScored(f"Every episode failed: {first_error(groups)}.")
+        _append(path, groups)
+        display.say(f"{start + len(groups):,} of {tasks:,} tasks")
+    return tasks
+
+
+def _append(path: Path, groups: Sequence[Group]) -> None:
     episodes = [episode for group in groups for episode in group]
     RunFolder(path.parent).keep_images(episodes)
     with files.writing(path):
@@ -86,7 +108,10 @@ def _cut_to_whole_groups(path: Path, size: int) -> int:
 
 
 @contextmanager
-def _loaded(recipe: Recipe, workload: Workload, venue: Venue | None) -> Iterator["Evaluation"]:
+def _loaded(
+    recipe: Recipe, workload: Workload, venue: Venue | None = None
+) -> Iterator["Evaluation"]:
+    checks.check_playing(recipe, workload)
     shared = Shared(recipe)
     with ExitStack() as stack:
         site = Site(recipe, stack, venue=venue)

@@ -115,7 +115,6 @@ class Queue:
                 job.reason = printable(locate(error))
                 self._settle(job, "failed")
                 return None
-            claim.saves = spec.kind != "eval"
             job.state, job.after, job.reason = "running", "queued", ""
             job.started, job.starts = time.time(), job.starts + 1
         upload = self._home.upload(job.upload) if job.upload else None
@@ -144,7 +143,7 @@ class Queue:
         with self._lock, self._session() as session:
             job = session.get_one(Job, claim.id)
             crashed = not (state or claim.stopping)
-            wrote = job.spec["kind"] == "infer" and size > job.size + LOG_BYTES
+            wrote = job.spec["kind"] != "train" and size > job.size + LOG_BYTES
             job.crashes = job.crashes * (step == job.step and not wrote) + crashed
             job.step, job.size = step, size
             if state == "finished":

@@ -10,7 +10,7 @@ from etude.service.jobs import bundle
 from etude.service.jobs.lease import Lease, stand_in
 from etude.service.schemas import JobSpec
 from etude.training.config import Recipe
-from etude.training.inference import run_evaluation, run_inference, write_episodes
+from etude.training.inference import evaluate_into, infer_into
 from etude.training.launch import run_training, workload_of
 
 EPISODES = "episodes.jsonl"
@@ -39,12 +39,8 @@ class JobWork:
         if self.spec.kind == "train":
             run_training(recipe, self.out, workload=workload, venue=venue)
             return next(reversed(RunFolder(self.out).evals()), None)
-        if self.spec.kind == "infer":
-            return run_inference(recipe, workload, self.out / EPISODES, venue)
-        summary, groups = run_evaluation(recipe, workload, venue=venue)
-        (self.out / EPISODES).unlink(missing_ok=True)
-        write_episodes(self.out / EPISODES, groups)
-        return summary
+        play = infer_into if self.spec.kind == "infer" else evaluate_into
+        return play(self.out / EPISODES, recipe, workload, venue)
 
     def _given(self, unpacked: Path, part: int) -> Given:
         given = Given(stand_in(self.spec.client[part])) if self.spec.client else Given()

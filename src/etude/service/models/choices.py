@@ -10,6 +10,7 @@ from etude.core.engines import Sample, Sampling
 from etude.core.policy import Reply
 from etude.rollout.openai_format import ChatRequest, completion
 from etude.rollout.template import ChatTemplate
+from etude.service.models.orders import Scored
 
 HELD = 16
 """Characters that wait for what follows, since they may turn out to begin a tag."""
@@ -27,7 +28,7 @@ class Choice:
     logprobs: bool
     chat: ChatRequest | None = None
     prompt: str = ""
-    echoed: list[float | None] | None = None
+    echoed: list[Scored] | None = None
     """The prompt's log-probs, if it is to be repeated."""
     _sent: dict[str, str] = field(default_factory=dict)
     _tokens_sent: int = 0
@@ -97,7 +98,7 @@ class Choice:
         offset = len(self.prompt) + sum(len(name(token)) for token in sample.tokens[:start])
         if first and self.echoed is not None:
             rows, offset = (
-                [(t, p, []) for t, p in zip(self.context, self.echoed, strict=True)] + rows,
+                [(t, *p) for t, p in zip(self.context, self.echoed, strict=True)] + rows,
                 0,
             )
         names = [name(row[0]) for row in rows]

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
 from etude.service.models.batches import Limits
 from etude.service.models.lanes import LANES, Lanes
-from etude.service.models.orders import HostWork
+from etude.service.models.orders import HostWork, Scored
 from etude.service.models.replies import Replies
 from etude.service.models.slots import Slots, adapt_head
 from etude.service.models.tenants import Tenants
@@ -97,13 +98,14 @@ class Host:
     async def _train(self, verb: str, *arguments: Any) -> Any:
         return await self._on_main(partial(getattr(self._tenants, verb), *arguments))
 
-    async def _score(self, folder: Path | None, tokens: list[int]) -> list[float | None]:
-        def score() -> list[float | None]:
+    async def _score(self, folder: Path | None, tokens: list[int], count: int) -> list[Scored]:
+        def score() -> list[Scored]:
             self._slots.install(self._slots.placed(Adapter.read(folder), False) if folder else None)
-            datum = Datum([Branch(tokens, range(1, len(tokens)))])
-            return [None, *self._learner.forward([datum], 1.0).logprobs[0].tolist()]
+            own = self._learner.forward([Datum([Branch(tokens, range(1, len(tokens)))])], 1.0)
+            tops = self._learner.model.likeliest(tokens[:-1], count) if count else repeat([])
+            return list(zip(own.logprobs[0].tolist(), tops, strict=False))
 
-        return list(await self._on_main(score)) if len(tokens) > 1 else [None]
+        return [(None, []), *(await self._on_main(score) if len(tokens) > 1 else ())]
 
     async def _on_main(self, job: Callable[[], Any]) -> Any:
         future: Future[Any] = Future()

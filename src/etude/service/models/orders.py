@@ -57,3 +57,7 @@ class Completion:
 def warmth(temperature: float) -> float:
     """One so low that logits would overflow is greedy."""
     return temperature if temperature > 1e-5 else 0.0
+
+
+Scored = tuple[float | None, list[tuple[int, float]]]
+"""A prompt token's log-prob, and the likeliest tokens in its place. The first has neither."""

@@ -15,13 +15,13 @@ from etude.rollout.template import ChatTemplate
 from etude.service.models.batches import Limits
 from etude.service.models.choices import Choice
 from etude.service.models.lanes import Lanes
-from etude.service.models.orders import Completion, Draws
+from etude.service.models.orders import Completion, Draws, Scored
 
 PIECE_SECONDS = 0.05
 CHARACTERS_A_TOKEN = 64
 """A text longer than this allows is refused before it is tokenised."""
 
-Score = Callable[[Path | None, list[int]], Awaitable[list[float | None]]]
+Score = Callable[[Path | None, list[int], int], Awaitable[list[Scored]]]
 
 
 class Replies:
@@ -37,13 +37,15 @@ class Replies:
         self._template_of = lru_cache(8)(template_of)
 
     async def sample(
-        self, draws: Draws, prompt: list[int], scores: bool
-    ) -> tuple[list[Sample], list[float | None]]:
-        """With `scores`, the prompt's own log-probs too."""
+        self, draws: Draws, prompt: list[int], alternatives: int | None
+    ) -> tuple[list[Sample], list[Scored]]:
+        """Unless `alternatives` is None, the prompt is scored too."""
         requests = self._requests(draws, [prompt], self._template(draws.adapter))
         samples, done = self._submit(draws.adapter, requests)
         await done
-        return samples, await self._score(draws.adapter, prompt) if scores else []
+        if alternatives is None:
+            return samples, []
+        return samples, await self._score(draws.adapter, prompt, alternatives)
 
     async def complete(
         self, send: Callable[..., Awaitable[Any]], order: Completion
@@ -55,7 +57,10 @@ class Replies:
         requests = self._requests(draws, contexts, template)
         echoes: list[Any] = [[] if order.echo else None] * len(contexts)
         if order.echo and order.logprobs:
-            echoes = [await self._score(draws.adapter, context) for context in contexts]
+            self._limits.check_total(
+                sum(map(len, contexts)) * (count := draws.sampling.alternatives)
+            )
+            echoes = [await self._score(draws.adapter, context, count) for context in contexts]
         samples, done = self._submit(draws.adapter, requests)
         choices = [
             Choice(

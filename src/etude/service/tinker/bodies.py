@@ -123,7 +123,7 @@ class Sample(Weights):
     prompt_logprobs: bool | None = None
     prompt_logprobs_last_n: Number | None = None
     topk_sample_logprobs: int = Field(0, ge=0, le=64)
-    topk_prompt_logprobs: Literal[0] = 0
+    topk_prompt_logprobs: int = Field(0, ge=0, le=64)
     prompt_alt_tokens_k: Literal[0] = 0
     target_prompt_logprobs: None = None
 

@@ -33,26 +33,31 @@ async def sample(
     seed = secrets.randbits(62) if asked.seed is None else asked.seed
     draws = Draws(adapter, body.num_samples, sampling, seed)
     prompt = [token for chunk in body.prompt.chunks for token in chunk.tokens]
-    samples, scores = await fleet.call(
-        base, user, "sample", draws, prompt, bool(body.prompt_logprobs)
+    k = body.topk_prompt_logprobs
+    scoring = k if k or body.prompt_logprobs else None
+    samples, scores = await fleet.call(base, user, "sample", draws, prompt, scoring)
+    skipped = max(len(scores) - (body.prompt_logprobs_last_n or len(prompt)), 0)
+    scores[:skipped] = [(None, [])] * skipped
+    response = protobuf.SampleResponse(
+        sequences=[_sequence(own, sampling.alternatives) for own in samples],
+        prompt_logprobs=np.array([logprob for logprob, _ in scores], np.float32).tobytes(),
+        topk_prompt_logprobs=_top([top for _, top in scores], k),
     )
-    logprobs = np.array(scores, np.float32)
-    logprobs[: -(body.prompt_logprobs_last_n or len(prompt))] = np.nan
-    sequences = [_sequence(own, sampling.alternatives) for own in samples]
-    response = protobuf.SampleResponse(sequences=sequences, prompt_logprobs=logprobs.tobytes())
     return bytes(response.SerializeToString())
 
 
 def _sequence(sample: Sample, k: int) -> dict[str, object]:
-    sequence = {
+    own = {
         "stop_reason": int(sample.finish == "length"),
-        **_packed(sample.tokens, sample.logprobs, "tokens"),
+        "topk_sampled_logprobs": _top(sample.alternatives, k),
     }
-    if k:
-        pairs = [pair for top in sample.alternatives for pair in (top + [NO_TOKEN] * k)[:k]]
-        top = _packed([token for token, _ in pairs], [logprob for _, logprob in pairs], "token_ids")
-        sequence["topk_sampled_logprobs"] = top | {"k": k, "length": len(sample.tokens)}
-    return sequence
+    return _packed(sample.tokens, sample.logprobs, "tokens") | own
+
+
+def _top(places: Sequence[list[tuple[int, float]]], k: int) -> dict[str, object] | None:
+    pairs = [pair for top in places for pair in (top + [NO_TOKEN] * k)[:k]]
+    top = _packed([token for token, _ in pairs], [logprob for _, logprob in pairs], "token_ids")
+    return top | {"k": k, "length": len(places)} if k else None
 
 
 def _packed(tokens: list[int], logprobs: list[float], name: str) -> dict[str, object]:
