@@ -65,7 +65,11 @@ def sender(service, name, log, **rights):
 
     def send(job, seconds, **more):
         env = {"name": "code/witness.py:reward", "log": str(log), "job": job, "seconds": seconds}
-        recipe = {"model": {"name": "tiny"}, "env": env, "rollout": {"max_tokens": 1}}
+        recipe = {
+            "model": {"name": "tiny"},
+            "env": env,
+            "rollout": {"max_tokens": 1, "timeout": 3600},
+        }
         spec = {"kind": "eval", "name": job, "recipe": recipe, "upload": upload, "runs_code": True}
         spec |= {"cpus": 1, "memory_gb": 1} | more
         sent = http.post("/api/jobs", json=spec, headers={"Idempotency-Key": job})
@@ -89,7 +93,7 @@ def kills(folder, jobs=1000, users=20, times=20):
             service.http(),
             {k: sender(service, k, log, share=v) for k, v in shares.items()},
         )
-        gate = sender(service, "gate", log, max_priority=1)("gate", 290, cpus=SLOTS, priority=1)
+        gate = sender(service, "gate", log, max_priority=1)("gate", 3000, cpus=SLOTS, priority=1)
         ids = [
             senders[name](f"{name}-{i}", lengths[name])
             for name in shares
@@ -130,7 +134,7 @@ def kills(folder, jobs=1000, users=20, times=20):
     )
 
 
-def latency(folder, stored=10_000, calls=2000):
+def latency(folder, stored=10_000, calls=1000):
     models = f'models=["tiny={tiny_model(folder)}", "{MODEL}"]'
     with Service(folder / "data", models, "cpus=2", "requests_per_second=100000") as service:
         admin, send = service.http(), sender(service, "user", folder / "log", jobs=stored)
@@ -142,16 +146,20 @@ def latency(folder, stored=10_000, calls=2000):
             times[job][what] = float(when)
         gaps = [b["began"] - a["ended"] for a, b in pairwise(times.values())]
 
-        training = etude.Client(service.url, service.key).submit(
-            "calculator", steps=1000, priority=1, eval={"every": 0}
-        )
+        gate = send("gate", 3000, cpus=2)
         ids = []
         for i in range(stored - len(short)):  # a tenth are left waiting
             ids.append(send(f"stored{i}", 0))
             if i % 10:
                 admin.post(f"/api/jobs/{ids[-1]}/cancel")
+        training = etude.Client(service.url, service.key).submit(
+            "calculator", steps=1000, priority=1, eval={"every": 0}
+        )
+        admin.post(f"/api/jobs/{gate}/cancel")
+        while not training.status()["step"]:
+            time.sleep(1)
         first, seconds = training.status()["step"], defaultdict(list)
-        for _ in range(calls):
+        while len(seconds["a job"]) < calls or training.status()["step"] < first + 2:
             for name, path in {
                 "a job": f"/api/jobs/{random.choice(ids)}",
                 "the job in training": f"/api/jobs/{training.id}",
@@ -160,8 +168,6 @@ def latency(folder, stored=10_000, calls=2000):
                 started = time.perf_counter()
                 admin.get(path).raise_for_status()
                 seconds[name].append(1000 * (time.perf_counter() - started))
-        status = training.status()
-        assert status["state"] == "running" and status["step"] > first, status
     for i, (name, own) in enumerate(seconds.items()):
         figures = {"median, ms": f"{median(own):.1f}", "99th": f"{quantiles(own, n=100)[98]:.1f}"}
         print_row({"status of": name} | figures, not i)

@@ -23,7 +23,8 @@ class Size(NamedTuple):
         return Size(*(own + sign * sum(rest) for own, *rest in zip(self, *others, strict=True)))
 
     def fits(self, room: "Size") -> bool:
-        return all(own <= max(has, 0) + 1e-9 for own, has in zip(self, room, strict=True))
+        cpus, memory, gpus = (max(has, 0) + 1e-9 for has in room)
+        return self.cpus <= cpus and self.memory_gb <= memory and self.gpus <= gpus
 
     def share_of(self, whole: "Size") -> float:
         return max(own / has for own, has in zip(self, whole, strict=True) if has)
@@ -98,7 +99,7 @@ class Planner:
         for claim in _in_order(waiting, scores, before):
             own, quota = held[claim.user], users[claim.user].quota
             quota = UNLIMITED if claim.shared else quota
-            if not claim.size.fits(Size(*map(min, usable, quota))):  # so it holds up nothing
+            if not (claim.size.fits(usable) and claim.size.fits(quota)):  # so it holds up nothing
                 most = (
                     f"Your quota is {quota}" if claim.size.fits(usable) else f"There are {usable}"
                 )

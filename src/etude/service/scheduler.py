@@ -94,6 +94,7 @@ class Scheduler:
         deadline = time.monotonic() + processes.ORPHAN_SECONDS + 2
         unsettled = list(lines)
         while self._running or not self._closing:
+            began = time.thread_time()
             try:
                 while unsettled:
                     unsettled[0].recover(deadline)
@@ -104,6 +105,8 @@ class Scheduler:
                 self.failing = True
                 log.exception("The scheduler failed, and tries again.")
                 time.sleep(1)
+            # A flood of requests, each of which wakes it, must leave time for answering them.
+            time.sleep(min(9 * (time.thread_time() - began), TICK_SECONDS / 2))
             sentinels = [own.process.sentinel for own in self._running if own.outcome is None]
             if self._woken in wait([self._woken, *sentinels], TICK_SECONDS):
                 os.read(self._woken, 1 << 16)

@@ -24,11 +24,12 @@ from etude.service.jobs.vetting import Vetting
 from etude.service.machine import Machine
 from etude.service.planner import Size
 from etude.service.scheduler import quota_of
-from etude.service.schemas import ENDED, JobSpec
+from etude.service.schemas import JobSpec
 from etude.service.store.database import Database, owned
 from etude.service.store.tables import Job, Upload
 
 UNUSED_SECONDS = 3600
+UNFINISHED = ("queued", "running", "paused")
 
 
 @dataclass
@@ -101,7 +102,7 @@ class Intake:
                 raise InputError(f"The job could never run: it needs {size}, and {whose} {most}.")
 
     def check_count(self, session: Session, user: str) -> None:
-        unfinished = select(func.count()).where(Job.user == user, Job.state.not_in(ENDED))
+        unfinished = select(func.count()).where(Job.user == user, Job.state.in_(UNFINISHED))
         if (session.scalar(unfinished) or 0) >= (most := self.accounts.rights[user].jobs):
             raise Refusal(403, f"You have {most} unfinished jobs, which is your limit.")
 

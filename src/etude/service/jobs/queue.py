@@ -67,7 +67,7 @@ class Queue:
             if job.state == "finished" or (memory_gb and job.state == "running"):
                 raise Refusal(409, f"The job {id} is {job.state}.")
             job.memory_gb = memory_gb or job.memory_gb
-            self.intake.check_size(job.user, size_of_job(job))
+            self.intake.check_size(job.user, Size(job.cpus, job.memory_gb, job.gpus))
             if job.state in ENDED:
                 self.intake.check_count(session, job.user)
             job.after, job.reason, job.crashes = "queued", "", 0
@@ -96,9 +96,9 @@ class Queue:
         with self._session() as session:
             rows = session.execute(select(*columns, Job.on_client).filter_by(state="queued")).all()
         return [
-            Claim(row.id, row.user, size_of_job(row), row.priority, row.queued)
-            for row in rows
-            if not row.on_client or self._has_client(row.id)
+            Claim(id, user, Size(*size), priority, queued)
+            for id, user, *size, priority, queued, on_client in rows
+            if not on_client or self._has_client(id)
         ]
 
     def begin(self, claim: Claim) -> tuple[Path, Work] | None:
@@ -172,7 +172,3 @@ class Queue:
         elif now > self._seen.setdefault(id, now) + self.intake.config.lease_seconds:
             self.halt(id, None, "paused", DETACHED)
         return id in self.clients
-
-
-def size_of_job(job: Any) -> Size:
-    return Size(job.cpus, job.memory_gb, job.gpus)

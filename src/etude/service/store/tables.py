@@ -43,7 +43,11 @@ class Upload(Owned, Base):
 
 class Job(Owned, Base):
     __tablename__ = "jobs"
-    __table_args__ = (UniqueConstraint("user", "key"), Index("ix_jobs_created", "created"))
+    __table_args__ = (
+        UniqueConstraint("user", "key"),
+        Index("ix_jobs_created", "created"),
+        Index("ix_jobs_totals", "user", "state", "size"),
+    )
 
     key: Mapped[str | None]
     """For idempotency."""

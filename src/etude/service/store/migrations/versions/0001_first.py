@@ -25,6 +25,7 @@ def upgrade() -> None:
         UniqueConstraint("user", "key"),
     )
     op.create_index("ix_jobs_created", "jobs", ["created"])
+    op.create_index("ix_jobs_totals", "jobs", ["user", "state", "size"])
     _owned("sessions", *_needed(labels=JSON, seen=Double, finished=Boolean))
     _owned(
         "adapters",
