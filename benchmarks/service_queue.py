@@ -5,6 +5,7 @@ python benchmarks/service_queue.py latency   # 10,000 jobs stored, and the calcu
 
 A short job is a real evaluation, of a random model with two small layers. Its reward function
 writes down when it runs, and checks by a lock of its own that no copy of its job is running.
+A user's share is the time from the start of each of its jobs' processes to the end of their work.
 """
 
 import argparse
@@ -28,12 +29,12 @@ from serving import Service
 import etude
 
 WITNESS = """
-import fcntl, os, time
+import fcntl, os, time, psutil
 
 def reward(reply, task, log: str, job: str, seconds: float):
     def note(what):
         with open(log, "a") as file:
-            print(job, what, time.time(), file=file)
+            print(job, what, time.time(), psutil.Process().create_time(), file=file)
 
     lock = os.open(f"{log}.{job}", os.O_CREAT)  # held until the process ends
     try:
@@ -111,14 +112,15 @@ def kills(folder, jobs=1000, users=20, times=20):
                     admin.get("/health")
         rows = [admin.get(f"/api/jobs/{id}").json() for id in ids]
     notes = defaultdict(list)
-    for job, what, _ in map(str.split, log.open()):
+    for job, what, *_ in map(str.split, log.open()):
         notes[job].append(what)
     again = [r for r in rows if notes[r["name"]].count("ended") > 1]
     # Shares count while every user still has jobs waiting.
     until = min(max(r["started"] for r in rows if r["user"] == name) for name in shares)
     had = Counter()
-    for row in rows:
-        had[row["user"]] += max(min(row["ended"], until) - row["started"], 0)
+    for job, what, when, born in map(str.split, log.open()):
+        if what == "ended" and (user := job.partition("-")[0]) in shares:
+            had[user] += max(min(float(when), until) - float(born), 0)
     fair = sum(had.values()) / sum(shares.values())
     furthest = max(abs(had[name] / share / fair - 1) for name, share in shares.items())
     print_row(
@@ -142,7 +144,7 @@ def latency(folder, stored=10_000, calls=1000):
         while count(admin, "finished") < len(short):
             time.sleep(1)
         times = defaultdict(dict)
-        for job, what, when in map(str.split, (folder / "log").open()):
+        for job, what, when, _ in map(str.split, (folder / "log").open()):
             times[job][what] = float(when)
         gaps = [b["began"] - a["ended"] for a, b in pairwise(times.values())]
 

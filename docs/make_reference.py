@@ -21,7 +21,11 @@ def tables(title, settings, operational=False):
     for name, field in settings.model_fields.items():
         free = operational or OPERATIONAL in field.metadata
         if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
-            inner += tables(f"[{name}]", field.annotation, free)
+            inner += tables(
+                f"[{title[1:-1]}.{name}]" if title[0] == "[" else f"[{name}]",
+                field.annotation,
+                free,
+            )
             continue
         default = (
             "" if field.default in (None, [], {}) else f"`{json.dumps(field.default, default=str)}`"

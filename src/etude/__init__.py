@@ -21,11 +21,15 @@ if TYPE_CHECKING:
     from etude.sandbox.snapshot import Snapshot
     from etude.service.client.client import Client
     from etude.service.client.job import Job
+    from etude.skills.api import Skills
+    from etude.skills.library import Conflict
+    from etude.skills.skill import Skill
     from etude.training.api import Run, evaluate, train
 
 __all__ = [
     "Action",
     "Client",
+    "Conflict",
     "Env",
     "Episode",
     "EtudeError",
@@ -42,6 +46,8 @@ __all__ = [
     "Sandbox",
     "SandboxError",
     "Sandboxes",
+    "Skill",
+    "Skills",
     "Snapshot",
     "Step",
     "Task",
@@ -63,6 +69,9 @@ _LAZY = {
     "sandbox.snapshot": ("Snapshot",),
     "service.client.client": ("Client",),
     "service.client.job": ("Job",),
+    "skills.api": ("Skills",),
+    "skills.library": ("Conflict",),
+    "skills.skill": ("Skill",),
     "training.api": ("Run", "evaluate", "train"),
 }
 

@@ -105,7 +105,7 @@ def test_a_servers_version_covers_its_settings_and_its_turn_limit_is_the_trainer
 def test_asks_and_group_scores_cross_the_wire(tiny, tmp_path):
     cast = {"policies": {"j": {"name": tiny()}}, "roles": {"judge": "j"}}
     with serving(f"{OWN}:Ranked") as server:
-        with pytest.raises(etude.InputError, match="asks a judge"):
+        with pytest.raises(etude.InputError, match="asks the role judge"):
             trained(tiny, tmp_path, server.url, [{"prompt": "Go"}])
         run = trained(tiny, tmp_path, server.url, [{"prompt": "Go"}], **cast)
     assert [len(e["turns"]) for e in run.episodes(1)] == [1] * 4

@@ -22,6 +22,7 @@ from tests.service.running import Running
 from tests.service.test_jobs import QA
 
 PLAIN = {"model": {"name": "tiny"}, "env": {"name": "calculator"}}
+DENSE = {"curate": True, "retrieval": "dense", "embedding": "/etc"}
 LAB = {"name": "m", "base_url": "http://127.0.0.1:9/v1"}
 
 
@@ -146,6 +147,9 @@ def test_every_route_but_health_and_the_docs_needs_a_key_that_is_not_revoked(
         ({"env": {"name": "qa", "data": "/etc/x.csv"}}, "env.data may not"),
         ({"env": {"name": "qa", "mcp": {"a": {"command": ["sh"]}}}}, "env.mcp may not"),
         ({"env": {"name": "search", "passages": "../../service.db"}}, "not a file in the job's"),
+        ({"model": {"script": "os:system"}}, "names Python to import"),
+        ({"env": {"name": "qa", "skills": {"library": "/etc"}}}, "not a file in the job's"),
+        ({"env": {"name": "qa", "skills": DENSE}}, "not one that the admin allows"),
         ({"algorithm": {"loss": "os:system"}}, "names Python to import"),
         ({"sandbox": {"backend": "unisolated"}}, "sandbox.backend may not"),
         ({"sandbox": {"system": "/"}}, "sandbox.system may not"),

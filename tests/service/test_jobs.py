@@ -219,3 +219,20 @@ def test_the_client_needs_no_torch_and_names_a_service_that_is_down(service, she
         [sys.executable, "-m", "etude", "jobs"], env=down, capture_output=True, text=True
     )
     assert done.returncode == 1 and "No service answers at http://127.0.0.1:9" in done.stderr
+
+
+def test_games_and_skills_run_as_jobs(service, tiny, tmp_path):
+    client, small = service.client(), SMALL | {"steps": 2, "eval": {"every": 0}}
+    pool = {"policies": {"old": {"past": "default", "pool_every": 1}}, "roles": {"opponent": "old"}}
+    game = client.submit("gomoku", env={"opponent": "policy"}, **small | pool)
+    skills = {"curate": True, "stream": 2, "instructions": "Go.", "judge_weight": 0}
+    own = {"policies": {"frozen": {"name": "tiny"}}, "roles": {"executor": "frozen"}}
+    own |= {"env": {"name": "qa", "skills": skills}, "data": TASKS}
+    jobs = [client.submit(here=here, **small | own) for here in (False, True)]
+    assert [job.wait()["state"] for job in (jobs[1], jobs[0], game)] == ["finished"] * 3
+    assert service.run_of(game).metrics[1]["reward/opponent"] is not None
+    assert [service.run_of(job).metrics[1]["env/compression"] for job in jobs] == [1, 1]
+
+    etude.Skills(tmp_path / "lib").insert("tasks", "Any task.")
+    env = {"name": "qa", "skills": {"library": tmp_path / "lib"}}
+    assert "skills_gain" in client.submit(kind="eval", **QA | {"env": env}).wait()["result"]

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import etude
-from etude.cli import env, jobs, service
+from etude.cli import env, jobs, service, skills
 from etude.cli.arguments import Overrides, RecipeName, recipe_from
 from etude.core.text import printable
 
@@ -22,6 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(env.app, name="env")
+app.add_typer(skills.app, name="skills")
 app.add_typer(jobs.app)
 app.add_typer(service.app)
 
@@ -72,6 +73,33 @@ def evaluate(
     with redirect_stdout(sys.stderr):  # what an environment prints is not the result
         summary, _ = run_evaluation(checked, workload_of(checked))
     print(to_json(summary) if json else show_evaluation(summary))
+
+
+@app.command()
+def tournament(
+    recipe: RecipeName,
+    players: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PLAYER... [KEY=VALUE]...",
+            help="The recipe's policies, models, runs as RUN@STEP:POLICY, or scripts.",
+        ),
+    ],
+    json: Annotated[bool, typer.Option("--json", help="Print every figure, as JSON.")] = False,
+) -> None:
+    """Play each pair of players against each other, and give their win rates."""
+    from contextlib import redirect_stdout
+
+    from etude.runs.files import to_json
+    from etude.training.display import show_tournament
+    from etude.training.launch import workload_of
+    from etude.training.tournament import run_tournament
+
+    overrides = [word for word in players if "=" in word and not Path(word).exists()]
+    checked, named = recipe_from(recipe, overrides), [p for p in players if p not in overrides]
+    with redirect_stdout(sys.stderr):
+        result = run_tournament(checked, workload_of(checked), named)
+    print(to_json(result) if json else show_tournament(result))
 
 
 @app.command()

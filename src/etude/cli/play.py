@@ -1,5 +1,6 @@
 """`etude env play`: one episode in the terminal."""
 
+import asyncio
 import json
 import math
 import sys
@@ -50,8 +51,13 @@ class _Person:
     def __init__(self) -> None:
         self._shown: list[list[Message]] = []
         self._keyboard = Caller(timeout=math.inf)
+        self._attention = asyncio.Lock()  # several roles may act at once
 
     async def speak(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> str | None:
+        async with self._attention:
+            return await self._answer(messages, tools)
+
+    async def _answer(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> str | None:
         if tools and not self._shown:
             print("Tools:", *(json.dumps(tool["function"]) for tool in tools), sep="\n  ")
             print('To call one: <tool_call>{"name": "...", "arguments": {...}}</tool_call>')

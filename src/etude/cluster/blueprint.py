@@ -12,6 +12,7 @@ from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
 from etude.learner.mesh import Mesh
 from etude.model import weights
+from etude.model.bases import Bases
 from etude.model.config import DEFAULT_POLICY, ModelConfig
 from etude.model.language_model import LanguageModel
 from etude.model.source import Source
@@ -90,9 +91,20 @@ class Blueprint:
     scores: bool
     """It needs a learner."""
     samples: bool
+    recalls: bool = False
+    """Its weights come from files, as another policy's past ones."""
+
+    @property
+    def trains(self) -> bool:
+        return not (self.model.frozen or self.recalls)
 
     def build(
-        self, learns: bool, samples: bool, mesh: Mesh | None = None, files: Files | None = None
+        self,
+        learns: bool,
+        samples: bool,
+        bases: Bases,
+        mesh: Mesh | None = None,
+        files: Files | None = None,
     ) -> Engines:
         source, engines = self._source_here(files or Files()), Engines()
         learns, samples = learns and self.scores, samples and self.samples
@@ -102,6 +114,8 @@ class Blueprint:
                 source, self.model, self.seed, to_shard=bool(learns and mesh)
             )
             engines.facts = facts = self._facts(model, mesh)
+            if not (learns and mesh):
+                bases.share(model)
         if samples:
             decode = Codec(weights.load_tokenizer(source)).decode
             engines.shares_weights = learns and not mesh and not by_vllm
@@ -109,7 +123,9 @@ class Blueprint:
         if samples and not by_vllm:
             own = weights.load_model(source, self.model, self.seed) if learns and mesh else model
             apart = engines.shares_weights and self.asynchronous
-            engines.sampler = Engine(own, self.sampler, facts.max_context, decode, apart)
+            engines.sampler = Engine(
+                own, self.sampler, facts.max_context, decode, apart, bases.packed
+            )
         if learns:
             engines.learner = self._learner(model, mesh)
         if samples and by_vllm:
@@ -168,7 +184,7 @@ class Blueprint:
             str(model.head.weight.dtype).removeprefix("torch."),
             len(model.head.weight),
             model.shares,
-            sum(p.numel() for p in model.trainable().values()) + values,
+            (sum(p.numel() for p in model.trainable().values()) + values) * self.trains,
             self._max_context(model),
             [stops] if isinstance(stops, int) else list(stops or ()),
             model.vision.token_id if model.vision else None,

@@ -6,16 +6,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from etude.cluster import rendezvous
 from etude.cluster.blueprint import Blueprint, Engines, Facts
+from etude.cluster.shelf import Recalling, Shelf
 from etude.core.engines import Learner, Request, Sample, Sampler
 from etude.core.errors import InputError
 from etude.learner.memory import layers_of
 from etude.learner.mesh import Layout, Mesh
+from etude.model.bases import Bases
 from etude.optim import devices
 from etude.runs.files import writing
 from etude.sampler.engine import Engine
@@ -54,9 +56,23 @@ class Idle:
         pass
 
 
-def deploy_here(blueprint: Blueprint, scratch: Path, stack: ExitStack) -> Deployed:
-    engines = blueprint.build(learns=True, samples=True)
-    assert engines.facts and engines.learner
+def deploy_here(
+    blueprints: Mapping[str, Blueprint], scratch: Path, stack: ExitStack
+) -> dict[str, Deployed]:
+    bases = Bases()
+    return {
+        name: _here(blueprint.build(True, True, bases), scratch, stack)
+        for name, blueprint in blueprints.items()
+    }
+
+
+def _here(engines: Engines, scratch: Path, stack: ExitStack) -> Deployed:
+    assert engines.facts
+    if engines.learner is None:
+        shelf, engine = Shelf(), engines.sampler
+        assert isinstance(engine, Engine)
+        recalling = Recalling(engines, engine, shelf)
+        return Deployed(engines.facts, cast(Learner, shelf), recalling, [engine])
     own, layers = engines.sampler, layers_of(engines.learner.model)
     if isinstance(own, VllmSampler):
         stack.callback(own.close)
@@ -133,11 +149,13 @@ def deploy_on(
         way: transfer.Transfer = transfer.ThroughFiles(crew, name, scratch, by_vllm)
         if not by_vllm and config.transfer != "files":
             way = (transfer.InPlace if config.colocated else transfer.Broadcast)(crew, name)
-        learner = LearnerGroup(crew, name, layout)
+        learner = Shelf() if blueprint.recalls else LearnerGroup(crew, name, layout)
+        if isinstance(learner, Shelf):
+            way = transfer.FromShelf(crew, name, learner)
         pool = (
             SamplerPool(crew, name, learner, way, slack, by_vllm) if blueprint.samples else Idle()
         )
-        deployed[name] = Deployed(known[name], learner, pool)
+        deployed[name] = Deployed(known[name], cast(Learner, learner), pool)
     return deployed
 
 
@@ -156,14 +174,14 @@ def _build(
     worker.closers.append(rendezvous.close)
     if ray.get_gpu_ids() and (fault := devices.find_fault(torch.device("cuda", 0))):
         raise InputError(f"A GPU on {ray.util.get_node_ip_address()} does not work: {fault}.")
-    mesh = None
+    mesh, bases = None, Bases()
     if rank is not None and layout and meeting and layout.ranks > 1:
         device = devices.choose(next(iter(blueprints.values())).model.device)[0]
         device = torch.device("cuda", 0) if device.type == "cuda" else torch.device("cpu")
         meeting.join_default(rank, device, seconds)
         mesh = Mesh(layout, device)
     for name, blueprint in blueprints.items():
-        engines = blueprint.build(rank is not None, samples, mesh, worker.files)
+        engines = blueprint.build(rank is not None, samples, bases, mesh, worker.files)
         if engines.sampler:
             engines.sampler.wake = worker.wake
         if isinstance(engines.sampler, VllmSampler):

@@ -176,4 +176,9 @@ def _here(config: OneEnv, files: Files) -> OneEnv:
         for name, server in config.mcp.items()
     }
     own = {key: brought(value) for key, value in (config.model_extra or {}).items()}
-    return config.model_copy(update=own | {"mcp": servers})
+    skills = config.skills
+    places = {k: getattr(skills, k) for k in ("library", "embedding")}
+    pulled = {k: str(files.pull(Path(v))) for k, v in places.items() if v and os.path.isabs(v)}
+    return config.model_copy(
+        update=own | {"mcp": servers, "skills": skills.model_copy(update=pulled)}
+    )

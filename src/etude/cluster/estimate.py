@@ -45,7 +45,8 @@ def estimate(blueprint: Blueprint, cluster: ClusterConfig, width: int) -> Estima
     if config.lora_rank:
         lora.attach(model.net, config.lora_rank, 1.0, config.lora_targets)
         trained = sum(p.numel() for p in model.trainable().values())
-    frozen = total if config.lora_rank or config.frozen else 0
+    frozen = total if config.lora_rank or not blueprint.trains else 0
+    trained *= blueprint.trains
     # An fp32 master, its gradient and two moments; unsharded, a narrow copy to compute with too.
     each = 16 + (width if ranks == 1 and width < 4 and not config.lora_rank else 0)
     reference = (total if ranks > 1 else trained) * width * blueprint.keeps_reference

@@ -36,6 +36,9 @@ class LearnerGroup:
     def save(self, folder: Path) -> None:
         self._each(write, folder.absolute(), "save")
 
+    def export(self, folder: Path) -> None:
+        self._each(write, folder.absolute(), "export")
+
     def load(self, folder: Path) -> None:
         self._each(_load, folder.absolute())
         self.changes += 1

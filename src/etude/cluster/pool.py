@@ -10,6 +10,7 @@ from etude.cluster.crew import Crew
 from etude.cluster.learners import LearnerGroup
 from etude.cluster.member import Member, settle
 from etude.cluster.router import Router
+from etude.cluster.shelf import Shelf
 from etude.cluster.transfer import Transfer
 from etude.cluster.worker import Worker
 from etude.core.engines import Request, Sample
@@ -25,7 +26,7 @@ class SamplerPool:
         self,
         crew: Crew,
         policy: str,
-        learner: LearnerGroup,
+        learner: LearnerGroup | Shelf,
         transfer: Transfer,
         slack: int,
         starts_empty: bool,

@@ -1,4 +1,4 @@
-"""Three ways for a learner's weights to reach samplers. Each has a driver's side and workers'."""
+"""The ways for weights to reach samplers. Each has a driver's side and workers'."""
 
 import itertools
 import shutil
@@ -15,6 +15,7 @@ from etude.cluster.crew import Crew
 from etude.cluster.learners import learner_of, write
 from etude.cluster.member import Member, settle
 from etude.cluster.rendezvous import Meeting
+from etude.cluster.shelf import Shelf
 from etude.cluster.worker import Worker
 from etude.core.errors import describe
 from etude.runs.files import writing
@@ -96,6 +97,19 @@ class ThroughFiles:
         self._held |= dict.fromkeys(samplers, folder)
         for old in set(self.root.glob(f"{self.policy}.*")) - set(self._held.values()):
             shutil.rmtree(old, ignore_errors=True)
+        return {member: error or folder_bytes(folder) for member, error in results.items()}
+
+
+@dataclass
+class FromShelf:
+    crew: Crew
+    policy: str
+    shelf: Shelf
+
+    def publish(self, samplers: Sequence[Member], version: int) -> dict[Member, int | Exception]:
+        folder = self.shelf.folder
+        assert folder
+        results = settle({m: m.run(_read, self.policy, version, folder) for m in samplers})
         return {member: error or folder_bytes(folder) for member, error in results.items()}
 
 

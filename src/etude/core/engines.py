@@ -155,4 +155,7 @@ class Learner(Protocol):
 
     def save(self, folder: Path) -> None: ...
 
+    def export(self, folder: Path) -> None:
+        """Only the model, or its adapter."""
+
     def load(self, folder: Path) -> None: ...

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 MaybeAsync: TypeAlias = T | Awaitable[T]
 Observation = str | Image | Sequence[str | Image] | Message | Sequence[Message]
+Tools = Sequence[Callable[..., Any] | Tool]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Action:
     """The reply was cut off at the token limit."""
     raw: str = ""
     """All that was written, thinking included."""
+    together: Mapping[str, "Action"] = field(default_factory=dict)
+    """When several roles acted at once: each one's action, this one first."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,9 @@ class Step:
     """What the environment makes of an action."""
 
     observation: Observation | None = None
-    """Shown to the role that acts next."""
+    """Shown to each role that acts next."""
     reward: float | None = 0.0
-    """For the role that acted. Rewards add up over turns; None leaves the episode unscored."""
+    """For each role that acted. Rewards add up over turns; None leaves the episode unscored."""
     done: bool = False
     truncated: bool = False
     """Ends the episode too, and marks it as cut short."""
@@ -54,8 +57,8 @@ class Step:
     """With several roles: what each is shown."""
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     """With several roles: what each earns."""
-    next_role: str | None = None
-    """With several roles: who acts next. By default, the same role."""
+    next_role: str | Sequence[str] | None = None
+    """With several roles: who acts next, or those who act at once. By default, the same."""
 
 
 class Host(Protocol):
@@ -87,6 +90,8 @@ class Env:
     """Recorded in a run beside the hash of its source. It may be a property."""
 
     _host: Host | None = None
+    _brief: Callable[[list[Message]], bool] | None = None
+    """Adds skills to the first role's conversation, and says whether it found any."""
 
     def reset(self, task: Task) -> MaybeAsync[Observation | Step]:
         """Begin an episode, and return what the first role sees."""
@@ -100,8 +105,8 @@ class Env:
         """Conduct the whole episode, in place of `reset` and `step`, and return its reward."""
         raise NotImplementedError
 
-    def tools(self) -> MaybeAsync[Sequence[Callable[..., Any] | Tool]]:
-        """Typed functions that Etude offers, runs and answers. Called after `reset`."""
+    def tools(self) -> MaybeAsync[Tools | Mapping[str, Tools]]:
+        """Typed functions that Etude offers, runs and answers, for all roles or by role."""
         return ()
 
     def close(self) -> MaybeAsync[None]:
@@ -110,8 +115,8 @@ class Env:
 
     def score_group(
         self, episodes: Sequence[Episode], task: Task
-    ) -> MaybeAsync[Sequence[float | None]]:
-        """Replace the rewards of a task's finished episodes. Called on an instance of its own."""
+    ) -> MaybeAsync[Sequence[float | Mapping[str, float | None] | None]]:
+        """Replace finished episodes' rewards, the first role's or by role. On its own instance."""
         return [episode.reward for episode in episodes]
 
     def tasks(self, split: str) -> Iterable[Mapping[str, Any]]:

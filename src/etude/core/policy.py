@@ -92,3 +92,8 @@ class Chat(Protocol):
 
 class Policy(Protocol):
     def chat(self, tools: Sequence[ToolSchema]) -> Chat: ...
+
+
+async def count_tokens(policy: Policy, text: str) -> int | None:
+    """None if it is not a model of ours, which alone has a `count` method."""
+    return await policy.count(text) if hasattr(policy, "count") else None

@@ -3,6 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 def words(text: str) -> list[str]:
@@ -14,18 +18,30 @@ def words(text: str) -> list[str]:
 
 
 class Index:
-    """Any thread may search it."""
+    """Of texts, or of their `words`. Any thread may search it."""
 
-    def __init__(self, texts: Sequence[str]) -> None:
+    def __init__(self, texts: Sequence[str | list[str]]) -> None:
         import bm25s
 
-        self._ranker = bm25s.BM25()
-        self._ranker.index([words(text) for text in texts], show_progress=False)
+        split = [words(text) if isinstance(text, str) else text for text in texts]
+        self._ranker, self._size = bm25s.BM25() if any(split) else None, len(texts)
+        if self._ranker:
+            self._ranker.index(split, show_progress=False)
 
     def search(self, query: str, count: int) -> list[int]:
         """The places of the best texts that share a word with the query."""
-        if not (known := [word for word in words(query) if word in self._ranker.vocab_dict]):
-            return []
-        scores = self._ranker.get_scores(known)
-        best = (-scores).argpartition(min(count, len(scores)) - 1)[:count].tolist()
-        return sorted((i for i in best if scores[i] > 0), key=lambda i: (-scores[i], i))
+        return best_of(self.scores(query), count)
+
+    def scores(self, query: str) -> NDArray[Any]:
+        ranker = self._ranker
+        known = [word for word in words(query) if word in ranker.vocab_dict] if ranker else []
+        return np.asarray(ranker.get_scores(known)) if ranker and known else np.zeros(self._size)
+
+
+def best_of(scores: NDArray[Any], count: int) -> list[int]:
+    """The places of the highest scores above 0; of equals, the first."""
+    if not (count := min(count, len(scores))):
+        return []
+    places = np.flatnonzero((scores >= np.partition(scores, -count)[-count]) & (scores > 0))
+    best: list[int] = places[np.argsort(-scores[places], kind="stable")[:count]].tolist()
+    return best

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from etude.core.settings import OPERATIONAL, Settings
+from etude.skills.config import SkillsConfig
 
 MIX = "mix"
 
@@ -52,6 +53,7 @@ class OneEnv(Settings):
     """Replaces the system message. With several roles, it goes before each one's own."""
     mcp: dict[str, McpServer] = {}
     """[MCP servers](adapters.md#mcp-servers) by name, whose tools are offered too."""
+    skills: SkillsConfig = SkillsConfig()
 
     @model_validator(mode="after")
     def _one_evaluation_set(self) -> Self:
@@ -85,7 +87,7 @@ class EnvConfig(OneEnv):
         if (self.name == MIX) != bool(self.parts):
             raise ValueError(f"env.name = {MIX!r} and [env.parts.NAME] tables need each other.")
         for key, value in self if self.parts else ():
-            if key not in ("name", "parts") and value not in (None, {}):
+            if key not in ("name", "parts") and value not in (None, {}, SkillsConfig()):
                 raise ValueError(f"A mix has no env.{key}. Set env.parts.NAME.{key}.")
         for name, part in self.parts.items():
             if part.name == MIX or not name or "/" in name:

@@ -33,16 +33,20 @@ from etude.envs.code import Code
 from etude.envs.config import MIX, Located, OneEnv
 from etude.envs.function import arity, env_for
 from etude.envs.geometry import Geometry
+from etude.envs.gomoku import Gomoku
 from etude.envs.math import Math
 from etude.envs.packages.installed import find_installed, installed
+from etude.envs.parcels import Parcels
 from etude.envs.qa import QA
 from etude.envs.remote.openenv import env_at
 from etude.envs.remote.wire import TOKEN_NAME, is_address
 from etude.envs.rubric import Judged, Rubric, env_of
 from etude.envs.search import Search
 from etude.envs.shop import Shop
+from etude.envs.skilled import briefed, curated
 from etude.envs.sql import SQL
 from etude.envs.swe.env import SWE
+from etude.skills.config import SkillsConfig
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +57,10 @@ BUILT_IN: dict[str, type[Env]] = {
     "choice": Choice,
     "code": Code,
     "geometry": Geometry,
+    "gomoku": Gomoku,
     "judged": Judged,
     "math": Math,
+    "parcels": Parcels,
     "qa": QA,
     "search": Search,
     "shop": Shop,
@@ -82,6 +88,8 @@ class Environment:
     """Its package's version, its own, and a hash of its source code, where those can be found."""
     origin: tuple[OneEnv, Definition | None]
     """What another process loads it from."""
+    wrapped: "Environment | None" = None
+    """For a curator's: the one whose tasks its streams are made of."""
 
     def declared(self, name: str) -> Any:
         """An attribute of its class. A property needs an instance."""
@@ -131,7 +139,18 @@ def load_environment(
     if config.mcp:
         cls = with_servers(cls, config.mcp)
     version = ", ".join(str(part) for part in versions if part) or None
-    return replace(env, cls=cls, make=partial(cls, **settings), version=version)
+    env = replace(env, cls=cls, make=partial(cls, **settings), version=version)
+    return _with_skills(env, config.skills)
+
+
+def _with_skills(env: Environment, config: SkillsConfig) -> Environment:
+    if config.curate:
+        cls = curated(env.cls, env.make, env.declared, config)
+        return replace(env, cls=cls, make=cls, wrapped=env)
+    if config.library:
+        make, library = briefed(env.make, config)
+        return replace(env, make=make, version=", ".join(filter(None, [env.version, library])))
+    return env
 
 
 def settings_of(definition: Definition) -> type[BaseModel]:

@@ -18,6 +18,7 @@ from etude.envs.registry import Definition, Environment, explained, load_environ
 from etude.rollout.commons import Commons
 from etude.rollout.stage import Stage
 from etude.sandbox.pool import Sandboxes
+from etude.skills.grouping import streams
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +106,18 @@ def _load_part(
     env = load_environment(config, given.env, given.plays)
     if given.tasks:
         return Part(name, env, *given.tasks, weight, config.system_prompt)
+    if chats and (config.skills.curate or config.skills.library):
+        raise InputError(
+            "sft plays nothing, so it takes no [env.skills]. See `etude skills examples`."
+        )
+    splits = _load_tasks(env.wrapped or env, config, given, chats)
+    train, held = (streams(tasks, config.skills) if env.wrapped else tasks for tasks in splits)
+    return Part(name, env, train, held, weight, config.system_prompt)
+
+
+def _load_tasks(
+    env: Environment, config: OneEnv, given: Given, chats: bool
+) -> tuple[list[Task], list[Task]]:
     data = config.data if given.data is None else given.data
     if chats and data is None:
         raise InputError("sft learns from examples. Name a file of chats or answers in env.data.")
@@ -115,12 +128,12 @@ def _load_part(
     rows, held_rows = open_splits(_generated(env) if data is None else data, columns.header_words())
     train = to_tasks(rows, columns, _label(data))
     if config.eval_fraction:
-        return Part(name, env, *hold_out(train, config.eval_fraction), weight, config.system_prompt)
+        return hold_out(train, config.eval_fraction)
     if eval_data is not None:
         whole, held_rows = open_splits(eval_data, columns.header_words())
         held_rows = whole if held_rows is None else held_rows
     held = [] if held_rows is None else to_tasks(held_rows, columns, _label(eval_data, data))
-    return Part(name, env, train, held, weight, config.system_prompt)
+    return train, held
 
 
 def validate_tasks(part: Part) -> None:

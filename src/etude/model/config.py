@@ -8,6 +8,12 @@ from etude.core.settings import OPERATIONAL, Settings
 
 DEFAULT_POLICY = "default"
 ENDPOINT_KEYS = ("base_url", "api_key_env", "retries", "requests")
+OWN_KEYS = {
+    "base_url": ("name", "frozen", *ENDPOINT_KEYS),
+    "script": ("script", "frozen"),
+    "past": ("past", "frozen", "pool_size", "pool_every"),
+}
+"""A policy that sets one of these has no model of its own, and takes only these keys."""
 
 
 class ModelConfig(Settings):
@@ -45,15 +51,36 @@ class ModelConfig(Settings):
     requests: Annotated[int, OPERATIONAL] = Field(16, ge=1)
     """Requests in flight."""
 
+    script: str | None = Field(None, min_length=1)
+    """`file.py:name` of a function from the messages to a reply, in place of a model."""
+    past: str | None = Field(None, min_length=1)
+    """A trained policy, such as `default`, whose past selves play in place of a model."""
+    pool_size: int = Field(5, ge=1)
+    """Each step meets the starting weights, or one of this many of the newest past selves."""
+    pool_every: int = Field(10, ge=1)
+    """Steps between two past selves."""
+
     @model_validator(mode="after")
-    def _an_endpoint_has_its_own_keys(self) -> Self:
+    def _each_kind_has_its_own_keys(self) -> Self:
+        kind = next((kind for kind in OWN_KEYS if getattr(self, kind)), None)
         for key, value in self:
-            applies = key in ("name", "frozen") or (key in ENDPOINT_KEYS) == bool(self.base_url)
-            if not applies and value != type(self).model_fields[key].default:
-                raise ValueError(
-                    f"{key} has no effect with{'out' * (not self.base_url)} a base_url."
-                )
+            if value == type(self).model_fields[key].default or key in OWN_KEYS.get(kind or "", ()):
+                continue
+            if kind:
+                raise ValueError(f"{key} has no effect with a {kind}.")
+            for other in () if key in ("name", "frozen") else OWN_KEYS:
+                if key in OWN_KEYS[other]:
+                    raise ValueError(f"{key} has no effect without a {other}.")
         return self
+
+    @property
+    def is_local(self) -> bool:
+        """Etude runs its model."""
+        return not (self.base_url or self.script)
+
+    @property
+    def is_trainable(self) -> bool:
+        return self.is_local and not (self.frozen or self.past)
 
     @model_validator(mode="after")
     def _lora_keys_need_a_rank(self) -> Self:

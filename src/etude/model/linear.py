@@ -34,19 +34,24 @@ class PackedLinear(nn.Linear):
         return _apply_times(x, self._packed(), self.bias, factor)
 
     def _packed(self) -> Tensor:
-        if self.packed is None:
-            self.packed = _pack(self.weight)
-        return self.packed
+        if (packed := self.packed) is None:  # another engine's update may clear it at any time
+            packed = self.packed = _pack(self.weight)
+        return packed
 
 
-def pack_for_decoding(module: nn.Module) -> list[PackedLinear]:
+Packs = dict[tuple[int, ...], PackedLinear]
+"""By the addresses of their parameters, so that models over one storage pack it once."""
+
+
+def pack_for_decoding(module: nn.Module, known: Packs | None = None) -> list[PackedLinear]:
     """Replace the layers that gain by it. Clear their `packed` whenever the weights change."""
-    layers = []
+    layers, known = [], {} if known is None else known
     for name, layer in list(module.named_modules()):
         plain = type(layer) is nn.Linear
         if plain and layer.weight.is_cpu and layer.weight.dtype == torch.float32 and _works():
             packed = PackedLinear(layer.in_features, layer.out_features, device="meta")
             packed.weight, packed.bias = layer.weight, layer.bias
+            packed = known.setdefault(tuple(p.data_ptr() for p in layer.parameters()), packed)
             module.set_submodule(name, packed)
             layers.append(packed)
     return layers

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from etude.core.errors import InputError
 from etude.model.config import DEFAULT_POLICY
-from etude.runs.folder import START, RunFolder, split_run_name
+from etude.runs.folder import PAST, START, RunFolder, split_run_name
 
 ADAPTER_CONFIG = "adapter_config.json"
 OPTIMIZER_FILES = "optimizer*.safetensors"
@@ -49,7 +49,7 @@ class Source:
     def run(self) -> Path | None:
         """The run folder, if this is one of its checkpoints."""
         path = Path(self.name)
-        is_checkpoint = path.is_absolute() and path.parent.parent.name == "checkpoints"
+        is_checkpoint = path.is_absolute() and path.parent.parent.name in ("checkpoints", PAST)
         return path.parents[2] if is_checkpoint and RunFolder(path.parents[2]).exists() else None
 
     @property

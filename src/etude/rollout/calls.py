@@ -4,13 +4,14 @@ import asyncio
 import inspect
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from etude.core.errors import Overdue, describe
 
+T = TypeVar("T")
 Job = tuple[Callable[[], Any], Future[Any]]
 
 
@@ -98,3 +99,13 @@ def _work(jobs: "queue.SimpleQueue[Job | None]") -> None:
                 future.set_exception(carried.with_traceback(error.__traceback__))
             except BaseException as error:
                 future.set_exception(error)
+
+
+async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like gather, but a failure or a cancellation lets the others close before it is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]

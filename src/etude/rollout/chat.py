@@ -26,6 +26,10 @@ class ModelPolicy:
     def chat(self, tools: Sequence[ToolSchema]) -> "ModelChat":
         return ModelChat(self, tools)
 
+    async def count(self, text: str) -> int:
+        codec = self.template.codec
+        return len(codec.encode(codec.protect(text)))
+
 
 @dataclass(frozen=True)
 class _Said:

@@ -1,24 +1,23 @@
 """Playing many tasks at once, each as a group of episodes."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from etude.core.env import Env
 from etude.core.episode import Episode, Group
 from etude.core.errors import locate
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
-from etude.rollout.ledger import as_reward
+from etude.rollout.calls import all_of
+from etude.rollout.ledger import as_reward, check_role
 from etude.rollout.lockstep import Lockstep
-from etude.rollout.machine import Rollout
+from etude.rollout.machine import play_episode
 from etude.rollout.recital import recite
 from etude.rollout.stage import Stage, open_env
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,12 @@ class Seats:
 
     async def play(self, tickets: Sequence[Ticket]) -> list[Group]:
         if self._lockstep is None or not tickets:
-            return await _all(map(self._play, tickets))
+            return await all_of(map(self._play, tickets))
         groups, at_once = [], max(self._count // tickets[0].size, 1)
         for start in range(0, len(tickets), at_once):  # or timing would decide who comes next
             wave = tickets[start : start + at_once]
             self._lockstep.join(sum(ticket.size for ticket in wave))
-            groups += await _all(map(self._play, wave))
+            groups += await all_of(map(self._play, wave))
         return groups
 
     async def _play(self, ticket: Ticket) -> Group:
@@ -81,7 +80,7 @@ async def _play_group(ticket: Ticket, lockstep: Lockstep | None) -> Group:
             lockstep.leave()
         return episode
 
-    group = await _all(map(play, range(ticket.size)))
+    group = await all_of(map(play, range(ticket.size)))
     if stage.env_class.score_group is not Env.score_group and not stage.recites:
         await score_group(
             stage, [e for e in group if e.error is None], task, derive_seed(seed, "group")
@@ -94,8 +93,9 @@ async def _play_group(ticket: Ticket, lockstep: Lockstep | None) -> Group:
 async def _play_one(stage: Stage, task: Task, seed: int) -> Episode:
     if stage.venue:
         return (await stage.venue(stage, task, seed, None))[0]
-    own = stage, task.copy(), seed  # an environment that changes its row must not change another's
-    return await (recite(*own) if stage.recites else Rollout(*own).play())
+    if stage.recites:
+        return await recite(stage, task.copy(), seed)
+    return await play_episode(stage, task, seed)
 
 
 async def score_group(stage: Stage, episodes: list[Episode], task: Task, seed: int) -> None:
@@ -112,7 +112,8 @@ async def score_group(stage: Stage, episodes: list[Episode], task: Task, seed: i
     try:
         async with open_env(stage, seed) as (env, caller):
             scoring = partial(env.score_group, tuple(episodes), task)
-            rewards = [as_reward(reward) for reward in await caller.call(scoring, "score_group")]
+            given = await caller.call(scoring, "score_group")
+            rewards = [_by_role(episodes[0], reward) for reward in given]
         if len(rewards) != len(episodes):
             raise ValueError(f"score_group gave {len(rewards)} rewards to {len(episodes)} episodes")
     except Exception as error:
@@ -120,14 +121,11 @@ async def score_group(stage: Stage, episodes: list[Episode], task: Task, seed: i
             episode.unscore(locate(error))
         return
     for episode, reward in zip(episodes, rewards, strict=True):
-        episode.rewards[episode.role] = reward
+        episode.rewards |= reward
 
 
-async def _all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like gather, but a failure or a cancellation lets the others close before it is raised."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in coroutines]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]
+def _by_role(episode: Episode, given: Any) -> dict[str, float | None]:
+    rewards = given if isinstance(given, Mapping) else {episode.role: given}
+    for role in rewards:
+        check_role(episode, role)
+    return {role: as_reward(reward) for role, reward in rewards.items()}

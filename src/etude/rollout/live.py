@@ -17,7 +17,7 @@ from etude.rollout.desk import MODEL, RoleDesk
 from etude.rollout.ledger import as_metrics, pay
 from etude.rollout.proxy import Access
 from etude.rollout.stage import Stage
-from etude.rollout.transcript import Exchange, Transcript
+from etude.rollout.transcript import Brief, Exchange, Transcript
 
 
 class LiveEpisode:
@@ -25,12 +25,14 @@ class LiveEpisode:
 
     model = MODEL
 
-    def __init__(self, stage: Stage, episode: Episode, seed: int, env: Env, caller: Caller) -> None:
+    def __init__(
+        self, stage: Stage, episode: Episode, seed: int, env: Env, caller: Caller, brief: Brief
+    ) -> None:
         self.seed, self.max_turns = seed, stage.config.max_turns
         self.metrics: dict[str, float] = {}
         self.sandbox, self.shared = env.sandbox, env.shared
         self.stage, self.record, self._env, self._caller = stage, episode, env, caller
-        self._transcript = Transcript(stage, episode, seed)
+        self._transcript = Transcript(stage, episode, seed, brief)
         self._loop, self._lock = asyncio.get_running_loop(), threading.Lock()
         self._desks: dict[str, tuple[RoleDesk, Access]] = {}
         self._fault: Exception | None = None

@@ -1,27 +1,28 @@
 """The rollout machine: one episode, from reset to close. Training, evaluation and play all use it.
 
-PENDING builds the acting role's conversation, GENERATING gets its policy's reply, and INTERACTING
-runs tools or steps the environment. Only what GENERATING samples is ever trained on. An
-environment with `play` makes these moves itself, through a LiveEpisode.
+PENDING builds each acting role's conversation, GENERATING gets their policies' replies, and
+INTERACTING runs tools, or steps the environment once all have acted. Only what GENERATING samples
+is ever trained on. An environment with `play` makes these moves itself, through a LiveEpisode.
 """
 
 import enum
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from etude.core.env import Action, Env, Step
-from etude.core.episode import Episode
+from etude.core.episode import Episode, Turn
 from etude.core.errors import EtudeError, InputError, Overdue, describe, locate
 from etude.core.policy import Chat, ContextFull, Reply
 from etude.core.seeds import derive_seed
-from etude.core.task import Task
+from etude.core.task import Message, Task
 from etude.data.messages import as_messages
-from etude.rollout.calls import Caller
+from etude.rollout.calls import Caller, all_of
 from etude.rollout.ledger import add_reply, as_metrics, check_role, pay
 from etude.rollout.live import LiveEpisode
 from etude.rollout.stage import Stage, open_env
-from etude.rollout.tools import BadCall, Toolbox, result_message
+from etude.rollout.tools import BadCall, Toolbox, result_message, toolboxes
 
 
 class State(enum.Enum):
@@ -31,17 +32,35 @@ class State(enum.Enum):
     TERMINATED = enum.auto()
 
 
+WITHOUT_SKILLS = "without_skills"
+
+
+async def play_episode(stage: Stage, task: Task, seed: int) -> Episode:
+    """An evaluation with a skill library also plays without it, for the metric WITHOUT_SKILLS."""
+    # An environment that changes its row must not change another's.
+    episode = await (rollout := Rollout(stage, task.copy(), seed)).play()
+    if stage.evaluates and rollout.briefed is not None:
+        plain = (
+            await Rollout(stage, task.copy(), seed, False).play() if rollout.briefed else episode
+        )
+        episode.metrics |= as_metrics({WITHOUT_SKILLS: plain.reward})
+    return episode
+
+
 class Rollout:
-    def __init__(self, stage: Stage, task: Task, seed: int) -> None:
-        self._stage, self._task, self._seed = stage, task, seed
+    def __init__(self, stage: Stage, task: Task, seed: int, briefs: bool = True) -> None:
+        self._stage, self._task, self._seed, self._briefs = stage, task, seed, briefs
         roles = stage.env_class.roles
-        self._role = roles[0]
         self._episode = Episode(task.id, dict.fromkeys(roles, 0.0), {role: [] for role in roles})
         self._episode.part = stage.part
         self._chats: dict[str, Chat] = {}
         self._turns: Counter[str] = Counter()
-        self._tools = Toolbox(())
-        self._reply = Reply("")
+        self._tools: dict[str, Toolbox] = {}
+        self._acting: Sequence[str] = roles[:1]
+        self._replies: dict[str, tuple[Reply, Turn]] = {}
+        """Of those acting. One with no tool call stands until the others have theirs."""
+        self.briefed: bool | None = None
+        """Whether skills were shown; None if there is no library."""
 
     @property
     def episode(self) -> Episode:
@@ -72,41 +91,57 @@ class Rollout:
         return episode
 
     async def _begin(self, env: Env, caller: Caller) -> State:
+        self._env = env
         if type(env).play is not Env.play:
-            live = LiveEpisode(self._stage, self._episode, self._seed, env, caller)
+            live = LiveEpisode(self._stage, self._episode, self._seed, env, caller, self._brief)
             await live.conduct(self._task)
             return State.TERMINATED
         first = await caller.call(partial(env.reset, self._task), "reset")
-        self._tools = Toolbox(await caller.call(env.tools, "tools"))
-        self._episode.tools = self._tools.schemas
+        self._tools = toolboxes(await caller.call(env.tools, "tools"), self._stage.env_class.roles)
+        self._episode.tools = self._tools[self._episode.role].schemas
         if first is None:
             first = self._task.messages
-        return self._apply(first if isinstance(first, Step) else Step(first))
+        return self._apply(first if isinstance(first, Step) else Step(first), self._acting)
+
+    def _brief(self, role: str, messages: list[Message]) -> None:
+        if self._env._brief and self._briefs and role == self._episode.role:
+            self.briefed = self._env._brief(messages) or bool(self.briefed)
+
+    @property
+    def _awaited(self) -> list[str]:
+        return [role for role in self._acting if role not in self._replies]
 
     def _prepare(self) -> State:
-        role, stage = self._role, self._stage
-        if self._turns[role] >= stage.config.max_turns:
-            self._episode.truncated = True
-            return State.TERMINATED
-        messages = self._episode.conversations[role]
-        if not messages or (self._turns[role] and messages[-1]["role"] == "assistant"):
-            raise ValueError(
-                f"the role {role!r} is to act but was shown nothing new: "
-                "return an observation, or a Step with done=True"
-            )
-        if role not in self._chats:
-            self._chats[role] = stage.cast(role)[1].chat(self._tools.schemas)
-            stage.put_system(messages)
+        stage = self._stage
+        for role in self._awaited:
+            if self._turns[role] >= stage.config.max_turns:
+                self._episode.truncated = True
+                return State.TERMINATED
+            messages = self._episode.conversations[role]
+            if not messages or (self._turns[role] and messages[-1]["role"] == "assistant"):
+                raise ValueError(
+                    f"the role {role!r} is to act but was shown nothing new: "
+                    "return an observation, or a Step with done=True"
+                )
+            if role not in self._chats:
+                self._chats[role] = stage.cast(role)[1].chat(self._tools[role].schemas)
+                stage.put_system(messages)
+                self._brief(role, messages)
         return State.GENERATING
 
     async def _generate(self) -> State:
-        episode, role = self._episode, self._role
-        messages = episode.conversations[role]
-        seed = derive_seed(self._seed, len(episode.turns))
+        episode, stage, roles = self._episode, self._stage, self._awaited
+
+        async def reply(place: int, role: str) -> Reply:
+            seed = derive_seed(self._seed, place)
+            return await self._chats[role].reply(episode.conversations[role], stage.sampling, seed)
+
+        asked = list(enumerate(roles, len(episode.turns)))
         try:
-            self._reply = reply = await self._chats[role].reply(
-                messages, self._stage.sampling, seed
-            )
+            if len(roles) == 1 or stage.in_waves:  # a wave counts on one request from each episode
+                replies = [await reply(*one) for one in asked]
+            else:
+                replies = await all_of(reply(*one) for one in asked)
         except ContextFull as error:
             if episode.turns:
                 episode.truncated = True
@@ -114,27 +149,39 @@ class Rollout:
                 episode.skipped = True
                 episode.unscore(str(error))
             return State.TERMINATED
-        messages.append(reply.message(len(episode.turns)))
-        add_reply(episode, role, self._stage.cast(role)[0], reply, len(messages) - 1)
-        self._turns[role] += 1
+        for role, given in zip(roles, replies, strict=True):  # in this order, whoever was quickest
+            (messages := episode.conversations[role]).append(given.message(len(episode.turns)))
+            turn = add_reply(episode, role, stage.cast(role)[0], given, len(messages) - 1)
+            self._replies[role] = given, turn
+            self._turns[role] += 1
         return State.INTERACTING
 
     async def _interact(self, env: Env, caller: Caller) -> State:
-        reply, turn = self._reply, self._episode.turns[-1]
-        messages = self._episode.conversations[self._role]
-        if not reply.calls:
-            action = Action(
-                reply.text, self._role, [dict(m) for m in messages], reply.truncated, reply.raw
-            )
-            step = await caller.call(partial(env.step, action), "step")
-            if not isinstance(step, Step):
-                raise TypeError(f"step must return an etude.Step, not {step!r:.60}")
+        for role in [role for role, (reply, _) in self._replies.items() if reply.calls]:
+            if await self._call_tools(role, *self._replies.pop(role), caller) is State.TERMINATED:
+                return State.TERMINATED
+        if self._awaited:
+            return State.PENDING
+        acted, self._replies = {role: self._replies[role] for role in self._acting}, {}
+        actions = {role: self._action(role, reply) for role, (reply, _) in acted.items()}
+        action = replace(actions[self._acting[0]], together=actions if len(acted) > 1 else {})
+        step = await caller.call(partial(env.step, action), "step")
+        if not isinstance(step, Step):
+            raise TypeError(f"step must return an etude.Step, not {step!r:.60}")
+        for _, turn in acted.values():
             turn.info = dict(step.info)
-            return self._apply(step)
-        for call, written in zip(reply.calls, messages[-1]["tool_calls"], strict=True):
+        return self._apply(step, self._acting)
+
+    def _action(self, role: str, reply: Reply) -> Action:
+        seen = [dict(message) for message in self._episode.conversations[role]]
+        return Action(reply.text, role, seen, reply.truncated, reply.raw)
+
+    async def _call_tools(self, role: str, reply: Reply, turn: Turn, caller: Caller) -> State:
+        messages = self._episode.conversations[role]
+        for call, written in zip(reply.calls, messages[turn.message]["tool_calls"], strict=True):
             given = None
             try:
-                given = await caller.call(self._tools.bind(call), call.name)
+                given = await caller.call(self._tools[role].bind(call), call.name)
                 result = result_message(
                     (given.observation or "") if isinstance(given, Step) else given
                 )
@@ -146,19 +193,25 @@ class Rollout:
                 turn.tool_errors += 1
             messages.append(result | {"name": call.name, "tool_call_id": written["id"]})
             if isinstance(given, Step):
+                if given.next_role and len(self._acting) > 1:
+                    raise ValueError("a tool cannot set next_role while several roles act at once")
                 turn.info |= given.info
-                if self._apply(replace(given, observation=None)) is State.TERMINATED:
+                if self._apply(replace(given, observation=None), [role]) is State.TERMINATED:
                     return State.TERMINATED
         return State.PENDING
 
-    def _apply(self, step: Step) -> State:
-        episode, actor = self._episode, self._role
-        self._role = step.next_role or actor
-        for role in (self._role, *step.observations):
+    def _apply(self, step: Step, actors: Sequence[str]) -> State:
+        episode, named = self._episode, step.next_role
+        if named is not None:
+            self._acting = [named] if isinstance(named, str) else list(dict.fromkeys(named))
+        if not self._acting and not (step.done or step.truncated):
+            raise ValueError("next_role names no role, and the episode is not done")
+        for role in (*self._acting, *step.observations):
             check_role(episode, role)
-        for role, given in [(actor, step.reward), *step.rewards.items()]:
+        for role, given in [*((actor, step.reward) for actor in actors), *step.rewards.items()]:
             pay(episode, role, given)
-        for role, observation in [*step.observations.items(), (self._role, step.observation)]:
+        shown = [*step.observations.items(), *((role, step.observation) for role in self._acting)]
+        for role, observation in shown:
             if observation is not None:
                 episode.conversations[role] += as_messages(observation)
         episode.metrics |= as_metrics(step.metrics)

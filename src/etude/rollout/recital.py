@@ -12,7 +12,7 @@ from etude.data.messages import as_messages
 from etude.rollout.chat import ModelPolicy
 from etude.rollout.formats import split_thinking
 from etude.rollout.stage import Stage, open_env
-from etude.rollout.tools import Toolbox
+from etude.rollout.tools import toolboxes
 
 
 async def recite(stage: Stage, task: Task, seed: int) -> Episode:
@@ -55,7 +55,8 @@ async def _example(stage: Stage, task: Task, seed: int) -> tuple[list[Message], 
         return task.messages, tools_of(task.row)
     async with open_env(stage, seed) as (env, caller):
         first = await caller.call(partial(env.reset, task), "reset")
-        tools = Toolbox(await caller.call(env.tools, "tools")).schemas
+        roles = stage.env_class.roles
+        tools = toolboxes(await caller.call(env.tools, "tools"), roles)[roles[0]].schemas
     first = first.observation if isinstance(first, Step) else first
     opening = task.messages if first is None else as_messages(first)
     return [*opening, {"role": "assistant", "content": task.answer}], tools or tools_of(task.row)

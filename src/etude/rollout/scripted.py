@@ -1,11 +1,17 @@
-"""Policies that are not models: recorded replies, and a person."""
+"""Policies that are not models: a user's function, recorded replies, and a person."""
 
+import inspect
+import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from etude.core.engines import Sampling
 from etude.core.policy import ContextFull, Reply, ToolSchema
 from etude.core.task import Message
+from etude.rollout.calls import Caller
 from etude.rollout.formats import HERMES, split_thinking
 
 Speaker = Callable[[Sequence[Message], Sequence[ToolSchema]], Awaitable[str | None]]
@@ -26,6 +32,28 @@ class TextPolicy:
         written = await self.speak(messages, self.tools)
         if written is None:
             raise ContextFull("there was no reply")
+        return read_text(written, self.tools)
+
+
+@dataclass(frozen=True)
+class Script:
+    """A function of the messages, and of a seeded `random.Random` if it has a parameter `rng`."""
+
+    function: Callable[..., Any]
+    timeout: float
+    tools: Sequence[ToolSchema] = ()
+
+    def chat(self, tools: Sequence[ToolSchema]) -> "Script":
+        return replace(self, tools=tools)
+
+    async def reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> Reply:
+        draws = "rng" in inspect.signature(self.function).parameters
+        own = {"rng": random.Random(seed)} if draws else {}
+        call = partial(self.function, [dict(message) for message in messages], **own)
+        with closing(Caller(self.timeout)) as caller:
+            written = await caller.call(call, "the script")
+        if not isinstance(written, str):
+            raise TypeError(f"a script must return text, not {written!r:.60}")
         return read_text(written, self.tools)
 
 

@@ -47,6 +47,7 @@ class Stage:
     venue: Venue | None = None
     relay: Relay = lambda *_: None
     """May take an `ask` over, with its role, messages and sampling settings."""
+    evaluates: bool = False
 
     def put_system(self, messages: list[Message]) -> None:
         """With several roles, their own system messages tell them apart, so those are kept."""

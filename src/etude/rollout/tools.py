@@ -3,12 +3,13 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
 
+from etude.core.env import Tools
 from etude.core.errors import InputError
 from etude.core.images import is_picture
 from etude.core.policy import Tool, ToolCall, ToolSchema, tool_schema
@@ -24,7 +25,7 @@ class BadCall(Exception):
 
 
 class Toolbox:
-    def __init__(self, functions: Sequence[Callable[..., Any] | Tool]) -> None:
+    def __init__(self, functions: Tools) -> None:
         self._tools: dict[str, tuple[Callable[..., Any], type[BaseModel] | None]] = {}
         self.schemas: list[ToolSchema] = []
         for function in functions:
@@ -59,6 +60,14 @@ class Toolbox:
             raise BadCall(f"wrong arguments for {call.name}. {'; '.join(faults)}") from None
         fields = arguments.model_fields
         return partial(function, **{str(fields[name].alias): value for name, value in checked})
+
+
+def toolboxes(offered: Tools | Mapping[str, Tools], roles: Sequence[str]) -> dict[str, Toolbox]:
+    if not isinstance(offered, Mapping):
+        return dict.fromkeys(roles, Toolbox(offered))
+    for role in offered.keys() - set(roles):
+        raise InputError(f"tools names the role {role!r}, which is not in `roles`.")
+    return {role: Toolbox(offered.get(role, ())) for role in roles}
 
 
 def result_message(result: Any) -> Message:

@@ -19,6 +19,8 @@ from etude.rollout.ledger import add_reply
 from etude.rollout.stage import Stage
 
 MOST_FROZEN_TURNS = 1000
+Brief = Callable[[str, list[Message]], None]
+"""May add to a role's messages."""
 
 
 class OutOfTurns(ContextFull):
@@ -42,8 +44,10 @@ class Exchange:
 
 
 class Transcript:
-    def __init__(self, stage: Stage, episode: Episode, seed: int) -> None:
-        self._stage, self._episode, self._seed = stage, episode, seed
+    def __init__(
+        self, stage: Stage, episode: Episode, seed: int, brief: Brief = lambda *_: None
+    ) -> None:
+        self._stage, self._episode, self._seed, self._brief = stage, episode, seed, brief
         self._recorded: list[Exchange] = []
         self._turns: Counter[str] = Counter()
         self._repeats: Counter[int] = Counter()
@@ -65,6 +69,7 @@ class Transcript:
             raise EtudeError(f"the role {role!r} was asked over {MOST_FROZEN_TURNS:,} times")
         if role in self._episode.rewards and self._turns[role] >= (most := stage.config.max_turns):
             raise OutOfTurns(f"{role} has had its {most} turns (rollout.max_turns)")
+        self._brief(role, messages)
         gists = list(map(_gist, messages))
         earlier = [e for e in self._recorded if e.role == role and gists[: len(e.gists)] == e.gists]
         earlier.sort(key=lambda exchange: len(exchange.gists))

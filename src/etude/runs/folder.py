@@ -18,6 +18,7 @@ from etude.runs import files
 FORMAT = 1
 LOCK = ".lock"
 START = "start"
+PAST = "past"
 UNSCORED_MARGIN = 0.1
 RECENT_STEPS = 5
 """With no evaluations, a checkpoint is judged by the training reward of this many steps."""
@@ -124,8 +125,11 @@ class RunFolder:
     def cut_back(self, step: int) -> None:
         """Forget all that was logged after `step`."""
         files.sweep(self.path)
-        for name in ("checkpoints", "episodes", "eval_episodes", "pending", "images"):
+        for name in ("checkpoints", "episodes", "eval_episodes", "pending", "images", PAST):
             files.sweep(self.path / name)
+        for number, path in self.past().items():
+            if number > step:
+                files.remove(path)
         for log in (self.metrics_file, self.evals_file):
             files.write_lines(log, [row for row in files.read_lines(log) if row["step"] <= step])
         for name in ("episodes", "eval_episodes"):
@@ -138,6 +142,12 @@ class RunFolder:
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"
+
+    def past(self) -> dict[int, Path]:
+        return _by_step(self.path / PAST)
+
+    def past_path(self, step: int) -> Path:
+        return self.path / PAST / f"step-{step:06}"
 
     def adopt(self, weights: Path, policy: str, leave_out: Iterable[str]) -> Path:
         """Keep another run's checkpoint that a policy starts from, since that run may prune it."""
@@ -175,23 +185,31 @@ class RunFolder:
     def policy_folder(self, which: str | None, policy: str, any_one: bool = False) -> Path:
         """A policy's weights at "best", a step's number, or by default the last checkpoint.
 
-        With `any_one`, a run that trained a single policy gives that one, whatever its name.
+        `which` may end in `:POLICY`. Without that, and with `any_one`, a run that trained a single
+        policy gives that one, whatever its name.
         """
         self.about()
+        which, _, named = (which or "last").partition(":")
+        policy, any_one = named or policy, any_one and not named
         checkpoints = self.checkpoints()
         if not checkpoints:
             raise InputError(f"The run {self.path} has no checkpoint yet.")
         step: int | None = max(checkpoints)
         if which == "best":
             step = self.best(checkpoints)
-        elif which is not None:
+        elif which != "last":
             step = int(which) if which.isdecimal() else None
+        checkpoints = dict(sorted((self.past() | checkpoints).items()))
         if step is None or step not in checkpoints:
             kept = ", ".join(map(str, checkpoints))
             raise InputError(
                 f"The run {self.path} has no checkpoint {which!r}. It has: best, {kept}."
             )
-        policies = [entry.name for entry in checkpoints[step].iterdir() if entry.is_dir()]
+        policies = [
+            entry.name
+            for entry in checkpoints[step].iterdir()
+            if entry.is_dir() and entry.suffix != files.ASIDE
+        ]
         if policy not in policies and len(policies) == 1 and any_one:
             return checkpoints[step] / policies[0]
         if policy not in policies:

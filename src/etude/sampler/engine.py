@@ -20,7 +20,7 @@ from torch import Tensor
 from etude.core.engines import Request, Sample
 from etude.core.errors import InputError
 from etude.model.language_model import LanguageModel
-from etude.model.linear import pack_for_decoding
+from etude.model.linear import Packs, pack_for_decoding
 from etude.sampler.config import SamplerConfig
 from etude.sampler.draw import Draw, draw_tokens, likeliest
 from etude.sampler.runners import PlainRunner, Runner, TreeRunner
@@ -52,11 +52,12 @@ class Engine:
         max_context: int,
         decode: Callable[[Sequence[int]], str],
         own_weights: bool = False,
+        packs: Packs | None = None,
     ) -> None:
         twin = model.twin(snapshot=own_weights)
         pairs = zip(twin.net.parameters(), model.net.parameters(), strict=True)
         self._copies = [(ours, its) for ours, its in pairs if own_weights and its.requires_grad]
-        self.twin, self.device, self._packed = twin, twin.device, pack_for_decoding(twin)
+        self.twin, self.device, self._packed = twin, twin.device, pack_for_decoding(twin, packs)
         self._whole, self.dtype = True, twin.head.weight.dtype
         trained = sorted(name for name, p in model.net.named_parameters() if p.requires_grad)
         self.moving = {name: twin.net.get_parameter(name) for name in trained}

@@ -20,8 +20,8 @@ class ServiceConfig(Settings):
     endpoints: list[str] = []
     """The `base_url`s that users may name, each `URL` or `URL=VARIABLE` where that has its key."""
     environments: list[str] = [
-        *("calculator", "chat", "choice", "code", "geometry"),
-        *("judged", "math", "qa", "search", "shop"),
+        *("calculator", "chat", "choice", "code", "geometry", "gomoku"),
+        *("judged", "math", "parcels", "qa", "search", "shop"),
     ]
     """Those that run here for any user. Add one only if its keys and rows name no code or path."""
     cpus: float | None = Field(None, gt=0)

@@ -8,6 +8,7 @@ from etude.envs.chat import Chat
 from etude.envs.workload import Workload, validate_tasks
 from etude.rollout.config import RolloutConfig
 from etude.sandbox.pool import require_isolation
+from etude.skills.config import EXECUTOR, JUDGE
 from etude.training.config import TEACHER, Recipe
 
 log = logging.getLogger(__name__)
@@ -22,9 +23,13 @@ def check_playing(recipe: Recipe, workload: Workload, casts: bool = True) -> Non
     for part in workload.parts:
         validate_tasks(part)
         for role in set(part.env.declared("asks")) - set(recipe.roles) if casts else ():
+            spare = " Or set env.skills.judge_weight = 0." * bool(
+                part.env.wrapped and role == JUDGE
+            )
             raise InputError(
-                f"The environment asks a {role}, and the model in training must not be its own. "
-                f"Set roles.{role} = 'NAME', and name a model or an endpoint in [policies.NAME]."
+                f"The environment asks the role {role}, and the model in training must not be its "
+                f"own. Set roles.{role} = 'NAME', and name a model or an endpoint in "
+                "[policies.NAME]." + spare
             )
     here = not (recipe.cluster.address and recipe.cluster.env_workers)
     if here and any(part.env.declared("needs_sandbox") for part in workload.parts):
@@ -76,19 +81,18 @@ def trained_policies(recipe: Recipe, workload: Workload) -> set[str]:
     acting = {recipe.policy_of(role) for role in roles}
     acting -= {TEACHER} if recipe.algorithm.distils else set()
     for name, config in recipe.models.items():
-        if config.lora_rank and name not in acting:
+        if config.past and config.past not in acting:
+            raise InputError(f"The policy {config.past!r} plays no role, so it has no past selves.")
+        if config.lora_rank and name not in acting and not config.past:
             raise InputError(
                 f"The policy {name!r} sets lora_rank, but plays none of the roles that take turns "
                 f"({', '.join(roles)}), so it would not be trained. Check [roles]."
             )
-    if not (
-        trained := {
-            name
-            for name in acting
-            if name in recipe.local_models and not recipe.models[name].frozen
-        }
-    ):
+    if not (trained := {name for name in acting if recipe.models[name].is_trainable}):
         raise InputError(
-            "Every policy that takes turns is frozen or an endpoint, so there is nothing to train."
+            "Every policy that takes turns is frozen, an endpoint or a script, so there is nothing "
+            "to train."
         )
+    if any(part.env.wrapped for part in workload.parts) and recipe.policy_of(EXECUTOR) in trained:
+        raise InputError("The executor must be frozen. Give roles.executor a policy of its own.")
     return trained

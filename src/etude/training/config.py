@@ -11,7 +11,7 @@ from etude.core.errors import suggest
 from etude.core.settings import OPERATIONAL, Settings
 from etude.envs.config import EnvConfig
 from etude.learner.config import LearnerConfig
-from etude.model.config import DEFAULT_POLICY, ModelConfig
+from etude.model.config import DEFAULT_POLICY, OWN_KEYS, ModelConfig
 from etude.optim.config import OptimizerConfig
 from etude.rollout.config import RolloutConfig
 from etude.runs.config import LoggingConfig
@@ -165,7 +165,7 @@ class Recipe(Settings):
             f"{algorithm.name} needs a teacher: set policies.{TEACHER}.name.": (
                 algorithm.distils and TEACHER not in self.policies
             ),
-            f"{algorithm.name} needs log-probs, so its models cannot have a base_url.": (
+            f"{algorithm.name} needs log-probs, which no base_url or script gives.": (
                 not algorithm.rewarded
                 and {DEFAULT_POLICY, TEACHER} & (self.models.keys() - self.local_models.keys())
             ),
@@ -190,10 +190,16 @@ class Recipe(Settings):
                     f"policies.{name}: a policy's name is letters, digits, - and _, and is not "
                     f"{DEFAULT_POLICY!r}, which is [model]."
                 )
-            if "name" not in policy.model_fields_set:
+            if not {"name", "script", "past"} & policy.model_fields_set:
                 raise ValueError(f"policies.{name}.name is not set.")
             if name not in self.roles.values() and not (name == TEACHER and self.algorithm.distils):
                 raise ValueError(f"No role is played by policies.{name}. Add one under [roles].")
+        own = {DEFAULT_POLICY: self.model, **self.policies}
+        for name, past in ((name, config.past) for name, config in own.items() if config.past):
+            if past not in own or not own[past].is_trainable:
+                raise ValueError(
+                    f"The past of {name!r} must be a policy that is trained, not {past!r}."
+                )
         for role, name in self.roles.items():
             if name not in self.models:
                 hint = suggest(name, self.models)
@@ -202,11 +208,18 @@ class Recipe(Settings):
 
     @property
     def models(self) -> dict[str, ModelConfig]:
-        return {DEFAULT_POLICY: self.model, **self.policies}
+        """A pool of past selves has the settings of the policy that they are of."""
+        own = {DEFAULT_POLICY: self.model, **self.policies}
+        return {
+            name: own[c.past].model_copy(update={key: getattr(c, key) for key in OWN_KEYS["past"]})
+            if c.past and c.past in own
+            else c
+            for name, c in own.items()
+        }
 
     @property
     def local_models(self) -> dict[str, ModelConfig]:
-        return {name: config for name, config in self.models.items() if not config.base_url}
+        return {name: config for name, config in self.models.items() if config.is_local}
 
     @property
     def group_size(self) -> int:

@@ -40,11 +40,32 @@ def show_evaluation(row: Mapping[str, Any]) -> str:
     text = f"{', '.join(figures) or 'no reward'} on {row['tasks']} tasks"
     parts = {k.split("/")[1]: v for k, v in row.items() if re.fullmatch("parts/[^/]+/reward", k)}
     text += "".join(f", {name} {value:.3f}" for name, value in parts.items() if value is not None)
+    if "skills_gain" in row:
+        text += (
+            f"; {row['env/without_skills']:.3f} without skills, a gain of {row['skills_gain']:+.3f}"
+        )
+        text += (
+            " ({:+.3f} to {:+.3f})".format(*ends) if (ends := row["skills_gain_interval"]) else ""
+        )
     if row["episodes"] > row["tasks"]:
         text += "".join(
             f", {k} {v:.3f}" for k, v in row.items() if k.startswith("pass@") and v is not None
         )
     return text + _counts(row)
+
+
+def show_tournament(result: Mapping[str, Any]) -> str:
+    def line(name: str, row: Mapping[str, Any]) -> str:
+        text = f"{printable(name)}: {row['wins']} won, {row['draws']} drawn, {row['losses']} lost"
+        if row["interval"]:
+            text += ", win rate {:.3f} ({:.3f} to {:.3f})".format(row["win_rate"], *row["interval"])
+        return text + f", {row['unscored']} unscored" * bool(row["unscored"])
+
+    lines = []
+    for row in result["standings"]:
+        own = (match for match in result["matches"] if match["player"] == row["player"])
+        lines += [line(row["player"], row), *(line(f"  against {m['against']}", m) for m in own)]
+    return "\n".join(lines)
 
 
 class Display:

@@ -73,7 +73,7 @@ class Evaluation:
         )
         # Evaluation reports the environment's own reward: `on_truncation` is a device for training.
         unshaped = stage.config.model_copy(update={"on_truncation": "keep"})
-        return replace(stage, sampling=shaped, config=unshaped)
+        return replace(stage, sampling=shaped, config=unshaped, evaluates=True)
 
     def _token_measure(self, groups: Sequence[Group]) -> tuple[str, dict[int, list[float]]]:
         """The name of the algorithm's own measure, and each group's sum of it and its tokens."""

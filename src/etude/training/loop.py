@@ -31,6 +31,7 @@ from etude.training.interrupts import Interrupts
 from etude.training.metrics import by_part, summarise
 from etude.training.player import Player
 from etude.training.policies import LoadedPolicy
+from etude.training.pools import Pools
 from etude.training.schedule import Schedule
 from etude.training.update import Trainer
 
@@ -74,6 +75,7 @@ class Loop:
         self._feed = Feed(recipe, self.player, self._schedule, self._pending, roles)
         self._evaluation = Evaluation(recipe, self.player, self.policies)
         self._health = Health(sum(sizes), self.step > 0, algorithm.rewarded)
+        self._pools = Pools(recipe, self.policies, self.folder)
         self._interrupts = Interrupts()
 
     def run(self) -> None:
@@ -138,6 +140,7 @@ class Loop:
     def _evaluate_and_save(self) -> None:
         step, last = self.step, self.step == self.recipe.steps
         eval_every, save_every = self.recipe.eval.every, self.recipe.checkpoint.every
+        self._pools.add(step)
         if last or (save_every and step % save_every == 0):
             self._save()  # first, so that a kill during a long evaluation costs no step
         due = self._evaluation.episodes and eval_every and (last or step % eval_every == 0)
@@ -157,7 +160,7 @@ class Loop:
 
     def _evaluate(self) -> None:
         started = time.perf_counter()
-        self._publish()
+        self._publish(evaluating=True)
         summary, groups = self._evaluation.run(
             self.display.phase("evaluating", self._evaluation.episodes)
         )
@@ -170,6 +173,7 @@ class Loop:
     def _save(self, sampling: bool = True) -> None:
         if self.step and self.step not in self.folder.checkpoints():
             self.display.phase("saving")
+            self._pools.add(self.step)
             with (
                 self.player.meanwhile() if sampling else nullcontext(),
                 files.aside(self.folder.checkpoint_path(self.step)) as aside,
@@ -180,12 +184,15 @@ class Loop:
 
     def _tidy(self) -> None:
         self.folder.prune(self.recipe.checkpoint.keep)
+        self._pools.prune(max(self.folder.checkpoints(), default=0))
         draw_curve(self.folder)
 
-    def _publish(self) -> None:
+    def _publish(self, evaluating: bool = False) -> None:
         """A resumed run has no cache, so in a deterministic one even frozen policies keep none."""
-        for policy in self.policies.values():
+        for name, policy in self.policies.items():
             version = self.step if policy.trains else 0
+            if self.recipe.models[name].past:
+                version = self._pools.choose(name, self.step, evaluating)
             clears = self.recipe.deterministic or (
                 policy.trains and not self.recipe.rollout.max_staleness  # it may be resting
             )

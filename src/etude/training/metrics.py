@@ -6,6 +6,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from etude.core.episode import Episode, Group
+from etude.rollout.machine import WITHOUT_SKILLS
 
 Z = 1.96
 PASS_REWARD = 1.0
@@ -62,10 +63,22 @@ def summarise_evaluation(groups: Sequence[Group], rewarded: bool = True) -> dict
     means = [fmean(rewards) for rewards in scored if rewards]
     summary = summarise(groups, rewarded)
     summary |= {"reward": mean(means), "interval": interval(means), "tasks": len(groups)}
+    summary |= _paired(groups)
     size = len(groups[0])
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
         summary[f"pass@{k}"] = mean(pass_at(k, rewards) for rewards in scored if len(rewards) >= k)
     return summary
+
+
+def _paired(groups: Sequence[Group]) -> dict[str, Any]:
+    """What a skill library gains, over the episodes that were scored both with it and without."""
+
+    def gain(episode: Episode) -> float | None:
+        plain = episode.metrics.get(WITHOUT_SKILLS)
+        return None if plain is None or episode.reward is None else episode.reward - plain
+
+    gains = [own for group in groups if (own := mean(map(gain, group))) is not None]
+    return {"skills_gain": fmean(gains), "skills_gain_interval": interval(gains)} if gains else {}
 
 
 def per_token(name: str, totals: Sequence[Sequence[float]]) -> dict[str, Any]:

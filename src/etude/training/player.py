@@ -47,7 +47,7 @@ class Player:
             )
             for name, p in policies.items()
         }
-        self._policies |= shared.endpoints
+        self._policies |= shared.policies
         self._known_roles = {*workload.roles, *recipe.roles}
         rollout, recites = recipe.rollout, recipe.algorithm.imitates
         sampling = Sampling(rollout.max_tokens, rollout.temperature, stop=tuple(rollout.stop))

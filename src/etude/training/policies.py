@@ -54,13 +54,14 @@ class LoadedPolicy:
     def learner(self) -> Learner:
         return self.engines.learner
 
-    def save(self, folder: Path) -> None:
-        self.learner.save(folder)
+    def save(self, folder: Path, weights_only: bool = False) -> None:
+        (self.learner.export if weights_only else self.learner.save)(folder)
         (self.vision.processor if self.vision else self.tokenizer).save_pretrained(folder)
 
 
 def find_sources(recipe: Recipe) -> dict[str, Source]:
-    return {name: Source.find(c.name, c.revision, name) for name, c in recipe.local_models.items()}
+    models = recipe.local_models.items()
+    return {name: Source.find(c.name, c.revision, c.past or name) for name, c in models}
 
 
 def sources_for_run(recipe: Recipe, folder: RunFolder, carries_on: bool) -> dict[str, Source]:
@@ -89,9 +90,7 @@ def blueprints_of(
 ) -> dict[str, Blueprint]:
     for name in _students(recipe, workload):
         _check_tokenizers(sources[name], sources[TEACHER])
-    return {
-        name: _blueprint(recipe, name, source, name in trained) for name, source in sources.items()
-    }
+    return {name: _blueprint(recipe, name, source, trained) for name, source in sources.items()}
 
 
 def show_memory(
@@ -172,9 +171,7 @@ def _students(recipe: Recipe, workload: Workload) -> list[str]:
     acting = (
         dict.fromkeys(map(recipe.policy_of, workload.roles)) if recipe.algorithm.distils else {}
     )
-    return [
-        name for name in acting if name in recipe.local_models and not recipe.models[name].frozen
-    ]
+    return [name for name in acting if recipe.models[name].is_trainable]
 
 
 def _check_images(recipe: Recipe, workload: Workload, name: str, facts: Facts) -> None:
@@ -188,10 +185,12 @@ def _check_images(recipe: Recipe, workload: Workload, name: str, facts: Facts) -
             )
 
 
-def _blueprint(recipe: Recipe, name: str, source: Source, trains: bool) -> Blueprint:
+def _blueprint(recipe: Recipe, name: str, source: Source, trained: Collection[str]) -> Blueprint:
     config, sampler, algorithm = recipe.models[name], recipe.sampler, recipe.algorithm
-    if not trains:
-        config = config.model_copy(update={"frozen": True, "lora_rank": 0})
+    trains, recalls = name in trained, config.past in trained
+    config = config.model_copy(
+        update={"frozen": False} if trains or recalls else {"frozen": True, "lora_rank": 0}
+    )
     if config.chat_template:
         read_text(Path(config.chat_template))  # to refuse it before anything loads
     if name != DEFAULT_POLICY or algorithm.imitates:
@@ -202,6 +201,7 @@ def _blueprint(recipe: Recipe, name: str, source: Source, trains: bool) -> Bluep
     source = weights.pinned(source)
     only_teaches = algorithm.distils and name == TEACHER and name not in recipe.roles.values()
     is_scored = algorithm.imitates or (algorithm.distils and name == TEACHER)
+    scores = trains or is_scored or sampler.backend == "vllm" or not recipe.cluster.address
     return Blueprint(
         name,
         replace(source, over=source.base) if source.adapter else source,
@@ -214,8 +214,9 @@ def _blueprint(recipe: Recipe, name: str, source: Source, trains: bool) -> Bluep
         asynchronous=recipe.rollout.max_staleness > 0,
         has_values=trains and algorithm.has_values,
         keeps_reference=trains and algorithm.kl > 0,
-        scores=trains or is_scored or sampler.backend == "vllm" or not recipe.cluster.address,
+        scores=scores and not recalls,
         samples=not (algorithm.imitates or only_teaches),
+        recalls=recalls,
     )
 
 
@@ -241,5 +242,5 @@ def _policy(blueprint: Blueprint, engines: Deployed) -> LoadedPolicy:
         k: getattr(facts, k) for k in stored
     }
     return LoadedPolicy(
-        tokenizer, template, facts.max_context, engines, not config.frozen, vision, about
+        tokenizer, template, facts.max_context, engines, blueprint.trains, vision, about
     )

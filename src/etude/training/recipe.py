@@ -30,13 +30,13 @@ def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     if name is not None:
         path = Path(name).expanduser()
         if path.is_file():
-            table = _anchored(read_table(path), path.parent)
+            table = anchored(read_table(path), path.parent)
         elif str(name) in BUILT_IN:
             table = read_table(BUILT_IN[str(name)])
         elif is_name(str(name)):
             own = package.recipe() if (package := find_installed(str(name))) else None
-            table = _anchored(read_table(own), own.parent) if own else {}
-            table = merge(_anchored({"env": {"name": str(name)}}, Path()), table)
+            table = anchored(read_table(own), own.parent) if own else {}
+            table = merge(anchored({"env": {"name": str(name)}}), table)
         else:
             known = {*BUILT_IN, *ENVIRONMENTS, *(one.entry.name for one in installed())}
             raise InputError(
@@ -46,10 +46,10 @@ def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     own, asked = table.get("algorithm"), overrides.get("algorithm")
     if isinstance(own, dict) and isinstance(asked, Mapping) and "name" in asked:
         table["algorithm"] = renamed(own, asked["name"])
-    return validate(merge({"env": {}} | table, _anchored(overrides, Path())), Recipe)
+    return validate(merge({"env": {}} | table, anchored(overrides)), Recipe)
 
 
-def _anchored(table: Mapping[str, Any], base: Path) -> Table:
+def anchored(table: Mapping[str, Any], base: Path = Path()) -> Table:
     def absolute(name: str) -> str:
         return os.path.abspath(base / Path(name).expanduser())
 
@@ -91,6 +91,8 @@ def _anchored(table: Mapping[str, Any], base: Path) -> Table:
             section |= {"id": code(section["id"])} if isinstance(section.get("id"), str) else {}
             if isinstance(named := section.get("functions"), list):
                 section["functions"] = [code(f) if isinstance(f, str) else f for f in named]
+            if "skills" in section:
+                section["skills"] = applied(section["skills"], library=absolute, embedding=model)
             if isinstance(servers := section.get("mcp"), Mapping):
                 section["mcp"] = {name: server(table) for name, table in servers.items()}
         return section
@@ -115,10 +117,10 @@ def _anchored(table: Mapping[str, Any], base: Path) -> Table:
     if "algorithm" in table:
         table["algorithm"] = applied(table["algorithm"], advantage=code, loss=code)
     if "model" in table:
-        table["model"] = applied(table["model"], name=model, chat_template=absolute)
+        table["model"] = applied(table["model"], name=model, chat_template=absolute, script=code)
     if isinstance(policies := table.get("policies"), Mapping):
         table["policies"] = {
-            key: applied(policy, name=model, chat_template=absolute)
+            key: applied(policy, name=model, chat_template=absolute, script=code)
             for key, policy in policies.items()
         }
     return table

@@ -62,14 +62,14 @@ async def play_with(
     def cast(role: str) -> tuple[str, Policy]:
         if role in env.cls.roles:
             return "text", policy
-        if (name := recipe.policy_of(role)) not in shared.endpoints:
+        if (name := recipe.policy_of(role)) not in shared.policies:
             if stand_in:
                 return name, stand_in(role)
             raise InputError(
                 f"The environment asks the role {role!r}, which needs a model. Give it an "
                 "endpoint, or use `etude eval`."
             )
-        return name, shared.endpoints[name]
+        return name, shared.policies[name]
 
     stage = modelless_stage(recipe, shared, part, cast)
     ((episode,),) = await play_groups(stage, [task], 1, recipe.seed)

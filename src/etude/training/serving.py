@@ -45,7 +45,7 @@ def serve_env(recipe: Recipe, hosting: Hosting, announce: Callable[[str, Part], 
     part = _part(recipe)
     check_playing(recipe, Workload([part]), casts=False)
     shared = Shared(recipe)
-    own = {k: shared.endpoints[v] for k, v in recipe.roles.items() if v in shared.endpoints}
+    own = {k: shared.policies[v] for k, v in recipe.roles.items() if v in shared.policies}
     for role in recipe.roles.keys() - (own.keys() - set(part.env.cls.roles)):
         raise InputError(
             f"roles.{role}: a server casts only roles that are asked, and only to endpoints. "

@@ -54,7 +54,7 @@ class Site:
 
         scratch = self._scratch(stack)
         if not self.ray or not blueprints:
-            return {name: deploy_here(one, scratch, stack) for name, one in blueprints.items()}
+            return deploy_here(blueprints, scratch, stack)
         crew = self._hired(stack)
         crew.place()
         return deploy_on(crew, blueprints, scratch, self._recipe.rollout.group_size)

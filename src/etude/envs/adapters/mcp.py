@@ -67,7 +67,7 @@ def with_servers(cls: type[Env], servers: Mapping[str, McpServer]) -> type[Env]:
             with ThreadPoolExecutor(1) as thread:  # the caller may have an event loop of its own
                 thread.submit(asyncio.run, _try(servers)).result()
 
-        def tools(self) -> Awaitable[list[Any]]:
+        def tools(self) -> Awaitable[Any]:
             return self._with_theirs(super().tools())
 
         def close(self) -> Awaitable[None]:
@@ -77,8 +77,9 @@ def with_servers(cls: type[Env], servers: Mapping[str, McpServer]) -> type[Env]:
                 own = error
             return self._disconnect(own)
 
-        async def _with_theirs(self, own: Any) -> list[Any]:
-            tools = list(await own if inspect.isawaitable(own) else own)
+        async def _with_theirs(self, own: Any) -> Any:
+            own = await own if inspect.isawaitable(own) else own
+            tools: list[Any] = []
             starts = asyncio.Semaphore(os.cpu_count() or 1)
             starts = await self.shared(McpServer, partial(nullcontext, starts))
             for name, server in servers.items():
@@ -90,7 +91,9 @@ def with_servers(cls: type[Env], servers: Mapping[str, McpServer]) -> type[Env]:
                         self._connections = [*self._connections, Held(opener())]
                         found = await self._connections[-1].value()
                 tools += found.tools
-            return tools
+            if isinstance(own, Mapping):
+                return {role: [*own.get(role, ()), *tools] for role in self.roles}
+            return [*own, *tools]
 
         async def _disconnect(self, own: Any) -> None:
             await asyncio.gather(*(held.close() for held in self._connections))

@@ -71,8 +71,9 @@ class Attendance:
         await self._sandboxes.close()
 
     def _link(self) -> Link:
-        async def call(name: str, *arguments: Any) -> tuple[Reply, int]:
-            return ANSWER.validate_python(await link.call(name, *arguments))
+        async def call(name: str, *arguments: Any) -> Any:
+            answer = await link.call(name, *arguments)
+            return ANSWER.validate_python(answer) if name == "reply" else answer
 
         async def play(sent: dict[str, Any]) -> list[Episode]:
             typed = {

@@ -57,6 +57,8 @@ class Packing:
         for model in (table.get("model", {}), *table.get("policies", {}).values()):
             if model.get("chat_template"):
                 model["chat_template"] = self._place(Path(model["chat_template"]))
+            if model.get("script"):
+                model["script"] = self._code(model["script"])
         for key in {"advantage", "loss"} & table.get("algorithm", {}).keys():
             table["algorithm"][key] = self._code(table["algorithm"][key])
         if not recipe.env.parts:
@@ -98,6 +100,8 @@ class Packing:
             return {"name": ON_CLIENT}
         table = config.model_dump(mode="json", exclude_unset=True, exclude=set(READ_HERE))
         paths = {k: self._place(v) for k, v in part.env.settings.items() if isinstance(v, Path)}
+        if config.skills.library:
+            table["skills"]["library"] = self._place(Path(config.skills.library))
         return {key: self._code(value) for key, value in table.items()} | paths
 
     def _code(self, value: Any) -> Any:

@@ -58,7 +58,7 @@ class Lease:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         stream = Stream(reader, writer)
-        self._link = link = Link({"reply": self._reply})
+        self._link = link = Link({**self._home.handlers, "reply": self._reply})
         self._linked.set()
         with suppress(Exception, asyncio.CancelledError):  # the client comes again, or it does not
             await carry(link, stream, stream.send, wire.dumps, wire.loads)

@@ -23,14 +23,16 @@ from etude.service.errors import Refusal
 from etude.service.jobs import bundle
 from etude.service.planner import Size
 from etude.service.schemas import ON_CLIENT, JobSpec
+from etude.skills.config import SkillsConfig
 from etude.training.config import Recipe
 
 OPEN = ("rollout", "curriculum", "optimizer", "learner", "eval", "checkpoint")
 """Tables that hold no path, code or address."""
 ALLOWED = {
     "model": {"name", "frozen", "lora_rank", "lora_alpha", "lora_targets", "dtype", "base_url"}
-    | {"chat_template", "chat_template_kwargs", "image_kwargs", "retries", "requests"},
-    "env": {"name", "parts", "weight", "system_prompt", "eval_fraction"},
+    | {"chat_template", "chat_template_kwargs", "image_kwargs", "retries", "requests"}
+    | {"script", "past", "pool_size", "pool_every"},
+    "env": {"name", "parts", "weight", "system_prompt", "eval_fraction", "skills"},
     "sampler": {"backend", "cache_gb", "max_batch", "gpus"},
     "cluster": {"address", "placement", "learners", "samplers", "env_workers", "transfer"}
     | {"tensor_parallel", "context_parallel", "replicas", "learner_gpu", "sampler_gpu"},
@@ -70,18 +72,19 @@ class Vetting:
         _only(asked, ALLOWED[""] | ALLOWED.keys(), "")
         for name in ("sampler", "cluster", "sandbox", "logging"):
             _only(getattr(asked, name), ALLOWED[name], f"{name}.")
-        for name, policy in asked.models.items():
+        for name, policy in {DEFAULT_POLICY: asked.model, **asked.policies}.items():
             own = table["model"] if name == DEFAULT_POLICY else table["policies"][name]
-            own |= self._model(name, policy) | (
-                {} if size.gpus or policy.base_url else {"device": "cpu"}
-            )
+            own |= self._model(name, policy)
+            if policy.is_local and not (policy.past or size.gpus):
+                own["device"] = "cpu"
         for key in ("advantage", "loss"):
             if code.is_code(name := table["algorithm"][key] or ""):
                 table["algorithm"][key] = self._code(name, f"algorithm.{key}")
         parts: Mapping[str, OneEnv] = asked.env.parts or {"": asked.env}
         for name, part in parts.items():
             own = table["env"]["parts"][name] if name else table["env"]
-            own |= self._env(part, f"env.parts.{name}." if name else "env.")
+            own |= self._env(part, where := f"env.parts.{name}." if name else "env.")
+            own["skills"] |= self._skills(part.skills, where + "skills.")
         self._check_tasks(len(parts))
         if asked.sampler.backend == "vllm":
             table["sampler"]["venv"] = self.config.vllm_venv
@@ -91,6 +94,8 @@ class Vetting:
     def _model(self, policy: str, config: ModelConfig) -> dict[str, Any]:
         where = "model." if policy == DEFAULT_POLICY else f"policies.{policy}."
         _only(config, ALLOWED["model"], where)
+        if config.script or config.past:
+            return {"script": config.script and self._code(config.script, where + "script")}
         if config.base_url is None:
             template = config.chat_template and self._file(
                 config.chat_template, where + "chat_template"
@@ -104,7 +109,7 @@ class Vetting:
         given, runs_code = dict(config.model_extra or {}), self.spec.runs_code
         _only(config, ALLOWED["env"] | given.keys(), where)
         if self.spec.client:
-            if config.name != ON_CLIENT or given:
+            if config.name != ON_CLIENT or given or config.skills != SkillsConfig():
                 raise InputError(f"For a client's environment, [env] is only name = {ON_CLIENT!r}.")
             return {}
         if is_address(config.name) or not (runs_code or config.name in self.config.environments):
@@ -119,6 +124,12 @@ class Vetting:
             raise InputError(explain(error, fields, where)) from None
         paths = (key for key in given if given[key] is not None and _holds_path(fields[key]))
         return {key: self._file(given[key], where + key) for key in paths}
+
+    def _skills(self, config: SkillsConfig, where: str) -> dict[str, Any]:
+        own = {"library": config.library and self._file(config.library, where + "library")}
+        if config.retrieval == "bm25":
+            return own
+        return own | {"embedding": self.find_model(config.embedding, DEFAULT_POLICY)}
 
     def _check_tasks(self, parts: int) -> None:
         spec = self.spec

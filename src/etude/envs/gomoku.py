@@ -1,0 +1,199 @@
+"""Stones in a row, against a built-in player or another policy."""
+
+import random
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from etude.core.env import Action, Step
+from etude.core.seeds import derive_seed
+from etude.core.task import Message, Task
+from etude.envs.seeded import FIRST_SEED, Count, Seeded, seed_of
+
+AGENT, OPPONENT = "agent", "opponent"
+RULES = (
+    "Play gomoku on a {size}x{size} board: {row} in a row wins. Cells are numbered row by row from "
+    "1 to {cells}. You are X. Reply with the number of a free cell."
+)
+
+
+@dataclass
+class Board:
+    size: int
+    row: int
+    stones: dict[int, str] = field(default_factory=dict)
+    """Whose each is, by its cell from 0."""
+
+    @property
+    def free(self) -> list[int]:
+        return [cell for cell in range(self.size**2) if cell not in self.stones]
+
+    def lines(self, cell: int) -> Iterator[list[int]]:
+        """The rows that would win and that pass through a cell."""
+        y, x = divmod(cell, self.size)
+        for down, right in ((0, 1), (1, 0), (1, 1), (1, -1)):
+            for first in range(1 - self.row, 1):
+                places = [(y + i * down, x + i * right) for i in range(first, first + self.row)]
+                if all(0 <= n < self.size for place in places for n in place):
+                    yield [a * self.size + b for a, b in places]
+
+    def wins(self, cell: int, who: str) -> bool:
+        """Whether a stone there does."""
+        lines = self.lines(cell)
+        return any(all(c == cell or self.stones.get(c) == who for c in line) for line in lines)
+
+    def seen_by(self, who: str) -> str:
+        marks = {cell: "X" if whose == who else "O" for cell, whose in self.stones.items()}
+        cells = [marks.get(cell, str(cell + 1)) for cell in range(self.size**2)]
+        return "\n".join(
+            " ".join(cells[i : i + self.size]) for i in range(0, len(cells), self.size)
+        )
+
+
+def at_random(board: Board, who: str, rng: random.Random) -> int:
+    return rng.choice(board.free)
+
+
+def by_heuristic(board: Board, who: str, rng: random.Random) -> int:
+    """Win, else block, else lengthen or spoil the most promising rows."""
+
+    def worth(cell: int) -> tuple[bool, bool, float, float]:
+        rows = [[board.stones[c] for c in line if c in board.stones] for line in board.lines(cell)]
+        promise = sum(4 ** len(row) for row in rows if len(set(row)) < 2)
+        return board.wins(cell, who), board.wins(cell, _other(who)), promise, rng.random()
+
+    return max(board.free, key=worth)
+
+
+Player = Callable[[Board, str, random.Random], int]
+PLAYERS: dict[str, Player] = {"random": at_random, "heuristic": by_heuristic}
+
+
+class Gomoku(Seeded):
+    """Get `row` stones in a line. A win earns 1 and a loss -1, and the rewards sum to 0."""
+
+    def __init__(
+        self,
+        size: Annotated[int, Field(ge=2, le=19)] = 9,
+        row: Annotated[int, Field(ge=2)] = 5,
+        opponent: Literal["random", "heuristic", "policy"] = "random",
+        illegal_cost: Annotated[float, Field(ge=0)] = 0.1,
+        opening: Annotated[int, Field(ge=0)] = 1,
+        train_tasks: Count = 4096,
+        eval_tasks: Count = 200,
+    ) -> None:
+        super().__init__(train_tasks, eval_tasks)
+        if row > size or opening >= row:
+            raise ValueError("env.row must be at most env.size, and env.opening below env.row")
+        self.board, self.player = Board(size, row), PLAYERS.get(opponent)
+        self.illegal_cost, self.opening = illegal_cost, opening
+        self.moves = dict.fromkeys((AGENT, OPPONENT), 0)
+        self.illegal = dict.fromkeys((AGENT, OPPONENT), 0)
+
+    @property
+    def roles(self) -> list[str]:  # type: ignore[override]
+        return [AGENT] if self.player else [AGENT, OPPONENT]
+
+    def tasks(self, split: str) -> Iterator[dict[str, Any]]:
+        """A hash gives each set of opening cells to one split, if there are enough of them."""
+
+        def belongs(seed: int) -> bool:
+            held = derive_seed(*sorted(self._opening(random.Random(seed)))) % 4 == 0
+            return not self.opening or self.board.size < 3 or held == (split == "eval")
+
+        seeds = islice(filter(belongs, count(FIRST_SEED[split])), self.counts[split])
+        return ({"id": f"{split}-{i}", "seed": seed} for i, seed in enumerate(seeds))
+
+    def _opening(self, rng: random.Random) -> dict[int, str]:
+        cells = rng.sample(range(self.board.size**2), 2 * self.opening)
+        return dict(zip(cells, (AGENT, OPPONENT) * self.opening, strict=True))
+
+    def reset(self, task: Task) -> Step:
+        board, seed = self.board, seed_of(task)
+        self.rng = random.Random(seed)
+        board.stones = self._opening(self.rng)
+        self.told: set[str] = set()
+        first = (AGENT, OPPONENT)[seed % 2]
+        if first == OPPONENT and self.player:  # it must not win before the agent has moved
+            calm = [cell for cell in board.free if not board.wins(cell, OPPONENT)]
+            if calm and len(board.free) > 1:
+                chosen = self.player(board, OPPONENT, self.rng)
+                board.stones[chosen if chosen in calm else self.rng.choice(calm)] = OPPONENT
+            first = AGENT
+        self.most_moves = len(board.free)
+        return self._ask(first, {})
+
+    def step(self, action: Action) -> Step:
+        who, board = action.role, self.board
+        named = re.findall(r"-?[0-9]+", action.text)
+        cell = int(named[-1]) - 1 if named and len(named[-1]) < 9 else -1
+        cost = 0.0 if cell in board.free else self.illegal_cost
+        earned = {who: -cost, _other(who): cost}
+        won = self._move(who, cell)
+        if self.player and not won and not self._is_over():
+            who = OPPONENT
+            won = self._move(who, self.player(board, who, self.rng))
+        if not won and not self._is_over():
+            return self._ask(_other(who), earned)
+        earned = {role: own + won * (1 if role == who else -1) for role, own in earned.items()}
+        metrics = {
+            "win": won and who == AGENT,
+            "loss": won and who == OPPONENT,
+            "illegal": sum(self.illegal.values()) / sum(self.moves[role] for role in self.roles),
+        }
+        return Step(
+            done=True,
+            rewards={role: earned[role] for role in self.roles},
+            metrics=metrics,
+            info={"winner": who if won else None},
+        )
+
+    def _move(self, who: str, cell: int) -> bool:
+        """Whether it wins. An illegal move places nothing."""
+        self.moves[who] += 1
+        if cell not in self.board.free:
+            self.illegal[who] += 1
+            return False
+        self.board.stones[cell] = who
+        return self.board.wins(cell, who)
+
+    def _is_over(self) -> bool:
+        return sum(self.moves.values()) >= self.most_moves
+
+    def _ask(self, who: str, earned: dict[str, float]) -> Step:
+        board = self.board
+        shown = [{"role": "user", "content": board.seen_by(who)}]
+        if who not in self.told:
+            rules = RULES.format(size=board.size, row=board.row, cells=board.size**2)
+            shown[:0] = [
+                {"role": "system", "content": rules},
+                {"role": "user", "content": "An example:\n" + Board(board.size, 0).seen_by(who)},
+                {"role": "assistant", "content": str(board.size**2 // 2 + 1)},
+            ]
+            self.told.add(who)
+        rewards = {role: earned[role] for role in self.roles if role in earned}
+        return Step(shown, rewards=rewards, next_role=who)
+
+
+def _other(who: str) -> str:
+    return OPPONENT if who == AGENT else AGENT
+
+
+def _script(player: Player, messages: list[Message], rng: random.Random) -> str:
+    cells = messages[-1]["content"].split()
+    row = re.findall(r"(\d+) in a row", messages[0]["content"])[-1]
+    stones = {i: AGENT if mark == "X" else OPPONENT for i, mark in enumerate(cells) if mark in "XO"}
+    return str(player(Board(round(len(cells) ** 0.5), int(row), stones), AGENT, rng) + 1)
+
+
+def random_player(messages: list[Message], rng: random.Random) -> str:
+    """The built-in opponent as a script, for tournaments."""
+    return _script(at_random, messages, rng)
+
+
+def heuristic_player(messages: list[Message], rng: random.Random) -> str:
+    return _script(by_heuristic, messages, rng)

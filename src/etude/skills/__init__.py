@@ -1,0 +1,1 @@
+"""Skill libraries: storing and finding skills, and training a curator of them."""

@@ -1,0 +1,65 @@
+"""The `[env.skills]` table."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from etude.core.settings import OPERATIONAL, Settings
+
+CURATOR, EXECUTOR, JUDGE = "curator", "executor", "judge"
+EMBEDDING = "sentence-transformers/all-MiniLM-L6-v2"
+Retrieval = Literal["bm25", "dense", "hybrid"]
+SEARCH_KEYS = ("library", "retrieval", "embedding", "top")
+
+
+class SkillsConfig(Settings):
+    library: Annotated[str | None, OPERATIONAL] = Field(None, min_length=1)
+    """A folder of [skills](skills.md) to show the first role. It is only read."""
+    retrieval: Retrieval = "bm25"
+    """How skills, and similar tasks, are found."""
+    embedding: str = Field(EMBEDDING, min_length=1)
+    """The sentence-transformers model for `dense` and `hybrid`."""
+    top: int = Field(5, ge=1)
+    """Skills found for a task, besides their sub-skills."""
+    curate: bool = False
+    """[Train a curator](curation.md): an episode is a stream of tasks for a frozen executor."""
+    group_by: str | None = None
+    """The column that relates tasks: by its value, or by what its lists share. By default, tasks
+    go by the similarity of their prompts."""
+    stream: int = Field(10, ge=2)
+    """About how many tasks a stream has."""
+    solved: float = 1.0
+    """The reward that solves a task."""
+    executor_tokens: int | None = Field(None, ge=1)
+    """The executor's longest reply. By default, `rollout.max_tokens`, which is the curator's."""
+    executor_temperature: float = Field(0.0, ge=0)
+    """0 is greedy."""
+    instructions: str | None = None
+    """Replaces the curator's system message."""
+    trajectory_characters: int = Field(6000, ge=100)
+    """The curator reads the two ends of a longer attempt."""
+    success_weight: float = Field(1.0, ge=0)
+    """Of the share of tasks solved, after the first."""
+    valid_weight: float = Field(1.0, ge=0)
+    """Of the share of the curator's calls that are valid."""
+    judge_weight: float = Field(0.1, ge=0)
+    """Of the role `judge`'s score of what is written. At 0 no judge is needed."""
+    compression_weight: float = Field(0.05, ge=0)
+    """Of 1 - the library's tokens / the curator's input tokens."""
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        if self.library and self.curate:
+            raise ValueError(
+                "env.skills.curate begins each stream with an empty library, so env.skills.library "
+                "cannot be set too. `etude skills learn` adds to a library."
+            )
+        if self.embedding != EMBEDDING and self.retrieval == "bm25":
+            raise ValueError("env.skills.embedding needs retrieval = 'dense' or 'hybrid'.")
+        for key, value in () if self.curate else self:
+            if value != type(self).model_fields[key].default and not (
+                self.library and key in SEARCH_KEYS
+            ):
+                needs = "library or curate" if key in SEARCH_KEYS else "curate = true"
+                raise ValueError(f"env.skills.{key} needs env.skills.{needs}.")
+        return self

@@ -1,0 +1,194 @@
+"""A library that is a folder, which other processes and other tools may use at the same time."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from etude.core.errors import InputError, RunError
+from etude.data.encoding import read_text
+from etude.runs import files
+from etude.skills.history import Edit, History
+from etude.skills.library import Conflict, Library
+from etude.skills.search import Finder
+from etude.skills.skill import FILE, MOST_BYTES, BadEdit, Skill
+
+log = logging.getLogger(__name__)
+
+OWN = ".etude"
+DEPTH = 3
+CHECKED_EACH_TIME = 100
+"""Skills whose files are looked at in a search, in turn, for edits made by other tools."""
+LOCK_SECONDS = 60
+
+
+class Folder(Library):
+    def __init__(self, path: Path, finder: Finder | None = None, by: str = "") -> None:
+        super().__init__(finder)
+        if path.exists() and not path.is_dir():
+            raise InputError(f"{path} is a file, and a skill library is a folder.")
+        if (path / FILE).exists():
+            raise InputError(f"{path} is one skill. Name the library, which is the folder above.")
+        self.path, self.by = path.absolute(), by
+        self._history, self._turn = History(self.path / OWN), deque[str]()
+        self._guard = FileLock(self.path / OWN / "lock", LOCK_SECONDS, thread_local=False)
+        self._places: dict[str, Path] = {}
+        self._stamps: dict[str, object] = {}
+        self._listed: dict[Path, object] = {self.path: ()}
+        """The folders that hold skills' folders, as they were when they were read."""
+
+    def history(self, name: str | None = None) -> list[Edit]:
+        """Oldest first."""
+        return [edit for edit in self._history.all() if name in (None, edit.name)]
+
+    def undo(self, number: int | None = None) -> Edit:
+        """Take back an edit, by default the last that still stands. That is an edit too."""
+        with self._editing(""):
+            edits, undone = self._history.all(), set[int | None]()
+            for edit in reversed(edits):
+                undone |= set() if edit.number in undone else {edit.undoes}
+            standing = [edit for edit in edits if edit.number not in undone]
+            chosen = [e for e in standing if e.number == number or not (number or e.undoes)]
+            if not chosen:
+                raise BadEdit(f"{self.path} has no edit {f'{number} ' if number else ''}to undo.")
+            edit = chosen[-1]
+            if self._text_at(self.path / edit.place) != edit.after:
+                raise Conflict(
+                    f"The skill {edit.name!r} has changed since edit {edit.number}. Undo the later "
+                    "edits first."
+                )
+            return self._commit(edit.name, self.path / edit.place, edit.before, edit.number)
+
+    @contextmanager
+    def _reading(self, name: str = "") -> Iterator[None]:
+        with self._lock:
+            edited = self._history.news()
+            if edited or any(_stamp(folder) != was for folder, was in self._listed.items()):
+                self._list()
+            self._turn.rotate(-CHECKED_EACH_TIME)
+            due = (self._turn[i] for i in range(min(CHECKED_EACH_TIME, len(self._turn))))
+            for own in due:
+                self._load(own, again=False)
+            for own in {*edited, name} & self._places.keys():
+                self._load(own)
+            yield
+
+    @contextmanager
+    def _editing(self, name: str) -> Iterator[None]:
+        with self._lock, files.writing(self.path):
+            (self.path / OWN).mkdir(parents=True, exist_ok=True)
+            try:
+                with self._guard:
+                    if edit := self._history.pending():
+                        self._history.end(edit, self._text_at(self.path / edit.place) == edit.after)
+                        self._list()
+                    with self._reading(name):
+                        yield
+            except Timeout:
+                raise RunError(f"Another process has held {self.path} for a minute.") from None
+
+    def _store(self, name: str, skill: Skill | None) -> None:
+        place = self._places.get(name, self.path / name)
+        self._commit(name, place, skill.text if skill else None)
+
+    def _commit(self, name: str, place: Path, text: str | None, undoes: int | None = None) -> Edit:
+        before = self._skills[name].text if name in self._skills else None
+        if before is None and os.path.lexists(place):
+            raise BadEdit(f"{place} is in the way, and is not a skill that can be read.")
+        changed = place.parent if text is None or before is None else place
+        if not changed.resolve().is_relative_to(self.path.resolve()):
+            raise BadEdit(f"The skill {name!r} is a link to a folder outside the library.")
+        now, where = datetime.now(UTC).isoformat(timespec="seconds"), place.relative_to(self.path)
+        number = self._history.count + 1
+        edit = Edit(number, now, self.by, name, where.as_posix(), before, text, undoes)
+        self._history.begin(edit)
+        try:
+            self._apply(edit, place)
+        finally:
+            self._history.end(edit, self._text_at(place) == text)
+            self._list()
+            self._load(name)
+        return edit
+
+    def _apply(self, edit: Edit, place: Path) -> None:
+        """Each is one rename. A deleted skill's other files are kept, for an undo."""
+        removed = self.path / OWN / "removed"
+        removed.mkdir(exist_ok=True)
+        if edit.after is None:
+            files.delete(kept := removed / str(edit.number))
+            place.rename(kept)
+            if not kept.is_symlink():
+                (kept / FILE).unlink()  # or a tool that looks deep would still find it
+        elif edit.before is not None:
+            files.write_text(place / FILE, edit.after)
+        else:
+            made = removed / str(edit.undoes or "new")
+            if not made.is_symlink():
+                files.write_text(made / FILE, edit.after)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            made.rename(place)
+
+    def _list(self) -> None:
+        known = {str(place): name for name, place in self._places.items()}
+        places: dict[str, Path] = {}
+        folders, self._listed = [(self.path, 1)], {}
+        for folder, depth in folders:  # which grows
+            self._listed[folder] = _stamp(folder)
+            for entry in _folders_in(folder):
+                if entry.path in known and entry.name in self._skills:
+                    places.setdefault(entry.name, self._places[entry.name])
+                elif os.path.exists(os.path.join(entry.path, FILE)):
+                    if str(first := places.setdefault(entry.name, Path(entry.path))) != entry.path:
+                        log.warning("%s is left out: %s has its name.", entry.path, first)
+                elif depth < DEPTH:
+                    folders.append((Path(entry.path), depth + 1))
+        moved = [
+            k
+            for k in places.keys() | self._places.keys()
+            if places.get(k) is not self._places.get(k)
+        ]
+        self._places, self._turn = places, deque(places)
+        for name in moved:
+            self._load(name, again=False)
+
+    def _load(self, name: str, again: bool = True) -> None:
+        file = self._places[name] / FILE if name in self._places else None
+        stamp, skill = file and _stamp(file), None
+        if (is_new := stamp != self._stamps.get(name)) or again:
+            self._stamps[name] = stamp
+            try:
+                skill = Skill.read(name, _text_of(file)) if file and stamp else None
+            except (ValueError, InputError) as error:
+                if is_new:
+                    log.warning("%s is left out: %s.", file, str(error).rstrip("."))
+            self._hold(name, skill)
+
+    def _text_at(self, place: Path) -> str | None:
+        with suppress(OSError, ValueError, InputError):
+            return _text_of(place / FILE)
+        return None
+
+
+def _text_of(file: Path) -> str:
+    if not file.is_file() or file.stat().st_size > MOST_BYTES:
+        raise ValueError(f"it is not a file of at most {MOST_BYTES >> 20} MiB")
+    return read_text(file)
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_mtime_ns, found.st_size, found.st_ino
+
+
+def _folders_in(folder: Path) -> list[os.DirEntry[str]]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return sorted((e for e in entries if e.name[0] != "." and e.is_dir()), key=lambda e: e.name)
+    return []

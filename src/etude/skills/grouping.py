@@ -1,0 +1,98 @@
+"""Related tasks as streams. A stream is a task whose row holds the others."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+
+import numpy as np
+
+from etude.core.errors import InputError, suggest
+from etude.core.images import Image
+from etude.core.task import Task
+from etude.data.cells import nested
+from etude.data.messages import from_outside
+from etude.data.names import find
+from etude.data.retrieval import words
+from etude.skills.config import SkillsConfig
+from etude.skills.search import Ranking
+
+log = logging.getLogger(__name__)
+
+BLOCK = 20_000
+"""Similar tasks are sought among this many at a time, so that the work grows as the tasks do."""
+
+
+def stream_of(tasks: Sequence[Task]) -> Task:
+    rows = [{field.name: getattr(task, field.name) for field in fields(task)} for task in tasks]
+    return Task(f"stream-{tasks[0].id}", row={"tasks": rows})
+
+
+def tasks_of(stream: Task) -> list[Task]:
+    """A stream may have come over a network, so it may name no file."""
+    tasks = []
+    for row in stream.row["tasks"]:
+        if not all(isinstance(image, Image) for image in row["images"]):
+            raise ValueError("a task's images must be inline")
+        prompt = (
+            row["prompt"] if isinstance(row["prompt"], str | None) else from_outside(row["prompt"])
+        )
+        tasks.append(Task(**row | {"prompt": prompt, "images": tuple(row["images"])}))
+    return tasks
+
+
+def streams(tasks: Sequence[Task], config: SkillsConfig) -> list[Task]:
+    keys = [_key(task, config.group_by) for task in tasks]
+    if config.group_by and not any(isinstance(key, list) for key in keys):
+        groups = list(_by_value(keys, config.stream))
+    else:
+        texts = [" ".join(map(str, key)) if isinstance(key, list) else str(key) for key in keys]
+        blocks = _cut(range(len(texts)), BLOCK) if texts else ()
+        groups = [group for block in blocks for group in _by_likeness(texts, block, config)]
+    alone = sum(len(group) < 2 for group in groups)
+    if tasks and alone == len(groups):
+        raise InputError(
+            "No two tasks are related, so there is no stream. Check env.skills.group_by."
+        )
+    if alone:
+        log.warning("%d tasks are left out, since no other has their %s.", alone, config.group_by)
+    return [stream_of([tasks[i] for i in group]) for group in groups if len(group) > 1]
+
+
+def _key(task: Task, column: str | None) -> object:
+    if column is None:
+        if not (asked := [m["content"] for m in task.messages if m["role"] == "user"]):
+            raise InputError(f"Task {task.id} has no prompt to go by. Set env.skills.group_by.")
+        return asked[-1]
+    if (value := find(task.row, [column])) is None:
+        hint = suggest(column, map(str, task.row)) if column not in task.row else ""
+        raise InputError(f"env.skills.group_by: task {task.id} has no {column!r}. {hint}")
+    return nested(value)
+
+
+def _by_value(keys: Sequence[object], size: int) -> Iterator[Sequence[int]]:
+    places = defaultdict(list)
+    for i, key in enumerate(keys):
+        places[json.dumps(key, default=str)].append(i)
+    for own in places.values():
+        yield from _cut(own, size)
+
+
+def _by_likeness(
+    texts: Sequence[str], block: Sequence[int], config: SkillsConfig
+) -> Iterator[Sequence[int]]:
+    """The first task that is left takes those most like it, or if too few are, the next."""
+    own, free = [texts[i] for i in block], np.ones(len(block), bool)
+    ranking = Ranking(own, list(map(words, own)), config.retrieval, config.embedding)
+    for size in map(len, _cut(block, config.stream)):
+        free[first := int(free.argmax())] = False
+        free[chosen := ranking.best(own[first], size - 1, free)] = False
+        free[rest := np.flatnonzero(free)[: size - 1 - len(chosen)].tolist()] = False
+        yield [block[i] for i in (first, *chosen, *rest)]
+
+
+def _cut(places: Sequence[int], size: int) -> list[Sequence[int]]:
+    """Into runs of about `size`, and of at least two where there are two."""
+    count = max(min(round(len(places) / size), len(places) // 2), 1)
+    return [places[len(places) * i // count : len(places) * (i + 1) // count] for i in range(count)]

@@ -1,0 +1,123 @@
+"""One skill, as the text of a SKILL.md in the Agent Skills format."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import yaml
+
+from etude.core.errors import InputError
+from etude.data.retrieval import words
+
+FILE = "SKILL.md"
+NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
+MOST_NAME, MOST_DESCRIPTION, MOST_BYTES = 64, 1024, 1 << 20
+PARTS = re.compile(r"\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*(?:\n|\Z)(.*)", re.S | re.M)
+DESCRIPTION = re.compile(r"^description[ \t]*:(.*\n(?:[ \t].*\n|\n)*)", re.M)
+LINK = re.compile(r"\[\[([^][\n]{1,64})\]\]|\.\./([^/\s]{1,64})/SKILL\.md")
+UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+SHALLOW = 2000
+"""libyaml is ten times quicker, but its recursion has no limit, so it gets only short texts."""
+
+
+class BadEdit(InputError):
+    """Nothing was changed."""
+
+
+@dataclass(frozen=True)
+class Skill:
+    name: str
+    description: str
+    content: str
+    text: str = field(repr=False)
+    """The whole file."""
+
+    @classmethod
+    def read(cls, name: str, text: str) -> "Skill":
+        """Its name is its folder's. Raises ValueError."""
+        if not (parts := PARTS.match(text)):
+            raise ValueError("it does not begin with front matter between two lines of ---")
+        if not (description := _description(parts[1]).strip()):
+            raise ValueError("its front matter has no description")
+        return cls(name, description, parts[2].strip(), text)
+
+    @classmethod
+    def new(cls, name: str, content: str, description: str | None = None) -> "Skill":
+        """With no description, the content's first line is that."""
+        if len(name) > MOST_NAME or not NAME.fullmatch(name):
+            raise BadEdit(
+                f"{name!a:.80} is not a skill's name: use 1 to {MOST_NAME} lowercase letters, "
+                "digits and single hyphens."
+            )
+        if description is None:
+            description = content.strip().partition("\n")[0].lstrip("# ")[:MOST_DESCRIPTION]
+        return cls._written(name, _line("name", name), description, content)
+
+    def changed(self, content: str | None, description: str | None) -> "Skill":
+        """The rest of its front matter stays as it was written."""
+        parts = PARTS.match(self.text)
+        assert parts
+        content = self.content if content is None else content
+        if description is None and self.content.partition("\n")[0].lstrip("# ") == self.description:
+            description = content.strip().partition("\n")[0].lstrip("# ")[:MOST_DESCRIPTION]
+        head = parts[1] if DESCRIPTION.search(parts[1]) else _line("name", self.name)
+        if description in (None, self.description) and head == parts[1]:
+            return self._written(self.name, head, None, content)
+        return self._written(
+            self.name, head, self.description if description is None else description, content
+        )
+
+    @classmethod
+    def _written(cls, name: str, head: str, description: str | None, content: str) -> "Skill":
+        content = content.replace("\r\n", "\n").strip()
+        if not content:
+            raise BadEdit("A skill's content may not be empty.")
+        if UNWRITABLE.search(content + (description or "").replace("\r\n", "\n")):
+            raise BadEdit("A skill may not hold control characters.")
+        if description is not None:
+            if not 0 < len(description := " ".join(description.split())) <= MOST_DESCRIPTION:
+                raise BadEdit(f"A skill's description has 1 to {MOST_DESCRIPTION:,} characters.")
+            line = _line("description", description)
+            head, found = DESCRIPTION.subn(lambda _: line, head)
+            head += line * (not found)
+        if len((text := f"---\n{head}---\n\n{content}\n").encode()) > MOST_BYTES:
+            raise BadEdit(f"A skill may have at most {MOST_BYTES >> 20} MiB.")
+        return cls.read(name, text)
+
+    @cached_property
+    def shown(self) -> str:
+        """As a model reads it, with its description unless the content begins with that."""
+        repeats = self.content.lstrip("# ").startswith(self.description)
+        return "\n".join(filter(None, [self.description * (not repeats), self.content]))
+
+    @cached_property
+    def words(self) -> list[str]:
+        return words(f"{self.name} {self.shown}")
+
+    @cached_property
+    def links(self) -> list[str]:
+        """The names of its sub-skills, written `[[name]]` or linked as `../name/SKILL.md`."""
+        return list(dict.fromkeys(a or b for a, b in LINK.findall(self.content)))
+
+
+def _line(key: str, value: str) -> str:
+    """Quoted wherever another reader might take it for a number, a date or markup."""
+    plain = yaml.safe_dump({key: value}, allow_unicode=True, width=1 << 20)
+    is_plain = plain == f"{key}: {value}\n" and not value[0].isdigit() and "---" not in value
+    quoted = json.dumps(value, ensure_ascii=False).replace("---", "--\\u002d")
+    return plain if is_plain else f"{key}: {quoted}\n"
+
+
+def _description(head: str) -> str:
+    loader = (
+        getattr(yaml, "CBaseLoader", yaml.BaseLoader) if len(head) < SHALLOW else yaml.BaseLoader
+    )
+    with suppress(yaml.YAMLError, RecursionError, ValueError):
+        fields = yaml.load(head, loader)
+        if isinstance(fields, dict) and isinstance(fields.get("description"), str):
+            return str(fields["description"])
+    # Many published skills have a colon in an unquoted description, which is not YAML.
+    found = DESCRIPTION.search(head)
+    return " ".join(found[1].split()) if found else ""

@@ -1,0 +1,310 @@
+"""Streams, with scripts as curator, executor and judge; and then with a model in training."""
+
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+
+import etude
+from etude.skills.config import SkillsConfig
+from etude.skills.curator import Attempt
+from etude.skills.grouping import streams, tasks_of
+from etude.skills.logs import attempt_of
+from etude.skills.tally import Tally
+from etude.training.api import recipe_of
+from etude.training.inference import run_evaluation
+from etude.training.launch import workload_of
+from tests.test_docs import ROOT
+from tests.tiny import plain_scores, save_model, stock
+from tests.training.toys import weights_of
+
+PLAYERS = """
+import json, re
+
+def call(tool, **arguments):
+    written = json.dumps({"name": tool + "_skill", "arguments": arguments})
+    return f"<tool_call>{written}</tool_call>"
+
+def executor(messages):
+    found = re.search(r"are (\\w+)\\.", messages[-1]["content"])
+    return found[1] if found else "I cannot tell"
+
+def curator(messages):
+    text = messages[-1]["content"]
+    town, colour = re.findall(r"labels for (\\w+) are (\\w+)", text)[-1]
+    if "Skill " in text:
+        return call("delete", name=town.lower()) + call("update", name="unseen", content="x")
+    good = call("insert", name=town.lower(), content=f"The labels for {town} are {colour}.")
+    return good + call("insert", name="../out", content="x") + "<tool_call>{</tool_call>"
+
+def keeper(messages):
+    return "" if "Skill " in messages[-1]["content"] else curator(messages)
+
+def judge(messages):
+    return "Score: 7"
+
+def labeller(messages):
+    return "Fruit, sums." if "apple" in messages[-1]["content"] else "- cars\\n- roads"
+"""
+RECIPE = """
+model.script = "players.py:curator"
+policies.executor.script = "players.py:executor"
+policies.judge.script = "players.py:judge"
+roles = {executor = "executor", judge = "judge"}
+[env]
+name = "parcels"
+train_towns = 3
+eval_towns = 2
+parcels = 3
+skills = {curate = true, group_by = "town", stream = 3}
+"""
+CHAT = [{"role": "user", "content": "Tea?"}, {"role": "assistant", "content": "Yes."}]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "players.py").write_text(PLAYERS)
+    (tmp_path / "recipe.toml").write_text(RECIPE)
+    monkeypatch.chdir(tmp_path)
+
+
+def played(model=None, env=None, data=None, **settings):
+    recipe, given = recipe_of("recipe.toml", model, env, data, None, settings)
+    return run_evaluation(recipe, workload_of(recipe, given), True)[1][0][0]
+
+
+def test_the_four_reward_parts_against_values_computed_by_hand():
+    tally = Tally(
+        solved=[True, False, True, True, False],
+        edits=[{"tool": "insert_skill"}] * 3 + [{"tool": "x", "error": "no"}],
+        judged=[0.2, 0.6],
+        sizes=[(10, 100), (60, 200)],
+    )
+    parts = {"success": 0.5, "valid": 0.75, "judge": 0.4, "compression": 0.8}
+    assert tally.parts() == pytest.approx(parts)
+    assert tally.reward(SkillsConfig()) == pytest.approx(0.5 + 0.75 + 0.04 + 0.04)
+    weights = {"success_weight": 2, "valid_weight": 0, "judge_weight": 1, "compression_weight": 10}
+    assert tally.reward(SkillsConfig(curate=True, **weights)) == pytest.approx(1 + 0.4 + 8)
+
+
+def test_a_stream_pays_the_curator_by_how_later_tasks_go(tmp_path):
+    """The skill is there for the second task and deleted before the third."""
+    episode = played()
+    first = episode.conversations["curator"]
+    town, colour = re.search(r"labels for (\w+) are (\w+)", first[1]["content"]).groups()
+    skill = f"Skill {town.lower()}:\nThe labels for {town} are {colour}."
+    read = len(first[0]["content"] + first[1]["content"])
+    compression = (1 - (len(skill) // 4) / (read // 4) + 1) / 2
+    assert episode.metrics == pytest.approx(
+        {"success": 0.5, "valid": 2 / 5, "judge": 0.7, "compression": compression}
+        | {"inserts": 1, "updates": 0, "deletes": 1, "invalid_calls": 3, "first_success": 0}
+        | {"executor_steps": 1, "library_tokens": 0, "library_skills": 0}
+    )
+    assert episode.reward == pytest.approx(0.5 + 0.4 + 0.07 + 0.05 * compression)
+    assert [turn.role[0] for turn in episode.turns] == list("ecece")
+    assert episode.conversations["executor#1"][3]["content"].startswith(skill + "\n\nWhich")
+    assert first[1]["content"].startswith("Attempt:\nuser: Which colour are the labels for " + town)
+    assert first[1]["content"].endswith("Result: failed") and not list(tmp_path.glob("**/out"))
+
+
+def test_a_curator_that_says_nothing_does_not_end_the_stream():
+    model = {"script": "etude.skills.scripts:keep_nothing"}
+    episode = played(model, {"parcels": 8, "skills": {"stream": 8}}, rollout={"max_turns": 1})
+    assert sum(turn.role == "executor" for turn in episode.turns) == 8
+    assert episode.reward == 0.05 and not episode.truncated
+
+
+def test_any_environment_is_wrapped_with_its_tools_and_its_own_way_of_playing():
+    async def agent(task, episode):
+        said = await episode.reply(messages := [{"role": "user", "content": task.prompt}])
+        again = await episode.reply([*messages, said, {"role": "user", "content": "are sure."}])
+        return float(said["content"] == "so" and again["content"] == "sure")
+
+    rows = [{"prompt": text} for text in ("Things are so.", "Things?")]
+    recipe, given = recipe_of(
+        None,
+        {"script": "etude.skills.scripts:store_successes"},
+        {"name": agent, "skills": {"curate": True, "judge_weight": 0}},
+        rows,
+        None,
+        {"policies": {"e": {"script": "players.py:executor"}}, "roles": {"executor": "e"}},
+    )
+    episode = run_evaluation(recipe, workload_of(recipe, given), True)[1][0][0]
+    assert (episode.metrics["success"], episode.metrics["executor_steps"]) == (1, 2)
+    assert episode.conversations["executor#1"][0]["content"].count("Skill success-") == 1
+
+
+def test_a_fault_in_a_task_leaves_its_stream_unscored(tmp_path):
+    (tmp_path / "players.py").write_text(PLAYERS + "def executor(messages):\n    1 / 0\n")
+    with pytest.raises(etude.EtudeError, match=r"its task \w+-\w+ went unscored .*ZeroDivision"):
+        played()
+
+
+def grouped(rows, **settings):
+    tasks = [etude.Task(i, row.get("prompt"), row=row) for i, row in enumerate(rows)]
+    made = streams(tasks, SkillsConfig(curate=True, **settings))
+    return [sorted(task.id for task in tasks_of(stream)) for stream in made]
+
+
+def test_tasks_are_grouped_by_a_column_by_likeness_or_by_attributes(caplog):
+    rows = [{"kind": "a"}] * 23 + [{"kind": "b"}] * 2 + [{"kind": "c"}]
+    assert list(map(len, grouped(rows, group_by="kind"))) == [11, 12, 2]
+    assert "1 tasks are left out" in caplog.text
+    prompts = ["red apples", "fast cars", "green apples", "slow cars", "apples", "nothing alike"]
+    assert grouped([{"prompt": p} for p in prompts], stream=3) == [[0, 2, 4], [1, 3, 5]]
+    tags = [["a", "b"], '["x", "y"]', ["y"], ["b", "c"]]
+    assert grouped([{"tags": own} for own in tags], group_by="tags", stream=2) == [[0, 3], [1, 2]]
+    with pytest.raises(etude.InputError, match=r"task 0 has no 'knd'.*kind"):
+        grouped(rows, group_by="knd")
+
+
+def test_a_model_labels_tasks_to_group_them_by(cli, tmp_path):
+    (tmp_path / "t.csv").write_text("prompt,answer\nAn apple,1\nA van,2\nTwo apples,3\nA bus,4\n")
+    cli("skills", "label", "qa", "l.jsonl", "env.data=t.csv", "model.script=players.py:labeller")
+    rows = list(map(json.loads, (tmp_path / "l.jsonl").read_text().splitlines()))
+    assert rows[1] == {"prompt": "A van", "answer": "2", "attributes": ["cars", "roads"]}
+    assert grouped(rows, group_by="attributes", stream=2) == [[0, 2], [1, 3]]
+
+
+@pytest.mark.parametrize(
+    "cluster", [{}, pytest.param({"env_workers": 1}, marks=pytest.mark.cluster)], ids=str
+)
+def test_only_the_curator_is_trained_and_the_executors_weights_do_not_change(tmp_path, cluster):
+    model = save_model(tmp_path / "model", max_position_embeddings=2048)
+    skills = {"executor_tokens": 4, "executor_temperature": 1.0, "instructions": "Go."}
+    run = etude.train(
+        "parcels",
+        model=model,
+        policies={"executor": {"name": model}},
+        env={"train_towns": 1, "eval_towns": 0, "parcels": 2, "skills": skills},
+        rollout={"max_tokens": 4, "tasks_per_step": 1, "group_size": 2},
+        algorithm={"entropy": 1.0},
+        optimizer={"lr": 0.1},
+        cluster=cluster,
+        steps=2,
+        quiet=True,
+    )
+    assert weights_of(run) != (model / "model.safetensors").read_bytes()
+    assert [p.name for p in run.path.glob("checkpoints/*/*/")] == ["default"]
+    before, after = run.episodes(1)[0], run.episodes(2)[0]
+    assert before["conversations"]["executor"] == after["conversations"]["executor"]
+    assert [t["role"] for t in before["turns"] if t["end"]] == ["curator"]
+    turn, (tokens,) = before["turns"][1], before["branches"]
+    scores = plain_scores(stock(model), tokens, range(turn["start"], turn["end"]))[0]
+    assert torch.allclose(scores, torch.tensor(turn["logprobs"]), atol=1e-4)
+    assert run.metrics[0]["env/compression"] == 1 and "env/judge" not in run.metrics[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"roles": {"executor": "default", "x": "executor"}}, "executor must be frozen"),
+        ({"env": {"skills": {"judge_weight": 1}}}, "Or set env.skills.judge_weight = 0"),
+        ({"env": {"skills": {"library": "x"}}}, "cannot be set too"),
+        ({"env": {"skills": {"curate": False}}}, "env.skills.group_by needs env.skills.curate"),
+    ],
+)
+def test_what_cannot_work_is_refused(settings, said):
+    with pytest.raises(etude.InputError, match=said):
+        etude.train("parcels", **settings)
+
+
+def test_a_library_is_learned_from_a_stream_and_then_scored_with_and_without(cli, tmp_path):
+    said = cli("skills", "learn", "lib", "recipe.toml", "model.script=players.py:keeper").stdout
+    library = etude.Skills("lib")
+    assert said == "1 inserts, 0 updates, 0 deletes, 2 invalid calls\n"  # the rest find that skill
+    town = library.skills()[0].content.split()[3]
+    rows = [{"prompt": f"{name}?", "answer": "x", "town": name} for name in (town, "Oslo")]
+    rows[0]["answer"] = library.skills()[0].content.split()[-1][:-1]
+    before = sorted(library.path.rglob("*"))
+    env = {"name": "parcels", "skills": {"library": "lib"}}
+    scored = etude.evaluate(model={"script": "players.py:executor"}, env=env, data=rows, quiet=True)
+    assert (scored["reward"], scored["env/without_skills"], scored["skills_gain"]) == (0.5, 0, 0.5)
+    assert scored["skills_gain_interval"] and sorted(library.path.rglob("*")) == before
+
+
+def test_a_curators_valid_turns_warm_another_up(cli, tmp_path):
+    script = "model.script=etude.skills.scripts:note_a_line"
+    assert (
+        "Wrote 3 chats"
+        in cli("skills", "examples", "recipe.toml", "w.jsonl", script, "--streams=2").stdout
+    )
+    chat = json.loads((tmp_path / "w.jsonl").read_text().splitlines()[1])
+    assert chat["messages"][-1]["tool_calls"][0]["function"]["name"] == "insert_skill"
+    assert [tool["function"]["name"] for tool in chat["tools"]] == [
+        *("insert_skill", "update_skill", "delete_skill")
+    ]
+
+
+def test_chat_logs_are_read_as_people_keep_them():
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{broken"}}
+    picture = {"type": "image_url", "image_url": {"url": "https://example.invalid/a.png"}}
+    messages = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "Tea? "}, picture]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "7", "tool_call_id": "1"},
+    ]
+    row = {"request": {"messages": messages}, "response": {"choices": [{"message": CHAT[1]}]}}
+    assert attempt_of(row | {"Success": "False"}).shown(SkillsConfig()) == (
+        "Attempt:\nuser: Tea? [image_url]\nassistant: f({broken)\ntool: 7\nassistant: Yes."
+        "\n\nResult: failed"
+    )
+    long = Attempt("", [{"role": "user", "content": "a" * 5000 + "b" * 5000}], None)
+    assert len(long.shown(SkillsConfig())) < 6100
+
+
+@pytest.fixture
+def endpoint():
+    """It always writes one skill, as a hosted model's API would say so."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            tool = asked["tools"]["Skill tea" in asked["messages"][-1]["content"]]["function"]
+            arguments = json.dumps({"name": "tea", "content": f"Tea by {tool['name']}."})
+            call = {"function": {"name": tool["name"], "arguments": arguments}}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(
+                json.dumps({"choices": [{"message": {"tool_calls": [call]}}]}).encode()
+            )
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/v1"
+        server.shutdown()
+
+
+def test_an_endpoint_curates_chat_logs(cli, tmp_path, endpoint):
+    (tmp_path / "logs.jsonl").write_text((json.dumps({"messages": CHAT}) + "\n") * 3)
+    learn = ["skills", "learn", "lib", "model.name=m", f"model.base_url={endpoint}", "--episodes"]
+    assert cli(*learn, "logs.jsonl").stdout == "1 inserts, 1 updates, 0 deletes, 1 invalid calls\n"
+    (tmp_path / "bad.jsonl").write_text(json.dumps({"messages": CHAT[:1]}))
+    assert "bad.jsonl, line 1 is not a conversation" in cli(*learn, "bad.jsonl", status=2).stderr
+    calls = etude.Skills("own").learn(CHAT, 1, curator={"name": "m", "base_url": endpoint})
+    assert calls == [{"tool": "insert_skill", "name": "tea"}]
+
+
+def test_a_curator_whose_skill_changed_meanwhile_reads_it_again():
+    ours, theirs = etude.Skills("lib"), etude.Skills("lib")
+    ours.insert("tea", "Tea.")
+
+    def curator(messages):
+        shown = messages[-1]["content"].split("\n")[1]
+        if "milk" not in shown:
+            theirs.update("tea", "Tea. With milk.")
+        call = {"name": "update_skill", "arguments": {"name": "tea", "content": shown + " Hot."}}
+        return f"<tool_call>{json.dumps(call)}</tool_call>"
+
+    assert ["error" in call for call in ours.learn(CHAT, curator=curator)] == [True, False]
+    assert theirs.get("tea").content == "Tea. With milk. Hot."
+
+
+def test_the_manuals_example():
+    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/skills.md").read_text(), re.S)
+    exec(script, scope := {})
+    assert "metres" in scope["advice"]
