@@ -35,8 +35,8 @@ def played(out, name, **settings):
     return json.loads(kept.read_text())
 
 
-def spread(values):
-    return "{:.3f} ({:.3f} to {:.3f})".format(fmean(values), *interval(values))
+def spread(values, signed=False):
+    return "{:.3f} ({:.3f} to {:.3f})".format(fmean(values), *interval(values, signed))
 
 
 def arms(out):
@@ -64,7 +64,9 @@ def arms(out):
             {"arm": name, "success": spread([own["success"] for own in streams])} | means, not i
         )
     pairs = zip(results["the curator before RL"], results["the curator after RL"], strict=True)
-    print("RL gains", spread([after["success"] - before["success"] for before, after in pairs]))
+    print(
+        "RL gains", spread([after["success"] - before["success"] for before, after in pairs], True)
+    )
 
 
 def retrieval(out, count=10_000):

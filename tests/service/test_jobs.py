@@ -229,7 +229,8 @@ def test_games_and_skills_run_as_jobs(service, tiny, tmp_path):
     own = {"policies": {"frozen": {"name": "tiny"}}, "roles": {"executor": "frozen"}}
     own |= {"env": {"name": "qa", "skills": skills}, "data": TASKS}
     jobs = [client.submit(here=here, **small | own) for here in (False, True)]
-    assert [job.wait()["state"] for job in (jobs[1], jobs[0], game)] == ["finished"] * 3
+    ends = jobs[1].attach(quiet=True), jobs[0].wait(), game.wait()
+    assert [end["state"] for end in ends] == ["finished"] * 3
     assert service.run_of(game).metrics[1]["reward/opponent"] is not None
     assert [service.run_of(job).metrics[1]["env/compression"] for job in jobs] == [1, 1]
 

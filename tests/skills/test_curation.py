@@ -12,7 +12,8 @@ import etude
 from etude.skills.config import SkillsConfig
 from etude.skills.curator import Attempt
 from etude.skills.grouping import streams, tasks_of
-from etude.skills.logs import attempt_of
+from etude.skills.logs import attempt_of, attempts_in
+from etude.skills.scripts import note_a_line
 from etude.skills.tally import Tally
 from etude.training.api import recipe_of
 from etude.training.inference import run_evaluation
@@ -287,6 +288,48 @@ def test_an_endpoint_curates_chat_logs(cli, tmp_path, endpoint):
     assert "bad.jsonl, line 1 is not a conversation" in cli(*learn, "bad.jsonl", status=2).stderr
     calls = etude.Skills("own").learn(CHAT, 1, curator={"name": "m", "base_url": endpoint})
     assert calls == [{"tool": "insert_skill", "name": "tea"}]
+
+
+def test_an_insert_whose_name_is_taken_is_not_lost():
+    (library := etude.Skills("lib")).insert("note-1", "Unrelated.")
+    calls = library.learn(CHAT, curator=note_a_line)
+    assert [(c["name"], "error" in c) for c in calls] == [("note-1", True), ("note-2", False)]
+
+
+def test_what_a_turn_writes_and_deletes_again_is_not_judged(tmp_path):
+    churn = "call('insert', name='a', content='b') + call('delete', name='a')"
+    (tmp_path / "players.py").write_text(f"{PLAYERS}def curator(messages):\n    return {churn}\n")
+    assert played().metrics["judge"] == 0
+
+
+def test_a_streams_record_is_read_as_its_executors_attempts(tmp_path, caplog):
+    failed = {"request": {"messages": CHAT[:1]}, "response": {"error": "busy"}}
+    (tmp_path / "l.jsonl").write_text(f"{json.dumps(played().record())}\n{json.dumps(failed)}\n")
+    attempts = attempts_in(tmp_path / "l.jsonl")
+    assert [(len(own.messages), own.reward) for own in attempts] == [(3, 0), (3, 1), (3, 0)]
+    assert "1 rows are left out" in caplog.text
+
+
+def test_only_what_was_scored_both_ways_is_paired():
+    class Grouped(etude.Env):
+        def step(self, action):
+            return etude.Step(done=True)
+
+        def score_group(self, episodes, task):
+            return [1.0] * len(episodes)
+
+    etude.Skills("lib").insert("tea", "Teas are good.")
+    etude.Skills("lib").insert("long", "Teas are bad. " * 1000)
+    rows = [{"prompt": text, "answer": "good"} for text in ("Teas?", *"abcdefghi")]
+
+    def score(env):
+        own = {"name": env, "skills": {"library": "lib"}}
+        return etude.evaluate(
+            model={"script": "players.py:executor"}, env=own, data=rows, quiet=True
+        )
+
+    assert "skills_gain" not in score(Grouped)
+    assert score("qa")["skills_gain_interval"] == pytest.approx([0.1 - 0.196, 0.1 + 0.196])
 
 
 def test_a_curator_whose_skill_changed_meanwhile_reads_it_again():

@@ -129,6 +129,27 @@ def test_a_name_never_escapes_the_folder(library, tmp_path, name):
     assert tree(tmp_path) == before and len(library.history()) == 1
 
 
+def test_an_undo_goes_by_place_where_two_skills_have_one_name(library):
+    for owner in "ab":
+        put(library, f"{owner}/setup", f"---\ndescription: >\n  By {owner}\nhint: [x] [y]\n---\n")
+        (library.path / owner / "setup/x.py").write_text(owner)
+    before = tree(library.path)
+    assert library.delete("setup").description == "By a"
+    assert library.undo().action == "insert" and tree(library.path) == before
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["---\nname: x\ndescription: Add up\n---\nText.", "```py\nAdd up\n```", "#\n## Add up"],
+)
+def test_a_description_is_found_in_the_content(library, content):
+    skill = library.insert("a", content)
+    assert skill.description == "Add up" and skill.text.count("---") == 2
+    (file := library.path / "a/SKILL.md").chmod(0o660)
+    assert library.update("a", "Take away").description in ("Take away", "Add up")
+    assert file.stat().st_mode & 0o777 == 0o660
+
+
 def test_a_linked_skill_is_read_and_its_own_folder_is_never_changed(library, tmp_path):
     (outside := etude.Skills(tmp_path / "outside")).insert("far", "Away.")
     library.insert("near", "Here.")

@@ -153,7 +153,10 @@ def test_a_tournament_of_scripts_and_of_each_policy_of_a_run(cli, tiny, tmp_path
     for row in matches:
         assert row["wins"] + row["draws"] + row["losses"] == 40
         assert row["interval"][0] <= row["win_rate"] == row["wins"] / 40 <= row["interval"][1]
-    assert "won" in cli("tournament", *GOMOKU, RANDOM, HEURISTIC).stdout
+    cut = cli(
+        "tournament", *GOMOKU, "env.size=9", "env.row=5", "rollout.max_turns=2", RANDOM, HEURISTIC
+    )
+    assert "0 won, 0 drawn, 0 lost" in cut.stdout and "40 unfinished" in cut.stdout
     assert "env.opponent=policy" in cli("tournament", "gomoku", RANDOM, HEURISTIC, status=2).stderr
 
 

@@ -55,6 +55,13 @@ class OneEnv(Settings):
     """[MCP servers](adapters.md#mcp-servers) by name, whose tools are offered too."""
     skills: SkillsConfig = SkillsConfig()
 
+    def uncurated(self) -> Self:
+        """The environment that a curator's streams wrap."""
+        own: dict[str, Any] = {"skills": SkillsConfig()} if self.skills.curate else {}
+        if parts := getattr(self, "parts", None):
+            own["parts"] = {name: part.uncurated() for name, part in parts.items()}
+        return self.model_copy(update=own)
+
     @model_validator(mode="after")
     def _one_evaluation_set(self) -> Self:
         if self.eval_data and self.eval_fraction:

@@ -140,15 +140,10 @@ class Gomoku(Seeded):
         if not won and not self._is_over():
             return self._ask(_other(who), earned)
         earned = {role: own + won * (1 if role == who else -1) for role, own in earned.items()}
-        metrics = {
-            "win": won and who == AGENT,
-            "loss": won and who == OPPONENT,
-            "illegal": sum(self.illegal.values()) / sum(self.moves[role] for role in self.roles),
-        }
         return Step(
             done=True,
             rewards={role: earned[role] for role in self.roles},
-            metrics=metrics,
+            metrics=self._metrics(who if won else None),
             info={"winner": who if won else None},
         )
 
@@ -176,7 +171,11 @@ class Gomoku(Seeded):
             ]
             self.told.add(who)
         rewards = {role: earned[role] for role in self.roles if role in earned}
-        return Step(shown, rewards=rewards, next_role=who)
+        return Step(shown, rewards=rewards, metrics=self._metrics(None), next_role=who)
+
+    def _metrics(self, winner: str | None) -> dict[str, float]:
+        illegal = sum(self.illegal.values()) / max(sum(self.moves[role] for role in self.roles), 1)
+        return {"win": winner == AGENT, "loss": winner == OPPONENT, "illegal": illegal}
 
 
 def _other(who: str) -> str:
@@ -184,7 +183,7 @@ def _other(who: str) -> str:
 
 
 def _script(player: Player, messages: list[Message], rng: random.Random) -> str:
-    cells = messages[-1]["content"].split()
+    cells = messages[-1]["content"].rpartition("\n\n")[2].split()
     row = re.findall(r"(\d+) in a row", messages[0]["content"])[-1]
     stones = {i: AGENT if mark == "X" else OPPONENT for i, mark in enumerate(cells) if mark in "XO"}
     return str(player(Board(round(len(cells) ** 0.5), int(row), stones), AGENT, rng) + 1)

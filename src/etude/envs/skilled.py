@@ -1,6 +1,7 @@
 """Any environment with a skill library: one to read, or one that a curator builds."""
 
 import hashlib
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from etude.skills.search import Finder
 from etude.skills.stream import Curation
 from etude.skills.vectors import embedder
 
+log = logging.getLogger(__name__)
+
 
 def briefed(make: Callable[[], Env], config: SkillsConfig) -> tuple[Callable[[], Env], str]:
     """Also the library's version. It is read once, so a run's episodes all meet the same one."""
@@ -23,12 +26,18 @@ def briefed(make: Callable[[], Env], config: SkillsConfig) -> tuple[Callable[[],
         raise InputError(
             f"env.skills.library: there is no folder with a SKILL.md in {config.library}."
         )
+    if long := [skill.name for skill in skills if len(skill.shown) > config.characters]:
+        log.warning(
+            "%d skills, such as %s, are longer than env.skills.characters, and are never shown.",
+            len(long),
+            long[0],
+        )
     library = Library(finder, skills)
     library.search("so that no episode waits for its index")
 
     def make_briefed() -> Env:
         env = make()
-        env._brief = Briefing(library)
+        env._brief = Briefing(library, config.characters)
         return env
 
     digest = hashlib.sha256("".join(skill.text for skill in skills).encode()).hexdigest()

@@ -39,7 +39,13 @@ async def play_episode(stage: Stage, task: Task, seed: int) -> Episode:
     """An evaluation with a skill library also plays without it, for the metric WITHOUT_SKILLS."""
     # An environment that changes its row must not change another's.
     episode = await (rollout := Rollout(stage, task.copy(), seed)).play()
-    if stage.evaluates and rollout.briefed is not None:
+    if rollout.briefed and episode.skipped:
+        episode.error = f"with its skills, {episode.error}"
+    if not stage.evaluates or rollout.briefed is None or episode.reward is None:
+        return episode
+    if stage.env_class.score_group is not Env.score_group:
+        stage.commons.notice("unpaired", "Groups are scored whole, so no gain of skills is given.")
+    else:
         plain = (
             await Rollout(stage, task.copy(), seed, False).play() if rollout.briefed else episode
         )

@@ -15,7 +15,7 @@ from etude.model.config import ModelConfig
 from etude.rollout.endpoint import Endpoint
 from etude.rollout.scripted import Script
 from etude.runs.recipes import validate
-from etude.skills.briefing import as_prompt
+from etude.skills.briefing import as_prompt, fitting
 from etude.skills.config import EMBEDDING, Retrieval, SkillsConfig
 from etude.skills.curator import review
 from etude.skills.folder import Folder
@@ -35,15 +35,16 @@ class Skills(Folder):
         retrieval: Retrieval = "bm25",
         embedding: str = EMBEDDING,
         top: int = 5,
+        characters: int = 8000,
         by: str = "",
     ) -> None:
         settings = {"curate": True, "retrieval": retrieval, "embedding": embedding, "top": top}
-        self._config = validate(settings, SkillsConfig)
+        self._config = validate(settings | {"characters": characters}, SkillsConfig)
         super().__init__(Path(path).expanduser(), Finder(retrieval, embedding, top), by)
 
     def prompt(self, task: str, top: int | None = None) -> str:
         """The skills for a task, as text to put before it. Empty if none is found."""
-        return as_prompt(self.search(task, top))
+        return as_prompt(fitting(self.search(task, top), self._config.characters))
 
     def learn(
         self,

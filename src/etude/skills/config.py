@@ -9,7 +9,7 @@ from etude.core.settings import OPERATIONAL, Settings
 CURATOR, EXECUTOR, JUDGE = "curator", "executor", "judge"
 EMBEDDING = "sentence-transformers/all-MiniLM-L6-v2"
 Retrieval = Literal["bm25", "dense", "hybrid"]
-SEARCH_KEYS = ("library", "retrieval", "embedding", "top")
+SEARCH_KEYS = ("library", "retrieval", "embedding", "top", "characters")
 
 
 class SkillsConfig(Settings):
@@ -21,6 +21,8 @@ class SkillsConfig(Settings):
     """The sentence-transformers model for `dense` and `hybrid`."""
     top: int = Field(5, ge=1)
     """Skills found for a task, besides their sub-skills."""
+    characters: int = Field(8000, ge=1)
+    """The most text of skills that is shown at once. One that no longer fits is passed over."""
     curate: bool = False
     """[Train a curator](curation.md): an episode is a stream of tasks for a frozen executor."""
     group_by: str | None = None

@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from etude.core.images import MARKER
 from etude.core.policy import Reply, ToolCall, ToolSchema
 from etude.core.task import Message
 from etude.rollout.tools import BadCall, Toolbox
-from etude.skills.briefing import as_prompt
+from etude.skills.briefing import as_prompt, fitting
 from etude.skills.config import SkillsConfig
-from etude.skills.library import Conflict, Library
+from etude.skills.library import Conflict, Library, Taken
 from etude.skills.skill import BadEdit, Skill
 
 INSTRUCTIONS = (
@@ -52,66 +52,70 @@ def _line(message: Message) -> str:
 class Review:
     messages: list[Message]
     reply: Reply
-    edits: list[dict[str, Any]] = field(default_factory=list)
+    edits: list[dict[str, Any]]
     """For each call: its `tool`, the skill's `name`, and an `error` if it changed nothing."""
-    written: list[Skill] = field(default_factory=list)
+    written: list[Skill]
+    """Those that the turn leaves new or changed."""
 
 
 class Editor:
     """The curator's tools. It may change only the skills that it has read, as it read them."""
 
     def __init__(self, library: Library, shown: Sequence[Skill]) -> None:
-        self._library, self._seen = library, {skill.name: skill for skill in shown}
+        self._library, self.seen = library, {skill.name: skill for skill in shown}
         self.toolbox = Toolbox([self.insert_skill, self.update_skill, self.delete_skill])
+        self.unread: set[str] = set()
 
-    def insert_skill(self, name: str, content: str, description: str = "") -> Skill:
+    def run(self, call: ToolCall) -> dict[str, Any]:
+        edit = {"tool": call.name, "name": (name := call.arguments.get("name"))}
+        try:
+            self.toolbox.bind(call)()
+        except (BadCall, BadEdit) as error:
+            if isinstance(error, Conflict) or (isinstance(error, Taken) and name not in self.seen):
+                self.unread.add(str(name))
+            return edit | {"error": str(error)}
+        return edit
+
+    def insert_skill(self, name: str, content: str, description: str = "") -> None:
         """Add a skill. A name is like `check-units`."""
-        self._seen[name] = self._library.insert(name, content, description or None)
-        return self._seen[name]
+        self.seen[name] = self._library.insert(name, content, description or None)
 
-    def update_skill(self, name: str, content: str = "", description: str = "") -> Skill:
+    def update_skill(self, name: str, content: str = "", description: str = "") -> None:
         """Rewrite a skill."""
         changes = content or None, description or None
-        self._seen[name] = self._library.update(name, *changes, seen=self._read(name))
-        return self._seen[name]
+        self.seen[name] = self._library.update(name, *changes, seen=self._read(name))
 
     def delete_skill(self, name: str) -> None:
         """Remove a skill."""
         self._library.delete(name, seen=self._read(name))
-        del self._seen[name]
+        del self.seen[name]
 
     def _read(self, name: str) -> Skill:
-        if name not in self._seen:
+        if name not in self.seen:
             raise BadEdit(f"{name!a:.80} is not one of the skills that were shown.")
-        return self._seen[name]
+        return self.seen[name]
 
 
 async def review(
-    library: Library, attempt: Attempt, ask: Ask, config: SkillsConfig
+    library: Library, attempt: Attempt, ask: Ask, config: SkillsConfig, tries: int = TRIES
 ) -> list[Review]:
-    """One, unless a skill changed meanwhile: the curator then reads it, and is asked again."""
-    reviews = []
-    for _ in range(TRIES):
-        shown = library.search(attempt.task)
+    """If a call meets a skill that the curator has not read as it is, it is shown that and asked
+    again."""
+    reviews, met = [], set[str]()
+    for _ in range(tries):
+        shown = fitting(library.search(attempt.task), config.characters)
+        shown += [s for s in library.skills() if s.name in met and s not in shown] if met else []
         text = "\n\n".join(filter(None, [as_prompt(shown), attempt.shown(config)]))
         messages = [
             {"role": "system", "content": config.instructions or INSTRUCTIONS},
             {"role": "user", "content": text},
         ]
         editor = Editor(library, shown)
-        reviews.append(own := Review(messages, await ask(messages, editor.toolbox.schemas)))
-        errors = [_run(call, editor, own) for call in own.reply.calls]
-        if not any(isinstance(error, Conflict) for error in errors):
+        reply = await ask(messages, editor.toolbox.schemas)
+        edits = list(map(editor.run, reply.calls))
+        written = [skill for skill in editor.seen.values() if skill not in shown]
+        reviews.append(Review(messages, reply, edits, written))
+        if not editor.unread:
             break
+        met |= editor.unread
     return reviews
-
-
-def _run(call: ToolCall, editor: Editor, into: Review) -> Exception | None:
-    into.edits.append(edit := {"tool": call.name, "name": call.arguments.get("name")})
-    try:
-        if skill := editor.toolbox.bind(call)():
-            into.written.append(skill)
-    except (BadCall, BadEdit) as error:
-        edit["error"] = str(error)
-        return error
-    return None

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -38,6 +39,7 @@ class Folder(Library):
         self._history, self._turn = History(self.path / OWN), deque[str]()
         self._guard = FileLock(self.path / OWN / "lock", LOCK_SECONDS, thread_local=False)
         self._places: dict[str, Path] = {}
+        self._left_out: set[str] = set()
         self._stamps: dict[str, object] = {}
         self._listed: dict[Path, object] = {self.path: ()}
         """The folders that hold skills' folders, as they were when they were read."""
@@ -97,12 +99,12 @@ class Folder(Library):
         self._commit(name, place, skill.text if skill else None)
 
     def _commit(self, name: str, place: Path, text: str | None, undoes: int | None = None) -> Edit:
-        before = self._skills[name].text if name in self._skills else None
+        before = self._text_at(place) if undoes or name in self._skills else None
         if before is None and os.path.lexists(place):
             raise BadEdit(f"{place} is in the way, and is not a skill that can be read.")
-        changed = place.parent if text is None or before is None else place
+        changed = place.parent if text is None or before is None else place / FILE
         if not changed.resolve().is_relative_to(self.path.resolve()):
-            raise BadEdit(f"The skill {name!r} is a link to a folder outside the library.")
+            raise BadEdit(f"The skill {name!r} is a link to a place outside the library.")
         now, where = datetime.now(UTC).isoformat(timespec="seconds"), place.relative_to(self.path)
         number = self._history.count + 1
         edit = Edit(number, now, self.by, name, where.as_posix(), before, text, undoes)
@@ -125,7 +127,9 @@ class Folder(Library):
             if not kept.is_symlink():
                 (kept / FILE).unlink()  # or a tool that looks deep would still find it
         elif edit.before is not None:
-            files.write_text(place / FILE, edit.after)
+            with files.aside(file := (place / FILE).resolve()) as aside:
+                aside.write_text(edit.after, encoding="utf-8")
+                shutil.copymode(file, aside)
         else:
             made = removed / str(edit.undoes or "new")
             if not made.is_symlink():
@@ -144,7 +148,9 @@ class Folder(Library):
                     places.setdefault(entry.name, self._places[entry.name])
                 elif os.path.exists(os.path.join(entry.path, FILE)):
                     if str(first := places.setdefault(entry.name, Path(entry.path))) != entry.path:
-                        log.warning("%s is left out: %s has its name.", entry.path, first)
+                        self._leave_out(entry.path, f"{first} has its name")
+                elif os.path.exists(os.path.join(entry.path, FILE.lower())):
+                    self._leave_out(entry.path, f"its file must be called {FILE}, in that case")
                 elif depth < DEPTH:
                     folders.append((Path(entry.path), depth + 1))
         moved = [
@@ -155,6 +161,11 @@ class Folder(Library):
         self._places, self._turn = places, deque(places)
         for name in moved:
             self._load(name, again=False)
+
+    def _leave_out(self, path: str, why: str) -> None:
+        if path not in self._left_out:
+            self._left_out.add(path)
+            log.warning("%s is left out: %s.", path, why)
 
     def _load(self, name: str, again: bool = True) -> None:
         file = self._places[name] / FILE if name in self._places else None

@@ -13,6 +13,10 @@ class Conflict(BadEdit):
     """Someone else changed the skill after it was read."""
 
 
+class Taken(BadEdit):
+    """A skill already has that name."""
+
+
 class Library:
     def __init__(self, finder: Finder | None = None, skills: Iterable[Skill] = ()) -> None:
         self._skills = {skill.name: skill for skill in skills}
@@ -39,7 +43,7 @@ class Library:
         skill = Skill.new(name, content, description)
         with self._editing(name):
             if name in self._skills:
-                raise BadEdit(f"There is already a skill {name!r}. Update it.")
+                raise Taken(f"There is already a skill {name!r}. Update it.")
             self._store(name, skill)
         return skill
 

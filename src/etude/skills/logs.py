@@ -1,9 +1,11 @@
 """Recorded conversations as attempts: a run's episodes, or plain OpenAI chat logs."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from etude.core.episode import thread_name
 from etude.core.errors import InputError
 from etude.data.cells import nested
 from etude.data.messages import as_messages, parsed
@@ -11,25 +13,48 @@ from etude.data.names import Row, find
 from etude.data.sources import open_splits
 from etude.rollout.ledger import as_reward
 from etude.runs.folder import RunFolder
+from etude.skills.config import EXECUTOR
 from etude.skills.curator import Attempt
+
+log = logging.getLogger(__name__)
 
 CHATS = ("messages", "conversation", "conversations", "request.messages", "body.messages")
 ANSWERS = ("choices", "response.choices", "response.body.choices")
 REWARDS = ("reward", "score", "success")
 
 
-def attempts_in(path: Path) -> Iterator[Attempt]:
-    """Of a file, a folder of them, or a run. Its episodes that failed are left out."""
-    run = RunFolder(path).exists()
-    for where, row in open_splits(path / "episodes" if run else path, {*CHATS, *REWARDS})[0]:
+def attempts_in(path: Path) -> list[Attempt]:
+    """Of a file, a folder of them, or a run. Rows that hold no conversation are counted."""
+    attempts: list[Attempt] = []
+    faults = []
+    source = path / "episodes" if RunFolder(path).exists() else path
+    for where, row in open_splits(source, {*CHATS, *REWARDS})[0]:
         row = {"messages": row} if isinstance(row, list) else row
         try:
             if not isinstance(row, Mapping):
                 raise ValueError("it is not an object with `messages`")
-            if not ("turns" in row and (row.get("error") or not row["turns"])):
-                yield attempt_of(row)
-        except ValueError as error:
-            raise InputError(f"{where} is not a conversation: {error}.") from error
+            attempts += map(attempt_of, _chats_of(row) if "branches" in row else [row])
+        except (ValueError, LookupError, TypeError) as error:
+            faults.append(f"{where} is not a conversation: {error}")
+    if not attempts:
+        raise InputError(f"{faults[0]}." if faults else f"{path} holds no conversation.")
+    if faults:
+        log.warning("%d rows are left out. %s.", len(faults), faults[0])
+    return attempts
+
+
+def _chats_of(episode: Row) -> Iterator[Row]:
+    """The first role's, from its task on; or in a curator's stream, each of the executor's."""
+    if episode.get("error"):
+        raise ValueError(f"its episode failed ({episode['error']})")
+    seen = episode.get("conversations") or {}
+    role = EXECUTOR if EXECUTOR in seen else next(iter(episode.get("rewards") or ()), None)
+    own = [turn for turn in episode["turns"] if role in (None, turn["role"])]
+    for thread in dict.fromkeys(turn["thread"] for turn in own if role == EXECUTOR) or [0]:
+        turns = [turn for turn in own if turn["thread"] == thread]
+        messages = seen[thread_name(role, thread)] if role else episode["messages"]
+        earned = sum(turn["reward"] for turn in turns) if role == EXECUTOR else episode["reward"]
+        yield {"messages": messages[max(turns[0]["message"] - 1, 0) :], "reward": earned}
 
 
 def attempt_of(row: Row) -> Attempt:
@@ -39,16 +64,15 @@ def attempt_of(row: Row) -> Attempt:
     try:
         replies = [choice["message"] for choice in (nested(find(row, ANSWERS)) or ())[:1]]
         messages = as_messages([_textual(message) for message in (*given, *replies)])
-        start = max(row["turns"][0]["message"] - 1, 0) if "branches" in row else 0
         reward = find(row, REWARDS)
         if isinstance(reward, str):
             reward = float({"true": "1", "false": "0"}.get(reward.strip().lower(), reward))
         reward = as_reward(reward)
     except (TypeError, LookupError, AttributeError) as error:
         raise ValueError(str(error)) from error
-    messages = [m for m in messages[start:] if m["role"] not in ("system", "developer")]
-    task = next((m["content"] for m in messages if m["role"] == "user"), None)
-    if task is None or not any(m["role"] == "assistant" for m in messages):
+    messages = [m for m in messages if m["role"] not in ("system", "developer")]
+    task = "\n".join(m["content"] for m in messages if m["role"] == "user")
+    if not task or not any(m["role"] == "assistant" for m in messages):
         raise ValueError("it needs a user's message and an assistant's")
     return Attempt(task, messages, reward)
 

@@ -51,23 +51,21 @@ class Skill:
                 f"{name!a:.80} is not a skill's name: use 1 to {MOST_NAME} lowercase letters, "
                 "digits and single hyphens."
             )
-        if description is None:
-            description = content.strip().partition("\n")[0].lstrip("# ")[:MOST_DESCRIPTION]
+        content, description = _unwrapped(content, description)
+        description = _first_line(content) if description is None else description
         return cls._written(name, _line("name", name), description, content)
 
     def changed(self, content: str | None, description: str | None) -> "Skill":
         """The rest of its front matter stays as it was written."""
         parts = PARTS.match(self.text)
         assert parts
-        content = self.content if content is None else content
-        if description is None and self.content.partition("\n")[0].lstrip("# ") == self.description:
-            description = content.strip().partition("\n")[0].lstrip("# ")[:MOST_DESCRIPTION]
+        content, description = _unwrapped(self.content if content is None else content, description)
+        if description is None:
+            follows = _first_line(self.content) == self.description
+            description = _first_line(content) if follows else self.description
         head = parts[1] if DESCRIPTION.search(parts[1]) else _line("name", self.name)
-        if description in (None, self.description) and head == parts[1]:
-            return self._written(self.name, head, None, content)
-        return self._written(
-            self.name, head, self.description if description is None else description, content
-        )
+        is_kept = description == self.description and head == parts[1]
+        return self._written(self.name, head, None if is_kept else description, content)
 
     @classmethod
     def _written(cls, name: str, head: str, description: str | None, content: str) -> "Skill":
@@ -110,14 +108,27 @@ def _line(key: str, value: str) -> str:
     return plain if is_plain else f"{key}: {quoted}\n"
 
 
+def _unwrapped(content: str, description: str | None) -> tuple[str, str | None]:
+    """A model may well give a whole SKILL.md as the content."""
+    parts = PARTS.match(content.replace("\r\n", "\n"))
+    if parts and (own := _description(parts[1])):
+        return parts[2], description or own
+    return content, description
+
+
+def _first_line(content: str) -> str:
+    lines = (line.lstrip("# ").strip() for line in content.split("\n") if "```" not in line)
+    worded = next((line for line in lines if words(line)), content)
+    return " ".join(worded.split())[:MOST_DESCRIPTION]
+
+
 def _description(head: str) -> str:
-    loader = (
-        getattr(yaml, "CBaseLoader", yaml.BaseLoader) if len(head) < SHALLOW else yaml.BaseLoader
-    )
-    with suppress(yaml.YAMLError, RecursionError, ValueError):
-        fields = yaml.load(head, loader)
-        if isinstance(fields, dict) and isinstance(fields.get("description"), str):
-            return str(fields["description"])
-    # Many published skills have a colon in an unquoted description, which is not YAML.
+    """Many published skills have front matter that is not quite YAML, such as a bare colon."""
     found = DESCRIPTION.search(head)
+    for text in (head, found[0] if found else ""):
+        quick = len(text) < SHALLOW and hasattr(yaml, "CBaseLoader")
+        with suppress(yaml.YAMLError, RecursionError, ValueError):
+            fields = yaml.load(text, yaml.CBaseLoader if quick else yaml.BaseLoader)
+            if isinstance(fields, dict) and isinstance(fields.get("description"), str):
+                return str(fields["description"])
     return " ".join(found[1].split()) if found else ""

@@ -67,7 +67,11 @@ class Curation(Env):
         return Step(reward=self.tally.reward(config), metrics=metrics)
 
     async def _execute(self, task: Task, seed: int) -> Attempt | None:
-        config, outer, briefing = self.config, self.episode.stage, Briefing(self.library)
+        config, outer, briefing = (
+            self.config,
+            self.episode.stage,
+            Briefing(self.library, self.config.characters),
+        )
 
         def make() -> Env:
             env = type(self).make_inner()
@@ -123,7 +127,7 @@ class Curation(Env):
             return exchange.reply
 
         try:
-            reviews = await review(self.library, attempt, ask, config)
+            reviews = await review(self.library, attempt, ask, config, TRIES if self.lasting else 1)
         except ContextFull as error:
             if not any(turn.role == CURATOR for turn in self.episode.record.turns):
                 raise EtudeError(f"for the curator, {error}") from None

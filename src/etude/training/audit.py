@@ -61,7 +61,7 @@ def audit(recipe: Recipe, most: int) -> Audit:
     if "timeout" not in recipe.rollout.model_fields_set:
         rollout = recipe.rollout.model_copy(update={"timeout": SECONDS})
         recipe = recipe.model_copy(update={"rollout": rollout})
-    workload = load_workload(recipe.env, warns=False)
+    workload = load_workload(recipe.env.uncurated(), warns=False)
     check_playing(recipe, workload, casts=False)
     shared, measure = Shared(recipe), _measure(recipe, result)
     with Background(recipe.rollout.timeout) as background:
@@ -214,7 +214,7 @@ def _key(task: Task) -> str:
 
 def _measure(recipe: Recipe, result: Audit) -> Callable[[Opening], tuple[int, str]]:
     """An opening's tokens, images apart, and a word that says if that is a guess."""
-    if "name" in recipe.model.model_fields_set and not recipe.model.base_url:
+    if "name" in recipe.model.model_fields_set and recipe.model.is_local:
         from etude.training.policies import load_template
 
         template = load_template(recipe.model)

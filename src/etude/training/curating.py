@@ -7,7 +7,7 @@ from typing import Any
 
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode, thread_name
-from etude.core.errors import InputError
+from etude.core.errors import InputError, NothingScored, RunError
 from etude.core.policy import Reply, ToolSchema
 from etude.core.task import Message, Task
 from etude.data.tasks import sample_of
@@ -32,13 +32,13 @@ LABELLING = (
 
 
 def learn(recipe: Recipe, path: Path, logs: Path | None) -> list[Episode]:
-    """From the logs, or else from the recipe's training tasks, in order."""
+    """From the logs, or else from the recipe's training streams, one after another."""
     config = next((own.skills for own in recipe.env.each() if own.skills.curate), recipe.env.skills)
     library = Folder(path, Finder(config.retrieval, config.embedding, config.top), "curator")
     library.skills()
     if logs:
         recipe = _only_for(recipe, [CURATOR], max_turns=TRIES)
-        parts = [_reviewing(list(attempts_in(logs)), library, config)]
+        parts = [_reviewing(attempts_in(logs), library, config)]
     else:
         parts = [_lasting(part, library) for part in _streams(recipe).parts]
     alone = {"rollout": {"concurrency": 1}, "cluster": {"env_workers": 0}, "eval": {"samples": 1}}
@@ -118,8 +118,6 @@ def _reviewing(attempts: Sequence[Attempt], library: Folder, config: SkillsConfi
                 turn.info = {"edits": own.edits}
             return Step()
 
-    if not attempts:
-        raise InputError("There is no conversation to learn from.")
     return _part(Reviewing, [Task(i) for i in range(len(attempts))])
 
 
@@ -136,7 +134,10 @@ def _part(cls: type[Env], tasks: list[Task]) -> Part:
 
 def _play(recipe: Recipe, parts: Sequence[Part]) -> list[Episode]:
     workload = Workload([replace(part, train=[], eval=part.train) for part in parts])
-    groups = run_evaluation(_changed(recipe, {"eval": {"tasks": None}}), workload)[1]
+    try:
+        groups = run_evaluation(_changed(recipe, {"eval": {"tasks": None}}), workload)[1]
+    except NothingScored as error:
+        raise RunError(f"Every episode failed:{str(error).partition(':')[2]}") from error
     return [group[0] for group in groups]
 
 

@@ -40,6 +40,11 @@ def show_evaluation(row: Mapping[str, Any]) -> str:
     text = f"{', '.join(figures) or 'no reward'} on {row['tasks']} tasks"
     parts = {k.split("/")[1]: v for k, v in row.items() if re.fullmatch("parts/[^/]+/reward", k)}
     text += "".join(f", {name} {value:.3f}" for name, value in parts.items() if value is not None)
+    if "success_interval" in row:
+        text += f"; success {row['env/success']:.3f}"
+        text += " ({:.3f} to {:.3f})".format(*ends) if (ends := row["success_interval"]) else ""
+        text += f", {row['env/executor_steps']:.1f} steps a task"
+        text += f", {row['env/library_skills']:.1f} skills"
     if "skills_gain" in row:
         text += (
             f"; {row['env/without_skills']:.3f} without skills, a gain of {row['skills_gain']:+.3f}"
@@ -59,7 +64,7 @@ def show_tournament(result: Mapping[str, Any]) -> str:
         text = f"{printable(name)}: {row['wins']} won, {row['draws']} drawn, {row['losses']} lost"
         if row["interval"]:
             text += ", win rate {:.3f} ({:.3f} to {:.3f})".format(row["win_rate"], *row["interval"])
-        return text + f", {row['unscored']} unscored" * bool(row["unscored"])
+        return text + "".join(f", {row[k]} {k}" for k in ("unfinished", "unscored") if row[k])
 
     lines = []
     for row in result["standings"]:
@@ -115,6 +120,7 @@ class Display:
             for name in dict.fromkeys([self._measure, "reward"])
             if name == self._measure or row[name] is not None
         )
+        figures += f"success {row['env/success']:.3f}  " if "env/first_success" in row else ""
         self.say(
             f"step {step:>{len(str(self._steps))}}/{self._steps}  {figures}"
             f"{row['seconds']:5.1f} s  {timedelta(seconds=round(left))} left{_counts(row)}"

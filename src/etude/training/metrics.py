@@ -7,6 +7,7 @@ from typing import Any
 
 from etude.core.episode import Episode, Group
 from etude.rollout.machine import WITHOUT_SKILLS
+from etude.skills.config import CURATOR
 
 Z = 1.96
 PASS_REWARD = 1.0
@@ -64,6 +65,9 @@ def summarise_evaluation(groups: Sequence[Group], rewarded: bool = True) -> dict
     summary = summarise(groups, rewarded)
     summary |= {"reward": mean(means), "interval": interval(means), "tasks": len(groups)}
     summary |= _paired(groups)
+    if groups[0][0].role == CURATOR and "env/first_success" in summary:  # its reward is no pass
+        solved = (mean(e.metrics.get("success") for e in group) for group in groups)
+        return summary | {"success_interval": interval([s for s in solved if s is not None])}
     size = len(groups[0])
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
         summary[f"pass@{k}"] = mean(pass_at(k, rewards) for rewards in scored if len(rewards) >= k)
@@ -78,7 +82,11 @@ def _paired(groups: Sequence[Group]) -> dict[str, Any]:
         return None if plain is None or episode.reward is None else episode.reward - plain
 
     gains = [own for group in groups if (own := mean(map(gain, group))) is not None]
-    return {"skills_gain": fmean(gains), "skills_gain_interval": interval(gains)} if gains else {}
+    return (
+        {"skills_gain": fmean(gains), "skills_gain_interval": interval(gains, signed=True)}
+        if gains
+        else {}
+    )
 
 
 def per_token(name: str, totals: Sequence[Sequence[float]]) -> dict[str, Any]:
@@ -92,13 +100,16 @@ def per_token(name: str, totals: Sequence[Sequence[float]]) -> dict[str, Any]:
     return {name: value, f"{name}_interval": interval(shares)}
 
 
-def interval(values: Sequence[float]) -> list[float] | None:
-    """A 95% interval for the mean: Wilson's if every value is 0 or 1, else the normal one."""
+def interval(values: Sequence[float], signed: bool = False) -> list[float] | None:
+    """A 95% interval for the mean: Wilson's if every value is 0 or 1, else the normal one.
+
+    Differences are `signed`: they could have been negative, though none is.
+    """
     count = len(values)
     if count < 2:
         return None
     centre = fmean(values)
-    if not set(values) <= {0, 1}:
+    if signed or not set(values) <= {0, 1}:
         half = Z * stdev(values) / math.sqrt(count)
         return [centre - half, centre + half]
     shrink = 1 + Z**2 / count

@@ -77,7 +77,7 @@ async def play_with(
 
 
 def grade_file(recipe: Recipe) -> list[Episode]:
-    env = load_environment(recipe.env)
+    env = load_environment(recipe.env.uncurated())
     columns = columns_for(env, recipe.env)
     tasks = read_tasks(str(recipe.env.data), columns)
     part = Part(None, env, tasks, [], system_prompt=recipe.env.system_prompt)

@@ -1,8 +1,7 @@
 """A round robin: each pair of players meets on the evaluation tasks, from both sides."""
 
-from collections import Counter
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import permutations
 from typing import Any
 
 from etude.core import code
@@ -15,9 +14,13 @@ from etude.runs.recipes import Table, validate
 from etude.training.config import Recipe
 from etude.training.display import Display
 from etude.training.inference import run_evaluation
-from etude.training.metrics import interval
+from etude.training.metrics import interval, mean
 from etude.training.recipe import anchored
+from etude.training.replay import with_turns
 
+OUTCOMES = ("wins", "draws", "losses", "unfinished", "unscored")
+OPPOSITE = {"wins": "losses", "losses": "wins"}
+MOST_TURNS = 1000
 KEPT_KEYS = {"chat_template", "chat_template_kwargs", "image_kwargs", "device", "dtype"}
 """Of [model], for a player that is named by its weights."""
 
@@ -36,15 +39,14 @@ def run_tournament(
             "For gomoku, set env.opponent=policy."
         )
     tables = {player: _table(recipe, player) for player in players}
-    games: dict[tuple[str, str], list[int | None]] = {}
-    for a, b in combinations(players, 2):
-        games[a, b] = []
-        for first, second, sign in ((a, b, 1), (b, a, -1)):
-            Display(quiet=quiet).say(f"{first} against {second}")
-            match = _match(recipe, workload.roles, tables[first], tables[second])
-            played = (e for group in run_evaluation(match, workload, quiet)[1] for e in group)
-            games[a, b] += [(result := outcome(e)) and sign * result for e in played]
-    games |= {(b, a): [result and -result for result in own] for (a, b), own in games.items()}
+    recipe = with_turns(recipe, MOST_TURNS)
+    games: dict[tuple[str, str], list[str]] = {pair: [] for pair in permutations(players, 2)}
+    for first, second in games:
+        Display(quiet=quiet).say(f"{first} against {second}")
+        match = _match(recipe, workload.roles, tables[first], tables[second])
+        results = [outcome(e) for group in run_evaluation(match, workload, quiet)[1] for e in group]
+        games[first, second] += results
+        games[second, first] += [OPPOSITE.get(result, result) for result in results]
     standings = [
         {"player": a} | _tally([r for b in players if b != a for r in games[a, b]]) for a in players
     ]
@@ -54,26 +56,22 @@ def run_tournament(
     }
 
 
-def outcome(episode: Episode) -> int | None:
-    """1 if the first role won, -1 if it lost. Without a `winner` in the last info, by reward."""
+def outcome(episode: Episode) -> str:
+    """For the first role. Without a `winner` in the last turn's info, it goes by the rewards."""
     first, second = episode.rewards.values()
-    if first is None or second is None:
-        return None
-    if episode.turns and "winner" in (info := episode.turns[-1].info):
-        return 0 if info["winner"] is None else 1 if info["winner"] == episode.role else -1
-    return (first > second) - (first < second)
+    if first is None or second is None or not episode.turns:
+        return "unscored"
+    if "winner" in (last := episode.turns[-1]).info:
+        return {None: "draws", episode.role: "wins"}.get(last.info["winner"], "losses")
+    if episode.truncated and last.finish != "length":
+        return "unfinished"
+    return "draws" if first == second else "wins" if first > second else "losses"
 
 
-def _tally(results: Sequence[int | None]) -> dict[str, Any]:
-    counts, won = Counter(results), [float(r == 1) for r in results if r is not None]
-    return {
-        "wins": counts[1],
-        "draws": counts[0],
-        "losses": counts[-1],
-        "unscored": counts[None],
-        "win_rate": sum(won) / len(won) if won else None,
-        "interval": interval(won),
-    }
+def _tally(results: Sequence[str]) -> dict[str, Any]:
+    won = [float(result == "wins") for result in results if result != "unscored"]
+    counts = {outcome: results.count(outcome) for outcome in OUTCOMES}
+    return counts | {"win_rate": mean(won), "interval": interval(won)}
 
 
 def _table(recipe: Recipe, player: str) -> Table:

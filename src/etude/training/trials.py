@@ -69,7 +69,11 @@ class Trial:
         for name, episode in junk.items():
             self.junk_is_unscored |= episode.reward is None and _earned(gold) > -math.inf
             drawn = episode.metrics.get("valid_actions") == 0  # an adapter acted in its place
-            if not drawn and (_earned(episode) > 0 or _earned(episode) > _earned(gold) > -math.inf):
+            if drawn or (
+                len(episode.rewards) > 1 and not sum(r or 0 for r in episode.rewards.values())
+            ):
+                continue  # in a zero-sum game, one side's junk may well beat the other's
+            if _earned(episode) > 0 or _earned(episode) > _earned(gold) > -math.inf:
                 self.findings.append(("junk", f"{name} earns {episode.reward:g}"))
         for said, first in ((NONSENSE, junk["a nonsense reply"]), (script, gold)):
             if first and not _same(first.reward, (again := await self.run(said)).reward):
