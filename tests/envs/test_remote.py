@@ -65,6 +65,16 @@ def test_a_served_episode_is_the_one_that_is_played_at_home(tmp_path):
     assert failed.reward is None and "no stock" in failed.error
 
 
+def test_roles_that_act_at_once_are_served_too(tmp_path):
+    meeting = f"{OWN.parents[2]}/examples/meeting.py:Meeting"
+    row = {"host": ["Monday"], "guest": ["Monday"], "answer": "Monday"}
+    rows = [row | {"replies": ["Hi.", "Hello.", "Monday", last]} for last in ("Monday", "No")]
+    with serving(meeting) as server:
+        served = graded(tmp_path, server.url, rows)
+    assert list(map(comparable, served)) == list(map(comparable, graded(tmp_path, meeting, rows)))
+    assert [episode.rewards["guest"] for episode in served] == [1, 0]
+
+
 def test_it_trains_on_the_servers_tasks_and_notices_a_change(tiny, tmp_path, caplog):
     small = ["env.train_tasks=8", "env.eval_tasks=2"]
     settings = {"rollout": {"max_context": 1024}, "eval": {"every": 1}}

@@ -18,6 +18,7 @@ from etude.skills.tally import Tally
 from etude.training.api import recipe_of
 from etude.training.inference import run_evaluation
 from etude.training.launch import workload_of
+from etude.training.recipe import load_recipe
 from tests.test_docs import ROOT
 from tests.tiny import plain_scores, save_model, stock
 from tests.training.toys import weights_of
@@ -160,6 +161,18 @@ def test_tasks_are_grouped_by_a_column_by_likeness_or_by_attributes(caplog):
     assert grouped([{"tags": own} for own in tags], group_by="tags", stream=2) == [[0, 3], [1, 2]]
     with pytest.raises(etude.InputError, match=r"task 0 has no 'knd'.*kind"):
         grouped(rows, group_by="knd")
+
+
+@pytest.mark.parametrize("name", ["math", "shop"])
+def test_a_built_in_recipe_plays_a_stream_of_real_tasks(real_data, name):
+    shop = {"data": "webshop/instructions.jsonl", "products": "webshop/products.jsonl"}
+    files = shop if name == "shop" else {"data": "gsm8k/test.jsonl"}
+    env = {key: str(real_data / file) for key, file in files.items()}
+    env = load_recipe(f"skills-{name}", {"env": env}).env.model_dump()
+    players = load_recipe("recipe.toml", {}).model_dump(include={"policies", "roles"})
+    model = {"script": "etude.skills.scripts:note_a_line"}
+    scored = etude.evaluate(model=model, env=env, eval={"tasks": 1}, quiet=True, **players)
+    assert scored["env/inserts"] >= 1 and scored["turns"] >= 9 and scored["env/judge"] > 0
 
 
 def test_a_model_labels_tasks_to_group_them_by(cli, tmp_path):

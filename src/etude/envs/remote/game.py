@@ -114,7 +114,7 @@ class Game:
         for error in filter(None, (e.error for e in self._group or [episode])):
             raise EtudeError(error)
         if self._group is not None:
-            group = [{"reward": e.reward, "metrics": e.metrics} for e in self._group]
+            group = [{"rewards": e.rewards, "metrics": e.metrics} for e in self._group]
             return {"observation": {}, "reward": None, "done": True, "metadata": {"group": group}}
         ends = dict.fromkeys(self._paid, 0)
         ends |= {t.role: t.message + 1 for t in episode.turns if t.role in ends and not t.thread}

@@ -68,13 +68,13 @@ class Served(Env):
 
 
 class ServedInGroups(Served):
-    async def score_group(self, episodes: Sequence[Episode], task: Task) -> list[float | None]:
+    async def score_group(self, episodes: Sequence[Episode], task: Task) -> list[Any]:
         reset = self._reset(task) | {"group": list(map(wire.episode_fields, episodes))}
         async with Line.episode(self.server, self, reset) as opened:
             scored = (await self._follow(*opened, None))["group"]
         for episode, theirs in zip(episodes, scored, strict=True):
             episode.metrics |= as_metrics(theirs["metrics"])
-        return [theirs["reward"] for theirs in scored]
+        return [theirs["rewards"] for theirs in scored]
 
 
 def served_env(server: Server, about: Mapping[str, Any]) -> type[Env]:
