@@ -43,7 +43,7 @@ $(VENV)/peers/vllm:
 
 test-cluster: setup
 	@command -v ip >/dev/null || { $(APT) update; $(APT) install -y iproute2; } >/dev/null
-	$(BIN)/python -m pytest -m cluster tests/cluster tests/service --timeout 600
+	$(BIN)/python -m pytest -m cluster --timeout 600
 
 # Without tml-renderers, which is only for Thinking Machines' models and is not on every index.
 test-cookbook: setup

@@ -11,6 +11,10 @@ pytest.register_assert_rewrite("tests.cluster.project")
 
 # No test reaches a hub, and tiny models gain nothing from a second thread.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+if (
+    os.environ.get("ETUDE_TEST_DEVICE") != "cuda"
+):  # on a GPU, "auto" is bfloat16, which is less exact
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile(
     "seeded",

@@ -48,6 +48,7 @@ def assert_plain_logprobs(net, request, sample):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_sampling_equals_generate(tiny, family, pair_cost, monkeypatch):
     monkeypatch.setattr(runners, "PAIR_COST", pair_cost)
+    monkeypatch.setattr(runners, "FIRST_SLOTS", 1)  # so that the cache grows
     net = stock(tiny(family))
     requests = [Request(prompt, Sampling(max_tokens=12, temperature=0)) for prompt in PROMPTS]
     for request, sample in zip(requests, run(engine_of(load(tiny(family))), requests), strict=True):

@@ -81,6 +81,9 @@ def _image_check(model: LanguageModel, processor: Any) -> Callable[[], None] | N
     try:
         vision = Vision(model.net, _with_one_tile(processor))
         inputs = vision.inputs(image, "Hi").to(device=model.device, dtype=model.net.dtype)
+        places = int((inputs["input_ids"] == vision.token_id).sum())
+        if places != len(features := vision.features(image)):  # on CUDA, it would end the process
+            raise ValueError(f"it has {places} tokens for {len(features)} features")
         expected = model.net(**inputs, use_cache=False).logits[0]
     except Exception as error:
         model.blind = f"a trial image raised {describe(error)}"

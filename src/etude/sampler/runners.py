@@ -1,6 +1,7 @@
 """Two ways to get next-token logits for a batch of growing sequences: shared, and plain."""
 
 import inspect
+import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from etude.model.sparse_attention import PAIR_COST, SparseAttention
 from etude.sampler.prefix_cache import ROOT, PrefixCache
 
 PLAIN_BATCH = 8
+FIRST_SLOTS = 2048
 
 
 class Runner(Protocol):
@@ -97,14 +99,10 @@ class TreeRunner:
         decoding = self._plain_floats and len(queries) == len(pending)
         if decoding and PAIR_COST * pairs < self._costs.of(blocks):
             sparse = SparseAttention([pending[i][0] for i in np.argsort(np.concatenate(fresh))])
-        stores = iter(self._stores.copy())
+        places, needed = itertools.count(), int(tree.tokens.max()) + 1
 
         def store(rows: Tensor) -> Tensor:
-            kept = next(stores, None)
-            if kept is None:
-                kept = rows.new_empty(self._capacity, *rows.shape[1:])
-                self._stores.append(kept)
-            return kept.index_copy_(0, slots, rows)
+            return self._store(next(places), rows, needed).index_copy_(0, slots, rows)
 
         def attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             if sparse and options.fused:
@@ -113,6 +111,16 @@ class TreeRunner:
 
         tokens = self._cache.tokens[tree.tokens[queries]]
         store(model.hidden(tokens, tree.positions[queries], attention, images))
+
+    def _store(self, place: int, like: Tensor, slots: int) -> Tensor:
+        """On a CPU it grows by doubling. An accelerator's memory is claimed before the learner's."""
+        if place == len(self._stores):
+            self._stores.append(like[:0])
+        if len(old := self._stores[place]) < slots:
+            size = max(2 * len(old), slots, FIRST_SLOTS) if like.is_cpu else self._capacity
+            self._stores[place] = like.new_empty(min(size, self._capacity), *like.shape[1:])
+            self._stores[place][: len(old)] = old
+        return self._stores[place]
 
 
 class PlainRunner:
