@@ -83,7 +83,7 @@ def retrieval(out, count=10_000):
         )
         (out / skill.name).mkdir(parents=True, exist_ok=True)
         (out / skill.name / FILE).write_text(skill.text)
-    for i, kind in enumerate(("bm25", "dense", "hybrid")):
+    for i, kind in enumerate(("bm25", "dense", "hybrid")):  # the first dense one embeds them all
         library = etude.Skills(out, retrieval=kind)
         opening = timed(library.search, "first")
         times = [1000 * timed(library.search, row["question"]) for row in test[:500]]

@@ -73,6 +73,7 @@ class SamplerPool:
             self._crew.deaths * (version == self.version),
         )
         self.version = version
+        self._router.forget()
         self._bring_up(self._crew.serving())
         self._moved["transfer_seconds"] += time.perf_counter() - started
 

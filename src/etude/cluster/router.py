@@ -31,5 +31,10 @@ class Router(Generic[S]):
         self._loads[chosen] += 1
         return chosen
 
+    def forget(self) -> None:
+        """After an update, only requests under way hold a prefix. So a resume routes alike."""
+        if not any(list(self._loads.values())):
+            self._holders = OrderedDict()
+
     def release(self, sampler: S) -> None:
         self._loads[sampler] -= 1

@@ -113,7 +113,7 @@ class TreeRunner:
         store(model.hidden(tokens, tree.positions[queries], attention, images))
 
     def _store(self, place: int, like: Tensor, slots: int) -> Tensor:
-        """On a CPU it grows by doubling. An accelerator's memory is claimed before the learner's."""
+        """On a CPU it grows by doubling. On an accelerator it claims its memory at once."""
         if place == len(self._stores):
             self._stores.append(like[:0])
         if len(old := self._stores[place]) < slots:
