@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 def briefed(make: Callable[[], Env], config: SkillsConfig) -> tuple[Callable[[], Env], str]:
     """Also the library's version. It is read once, so a run's episodes all meet the same one."""
-    finder = Finder(config.retrieval, config.embedding, config.top)
     if not (skills := Folder(Path(str(config.library))).skills()):
         raise InputError(
             f"env.skills.library: there is no folder with a SKILL.md in {config.library}."
@@ -32,7 +31,7 @@ def briefed(make: Callable[[], Env], config: SkillsConfig) -> tuple[Callable[[],
             len(long),
             long[0],
         )
-    library = Library(finder, skills)
+    library = Library(Finder(config), skills)
     library.search("so that no episode waits for its index")
 
     def make_briefed() -> Env:

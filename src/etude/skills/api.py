@@ -40,7 +40,7 @@ class Skills(Folder):
     ) -> None:
         settings = {"curate": True, "retrieval": retrieval, "embedding": embedding, "top": top}
         self._config = validate(settings | {"characters": characters}, SkillsConfig)
-        super().__init__(Path(path).expanduser(), Finder(retrieval, embedding, top), by)
+        super().__init__(Path(path).expanduser(), Finder(self._config), by)
 
     def prompt(self, task: str, top: int | None = None) -> str:
         """The skills for a task, as text to put before it. Empty if none is found."""

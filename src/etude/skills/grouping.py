@@ -84,7 +84,7 @@ def _by_likeness(
 ) -> Iterator[Sequence[int]]:
     """The first task that is left takes those most like it, or if too few are, the next."""
     own, free = [texts[i] for i in block], np.ones(len(block), bool)
-    ranking = Ranking(own, list(map(words, own)), config.retrieval, config.embedding)
+    ranking = Ranking(own, list(map(words, own)), config)
     for size in map(len, _cut(block, config.stream)):
         free[first := int(free.argmax())] = False
         free[chosen := ranking.best(own[first], size - 1, free)] = False

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from etude.core.errors import suggest
+from etude.skills.config import SkillsConfig
 from etude.skills.search import Finder
 from etude.skills.skill import BadEdit, Skill
 
@@ -20,7 +21,7 @@ class Taken(BadEdit):
 class Library:
     def __init__(self, finder: Finder | None = None, skills: Iterable[Skill] = ()) -> None:
         self._skills = {skill.name: skill for skill in skills}
-        self._finder = finder or Finder()
+        self._finder = finder or Finder(SkillsConfig())
         self._lock = threading.RLock()
 
     def skills(self) -> list[Skill]:

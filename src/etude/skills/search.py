@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from etude.data.retrieval import Index, best_of
-from etude.skills.config import EMBEDDING, Retrieval
+from etude.skills.config import SkillsConfig
 from etude.skills.skill import Skill
 from etude.skills.vectors import embedder
 
@@ -24,11 +24,10 @@ class Ranking:
         self,
         texts: Sequence[str],
         words: Sequence[list[str]],
-        retrieval: Retrieval,
-        embedding: str,
+        config: SkillsConfig,
     ) -> None:
-        self._index = None if retrieval == "dense" else Index(words)
-        self._embedder = None if retrieval == "bm25" else embedder(embedding)
+        self._index = None if config.retrieval == "dense" else Index(words)
+        self._embedder = None if config.retrieval == "bm25" else embedder(config.embedding)
         self._vectors = self._embedder.stored(texts) if self._embedder else None
 
     def best(self, query: str, count: int, among: NDArray[np.bool_] | bool = True) -> list[int]:
@@ -47,10 +46,8 @@ class Ranking:
 class Finder:
     """One library's. Its index is built again at the first search after a change."""
 
-    def __init__(
-        self, retrieval: Retrieval = "bm25", embedding: str = EMBEDDING, top: int = 5
-    ) -> None:
-        self._retrieval, self._embedding, self._top = retrieval, embedding, top
+    def __init__(self, config: SkillsConfig) -> None:
+        self._config = config
         self._ranking: Ranking | None = None
         self._ranked: list[Skill] = []
 
@@ -64,8 +61,8 @@ class Finder:
             self._ranked = ranked = [skills[name] for name in sorted(skills)]
             texts = [f"{skill.name}: {skill.shown}" for skill in ranked]
             words = [skill.words for skill in ranked]
-            self._ranking = Ranking(texts, words, self._retrieval, self._embedding)
-        top = top or self._top
+            self._ranking = Ranking(texts, words, self._config)
+        top = top or self._config.top
         found = [self._ranked[i] for i in self._ranking.best(query, top)]
         most = len(found) + SUB_SKILLS_EACH * top
         for skill in found:  # which grows, nearest links first

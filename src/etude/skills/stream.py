@@ -31,10 +31,6 @@ BYTES_A_TOKEN = 4
 """For a curator whose tokenizer is not at hand."""
 
 
-def new_library(config: SkillsConfig) -> Library:
-    return Library(Finder(config.retrieval, config.embedding, config.top))
-
-
 class Curation(Env):
     """A subclass is made for each wrapped environment."""
 
@@ -52,7 +48,7 @@ class Curation(Env):
     async def play(self, task: Task, episode: LiveEpisode) -> Step:
         config, tasks = self.config, tasks_of(task)
         self.episode, self.tally, self.threads = episode, Tally(), 0
-        self.library = self.lasting or new_library(config)
+        self.library = self.lasting or Library(Finder(config))
         limits = episode.stage.config.model_copy(update={"max_turns": TRIES * len(tasks)})
         own = replace(episode.stage, config=limits, system_prompt=None)
         self.transcript = Transcript(own, episode.record, episode.seed)

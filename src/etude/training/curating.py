@@ -34,7 +34,7 @@ LABELLING = (
 def learn(recipe: Recipe, path: Path, logs: Path | None) -> list[Episode]:
     """From the logs, or else from the recipe's training streams, one after another."""
     config = next((own.skills for own in recipe.env.each() if own.skills.curate), recipe.env.skills)
-    library = Folder(path, Finder(config.retrieval, config.embedding, config.top), "curator")
+    library = Folder(path, Finder(config), "curator")
     library.skills()
     if logs:
         recipe = _only_for(recipe, [CURATOR], max_turns=TRIES)
