@@ -14,11 +14,11 @@ from statistics import fmean, median, quantiles
 from common import data_folder, print_row
 
 import etude
+from etude.core.intervals import interval
 from etude.skills.skill import FILE, Skill
 from etude.training.curating import write_examples
 from etude.training.inference import run_evaluation
 from etude.training.launch import workload_of
-from etude.training.metrics import interval
 from etude.training.recipe import load_recipe
 
 SCRIPTS = "etude.skills.scripts:"

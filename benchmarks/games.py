@@ -10,9 +10,9 @@ from pathlib import Path
 from common import MODEL, print_row
 
 import etude
+from etude.core.intervals import interval
 from etude.training.display import show_tournament
 from etude.training.launch import workload_of
-from etude.training.metrics import interval
 from etude.training.recipe import load_recipe
 from etude.training.tournament import run_tournament
 

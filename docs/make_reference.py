@@ -4,6 +4,7 @@ import json
 import typing
 from pathlib import Path
 
+from etude.control.config import Recipe as ControlRecipe
 from etude.core.settings import OPERATIONAL, Settings
 from etude.service.config import ServiceConfig
 from etude.service.schemas import Rights
@@ -11,12 +12,13 @@ from etude.training.config import Recipe
 
 PAGES = {
     "recipes.md": {"Top level": Recipe},
+    "control-recipes.md": {"Top level": ControlRecipe},
     "operating.md": {"Settings": ServiceConfig, "Rights": Rights},
 }
 MARKER = "<!-- The rest is written by make_reference.py. -->\n"
 
 
-def tables(title, settings, operational=False):
+def tables(title, settings, operational=False, usual=None):
     lines, inner = [f"\n## {title}\n", "| key | default | meaning |", "|---|---|---|"], []
     for name, field in settings.model_fields.items():
         free = operational or OPERATIONAL in field.metadata
@@ -25,11 +27,11 @@ def tables(title, settings, operational=False):
                 f"[{title[1:-1]}.{name}]" if title[0] == "[" else f"[{name}]",
                 field.annotation,
                 free,
+                None if field.is_required() else field.default,
             )
             continue
-        default = (
-            "" if field.default in (None, [], {}) else f"`{json.dumps(field.default, default=str)}`"
-        )
+        value = getattr(usual, name, field.default)
+        default = "" if value in (None, [], {}) else f"`{json.dumps(value, default=str)}`"
         meaning = " ".join(field.description.split())
         if typing.get_origin(field.annotation) is typing.Literal:
             meaning += (

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import etude
+from etude import control
 from tests.cluster.project import set_up
 from tests.service.running import reaches, until
 from tests.training.toys import TASKS, lower_case
@@ -237,3 +238,25 @@ def test_games_and_skills_run_as_jobs(service, tiny, tmp_path):
     etude.Skills(tmp_path / "lib").insert("tasks", "Any task.")
     env = {"name": "qa", "skills": {"library": tmp_path / "lib"}}
     assert "skills_gain" in client.submit(kind="eval", **QA | {"env": env}).wait()["result"]
+
+
+def test_a_control_job_takes_its_graph_along_and_names_no_other_file(service, shell, cli, tmp_path):
+    (tmp_path / "graph.csv").write_text("component,depends_on\npump,\nvalve,pump\n")
+    small = ["steps=2", "rollout.envs=2", "env.days=5", "env.graph=graph.csv"]
+    job = shell.job(cli("submit", "maintenance", *small, "--kind=control").stdout.strip())
+    status = job.wait()
+    assert status["step"] == 2 and "greedy" in status["result"]["baselines"]
+    job.download(tmp_path / "fetched")
+    assert control.Run(tmp_path / "fetched").policy().distribution.outputs == 3 * 3
+
+    with service.http(service.user()) as http:
+        for recipe in (
+            {"env": {"name": "maintenance", "graph": str(tmp_path / "graph.csv")}},
+            {"env": {"name": "quadruped"}, "eval": {"env": {"model": "../go2.xml"}}},
+            {"env": {"name": "json:loads"}},
+            {"env": {"name": "CartPole-v1"}, "policy": {"critic": "json:loads"}},
+        ):
+            assert (
+                http.post("/api/jobs", json={"kind": "control", "recipe": recipe}).status_code
+                == 403
+            )

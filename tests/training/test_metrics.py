@@ -1,7 +1,8 @@
 import pytest
 
 from etude.core.episode import Episode
-from etude.training.metrics import interval, per_token, summarise_evaluation
+from etude.core.intervals import interval
+from etude.training.metrics import per_token, summarise_evaluation
 
 
 def test_intervals_by_hand():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import etude
+from etude.cli import control
 from etude.cli.arguments import Overrides, RecipeName, table_from
 from etude.core.text import printable
 
@@ -28,6 +29,7 @@ class Kind(enum.StrEnum):
     train = enum.auto()
     eval = enum.auto()
     infer = enum.auto()
+    control = enum.auto()
 
 
 @app.command()
@@ -61,7 +63,7 @@ def submit(
         memory_gb=memory,
         gpus=gpus,
         idempotency_key=key,
-        **table_from(overrides, checked=recipe),
+        **control.table_from(overrides) if kind == Kind.control else table_from(overrides, recipe),
     )
     print(job.id, flush=True)
     if job.status()["client"]:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import etude
-from etude.cli import env, jobs, service, skills
+from etude.cli import control, env, jobs, service, skills
 from etude.cli.arguments import Overrides, RecipeName, recipe_from
 from etude.core.text import printable
 
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 app.add_typer(env.app, name="env")
 app.add_typer(skills.app, name="skills")
+app.add_typer(control.app, name="control")
 app.add_typer(jobs.app)
 app.add_typer(service.app)
 
@@ -49,8 +50,8 @@ def train(
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/RECIPE.")] = None,
 ) -> None:
     """Train a model, or carry on an unfinished run."""
+    from etude.runs.folder import default_out
     from etude.training.launch import run_training
-    from etude.training.recipe import default_out
 
     run_training(recipe_from(recipe, overrides), out or default_out(recipe))
 

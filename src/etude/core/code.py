@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -20,6 +21,13 @@ def split_name(name: str) -> tuple[str, str] | None:
     """The file and the attribute of `file.py:Name`; None for a name of another kind."""
     file, _, attribute = name.rpartition(":") if ".py:" in name else (name, "", "")
     return (file, attribute) if file.endswith(".py") else None
+
+
+def anchored(name: str, folder: Path) -> str:
+    """With its file, if it names one, made absolute."""
+    if not (parts := split_name(name)):
+        return name
+    return os.path.abspath(folder / Path(parts[0]).expanduser()) + name.removeprefix(parts[0])
 
 
 def load(file: str, attribute: str) -> Any:

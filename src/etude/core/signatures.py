@@ -1,13 +1,40 @@
 """A function's typed parameters as a pydantic model, for `[env]` keys and for tools."""
 
 import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 
-def parameters_model(function: Callable[..., Any], skip: int = 0) -> type[BaseModel]:
+class Located(str):
+    """Text from a recipe. If the environment takes it as a Path, it is relative to `folder`."""
+
+    folder: Path
+
+
+def located(text: str, folder: Path) -> Located:
+    marked = Located(text)
+    marked.folder = folder.absolute()
+    return marked
+
+
+def arguments_of(model: type[BaseModel], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Every parameter's checked value, with paths made absolute. Raises ValidationError."""
+    fields = model.model_fields
+    values = {str(fields[name].alias): value for name, value in model.model_validate(given)}
+    for name, value in values.items():
+        if isinstance(value, Path) and name in given:
+            folder = given[name].folder if isinstance(given[name], Located) else ""
+            values[name] = Path(os.path.abspath(folder / value.expanduser()))
+    return values
+
+
+def parameters_model(
+    function: Callable[..., Any], skip: int = 0, leave_out: Collection[str] = ()
+) -> type[BaseModel]:
     """A model of all parameters but the first `skip`. A field's alias is the parameter's name."""
     try:
         signature = inspect.signature(function, eval_str=True)
@@ -15,7 +42,8 @@ def parameters_model(function: Callable[..., Any], skip: int = 0) -> type[BaseMo
         signature = inspect.signature(function)
     fields: dict[str, Any] = {}
     for i, parameter in enumerate(list(signature.parameters.values())[skip:]):
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        loose = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if loose or parameter.name in leave_out:
             continue
         typed = parameter.annotation is not parameter.empty
         kind = parameter.annotation if typed and not isinstance(parameter.annotation, str) else Any

@@ -1,6 +1,5 @@
 """The `[env]` table. Keys that are not listed here go to the environment itself."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -9,12 +8,6 @@ from etude.core.settings import OPERATIONAL, Settings
 from etude.skills.config import SkillsConfig
 
 MIX = "mix"
-
-
-class Located(str):
-    """Text from a recipe. If the environment takes it as a Path, it is relative to `folder`."""
-
-    folder: Path
 
 
 class McpServer(Settings):

@@ -1,7 +1,6 @@
 """Finding an environment by name, and checking its settings."""
 
 import logging
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from etude.core import code
 from etude.core.env import Env
 from etude.core.errors import InputError, locate, suggest
 from etude.core.settings import explain
-from etude.core.signatures import parameters_model
+from etude.core.signatures import arguments_of, parameters_model
 from etude.envs.adapters.gymnasium import Gymnasium
 from etude.envs.adapters.mcp import with_servers
 from etude.envs.adapters.reasoning_gym import ReasoningGym
@@ -30,7 +29,7 @@ from etude.envs.calculator import Calculator
 from etude.envs.chat import Chat
 from etude.envs.choice import Choice
 from etude.envs.code import Code
-from etude.envs.config import MIX, Located, OneEnv
+from etude.envs.config import MIX, OneEnv
 from etude.envs.function import arity, env_for
 from etude.envs.geometry import Geometry
 from etude.envs.gomoku import Gomoku
@@ -200,18 +199,13 @@ def _class_of(definition: Definition) -> type[Env]:
 
 def _checked(model: type[BaseModel], config: OneEnv, plays: bool) -> dict[str, Any]:
     given, reserved = config.model_extra or {}, type(config).model_fields
-    names = {name: str(field.alias) for name, field in model.model_fields.items()}
-    if taken := set(names.values()) & set(reserved):
+    names = [str(field.alias) for field in model.model_fields.values()]
+    if taken := set(names) & set(reserved):
         raise InputError(f"Etude itself reads env.{taken.pop()}. Rename that parameter.")
     try:
-        values = {names[name]: value for name, value in model.model_validate(given)}
+        return arguments_of(model, given)
     except ValidationError as error:
         if not plays and all(problem["type"] == "missing" for problem in error.errors()):
             return {}
-        known = dict.fromkeys([*names.values(), *reserved])
+        known = dict.fromkeys([*names, *reserved])
         raise InputError(explain(error, known, "env.")) from None
-    for name, value in values.items():
-        if isinstance(value, Path) and name in given:
-            folder = given[name].folder if isinstance(given[name], Located) else ""
-            values[name] = Path(os.path.abspath(folder / value.expanduser()))
-    return values

@@ -44,9 +44,9 @@ def aside(path: Path) -> Iterator[Path]:
             for inner in partial.rglob("*.safetensors"):  # the library makes them private
                 inner.chmod(partial.stat().st_mode & 0o666)
             for written in (*partial.rglob("*"), partial):
-                _sync(written)
+                sync(written)
             partial.replace(path)
-            _sync(path.parent)
+            sync(path.parent)
     finally:
         delete(partial)
 
@@ -86,11 +86,12 @@ def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     write_text(path, "".join(to_json(record) + "\n" for record in records))
 
 
-def append_line(path: Path, record: Mapping[str, Any]) -> None:
+def append_line(path: Path, record: Mapping[str, Any], sync: bool = True) -> None:
     with writing(path), path.open("a", encoding="utf-8") as file:
         file.write(to_json(record) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -117,7 +118,7 @@ def _tamed(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,6 +1,8 @@
 """The run folder. It is valid at every moment; docs/runs.md describes each file."""
 
 import json
+import os
+import re
 import shutil
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,6 +21,11 @@ FORMAT = 1
 LOCK = ".lock"
 START = "start"
 PAST = "past"
+LANGUAGE, CONTROL = "language", "control"
+KINDS = {
+    LANGUAGE: "a language model's run, which `etude control` does not take",
+    CONTROL: "a control run, which only `etude control` takes",
+}
 UNSCORED_MARGIN = 0.1
 RECENT_STEPS = 5
 """With no evaluations, a checkpoint is judged by the training reward of this many steps."""
@@ -38,6 +45,15 @@ def split_run_name(name: str) -> tuple[Path, str | None]:
         return path, None
     folder, _, which = name.rpartition("@")
     return Path(folder).expanduser(), which
+
+
+def default_out(name: str | os.PathLike[str]) -> Path:
+    """A run folder named after a recipe or an environment. A run's own recipe names that run."""
+    path = Path("remote" if "://" in str(name) else name)
+    if path.name == "recipe.toml" and RunFolder(path.parent).exists():
+        return path.parent
+    stem = re.split(r"[:.]", path.name)[-1] if ":" in path.name else path.stem
+    return Path("runs") / re.sub(r"[^\w-]", "", stem)
 
 
 class RunFolder:
@@ -87,6 +103,10 @@ class RunFolder:
         if newer:
             raise InputError(f"{self.path} was written by a newer Etude. Upgrade to open it.")
         return about
+
+    def expect(self, kind: str) -> None:
+        if (found := self.about().get("kind", LANGUAGE)) != kind:
+            raise InputError(f"{self.path} is {KINDS[found]}.")
 
     def note(self, **facts: Any) -> None:
         """Add to run.json, or change it."""
@@ -162,9 +182,13 @@ class RunFolder:
         steps = list(steps)
         evals = self.evals()
         # A mean over the few episodes that did not fail says little.
-        allowed = min((row["unscored"] for row in evals), default=0)
+        allowed = min((row.get("unscored", 0) for row in evals), default=0)
         scores = _scores(
-            [row for row in evals if row["unscored"] <= allowed + UNSCORED_MARGIN * row["episodes"]]
+            [
+                row
+                for row in evals
+                if row.get("unscored", 0) <= allowed + UNSCORED_MARGIN * row["episodes"]
+            ]
         )
         if not scores.keys() & steps:
             trained = _scores(self.metrics())
@@ -182,13 +206,15 @@ class RunFolder:
             if step != best:
                 files.remove(checkpoints[step])
 
-    def policy_folder(self, which: str | None, policy: str, any_one: bool = False) -> Path:
+    def policy_folder(
+        self, which: str | None, policy: str, any_one: bool = False, kind: str = LANGUAGE
+    ) -> Path:
         """A policy's weights at "best", a step's number, or by default the last checkpoint.
 
         `which` may end in `:POLICY`. Without that, and with `any_one`, a run that trained a single
         policy gives that one, whatever its name.
         """
-        self.about()
+        self.expect(kind)
         which, _, named = (which or "last").partition(":")
         policy, any_one = named or policy, any_one and not named
         checkpoints = self.checkpoints()

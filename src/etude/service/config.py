@@ -24,6 +24,10 @@ class ServiceConfig(Settings):
         *("judged", "math", "parcels", "qa", "search", "shop"),
     ]
     """Those that run here for any user. Add one only if its keys and rows name no code or path."""
+    control_environments: list[str] = [
+        *("maintenance", "quadruped", "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0")
+    ]
+    """The same, for control jobs."""
     cpus: float | None = Field(None, gt=0)
     """Cores to hand out. By default, all."""
     memory_gb: float | None = Field(None, gt=0)

@@ -11,7 +11,8 @@ Label = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]*$", max_length=200
 Amount = Annotated[float, Field(gt=0, le=1e6)]
 Count = Annotated[int, Field(ge=0, le=1_000_000)]
 Priority = Annotated[int, Field(ge=-100, le=100)]
-Kind = Literal["train", "eval", "infer"]
+Kind = Literal["train", "eval", "infer", "control"]
+STEPPED = ("train", "control")
 State = Literal["queued", "running", "paused", "finished", "failed", "cancelled"]
 ENDED = ("finished", "failed", "cancelled")
 DETACHED = "No client is playing its episodes. `etude attach JOB` carries on."

@@ -11,10 +11,11 @@ from etude.data.sources import Data
 from etude.envs.registry import Definition
 from etude.envs.rubric import Rubric
 from etude.envs.workload import Given
+from etude.runs.folder import default_out
 from etude.training.config import Recipe
 from etude.training.inference import run_evaluation
 from etude.training.launch import run_training, workload_of
-from etude.training.recipe import default_out, load_recipe
+from etude.training.recipe import load_recipe
 from etude.training.run import Run
 
 __all__ = ["Run", "evaluate", "train"]

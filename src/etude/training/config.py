@@ -14,7 +14,7 @@ from etude.learner.config import LearnerConfig
 from etude.model.config import DEFAULT_POLICY, OWN_KEYS, ModelConfig
 from etude.optim.config import OptimizerConfig
 from etude.rollout.config import RolloutConfig
-from etude.runs.config import LoggingConfig
+from etude.runs.config import CheckpointConfig, LoggingConfig
 from etude.sampler.config import SamplerConfig
 from etude.sandbox.config import SandboxConfig
 
@@ -44,13 +44,6 @@ class EvalConfig(Settings):
         if greedy and (self.top_k or self.top_p < 1):
             raise ValueError("eval.top_k and eval.top_p need eval.temperature above 0.")
         return self
-
-
-class CheckpointConfig(Settings):
-    every: int = Field(10, ge=0)
-    """Also after the last step, on Ctrl-C, and at a best evaluation. 0 saves only then."""
-    keep: int = Field(2, ge=1)
-    """How many of the newest are kept, besides the best."""
 
 
 class CurriculumConfig(Settings):

@@ -12,6 +12,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from etude.core.intervals import with_interval
 from etude.core.task import Message
 from etude.core.text import printable
 from etude.runs.examples import own_replies
@@ -41,17 +42,12 @@ def show_evaluation(row: Mapping[str, Any]) -> str:
     parts = {k.split("/")[1]: v for k, v in row.items() if re.fullmatch("parts/[^/]+/reward", k)}
     text += "".join(f", {name} {value:.3f}" for name, value in parts.items() if value is not None)
     if "success_interval" in row:
-        text += f"; success {row['env/success']:.3f}"
-        text += " ({:.3f} to {:.3f})".format(*ends) if (ends := row["success_interval"]) else ""
+        text += f"; success {with_interval(row['env/success'], row['success_interval'])}"
         text += f", {row['env/executor_steps']:.1f} steps a task"
         text += f", {row['env/library_skills']:.1f} skills"
     if "skills_gain" in row:
-        text += (
-            f"; {row['env/without_skills']:.3f} without skills, a gain of {row['skills_gain']:+.3f}"
-        )
-        text += (
-            " ({:+.3f} to {:+.3f})".format(*ends) if (ends := row["skills_gain_interval"]) else ""
-        )
+        gain = with_interval(row["skills_gain"], row["skills_gain_interval"], "+.3f")
+        text += f"; {row['env/without_skills']:.3f} without skills, a gain of {gain}"
     if row["episodes"] > row["tasks"]:
         text += "".join(
             f", {k} {v:.3f}" for k, v in row.items() if k.startswith("pass@") and v is not None
@@ -63,7 +59,7 @@ def show_tournament(result: Mapping[str, Any]) -> str:
     def line(name: str, row: Mapping[str, Any]) -> str:
         text = f"{printable(name)}: {row['wins']} won, {row['draws']} drawn, {row['losses']} lost"
         if row["interval"]:
-            text += ", win rate {:.3f} ({:.3f} to {:.3f})".format(row["win_rate"], *row["interval"])
+            text += f", win rate {with_interval(row['win_rate'], row['interval'])}"
         return text + "".join(f", {row[k]} {k}" for k in ("unfinished", "unscored") if row[k])
 
     lines = []

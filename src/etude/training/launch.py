@@ -3,19 +3,20 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from etude.algorithms.own import Function, find_own
-from etude.core.errors import EtudeError, LearnerLost, RunError, describe
+from etude.core.errors import LearnerLost, RunError
 from etude.envs.workload import Given, Workload, load_workload
 from etude.optim.allocator import retained_memory
 from etude.rollout.background import Background
 from etude.rollout.stage import Venue
 from etude.runs.folder import RunFolder
 from etude.runs.loggers import Loggers
+from etude.runs.resume import ending
 from etude.training import checks, resume
 from etude.training.config import Recipe
 from etude.training.display import Display
@@ -75,19 +76,8 @@ class _Launch:
     begun: bool = False
 
     def run(self) -> None:
-        try:
+        with ending(self.folder, self.display.say, lambda: self.begun):
             self._persist()
-        except BaseException as error:
-            with suppress(EtudeError):  # on a full disk, the first error is the one to show
-                if self.begun and isinstance(error, KeyboardInterrupt):
-                    self.folder.note(state="stopped")
-                    self.display.say(
-                        f"Stopped. The same command carries on from step {self._step}."
-                    )
-                elif self.begun:
-                    self.folder.note(state="failed", error=describe(error))
-            raise
-        self.folder.note(state="finished")
 
     @property
     def _step(self) -> int:

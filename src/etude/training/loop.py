@@ -19,6 +19,7 @@ from etude.model.config import DEFAULT_POLICY
 from etude.runs import files
 from etude.runs.curve import draw_curve
 from etude.runs.folder import RunFolder
+from etude.runs.interrupts import Interrupts
 from etude.runs.loggers import Loggers
 from etude.runs.pending import Pending
 from etude.training import probe
@@ -27,7 +28,6 @@ from etude.training.display import Display
 from etude.training.evaluation import Evaluation
 from etude.training.feed import Batch, Feed
 from etude.training.health import Health
-from etude.training.interrupts import Interrupts
 from etude.training.metrics import by_part, summarise
 from etude.training.player import Player
 from etude.training.policies import LoadedPolicy

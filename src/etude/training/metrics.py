@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 from etude.core.episode import Episode, Group
+from etude.core.intervals import interval
 from etude.rollout.machine import WITHOUT_SKILLS
 from etude.skills.config import CURATOR
 
-Z = 1.96
 PASS_REWARD = 1.0
 """An episode passes, for pass@k, if it earns at least this."""
 
@@ -98,24 +98,6 @@ def per_token(name: str, totals: Sequence[Sequence[float]]) -> dict[str, Any]:
     value = fmean(total for total, _ in totals) / usual
     shares = [value + (total - value * count) / usual for total, count in totals]
     return {name: value, f"{name}_interval": interval(shares)}
-
-
-def interval(values: Sequence[float], signed: bool = False) -> list[float] | None:
-    """A 95% interval for the mean: Wilson's if every value is 0 or 1, else the normal one.
-
-    Differences are `signed`: they could have been negative, though none is.
-    """
-    count = len(values)
-    if count < 2:
-        return None
-    centre = fmean(values)
-    if signed or not set(values) <= {0, 1}:
-        half = Z * stdev(values) / math.sqrt(count)
-        return [centre - half, centre + half]
-    shrink = 1 + Z**2 / count
-    half = Z * math.sqrt(centre * (1 - centre) / count + (Z / count) ** 2 / 4) / shrink
-    centre = (centre + Z**2 / (2 * count)) / shrink
-    return [max(centre - half, 0.0), min(centre + half, 1.0)]
 
 
 def pass_at(k: int, rewards: Sequence[float]) -> float:

@@ -1,21 +1,21 @@
 """From a recipe's name and its overrides to checked settings, with every path made absolute."""
 
 import os
-import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from etude.algorithms.config import renamed
-from etude.core.code import split_name
+from etude.core.code import anchored as anchored_code
 from etude.core.errors import InputError, suggest
+from etude.core.signatures import located
 from etude.data.sources import is_hub_name
-from etude.envs.config import Located, PartConfig
+from etude.envs.config import PartConfig
 from etude.envs.packages.installed import find_installed, installed
 from etude.envs.registry import BUILT_IN as ENVIRONMENTS
 from etude.envs.registry import is_name
-from etude.envs.remote.wire import is_address
-from etude.runs.folder import RunFolder, split_run_name
+from etude.runs.folder import split_run_name
 from etude.runs.recipes import Table, merge, read_table, validate
 from etude.training.config import Recipe
 
@@ -56,9 +56,7 @@ def anchored(table: Mapping[str, Any], base: Path = Path()) -> Table:
     def data(name: str) -> str:
         return name if is_hub_name(name) and not Path(absolute(name)).exists() else absolute(name)
 
-    def code(name: str) -> str:
-        parts = split_name(name)
-        return absolute(parts[0]) + name.removeprefix(parts[0]) if parts else name
+    code = partial(anchored_code, folder=base)
 
     def model(name: str) -> str:
         is_local = name.startswith((".", "~")) or split_run_name(absolute(name))[0].exists()
@@ -73,14 +71,9 @@ def anchored(table: Mapping[str, Any], base: Path = Path()) -> Table:
         names = {key: name for key in changes if isinstance(name := given.get(key), str) and name}
         return given | {key: changes[key](name) for key, name in names.items()}
 
-    def located(text: str) -> Located:
-        marked = Located(text)
-        marked.folder = base.absolute()
-        return marked
-
     def environment(section: Any) -> Any:
         own = set(section) - set(PartConfig.model_fields) if isinstance(section, Mapping) else ()
-        changes = {str(key): located for key in own} | {
+        changes = {str(key): partial(located, folder=base) for key in own} | {
             "name": code,
             "data": data,
             "eval_data": data,
@@ -124,12 +117,3 @@ def anchored(table: Mapping[str, Any], base: Path = Path()) -> Table:
             for key, policy in policies.items()
         }
     return table
-
-
-def default_out(name: str | os.PathLike[str]) -> Path:
-    """A run folder named after a recipe or an environment. A run's own recipe names that run."""
-    path = Path("remote" if is_address(str(name)) else name)
-    if path.name == "recipe.toml" and RunFolder(path.parent).exists():
-        return path.parent
-    stem = re.split(r"[:.]", path.name)[-1] if ":" in path.name else path.stem
-    return Path("runs") / re.sub(r"[^\w-]", "", stem)

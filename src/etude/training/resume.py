@@ -1,23 +1,17 @@
 """Starting a run in a folder, or deciding that the one already there may carry on."""
 
 import logging
-import platform
 import re
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any
 
-from pydantic import TypeAdapter
-
-from etude._version import __version__
 from etude.algorithms.own import Function
-from etude.core.code import name_of, version_of
-from etude.core.errors import InputError
+from etude.core.code import version_of
 from etude.data.tasks import fingerprint
 from etude.envs.workload import Workload
-from etude.runs import files
-from etude.runs.folder import RunFolder
-from etude.runs.recipes import differences, read_table, to_toml, validate
+from etude.runs.folder import LANGUAGE, RunFolder
+from etude.runs.recipes import differences, read_table, validate
+from etude.runs.resume import check_same, holds_steps, record, storable
 from etude.training.config import Recipe
 
 log = logging.getLogger(__name__)
@@ -31,7 +25,7 @@ def resolved(recipe: Recipe, workload: Workload) -> Recipe:
     table = recipe.model_dump()
     for part in workload.parts:
         own = table["env"] if part.name is None else table["env"]["parts"][part.name]
-        own |= {key: _storable(value) for key, value in part.env.settings.items()}
+        own |= {key: storable(value) for key, value in part.env.settings.items()}
     if len(rates := {recipe.optimizer.peak(m.lora_rank > 0) for m in recipe.models.values()}) == 1:
         table["optimizer"]["lr"] = rates.pop()
     return validate(table, Recipe)
@@ -48,14 +42,9 @@ def describe_work(workload: Workload, own: Mapping[str, Function]) -> dict[str, 
 
 def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bool:
     """Whether the folder holds steps of this very run. Steps of another are refused."""
-    if not folder.exists():
+    if not holds_steps(folder, LANGUAGE):
         return False
-    about = folder.about()
-    fresh = not folder.checkpoints() and not folder.metrics()
-    if (not folder.checkpoints() and about["state"] == "failed") or (
-        fresh and not folder.pending()
-    ):
-        return False  # nothing can be resumed, and the mend may well be another setting
+    about, fresh = folder.about(), not folder.checkpoints() and not folder.metrics()
     stored = validate(read_table(folder.recipe_file), Recipe)
     changes = [c for c in differences(stored, recipe) if not MOVED_SERVER.fullmatch(c)]
     for split, label in (("train", "training"), ("eval", "evaluation")):
@@ -63,15 +52,8 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
             changes.append(f"the {label} tasks are not the same")
     if changes and fresh:
         return False
-    if changes:
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise InputError(
-            f"{folder.path} holds a run with other settings:{listed}\n"
-            f"Undo that to carry it on, or choose another --out. With model.name={folder.path}, "
-            "a new run starts from this one's weights."
-        )
-    if (done := max(folder.checkpoints(), default=0)) > recipe.steps:
-        raise InputError(f"{folder.path} has already made {done} steps. Set steps to that or more.")
+    advice = f"With model.name={folder.path}, a new run starts from this one's weights."
+    check_same(folder, changes, recipe.steps, advice)
     for name in ("environment", "algorithm"):
         if about[name] != work[name]:
             change = f"from {about[name]} to {work[name]}"
@@ -97,19 +79,4 @@ def begin(folder: RunFolder, recipe: Recipe, facts: Mapping[str, Any], step: int
     if step is None or folder.about()["environment"] != facts["environment"]:
         for path in folder.pending().values():
             path.unlink()
-    files.write_text(folder.recipe_file, to_toml(recipe))
-    versions = {name: version(name) for name in ("torch", "transformers")}
-    versions |= {"etude": __version__, "python": platform.python_version()}
-    folder.note(state="running", error=None, versions=versions, **facts)
-
-
-def _storable(value: Any) -> Any:
-    """As TOML gives it back. An object from Python is recorded by its type."""
-    if isinstance(value, set | frozenset):
-        value = sorted(value, key=repr)  # its order differs from one process to the next
-    if isinstance(value, list) and any(map(callable, value)):
-        return [name_of(item) if callable(item) else _storable(item) for item in value]
-    try:
-        return TypeAdapter(Any).dump_python(value, mode="json")
-    except ValueError:
-        return f"<{type(value).__name__}>"
+    record(folder, recipe, {"kind": LANGUAGE, **facts}, ("torch", "transformers"))

@@ -7,29 +7,11 @@ from typing import Any
 from etude.core.errors import InputError
 from etude.runs.examples import write_examples
 from etude.runs.files import read_lines
-from etude.runs.folder import RunFolder
+from etude.runs.reader import Reader
 
 
-class Run:
+class Run(Reader):
     """Reads a run folder, finished or not."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
-        self._folder = RunFolder(self.path)
-        self._folder.about()
-
-    def __repr__(self) -> str:
-        return f"Run({str(self.path)!r})"
-
-    @property
-    def metrics(self) -> list[dict[str, Any]]:
-        """One dict a step."""
-        return self._folder.metrics()
-
-    @property
-    def evals(self) -> list[dict[str, Any]]:
-        """One dict an evaluation."""
-        return self._folder.evals()
 
     def episodes(self, step: int, evaluation: bool = False) -> list[dict[str, Any]]:
         path = self._folder.episodes_file(step, evaluation)

@@ -7,6 +7,7 @@ from typing import Any
 from etude.core import code
 from etude.core.episode import Episode
 from etude.core.errors import InputError
+from etude.core.intervals import interval
 from etude.envs.workload import Workload
 from etude.model.config import DEFAULT_POLICY
 from etude.model.source import Source
@@ -14,7 +15,7 @@ from etude.runs.recipes import Table, validate
 from etude.training.config import Recipe
 from etude.training.display import Display
 from etude.training.inference import run_evaluation
-from etude.training.metrics import interval, mean
+from etude.training.metrics import mean
 from etude.training.recipe import anchored
 from etude.training.replay import with_turns
 

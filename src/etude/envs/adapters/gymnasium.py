@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
 from etude.core import code
 from etude.core.env import Action, Step
-from etude.core.extras import need
 from etude.core.task import Task
 from etude.envs.seeded import Count, Seeded, seed_of
 from etude.runs.files import to_json
@@ -17,7 +17,7 @@ MARKED = re.compile(r"\x1b\[(?:\d+;)*[1-9]\d*m([^\x1b]*)\x1b\[0m")
 
 
 class Gymnasium(Seeded):
-    """A Gymnasium environment with text or discrete actions. Needs the gymnasium extra."""
+    """A Gymnasium environment with text or discrete actions."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class Gymnasium(Seeded):
         eval_tasks: Count = 128,
     ) -> None:
         super().__init__(train_tasks, eval_tasks)
-        self.gym = need("gymnasium", "gymnasium")
+        self.gym: Any = import_module("gymnasium")
         self.id, self.options, self.instruction = id, options or {}, instruction
         self.names = actions or []
         self.game: Any = None

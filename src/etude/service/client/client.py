@@ -15,7 +15,10 @@ from etude.service.client.job import Job
 from etude.service.schemas import JobSpec, Kind
 
 if TYPE_CHECKING:
-    from etude.training.config import Recipe
+    from etude.control.config import Recipe as ControlRecipe
+    from etude.service.client.packing import Packing
+
+UNNAMED = "To upload an environment, put it in a file and name it file.py:Name."
 
 
 class Client:
@@ -50,37 +53,34 @@ class Client:
         idempotency_key: str | None = None,
         **settings: Any,
     ) -> Job:
-        """Send a job. `recipe` and `settings` are those of `etude.train`.
+        """Send a job. `recipe` and `settings` are those of `etude.train`, or of `control.train`.
 
         Its episodes are played on this machine, by `Job.attach`, with `here` or if the service does
         not offer the environment. With `upload`, its code is sent and run there.
         """
         from etude.service.client import local
-        from etude.service.client.packing import Packing, described
-        from etude.training import checks
+        from etude.service.client.packing import ControlPacking, Packing, described
 
         about = self.about()
         if not ((idempotency_key or "").isascii() and (idempotency_key or "").isprintable()):
             raise InputError("An idempotency key must be printable ASCII.")
-        own, workload = local.load(recipe, settings)
-        configs = own.env.each()
-        offered = all(config.name in about["environments"] and not config.mcp for config in configs)
-        on_client = here or not (offered or upload)
-        if on_client:
-            checks.check_playing(own, workload)
-        elif upload:
-            _check_named(own)
-        if kind == "train":
-            checks.check_training(own, workload)
-            checks.trained_policies(own, workload)
-        packing = Packing(own, workload, on_client, upload)
+        packing: Packing | ControlPacking
+        played, client = None, []
+        if kind == "control":
+            packing = ControlPacking(upload, _control_recipe(recipe, settings, here))
+        else:
+            own, workload = played = local.load(recipe, settings)
+            offered = all(c.name in about["environments"] and not c.mcp for c in own.env.each())
+            packing = Packing(upload, own, workload, on_client=here or not (offered or upload))
+            _check(packing, kind)
+            client = described(own, workload) if packing.on_client else []
         try:
             spec = JobSpec(
                 kind=kind,
-                name=Path(recipe or own.env.name).stem[:200] if name is None else name,
+                name=Path(recipe or packing.recipe.env.name).stem[:200] if name is None else name,
                 recipe=packing.table(),
                 runs_code=upload,
-                client=described(own, workload) if on_client else [],
+                client=client,
                 priority=priority,
                 cpus=cpus,
                 memory_gb=memory_gb,
@@ -94,14 +94,33 @@ class Client:
         key = {"Idempotency-Key": (idempotency_key or "").strip() or secrets.token_hex(16)}
         body = spec.model_dump() | {"upload": sent["id"]}
         id = self._connection.ask("POST", "/api/jobs", json=body, headers=key)["id"]
-        if on_client:
-            local.remember(id, own, workload)
-        return Job(self._connection, id, (own, workload))
+        if client and played:
+            local.remember(id, *played)
+        return Job(self._connection, id, played)
 
 
-def _check_named(recipe: "Recipe") -> None:
+def _check(packing: "Packing", kind: Kind) -> None:
     from etude.envs.registry import is_name
+    from etude.training import checks
 
-    for config in recipe.env.each():
-        if not is_name(config.name) or config.name.startswith("__main__:"):
-            raise InputError("To upload an environment, put it in a file and name it file.py:Name.")
+    recipe, workload = packing.recipe, packing.workload
+    if packing.on_client:
+        checks.check_playing(recipe, workload)
+    elif packing.runs_code:
+        for config in recipe.env.each():
+            if not is_name(config.name) or config.name.startswith("__main__:"):
+                raise InputError(UNNAMED)
+    if kind == "train":
+        checks.check_training(recipe, workload)
+        checks.trained_policies(recipe, workload)
+
+
+def _control_recipe(name: Any, settings: dict[str, Any], here: bool) -> "ControlRecipe":
+    from etude.control.api import recipe_of
+
+    if here:
+        raise InputError("A control job's environment runs on the service. Leave out --here.")
+    recipe, objects = recipe_of(name, settings)
+    if objects:
+        raise InputError(UNNAMED)
+    return recipe

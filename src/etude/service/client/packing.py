@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from etude.cluster.courier import walk
+from etude.control.config import Recipe as ControlRecipe
 from etude.core import code
 from etude.core.env import Env
 from etude.core.errors import InputError
@@ -44,28 +45,11 @@ def _described(config: OneEnv, part: Part) -> ClientEnv:
 
 
 @dataclass
-class Packing:
-    recipe: Recipe
-    workload: Workload
-    on_client: bool
-    runs_code: bool
-    _places: dict[tuple[Path, bool], str] = field(default_factory=dict)
+class Files:
+    """Those that a recipe names, each with its place in the upload."""
 
-    def table(self) -> dict[str, Any]:
-        recipe = self.recipe
-        table = recipe.model_dump(mode="json", exclude_unset=True, exclude={"env"})
-        for model in (table.get("model", {}), *table.get("policies", {}).values()):
-            if model.get("chat_template"):
-                model["chat_template"] = self._place(Path(model["chat_template"]))
-            if model.get("script"):
-                model["script"] = self._code(model["script"])
-        for key in {"advantage", "loss"} & table.get("algorithm", {}).keys():
-            table["algorithm"][key] = self._code(table["algorithm"][key])
-        if not recipe.env.parts:
-            return table | {"env": self._env(recipe.env, self.workload.parts[0])}
-        pairs = zip(recipe.env.parts.items(), self.workload.parts, strict=True)
-        parts = {name: self._env(own, part) | {"weight": own.weight} for (name, own), part in pairs}
-        return table | {"env": {"name": MIX, "parts": parts}}
+    runs_code: bool
+    _places: dict[tuple[Path, bool], str] = field(default_factory=dict, init=False)
 
     def write(self, file: IO[bytes], most_bytes: float) -> None:
         """After `table`. The same input gives the same bytes, so a job can be sent twice."""
@@ -84,9 +68,8 @@ class Packing:
                             )
                         member.write(chunk)
 
-            for i, part in enumerate(self.workload.parts):
-                for split, tasks in (("train", part.train), ("eval", part.eval)):
-                    add(bundle.tasks_file(i, split), (wire.dumps(task) + b"\n" for task in tasks))
+            for name, chunks in self._made():
+                add(name, chunks)
             for (root, is_code), place in self._places.items():
                 for path in sorted(walk(root, is_code)):
                     with path.open("rb") as data:
@@ -95,14 +78,9 @@ class Packing:
                             iter(partial(data.read, 1 << 20), b""),
                         )
 
-    def _env(self, config: OneEnv, part: Part) -> dict[str, Any]:
-        if self.on_client:
-            return {"name": ON_CLIENT}
-        table = config.model_dump(mode="json", exclude_unset=True, exclude=set(READ_HERE))
-        paths = {k: self._place(v) for k, v in part.env.settings.items() if isinstance(v, Path)}
-        if config.skills.library:
-            table["skills"]["library"] = self._place(Path(config.skills.library))
-        return {key: self._code(value) for key, value in table.items()} | paths
+    def _made(self) -> Iterable[tuple[str, Iterable[bytes]]]:
+        """Members that are no file on this machine."""
+        return ()
 
     def _code(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -117,3 +95,60 @@ class Packing:
         if not path.exists():
             raise InputError(f"There is no file or folder at {path}.")
         return self._places.setdefault((path, is_code), f"{len(self._places)}/{path.name}")
+
+
+@dataclass
+class ControlPacking(Files):
+    recipe: ControlRecipe
+
+    def table(self) -> dict[str, Any]:
+        from etude.control.envs.registry import Source
+
+        source = Source(self.recipe)
+        table = self.recipe.model_dump(mode="json", exclude_unset=True)
+        for own, keys in (
+            (table["env"], source.keys),
+            (table.get("eval", {}).get("env", {}), source.eval_keys),
+            (table.get("policy", {}), {}),
+        ):
+            for key, value in own.items():
+                is_path = isinstance(keys.get(key), Path)
+                own[key] = self._place(keys[key]) if is_path else self._code(value)
+        return table
+
+
+@dataclass
+class Packing(Files):
+    recipe: Recipe
+    workload: Workload
+    on_client: bool
+
+    def _made(self) -> Iterable[tuple[str, Iterable[bytes]]]:
+        for i, part in enumerate(self.workload.parts):
+            for split, tasks in (("train", part.train), ("eval", part.eval)):
+                yield bundle.tasks_file(i, split), (wire.dumps(task) + b"\n" for task in tasks)
+
+    def table(self) -> dict[str, Any]:
+        recipe = self.recipe
+        table = recipe.model_dump(mode="json", exclude_unset=True, exclude={"env"})
+        for model in (table.get("model", {}), *table.get("policies", {}).values()):
+            if model.get("chat_template"):
+                model["chat_template"] = self._place(Path(model["chat_template"]))
+            if model.get("script"):
+                model["script"] = self._code(model["script"])
+        for key in {"advantage", "loss"} & table.get("algorithm", {}).keys():
+            table["algorithm"][key] = self._code(table["algorithm"][key])
+        if not recipe.env.parts:
+            return table | {"env": self._env(recipe.env, self.workload.parts[0])}
+        pairs = zip(recipe.env.parts.items(), self.workload.parts, strict=True)
+        parts = {name: self._env(own, part) | {"weight": own.weight} for (name, own), part in pairs}
+        return table | {"env": {"name": MIX, "parts": parts}}
+
+    def _env(self, config: OneEnv, part: Part) -> dict[str, Any]:
+        if self.on_client:
+            return {"name": ON_CLIENT}
+        table = config.model_dump(mode="json", exclude_unset=True, exclude=set(READ_HERE))
+        paths = {k: self._place(v) for k, v in part.env.settings.items() if isinstance(v, Path)}
+        if config.skills.library:
+            table["skills"]["library"] = self._place(Path(config.skills.library))
+        return {key: self._code(value) for key, value in table.items()} | paths

@@ -20,11 +20,12 @@ from etude.service.config import ServiceConfig
 from etude.service.errors import Refusal
 from etude.service.home import Home
 from etude.service.jobs import bundle
+from etude.service.jobs.control import ControlVetting
 from etude.service.jobs.vetting import Vetting
 from etude.service.machine import Machine
 from etude.service.planner import Size
 from etude.service.scheduler import quota_of
-from etude.service.schemas import JobSpec
+from etude.service.schemas import STEPPED, JobSpec
 from etude.service.store.database import Database, owned
 from etude.service.store.tables import Job, Upload
 
@@ -79,12 +80,12 @@ class Intake:
                     cpus=size.cpus,
                     memory_gb=size.memory_gb,
                     gpus=int(size.gpus),
-                    steps=min(recipe.steps, 1 << 62) if spec.kind == "train" else None,
+                    steps=min(recipe.steps, 1 << 62) if spec.kind in STEPPED else None,
                 )
             )
         return id
 
-    def vetting(self, user: str, spec: JobSpec, id: str) -> Vetting:
+    def vetting(self, user: str, spec: JobSpec, id: str) -> Vetting | ControlVetting:
         if spec.runs_code and not self.accounts.rights[user].runs_code:
             raise Refusal(
                 403,
@@ -93,7 +94,9 @@ class Intake:
             )
         names = bundle.names_in(self.home.upload(f"{user}/{spec.upload}")) if spec.upload else ()
         find, folder = partial(self._find_model, user, id), self.home.job(id) / bundle.FOLDER
-        return Vetting(spec, self.config, find, names, folder)
+        if spec.kind == "control":
+            return ControlVetting(spec, self.config, names, folder)
+        return Vetting(spec, self.config, names, folder, find)
 
     def check_size(self, user: str, size: Size) -> None:
         quota = quota_of(self.accounts.rights[user])

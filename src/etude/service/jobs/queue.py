@@ -9,6 +9,7 @@ from typing import Any
 
 from sqlalchemy import select
 
+from etude.control.config import Recipe as ControlRecipe
 from etude.core.errors import locate
 from etude.core.text import printable
 from etude.runs import files
@@ -16,11 +17,12 @@ from etude.runs.folder import RunFolder
 from etude.service import processes
 from etude.service.errors import Refusal
 from etude.service.home import size_of
+from etude.service.jobs.control import ControlWork
 from etude.service.jobs.intake import Intake
 from etude.service.jobs.runner import JobWork
 from etude.service.planner import Claim, Size
 from etude.service.processes import Supervised, Work
-from etude.service.schemas import DETACHED, ENDED, JobSpec
+from etude.service.schemas import DETACHED, ENDED, STEPPED, JobSpec
 from etude.service.store.database import owned
 from etude.service.store.tables import Job
 
@@ -119,6 +121,8 @@ class Queue:
             job.started, job.starts = time.time(), job.starts + 1
         upload = self._home.upload(job.upload) if job.upload else None
         run, socket = self._home.run(job.id), self._home.socket(job.id)
+        if isinstance(recipe, ControlRecipe):
+            return folder, ControlWork(recipe, upload, run)
         return folder, JobWork(spec, recipe, upload, run, socket)
 
     def goes_on(self, claim: Claim, process: Supervised) -> bool:
@@ -143,7 +147,7 @@ class Queue:
         with self._lock, self._session() as session:
             job = session.get_one(Job, claim.id)
             crashed = not (state or claim.stopping)
-            wrote = job.spec["kind"] != "train" and size > job.size + LOG_BYTES
+            wrote = job.spec["kind"] not in STEPPED and size > job.size + LOG_BYTES
             job.crashes = job.crashes * (step == job.step and not wrote) + crashed
             job.step, job.size = step, size
             if state == "finished":

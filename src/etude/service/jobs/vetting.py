@@ -45,14 +45,36 @@ HERE = "Play it on your own machine with `etude submit --here`, or use --upload 
 
 
 @dataclass
-class Vetting:
+class Submission:
+    """What any kind of job may name."""
+
     spec: JobSpec
     config: ServiceConfig
-    find_model: Callable[[str, str], str]
-    """From a model's name and its policy's."""
     uploaded: Collection[str]
     folder: Path
     """Where the upload will be unpacked."""
+
+    def _file(self, name: Any, key: str) -> str:
+        if not (isinstance(name, str) and bundle.is_inside(name) and name in self.uploaded):
+            raise Refusal(403, f"{key} = {name!a:.200} is not a file in the job's upload.")
+        return str(self.folder / name)
+
+    def _code(self, name: str, key: str) -> str:
+        if not self.spec.runs_code:
+            raise Refusal(403, f"{key} names Python to import, which needs --upload.")
+        return str(self._anchored(name))
+
+    def _anchored(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self._anchored, value))
+        file = (code.split_name(value) or [value])[0] if isinstance(value, str) else ""
+        return f"{self.folder}/{value}" if "/" in file and file in self.uploaded else value
+
+
+@dataclass
+class Vetting(Submission):
+    find_model: Callable[[str, str], str]
+    """From a model's name and its policy's."""
 
     def __post_init__(self) -> None:
         limits.check_row(self.spec.recipe, "The recipe")
@@ -154,22 +176,6 @@ class Vetting:
         if workers > 4 * max(size.cpus, 1):
             raise InputError(f"{workers} learners and samplers need more than {size.cpus:g} CPUs.")
         return {"address": address, "cpus": int(size.cpus / workers * 100) / 100 or 0.01}
-
-    def _file(self, name: Any, key: str) -> str:
-        if not (isinstance(name, str) and bundle.is_inside(name) and name in self.uploaded):
-            raise Refusal(403, f"{key} = {name!a:.200} is not a file in the job's upload.")
-        return str(self.folder / name)
-
-    def _code(self, name: str, key: str) -> str:
-        if not self.spec.runs_code:
-            raise Refusal(403, f"{key} names Python to import, which needs --upload.")
-        return str(self._anchored(name))
-
-    def _anchored(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(self._anchored, value))
-        file = (code.split_name(value) or [value])[0] if isinstance(value, str) else ""
-        return f"{self.folder}/{value}" if "/" in file and file in self.uploaded else value
 
 
 def _only(settings: Settings, allowed: Collection[str], where: str) -> None:

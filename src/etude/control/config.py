@@ -1,0 +1,129 @@
+"""A control recipe's tables."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from etude.core.settings import OPERATIONAL, Settings
+from etude.runs.config import CheckpointConfig, LoggingConfig
+
+Width = Annotated[int, Field(ge=1, le=65536)]
+
+
+class EnvConfig(Settings):
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    """`maintenance`, `quadruped`, a Gymnasium id, `file.py:Name` or `module:Name`."""
+
+
+class PolicyConfig(Settings):
+    hidden: list[Width] = [64, 64]
+    """The widths of the actor's hidden layers, and of the critic's."""
+    activation: Literal["tanh", "relu", "elu"] = "tanh"
+    """Between the layers."""
+    actor: str | None = None
+    """Your own module in place of the MLP, as `file.py:Name`: `Name(inputs, outputs)`."""
+    critic: str | None = None
+    """The same, with one output."""
+    actor_inputs: list[str] | None = Field(None, min_length=1)
+    """The observation's keys that the actor sees. By default `policy`, or all but `critic`."""
+    critic_inputs: list[str] | None = Field(None, min_length=1)
+    """The same, for the critic. By default `critic`, or the actor's."""
+    normalize: bool = True
+    """Standardise each input by its running mean and deviation."""
+    initial_std: float = Field(1.0, gt=0)
+    """Of continuous actions. It is learned."""
+
+
+class RolloutConfig(Settings):
+    envs: int = Field(32, ge=1, le=1 << 20)
+    """Environments that run side by side."""
+    length: int = Field(128, ge=1, le=1 << 20)
+    """Actions that each takes between two updates."""
+
+
+class AlgorithmConfig(Settings):
+    gamma: float = Field(0.99, ge=0, le=1)
+    """The discount."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """0 trusts the critic, and 1 the rewards."""
+    clip: float = Field(0.2, gt=0)
+    """How far a probability's ratio may move from 1 and still earn a gradient."""
+    value_clip: float = Field(0.0, ge=0)
+    """The same for a value, in the scaled reward's units. 0 turns it off."""
+    value_weight: float = Field(0.5, gt=0)
+    """Of the critic's squared error."""
+    entropy_weight: float = Field(0.0, ge=0)
+    """Of the bonus for exploring."""
+    reward_scale: float = Field(1.0, gt=0)
+    """Rewards are multiplied by this for learning. Logs show them unscaled."""
+    epochs: int = Field(4, ge=1)
+    """Passes over each rollout."""
+    minibatches: int = Field(8, ge=1)
+    """Optimiser steps in each pass."""
+
+
+class OptimizerConfig(Settings):
+    lr: float = Field(1e-3, gt=0)
+    """Adam's learning rate at the start."""
+    schedule: Literal["constant", "linear", "adaptive"] = "constant"
+    """`linear` falls to 0 over `steps`; `adaptive` holds the KL near `target_kl`."""
+    target_kl: float = Field(0.01, gt=0)
+    """Between the policy that acted and the one being trained."""
+    max_grad_norm: float = Field(0.5, ge=0)
+    """For the actor and the critic, each by itself. 0 turns clipping off."""
+
+    @model_validator(mode="after")
+    def _target_is_used(self) -> Self:
+        usual = type(self).model_fields["target_kl"].default
+        if self.target_kl != usual and self.schedule != "adaptive":
+            raise ValueError("optimizer.target_kl needs optimizer.schedule = 'adaptive'.")
+        return self
+
+
+class EvalConfig(Settings):
+    every: Annotated[int, OPERATIONAL] = Field(50, ge=0)
+    """Also before the first step and after the last. 0 turns evaluation off."""
+    episodes: int = Field(32, ge=1, le=1 << 20)
+    """One from each of this many fresh environments, with the same seed every time."""
+    max_length: int = Field(10_000, ge=1)
+    """An episode is cut after this many actions, and counted as `cut`."""
+    sample: bool = False
+    """Draw actions as training does. By default, take the likeliest."""
+    env: dict[str, Any] = {}
+    """Keys of `[env]` that differ in evaluation."""
+
+
+class Recipe(Settings):
+    steps: Annotated[int, OPERATIONAL] = Field(100, ge=1)
+    """How many updates to make."""
+    seed: int = 0
+    """Fixes the first weights, the environments and the actions."""
+    device: Annotated[str, OPERATIONAL] = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """Where the networks, the rollout and a batched environment live."""
+    compile: Annotated[bool, OPERATIONAL] = False
+    """Use torch.compile for the loss and for your own networks. See [speed](control.md#speed)."""
+    env: EnvConfig
+    policy: PolicyConfig = PolicyConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: Annotated[CheckpointConfig, OPERATIONAL] = CheckpointConfig(every=50)
+    logging: Annotated[LoggingConfig, OPERATIONAL] = LoggingConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _checkpoints_are_rarer(cls, table: Any) -> Any:
+        if isinstance(table, dict) and isinstance(own := table.get("checkpoint"), dict):
+            return table | {"checkpoint": cls.model_fields["checkpoint"].default.model_dump() | own}
+        return table
+
+    @model_validator(mode="after")
+    def _tables_agree(self) -> Self:
+        if self.algorithm.minibatches > (size := self.rollout.envs * self.rollout.length):
+            raise ValueError(f"algorithm.minibatches must be at most the rollout's {size} actions.")
+        if "name" in self.eval.env:
+            raise ValueError("eval.env may change the environment's keys, and not its name.")
+        return self

@@ -1,0 +1,1 @@
+"""The built-in environments, and adapters for those written for other libraries."""

@@ -1,0 +1,115 @@
+"""The components of a system, and how each one's hazard spreads to the others."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.core.errors import InputError, suggest
+from etude.data.sources import open_splits
+
+MOST_COMPONENTS, MOST_EDGES = 5000, 50_000
+STRENGTH = 0.3
+COLUMNS = {"component", "weight", "depends_on", "strength"}
+
+
+@dataclass(frozen=True)
+class Graph:
+    names: list[str]
+    weights: list[float]
+    edges: dict[tuple[int, int], float]
+    """For (a component, one that it depends on), the share of that one's hazard it bears."""
+
+    def spread(self) -> Tensor:
+        """[i, j] is the share of j's hazard that i bears: the product along the strongest path.
+
+        Unlike a sum over paths, that is finite on a graph with cycles.
+        """
+        shares = np.eye(len(self.names), dtype=np.float32)
+        changed = set(range(len(self.names)))
+        edges = sorted(self.edges.items())
+        while changed:
+            before, changed = changed, set()
+            for (child, parent), strength in edges:
+                if parent in before or parent in changed:
+                    through = strength * shares[parent]
+                    if (through > shares[child]).any():
+                        np.maximum(shares[child], through, out=shares[child])
+                        changed.add(child)
+            edges.reverse()  # so that a chain takes two passes, whichever way it was written
+        return torch.from_numpy(shares)
+
+
+def seeded_graph(components: int, seed: int) -> Graph:
+    """Each depends on up to two earlier ones, and more often on those that others depend on."""
+    random, edges, drawn_from = np.random.default_rng(seed), {}, [0]
+    for child in range(1, components):
+        for place in random.integers(len(drawn_from), size=random.integers(3)):
+            edges[child, drawn_from[place]] = random.uniform(0.1, 0.5)
+            drawn_from.append(drawn_from[place])
+        drawn_from.append(child)
+    weights = random.lognormal(0, 0.5, components).tolist()
+    return Graph([f"C{i + 1:03}" for i in range(components)], weights, edges)
+
+
+def read_graph(path: Path) -> Graph:
+    """One row for each dependency. A component that has none needs one row, for its name."""
+    weights: dict[str, float | None] = {}
+    edges: dict[tuple[str, str], tuple[float, str]] = {}
+    for where, found in open_splits(path, COLUMNS)[0]:
+        if not isinstance(found, Mapping):
+            raise InputError(f"{where} is not a row with named columns.")
+        row = {"_".join(str(key).lower().split()): value for key, value in found.items()}
+        for key in row.keys() - COLUMNS:  # other columns are the user's own, unless mistyped
+            if (hint := suggest(key, COLUMNS - row.keys())).startswith("Did"):
+                raise InputError(f"{where} has the column {key!r}. {hint}")
+        if not (name := _text(row.get("component"))):
+            raise InputError(f"{where} has no `component`. Its columns are {list(found)}.")
+        weight = _number(row, "weight", math.inf, where)
+        if None not in (weight, weights.get(name)) and weight != weights[name]:
+            raise InputError(f"{where} gives {name!r} a second, different weight.")
+        weights[name] = weights.get(name) if weight is None else weight
+        strength, named = _number(row, "strength", 1, where), row.get("depends_on")
+        for parent in filter(None, map(_text, named if isinstance(named, list) else [named])):
+            if parent == name or (name, parent) in edges:
+                raise InputError(f"{where}: {name!r} depends on {parent!r} twice, or on itself.")
+            edges[name, parent] = STRENGTH if strength is None else strength, where
+        if len(weights) > MOST_COMPONENTS or len(edges) > MOST_EDGES:
+            raise InputError(
+                f"{path} is over the limit of {MOST_COMPONENTS:,} components and "
+                f"{MOST_EDGES:,} dependencies."
+            )
+    index = {name: i for i, name in enumerate(weights)}
+    for (_, parent), (_, where) in edges.items():
+        if parent not in index:
+            hint = suggest(parent, index) if len(index) < 20 else ""
+            raise InputError(f"{where} depends on {parent!r}, which has no row. {hint}".rstrip())
+    filled = [1.0 if weight is None else weight for weight in weights.values()]
+    if not any(filled):
+        raise InputError(f"{path} has no component with a weight above 0.")
+    return Graph(list(index), filled, {(index[a], index[b]): s for (a, b), (s, _) in edges.items()})
+
+
+def _text(value: Any) -> str:
+    whole = isinstance(value, float) and value.is_integer()  # a column of ids with gaps
+    return "" if value is None else str(int(value) if whole else value).strip()
+
+
+def _number(row: Mapping[str, Any], key: str, most: float, where: str) -> float | None:
+    if not (text := _text(row.get(key))):
+        return None
+    whole, comma, part = text.partition(",")
+    is_decimal = comma and (len(part) != 3 or whole == "0")  # 1,500 could be either
+    try:
+        value = float(f"{whole}.{part}" if is_decimal else text)
+    except ValueError:
+        value = math.nan
+    if not (0 <= value <= most and math.isfinite(value)):
+        span = "from 0 to 1" if most == 1 else "of 0 or more"
+        raise InputError(f"{where}: the {key} {text!r:.50} should be a plain number {span}.")
+    return value

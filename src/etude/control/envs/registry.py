@@ -1,0 +1,116 @@
+"""From `[env]` to a batched environment."""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import torch
+from pydantic import ValidationError
+
+from etude.control.config import Recipe
+from etude.control.env import BatchEnv
+from etude.control.envs.gymnasium import Gymnasium
+from etude.control.envs.maintenance import Maintenance
+from etude.control.envs.quadruped import Quadruped
+from etude.control.envs.rsl_rl import RslRl
+from etude.control.recipe import BUILT_IN as RECIPES
+from etude.core import code
+from etude.core.errors import InputError, locate, suggest
+from etude.core.settings import explain
+from etude.core.signatures import arguments_of, parameters_model
+from etude.runs.recipes import validate
+from etude.runs.resume import storable
+
+BUILT_IN: dict[str, type[BatchEnv]] = {"maintenance": Maintenance, "quadruped": Quadruped}
+SUPPLIED = {"num_envs": "rollout.envs", "device": "device"}
+"""Parameters that Etude gives a constructor, with the key that sets each."""
+
+
+def find(name: str) -> Callable[..., Any]:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if code.is_code(name):
+        found: Callable[..., Any] = code.find(name)
+        if not callable(found):
+            raise InputError(f"{name} is not a class or a function.")
+        return found
+    if ":" not in name and name not in gymnasium.registry:  # with a colon, it imports a package
+        hint = suggest(name, {*BUILT_IN, *RECIPES, *gymnasium.registry})
+        hint = hint if hint.startswith("Did") else f"The built-in recipes are {', '.join(RECIPES)}."
+        raise InputError(f"{name!r} is no recipe, environment or Gymnasium id. {hint}")
+    return partial(_by_id, name)
+
+
+class Source:
+    def __init__(self, recipe: Recipe, given: Callable[..., Any] | None = None) -> None:
+        self._recipe, self._make = recipe, given or find(recipe.env.name)
+        self._parameters = inspect.signature(self._make).parameters
+        keys = recipe.env.model_extra or {}
+        self.keys = self._checked(keys, "env.")
+        self.eval_keys = self._checked(keys | recipe.eval.env, "eval.env.")
+
+    @property
+    def version(self) -> str:
+        """Of the user's own code, and of the files that its keys name."""
+        own = code.is_code(self._recipe.env.name) and code.version_of(self._make)
+        digest = hashlib.sha256(str(own).encode())
+        for path in self.keys.values():
+            if isinstance(path, Path) and path.is_file():
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:16]
+
+    def resolved(self) -> Recipe:
+        """The recipe as it is stored: with the environment's own defaults."""
+        table = self._recipe.model_dump()
+        table["env"] |= {key: storable(value) for key, value in self.keys.items()}
+        table["eval"]["env"] = {key: storable(self.eval_keys[key]) for key in self._recipe.eval.env}
+        return validate(table, Recipe)
+
+    def make(self, device: torch.device, evaluation: bool = False) -> BatchEnv:
+        recipe = self._recipe
+        count = recipe.eval.episodes if evaluation else recipe.rollout.envs
+        supplied = {"num_envs": count, "device": device}
+        keys = self.eval_keys if evaluation else self.keys
+        make = partial(
+            self._make, **keys, **{k: supplied[k] for k in SUPPLIED if k in self._parameters}
+        )
+        try:
+            env = make()
+            if isinstance(env, gymnasium.Env):
+                return Gymnasium([env, *(make() for _ in range(count - 1))])
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"{recipe.env.name} could not be made: {locate(error)}") from error
+        if hasattr(env, "get_observations"):
+            return RslRl(env)
+        if not isinstance(env, BatchEnv):
+            raise InputError(
+                f"{recipe.env.name} makes a {type(env).__name__}. It should make one "
+                "gymnasium.Env, an etude.control.BatchEnv or an rsl_rl VecEnv."
+            )
+        if "num_envs" not in self._parameters and not hasattr(env, "num_envs"):
+            raise InputError(f"{type(env).__name__}.__init__ needs a parameter num_envs.")
+        env.num_envs = getattr(env, "num_envs", count)
+        return env
+
+    def _checked(self, given: Mapping[str, Any], where: str) -> dict[str, Any]:
+        for key in SUPPLIED.keys() & given.keys():
+            raise InputError(f"{where}{key} is Etude's to give. Set {SUPPLIED[key]}.")
+        model = parameters_model(self._make, leave_out=SUPPLIED)
+        names = [str(field.alias) for field in model.model_fields.values()]
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
+        loose = {key: value for key, value in given.items() if takes_any and key not in names}
+        try:
+            return arguments_of(model, {k: v for k, v in given.items() if k not in loose}) | loose
+        except ValidationError as error:
+            raise InputError(explain(error, dict.fromkeys(names), where)) from None
+
+
+def _by_id(id: str, /, **keys: Any) -> Any:
+    return gymnasium.make(id, disable_env_checker=True, **keys)

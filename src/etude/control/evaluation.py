@@ -1,0 +1,79 @@
+"""Scoring a policy. Each environment plays one episode, so short ones are not over-counted."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from etude.control.config import Recipe
+from etude.control.env import BatchEnv, Observation
+from etude.control.policy import Policy
+from etude.control.rollout import call, checked
+from etude.core.errors import RunError
+from etude.core.intervals import interval, with_interval
+from etude.core.seeds import derive_seed
+from etude.runs import files
+
+
+def seed_for(recipe: Recipe, *parts: int | str) -> int:
+    """Small enough for any library."""
+    return derive_seed(recipe.seed, *parts) % (1 << 31)
+
+
+def evaluate(
+    env: BatchEnv, policy: Policy, recipe: Recipe, baselines: bool = False, out: Path | None = None
+) -> dict[str, Any]:
+    row = play(env, partial(policy.act, sample=recipe.eval.sample), recipe, out)
+    if baselines and (rules := call(env.baselines)):
+        row["baselines"] = {name: play(env, rule, recipe) for name, rule in rules.items()}
+    return row
+
+
+def play(
+    env: BatchEnv, act: Callable[[Observation], Any], recipe: Recipe, out: Path | None = None
+) -> dict[str, Any]:
+    count = env.num_envs
+    playing = torch.ones(count, dtype=torch.bool)
+    totals = {"reward": torch.zeros(count).double(), "length": torch.zeros(count).double()}
+    frames, taken = [], []
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.no_grad(), torch.random.fork_rng(gpus):  # training goes on as if this had not run
+        torch.manual_seed(seed := seed_for(recipe, "evaluation"))
+        observation = call(env.reset, seed)
+        for _ in range(recipe.eval.max_length):
+            actions = act(observation)
+            if out and playing[0]:
+                frames.append(call(env.frame))
+                taken.append(actions)
+            step = checked(call(env.step, actions), count)
+            totals["reward"] += torch.where(playing, step.reward.cpu(), 0)
+            totals["length"] += playing
+            for key, value in (step.metrics or {}).items():
+                before = totals.get(f"env/{key}", torch.nan)
+                totals[f"env/{key}"] = torch.where(playing, value.cpu().double(), before)
+            for ended in (step.terminated, step.truncated):
+                playing &= True if ended is None else ~ended.cpu().bool()
+            observation = step.observation
+            if not playing.any():
+                break
+    if len(faulty := (~totals["reward"].isfinite()).nonzero()):
+        raise RunError(f"Evaluation environment {int(faulty[0])} gave a reward that is not finite.")
+    if out:
+        with files.writing(out):
+            out.mkdir(parents=True, exist_ok=True)
+            env.report(frames, taken, out)
+    row: dict[str, Any] = {key: float(values.nanmean()) for key, values in totals.items()}
+    spread = interval(totals["reward"].tolist())
+    return row | {"interval": spread, "episodes": count, "cut": int(playing.sum())}
+
+
+def show_evaluation(row: Mapping[str, Any]) -> str:
+    text = f"reward {with_interval(row['reward'], row['interval'], '.4g')}"
+    text += f" in {row['episodes']} episodes, length {row['length']:.1f}"
+    own = {key[4:]: value for key, value in row.items() if key.startswith("env/")}
+    text += "".join(f", {key} {value:.4g}" for key, value in own.items() if value is not None)
+    text += f", {row['cut']} cut at eval.max_length" if row["cut"] else ""
+    others = row.get("baselines", {}).items()
+    return text + "".join(f"\n  {name}: {show_evaluation(other)}" for name, other in others)

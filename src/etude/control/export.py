@@ -1,0 +1,62 @@
+"""A policy as one ONNX file, with its normaliser, masks and bounds inside."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from etude.control.env import MASK
+from etude.control.observations import WHOLE
+from etude.control.policy import Policy
+from etude.control.spaces import leaves
+from etude.core.errors import InputError, describe
+from etude.core.extras import need
+from etude.runs import files
+
+
+class _Acting(nn.Module):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, rows: Tensor, mask: Tensor | None = None) -> list[Tensor]:
+        policy = self.policy
+        drawn = policy.distribution.mode(policy.actor(policy.actor_scale(rows)), mask)
+        return policy.decoder.flat(*drawn)
+
+
+def export(policy: Policy, dest: Path) -> Path:
+    need("onnxscript", "onnx")
+    if dest.exists():
+        raise InputError(f"{dest} exists. Name a new file.")
+    examples = {WHOLE: torch.zeros(2, policy.inputs.sizes[0])}
+    if policy.inputs.mask:
+        examples[MASK] = torch.ones(2, policy.inputs.mask, dtype=torch.bool)
+    batch = torch.export.Dim("batch")
+    chatter = logging.getLogger("torch.onnx")
+    level = chatter.level
+    try:
+        chatter.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                _Acting(policy).eval(),
+                tuple(examples.values()),
+                input_names=list(examples),
+                output_names=[name for name, _ in leaves(policy.decoder.layout)],
+                dynamic_shapes=[{0: batch}] * len(examples),
+                opset_version=18,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = describe(error.__cause__ or error).splitlines()[0]
+        raise InputError(f"torch cannot write this actor as ONNX: {cause}") from error
+    finally:
+        chatter.setLevel(level)
+    assert program
+    program.model.metadata_props["etude"] = json.dumps(policy.about())
+    with files.aside(dest) as partial:
+        partial.write_bytes(program.model_proto.SerializeToString())
+    return dest

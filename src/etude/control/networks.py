@@ -1,0 +1,86 @@
+"""The actor's and the critic's networks, and the normaliser before each."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import elu_, linear
+
+from etude.core.errors import InputError, locate
+
+Maker = Callable[[int, int], nn.Module]
+MOST_DEVIATIONS = 10.0
+MINUS_ONE = torch.tensor(-1.0)
+
+
+def _tanh_(x: Tensor) -> Tensor:
+    """A CPU's sigmoid is four times as fast as its tanh, which repays two more passes."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not x.is_cpu or x.numel() < 8192:
+        return x.tanh_()
+    return torch.add(MINUS_ONE, x.add_(x).sigmoid_(), alpha=2, out=x)
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": _tanh_,
+    "relu": torch.relu_,
+    "elu": elu_,
+}
+
+
+class Normaliser(nn.Module):
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor
+    count: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.ones(size))
+        self.register_buffer("scale", torch.ones(size))
+        self.register_buffer("count", torch.zeros((), dtype=torch.long))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return ((rows - self.mean) * self.scale).clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+
+    def update(self, rows: Tensor) -> None:
+        """Chan's merge of two samples, which stays accurate when the mean dwarfs the spread."""
+        self.count += len(rows)
+        share, offsets = len(rows) / self.count, rows - rows[0]
+        centre = offsets.mean(0)
+        moved = rows[0] - self.mean + centre
+        variance = (offsets - centre).square().mean(0)
+        self.variance.lerp_(variance, share).add_(moved.square() * share * (1 - share))
+        self.mean += share * moved
+        self.scale.copy_((self.variance + 1e-8).rsqrt())
+
+
+class MLP(nn.Module):
+    def __init__(self, widths: Sequence[int], activation: str, gain: float) -> None:
+        """Orthogonal weights. A small `gain` for the last makes the first policy nearly uniform."""
+        super().__init__()
+        self.activate_ = ACTIVATIONS[activation]
+        self.layers = nn.ModuleList(layers := [nn.Linear(*pair) for pair in pairwise(widths)])
+        self.pairs: list[tuple[Tensor, Tensor]] = [(layer.weight, layer.bias) for layer in layers]
+        for layer in layers:
+            nn.init.orthogonal_(layer.weight, gain if layer is layers[-1] else math.sqrt(2))
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        for weight, bias in self.pairs[:-1]:
+            rows = self.activate_(linear(rows, weight, bias))
+        return linear(rows, *self.pairs[-1])
+
+
+def own_network(make: Maker, inputs: int, outputs: int, key: str) -> nn.Module:
+    """It stays in evaluation mode: with dropout, a policy would differ from itself."""
+    try:
+        module = make(inputs, outputs).eval()
+        shape = tuple(module(torch.zeros(2, inputs)).shape)
+    except Exception as error:
+        raise InputError(f"{key}({inputs}, {outputs}) failed: {locate(error)}") from error
+    if shape != (2, outputs):
+        raise InputError(f"{key} turns the shape {(2, inputs)} into {shape}, not {(2, outputs)}.")
+    return module

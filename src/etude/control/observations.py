@@ -1,0 +1,118 @@
+"""Sorting an observation into what the actor sees, what the critic sees, and the mask."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from etude.control.config import PolicyConfig
+from etude.control.env import MASK, Observation
+from etude.core.errors import InputError, suggest
+
+WHOLE = "observation"
+"""The key of an observation that is one tensor."""
+
+
+class Seen(NamedTuple):
+    actor: Tensor
+    critic: Tensor | None  # None if it sees what the actor does
+    mask: Tensor | None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    actor: dict[str, list[int]]
+    """Each key's shape in one environment, in the order in which they are joined."""
+    critic: dict[str, list[int]]
+    mask: int
+    """Its length; 0 if there is none."""
+
+    @classmethod
+    def of(cls, observation: Observation, config: PolicyConfig, choices: int) -> Self:
+        parts = _parts(observation)
+        if MASK in parts and not choices:
+            raise InputError(f"The observation has an {MASK}, and no action is discrete.")
+        keys = [key for key in parts if key != MASK]
+        usual = ["policy"] if "policy" in keys else [key for key in keys if key != "critic"]
+        actor = config.actor_inputs or usual
+        critic = config.critic_inputs or (["critic"] if "critic" in keys else actor)
+        if not actor:
+            raise InputError(f"The observation has only {list(parts)}: nothing for the actor.")
+        for side, named in (("actor", actor), ("critic", critic)):
+            for key in set(named) - set(keys):
+                hint = suggest(key, keys)
+                raise InputError(f"policy.{side}_inputs: the observation has no {key!r}. {hint}")
+        shapes = {key: list(_tensor(parts[key], key).shape[1:]) for key in (*actor, *critic)}
+        own = ({key: shapes[key] for key in named} for named in (actor, critic))
+        return cls(next(own), next(own), choices if MASK in parts else 0)
+
+    @property
+    def shared(self) -> bool:
+        return list(self.critic) == list(self.actor)
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return sum(map(math.prod, self.actor.values())), sum(map(math.prod, self.critic.values()))
+
+    def split(self, observation: Observation, count: int) -> Seen:
+        parts = _parts(observation)
+        critic = None if self.shared else _join(parts, self.critic, count)
+        return Seen(_join(parts, self.actor, count), critic, self._mask(parts, count))
+
+    def for_actor(self, observation: Observation, count: int | None = None) -> Seen:
+        """A policy that only acts needs none of the critic's keys."""
+        parts = _parts(observation)
+        if count is None:
+            key = next(iter(self.actor))
+            count = len(torch.atleast_1d(_tensor(parts.get(key), key)))
+        return Seen(_join(parts, self.actor, count), None, self._mask(parts, count))
+
+    def for_critic(self, observation: Observation, count: int) -> Tensor:
+        return _join(_parts(observation), self.critic, count)
+
+    def _mask(self, parts: Mapping[str, Any], count: int) -> Tensor | None:
+        if not self.mask:
+            if MASK in parts:
+                raise InputError(f"The observation has an {MASK}, and the first one had none.")
+            return None
+        mask = _tensor(parts.get(MASK), MASK)
+        if mask.shape[:1] != (count,) or mask.numel() != count * self.mask:
+            raise InputError(
+                f"{MASK} has the shape {tuple(mask.shape)}, not {(count, self.mask)}: one flag for "
+                "each choice of each branch, and two for each bit of a MultiBinary."
+            )
+        return mask.reshape(count, -1)
+
+
+def shaped(value: Any, name: str, *shape: int) -> Tensor:
+    """Copying would broadcast a wrong shape in silence."""
+    tensor = _tensor(value, name)
+    if tensor.shape != shape:
+        raise InputError(
+            f"The environment's {name} has the shape {tuple(tensor.shape)}, not {shape}."
+        )
+    return tensor
+
+
+def _parts(observation: Any) -> Mapping[str, Any]:
+    return observation if isinstance(observation, dict | Mapping) else {WHOLE: observation}
+
+
+def _tensor(value: Any, name: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if not hasattr(value, "__array__"):
+        found = "missing" if value is None else f"a {type(value).__name__}, not a tensor"
+        raise InputError(f"The environment's {name} is {found}.")
+    tensor = torch.as_tensor(value)
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _join(parts: Mapping[str, Any], shapes: Mapping[str, list[int]], count: int) -> Tensor:
+    rows = [shaped(parts.get(key), key, count, *shape) for key, shape in shapes.items()]
+    if len(rows) == 1:
+        return rows[0] if rows[0].ndim == 2 else rows[0].reshape(count, -1)
+    return torch.cat([row.reshape(count, -1).float() for row in rows], 1)

@@ -1,0 +1,77 @@
+"""Adam over one flat tensor. In a small network, a call a parameter outweighs the maths."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from etude.control.config import OptimizerConfig
+from etude.core.errors import InputError
+
+FILE = "optimizer.safetensors"
+ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-5, "weight_decay": 0.0}
+ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
+RATE_FACTOR, LEAST_RATE, MOST_RATE = 1.5, 1e-5, 1e-2
+
+
+class FlatAdam:
+    def __init__(self, groups: Sequence[Sequence[nn.Parameter]], config: OptimizerConfig) -> None:
+        """Each group's gradient is clipped by itself. Parameters and gradients become views."""
+        self._config, parameters = config, [p for group in groups for p in group]
+        self.weights = torch.cat([p.detach().flatten() for p in parameters])
+        self._gradient = gradient = torch.zeros_like(self.weights)
+        sizes = [p.numel() for p in parameters]
+        for p, own, grad in zip(
+            parameters, self.weights.split(sizes), gradient.split(sizes), strict=True
+        ):
+            p.data, p.grad = own.view(p.shape), grad.view(p.shape)
+        self._groups = gradient.split([sum(p.numel() for p in group) for group in groups])
+        self._most = self.weights.new_tensor(config.max_grad_norm)
+        self.rate = self.weights.new_tensor(
+            config.lr
+        )  # a tensor, so adapting it reads nothing back
+        self._state = {
+            "exp_avg": torch.zeros_like(gradient),
+            "exp_avg_sq": torch.zeros_like(gradient),
+            "step": gradient.new_zeros(()),
+            "rate": self.rate,
+        }
+
+    def step(self) -> Tensor:
+        """Returns each group's gradient norm, before clipping."""
+        norms = torch.stack([torch.linalg.vector_norm(group) for group in self._groups])
+        if self._config.max_grad_norm:
+            factors = (norms / self._most).clamp_min_(1).unbind()
+            for group, factor in zip(self._groups, factors, strict=True):
+                group.div_(factor)
+        mean, square, count, rate = self._state.values()
+        adam([self.weights], [self._gradient], [mean], [square], [], [count], lr=rate, **ADAM)
+        return norms
+
+    def schedule(self, step: int, steps: int) -> None:
+        if self._config.schedule == "linear":
+            self.rate.fill_(self._config.lr * (1 - (step - 1) / steps))
+
+    def adapt(self, kl: Tensor) -> None:
+        """The rate stays while the KL is within a factor of two of its target."""
+        config = self._config
+        if config.schedule == "adaptive":
+            power = (kl < config.target_kl / 2).float() - (kl > config.target_kl * 2).float()
+            self.rate.mul_(RATE_FACTOR**power)
+            self.rate.clamp_(min(LEAST_RATE, config.lr), max(MOST_RATE, config.lr))
+
+    def save(self, folder: Path) -> None:
+        save_file({name: value.cpu() for name, value in self._state.items()}, folder / FILE)
+
+    def load(self, folder: Path) -> None:
+        try:
+            state = load_file(folder / FILE)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"The checkpoint {folder} is damaged: {error}") from error
+        for name, value in self._state.items():
+            value.copy_(state[name])

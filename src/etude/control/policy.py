@@ -1,0 +1,118 @@
+"""The policy: all that stands between an observation and an action, and the critic beside it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from etude.control.config import PolicyConfig
+from etude.control.distribution import Distribution
+from etude.control.env import MASK, Observation
+from etude.control.networks import MLP, Maker, Normaliser, own_network
+from etude.control.observations import Inputs
+from etude.control.spaces import Decoder, Layout, joined
+from etude.core import code
+from etude.core.errors import InputError
+
+ABOUT, WEIGHTS = "policy.json", "policy.safetensors"
+
+
+class Policy(nn.Module):
+    def __init__(
+        self, config: PolicyConfig, inputs: Inputs, layout: Layout, own: Mapping[str, Maker]
+    ) -> None:
+        """`own` has the modules that were given as objects, where the recipe has only a name."""
+        super().__init__()
+        self.config, self.inputs, self.decoder = config, inputs, Decoder(layout)
+        self.distribution = Distribution(
+            len(joined(layout, "low")), joined(layout, "sizes"), config.initial_std
+        )
+
+        def network(key: str, size: int, outputs: int, gain: float) -> nn.Module:
+            if name := getattr(config, key):
+                return own_network(own.get(key) or code.find(name), size, outputs, f"policy.{key}")
+            return MLP([size, *config.hidden, outputs], config.activation, gain)
+
+        sizes = inputs.sizes
+        self.actor = network("actor", sizes[0], self.distribution.outputs, 0.01)
+        self.critic = network("critic", sizes[1], 1, 1.0)
+        normaliser = Normaliser if config.normalize else nn.Identity
+        self.actor_scale, self.critic_scale = normaliser(sizes[0]), normaliser(sizes[1])
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.low.device
+
+    @torch.no_grad()
+    def act(self, observation: Observation, sample: bool = False) -> Any:
+        """Actions for a batch of observations: the likeliest, or with `sample`, drawn."""
+        rows, _, mask = self.inputs.for_actor(observation)
+        rows = rows.to(self.device, torch.float32)
+        mask = None if mask is None else mask.to(self.device, torch.bool)
+        if fault := first_fault(self.faults(rows, mask)):
+            raise InputError(f"Environment {fault[1]} has {fault[0]}.")
+        outputs = self.actor(self.actor_scale(rows))
+        if sample:
+            outputs = outputs + self.distribution.noise(len(rows))
+        return self.decoder.decode(*self.distribution.mode(outputs, mask))
+
+    def faults(self, rows: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
+        """For each thing that may be wrong with a row, whether it is."""
+        faults = {"NaN or infinity in its observation": not_finite(rows)}
+        if mask is not None and (branches := self.distribution.branches):
+            closed = (branches.reduce(mask.float(), "sum", 0) == 0).any(1)
+            faults[f"an {MASK} that allows no choice in one of its branches"] = closed
+        return faults
+
+    def about(self) -> dict[str, Any]:
+        return {"inputs": asdict(self.inputs), "actions": self.decoder.layout}
+
+    def check_fits(self, other: "Policy") -> None:
+        for key, name in (("inputs", "observations"), ("actions", "actions")):
+            if json.dumps(self.about()[key]) != json.dumps(other.about()[key]):
+                raise InputError(
+                    f"The environment's {name} are not those that the policy was trained with: "
+                    f"{other.about()[key]!s:.300}, against {self.about()[key]!s:.300}."
+                )
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        (folder / ABOUT).write_text(json.dumps({"policy": self.config.model_dump()} | self.about()))
+        weights = {name: w.cpu().contiguous().clone() for name, w in self.state_dict().items()}
+        save_file(weights, folder / WEIGHTS)
+
+    @classmethod
+    def load(cls, folder: Path, own: Mapping[str, Maker] | None = None) -> Self:
+        try:
+            about, weights = json.loads((folder / ABOUT).read_bytes()), load_file(folder / WEIGHTS)
+            config, inputs = PolicyConfig(**about["policy"]), Inputs(**about["inputs"])
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            raise InputError(f"The checkpoint {folder} is damaged: {error}") from error
+        with torch.random.fork_rng([]):
+            policy = cls(config, inputs, about["actions"], own or {})
+        try:
+            policy.load_state_dict(weights)
+        except RuntimeError as error:
+            raise InputError(f"The networks' code no longer fits {folder}: {error}") from error
+        return policy
+
+
+def not_finite(rows: Tensor) -> Tensor:
+    """For each row. Times 0, a number is 0 and all else is NaN; `isfinite` is far slower."""
+    return (rows * 0).sum(-1).isnan()
+
+
+def first_fault(faults: Mapping[str, Tensor]) -> tuple[str, int] | None:
+    """The fault with the earliest row, and that row. It waits for the device once."""
+    table = torch.stack(list(faults.values()), 1)
+    if not table.any():
+        return None
+    row, column = table.nonzero()[0].tolist()
+    return list(faults)[column], row

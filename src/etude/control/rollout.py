@@ -1,0 +1,246 @@
+"""Playing. Storage is allocated once, and nothing is read back to the host until a rollout ends."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from etude.control.config import AlgorithmConfig
+from etude.control.distribution import Drawn
+from etude.control.env import BatchEnv, Observation, Transition
+from etude.control.networks import Normaliser
+from etude.control.observations import shaped
+from etude.control.policy import Policy, first_fault, not_finite
+from etude.core.errors import EtudeError, InputError, RunError, locate
+
+T = TypeVar("T")
+ROWS_AT_ONCE, NOISE_AT_ONCE = 1024, 1 << 18
+
+
+class Batch(NamedTuple):
+    """One row an action. The inputs are normalised."""
+
+    actor: Tensor
+    critic: Tensor | None
+    mask: Tensor | None
+    numbers: Tensor | None
+    choices: Tensor | None
+    logprobs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+def call(function: Callable[..., T], *arguments: Any) -> T:
+    """Run the environment's own code."""
+    try:
+        return function(*arguments)
+    except EtudeError:
+        raise
+    except Exception as error:
+        raise RunError(f"The environment failed: {locate(error)}") from error
+
+
+def checked(transition: Any, count: int) -> Transition:
+    if not isinstance(transition, Transition):
+        found = type(transition).__name__
+        raise InputError(f"The environment's step gave a {found}, not an etude.control.Transition.")
+    observation, reward, terminated, truncated, final, metrics = transition
+    if not metrics and all(
+        type(x) is Tensor and x.shape == (count,) for x in (reward, terminated, truncated)
+    ):
+        return transition
+    return Transition(
+        observation,
+        shaped(reward, "reward", count),
+        shaped(terminated, "terminated", count),
+        None if truncated is None else shaped(truncated, "truncated", count),
+        final,
+        {key: shaped(value, f"metric {key!r}", count) for key, value in (metrics or {}).items()},
+    )
+
+
+def accumulate(terms: Tensor, factors: Tensor) -> Tensor:
+    """Along time, each sum is its term plus its factor times the sum before. In log(T) passes."""
+    sums, factors, reach = terms.clone(), factors.clone(), 1
+    while reach < len(sums):
+        sums[reach:] += factors[reach:] * sums[:-reach]
+        factors[reach:] = factors[reach:] * factors[:-reach]
+        reach *= 2
+    return sums
+
+
+class Rollout:
+    def __init__(self, env: BatchEnv, policy: Policy, length: int, first: Observation) -> None:
+        self.env, self.policy, self.length, self.count = env, policy, length, env.num_envs
+        inputs, distribution, branches = (
+            policy.inputs,
+            policy.distribution,
+            policy.distribution.branches,
+        )
+
+        def store(*shape: int, dtype: Any = torch.float32, steps: int = length) -> Tensor:
+            return torch.zeros(steps, self.count, *shape, dtype=dtype, device=policy.device)
+
+        # The extra row is what the next rollout starts from.
+        self.actor = store(inputs.sizes[0], steps=length + 1)
+        self.critic = None if inputs.shared else store(inputs.sizes[1], steps=length + 1)
+        self.mask = store(inputs.mask, dtype=torch.bool, steps=length + 1) if inputs.mask else None
+        self.numbers = store(distribution.numbers) if distribution.numbers else None
+        self.choices = store(branches.count, dtype=torch.long) if branches else None
+        self.rewards, self.final = store(), store(inputs.sizes[1])
+        self.terminated, self.truncated = store(dtype=torch.bool), store(dtype=torch.bool)
+        stored = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        # Views are made here once, since for a few environments indexing costs more than copying.
+        self._rows = [
+            {name: value[t] for name, value in stored.items() if t < len(value)}
+            for t in range(length + 1)
+        ]
+        self.env_seconds = 0.0
+        self._metrics: dict[str, Tensor] = {}
+        self._totals = store(2, steps=1)[0]  # each open episode's reward and length
+        self._rollouts = 0
+        self._see(length, first)
+
+    @torch.inference_mode()
+    def collect(self) -> None:
+        policy, self.env_seconds = self.policy, 0.0
+        for stored in (self.actor, self.critic, self.mask):
+            if stored is not None:
+                stored[0] = stored[-1]
+        for stored in (self.final, *self._metrics.values()):
+            stored.fill_(torch.nan)
+        self.truncated.zero_()
+        actor, scale, mode = (
+            policy.actor.forward,
+            policy.actor_scale.forward,
+            policy.distribution.mode,
+        )
+        decode, rows = policy.decoder.decode, self._rows
+        for t, noise in enumerate(self._noise()):
+            row = rows[t]
+            numbers, choices = mode(actor(scale(row["actor"])) + noise, row.get("mask"))
+            if numbers is not None:
+                row["numbers"].copy_(numbers)
+            if choices is not None:
+                row["choices"].copy_(choices)
+            actions = decode(numbers, choices)
+            started = time.perf_counter()
+            try:
+                transition = call(self.env.step, actions)
+            except RunError:
+                self._check(t)  # it may have been given an action made from its own NaN
+                raise
+            self.env_seconds += time.perf_counter() - started
+            self._keep(t, checked(transition, self.count))
+        self._check(self.length)
+        self._rollouts += 1
+
+    @torch.no_grad()
+    def batch(self, config: AlgorithmConfig) -> Batch:
+        """The rollout with its advantages, by GAE. Values and log-probs are made here, in bulk."""
+        policy, size = self.policy, self.length * self.count
+        actor = policy.actor_scale(self.actor.flatten(0, 1))
+        critic = None if self.critic is None else policy.critic_scale(self.critic.flatten(0, 1))
+        values = self._values(actor if critic is None else critic).view(-1, self.count)
+        following = values[1:] * ~self.terminated
+        if len(final := self.final[cut := self.truncated & ~self.terminated]):
+            following[cut] = self._values(policy.critic_scale(final))
+        errors = self.rewards * config.reward_scale + config.gamma * following - values[:-1]
+        factors = ~(self.terminated | self.truncated) * (config.gamma * config.gae_lambda)
+        advantages = accumulate(errors.flip(0), factors.flip(0)).flip(0).flatten()
+
+        mask, numbers, choices = (
+            None if stored is None else stored.flatten(0, 1)[:size]
+            for stored in (self.mask, self.numbers, self.choices)
+        )
+        logprobs = torch.empty_like(advantages)
+        for start in range(0, size, ROWS_AT_ONCE):
+            rows = slice(start, min(start + ROWS_AT_ONCE, size))
+            own = [None if part is None else part[rows] for part in (mask, numbers, choices)]
+            outputs = policy.actor(actor[rows])
+            logprobs[rows] = policy.distribution.score(outputs, own[0], Drawn(*own[1:])).logprobs
+        values = values.flatten()[:size]
+        inputs = actor[:size], None if critic is None else critic[:size]
+        return Batch(
+            *inputs, mask, numbers, choices, logprobs, values, advantages, advantages + values
+        )
+
+    @torch.no_grad()
+    def normalise(self) -> None:
+        """Only between updates, so that acting and learning see the same inputs."""
+        critic = self.actor if self.critic is None else self.critic
+        for scale, rows in (
+            (self.policy.actor_scale, self.actor),
+            (self.policy.critic_scale, critic),
+        ):
+            if isinstance(scale, Normaliser):
+                scale.update(rows[:-1].flatten(0, 1))
+
+    def episodes(self) -> dict[str, Any]:
+        """The means of those that ended in this rollout. Call it once for each."""
+        ended = self.terminated | self.truncated
+        goes_on = (~ended).unsqueeze(2).float()
+        terms = torch.stack([self.rewards, torch.ones_like(self.rewards)], 2)
+        terms[0] += self._totals
+        totals = accumulate(terms, goes_on.roll(1, 0))
+        self._totals = totals[-1] * goes_on[-1]
+        columns = {"reward": totals[..., 0], "length": totals[..., 1]}
+        columns |= {f"env/{key}": stored for key, stored in self._metrics.items()}
+        table = torch.stack(list(columns.values()), 2)[ended]
+        means = table.nanmean(0).tolist() if len(table) else [None] * len(columns)
+        return dict(zip(columns, means, strict=True)) | {"episodes": len(table)}
+
+    def _values(self, rows: Tensor) -> Tensor:
+        return torch.cat([self.policy.critic(part) for part in rows.split(ROWS_AT_ONCE)])[:, 0]
+
+    def _noise(self) -> Iterator[Tensor]:
+        distribution = self.policy.distribution
+        at_once = max(NOISE_AT_ONCE // (self.count * distribution.outputs), 1)
+        for start in range(0, self.length, at_once):
+            yield from distribution.noise(min(at_once, self.length - start), self.count).unbind()
+
+    def _see(self, t: int, observation: Observation) -> None:
+        row, seen = self._rows[t], self.policy.inputs.split(observation, self.count)
+        row["actor"].copy_(seen.actor)
+        if seen.critic is not None:
+            row["critic"].copy_(seen.critic)
+        if seen.mask is not None:
+            row["mask"].copy_(seen.mask)
+
+    def _keep(self, t: int, transition: Transition) -> None:
+        self._see(t + 1, transition.observation)
+        row = self._rows[t]
+        row["rewards"].copy_(transition.reward)
+        row["terminated"].copy_(transition.terminated)
+        if transition.truncated is not None:
+            row["truncated"].copy_(transition.truncated)
+        if (final := transition.final_observation) is not None:
+            row["final"].copy_(self.policy.inputs.for_critic(final, self.count))
+        for key, value in (transition.metrics or {}).items():
+            if key not in self._metrics:
+                self._metrics[key] = torch.full_like(self.rewards, torch.nan)
+            self._metrics[key][t] = value
+
+    def _check(self, made: int) -> None:
+        """Row t of the table is what the t-th action brought, and row 0 what came before them."""
+
+        def after(flags: Tensor) -> Tensor:
+            return torch.cat([flags.new_zeros(self.count), flags[:made].flatten()])
+
+        mask = None if self.mask is None else self.mask[: made + 1].flatten(0, 1)
+        faults = self.policy.faults(self.actor[: made + 1].flatten(0, 1), mask)
+        if self.critic is not None:
+            critic = not_finite(self.critic[: made + 1]).flatten()
+            faults["NaN or infinity in its critic's observation"] = critic
+        faults["NaN or infinity as its reward"] = after(~self.rewards.isfinite())
+        lacking = self.truncated & ~self.terminated & not_finite(self.final)
+        faults["a truncation whose final_observation is missing or not finite"] = after(lacking)
+        if fault := first_fault(faults):
+            t, env = divmod(fault[1], self.count)
+            raise RunError(
+                f"Environment {env} of {self.count} (counted from 0) gave {fault[0]}, at its step "
+                f"{self._rollouts * self.length + t}. Nothing was learned from that rollout."
+            )

@@ -1,0 +1,76 @@
+"""What every kind of run does to begin, to carry on and to end."""
+
+import platform
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+
+from etude._version import __version__
+from etude.core.code import name_of
+from etude.core.errors import EtudeError, InputError, describe
+from etude.runs import files
+from etude.runs.folder import RunFolder
+from etude.runs.recipes import to_toml
+
+
+def holds_steps(folder: RunFolder, kind: str) -> bool:
+    """A run that failed with nothing saved does not: the mend may well be another setting."""
+    if not folder.exists():
+        return False
+    folder.expect(kind)
+    begun = bool(folder.metrics() or folder.pending())
+    return bool(folder.checkpoints()) or (begun and folder.about()["state"] != "failed")
+
+
+def check_same(folder: RunFolder, changes: Sequence[str], steps: int, advice: str = "") -> None:
+    if changes:
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise InputError(
+            f"{folder.path} holds a run with other settings:{listed}\n"
+            f"Undo that to carry it on, or choose another --out. {advice}".rstrip()
+        )
+    if (done := max(folder.checkpoints(), default=0)) > steps:
+        raise InputError(f"{folder.path} has already made {done} steps. Set steps to that or more.")
+
+
+def record(
+    folder: RunFolder, recipe: BaseModel, facts: Mapping[str, Any], libraries: Sequence[str]
+) -> None:
+    files.write_text(folder.recipe_file, to_toml(recipe))
+    versions = {name: version(name) for name in libraries}
+    versions |= {"etude": __version__, "python": platform.python_version()}
+    folder.note(state="running", error=None, versions=versions, **facts)
+
+
+@contextmanager
+def ending(
+    folder: RunFolder, say: Callable[[str], None], begun: Callable[[], bool] = lambda: True
+) -> Iterator[None]:
+    """Note how the run ends."""
+    try:
+        yield
+    except BaseException as error:
+        with suppress(EtudeError):  # on a full disk, the first error is the one to show
+            if begun() and isinstance(error, KeyboardInterrupt):
+                folder.note(state="stopped")
+                step = max(folder.checkpoints(), default=0)
+                say(f"Stopped. The same command carries on from step {step}.")
+            elif begun():
+                folder.note(state="failed", error=describe(error))
+        raise
+    folder.note(state="finished")
+
+
+def storable(value: Any) -> Any:
+    """As TOML gives it back. An object from Python is recorded by its type."""
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)  # its order differs from one process to the next
+    if isinstance(value, list) and any(map(callable, value)):
+        return [name_of(item) if callable(item) else storable(item) for item in value]
+    try:
+        return TypeAdapter(Any).dump_python(value, mode="json")
+    except ValueError:
+        return f"<{type(value).__name__}>"
