@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test test-alfworld test-peers test-vllm test-cluster test-cookbook sandbox lint install-check gpu-check
+.PHONY: demo setup test test-slow test-alfworld test-peers test-vllm test-cluster test-cookbook sandbox lint install-check gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/etude train calculator --out runs/demo
@@ -18,6 +18,9 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteracti
 sandbox:
 	@command -v bwrap >/dev/null || { $(APT) update; $(APT) install -y bubblewrap; } >/dev/null \
 		|| echo "Could not install bubblewrap. \`etude doctor\` says how."
+
+test-slow: setup sandbox
+	$(BIN)/python -m pytest -m slow --timeout 900
 
 test-alfworld: setup
 	$(INSTALL) --editable ".[alfworld]"

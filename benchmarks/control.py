@@ -12,6 +12,7 @@ from statistics import fmean, median
 
 import torch
 from common import TUNED_ALLOCATOR, measure, print_row
+from gymnasium.spaces import Box
 
 from etude import control
 from etude.control.config import Recipe
@@ -39,6 +40,10 @@ LEARNING = {
 class Metered(control.BatchEnv):
     def __init__(self, env, length):
         self.env, self.num_envs, self.action_space = env, env.num_envs, env.action_space
+        self.radius = 1
+        if isinstance(space := env.action_space, Box) and space.is_bounded():
+            # Etude would scale actions to the bounds and the peers would not, so all get -1 to 1.
+            self.radius, self.action_space = float(space.high[0]), Box(-1, 1, space.shape)
         self.length, self.calls, self.seconds = length, 0, 0.0
         self.reset, self.open = env.reset, torch.zeros(env.num_envs)
         self.rollouts, self.episodes = [], []
@@ -48,7 +53,7 @@ class Metered(control.BatchEnv):
         if self.calls % self.length == 0:
             self.rollouts.append((started, self.seconds))
         self.calls += 1
-        step = self.env.step(actions)
+        step = self.env.step(actions * self.radius)
         ended = step.terminated if step.truncated is None else step.terminated | step.truncated
         self.open = self.open + step.reward
         if ended.any():
@@ -80,7 +85,7 @@ def trial(system, name, target, *overrides):
         for i in range(32, len(times) + 1)
         if fmean(returns[i - 32 : i]) >= float(target)
     )
-    return play(source.make(cpu, evaluation=True), act, recipe) | {
+    return play(Metered(source.make(cpu, evaluation=True), 1), act, recipe) | {
         "whole": size / median(whole for whole, _ in spans),
         "own": size / median(whole - inside for whole, inside in spans),
         "target": next((at - began for at in reached), None),

@@ -78,7 +78,9 @@ def test_the_schedule_is_written_as_text(graph, tmp_path):
     )
     with (tmp_path / "out/schedule.csv").open(encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
-    assert [(row["day"], row["crew_1"]) for row in rows] == [(day, "'=pump") for day in "1234"]
+    assert [row["day"] for row in rows] == list("1234")
+    for row in rows:  # untrained, all scores are equal
+        assert {row[f"crew_{i}"] for i in "123"} == {"'=pump", "valve", "tap"}
     assert Image.open(tmp_path / "out/schedule.png").size == (1170, 780)
 
 

@@ -118,6 +118,7 @@ def spaced(**own):
             {"env": Match, "policy": {"actor": lambda i, o: torch.nn.Linear(i, 1)}},
             "turns the shape",
         ),
+        ({"recipe": "maintenance", "policy": {"normalize": True}}, "needs policy.normalize"),
         ({"env": Match, "optimizer": {"target_kl": 0.1}}, "needs optimizer.schedule"),
     ],
 )
@@ -194,5 +195,68 @@ def test_an_rsl_rl_environment_is_learned_and_its_actor_sees_no_privileged_group
             return self.get_observations(), reward, done, extras
 
     own = {"policy": {"critic_inputs": ["policy", "privileged"]}, "algorithm": {"gamma": 0.5}}
-    run = control.train(env=Reach, steps=20, out=tmp_path, **own, **QUICK)
+    own |= QUICK | {"eval": {"every": 10}}
+    run = control.train(env=Reach, steps=20, out=tmp_path, **own)
+    assert run.evals[-1]["reward"] == control.evaluate(run)["reward"]
     assert run.policy().inputs.sizes == (1, 3) and control.evaluate(run)["env/miss"] < 0.15
+
+
+class Doors(gymnasium.Env):
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Dict({"way": spaces.Discrete(2), "door": spaces.MultiDiscrete([2, 3])})
+
+    def __init__(self, mask=None):
+        self.mask = mask
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {"action_mask": self.mask}
+
+
+def test_a_dicts_mask_goes_by_key_and_one_that_could_be_misread_is_refused():
+    def flags(mask):
+        return rollout_of(lambda: Doors(mask))[0].mask[-1, 0].int().tolist()
+
+    doors = (np.array([1, 0]), np.array([0, 0, 1]))
+    assert flags({"way": [0, 1], "door": doors}) == [1, 0, 0, 0, 1, 0, 1]
+    for mask, said in (
+        ([0, 1, 1, 0, 0, 0, 1], "must be a dict"),
+        ({"way": [0, 1]}, "should have"),
+        ({"way": [0, 1], "door": doors[::-1]}, r"\['door'\]\[0\] has 3 flags, not 2"),
+        ({"way": [0, -np.inf], "door": doors}, "only 1 for allowed"),
+    ):
+        with pytest.raises(etude.InputError, match=said):
+            flags(mask)
+
+
+class Throttle(control.BatchEnv):
+    """Its best action, near 700, is drawn when it is made."""
+
+    action_space = spaces.Box(0, 1000, (1,))
+
+    def __init__(self, num_envs, gains=1.0, most: float = 1.0, bonus: float | None = 5.0):
+        self.num_envs, self.best = num_envs, 700 + np.random.rand()
+        self.extra = float(np.sum(gains)) + (most > 1e9) + (bonus or 0)
+
+    def reset(self, seed=0):
+        return torch.zeros(self.num_envs, 1)
+
+    def step(self, actions):
+        reward, ones = -(actions[:, 0] - self.best).abs() / 1000, torch.ones(self.num_envs)
+        return control.Transition(self.reset(), reward, ones, metrics={"extra": self.extra * ones})
+
+
+def test_a_wide_box_is_learned_and_a_run_is_evaluated_with_the_keys_it_had(tmp_path):
+    keys = {"name": Throttle, "gains": np.array([10, 20]), "most": np.inf, "bonus": None}
+    run = control.train(env=keys, steps=15, optimizer={"lr": 3e-3}, out=tmp_path, **QUICK)
+    first = control.evaluate(run)
+    assert first["reward"] > -0.1 and first["env/extra"] == 31
+    with pytest.raises(etude.InputError, match=r"env\.gains was a Python object"):
+        control.evaluate(tmp_path, env=Throttle)
+    assert control.evaluate(tmp_path, env={"name": Throttle, "gains": 30}) == first
+
+
+def test_a_key_that_is_given_wins_over_the_recipes_own_for_evaluation(tmp_path):
+    own = QUICK | {"eval": {"every": 0, "env": {"gains": 100}}}
+    run = control.train(env={"name": Throttle, "gains": 50}, steps=1, out=tmp_path, **own)
+    assert control.evaluate(run)["env/extra"] == 105
+    assert control.evaluate(run, env={"gains": 1})["env/extra"] == 6

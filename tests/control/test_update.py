@@ -1,7 +1,6 @@
 """The hand-written gradients against autograd and torch.distributions, and the targets."""
 
 import copy
-import shutil
 
 import gymnasium
 import numpy as np
@@ -160,7 +159,8 @@ def test_nothing_is_read_back_or_allocated_again_while_playing():
     assert len(outside_adam) < 10 and rollout.actor.data_ptr() == before
 
 
-def test_compiling_changes_no_weight_and_a_missing_compiler_is_only_a_note(caplog, monkeypatch):
+@pytest.mark.slow
+def test_compiling_changes_no_weight(caplog):
     def weights(compile):
         algorithm = {"entropy_weight": 0.1, "epochs": 1, "minibatches": 2}
         make = noisy(spaces.Box(-1, 1, (2,)), False)
@@ -169,13 +169,13 @@ def test_compiling_changes_no_weight_and_a_missing_compiler_is_only_a_note(caplo
         (ppo := PPO(rollout.policy, recipe)).update(rollout.batch(recipe.algorithm), 1)
         return ppo.optimizer.weights
 
-    with monkeypatch.context() as patch:
-        patch.setattr("torch._inductor.config.cpp.cxx", (None, "no-such-compiler"))
-        patch.setattr("torch._inductor.config.fx_graph_cache", False)
-        assert torch.equal(weights(True), weights(False))
-    assert "Going on without torch.compile" in caplog.text
-    if shutil.which("g++"):
-        caplog.clear()
-        torch.compiler.reset()
-        torch.testing.assert_close(weights(True), weights(False), atol=1e-4, rtol=0)
-        assert "Going on" not in caplog.text
+    torch.testing.assert_close(weights(True), weights(False), atol=1e-4, rtol=0)
+    assert "Going on" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_missing_compiler_is_only_a_note(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    done = cli("control", "train", "cartpole", "steps=1", "compile=true", "eval.every=0")
+    assert "Going on without torch.compile" in done.stderr

@@ -58,6 +58,12 @@ class Trace:
         over = np.maximum(np.array(self.sizes, dtype=np.float64) - free, 0)
         self.length_costs = penalty * over / (max_tokens - free)
 
+    def mark_turns(self, trained: bool) -> None:
+        """For whoever reads the episode."""
+        parts = np.split(self.inputs["advantages"], np.cumsum(self.sizes, dtype=np.int64))
+        for turn, own in zip(self.turns, parts[:-1], strict=True):
+            turn.advantage, turn.trained = float(f"{own.mean():.6g}"), trained
+
     def datum(self) -> Datum:
         targets: dict[int, list[int]] = {}
         for turn in self.turns:  # a role never returns to an earlier branch, so these stay in order

@@ -135,6 +135,30 @@ def episodes(
 
 
 @app.command()
+def view(
+    folder: Annotated[
+        Path | None,
+        typer.Argument(metavar="[DIR]", help="A run, or a folder of them. Default: here."),
+    ] = None,
+    port: Annotated[int | None, typer.Option(help="Default: 8400, or any that is free.")] = None,
+    export: Annotated[Path | None, typer.Option(help="Write one HTML file instead.")] = None,
+    opens: Annotated[bool, typer.Option("--open", help="Also open it in a browser.")] = False,
+) -> None:
+    """Show runs, their episodes and skill libraries in a browser."""
+    if not (folder := (folder or Path.cwd()).expanduser()).is_dir():
+        raise etude.InputError(f"There is no folder {folder}.")
+    if export:
+        from etude.dashboard.report import write_report
+
+        write_report(folder, export)
+        print(f"Wrote {export}")
+    else:
+        from etude.dashboard import viewer
+
+        viewer.view(folder, port, opens)
+
+
+@app.command()
 def doctor(
     recipe: Annotated[str | None, typer.Argument(help="Also check its cluster and memory.")] = None,
     overrides: Overrides = None,

@@ -1,5 +1,6 @@
 """`etude.control.train` and `evaluate`: recipes as keyword arguments."""
 
+import logging
 import os
 from collections.abc import Mapping
 from contextlib import closing
@@ -17,6 +18,9 @@ from etude.core.code import name_of
 from etude.optim.devices import choose
 from etude.runs.folder import CONTROL, RunFolder, default_out, split_run_name
 from etude.runs.reader import Reader
+from etude.runs.recipes import validate
+
+log = logging.getLogger(__name__)
 
 PathName = str | os.PathLike[str]
 
@@ -78,9 +82,17 @@ def evaluate(
         if RunFolder(path).exists() or ((which or path.is_dir()) and run not in BUILT_IN):
             run, checkpoint = Run(path), checkpoint or which
     recipe, given = recipe_of(run.path / "recipe.toml" if isinstance(run, Run) else run, settings)
+    asked = given.pop("keys")
     if isinstance(run, Run):
         given = run._given | given
         trained = Run(run.path, given).policy(checkpoint)
+    else:
+        log.warning("%s is no run folder, so this scores an untrained policy.", run)
+    table = recipe.model_dump(exclude={"env", "eval"})
+    table["env"] = dict(recipe.env) | given.get("keys", {}) | asked
+    outdone = asked.keys() - dict(settings.get("eval", {})).get("env", {}).keys()
+    held_out = {key: value for key, value in recipe.eval.env.items() if key not in outdone}
+    recipe = validate(table | {"eval": dict(recipe.eval) | {"env": held_out}}, Recipe)
     device, _ = choose(recipe.device, "float32")
     with closing(Source(recipe, given.get("env")).make(device, evaluation=True)) as env:
         policy, _ = policy_for(env, recipe, given)
@@ -91,11 +103,11 @@ def evaluate(
 
 
 def recipe_of(name: PathName | None, settings: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
-    """With it, the objects that stood where it has names."""
+    """With it, the objects that stood where it has names, and the `[env]` `keys` as given."""
     table = {k: dict(v) if isinstance(v, Mapping) else v for k, v in settings.items()}
     if "env" in table and not isinstance(table["env"], dict):
         table["env"] = {"name": table["env"]}
-    given = {}
+    given: dict[str, Any] = {}
     for role, own, key in (
         ("env", "env", "name"),
         ("actor", "policy", "actor"),
@@ -103,4 +115,6 @@ def recipe_of(name: PathName | None, settings: Mapping[str, Any]) -> tuple[Recip
     ):
         if isinstance(table.get(own), dict) and callable(found := table[own].get(key)):
             given[role], table[own][key] = found, name_of(found)
-    return load_recipe(name, table), given
+    recipe = load_recipe(name, table)
+    keys = {k: v for k, v in (recipe.env.model_extra or {}).items() if k in table.get("env", ())}
+    return recipe, given | {"keys": keys}

@@ -27,13 +27,13 @@ class PolicyConfig(Settings):
     critic: str | None = None
     """The same, with one output."""
     actor_inputs: list[str] | None = Field(None, min_length=1)
-    """The observation's keys that the actor sees. By default `policy`, or all but `critic`."""
+    """The keys that the actor sees. By default `policy` or `actor`, or all but `critic`."""
     critic_inputs: list[str] | None = Field(None, min_length=1)
     """The same, for the critic. By default `critic`, or the actor's."""
     normalize: bool = True
     """Standardise each input by its running mean and deviation."""
     initial_std: float = Field(1.0, gt=0)
-    """Of continuous actions. It is learned."""
+    """Of continuous actions, in halves of their range if it is finite. It is learned."""
 
 
 class RolloutConfig(Settings):

@@ -11,15 +11,10 @@ from etude.control.config import Recipe
 from etude.control.env import BatchEnv, Observation
 from etude.control.policy import Policy
 from etude.control.rollout import call, checked
+from etude.control.seeds import seeded
 from etude.core.errors import RunError
 from etude.core.intervals import interval, with_interval
-from etude.core.seeds import derive_seed
 from etude.runs import files
-
-
-def seed_for(recipe: Recipe, *parts: int | str) -> int:
-    """Small enough for any library."""
-    return derive_seed(recipe.seed, *parts) % (1 << 31)
 
 
 def evaluate(
@@ -38,9 +33,7 @@ def play(
     playing = torch.ones(count, dtype=torch.bool)
     totals = {"reward": torch.zeros(count).double(), "length": torch.zeros(count).double()}
     frames, taken = [], []
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.no_grad(), torch.random.fork_rng(gpus):  # training goes on as if this had not run
-        torch.manual_seed(seed := seed_for(recipe, "evaluation"))
+    with torch.no_grad(), seeded(recipe, "evaluation") as seed:
         observation = call(env.reset, seed)
         for _ in range(recipe.eval.max_length):
             actions = act(observation)

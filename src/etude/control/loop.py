@@ -3,28 +3,28 @@
 import logging
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from etude.control.config import Recipe
-from etude.control.env import BatchEnv, Observation
+from etude.control.env import MASK, BatchEnv, Observation
 from etude.control.envs.registry import Source
-from etude.control.evaluation import evaluate, seed_for, show_evaluation
+from etude.control.evaluation import evaluate, show_evaluation
 from etude.control.observations import Inputs
 from etude.control.policy import Policy
 from etude.control.ppo import PPO
 from etude.control.rollout import Rollout, call
+from etude.control.seeds import seed_all
 from etude.control.spaces import joined, layout_of
 from etude.optim.allocator import retained_memory
 from etude.optim.devices import choose
 from etude.runs import files, resume
 from etude.runs.curve import draw_curve
 from etude.runs.folder import CONTROL, RunFolder
+from etude.runs.health import Monitor
 from etude.runs.interrupts import Interrupts
 from etude.runs.loggers import Loggers
 from etude.runs.recipes import differences, read_table, validate
@@ -39,7 +39,7 @@ def policy_for(
     env: BatchEnv, recipe: Recipe, given: Mapping[str, Any], step: int = 0
 ) -> tuple[Policy, Observation]:
     """A new policy that fits the environment, and that one's first observation."""
-    torch.manual_seed(seed := seed_for(recipe, "training", step))
+    seed = seed_all(recipe, "training", step)
     layout = layout_of(getattr(env, "action_space", None))
     first = call(env.reset, seed)
     inputs = Inputs.of(first, recipe.policy, sum(joined(layout, "sizes")))
@@ -80,12 +80,12 @@ class Loop:
         given: Mapping[str, Any],
         folder: RunFolder,
         step: int,
-        say: Any,
+        say: Callable[[str], None],
         stack: ExitStack,
     ) -> None:
         self.recipe, self.folder, self.step, self.say = recipe, folder, step, say
         device, _ = choose(recipe.device, "float32")
-        env = stack.enter_context(closing(source.make(device)))
+        env = stack.enter_context(closing(source.make(device, step=step)))
         self.held_out = None
         if recipe.eval.every:
             self.held_out = stack.enter_context(closing(source.make(device, evaluation=True)))
@@ -98,6 +98,9 @@ class Loop:
         self.rollout = Rollout(env, policy, recipe.rollout.length, first)
         count = self.ppo.optimizer.weights.numel()
         say(f"{env.num_envs} of {recipe.env.name} on {device}, training {count:,} parameters")
+        if isinstance(first, Mapping) and len(first.keys() - {MASK}) > 1:
+            sees = (", ".join(keys) for keys in (policy.inputs.actor, policy.inputs.critic))
+            say("The actor sees {}; the critic sees {}.".format(*sees))
         if step:
             self.ppo.optimizer.load(folder.checkpoint_path(step) / POLICY)
             say(f"Carrying on from step {step}, with new episodes.")
@@ -106,7 +109,7 @@ class Loop:
         resume.record(folder, recipe, facts, ("torch", "gymnasium"))
         self._loggers = stack.enter_context(Loggers(recipe.logging, folder))
         self._evaluated = {row["step"] for row in folder.evals()}
-        self._interrupts = Interrupts()
+        self._monitor, self._interrupts = Monitor(folder), Interrupts()
         self._unshown: list[dict[str, Any]] = []
         self._start = step, time.monotonic()
         self._shown_at = self._drawn_at = time.monotonic()
@@ -145,8 +148,9 @@ class Loop:
             files.append_line(self.folder.metrics_file, row, sync=False)
             self.step = step
         self._unshown.append(row)
-        if step == self.recipe.steps or time.monotonic() - self._shown_at > LINE_SECONDS:
+        if due := step == self.recipe.steps or time.monotonic() - self._shown_at > LINE_SECONDS:
             self._show()
+        self._monitor.step(row, check=due)
 
     def _evaluate_and_save(self) -> None:
         recipe, folder, step, last = (
@@ -167,6 +171,7 @@ class Loop:
             row = {"step": step} | evaluate(self.held_out, self.policy, recipe, baselines=last)
             files.append_line(folder.evals_file, row | {"seconds": time.perf_counter() - started})
             self.say(f"evaluation at step {step}: {show_evaluation(row)}")
+            self._monitor.evaluation(row)
             if folder.best([*folder.checkpoints(), step]) == step:
                 saves = True
                 self._save()

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from etude.control.config import PolicyConfig
 from etude.control.env import MASK, Observation
+from etude.control.masks import pieces
+from etude.control.spaces import Layout
 from etude.core.errors import InputError, suggest
 
 WHOLE = "observation"
@@ -36,8 +38,8 @@ class Inputs:
         if MASK in parts and not choices:
             raise InputError(f"The observation has an {MASK}, and no action is discrete.")
         keys = [key for key in parts if key != MASK]
-        usual = ["policy"] if "policy" in keys else [key for key in keys if key != "critic"]
-        actor = config.actor_inputs or usual
+        usual: list[str] = [key for key in ("policy", "actor") if key in keys][:1]
+        actor = config.actor_inputs or usual or [key for key in keys if key != "critic"]
         critic = config.critic_inputs or (["critic"] if "critic" in keys else actor)
         if not actor:
             raise InputError(f"The observation has only {list(parts)}: nothing for the actor.")
@@ -57,34 +59,28 @@ class Inputs:
     def sizes(self) -> tuple[int, int]:
         return sum(map(math.prod, self.actor.values())), sum(map(math.prod, self.critic.values()))
 
-    def split(self, observation: Observation, count: int) -> Seen:
+    def split(self, observation: Observation, layout: Layout, count: int) -> Seen:
         parts = _parts(observation)
         critic = None if self.shared else _join(parts, self.critic, count)
-        return Seen(_join(parts, self.actor, count), critic, self._mask(parts, count))
+        return Seen(_join(parts, self.actor, count), critic, self._mask(parts, layout, count))
 
-    def for_actor(self, observation: Observation, count: int | None = None) -> Seen:
+    def for_actor(self, observation: Observation, layout: Layout) -> Seen:
         """A policy that only acts needs none of the critic's keys."""
         parts = _parts(observation)
-        if count is None:
-            key = next(iter(self.actor))
-            count = len(torch.atleast_1d(_tensor(parts.get(key), key)))
-        return Seen(_join(parts, self.actor, count), None, self._mask(parts, count))
+        key = next(iter(self.actor))
+        count = len(torch.atleast_1d(_tensor(parts.get(key), key)))
+        return Seen(_join(parts, self.actor, count), None, self._mask(parts, layout, count))
 
     def for_critic(self, observation: Observation, count: int) -> Tensor:
         return _join(_parts(observation), self.critic, count)
 
-    def _mask(self, parts: Mapping[str, Any], count: int) -> Tensor | None:
+    def _mask(self, parts: Mapping[str, Any], layout: Layout, count: int) -> Tensor | None:
         if not self.mask:
             if MASK in parts:
                 raise InputError(f"The observation has an {MASK}, and the first one had none.")
             return None
-        mask = _tensor(parts.get(MASK), MASK)
-        if mask.shape[:1] != (count,) or mask.numel() != count * self.mask:
-            raise InputError(
-                f"{MASK} has the shape {tuple(mask.shape)}, not {(count, self.mask)}: one flag for "
-                "each choice of each branch, and two for each bit of a MultiBinary."
-            )
-        return mask.reshape(count, -1)
+        rows = [_flags(*piece, count) for piece in pieces(parts.get(MASK), layout)]
+        return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
 
 
 def shaped(value: Any, name: str, *shape: int) -> Tensor:
@@ -116,3 +112,16 @@ def _join(parts: Mapping[str, Any], shapes: Mapping[str, list[int]], count: int)
     if len(rows) == 1:
         return rows[0] if rows[0].ndim == 2 else rows[0].reshape(count, -1)
     return torch.cat([row.reshape(count, -1).float() for row in rows], 1)
+
+
+def _flags(name: str, piece: Any, size: int, count: int) -> Tensor:
+    mask = _tensor(piece, name)
+    if mask.shape[:1] != (count,) or mask.numel() != count * size:
+        raise InputError(
+            f"{name} has the shape {tuple(mask.shape)}, not {(count, size)}: one flag for each "
+            "choice of each branch, and two for each bit of a MultiBinary."
+        )
+    flags = mask.bool()
+    if mask is not flags and (mask != flags).any():  # as flags, 0 and -inf would mean the opposite
+        raise InputError(f"{name} may hold only 1 for allowed and 0 for forbidden.")
+    return flags.reshape(count, -1)

@@ -42,6 +42,8 @@ class Policy(nn.Module):
         sizes = inputs.sizes
         self.actor = network("actor", sizes[0], self.distribution.outputs, 0.01)
         self.critic = network("critic", sizes[1], 1, 1.0)
+        if config.normalize and getattr(self.actor, "needs_raw_inputs", False):
+            raise InputError(f"{type(self.actor).__name__} needs policy.normalize = false.")
         normaliser = Normaliser if config.normalize else nn.Identity
         self.actor_scale, self.critic_scale = normaliser(sizes[0]), normaliser(sizes[1])
         self.eval()
@@ -53,15 +55,15 @@ class Policy(nn.Module):
     @torch.no_grad()
     def act(self, observation: Observation, sample: bool = False) -> Any:
         """Actions for a batch of observations: the likeliest, or with `sample`, drawn."""
-        rows, _, mask = self.inputs.for_actor(observation)
-        rows = rows.to(self.device, torch.float32)
-        mask = None if mask is None else mask.to(self.device, torch.bool)
+        rows, _, mask = self.inputs.for_actor(observation, self.decoder.layout)
+        home, rows = rows.device, rows.to(self.device, torch.float32)
+        mask = None if mask is None else mask.to(self.device)
         if fault := first_fault(self.faults(rows, mask)):
             raise InputError(f"Environment {fault[1]} has {fault[0]}.")
         outputs = self.actor(self.actor_scale(rows))
         if sample:
             outputs = outputs + self.distribution.noise(len(rows))
-        return self.decoder.decode(*self.distribution.mode(outputs, mask))
+        return self.decoder.decode(*self.distribution.mode(outputs, mask), home)
 
     def faults(self, rows: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         """For each thing that may be wrong with a row, whether it is."""

@@ -11,7 +11,7 @@ from etude.control.config import AlgorithmConfig
 from etude.control.distribution import Drawn
 from etude.control.env import BatchEnv, Observation, Transition
 from etude.control.networks import Normaliser
-from etude.control.observations import shaped
+from etude.control.observations import Seen, shaped
 from etude.control.policy import Policy, first_fault, not_finite
 from etude.core.errors import EtudeError, InputError, RunError, locate
 
@@ -102,7 +102,7 @@ class Rollout:
         self._metrics: dict[str, Tensor] = {}
         self._totals = store(2, steps=1)[0]  # each open episode's reward and length
         self._rollouts = 0
-        self._see(length, first)
+        self._home = self._see(length, first).actor.device
 
     @torch.inference_mode()
     def collect(self) -> None:
@@ -126,7 +126,7 @@ class Rollout:
                 row["numbers"].copy_(numbers)
             if choices is not None:
                 row["choices"].copy_(choices)
-            actions = decode(numbers, choices)
+            actions = decode(numbers, choices, self._home)
             started = time.perf_counter()
             try:
                 transition = call(self.env.step, actions)
@@ -202,13 +202,15 @@ class Rollout:
         for start in range(0, self.length, at_once):
             yield from distribution.noise(min(at_once, self.length - start), self.count).unbind()
 
-    def _see(self, t: int, observation: Observation) -> None:
-        row, seen = self._rows[t], self.policy.inputs.split(observation, self.count)
+    def _see(self, t: int, observation: Observation) -> Seen:
+        row, policy = self._rows[t], self.policy
+        seen = policy.inputs.split(observation, policy.decoder.layout, self.count)
         row["actor"].copy_(seen.actor)
         if seen.critic is not None:
             row["critic"].copy_(seen.critic)
         if seen.mask is not None:
             row["mask"].copy_(seen.mask)
+        return seen
 
     def _keep(self, t: int, transition: Transition) -> None:
         self._see(t + 1, transition.observation)

@@ -14,6 +14,7 @@ from etude.core.errors import InputError
 Layout = dict[str, Any]
 """`kind`, then `parts` for a dict or a tuple, or `shape` and a leaf's own flat lists."""
 MOST = float(np.finfo(np.float32).max)
+UNBOUNDED = 1e30
 
 
 def layout_of(space: Any, where: str = "The action space") -> Layout:
@@ -52,11 +53,13 @@ def joined(layout: Layout, key: str) -> list[Any]:
 
 
 class Decoder(nn.Module):
-    """Numbers are clipped to their box, and choices counted from their space's start."""
+    """From -1 to 1, a number spans its bounds. Choices count from their space's start."""
 
     low: Tensor
     high: Tensor
     start: Tensor
+    centre: Tensor
+    radius: Tensor
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
@@ -64,6 +67,11 @@ class Decoder(nn.Module):
         for key, dtype in (("low", torch.float32), ("high", torch.float32), ("start", torch.long)):
             values = torch.tensor(joined(layout, key), dtype=dtype)
             self.register_buffer(key, values, persistent=False)
+        bounded = self.high - self.low < UNBOUNDED
+        radius = torch.where(bounded, (self.high - self.low) / 2, 1)
+        centre = torch.where(bounded, self.low + radius, self.low.clamp(min=0).minimum(self.high))
+        self.register_buffer("radius", radius, persistent=False)
+        self.register_buffer("centre", centre, persistent=False)
         used = {"box": 0, "choice": 0}
         self._leaves = []
         for _, leaf in leaves(layout):
@@ -75,7 +83,9 @@ class Decoder(nn.Module):
         """One tensor for each leaf of the space. None shares memory with what is given."""
         pools = {}
         if numbers is not None:
-            pools["box"] = torch.clamp(numbers, self.low, self.high)
+            pools["box"] = torch.addcmul(self.centre, numbers, self.radius).clamp(
+                self.low, self.high
+            )
         if choices is not None:
             pools["choice"] = choices + self.start
         if len(self._leaves) == 1:
@@ -83,8 +93,10 @@ class Decoder(nn.Module):
             return [pools[kind] if len(shape) == 1 else pools[kind].view(-1, *shape)]
         return [pools[kind][:, span].reshape(-1, *shape) for kind, span, shape in self._leaves]
 
-    def decode(self, numbers: Tensor | None, choices: Tensor | None) -> Any:
-        return _nested(self.layout, iter(self.flat(numbers, choices)))
+    def decode(self, numbers: Tensor | None, choices: Tensor | None, device: torch.device) -> Any:
+        """For an environment that lives on `device`."""
+        tensors = self.flat(numbers, choices)
+        return _nested(self.layout, (t if t.device == device else t.to(device) for t in tensors))
 
 
 def _nested(layout: Layout, tensors: Iterator[Tensor]) -> Any:

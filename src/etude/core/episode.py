@@ -32,6 +32,10 @@ class Turn:
     """Its place in its conversation."""
     thread: int = 0
     """Which of its role's conversations that is. An agent may hold several."""
+    advantage: float | None = None
+    """The mean over its tokens, once a learner has been given it."""
+    trained: bool = False
+    """Whether its tokens were in a backward pass."""
 
 
 def thread_name(role: str, thread: int) -> str:

@@ -21,6 +21,7 @@ FORMAT = 1
 LOCK = ".lock"
 START = "start"
 PAST = "past"
+TOKENIZERS = "tokenizers"
 LANGUAGE, CONTROL = "language", "control"
 KINDS = {
     LANGUAGE: "a language model's run, which `etude control` does not take",
@@ -79,7 +80,7 @@ class RunFolder:
         lock = FileLock(self.path / LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
+            lock.acquire(timeout=0.2)  # a dashboard may be testing it
         except Timeout:
             raise InputError(
                 f"Another process is writing to {self.path}. Stop it, or choose another --out."
@@ -136,6 +137,11 @@ class RunFolder:
                     with files.aside(path) as partial:
                         partial.write_bytes(image.data())
 
+    def keep_tokenizer(self, policy: str, tokenizer: Any) -> None:
+        """So that its episodes' tokens can be read with nothing but the folder."""
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            files.write_text(self.path / TOKENIZERS / f"{policy}.json", backend.to_str())
+
     def pending(self) -> dict[int, Path]:
         return _by_step(self.path / "pending")
 
@@ -145,7 +151,15 @@ class RunFolder:
     def cut_back(self, step: int) -> None:
         """Forget all that was logged after `step`."""
         files.sweep(self.path)
-        for name in ("checkpoints", "episodes", "eval_episodes", "pending", "images", PAST):
+        for name in (
+            "checkpoints",
+            "episodes",
+            "eval_episodes",
+            "pending",
+            "images",
+            PAST,
+            TOKENIZERS,
+        ):
             files.sweep(self.path / name)
         for number, path in self.past().items():
             if number > step:

@@ -71,6 +71,8 @@ def storable(value: Any) -> Any:
     if isinstance(value, list) and any(map(callable, value)):
         return [name_of(item) if callable(item) else storable(item) for item in value]
     try:
-        return TypeAdapter(Any).dump_python(value, mode="json")
+        return TypeAdapter(Any, config={"ser_json_inf_nan": "constants"}).dump_python(
+            value, mode="json"
+        )
     except ValueError:
         return f"<{type(value).__name__}>"

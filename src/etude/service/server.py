@@ -23,6 +23,7 @@ from etude.service.parts import Service
 from etude.service.routes import (
     accounts,
     checkpoints,
+    dashboard,
     failures,
     jobs,
     lease,
@@ -58,6 +59,7 @@ def make_app(service: Service) -> FastAPI:
     for module in (status, jobs, accounts, tinker, checkpoints, openai):
         app.include_router(module.router, dependencies=[key])
     app.include_router(lease.router)
+    app.include_router(dashboard.router_for(service))
     failures.install(app)
     app.add_middleware(Guard, service=service, meters=app.state.meters)
     return app

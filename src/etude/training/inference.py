@@ -19,7 +19,7 @@ from etude.runs.folder import RunFolder
 from etude.training import checks
 from etude.training.config import Recipe
 from etude.training.display import Display
-from etude.training.health import Health
+from etude.training.guard import Guard
 from etude.training.metrics import first_error, mean
 from etude.training.shared import Shared
 from etude.training.site import Site
@@ -35,7 +35,7 @@ def run_evaluation(
 ) -> tuple[dict[str, Any], list[Group]]:
     with Display(quiet=quiet) as display, _loaded(recipe, _to_score(workload)) as evaluation:
         summary, groups = evaluation.run(display.phase("evaluating", evaluation.episodes))
-    Health(len(groups), has_scored=True).show_errors(groups)
+    Guard(len(groups), has_scored=True).show_errors(groups)
     return summary, groups
 
 
@@ -51,7 +51,7 @@ def evaluate_into(
             for r in files.read_lines(path)
         )
         groups = list(map(list, zip(*[episodes] * evaluation.samples, strict=True)))
-        Health(len(groups), has_scored=True).show_errors(groups)
+        Guard(len(groups), has_scored=True).show_errors(groups)
         return evaluation.summary_of(groups)
 
 

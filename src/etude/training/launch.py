@@ -141,6 +141,8 @@ class _Launch:
             step if self.carries_on else None,
         )
         self.begun = self.carries_on = True
+        for name, policy in policies.items():
+            folder.keep_tokenizer(name, policy.tokenizer)
         loggers = stack.enter_context(Loggers(recipe.logging, folder))
         background = stack.enter_context(Background(recipe.rollout.timeout))
         player = Player(recipe, workload, policies, shared, background, venue, self.site.tend)

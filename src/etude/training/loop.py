@@ -19,6 +19,7 @@ from etude.model.config import DEFAULT_POLICY
 from etude.runs import files
 from etude.runs.curve import draw_curve
 from etude.runs.folder import RunFolder
+from etude.runs.health import Monitor
 from etude.runs.interrupts import Interrupts
 from etude.runs.loggers import Loggers
 from etude.runs.pending import Pending
@@ -27,7 +28,7 @@ from etude.training.config import TEACHER, Recipe
 from etude.training.display import Display
 from etude.training.evaluation import Evaluation
 from etude.training.feed import Batch, Feed
-from etude.training.health import Health
+from etude.training.guard import Guard
 from etude.training.metrics import by_part, summarise
 from etude.training.player import Player
 from etude.training.policies import LoadedPolicy
@@ -74,7 +75,8 @@ class Loop:
         roles = [role for trainer in self._trainers.values() for role in trainer.roles]
         self._feed = Feed(recipe, self.player, self._schedule, self._pending, roles)
         self._evaluation = Evaluation(recipe, self.player, self.policies)
-        self._health = Health(sum(sizes), self.step > 0, algorithm.rewarded)
+        self._guard = Guard(sum(sizes), self.step > 0, algorithm.rewarded)
+        self._monitor = Monitor(self.folder)
         self._pools = Pools(recipe, self.policies, self.folder)
         self._interrupts = Interrupts()
 
@@ -86,7 +88,7 @@ class Loop:
                     self._train_step()
                     self._evaluate_and_save()
             except (KeyboardInterrupt, NothingScored):
-                if self._health.has_scored:
+                if self._guard.has_scored:
                     self._save(sampling=False)  # a signal may have torn the sampler's cache
                     self._tidy()
                 raise
@@ -106,7 +108,7 @@ class Loop:
         row: dict[str, Any] = {"step": step}
         row |= by_part(batch.groups, partial(summarise, rewarded=recipe.algorithm.rewarded))
         row["dropped"] = self._feed.dropped(batch)
-        self._health.check_scores(batch.groups, step, last=step == recipe.steps)
+        self._guard.check_scores(batch.groups, step, last=step == recipe.steps)
 
         self.display.phase("learning")
         probed = self._probe(batch)
@@ -124,7 +126,6 @@ class Loop:
             for name, update in updates.items():
                 if update["logprob_gap"] is None:
                     update["logprob_gap"] = probed.get(name)
-                self._health.check_update(name, update, self.policies[name].facts["dtype"])
                 suffix = "" if name == DEFAULT_POLICY else f"/{name}"
                 row |= {key + suffix: value for key, value in update.items()}
             self._write_episodes(step, batch.groups)
@@ -134,7 +135,7 @@ class Loop:
             files.append_line(self.folder.metrics_file, row)
             self.step = step
         self.display.step(row)
-        self._health.check_signal(list(updates.values()))
+        self._monitor.step(row)
         self.loggers.check()
 
     def _evaluate_and_save(self) -> None:
@@ -164,11 +165,12 @@ class Loop:
         summary, groups = self._evaluation.run(
             self.display.phase("evaluating", self._evaluation.episodes)
         )
-        self._health.show_errors(groups)
+        self._guard.show_errors(groups)
         row = {"step": self.step, **summary, "seconds": time.perf_counter() - started}
         self._write_episodes(self.step, groups, evaluation=True)
         files.append_line(self.folder.evals_file, row)
         self.display.evaluation(row)
+        self._monitor.evaluation(row)
 
     def _save(self, sampling: bool = True) -> None:
         if self.step and self.step not in self.folder.checkpoints():
@@ -214,7 +216,7 @@ class Loop:
                     recipe.cluster.sampler_count,
                 )
                 if by_vllm:
-                    self._health.check_sampler(gaps[name], policy.facts["dtype"])
+                    self._guard.check_sampler(gaps[name], policy.facts["dtype"])
         return gaps
 
     def _roles_of(self, policy: str) -> list[str]:

@@ -41,6 +41,7 @@ def summarise(groups: Sequence[Group], rewarded: bool = True) -> dict[str, Any]:
     turns = [turn for episode in played for turn in episode.turns]
     summary = {
         "reward": mean(episode.reward for episode in episodes),
+        "reward_max": max((e.reward for e in episodes if e.reward is not None), default=None),
         "episodes": len(episodes),
         "unscored": sum(is_unscored(episode, rewarded) for episode in episodes),
         "errors": sum(episode.error is not None for episode in played),

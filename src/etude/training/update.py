@@ -54,6 +54,8 @@ class Trainer:
             self._score(self.learner, [t for t in needed if "old_logprobs" not in t.inputs], "old")
         report.note_traces([trace for group in groups for trace in group if trace.turns], needed)
         chosen = set(map(id, needed))
+        for trace in (trace for group in groups for trace in group):
+            trace.mark_turns(id(trace) in chosen)
         for epoch in range(config.epochs):
             seed = derive_seed(self.recipe.seed, "minibatches", step, epoch)
             for minibatch in minibatches(groups, config.minibatches, seed):

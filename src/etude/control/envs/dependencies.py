@@ -1,5 +1,6 @@
 """The components of a system, and how each one's hazard spreads to the others."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from etude.core.errors import InputError, suggest
 from etude.data.sources import open_splits
+
+log = logging.getLogger(__name__)
 
 MOST_COMPONENTS, MOST_EDGES = 5000, 50_000
 STRENGTH = 0.3
@@ -61,11 +64,13 @@ def read_graph(path: Path) -> Graph:
     """One row for each dependency. A component that has none needs one row, for its name."""
     weights: dict[str, float | None] = {}
     edges: dict[tuple[str, str], tuple[float, str]] = {}
+    unread: set[str] = set()
     for where, found in open_splits(path, COLUMNS)[0]:
         if not isinstance(found, Mapping):
             raise InputError(f"{where} is not a row with named columns.")
         row = {"_".join(str(key).lower().split()): value for key, value in found.items()}
-        for key in row.keys() - COLUMNS:  # other columns are the user's own, unless mistyped
+        for key in row.keys() - COLUMNS - unread:  # the user's own, unless mistyped
+            unread.add(key)
             if (hint := suggest(key, COLUMNS - row.keys())).startswith("Did"):
                 raise InputError(f"{where} has the column {key!r}. {hint}")
         if not (name := _text(row.get("component"))):
@@ -92,6 +97,10 @@ def read_graph(path: Path) -> Graph:
     filled = [1.0 if weight is None else weight for weight in weights.values()]
     if not any(filled):
         raise InputError(f"{path} has no component with a weight above 0.")
+    if unread:
+        log.warning("%s: these columns are not read: %s.", path, ", ".join(sorted(unread)))
+    if not edges:
+        log.warning("%s has no `depends_on`, so no risk spreads.", path)
     return Graph(list(index), filled, {(index[a], index[b]): s for (a, b), (s, _) in edges.items()})
 
 

@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Env, spaces
-from torch import Tensor
 
 from etude.control.env import MASK, BatchEnv, Observation, Transition
+from etude.control.masks import Flat, pieces
 from etude.control.observations import WHOLE
+from etude.control.spaces import layout_of
 from etude.core.errors import InputError
 
 
 class Gymnasium(BatchEnv):
     def __init__(self, envs: Sequence[Env[Any, Any]]) -> None:
         self._envs, self.num_envs, self.action_space = envs, len(envs), envs[0].action_space
-        space = envs[0].observation_space
+        space, self._layout = envs[0].observation_space, layout_of(self.action_space)
         self._keyed = isinstance(space, spaces.Dict)
         self._spaces = dict(space.items()) if isinstance(space, spaces.Dict) else {WHOLE: space}
         for key, part in self._spaces.items():
@@ -69,7 +70,7 @@ class Gymnasium(BatchEnv):
         for key, space in self._spaces.items():
             value = observation[key] if self._keyed else observation
             if key == MASK:
-                row[key] = _flat_mask(value)
+                row[key] = self._mask(i, value)
             elif not isinstance(space, spaces.Box):
                 if not space.contains(value):  # one-hot coding would wrap a negative index
                     raise InputError(f"Environment {i}'s {key} is {value!r:.100}, outside {space}.")
@@ -82,18 +83,28 @@ class Gymnasium(BatchEnv):
                     f"{space.shape}."
                 )
         if masked and (self._maskers or MASK in info):
-            row[MASK] = _flat_mask(self._maskers[i]() if self._maskers else info[MASK])
+            row[MASK] = self._mask(i, self._maskers[i]() if self._maskers else info[MASK])
         return row
 
-    def _stack(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-        if any(MASK in row for row in rows):
-            for i, shape in enumerate(shapes := [np.shape(row.get(MASK, 0)) for row in rows]):
-                if shape != max(shapes):
-                    raise InputError(f"Environment {i}'s {MASK} is missing, or of another length.")
-        return {
+    def _mask(self, i: int, mask: Any) -> Any:
+        flat = []
+        for name, piece, size in pieces(mask, self._layout):
+            if len(flags := np.ravel(piece)) != size:
+                raise InputError(
+                    f"Environment {i}'s {name} has {len(flags)} flags, not {size}: one for each "
+                    "choice of each branch, and two for each bit of a MultiBinary."
+                )
+            flat.append(flags)
+        return np.concatenate(flat)
+
+    def _stack(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if 0 < sum(masked := [MASK in row for row in rows]) < len(rows):
+            raise InputError(f"Environment {masked.index(False)}'s {MASK} is missing.")
+        stacked: dict[str, Any] = {
             key: torch.from_numpy(np.array([row[key] for row in rows], np.float32))
             for key in rows[0]
         }
+        return stacked | {MASK: Flat(stacked[MASK])} if masked[0] else stacked
 
 
 def _members(space: Any, actions: Any) -> Sequence[Any]:
@@ -109,13 +120,6 @@ def _members(space: Any, actions: Any) -> Sequence[Any]:
     if isinstance(space, spaces.Box) and space.dtype != np.float32:  # its bounds were rounded
         values = values.clip(space.low, space.high)
     return list(values)
-
-
-def _flat_mask(mask: Any) -> Any:
-    """Gymnasium writes a MultiDiscrete's mask as one array a branch."""
-    if isinstance(mask, tuple | list) and any(np.ndim(part) for part in mask[:1]):
-        return np.concatenate([_flat_mask(part) for part in mask])
-    return np.ravel(mask)
 
 
 def _number(reward: Any, i: int) -> float:

@@ -142,6 +142,8 @@ class Ranker(nn.Module):
     Crews choose independently, so the k-th crew favours the scores nearest to the k-th best.
     """
 
+    needs_raw_inputs = True
+
     def __init__(self, inputs: int, outputs: int, width: int = 8) -> None:
         super().__init__()
         self.count = inputs // FEATURES
@@ -156,7 +158,9 @@ class Ranker(nn.Module):
         logs = (torch.stack([hazard, weighted, weight, load]).flatten(1) + 0.01).log()
         hidden = torch.addmm(self.hidden.bias[:, None], self.hidden.weight, logs)
         scores = 10 * (self.out.weight @ hidden.relu()).view(-1, self.count)
-        best = scores.topk(min(self.crews, self.count)).values
-        bars = torch.cat([best, best[:, -1:].expand(-1, self.crews - best.shape[1])], 1)
+        best = scores.topk(min(self.crews, self.count)).indices
+        best = torch.cat([best, best[:, -1:].expand(-1, self.crews - best.shape[1])], 1)
+        bars, own = scores.gather(1, best), best[:, :, None]
         logits = -(scores[:, None] - bars[:, :, None]).abs()
+        logits = logits.scatter(2, own, 1e-3)  # or crews would all take the first of equal scores
         return torch.cat([logits, (self.day_off - bars)[:, :, None]], 2).flatten(1)

@@ -38,7 +38,7 @@ class Quadruped(BatchEnv):
         seconds: Annotated[int, Field(ge=1)] = 20,
         model: Path | None = None,
     ) -> None:
-        self.num_envs, self.action_space = num_envs, Box(-6, 6, (12,))
+        self.num_envs, self.action_space = num_envs, Box(-np.inf, np.inf, (12,))
         self._spans, self._limit = np.array([forward, sideways, turn]).T, seconds * HERTZ
         self._model = go2.load_model(model)
         self._physics = need("mujoco.batch", "quadruped").Batch(
@@ -57,7 +57,7 @@ class Quadruped(BatchEnv):
         return self._observe(*self._sense())
 
     def step(self, actions: Tensor) -> Transition:
-        action = actions.cpu().numpy()
+        action = actions.cpu().numpy().clip(-6, 6)
         self._targets[:] = (STANCE + RADIANS_AN_ACTION * action)[:, self._joint_of_motor]
         self._physics.step(nstep=round(1 / HERTZ / go2.TIMESTEP))
         velocity, down = self._sense()

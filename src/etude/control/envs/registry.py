@@ -18,6 +18,7 @@ from etude.control.envs.maintenance import Maintenance
 from etude.control.envs.quadruped import Quadruped
 from etude.control.envs.rsl_rl import RslRl
 from etude.control.recipe import BUILT_IN as RECIPES
+from etude.control.seeds import seeded
 from etude.core import code
 from etude.core.errors import InputError, locate, suggest
 from etude.core.settings import explain
@@ -28,6 +29,7 @@ from etude.runs.resume import storable
 BUILT_IN: dict[str, type[BatchEnv]] = {"maintenance": Maintenance, "quadruped": Quadruped}
 SUPPLIED = {"num_envs": "rollout.envs", "device": "device"}
 """Parameters that Etude gives a constructor, with the key that sets each."""
+NONE, OBJECT = "<None>", "<object "
 
 
 def find(name: str) -> Callable[..., Any]:
@@ -67,11 +69,13 @@ class Source:
     def resolved(self) -> Recipe:
         """The recipe as it is stored: with the environment's own defaults."""
         table = self._recipe.model_dump()
-        table["env"] |= {key: storable(value) for key, value in self.keys.items()}
-        table["eval"]["env"] = {key: storable(self.eval_keys[key]) for key in self._recipe.eval.env}
+        table["env"] |= {key: self._stored(key, value) for key, value in self.keys.items()}
+        table["eval"]["env"] = {
+            key: self._stored(key, self.eval_keys[key]) for key in self._recipe.eval.env
+        }
         return validate(table, Recipe)
 
-    def make(self, device: torch.device, evaluation: bool = False) -> BatchEnv:
+    def make(self, device: torch.device, evaluation: bool = False, step: int = 0) -> BatchEnv:
         recipe = self._recipe
         count = recipe.eval.episodes if evaluation else recipe.rollout.envs
         supplied = {"num_envs": count, "device": device}
@@ -80,16 +84,17 @@ class Source:
             self._make, **keys, **{k: supplied[k] for k in SUPPLIED if k in self._parameters}
         )
         try:
-            env = make()
-            if isinstance(env, gymnasium.Env):
-                return Gymnasium([env, *(make() for _ in range(count - 1))])
+            with seeded(recipe, *(("evaluation",) if evaluation else ("making", step))):
+                env = make()
+                if isinstance(env, gymnasium.Env):
+                    return Gymnasium([env, *(make() for _ in range(count - 1))])
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"{recipe.env.name} could not be made: {locate(error)}") from error
-        if hasattr(env, "get_observations"):
-            return RslRl(env)
         if not isinstance(env, BatchEnv):
+            if hasattr(env, "get_observations"):
+                return RslRl(env, make)
             raise InputError(
                 f"{recipe.env.name} makes a {type(env).__name__}. It should make one "
                 "gymnasium.Env, an etude.control.BatchEnv or an rsl_rl VecEnv."
@@ -99,7 +104,21 @@ class Source:
         env.num_envs = getattr(env, "num_envs", count)
         return env
 
+    def _stored(self, key: str, value: Any) -> Any:
+        """What would come back from TOML as something else is marked, so that it never does."""
+        parameter, stored = self._parameters.get(key), storable(value)
+        if value is None:
+            return None if parameter and parameter.default is None else NONE
+        typed = parameter and parameter.annotation not in (parameter.empty, Any, "Any")
+        if _is_plain(value) or (typed and stored != f"<{type(value).__name__}>"):
+            return stored
+        return f"{OBJECT}{type(value).__name__}: {stored}>"
+
     def _checked(self, given: Mapping[str, Any], where: str) -> dict[str, Any]:
+        texts = {key: value for key, value in given.items() if isinstance(value, str)}
+        for key in (key for key, text in texts.items() if text.startswith(OBJECT)):
+            raise InputError(f"{where}{key} was a Python object. Give it again, from Python.")
+        given = {**given, **{key: None for key, text in texts.items() if text == NONE}}
         for key in SUPPLIED.keys() & given.keys():
             raise InputError(f"{where}{key} is Etude's to give. Set {SUPPLIED[key]}.")
         model = parameters_model(self._make, leave_out=SUPPLIED)
@@ -114,3 +133,11 @@ class Source:
 
 def _by_id(id: str, /, **keys: Any) -> Any:
     return gymnasium.make(id, disable_env_checker=True, **keys)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | Path)

@@ -44,6 +44,8 @@ class ControlVetting(Submission):
         def vetted(value: Any, key: str) -> Any:
             if self.spec.runs_code:
                 return self._anchored(value)
+            if key.endswith(".model"):  # MuJoCo's XML can include any other file
+                raise Refusal(403, f"{key} may not be set without --upload.")
             if isinstance(value, list):
                 return [vetted(item, key) for item in value]
             return value if isinstance(value, int | float | None) else self._file(value, key)

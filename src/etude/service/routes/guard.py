@@ -9,6 +9,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from etude.dashboard.routes import OPEN
 from etude.service.accounts import Caller
 from etude.service.parts import Service
 from etude.service.routes.failures import refusal
@@ -16,7 +17,7 @@ from etude.service.routes.failures import refusal
 if TYPE_CHECKING:
     from etude.service.routes.status import Meters
 
-PUBLIC = ("/health", "/docs", "/openapi.json", "/api/v1/healthz")
+PUBLIC = ("/health", "/docs", "/openapi.json", "/api/v1/healthz", *OPEN)
 UPLOADS = "/api/uploads"
 BURST_SECONDS = 10
 

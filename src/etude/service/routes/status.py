@@ -68,9 +68,11 @@ async def about(service: Parts, caller: Who) -> dict[str, Any]:
         "user": caller.name,
         "rights": caller.rights.model_dump(),
         "capacity": service.machine.capacity._asdict(),
+        "held": service.scheduler.held._asdict(),
         "models": list(service.catalogue.sources),
         "endpoints": list(service.config.key_variables),
         "environments": service.config.environments,
+        "control_environments": service.config.control_environments,
         "upload_mb": service.config.upload_mb,
     }
 

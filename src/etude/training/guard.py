@@ -1,28 +1,26 @@
-"""Noticing when a run is learning nothing, or not what it seems to."""
+"""Stopping a run that cannot learn, and showing its episodes' errors."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from etude.core.episode import Group
 from etude.core.errors import NothingScored, RunError
+from etude.runs.health import GAP_LIMITS
 from etude.training.metrics import first_error, is_unscored
 
 log = logging.getLogger(__name__)
 
 BARREN_TASKS = 64
 """A run stops after this many tasks in a row with no score, or all its tasks if it has fewer."""
-SILENT_STEPS = 5
-GAP_LIMITS = {"float32": 1e-2, "bfloat16": 0.1}
 MOST_ERRORS_SHOWN = 10
 
 
-class Health:
+class Guard:
     def __init__(self, task_count: int, has_scored: bool, rewarded: bool = True) -> None:
         self._rewarded = rewarded
         self._patience = min(task_count, BARREN_TASKS)
         self.has_scored = has_scored
-        self._barren = self._silent = 0
+        self._barren = 0
         self._shown: set[str] = set()
 
     def check_scores(self, groups: Sequence[Group], step: int, last: bool) -> None:
@@ -42,25 +40,6 @@ class Health:
             kind = str(episode.error).partition(":")[0]
             if len(self._shown) < MOST_ERRORS_SHOWN:
                 self._once(kind, f"Task {episode.task_id} went unscored: {episode.error}.")
-
-    def check_signal(self, updates: Sequence[Mapping[str, Any]]) -> None:
-        self._silent = self._silent + 1 if all(u["no_signal"] == 1 for u in updates) else 0
-        if self._silent == SILENT_STEPS:
-            log.warning(
-                "For %d steps, every group's episodes have earned the same reward, so there is "
-                "nothing to learn from. The tasks may be too hard or too easy; read some episodes, "
-                "or raise rollout.group_size or rollout.temperature.",
-                SILENT_STEPS,
-            )
-
-    def check_update(self, policy: str, update: Mapping[str, Any], dtype: str) -> None:
-        gap = update["logprob_gap"]
-        if gap is not None and gap > GAP_LIMITS[dtype]:
-            self._once(
-                f"gap/{policy}",
-                f"The sampler's and the learner's log-probs differ by {gap:.3g} on average for the "
-                f"policy {policy!r}. They should agree: do not trust this run until you know why.",
-            )
 
     def check_sampler(self, gap: float | None, dtype: str) -> None:
         """A few tokens' gap is noisy, so it must be well over the limit to stop a run."""

@@ -1,0 +1,1 @@
+"""Pages over run folders and skill libraries. They only read."""

@@ -1,0 +1,276 @@
+"""A SQLite index of one run's episodes. It lies in the user's cache, and can be made again."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import sqlite3
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field
+
+from etude.core.errors import describe
+from etude.dashboard import records
+from etude.dashboard.shelf import Missing, Place
+
+log = logging.getLogger(__name__)
+
+SCHEMA = """
+create table if not exists files (place integer primary key, stamp text, damaged integer);
+create table if not exists episodes (
+    id integer primary key autoincrement, place integer, line integer, offset integer,
+    task text, reward real, roles text
+);
+create index if not exists by_place on episodes (place);
+create index if not exists by_task on episodes (task);
+create index if not exists by_reward on episodes (reward);
+create table if not exists roles (name text primary key);
+create virtual table if not exists words using fts5 (
+    text, content = '', columnsize = 0, tokenize = "unicode61 categories 'L* N* M* P* S* Co'"
+);
+"""
+"""A file's place is twice its step, plus 1 for an evaluation. Ids rise with it, and are never used
+twice, since words cannot be deleted."""
+VERSION = 1
+NAME = re.compile(r"step-(\d{1,15})\.jsonl")
+ALONE = re.compile(r"([^\w\s]|[_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff])")
+"""Signs, and the letters of scripts that are written without spaces, are each a word."""
+PATIENCE_SECONDS, COMMIT_SECONDS, FEW = 0.4, 2.0, 2000
+KEPT_DAYS = 30
+
+
+class Filter(BaseModel):
+    step: int | None = Field(None, ge=0, lt=1 << 50)
+    kind: Literal["training", "evaluation"] | None = None
+    task: str | None = Field(None, max_length=1000)
+    least: float | None = None
+    most: float | None = None
+    unscored: bool = False
+    role: str | None = Field(None, max_length=200)
+    text: str | None = Field(None, max_length=200)
+    before: int | None = Field(None, ge=0, lt=1 << 62)
+
+
+class Index:
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        name = hashlib.sha256(bytes(place.path) + bytes([VERSION])).hexdigest()[:24]
+        self._file = _cache_folder() / f"{name}.sqlite"
+        self._thread, self._starting = threading.Thread(), threading.Lock()
+        self._seen: object = None
+        self.left, self.fault = 0, ""
+        """Files that are still to be read; and why the last reading stopped, if it did."""
+
+    def refresh(self, seconds: float | None = PATIENCE_SECONDS) -> None:
+        """Bring it up to date in the background, and wait a little for that."""
+        with self._starting:
+            if not self._thread.is_alive():
+                self._thread = threading.Thread(target=self._update, daemon=True)
+                self._thread.start()
+        self._thread.join(seconds)
+
+    @property
+    def busy(self) -> bool:
+        return self._thread.is_alive() or bool(self.left and not self.fault)
+
+    def find(self, wanted: Filter, limit: int) -> list[sqlite3.Row]:
+        """Newest first."""
+        tests = {
+            "place in (2 * :step, 2 * :step + 1)": wanted.step is not None,
+            "place % 2 = (:kind = 'evaluation')": wanted.kind,
+            "task = :task": wanted.task,
+            "reward >= :least": wanted.least is not None,
+            "reward <= :most": wanted.most is not None,
+            "reward is null": wanted.unscored,
+            "instr(roles, char(10) || :role || char(10))": wanted.role,
+            "id < :before": wanted.before is not None,
+        }
+        where = " and ".join(["true", *(test for test, used in tests.items() if used)])
+        words = spaced(wanted.text or "").replace('"', '""').strip()
+        values = wanted.model_dump() | {"phrase": f'"{words}"', "limit": limit}
+        with self._connect() as db:
+            # Few that pass are best found by an index. Many are best met by going back in order.
+            few = db.execute(f"select * from episodes where {where} limit {FEW}", values).fetchall()
+            if len(few) < FEW:
+                rows = sorted(few, key=lambda row: -row["id"])
+                if rows and words:
+                    span = {"low": rows[-1]["id"], "high": rows[0]["id"]}
+                    query = "select rowid from words(:phrase) where rowid between :low and :high"
+                    ids = json.dumps([row["id"] for row in rows])
+                    query += " and +rowid in (select value from json_each(:ids))"
+                    found = {id for (id,) in db.execute(query, values | span | {"ids": ids})}
+                    rows = [row for row in rows if row["id"] in found]
+                return rows[:limit]
+            query = f"select * from episodes not indexed where {where} order by id desc"
+            if words:
+                query = (
+                    "select episodes.* from words(:phrase) cross join episodes on id = words.rowid "
+                    f"where {where} order by words.rowid desc"
+                )
+            return db.execute(f"{query} limit :limit", values).fetchall()
+
+    def history(self, task: str) -> list[sqlite3.Row]:
+        """Each time that a task was played: the mean reward, and the first episode's line."""
+        query = "select place, min(line) line, avg(reward) reward from episodes where task = ?"
+        with self._connect() as db:
+            return db.execute(f"{query} group by place order by place", (task,)).fetchall()
+
+    def facts(self) -> dict[str, Any]:
+        with self._connect() as db:
+            roles = [name for (name,) in db.execute("select name from roles order by name")]
+            damaged, first = db.execute(
+                "select sum(damaged), min(place) from files where damaged"
+            ).fetchone()
+        notes = [f"Episodes could not be indexed: {self.fault}."] * bool(self.fault)
+        if damaged:
+            where = records.file_of(first // 2, first % 2)
+            notes.append(f"Damaged episodes are left out: {damaged:,}, the first in {where}.")
+        return {"roles": roles, "notes": notes, "indexing": self.left if self.busy else 0}
+
+    @contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self._file, timeout=10)) as db:
+                db.row_factory = sqlite3.Row
+                if not db.execute("select 1 from sqlite_master where name = 'words'").fetchone():
+                    db.executescript(
+                        f"pragma journal_mode = wal; begin immediate; {SCHEMA} commit;"
+                    )
+                yield db
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                self._seen = None
+                for path in self._file.parent.glob(f"{self._file.name}*"):
+                    path.unlink(missing_ok=True)
+            raise Missing(
+                f"The index {self._file} failed ({error}). Load the page again."
+            ) from error
+
+    def _update(self) -> None:
+        try:
+            self.fault = ""
+            if (stamps := self._stamps()) != self._seen or not self._file.exists():
+                with FileLock(self._file.with_suffix(".lock"), timeout=0), self._connect() as db:
+                    self._catch_up(db, stamps)
+                self._seen = stamps
+            self.left = 0
+        except Timeout:  # another viewer is at it
+            self.left = 1
+        except Exception as error:
+            self.fault = describe(error)
+
+    def _stamps(self) -> dict[int, str]:
+        stamps = {}
+        for evaluation, name in enumerate(records.FOLDERS):
+            if (folder := self._place.find(name)) and folder.is_dir():
+                for entry in os.scandir(folder):
+                    with suppress(OSError):
+                        if found := NAME.fullmatch(entry.name):
+                            stat = entry.stat(follow_symlinks=False)
+                            stamps[2 * int(found[1]) + evaluation] = (
+                                f"{stat.st_size} {stat.st_mtime_ns}"
+                            )
+        return stamps
+
+    def _catch_up(self, db: sqlite3.Connection, stamps: dict[int, str]) -> None:
+        """From the first file that differs, since a resume writes all that follows again."""
+        known = dict(map(tuple, db.execute("select place, stamp from files")))
+        first = min((p for p in known | stamps if known.get(p) != stamps.get(p)), default=None)
+        self._file.touch()
+        if first is None:
+            return
+        places, saved = sorted(place for place in stamps if place >= first), time.monotonic()
+        self.left = len(places)
+        db.execute("pragma synchronous = off")
+        for table in ("files", "episodes"):
+            db.execute(f"delete from {table} where place >= ?", (first,))
+        for place in places:
+            db.execute(
+                "insert into files values (?, ?, ?)", (place, stamps[place], self._add(db, place))
+            )
+            self.left -= 1
+            if time.monotonic() > saved + COMMIT_SECONDS:
+                db.commit()
+                saved = time.monotonic()
+        db.commit()
+
+    def _add(self, db: sqlite3.Connection, place: int) -> int:
+        """Returns how many of the file's lines are damaged."""
+        damaged, end, texts, names = 0, 0, [], set()
+        try:
+            file = self._place.open(records.file_of(place // 2, bool(place % 2)))
+        except Missing:
+            return 1
+        with file:
+            for number, line in enumerate(file):
+                offset, end = end, end + len(line)
+                try:
+                    one = _heading(line)
+                    roles = _encodable("\n".join(["", *one.roles, ""]))
+                except records.DAMAGE:
+                    damaged += bool(line.strip())
+                    continue
+                row = place, number, offset, one.task, one.reward, roles
+                id = db.execute(
+                    "insert into episodes values (null, ?, ?, ?, ?, ?, ?)", row
+                ).lastrowid
+                texts.append((id, "\n".join(map(_spaced_line, one.text().split("\n")))))
+                names.update(roles.split("\n"))
+        db.executemany("insert into words (rowid, text) values (?, ?)", texts)
+        db.executemany(
+            "insert or ignore into roles values (?)", [(name,) for name in names if name]
+        )
+        return damaged
+
+
+def spaced(text: str) -> str:
+    return _encodable(" ".join(ALONE.split(text.replace("\0", " "))))
+
+
+_remembered = lru_cache(4096)(spaced)
+
+
+def _spaced_line(line: str) -> str:
+    """Prompts repeat."""
+    return _remembered(line) if len(line) < 2000 else spaced(line)
+
+
+def _encodable(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _heading(line: bytes) -> records.Heading:
+    try:
+        return records.Heading.model_validate_json(line)
+    except ValueError:
+        return records.Heading.model_validate(json.loads(line))
+
+
+@cache
+def _fallback() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="etude-dashboard-")
+
+
+def _cache_folder() -> Path:
+    """Private, since it holds the episodes' words. Indexes that have lain unused are removed."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "etude/dashboard"
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        for path in folder.iterdir():
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < time.time() - KEPT_DAYS * 86400:
+                    path.unlink()
+        if os.access(folder, os.W_OK):
+            return folder
+    except OSError as error:
+        log.debug("No cache: %s", error)
+    return Path(_fallback().name)

@@ -1,0 +1,115 @@
+"""The dashboard's routes. Whoever mounts them says which shelf a request may see."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from etude.core.errors import InputError
+from etude.core.settings import explain
+from etude.dashboard import site
+from etude.dashboard.index import Filter
+from etude.dashboard.pages import Memory, Pages
+from etude.dashboard.shelf import Shelf
+from etude.runs.files import to_json
+
+OPEN = ("/", "/view/app.js", "/view/style.css", "/view/plotly.js")
+"""They hold nothing of any run's."""
+HEADERS = {
+    "Content-Security-Policy": f"{site.POLICY}'self'; connect-src 'self'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+Number = Annotated[int, Query(ge=0, lt=1 << 50)]
+
+
+def make_router(shelf_of: Callable[[Request], Shelf], mode: str) -> APIRouter:
+    router, memory = APIRouter(include_in_schema=False), Memory()
+
+    def pages_of(request: Request) -> Pages:
+        return Pages(shelf_of(request), memory)
+
+    @router.get("/")
+    def page() -> Response:
+        head, body = (
+            '<link rel="stylesheet" href="view/style.css">',
+            '<script src="view/app.js"></script>',
+        )
+        return Response(site.page(mode, head, body), media_type="text/html", headers=HEADERS)
+
+    @router.get("/view/{name}")
+    def asset(name: str, request: Request) -> Response:
+        if (text := site.assets().get(name)) is None:
+            raise HTTPException(404, "There is no such file.")
+        headers = HEADERS | {"ETag": f'"{site.digest(text)}"', "Cache-Control": "no-cache"}
+        if request.headers.get("if-none-match") == headers["ETag"]:
+            return Response(status_code=304, headers=headers)
+        kind = "text/css" if name.endswith(".css") else "text/javascript"
+        return Response(text, media_type=kind, headers=headers)
+
+    @router.get("/view/api/home")
+    def home(request: Request) -> Response:
+        return _json(pages_of(request).home())
+
+    @router.get("/view/api/run")
+    def run(request: Request, run: str) -> Response:
+        return _json(pages_of(request).run(run))
+
+    @router.get("/view/api/episodes")
+    def episodes(request: Request, run: str) -> Response:
+        return _json(pages_of(request).episodes(run, _filter(request)))
+
+    @router.get("/view/api/episode")
+    def episode(
+        request: Request, run: str, step: Number, evaluation: bool, line: Number
+    ) -> Response:
+        return _json(pages_of(request).episode(run, step, evaluation, line))
+
+    @router.get("/view/api/group")
+    def group(
+        request: Request,
+        run: str,
+        step: Number,
+        evaluation: bool,
+        group: Number,
+        role: str | None = None,
+    ) -> Response:
+        return _json(pages_of(request).group(run, step, evaluation, group, role))
+
+    @router.get("/view/api/task")
+    def task(request: Request, run: str, task: str) -> Response:
+        return _json(pages_of(request).task(run, task))
+
+    @router.get("/view/api/image")
+    def image(request: Request, run: str, name: str) -> Response:
+        return _json(pages_of(request).image(run, name))
+
+    @router.get("/view/api/library")
+    def library(request: Request, name: str, text: str = "", before: int | None = None) -> Response:
+        return _json(pages_of(request).library(name, text, before))
+
+    @router.get("/view/api/metrics.csv")
+    def metrics_csv(request: Request, run: str) -> Response:
+        return Response(pages_of(request).metrics_csv(run), media_type="text/csv", headers=HEADERS)
+
+    @router.get("/view/api/episodes.csv")
+    def episodes_csv(request: Request, run: str) -> Response:
+        table = pages_of(request).episodes_csv(run, _filter(request))
+        return Response(table, media_type="text/csv", headers=HEADERS)
+
+    return router
+
+
+def _filter(request: Request) -> Filter:
+    try:
+        return Filter.model_validate(dict(request.query_params))
+    except ValidationError as error:
+        raise InputError(explain(error, {})) from None
+
+
+def _json(content: Any) -> Response:
+    return Response(to_json(content), media_type="application/json", headers=HEADERS)

@@ -1,0 +1,108 @@
+"""What a viewer may see. Every file is opened through a `Place`, which keeps to its root."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from etude.core.errors import InputError
+from etude.skills.folder import OWN
+from etude.skills.skill import FILE
+
+DEPTH, MOST_FOLDERS = 5, 20_000
+PASSED_OVER = ("node_modules", "site-packages", "__pycache__")
+
+
+class Missing(InputError):
+    status = 404
+
+
+@dataclass(frozen=True)
+class Place:
+    path: Path
+    root: Path
+    title: str
+    state: str | None = None
+    """If someone knows it better than the folder does."""
+
+    def find(self, name: str) -> Path | None:
+        """None if it is not there, or if links lead out of the root."""
+        try:
+            path = (self.path / name).resolve(strict=True)
+        except (OSError, ValueError, RuntimeError):
+            return None
+        return path if path.is_relative_to(self.root) else None
+
+    def open(self, name: str) -> IO[bytes]:
+        try:
+            if (path := self.find(name)) and path.is_file():
+                return path.open("rb")
+        except OSError as error:
+            raise Missing(f"{name} of {self.title} cannot be read: {error.strerror}.") from error
+        raise Missing(f"{self.title} has no {name}.")
+
+    def read(self, name: str, most: int = 1 << 24) -> bytes:
+        with self.open(name) as file:
+            if len(data := file.read(most + 1)) > most:
+                raise Missing(f"{name} of {self.title} is over the limit of {most >> 20} MiB.")
+        return data
+
+
+@dataclass(frozen=True)
+class Shelf:
+    title: str
+    runs: Mapping[str, Place]
+    libraries: Mapping[str, Place] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def under(cls, folder: Path) -> "Shelf":
+        root, found, notes = folder.resolve(), {"runs": {}, "libraries": {}}, []  # type: ignore[var-annotated]
+        for count, (kind, path) in enumerate(_walk(root)):
+            if count == MOST_FOLDERS:
+                notes.append(f"Only the first {MOST_FOLDERS:,} folders were searched for runs.")
+                break
+            if kind:
+                name = str(path.relative_to(root)) if path != root else root.name
+                name = name.encode(errors="backslashreplace").decode()
+                found[kind][name] = Place(path, root, name)
+        return cls(root.name, found["runs"], found["libraries"], tuple(notes))
+
+    def run(self, name: str) -> Place:
+        if name not in self.runs:
+            raise Missing(f"There is no run {name!a:.200}.")
+        return self.runs[name]
+
+    def library(self, name: str) -> Place:
+        if name not in self.libraries:
+            raise Missing(f"There is no skill library {name!a:.200}.")
+        return self.libraries[name]
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """Links are not followed."""
+    try:
+        with os.scandir(folder) as entries:
+            names = [e.name for e in entries if e.is_dir(follow_symlinks=False)]
+    except OSError:
+        return []
+    return [folder / name for name in sorted(names) if name[0] != "." and name not in PASSED_OVER]
+
+
+def _walk(root: Path) -> Iterator[tuple[str | None, Path]]:
+    """Breadth first, so that a limit costs the deepest."""
+    level = [root]
+    for _ in range(DEPTH):
+        below = []
+        for path in level:
+            if os.path.lexists(path / "run.json"):
+                yield "runs", path
+                continue
+            inner = subfolders(path)
+            if os.path.lexists(path / OWN) or any(os.path.lexists(one / FILE) for one in inner):
+                yield "libraries", path
+            else:
+                yield None, path
+                below += inner
+        level = below

@@ -1,0 +1,97 @@
+"""A group as the prefix tree that it is."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from itertools import groupby
+from os.path import commonprefix
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from etude.dashboard.records import Record, text_of
+from etude.dashboard.shelf import Place
+from etude.dashboard.tokens import speller
+
+
+class Strand(NamedTuple):
+    units: list[Any]
+    """Tokens; or whole messages, for a policy whose tokens the run does not have."""
+    pieces: list[str]
+    own: set[int]
+    """Where the role itself wrote."""
+    line: int
+
+
+def grow(place: Place, group: Sequence[tuple[int, Record]], role: str | None) -> dict[str, Any]:
+    roles = list(dict.fromkeys(r for _, e in group for r in (e.role, *(t.role for t in e.turns))))
+    role = role if role in roles else roles[0]
+    rewards = {line: record.reward_of(role) for line, record in group}
+    given = {line: record.advantage_of(role) for line, record in group}
+    trained = any(value is not None for value in given.values())
+    if not trained and (scored := [reward for reward in rewards.values() if reward is not None]):
+        given = {line: None if r is None else r - fmean(scored) for line, r in rewards.items()}
+    strands = list(_token_strands(place, group, role))
+    in_tokens = bool(strands)
+    strands = strands or list(_message_strands(group, role))
+    nodes = []
+    for depth, start, end, members in _segments(strands):
+        lines = sorted({strand.line for strand in members})
+        values = [value for line in lines if (value := given[line]) is not None]
+        first = members[0]
+        stretches = groupby(range(start, end), first.own.__contains__)
+        nodes.append(
+            {
+                "depth": depth,
+                "size": end - start,
+                "text": [(own, "".join(first.pieces[i] for i in at)) for own, at in stretches],
+                "count": len(lines),
+                "advantage": fmean(values) if values else None,
+                "ends": [
+                    {"line": line, "reward": rewards[line]}
+                    for line in sorted({s.line for s in members if len(s.units) == end})
+                ],
+            }
+        )
+    return {
+        "task": group[0][1].task,
+        "role": role,
+        "roles": roles,
+        "episodes": len(group),
+        "trained": trained,
+        "unit": "tokens" if in_tokens else "messages",
+        "flat": sum(len(strand.units) for strand in strands),
+        "distinct": sum(node["size"] for node in nodes),
+        "nodes": nodes,
+    }
+
+
+def _token_strands(
+    place: Place, group: Sequence[tuple[int, Record]], role: str
+) -> Iterator[Strand]:
+    spellers = cache(partial(speller, place))
+    for line, record in group:
+        turns = [turn for turn in record.turns if turn.role == role and turn.end > turn.start]
+        for branch, ids in enumerate(record.branches):
+            if own := [turn for turn in turns if turn.branch == branch]:
+                written = {i for turn in own for i in range(turn.start, min(turn.end, len(ids)))}
+                yield Strand(ids, spellers(own[0].policy)(ids), written, line)
+
+
+def _message_strands(group: Sequence[tuple[int, Record]], role: str) -> Iterator[Strand]:
+    for line, record in group:
+        for name, messages in record.threads().items():
+            if name.partition("#")[0] == role:
+                texts = [f"{message.get('role')}: {text_of(message)}\n" for message in messages]
+                yield Strand(texts, texts, set(record.turns_of(name)), line)
+
+
+def _segments(strands: list[Strand]) -> Iterator[tuple[int, int, int, list[Strand]]]:
+    """Each stretch that some strands share: its depth, its span and those. Parents first."""
+    stack = [(0, 0, sorted(strands, key=lambda strand: strand.units))] if strands else []
+    while stack:
+        depth, start, members = stack.pop()
+        end = start + len(commonprefix([members[0].units[start:], members[-1].units[start:]]))
+        if end > start:
+            yield depth, start, end, members
+        longer = [strand for strand in members if len(strand.units) > end]
+        parts = [list(part) for _, part in groupby(longer, lambda strand: strand.units[end])]  # noqa: B023
+        stack += [(depth + (end > start), end, part) for part in sorted(parts, key=len)]

@@ -1,0 +1,55 @@
+"""`etude view`: the dashboard on loopback, for whoever is at this machine."""
+
+import signal
+import webbrowser
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.responses import Response
+
+from etude.core.errors import EtudeError, InputError
+from etude.core.network import LOOPBACK, address_of, listen
+from etude.dashboard.routes import make_router
+from etude.dashboard.shelf import Shelf
+from etude.runs.files import to_json
+
+PORT = 8400
+
+
+def make_app(folder: Path) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.include_router(make_router(lambda _: Shelf.under(folder), "local"))
+    # Another site's name can be made to point here, and its pages could then read the runs.
+    app.add_middleware(TrustedHostMiddleware, allowed_hosts=[LOOPBACK, "localhost"])
+
+    @app.exception_handler(EtudeError)
+    async def explained(_: Request, error: EtudeError) -> Response:
+        body = to_json({"detail": str(error)})
+        return Response(body, getattr(error, "status", 400), media_type="application/json")
+
+    return app
+
+
+def view(folder: Path, port: int | None, opens: bool) -> None:
+    try:
+        listener = listen(LOOPBACK, PORT if port is None else port)
+    except InputError:
+        if port is not None:
+            raise
+        listener = listen(LOOPBACK, 0)
+    with listener:
+        url = f"http://{address_of(listener)}"
+        print(f"Showing {folder} at {url}", flush=True)
+        if opens:
+            webbrowser.open(url)
+        for number in (
+            signal.SIGINT,
+            signal.SIGTERM,
+        ):  # uvicorn raises it again once it has stopped
+            signal.signal(number, lambda *_: None)
+        settings = uvicorn.Config(
+            make_app(folder), log_level="warning", timeout_graceful_shutdown=1
+        )
+        uvicorn.Server(settings).run([listener])

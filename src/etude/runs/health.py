@@ -1,0 +1,226 @@
+"""Signs in a run's logs that it is learning nothing, or not what it seems to.
+
+The terminal and the dashboard ask the same question of the same logs. docs/health.md has the rules.
+"""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from etude.runs.columns import Columns, Numbers, number
+from etude.runs.folder import CONTROL, INTERVALS, RunFolder, measure_of
+from etude.runs.recipes import read_table
+
+log = logging.getLogger(__name__)
+
+LEAST_STEPS, RECENT_STEPS = 5, 10
+GAP_LIMITS = {"float32": 1e-2, "bfloat16": 0.1}
+
+
+class Sign(NamedTuple):
+    kind: str
+    seen: str
+    advice: str
+
+
+class Trend(NamedTuple):
+    """Means over the first steps and over the last. NaN, which fails every test, if too few."""
+
+    first: float
+    recent: float
+
+    @classmethod
+    def of(cls, values: Numbers, opening: int = LEAST_STEPS) -> "Trend":
+        values = values[np.isfinite(values)]
+        if len(values) < LEAST_STEPS:
+            return cls(math.nan, math.nan)
+        recent = min(max(len(values) - opening, LEAST_STEPS), RECENT_STEPS)
+        return cls(float(values[:opening].mean()), float(values[-recent:].mean()))
+
+
+@dataclass
+class Checkup:
+    metrics: Columns
+    evals: Sequence[Mapping[str, Any]]
+    about: Mapping[str, Any]
+    recipe: Mapping[str, Any]
+
+    def signs(self) -> list[Sign]:
+        found = [*self._evaluation()]
+        if self.about.get("kind") == CONTROL:
+            return [*found, *self._control()]
+        found += [*self._shares(), *self._idle()]
+        for name, facts in self.about.get("policies", {}).items():
+            suffix = "" if name == "default" else f"/{name}"
+            for kind, seen, advice in self._policy(suffix, GAP_LIMITS.get(facts.get("dtype"), 0.1)):
+                found.append(Sign(kind + suffix, f"Policy {name}: " * bool(suffix) + seen, advice))
+        return found
+
+    def _has_learned(self) -> bool:
+        """Whether the reward has come most of the way to the best that any episode earned.
+
+        Then a sure policy, and groups that agree, are the aim and no fault.
+        """
+        rewards = self.metrics["reward"]
+        first, recent = Trend.of(rewards, opening=3)
+        best = np.fmax.reduce(np.fmax(self.metrics["reward_max"], rewards), initial=-np.inf)
+        return bool(recent > first and recent >= first + 0.6 * (best - first))
+
+    def _policy(self, suffix: str, gap_limit: float) -> Iterator[Sign]:
+        metrics = self.metrics
+        stuck = np.isfinite(metrics["reward"]).any() and not self._has_learned()
+        first, recent = Trend.of(metrics["entropy" + suffix], opening=1)
+        if stuck and recent < min(0.1 * first, 0.1):
+            yield Sign(
+                "entropy",
+                f"Entropy has collapsed from {first:.3g} to {recent:.3g}, and the reward is still "
+                "far from the best that an episode has earned.",
+                "Lower optimizer.lr, set algorithm.entropy or algorithm.kl, and start again from "
+                "an earlier checkpoint.",
+            )
+        if stuck and (silent := Trend.of(metrics["no_signal" + suffix]).recent) > 0.8:
+            yield Sign(
+                "no_signal",
+                f"In {silent:.0%} of recent groups every episode earned the same reward, so there "
+                "is nothing to learn from.",
+                "The tasks may be too hard or too easy. Read some episodes, or raise "
+                "rollout.group_size or rollout.temperature.",
+            )
+        if (kl := Trend.of(metrics["kl" + suffix]).recent) > 1:
+            yield Sign(
+                "kl",
+                f"The policy has drifted {kl:.3g} nats a token from the one it started as.",
+                "Read episodes for a trick that pays. Raise algorithm.kl, or lower optimizer.lr.",
+            )
+        if (drift := Trend.of(metrics["drift" + suffix]).recent) > 0.5:
+            yield Sign(
+                "drift",
+                f"Between sampling and learning, a token's log-prob moves by {drift:.3g}.",
+                "Lower rollout.max_staleness or optimizer.lr.",
+            )
+        gaps = (gaps := metrics["logprob_gap" + suffix])[np.isfinite(gaps)]
+        first, recent = Trend.of(gaps, opening=2)
+        grows = recent > max(10 * first, 0.1 * gap_limit)
+        if grows or (worst := gaps[-RECENT_STEPS:].max(initial=0)) > gap_limit:
+            amount = f"{recent:.3g}, up from {first:.3g}" if grows else f"{worst:.3g}"
+            yield Sign(
+                "gap",
+                f"At the same weights, the sampler's and learner's log-probs differ by {amount}.",
+                "They should agree, so do not trust this run yet. Try model.dtype = 'float32' and "
+                "sampler.backend = 'builtin' to find the cause.",
+            )
+
+    def _shares(self) -> Iterator[Sign]:
+        episodes = np.maximum(self.metrics["episodes"], 1)
+        first, recent = Trend.of(self.metrics["truncated"] / episodes)
+        if recent > first + 0.25:
+            yield Sign(
+                "truncated",
+                f"The share of truncated episodes has risen from {first:.0%} to {recent:.0%}.",
+                "Read some. Raise rollout.max_tokens or max_turns, or set "
+                "algorithm.length_penalty.",
+            )
+        first, recent = Trend.of(self.metrics["unscored"] / episodes)
+        if recent > min(first + 0.15, 0.5):
+            yield Sign(
+                "unscored",
+                f"{recent:.0%} of recent episodes are unscored, against {first:.0%} at first.",
+                "Nothing is learned from them, so a policy can escape a low reward that way. Read "
+                "their errors, and give a reward to those that are the model's fault.",
+            )
+
+    def _evaluation(self) -> Iterator[Sign]:
+        name = measure_of(self.evals)
+        sign = 1 if name == "reward" else -1
+        rows = [row for row in self.evals if number(row.get(name)) is not None]
+        if len(rows) < 2:
+            return
+        best, last = max(rows, key=lambda row: sign * row[name]), rows[-1]
+        doubt = math.hypot(*(np.ptp(row.get(INTERVALS[name]) or [0]) / 2 for row in (best, last)))
+        steps, trained = self.metrics["step"], sign * self.metrics[name]
+        then, now = (_around(steps, trained, row["step"]) for row in (best, last))
+        gained = now[0] - then[0] > 2 * math.hypot(now[1], then[1])
+        spread = np.ptp([row[name] for row in rows])
+        if gained and sign * (best[name] - last[name]) > max(doubt, 0.25 * spread):
+            yield Sign(
+                "evaluation",
+                f"From step {best['step']} to {last['step']} the training {name} went from "
+                f"{sign * then[0]:.3g} to {sign * now[0]:.3g}, but the evaluation's from "
+                f"{best[name]:.3g} to {last[name]:.3g}.",
+                "It may be memorising its tasks, or gaming the reward. Compare one task before and "
+                "after, train on more tasks, and use RUN@best.",
+            )
+
+    def _idle(self) -> Iterator[Sign]:
+        """In a synchronous run on one device, the two sides take turns by design."""
+        overlaps = self.recipe.get("rollout", {}).get("max_staleness")
+        if not (overlaps or self.recipe.get("cluster", {}).get("placement") == "disaggregated"):
+            return
+        for side, advice in (
+            ("learner", "Raise rollout.max_staleness or rollout.concurrency, or add samplers."),
+            ("sampler", "Move devices from cluster.samplers to cluster.learners."),
+        ):
+            waited, whole = (Trend.of(self.metrics[k]).recent for k in (f"{side}_wait", "seconds"))
+            if waited > 0.85 * whole:
+                yield Sign(
+                    f"idle_{side}", f"The {side} is idle {waited / whole:.0%} of the time.", advice
+                )
+
+    def _control(self) -> Iterator[Sign]:
+        metrics = self.metrics
+        key = "action_std" if "action_std" in metrics.keys() else "entropy"  # noqa: SIM118
+        first, recent = Trend.of(metrics[key], opening=1)
+        steps, rewards = metrics["step"], metrics["reward"]
+        then, now = _around(steps, rewards, 0), _around(steps, rewards, metrics.count)
+        if recent < 0.05 * first and now[0] - then[0] <= 2 * math.hypot(now[1], then[1]):
+            yield Sign(
+                "entropy",
+                f"The policy's {key} has collapsed from {first:.3g} to {recent:.3g}, and the "
+                "reward has not risen.",
+                "Lower optimizer.lr, or raise algorithm.entropy_weight.",
+            )
+        if (kl := Trend.of(metrics["kl"]).recent) > 0.25:
+            yield Sign(
+                "kl",
+                f"Each update moves the policy by a KL of {kl:.3g}; 0.01 is usual.",
+                "Lower optimizer.lr or algorithm.epochs, or set optimizer.schedule = 'adaptive'.",
+            )
+
+
+class Monitor:
+    """Tells each sign once, while a run trains."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._evals, self._told = folder.evals(), set[str]()
+        recipe = read_table(folder.recipe_file)
+        self._checkup = Checkup(Columns(folder.metrics()), self._evals, folder.about(), recipe)
+
+    def step(self, row: Mapping[str, Any], check: bool = True) -> None:
+        self._checkup.metrics.add(row)
+        if check:
+            self._check()
+
+    def evaluation(self, row: Mapping[str, Any]) -> None:
+        self._evals.append(dict(row))
+        self._check()
+
+    def _check(self) -> None:
+        for kind, seen, advice in self._checkup.signs():
+            if kind not in self._told:
+                self._told.add(kind)
+                log.warning("%s %s", seen, advice)
+
+
+def _around(steps: Numbers, values: Numbers, step: int) -> tuple[float, float]:
+    """The mean of the few values nearest to a step, and its standard error."""
+    known = np.isfinite(values)
+    end = max(int(np.searchsorted(steps[known], step, "right")), LEAST_STEPS)
+    near = values[known][end - LEAST_STEPS : end]
+    if len(near) < LEAST_STEPS:
+        return math.nan, math.nan
+    # By differences, so that a steady rise does not count as noise.
+    return float(near.mean()), float(np.diff(near).std(ddof=1) / math.sqrt(2 * LEAST_STEPS))
