@@ -3,14 +3,14 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test test-slow test-alfworld test-peers test-vllm test-cluster test-cookbook sandbox lint install-check gpu-check
+.PHONY: demo setup test test-slow test-alfworld test-peers test-vllm test-cluster test-cookbook sandbox browser lint install-check gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/etude train calculator --out runs/demo
 
 setup: $(VENV)/.installed-dev
 
-test: setup sandbox
+test: setup sandbox browser
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 # Where this cannot install a sandbox, the tests that need one skip and say why.
@@ -21,6 +21,10 @@ sandbox:
 
 test-slow: setup sandbox
 	$(BIN)/python -m pytest -m slow --timeout 900
+
+browser:
+	@command -v chromium >/dev/null || { $(APT) update; $(APT) install -y --no-install-recommends chromium; } >/dev/null \
+		|| echo "Could not install chromium, so the dashboard's pages are not tested."
 
 test-alfworld: setup
 	$(INSTALL) --editable ".[alfworld]"

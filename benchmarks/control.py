@@ -93,27 +93,29 @@ def trial(system, name, target, *overrides):
     }
 
 
-def run(system, *arguments):
-    tuning = {} if system == "etude" else TUNED_ALLOCATOR
+def run(system, *arguments, **tuning):
+    tuning |= {} if system == "etude" else TUNED_ALLOCATOR
     return json.loads(measure(__file__, "trial", system, *arguments, **tuning)[0])
 
 
 def speed(cases, overrides):
-    """Actions a second: the median update of each seed, then the median seed."""
+    """Actions a second: the median update of each seed, then the median seed.
+
+    A peer gets the better of one thread and all of them.
+    """
     first = True
     for name, peer, *own in (case for case in SPEED if not cases or case[0] in cases):
-        for width, steps in ((64, 20), (512, 6)):
+        for width, steps in ((64, 16), (512, 6)):
             keys = [*own, f"policy.hidden=[{width},{width}]", f"steps={steps}", "eval.max_length=1"]
+            sides = (("etude", {}), (peer, {}), (peer, {"OMP_NUM_THREADS": "1"}))
             runs = [
-                [
-                    run(system, name, "inf", *keys, f"seed={seed}", *overrides)
-                    for system in ("etude", peer)
-                ]
+                [run(who, name, "inf", *keys, f"seed={seed}", *overrides, **how) for who, how in sides]
                 for seed in range(3)
             ]
             row = {"environment": name, "peer": peer, "width": width}
             for key, label in (("own", "without the environment"), ("whole", "with it")):
-                ours, theirs = (median(pair[i][key] for pair in runs) for i in (0, 1))
+                ours, *others = (median(one[key] for one in side) for side in zip(*runs, strict=True))
+                theirs = max(others)
                 row[label] = f"{ours:,.0f} against {theirs:,.0f}: {ours / theirs:.2f}x"
             print_row(row, first)
             first = False

@@ -1,0 +1,95 @@
+"""Each warning, on a real run that is built to have its fault."""
+
+import asyncio
+import random
+import string
+import time
+
+import pytest
+
+from etude import control
+from etude.dashboard.logs import Logs
+from etude.dashboard.shelf import Shelf
+from etude.sampler.engine import Engine
+from tests.control.toys import QUICK, Faulty
+from tests.training.toys import TASKS, lower_case
+
+
+@pytest.fixture
+def signs(caplog):
+    """The kinds that the page shows, each of which the terminal has told too."""
+
+    def of(run):
+        (place,) = Shelf.under(run.path).runs.values()
+        shown = Logs().summary(place)["health"]
+        assert all(caplog.text.count(sign["advice"]) == 1 for sign in shown)
+        return {sign["kind"] for sign in shown}
+
+    return of
+
+
+def test_a_healthy_run_raises_none_though_it_becomes_sure(train, signs, caplog):
+    own = {"eval_data": TASKS, "eval": {"every": 10}, "algorithm": {"kl": 0.001}}
+    run = train(steps=30, optimizer={"lr": 0.03}, **own)
+    assert run.metrics[-1]["reward"] > 0.9 and not signs(run) and not caplog.text
+
+
+def test_entropy_collapse_no_signal_and_kl_drift(train, signs):
+    own = {"optimizer": {"lr": 0.5}, "algorithm": {"kl": 1e-6}, "deterministic": True}
+    run = train(env=lambda reply: random.Random(reply).random(), steps=20, **own)
+    assert signs(run) >= {"entropy", "no_signal", "kl"}
+
+
+def test_a_sampler_that_keeps_its_old_cache(train, signs, monkeypatch):
+    monkeypatch.setattr(Engine, "rest", lambda self: None)
+    monkeypatch.setattr(Engine, "update", lambda self, version: setattr(self, "version", version))
+    assert "gap" in signs(train(steps=8, optimizer={"lr": 1e-5}))
+
+
+def test_rising_truncation(train, signs):
+    stops = {"stop": list(string.ascii_letters + string.digits), "max_tokens": 8}
+    assert "truncated" in signs(train(env=lambda reply: len(reply), steps=15, rollout=stops))
+
+
+def test_a_rising_unscored_share(train, signs):
+    def reward(reply):
+        return None if (score := lower_case(reply, None)) > 0.4 else score
+
+    assert "unscored" in signs(train(env=reward, steps=15))
+
+
+def test_training_reward_rises_while_evaluation_falls(train, signs):
+    def reward(reply, task):
+        return lower_case(reply, task) * task["sign"]
+
+    data, held_out = ([task | {"sign": sign} for task in TASKS] for sign in (1, -1))
+    run = train(env=reward, data=data, eval_data=held_out, steps=15, eval={"every": 15})
+    assert signs(run) == {"evaluation"}
+
+
+def test_an_idle_learner(train, signs):
+    async def slow(reply, task):
+        await asyncio.sleep(0.8)
+        return 1.0
+
+    few = {"max_staleness": 1, "tasks_per_step": 1, "group_size": 2}
+    assert "idle_learner" in signs(train(env=slow, steps=7, rollout=few))
+
+
+def test_an_idle_sampler_whose_tokens_go_stale(train, signs, monkeypatch):
+    from etude.learner.local import LocalLearner
+
+    step = LocalLearner.step
+    monkeypatch.setattr(LocalLearner, "step", lambda *own: time.sleep(0.8) or step(*own))
+    few = {"max_staleness": 1, "tasks_per_step": 1, "max_tokens": 2}
+    own = {"env": lambda reply: random.random(), "optimizer": {"lr": 0.05}}
+    assert signs(train(steps=8, rollout=few, **own)) >= {"idle_sampler", "drift"}
+
+
+def test_a_control_run(signs, tmp_path):
+    def run(out, lr, name="CartPole-v1", steps=12):
+        return control.train(env=name, steps=steps, optimizer={"lr": lr}, out=tmp_path / out, **QUICK)
+
+    assert not signs(run("healthy", 1e-3))
+    assert "entropy" in signs(run("collapsed", 0.3))
+    assert "kl" in signs(run("jumpy", 0.03, lambda num_envs: Faulty(num_envs, lambda _: None), 6))
