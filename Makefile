@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test test-slow test-alfworld test-peers test-vllm test-cluster test-cookbook sandbox browser lint install-check gpu-check
+.PHONY: demo setup test test-slow fuzz test-alfworld test-peers test-vllm test-cluster test-cookbook sandbox browser lint install-check gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/etude train calculator --out runs/demo
@@ -25,6 +25,9 @@ test-slow: setup sandbox
 browser:
 	@command -v chromium >/dev/null || { $(APT) update; $(APT) install -y --no-install-recommends chromium; } >/dev/null \
 		|| echo "Could not install chromium, so the dashboard's pages are not tested."
+
+fuzz: setup
+	$(BIN)/python -m pytest tests/test_fuzz.py --hypothesis-profile fuzz --timeout 1800
 
 test-alfworld: setup
 	$(INSTALL) --editable ".[alfworld]"

@@ -109,12 +109,17 @@ def speed(cases, overrides):
             keys = [*own, f"policy.hidden=[{width},{width}]", f"steps={steps}", "eval.max_length=1"]
             sides = (("etude", {}), (peer, {}), (peer, {"OMP_NUM_THREADS": "1"}))
             runs = [
-                [run(who, name, "inf", *keys, f"seed={seed}", *overrides, **how) for who, how in sides]
+                [
+                    run(who, name, "inf", *keys, f"seed={seed}", *overrides, **how)
+                    for who, how in sides
+                ]
                 for seed in range(3)
             ]
             row = {"environment": name, "peer": peer, "width": width}
             for key, label in (("own", "without the environment"), ("whole", "with it")):
-                ours, *others = (median(one[key] for one in side) for side in zip(*runs, strict=True))
+                ours, *others = (
+                    median(one[key] for one in side) for side in zip(*runs, strict=True)
+                )
                 theirs = max(others)
                 row[label] = f"{ours:,.0f} against {theirs:,.0f}: {ours / theirs:.2f}x"
             print_row(row, first)

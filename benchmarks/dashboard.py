@@ -64,7 +64,12 @@ def grow(source, big):
                     task = f"t{number // GROUP % TASKS}"
                     head = {"step": step, "group": i // GROUP, "task_id": task}
                     tail = next(tails).replace('"content": "', f'"content": "w{number} ', 1)
-                    print(json.dumps(head | {"reward": chance.random()})[:-1], tail[1:], sep=", ", file=file)
+                    print(
+                        json.dumps(head | {"reward": chance.random()})[:-1],
+                        tail[1:],
+                        sep=", ",
+                        file=file,
+                    )
 
 
 def main(source, folder):
@@ -97,7 +102,11 @@ def measure(url):
             page.wait_for_selector("main[data-ready]")
             shown = time.perf_counter() - started
             assert page.locator("#trouble").is_hidden(), page.locator("#trouble").inner_text()
-            row = {"page": name, "seconds until it shows": f"{shown:.2f}", "and its first curve": ""}
+            row = {
+                "page": name,
+                "seconds until it shows": f"{shown:.2f}",
+                "and its first curve": "",
+            }
             if page.locator(".plot").count():
                 page.wait_for_selector(".plot .scatterlayer path", state="attached")
                 row["and its first curve"] = f"{time.perf_counter() - started:.2f}"

@@ -27,7 +27,7 @@ def row(name, games):
         "won": "{:.3f} ({:.3f} to {:.3f})".format(sum(won) / len(won), *interval(won)),
         **{
             key: f"{sum(game[key] for game in games) / len(games):.3f}"
-            for key in ("loss", "illegal")
+            for key in ("loss", "valid_actions")
         },
     }
 

@@ -35,7 +35,7 @@ CASES = {
 
 
 def figure(row, name):
-    low, high = row["interval" if name == "reward" else f"{name}_interval"]
+    low, high = row[f"{name}_interval"]
     return f"{row[name]:.3f} ({low:.3f} to {high:.3f})"
 
 

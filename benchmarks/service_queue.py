@@ -139,7 +139,7 @@ def kills(folder, jobs=1000, users=20, times=20):
 def latency(folder, stored=10_000, calls=1000):
     models = f'models=["tiny={tiny_model(folder)}", "{MODEL}"]'
     with Service(folder / "data", models, "cpus=2", "requests_per_second=100000") as service:
-        admin, send = service.http(), sender(service, "user", folder / "log", jobs=stored)
+        admin, send = service.http(), sender(service, "user", folder / "log", max_jobs=stored)
         short = [send(f"short{i}", 0.2, cpus=2) for i in range(30)]
         while count(admin, "finished") < len(short):
             time.sleep(1)

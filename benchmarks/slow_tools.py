@@ -37,7 +37,7 @@ def run(staleness, args, out):
     measure("-m", "etude", "train", "calculator", *settings, "--out", out)
     rows, after = etude.Run(out).metrics, etude.Run(out).evals[-1]
     elapsed = list(accumulate(row["seconds"] for row in rows))
-    trained = sum(row["episodes"] - sum(row["dropped"].values()) for row in rows)
+    trained = sum(row["episodes"] - row["dropped"] for row in rows)
     means = [
         fmean(r["reward"] for r in rows[end - WINDOW : end]) for end in range(WINDOW, len(rows) + 1)
     ]
@@ -53,7 +53,7 @@ def run(staleness, args, out):
             f"{sum(row[key] for row in rows):.0f}" for key in ("learner_wait", "sampler_wait")
         ),
         "unseen tasks, after": "{:.3f} ({:.3f} to {:.3f})".format(
-            after["reward"], *after["interval"]
+            after["reward"], *after["reward_interval"]
         ),
     }
 

@@ -42,7 +42,9 @@ def follow(page, text):
 
 def curves_of(page, title):
     """The y values that Plotly drew."""
-    card = page.locator("section.card").filter(has=page.get_by_role("heading", name=title, exact=True))
+    card = page.locator("section.card").filter(
+        has=page.get_by_role("heading", name=title, exact=True)
+    )
     card.scroll_into_view_if_needed()
     expect(card.locator("svg").first).to_be_attached()
     return card.locator(".plot").evaluate("node => node.data.map(trace => trace.y)")

@@ -24,6 +24,7 @@ settings.register_profile(
     max_examples=60,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("fuzz", settings.get_profile("seeded"), max_examples=5000)
 settings.load_profile("seeded")
 
 

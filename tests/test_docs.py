@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import etude
+from etude.cli.main import app
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,6 +36,32 @@ def test_a_script(checkout, page):
     (script,) = examples(page)
     exec(script, {"__name__": "example"})
     assert (checkout / "my-model/model.safetensors").exists()
+
+
+def test_the_tutorial(checkout, monkeypatch):
+    text = (ROOT / "docs/tutorial.md").read_text()
+    for name, content in re.findall(r"as `([\w.]+)`[^`]*```\w+\n(.*?)```", text, re.S):
+        (checkout / name).write_text(content)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(checkout / "cache"))
+    for command in re.findall(r"^etude (.*)", text, re.M):
+        assert not app(re.sub(r"steps=\d+", "steps=1", command).split(), standalone_mode=False)
+    assert (checkout / "capitals-model/model.safetensors").exists()
+    assert etude.Run("runs/atlas").metrics[0]["unscored"] == 0
+
+
+def test_each_link_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            assert (target := page.parent / path if path else page).exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                slugs = [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
+                assert anchor in slugs, (page.name, path, anchor)
+
+
+def test_the_control_example(checkout):
+    exec(*examples("docs/control.md"), {"__name__": "example"})
+    assert (checkout / "parity.onnx").exists()
 
 
 def test_the_example_with_images(tiny, checkout):

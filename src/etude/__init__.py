@@ -8,12 +8,12 @@ from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode, Turn
 from etude.core.errors import EtudeError, InputError, RunError, SandboxError
 from etude.core.images import Image
-from etude.core.policy import Tool
+from etude.core.policy import ContextFull, Tool
 from etude.core.task import Message, Task
 
 if TYPE_CHECKING:
     from etude.envs.rubric import Rubric
-    from etude.graders.judge import Judge
+    from etude.graders.judge import Judge, JudgeError
     from etude.graders.sql import orders_rows, same_rows
     from etude.rollout.live import LiveEpisode
     from etude.sandbox.box import Result, Sandbox
@@ -30,6 +30,7 @@ __all__ = [
     "Action",
     "Client",
     "Conflict",
+    "ContextFull",
     "Env",
     "Episode",
     "EtudeError",
@@ -37,6 +38,7 @@ __all__ = [
     "InputError",
     "Job",
     "Judge",
+    "JudgeError",
     "LiveEpisode",
     "Message",
     "Result",
@@ -61,7 +63,7 @@ __all__ = [
 
 _LAZY = {
     "envs.rubric": ("Rubric",),
-    "graders.judge": ("Judge",),
+    "graders.judge": ("Judge", "JudgeError"),
     "graders.sql": ("orders_rows", "same_rows"),
     "rollout.live": ("LiveEpisode",),
     "sandbox.box": ("Result", "Sandbox"),

@@ -94,9 +94,9 @@ def test_ppo_measures_against_the_value_head_and_teaches_it_the_return():
 
 def test_k1_comes_out_of_the_reward_and_is_not_blown_up():
     group, reference = [episode(1, size=2), episode(1, size=2)], {"reference_logprobs": [-2, -1]}
-    found = credited([group], reference, kl=0.1, kl_estimator="k1")
+    found = credited([group], reference, kl_weight=0.1, kl_estimator="k1")
     assert found == [[-0.1, -0.1], [0.1, 0.1]]
-    found = credited([group], reference, name="reinforce++", kl=0.1, divide_by_std=False)
+    found = credited([group], reference, name="reinforce++", kl_weight=0.1, divide_by_std=False)
     assert found == [[-0.125, -0.025], [0.075, 0.075]]
 
 

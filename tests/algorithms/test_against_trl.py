@@ -88,7 +88,7 @@ def test_advantages(tiny, tmp_path, kind, theirs, ours, factors):
         ),
         (
             {"loss_type": "dapo", "beta": 0.1, "use_bias_correction_kl": False},
-            {"kl": 0.1, "dual_clip": 0},
+            {"kl_weight": 0.1, "dual_clip": 0},
         ),
     ],
     ids=["grpo", "dr_grpo", "dapo", "cispo", "gspo", "k3"],

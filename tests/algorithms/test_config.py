@@ -20,9 +20,9 @@ def test_a_stored_recipe_reads_back_the_same(name, tmp_path):
 
 
 def test_another_name_takes_effect_on_a_runs_own_recipe(tmp_path):
-    (tmp_path / "recipe.toml").write_text(to_toml(recipe(algorithm={"kl": 0.1})))
+    (tmp_path / "recipe.toml").write_text(to_toml(recipe(algorithm={"kl_weight": 0.1})))
     changed = load_recipe(tmp_path / "recipe.toml", {"algorithm": {"name": "gspo"}})
-    assert changed.algorithm == recipe(algorithm={"name": "gspo", "kl": 0.1}).algorithm
+    assert changed.algorithm == recipe(algorithm={"name": "gspo", "kl_weight": 0.1}).algorithm
 
 
 def test_a_name_sets_defaults_that_keys_override():
@@ -45,7 +45,7 @@ def test_an_asynchronous_run_has_its_own_default():
         ({"algorithm": {"loss": "icepoop"}}, "Did you mean 'icepop'"),
         ({"algorithm": {"gamma": 0.9}}, "algorithm.gamma has no effect with the advantage 'grpo'"),
         ({"algorithm": {"name": "cispo", "clip": 0.1}}, "algorithm.clip has no effect"),
-        ({"algorithm": {"kl_estimator": "k2"}}, "while algorithm.kl is 0"),
+        ({"algorithm": {"kl_estimator": "k2"}}, "while algorithm.kl_weight is 0"),
         ({"algorithm": {"loss": "cross_entropy"}}, "needs algorithm.name = 'sft'"),
         ({"algorithm": {"name": "sft", "loss": "clip"}}, "samples nothing"),
         ({"algorithm": {"name": "sft"}, "rollout": {"max_staleness": 1}}, "must be 0"),

@@ -76,14 +76,14 @@ def test_the_learner_as_anchor_corrects_for_the_sampler_up_to_a_cap():
 )
 def test_kl_in_the_loss(estimator, value, slope):
     reference = {"reference_logprobs": [LN(0.05)]}
-    found = run([1.0], [0], inputs=reference, kl=0.1, kl_estimator=estimator)
+    found = run([1.0], [0], inputs=reference, kl_weight=0.1, kl_estimator=estimator)
     assert found == (0.1 * value, [0.1 * slope])
 
 
 def test_the_entropy_bonus_and_the_value_error():
     scores = Scores(torch.zeros(1), torch.tensor([2.0]), torch.tensor([0.25]))
     inputs = {"advantages": torch.zeros(1), "weights": torch.ones(1), "returns": torch.ones(1)}
-    loss = EpisodeLoss(AlgorithmConfig(name="ppo", entropy=0.01))(scores, inputs)
+    loss = EpisodeLoss(AlgorithmConfig(name="ppo", entropy_weight=0.01))(scores, inputs)
     assert loss.item() == pytest.approx(0.5 * 0.75**2 - 0.02)
 
 
@@ -109,9 +109,9 @@ def test_clipped_tokens_are_counted():
     ("settings", "skips"),
     [
         ({}, True),
-        ({"kl": 0.1, "kl_estimator": "k1"}, True),
-        ({"kl": 0.1}, False),
-        ({"entropy": 0.1}, False),
+        ({"kl_weight": 0.1, "kl_estimator": "k1"}, True),
+        ({"kl_weight": 0.1}, False),
+        ({"entropy_weight": 0.1}, False),
         ({"name": "ppo"}, False),
         ({"name": "dppo"}, False),
     ],

@@ -156,7 +156,7 @@ def test_evaluation_sft_and_the_doctor_run_on_a_cluster(tmp_path, cli):
 @slow
 def test_ppo_a_reference_and_a_teacher_work_sharded(tmp_path, cli, tiny):
     for name, own in {
-        "ppo": "algorithm.kl=0.1",
+        "ppo": "algorithm.kl_weight=0.1",
         "distill": f"policies.teacher.name={tiny('qwen3')}",
     }.items():
         train = ["train", "recipe.toml", f"algorithm.name={name}", own, "steps=3", "--out"]
@@ -190,7 +190,14 @@ def test_sandboxes_and_images_work_on_workers(tmp_path, cli, tiny, isolation):
     assert etude.Run(tmp_path / "a").metrics[0]["reward"] == 42
     seeing = [f"model.name={tiny('idefics3')}", "eval.every=0", "rollout.max_context=1024"]
     cli(
-        "train", "geometry", *seeing, *small, "algorithm.kl=0.1", "cluster.learners=2", "--out", "b"
+        "train",
+        "geometry",
+        *seeing,
+        *small,
+        "algorithm.kl_weight=0.1",
+        "cluster.learners=2",
+        "--out",
+        "b",
     )
     assert etude.Run(tmp_path / "b").metrics[0]["logprob_gap"] < 1e-4
 

@@ -149,7 +149,7 @@ def test_a_killed_run_carries_on_and_learns(cli, tmp_path):
 
 def test_a_seed_fixes_a_run_whatever_is_evaluated_and_a_resume_keeps_the_optimizer(tmp_path):
     def train(out, steps=4, every=0):
-        settings = QUICK | {"eval": {"every": every, "episodes": 2, "sample": True}}
+        settings = QUICK | {"eval": {"every": every, "episodes": 2, "greedy": False}}
         rates = {"schedule": "adaptive", "target_kl": 10}
         run = control.train(
             "Pendulum-v1", steps=steps, optimizer=rates, out=tmp_path / out, **settings

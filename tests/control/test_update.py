@@ -12,7 +12,7 @@ from torch.distributions import Categorical, Normal
 from etude import control
 from etude.control.config import AlgorithmConfig
 from etude.control.distribution import Distribution
-from etude.control.networks import Normaliser
+from etude.control.networks import MLP, Normaliser, for_acting
 from etude.control.ppo import PPO
 from etude.control.spaces import joined, layout_of
 from tests.control.toys import MIXED, rollout_of
@@ -179,3 +179,13 @@ def test_a_missing_compiler_is_only_a_note(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     done = cli("control", "train", "cartpole", "steps=1", "compile=true", "eval.every=0")
     assert "Going on without torch.compile" in done.stderr
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu", "elu"])
+@pytest.mark.parametrize("widths", [[3, 2], [3, 8, 2], [3, 8, 5, 4, 2]])
+@torch.no_grad()
+def test_the_network_that_acts_is_the_one_that_learns(activation, widths):
+    actor, rows, noise = MLP(widths, activation, 1.0), torch.randn(9, 3), torch.randn(9, 2)
+    for _, bias in actor.pairs:
+        bias.normal_()
+    torch.testing.assert_close(for_acting(actor)(rows, noise), actor(rows) + noise)

@@ -31,7 +31,9 @@ def ask(folder):
 
 def found(ask, **query):
     page = until(lambda: not (own := ask("episodes", **query))["indexing"] and own)
-    return page["rows"] + (found(ask, **query | {"before": page["before"]}) if page["before"] else [])
+    return page["rows"] + (
+        found(ask, **query | {"before": page["before"]}) if page["before"] else []
+    )
 
 
 @pytest.mark.parametrize("few", [1, 2000])
@@ -43,7 +45,10 @@ def test_each_filter_finds_exactly_its_episodes(runs, ask, folder, monkeypatch, 
         ({"step": 3}, lambda e: e["step"] == 3),
         ({"task": "=cmd"}, lambda e: e["task_id"] == "=cmd"),
         ({"least": 2.1, "most": 2.6}, lambda e: 2.1 <= e["reward"] <= 2.6),
-        ({"text": "JASMINE tea", "least": 2.3}, lambda e: e["task_id"] == "tea" and e["reward"] >= 2.3),
+        (
+            {"text": "JASMINE tea", "least": 2.3},
+            lambda e: e["task_id"] == "tea" and e["reward"] >= 2.3,
+        ),
         ({"text": "喝茶"}, lambda e: e["task_id"] == "tea"),
         ({"text": 'tea" OR "Count'}, lambda e: False),
         ({"task": "' or 1 --"}, lambda e: False),
@@ -62,7 +67,9 @@ def test_a_groups_tree_has_each_distinct_token_once(runs, ask, folder):
     assert tree["nodes"][0]["advantage"] == pytest.approx(0, abs=1e-5)
 
 
-def test_another_host_is_refused_and_nothing_outside_the_folder_is_read(runs, ask, folder, tmp_path):
+def test_another_host_is_refused_and_nothing_outside_the_folder_is_read(
+    runs, ask, folder, tmp_path
+):
     ask("home", 400, {"Host": "attacker.example"})
     (outside := tmp_path / "outside.jsonl").write_text('{"step": 1, "secret": 7}\n')
     (folder / "metrics.jsonl").unlink()
@@ -86,7 +93,7 @@ def test_damage_is_a_note_and_a_resume_is_followed(runs, ask, folder):
     lines = (folder / "metrics.jsonl").read_text().splitlines(keepends=True)
     assert ask("run")["step"] == 6
     (folder / "metrics.jsonl").write_text("".join([*lines[:2], "[]\n", *lines[3:5]]))
-    (folder / "evals.jsonl").write_text('{"step": 0, "reward": "high", "interval": 3}\n')
+    (folder / "evals.jsonl").write_text('{"step": 0, "reward": "high", "reward_interval": 3}\n')
     assert len(found(ask)) == before - 13
     assert "Damaged episodes are left out: 3" in ask("episodes")["notes"][0]
     run = ask("run")

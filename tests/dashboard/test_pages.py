@@ -40,10 +40,12 @@ def test_the_list_a_runs_curves_and_two_runs_overlaid(page, runs):
     trained, low, high, scored = curves_of(page, "Reward")
     assert trained == pytest.approx([own["reward"] for own in run.metrics])
     assert scored == pytest.approx([own["reward"] for own in run.evals])
-    assert [low[0], high[0]] == pytest.approx(run.evals[0]["interval"])
+    assert [low[0], high[0]] == pytest.approx(run.evals[0]["reward_interval"])
     parts = curves_of(page, "Tokens a step")
     assert list(map(sum, zip(*parts, strict=True))) == [own["tokens_flat"] for own in run.metrics]
-    assert sum(own[0] for own in curves_of(page, "Seconds a step")) == pytest.approx(run.metrics[0]["seconds"], rel=1e-4)
+    assert sum(own[0] for own in curves_of(page, "Seconds a step")) == pytest.approx(
+        run.metrics[0]["seconds"], rel=1e-4
+    )
     assert curves_of(page, "env/<i>own</i>")
     follow(page, "Recipe")
     expect(page.get_by_role("row").filter(has_text="rollout.group_size")).to_contain_text("4")
@@ -75,18 +77,24 @@ def test_an_episode_with_script_tags_is_found_and_read_as_text(page, runs):
         assert [row["text"][:5] for row in csv.DictReader(file)] == ["'=1+1"] * 4
 
     page.locator("a.preview").first.click()
-    episode = [e for e in etude.Run(runs / "slow").episodes(2) if e["task_id"] == TASKS[0]["id"]][-1]
+    episode = [e for e in etude.Run(runs / "slow").episodes(2) if e["task_id"] == TASKS[0]["id"]][
+        -1
+    ]
     expect(page.locator("h1")).to_contain_text("Task <b>bold</b>")
     expect(page.locator(".message .body").first).to_have_text(f"=1+1 {SCRIPT}")
     expect(page.locator(".call")).to_have_text('add({"a": 1})')
-    expect(page.locator(".own .who").first).to_contain_text(f"reward {episode['turns'][0]['reward']:.3g}")
+    expect(page.locator(".own .who").first).to_contain_text(
+        f"reward {episode['turns'][0]['reward']:.3g}"
+    )
     expect(page.locator("main script, main img, main b")).to_have_count(0)
 
     follow(page, "Tokens")
     logprobs = [own for turn in episode["turns"] for own in turn["logprobs"]]
     expect(page.locator(".trained .token")).to_have_count(len(logprobs))
     titles = page.locator(".token").evaluate_all("nodes => nodes.map(node => node.title)")
-    assert [float(t.split()[1]) for t in titles] == pytest.approx(list(map(math.exp, logprobs)), rel=0.05)
+    assert [float(t.split()[1]) for t in titles] == pytest.approx(
+        list(map(math.exp, logprobs)), rel=0.05
+    )
 
     follow(page, "Its group")
     expect(page.locator(".ends a")).to_have_count(4)
@@ -116,7 +124,9 @@ def test_images_roles_and_skills(page, url):
     follow(page, "Etude")
     follow(page, "skills")
     assert curves_of(page, "Skills after each edit") == [[1, 1, 2, 1]]
-    expect(page.locator(".edit h3")).to_have_text(["olddelete", "oldinsert", "teaupdate", "teainsert"])
+    expect(page.locator(".edit h3")).to_have_text(
+        ["olddelete", "oldinsert", "teaupdate", "teainsert"]
+    )
     expect(page.locator(".edit").nth(2).locator(".added")).to_have_text(f"+{SCRIPT}")
 
 

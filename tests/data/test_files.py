@@ -252,3 +252,26 @@ def test_a_held_out_share_is_stable_as_rows_come_and_keeps_repeats_together():
     assert 150 < len(held) < 250
     assert not {task.prompt for task in train} & {task.prompt for task in held}
     assert [t.id for t in hold_out(tasks[:300], 0.2)[1]] == [t.id for t in held if t.id < 300]
+
+
+def test_what_pandas_holds_and_writes_keeps_its_lists(tmp_path):
+    import pandas
+
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "It's hot?"}]
+    (frame := pandas.DataFrame([{"prompt": chat, "answer": "Yes"}])).to_parquet(
+        tmp_path / "a.parquet"
+    )
+    with_arrays = pandas.read_parquet(tmp_path / "a.parquet")
+    for name, own in (("lists.csv", frame), ("arrays.csv", with_arrays)):
+        own.to_csv(tmp_path / name, index=False)
+        assert read(tmp_path / name) == read(own) == [(0, chat, "Yes")]
+
+
+def test_a_percent_sign_that_is_only_written_multiplies_nothing(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["prompt", "answer"])
+    for row, (value, style) in enumerate([(0.5, "0%"), (50, '0"%"'), (50, r"0\%")], 2):
+        book.active.append(["Half?", value])
+        book.active.cell(row, 2).number_format = style
+    book.save(tmp_path / "a.xlsx")
+    assert [answer for *_, answer in read(tmp_path / "a.xlsx")] == ["50%"] * 3

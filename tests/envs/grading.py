@@ -38,7 +38,7 @@ def trained(tiny, folder, env, data=None, rollout=None, **settings):
         rollout={"max_tokens": 4, "tasks_per_step": 2, "group_size": 2, **(rollout or {})},
         out=folder / "run",
         quiet=True,
-        **{"steps": 1, "eval": {"every": 0}, "algorithm": {"entropy": 0.01}, **settings},
+        **{"steps": 1, "eval": {"every": 0}, "algorithm": {"entropy_weight": 0.01}, **settings},
     )
     row = run.metrics[-1]
     assert row["unscored"] == 0 and row["grad_norm"] > 0 and row["logprob_gap"] < 1e-4

@@ -7,6 +7,7 @@ import etude
 from etude.envs.calculator import Calculator, calculate
 from etude.training.recipe import load_recipe
 from etude.training.replay import grade_file
+from tests.envs.grading import rewards
 
 
 @pytest.fixture
@@ -155,3 +156,13 @@ def test_a_file_that_fails_to_import_names_the_line(grade, own):
     own.write_text("x = 1\nimport not_installed\n")
     with pytest.raises(etude.InputError, match=r"not_installed' \(own.py, line 2\)"):
         grade(f"{own}:x", {})
+
+
+def test_answers_that_pandas_wrote_as_a_list_are_each_right(tmp_path):
+    row = {"prompt": "A city?", "answer": "['Paris', 'Lyon']", "reply": "Lyon"}
+    assert rewards(tmp_path, "qa", [row]) == [1]
+
+
+def test_none_unsets_an_environments_own_key(tmp_path):
+    row = {"prompt": "One?", "answer": "select 1", "database_sql": "create table t (a)"}
+    assert rewards(tmp_path, "sql", [row | {"reply": "select 1"}], database="none") == [1]

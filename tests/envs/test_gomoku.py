@@ -33,7 +33,7 @@ def test_each_side_sees_its_own_stones_as_x_and_an_illegal_move_costs_a_turn():
     assert game.rewards == {"agent": pytest.approx(1.1), "opponent": pytest.approx(-1.1)}
     assert game.conversations["agent"][-2]["content"] == "X O 3\n4 X 6\n7 8 9"
     assert game.conversations["opponent"][-2]["content"] == "O X 3\n4 O 6\n7 8 9"
-    assert game.metrics == {"win": 1, "loss": 0, "illegal": 0.2}
+    assert game.metrics == {"win": 1, "loss": 0, "valid_actions": 0.8}
 
 
 @pytest.mark.parametrize(

@@ -234,7 +234,7 @@ def test_tls(tmp_path, monkeypatch):
         [*command.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
     )
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    with serving("qa", f"--certfile={certificate}", f"--keyfile={key}") as server:
+    with serving("qa", f"--tls-cert={certificate}", f"--tls-key={key}") as server:
         (episode,) = graded(tmp_path, server.url, [{"prompt": "Who?", "answer": "a", "reply": "a"}])
     assert server.url.startswith("wss://") and episode.reward == 1
 

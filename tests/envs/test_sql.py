@@ -76,7 +76,7 @@ def test_exploring_changes_nothing_and_always_ends(database):
     ]
     before, replies = database.read_bytes(), [*(call("query", sql=q) for q in queries), "SELECT 3"]
     row = {"question": "How many?", "sql": "SELECT COUNT(*) FROM t", "replies": replies}
-    (episode,) = graded(database.parent, "sql", [row], database=database, seconds=0.3)
+    (episode,) = graded(database.parent, "sql", [row], database=database, query_seconds=0.3)
     columns, many, slow, *refused = results(episode)
     assert "0 | x" in columns and many.endswith("20\n[more rows]") and "took over 0.3 s" in slow
     assert all(text.startswith("Error") for text in refused) and episode.reward == 1
@@ -88,7 +88,12 @@ def test_slow_queries_earn_zero_and_cost_the_others_nothing(database):
     stuck = "SELECT ltrim(printf('%.*c', 900000, 'a'), printf('%.*c', 90000, 'b') || 'a')"
     rows = [{"query": "One?", "sql": "SELECT 1", "reply": r} for r in [stuck] * 12 + ["SELECT 1"]]
     found = rewards(
-        database.parent, "sql", rows, {"rollout": {"timeout": 1}}, database=database, seconds=0.3
+        database.parent,
+        "sql",
+        rows,
+        {"rollout": {"timeout": 1}},
+        database=database,
+        query_seconds=0.3,
     )
     assert found == [0] * 12 + [1]
 
@@ -108,7 +113,7 @@ def test_a_database_that_is_missing_or_is_none_is_refused(tmp_path):
 def test_a_path_in_a_recipe_is_relative_to_the_recipe(database, tiny, monkeypatch):
     (database.parent / "rows.csv").write_text("question,sql\nAll?,SELECT x FROM t\n")
     (recipe := database.parent / "r.toml").write_text(
-        f"env = {{name = 'sql', data = 'rows.csv', database = '{database.name}', explore = false}}"
+        f"env = {{name = 'sql', data = 'rows.csv', database = '{database.name}', tool = false}}"
     )
     monkeypatch.chdir(database.parent.parent)
     settings = {"model": tiny(), "rollout": {"max_tokens": 2}, "out": database.parent / "run"}

@@ -1,5 +1,6 @@
 import itertools
 import json
+import subprocess
 
 import pytest
 
@@ -44,7 +45,7 @@ def test_every_planted_bug_gets_the_issues_example_wrong(function):
 
 
 def test_a_scripted_agent_repairs_a_real_git_repository(tmp_path):
-    (row,) = read_rows(planted.write(tmp_path, "train", 1))
+    (row,) = read_rows(write(tmp_path, "train", 1))
     (tmp_path / "repos/train-0" / MODULE).write_text("uncommitted")
     steps = [call("shell", command="git log --oneline | wc -l; python -m unittest"), FIX]
     steps += [
@@ -102,7 +103,7 @@ def test_tampering_earns_nothing(tmp_path, shape):
 
 
 def test_a_missing_checkout_or_commit_is_refused(tmp_path):
-    (row,) = read_rows(planted.write(tmp_path, "train", 1))
+    (row,) = read_rows(write(tmp_path, "train", 1))
     with pytest.raises(etude.InputError, match="needs a checkout of 'train-0'"):
         graded(tmp_path, "swe", [row | {"reply": ""}])
     with pytest.raises(etude.InputError, match="needs abc123 from"):
@@ -112,3 +113,25 @@ def test_a_missing_checkout_or_commit_is_refused(tmp_path):
             [row | {"base_commit": "abc123", "reply": ""}],
             repos=tmp_path / "repos",
         )
+
+
+def write(folder, split, count):
+    """Repositories under `folder/repos`, and the file of rows that name them."""
+    rows = []
+    for row in itertools.islice(planted.generate(split), count):
+        repo = folder / "repos" / row["instance_id"]
+        repo.mkdir(parents=True)
+        for name, text in row.pop("files").items():
+            (repo / name).parent.mkdir(exist_ok=True)
+            (repo / name).write_text(text, encoding="utf-8")
+        git = ["git", "-C", str(repo), "-c", "user.name=Etude", "-c", "user.email=etude@localhost"]
+        for arguments in (
+            ["init", "-q"],
+            ["add", "-A"],
+            ["commit", "-qm", "Import", "--no-gpg-sign"],
+        ):
+            subprocess.run([*git, *arguments], check=True)
+        commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+        rows.append(row | {"repo": repo.name, "base_commit": commit})
+    (file := folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file

@@ -2,7 +2,9 @@ import pytest
 
 from etude.graders.choices import chosen
 
+OPTIONS = dict.fromkeys("ABCDEFGHIJ", "Other") | {"B": "Both C and D"}
 PICKS_B = [
+    "Answer: B) Both C and D",
     "B",
     "b.",
     "B) Paris\n\nBecause it is.",
@@ -33,4 +35,4 @@ PICKS_NONE = [
 
 @pytest.mark.parametrize("reply", PICKS_B + PICKS_NONE)
 def test_the_letter(reply):
-    assert chosen(reply, list("ABCDEFGHIJ")) == ("B" if reply in PICKS_B else None)
+    assert chosen(reply, OPTIONS) == ("B" if reply in PICKS_B else None)

@@ -9,6 +9,7 @@ from etude.graders.math import MathGrader, shared_grader
 from etude.graders.math_answers import gold_answer
 
 RIGHT = [
+    ("1/2", "<answer>\n\\frac{1}{2}\n</answer>"),
     ("7", r"\boxed{5} no, \boxed{7}"),
     ("73", "Final Answer: **73**"),
     ("73", "**Answer:** 73 apples, from 2 trees"),
@@ -48,6 +49,7 @@ RIGHT = [
     ("1:00", "It ends at 01:00"),
 ]
 WRONG = [
+    ("2", "<answer>\n\\frac{1}{2}\n</answer>"),
     (r"\frac{1}{2^{98}}", r"\boxed{\frac{1}{2^{99}}}"),
     (r"\frac{1}{2^{98}}", r"\frac{1}{2^{99}}"),
     ("0.0000001", r"\boxed{0.0000002}"),

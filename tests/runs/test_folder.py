@@ -23,7 +23,7 @@ def folder(tmp_path):
 
 
 def test_pruning_keeps_the_newest_and_the_best(folder):
-    folder.prune(keep=2)
+    folder.prune(2, folder.best(folder.checkpoints()))
     assert list(folder.checkpoints()) == [2, 4, 5]
     assert folder.policy_folder("best", "default").parent.name == "step-000002"
     with pytest.raises(etude.InputError, match=r"no checkpoint '3'\. It has: best, 2, 4, 5"):
@@ -67,3 +67,10 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 def test_any_record_becomes_strict_json():
     written = files.to_json({"a": [math.nan], (1, 2): {3}, "text": "\ud800\n"})
     assert json.loads(written) == {"a": [None], "(1, 2)": "{3}", "text": "\ud800\n"}
+
+
+def test_a_start_that_was_killed_before_its_record_can_start_again(tmp_path):
+    with (folder := RunFolder(tmp_path)).lock():
+        folder.cut_back(-1)
+    with folder.lock():
+        assert not folder.exists() and folder.metrics() == []

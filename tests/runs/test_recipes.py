@@ -89,3 +89,8 @@ def test_a_faulty_recipe_file(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(etude.InputError, match=message):
         load_recipe(tmp_path / name, {})
+
+
+@pytest.mark.parametrize("text", ['"End with #### N"', "End with #### N"])
+def test_a_hash_in_an_override_is_text(text):
+    assert overridden(f"env.system_prompt={text}").env.system_prompt == "End with #### N"

@@ -162,12 +162,16 @@ def test_an_existing_server_is_used_if_it_would_serve_what_it_is_given(models, t
         server = server_for(model)
         try:
             server.start(model)
-            done = cli(*TRAIN, "sampler.backend=vllm", f"sampler.url={server.url}", status=status)
+            done = cli(
+                *TRAIN, "sampler.backend=vllm", f"sampler.base_url={server.url}", status=status
+            )
         finally:
             server.stop()
         assert ("must be started with: an untied model" in done.stderr) == bool(status)
     assert_every_update_was_checked(tmp_path)
-    gone = cli(*TRAIN, "steps=7", "sampler.backend=vllm", f"sampler.url={server.url}", status=2)
+    gone = cli(
+        *TRAIN, "steps=7", "sampler.backend=vllm", f"sampler.base_url={server.url}", status=2
+    )
     assert "No vLLM server answers at" in gone.stderr
 
 

@@ -12,7 +12,13 @@ def pytest_itemcollected(item):
 @pytest.fixture(scope="session")
 def service(tiny, tmp_path_factory):
     models = f'models=["tiny={tiny()}", "untied={tiny("qwen3")}"]'
-    limits = ["lease_seconds=2", "adapters=2", "body_mb=1", "upload_mb=2", "request_tokens=50000"]
+    limits = [
+        "lease_seconds=2",
+        "max_adapters=2",
+        "body_mb=1",
+        "upload_mb=2",
+        "max_request_tokens=50000",
+    ]
     endpoint = "endpoints=http://127.0.0.1:9/v1=LAB_KEY"
     with Running(tmp_path_factory.mktemp("service"), models, endpoint, *limits) as running:
         yield running

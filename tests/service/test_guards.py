@@ -153,7 +153,10 @@ def test_every_route_but_health_and_the_docs_needs_a_key_that_is_not_revoked(
         ({"algorithm": {"loss": "os:system"}}, "names Python to import"),
         ({"sandbox": {"backend": "unisolated"}}, "sandbox.backend may not"),
         ({"sandbox": {"system": "/"}}, "sandbox.system may not"),
-        ({"sampler": {"backend": "vllm", "url": "http://127.0.0.1:9"}}, "sampler.url may not"),
+        (
+            {"sampler": {"backend": "vllm", "base_url": "http://127.0.0.1:9"}},
+            "sampler.base_url may not",
+        ),
         ({"sampler": {"backend": "vllm", "venv": "/tmp"}}, "sampler.venv may not"),
         ({"cluster": {"address": "127.0.0.1:9"}}, "the admin's to set"),
         ({"cluster": {"pass_env": ["LAB_KEY"]}}, "cluster.pass_env may not"),
@@ -212,7 +215,7 @@ def test_a_file_that_a_key_names_goes_with_the_job(service, tmp_path):
 
 
 def test_sizes_and_quotas_are_refused(service):
-    with service.http(service.user(jobs=0, storage_gb=1e-9)) as http:
+    with service.http(service.user(max_jobs=0, storage_gb=1e-9)) as http:
         for content, status in [
             (zipped({"../a": ""}), 400),
             (b"no", 400),

@@ -15,7 +15,7 @@ from tests.service.running import reaches, until
 from tests.training.toys import TASKS, lower_case
 
 SMALL = {"model": "tiny", "rollout": {"max_tokens": 4, "tasks_per_step": 2, "group_size": 4}}
-QA = SMALL | {"env": "qa", "data": TASKS, "algorithm": {"entropy": 0.1}}
+QA = SMALL | {"env": "qa", "data": TASKS, "algorithm": {"entropy_weight": 0.1}}
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def figures(run):
 def test_a_job_is_sent_watched_fetched_and_trained_further(service, shell, cli, tmp_path):
     (tmp_path / "tasks.csv").write_text("prompt,answer\nQ1,A\nQ2,B\nQ3,C\n")
     sft = ["qa", "model.name=tiny", "env.data=tasks.csv", "algorithm.name=sft", "steps=4"]
-    sft += ["checkpoint.every=2", "model.lora_rank=2", "--key", "once"]
+    sft += ["checkpoint.every=2", "model.lora_rank=2", "--idempotency-key", "once"]
     sent = cli("submit", *sft, "--follow")
     assert "step 4/4" in sent.stderr and cli("submit", *sft).stdout == sent.stdout
     assert "differs" in cli("submit", *sft, "seed=1", status=2).stderr
@@ -92,7 +92,9 @@ def test_an_evaluation_gives_the_figures_that_it_does_alone(service, shell, tiny
     }
     found = shell.submit(kind="eval", **settings).attach(quiet=True)["result"]
     expected = etude.evaluate(model=tiny(), quiet=True, **settings)
-    assert found["reward"] == expected["reward"] and found["interval"] == list(expected["interval"])
+    assert found["reward"] == expected["reward"] and found["reward_interval"] == list(
+        expected["reward_interval"]
+    )
 
 
 def test_uploaded_code_learns_what_it_does_alone(service, shell, tiny, tmp_path):
@@ -226,7 +228,7 @@ def test_games_and_skills_run_as_jobs(service, tiny, tmp_path):
     client, small = service.client(), SMALL | {"steps": 2, "eval": {"every": 0}}
     pool = {"policies": {"old": {"past": "default", "pool_every": 1}}, "roles": {"opponent": "old"}}
     game = client.submit("gomoku", env={"opponent": "policy"}, **small | pool)
-    skills = {"curate": True, "stream": 2, "instructions": "Go.", "judge_weight": 0}
+    skills = {"curate": True, "stream": 2, "curator_prompt": "Go.", "judge_weight": 0}
     own = {"policies": {"frozen": {"name": "tiny"}}, "roles": {"executor": "frozen"}}
     own |= {"env": {"name": "qa", "skills": skills}, "data": TASKS}
     jobs = [client.submit(here=here, **small | own) for here in (False, True)]

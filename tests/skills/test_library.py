@@ -191,6 +191,7 @@ def test_dense_and_hybrid_search_rank_as_the_model_does(library, tmp_path, monke
         tmp_path / "m"
     )
     make_tokenizer().save_pretrained(tmp_path / "m")
+    monkeypatch.setattr("etude.skills.vectors.KEPT_FROM", 4)
     texts = {"a": "zzzz zzzz", "b": "123 456 789", "c": "QQQ!!! ???", "d": "word of the day"}
     for name, text in texts.items():
         library.insert(name, text)

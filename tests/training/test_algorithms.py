@@ -18,11 +18,13 @@ def plain_gradient(scores, inputs):
 LEARNERS = {
     **{name: {"algorithm": {"name": name}} for name in ("dr_grpo", "dapo", "rloo", "cispo")},
     **{name: {"algorithm": {"name": name}} for name in ("icepop", "dppo")},
-    "reinforce++": {"algorithm": {"name": "reinforce++", "kl": 0.001}},
+    "reinforce++": {"algorithm": {"name": "reinforce++", "kl_weight": 0.001}},
     "gspo": {"algorithm": {"name": "gspo", "minibatches": 2}},
     "ppo": {"algorithm": {"name": "ppo", "epochs": 2, "gae_lambda": 0.95}},
     "ppo-without-groups": {"algorithm": "ppo", "rollout": {"group_size": 1, "tasks_per_step": 32}},
-    "importance": {"algorithm": {"loss": "importance", "aggregation": "task", "entropy": 0.001}},
+    "importance": {
+        "algorithm": {"loss": "importance", "aggregation": "task", "entropy_weight": 0.001}
+    },
     "returns": {"algorithm": {"advantage": "returns", "gamma": 0.5}, "env": Twice},
     "muon": {"optimizer": {"name": "muon", "lr": 2e-2}},
 }
@@ -79,7 +81,9 @@ def test_a_length_penalty_shortens_replies_and_leaves_the_reward_as_it_was(train
 
 
 def test_an_entropy_bonus_raises_the_entropy(train):
-    run = train(env=lambda reply: 0.0, steps=10, deterministic=True, algorithm={"entropy": 1.0})
+    run = train(
+        env=lambda reply: 0.0, steps=10, deterministic=True, algorithm={"entropy_weight": 1.0}
+    )
     assert run.metrics[-1]["entropy"] > run.metrics[0]["entropy"] + 0.1
 
 

@@ -47,7 +47,7 @@ def test_a_slow_task_is_trained_in_its_turn_and_the_bound_holds(train):
         episodes = run.episodes(row["step"])
         played.update(episode["task_id"] for episode in episodes)
         versions = {v for e in episodes for turn in e["turns"] for v in turn["versions"]}
-        assert versions <= set(range(row["step"] - 3, row["step"])) and row["dropped"] == {}
+        assert versions <= set(range(row["step"] - 3, row["step"])) and row["dropped_tasks"] == {}
         assert row["staleness_max"] == row["step"] - 1 - min(versions)
     assert played == dict.fromkeys(range(len(TASKS)), 16)
 

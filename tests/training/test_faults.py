@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -114,6 +115,23 @@ def test_a_write_that_fails_inside_a_checkpoint_leaves_the_last_one_whole(
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000002"]
     cli(*TRAIN, *steps)
     assert_same_run(tmp_path / "run", unbroken)
+
+
+def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(tmp_path, unbroken, caplog):
+    run = shutil.copytree(unbroken.path, tmp_path / "run")
+    weights = bytearray((run / FINAL).read_bytes())
+    weights[-9] ^= 1  # safetensors would load this
+    (run / FINAL).write_bytes(weights)
+    with pytest.raises(etude.InputError, match=r"model\.safetensors is not as it was saved"):
+        etude.Run(run).export(tmp_path / "model")
+    etude.train(run / "recipe.toml", quiet=True)
+    assert "goes back to step 4" in caplog.text
+    assert (run / FINAL.replace("step", "damaged-step")).read_bytes() == weights
+    assert_same_run(run, unbroken)
+    for path in run.glob("checkpoints/step-*/schedule.json"):
+        path.unlink()
+    with pytest.raises(etude.InputError, match=r"schedule\.json is missing\. There is no earlier"):
+        etude.train(run / "recipe.toml", steps=7)
 
 
 def test_a_full_disk_is_called_that(tmp_path):

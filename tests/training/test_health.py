@@ -29,13 +29,13 @@ def signs(caplog):
 
 
 def test_a_healthy_run_raises_none_though_it_becomes_sure(train, signs, caplog):
-    own = {"eval_data": TASKS, "eval": {"every": 10}, "algorithm": {"kl": 0.001}}
+    own = {"eval_data": TASKS, "eval": {"every": 10}, "algorithm": {"kl_weight": 0.001}}
     run = train(steps=30, optimizer={"lr": 0.03}, **own)
     assert run.metrics[-1]["reward"] > 0.9 and not signs(run) and not caplog.text
 
 
 def test_entropy_collapse_no_signal_and_kl_drift(train, signs):
-    own = {"optimizer": {"lr": 0.5}, "algorithm": {"kl": 1e-6}, "deterministic": True}
+    own = {"optimizer": {"lr": 0.5}, "algorithm": {"kl_weight": 1e-6}, "deterministic": True}
     run = train(env=lambda reply: random.Random(reply).random(), steps=20, **own)
     assert signs(run) >= {"entropy", "no_signal", "kl"}
 
@@ -88,7 +88,9 @@ def test_an_idle_sampler_whose_tokens_go_stale(train, signs, monkeypatch):
 
 def test_a_control_run(signs, tmp_path):
     def run(out, lr, name="CartPole-v1", steps=12):
-        return control.train(env=name, steps=steps, optimizer={"lr": lr}, out=tmp_path / out, **QUICK)
+        return control.train(
+            env=name, steps=steps, optimizer={"lr": lr}, out=tmp_path / out, **QUICK
+        )
 
     assert not signs(run("healthy", 1e-3))
     assert "entropy" in signs(run("collapsed", 0.3))

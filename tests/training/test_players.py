@@ -152,7 +152,12 @@ def test_a_tournament_of_scripts_and_of_each_policy_of_a_run(cli, tiny, tmp_path
     assert sum(row["wins"] - row["losses"] for row in standings) == 0
     for row in matches:
         assert row["wins"] + row["draws"] + row["losses"] == 40
-        assert row["interval"][0] <= row["win_rate"] == row["wins"] / 40 <= row["interval"][1]
+        assert (
+            row["win_rate_interval"][0]
+            <= row["win_rate"]
+            == row["wins"] / 40
+            <= row["win_rate_interval"][1]
+        )
     cut = cli(
         "tournament", *GOMOKU, "env.size=9", "env.row=5", "rollout.max_turns=2", RANDOM, HEURISTIC
     )

@@ -57,7 +57,7 @@ def test_a_refill_replaces_groups_with_no_signal_and_counts_them_by_task(train):
     run = train(env=odd_tasks_only, steps=1, algorithm={"refill": 8}, rollout={"max_tokens": 24})
     row, tasks = run.metrics[0], [episode["task_id"] for episode in run.episodes(1)[::8]]
     assert sum(task % 2 for task in tasks) == 4 < len(tasks)
-    assert row["dropped"] == {str(task): 8 for task in tasks if task % 2 == 0}
+    assert row["dropped_tasks"] == {str(task): 8 for task in tasks if task % 2 == 0}
     assert row["episodes"] == 8 * len(tasks) and row["no_signal"] == pytest.approx(
         1 - 4 / len(tasks)
     )
@@ -75,7 +75,10 @@ def test_a_curriculum_with_refills_resumes_exactly(train):
     whole = train("whole", steps=6, **settings)
     train("parts", steps=3, **settings)
     assert weights_of(train("parts", steps=6, **settings)) == weights_of(whole)
-    assert whole.metrics[-1]["pool/easy"] >= 6 and whole.metrics[-1]["pool/passed_over"] > 0
+    assert (
+        whole.metrics[-1]["curriculum/easy"] >= 6
+        and whole.metrics[-1]["curriculum/passed_over"] > 0
+    )
 
 
 def test_a_mix_learns_both_parts_and_reports_each(train):

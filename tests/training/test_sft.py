@@ -153,7 +153,7 @@ def test_a_shared_opening_is_computed_once(sft):
 def test_an_example_that_is_too_long_is_skipped_and_counted(sft, caplog):
     rows = [{"prompt": "a", "answer": "b"}, {"id": "long", "prompt": "a", "answer": "b" * 2000}]
     row = sft(data=rows).metrics[0]
-    assert (row["skipped"], row["dropped"]) == (1, {"long": 1}) and "too long" in caplog.text
+    assert (row["skipped"], row["dropped_tasks"]) == (1, {"long": 1}) and "too long" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from tests.training.toys import TASKS, Twice, lower_case, weights_of
     "settings",
     [
         {},
-        {"algorithm": {"divide_by_std": False, "kl": 0.001}},
+        {"algorithm": {"divide_by_std": False, "kl_weight": 0.001}},
         {"model": {"lora_rank": 8}, "steps": 40},
     ],
     ids=["grpo", "undivided-with-kl", "lora"],
@@ -88,7 +88,7 @@ def test_five_steps_and_five_more_equal_ten(train, model):
         "model": model,
         "deterministic": True,
         "eval_data": TASKS[:3],
-        "algorithm": {"kl": 0.01},
+        "algorithm": {"kl_weight": 0.01},
         "optimizer": {"lr": 3e-3, "schedule": "cosine", "warmup_steps": 2, "decay_steps": 10},
     }
     whole = train("whole", steps=10, **settings)
@@ -148,7 +148,7 @@ def test_an_export_is_the_model_that_the_next_step_samples_from(train, tiny, tmp
 
 def test_the_kl_reference_is_the_model_that_the_run_began_with(train):
     first = train("first", model={"lora_rank": 4}, steps=3)
-    second = train("second", model={"name": first, "lora_rank": 4}, algorithm={"kl": 0.1})
+    second = train("second", model={"name": first, "lora_rank": 4}, algorithm={"kl_weight": 0.1})
     assert second.metrics[0]["kl"] < 1e-9 and second.metrics[1]["kl"] > 1e-4
 
 

@@ -94,11 +94,11 @@ class AlgorithmConfig(Settings):
     """`dppo` drops a token whose probability has moved this far its advantage's way."""
     ratio_penalty: float = Field(1e-3, ge=0)
     """The weight of `dppo`'s squared log-ratio."""
-    kl: float = Field(0.0, ge=0)
+    kl_weight: float = Field(0.0, ge=0)
     """The weight of a KL penalty towards the model that the run began with."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     """`k1` goes into the reward, and the others into the loss."""
-    entropy: float = Field(0.0, ge=0)
+    entropy_weight: float = Field(0.0, ge=0)
     """The weight of an entropy bonus."""
     length_penalty: float = Field(0.0, ge=0)
     """What a reply of `rollout.max_tokens` costs. The cost rises evenly from `length_free`."""
@@ -127,7 +127,7 @@ class AlgorithmConfig(Settings):
             raise ValueError(f"algorithm.advantage cannot be set for {self.name}.")
         if self.imitates and (self.loss in LOSS_KEYS.keys() - {"cross_entropy"}):
             raise ValueError("sft samples nothing, so its loss is cross_entropy or your own.")
-        if self.kl and self.kl_estimator == "k1" and not self.rewarded:
+        if self.kl_weight and self.kl_estimator == "k1" and not self.rewarded:
             raise ValueError(f"k1 goes into the reward, and {self.name} has none. Use k2 or k3.")
         if 0 < self.dual_clip <= 1:
             raise ValueError("algorithm.dual_clip must be above 1, or 0 to turn it off.")
@@ -170,8 +170,8 @@ class AlgorithmConfig(Settings):
                     yield key, f"with the {part} {chosen!r} (algorithm.name = {self.name!r})"
         if self.anchor == "sampler":
             yield "max_correction", "unless algorithm.anchor = 'learner'"
-        if not self.kl:
-            yield "kl_estimator", "while algorithm.kl is 0"
+        if not self.kl_weight:
+            yield "kl_estimator", "while algorithm.kl_weight is 0"
         if not self.length_penalty:
             yield "length_free", "while algorithm.length_penalty is 0"
 

@@ -16,10 +16,10 @@ Rule = Callable[[Groups, AlgorithmConfig], Iterable[ArrayLike]]
 
 def kl_costs(trace: Trace, config: AlgorithmConfig) -> Doubles:
     """What k1 takes from the reward at each token."""
-    if not (config.kl and config.kl_estimator == "k1" and trace.turns):
+    if not (config.kl_weight and config.kl_estimator == "k1" and trace.turns):
         return np.zeros(trace.size)
     moved = trace.inputs["sampled_logprobs"] - trace.inputs["reference_logprobs"]
-    return config.kl * moved.astype(np.float64)
+    return config.kl_weight * moved.astype(np.float64)
 
 
 def total_rewards(group: Sequence[Trace], config: AlgorithmConfig) -> list[float]:

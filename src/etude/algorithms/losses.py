@@ -34,11 +34,11 @@ class EpisodeLoss:
         terms = torch.zeros_like(logprobs) if self.own else self._objective(logprobs, inputs)
         if config.loss == "dppo":
             terms = terms + config.ratio_penalty * (logprobs - self._anchor(logprobs, inputs)) ** 2
-        if config.kl and config.kl_estimator != "k1":
+        if config.kl_weight and config.kl_estimator != "k1":
             estimate = k2 if config.kl_estimator == "k2" else k3
-            terms = terms + config.kl * estimate(logprobs, inputs["reference_logprobs"])
-        if config.entropy:
-            terms = terms - config.entropy * scores.entropy
+            terms = terms + config.kl_weight * estimate(logprobs, inputs["reference_logprobs"])
+        if config.entropy_weight:
+            terms = terms - config.entropy_weight * scores.entropy
         if config.has_values:
             assert scores.values is not None
             terms = terms + config.value_weight * (scores.values - inputs["returns"]).square()
@@ -50,8 +50,8 @@ class EpisodeLoss:
         config = self.config
         others = (
             self.own,
-            config.kl and config.kl_estimator != "k1",
-            config.entropy,
+            config.kl_weight and config.kl_estimator != "k1",
+            config.entropy_weight,
             config.has_values,
             config.loss == "dppo" and config.ratio_penalty and not on_policy,
         )

@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,6 +16,11 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Recipe settings, as in rollout.group_size=16."),
 ]
+
+
+def is_override(word: str) -> bool:
+    """Where a file's name could stand too."""
+    return "=" in word and not Path(word).exists()
 
 
 def recipe_from(name: str | None, overrides: list[str] | None, /, **env: Any) -> "Recipe":

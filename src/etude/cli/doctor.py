@@ -73,7 +73,7 @@ def recipe_findings(recipe: "Recipe") -> Iterator[tuple[str, str]]:
             yield from survey(
                 recipe.cluster, site.nodes, site.wanted, recipe.sampler.backend == "vllm"
             )
-        if recipe.sampler.backend == "vllm" and not recipe.sampler.url and site.is_here:
+        if recipe.sampler.backend == "vllm" and not recipe.sampler.base_url and site.is_here:
             from etude.sampler.vllm_server import python_of
 
             yield "vllm", f"found by {python_of(recipe.sampler)}"

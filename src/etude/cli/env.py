@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from etude.cli import packages
-from etude.cli.arguments import Overrides, recipe_from
+from etude.cli.arguments import Overrides, is_override, recipe_from
 from etude.core.errors import InputError
 from etude.core.text import printable
 
@@ -118,7 +118,7 @@ def serve(
     file: TaskFile = None,
     overrides: Overrides = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8100,
     token: Annotated[
         bool,
         typer.Option(help="Ask for the token in ETUDE_ENV_TOKEN, or for a new one that is shown."),
@@ -128,8 +128,8 @@ def serve(
         float, typer.Option(min=0.1, help="Then a silent episode expires.")
     ] = 600,
     message_mb: Annotated[int, typer.Option(min=1, help="The largest message that is taken.")] = 16,
-    certfile: Annotated[Path | None, typer.Option(help="A certificate, for wss://.")] = None,
-    keyfile: Annotated[Path | None, typer.Option(help="Its key, if that is apart.")] = None,
+    tls_cert: Annotated[Path | None, typer.Option(help="A certificate, for wss://.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its key, if that is apart.")] = None,
 ) -> None:
     """Serve episodes over OpenEnv's WebSocket protocol."""
     import os
@@ -142,8 +142,8 @@ def serve(
 
     if not token and not is_loopback(host):
         raise InputError(f"--no-token is only for loopback, and {host} can be reached by others.")
-    if keyfile and not certfile:
-        raise InputError("--keyfile needs --certfile.")
+    if tls_key and not tls_cert:
+        raise InputError("--tls-key needs --tls-cert.")
     given = os.environ.get(TOKEN_NAME, "").strip()
     secret = (given or secrets.token_urlsafe(24)) if token else None
 
@@ -153,11 +153,11 @@ def serve(
         )
         if secret and not given:
             print(f"Clients need: export {TOKEN_NAME}={secret}")
-        if not certfile and not is_loopback(host):
-            print("The token and the episodes are not encrypted. Use --certfile, or a tunnel.")
+        if not tls_cert and not is_loopback(host):
+            print("The token and the episodes are not encrypted. Use --tls-cert, or a tunnel.")
         sys.stdout.flush()
 
-    hosting = Hosting(host, port, secret, max_episodes, idle_seconds, message_mb, certfile, keyfile)
+    hosting = Hosting(host, port, secret, max_episodes, idle_seconds, message_mb, tls_cert, tls_key)
     serve_env(_recipe(env, _with_file(file, overrides)), hosting, announce)
 
 
@@ -175,5 +175,4 @@ def _with_file(file: str | None, overrides: list[str] | None) -> list[str]:
     """All the overrides. FILE may be left out, and then what stands in its place is one."""
     if file is None:
         return []
-    is_override = "=" in file and not Path(file).exists()
-    return [file if is_override else f"env.data={file}", *(overrides or ())]
+    return [file if is_override(file) else f"env.data={file}", *(overrides or ())]

@@ -44,10 +44,10 @@ def submit(
     upload: Annotated[bool, typer.Option("--upload", help="Run your code on the service.")] = False,
     priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
     cpus: Annotated[float | None, typer.Option(help="Default: the service's usual.")] = None,
-    memory: Memory = None,
+    memory_gb: Memory = None,
     gpus: Annotated[int | None, typer.Option(help="Default: what the recipe needs.")] = None,
     key: Annotated[
-        str | None, typer.Option("--idempotency-key", "--key", help="Sent twice, it makes one job.")
+        str | None, typer.Option("--idempotency-key", help="Sent twice, it makes one job.")
     ] = None,
     follow: Follow = False,
 ) -> None:
@@ -60,7 +60,7 @@ def submit(
         upload=upload,
         priority=priority,
         cpus=cpus,
-        memory_gb=memory,
+        memory_gb=memory_gb,
         gpus=gpus,
         idempotency_key=key,
         **control.table_from(overrides) if kind == Kind.control else table_from(overrides, recipe),
@@ -123,9 +123,9 @@ def pause(job: JobId) -> None:
 
 
 @app.command()
-def resume(job: JobId, memory: Memory = None) -> None:
+def resume(job: JobId, memory_gb: Memory = None) -> None:
     """Queue a paused, failed or cancelled job again. It carries on from its checkpoint."""
-    print(_said(etude.Client().job(job).resume(memory)))
+    print(_said(etude.Client().job(job).resume(memory_gb)))
 
 
 @app.command()

@@ -10,7 +10,7 @@ import typer
 
 import etude
 from etude.cli import control, env, jobs, service, skills
-from etude.cli.arguments import Overrides, RecipeName, recipe_from
+from etude.cli.arguments import Overrides, RecipeName, is_override, recipe_from
 from etude.core.text import printable
 
 app = typer.Typer(
@@ -96,7 +96,7 @@ def tournament(
     from etude.training.launch import workload_of
     from etude.training.tournament import run_tournament
 
-    overrides = [word for word in players if "=" in word and not Path(word).exists()]
+    overrides = [word for word in players if is_override(word)]
     checked, named = recipe_from(recipe, overrides), [p for p in players if p not in overrides]
     with redirect_stdout(sys.stderr):
         result = run_tournament(checked, workload_of(checked), named)
@@ -168,7 +168,7 @@ def doctor(
 
     from etude.cli.doctor import findings, recipe_findings
 
-    if recipe and "=" in recipe and not Path(recipe).exists():
+    if recipe and is_override(recipe):
         recipe, overrides = "calculator", [recipe, *(overrides or ())]
     more = recipe_findings(recipe_from(recipe, overrides)) if recipe else ()
     for name, finding in chain(findings(), more):

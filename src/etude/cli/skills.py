@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from etude.cli.arguments import Overrides, RecipeName, recipe_from
+from etude.cli.arguments import Overrides, RecipeName, is_override, recipe_from
 from etude.core.errors import InputError
 from etude.core.text import printable
 
@@ -102,7 +102,7 @@ def learn(
     """Let a curator edit a library after each task, or each recorded conversation."""
     from etude.training import curating
 
-    if recipe is None or ("=" in recipe and not Path(recipe).exists()):
+    if recipe is None or is_override(recipe):
         own = ["rollout.max_tokens=1024", *filter(None, [recipe]), *(overrides or ())]
         recipe, overrides = "chat", own
     checked = recipe_from(recipe, overrides)

@@ -177,7 +177,6 @@ class Blueprint:
         return replace(own, over=here(self.source.over)) if self.source.over else own
 
     def _facts(self, model: LanguageModel, mesh: Mesh | None) -> Facts:
-        stops = getattr(model.net.generation_config, "eos_token_id", None)
         values = (model.head.weight.shape[1] + 1) * self.has_values
         return Facts(
             str(mesh.device if mesh else model.device),
@@ -186,7 +185,7 @@ class Blueprint:
             model.shares,
             (sum(p.numel() for p in model.trainable().values()) + values) * self.trains,
             self._max_context(model),
-            [stops] if isinstance(stops, int) else list(stops or ()),
+            list(model.stop_ids),
             model.vision.token_id if model.vision else None,
             model.blind,
         )

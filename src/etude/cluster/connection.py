@@ -15,6 +15,7 @@ from etude.cluster.config import LOCAL
 from etude.core.children import minded
 from etude.core.errors import InputError, describe
 from etude.core.extras import need
+from etude.core.machine import cores
 from etude.core.network import is_loopback
 from etude.sandbox.scratch import Scratch
 
@@ -23,10 +24,6 @@ NO_PROBE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 TOKEN = secrets.token_hex(32)
 """For local clusters. Ray reads a token once in a process."""
 STORE_BYTES = 1 << 30
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def import_ray(address: str) -> Any:

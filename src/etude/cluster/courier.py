@@ -20,8 +20,11 @@ def stamp(path: Path) -> list[tuple[str, int, int]] | None:
     """Equal on two machines if they see the same thing there."""
     try:
         own = [path] if path.is_file() else sorted(p for p in path.iterdir() if p.is_file())[:64]
-        # Not a folder's times: a log in it may be growing.
-        inner = [(p.name, p.stat().st_ino, p.stat().st_size * (p == path)) for p in own]
+        # Nodes of one disk image have the same inodes. Only code is timed: a log may be growing.
+        inner = [
+            (p.name, p.stat().st_ino, p.stat().st_mtime_ns * (p == path or p.suffix == ".py"))
+            for p in own
+        ]
         return [*inner, ("", path.stat().st_ino, 0)]
     except OSError:
         return None

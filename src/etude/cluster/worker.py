@@ -20,6 +20,7 @@ from etude._version import __version__
 from etude.cluster.courier import Files
 from etude.core.engines import Request, Sample
 from etude.core.link import Link
+from etude.core.threads import fulfil
 from etude.optim.allocator import retained_memory
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ class Worker:
             self.wake.clear()
             self._began = time.monotonic()
             if not self._jobs.empty():
-                _do(*self._jobs.get())
+                fulfil(*self._jobs.get())
             elif not self._step():
                 self.wake.wait(1.0)
 
@@ -107,13 +108,6 @@ class Worker:
         except Exception as error:
             self._fault = error
             return False
-
-
-def _do(job: Callable[[], Any], future: Future[Any]) -> None:
-    try:
-        future.set_result(job())
-    except Exception as error:
-        future.set_exception(error)
 
 
 class _Notices(logging.Handler):

@@ -16,6 +16,7 @@ from etude.control.policy import Policy
 from etude.control.recipe import BUILT_IN, load_recipe
 from etude.core.code import name_of
 from etude.optim.devices import choose
+from etude.runs.checksums import check_weights
 from etude.runs.folder import CONTROL, RunFolder, default_out, split_run_name
 from etude.runs.reader import Reader
 from etude.runs.recipes import validate
@@ -36,7 +37,8 @@ class Run(Reader):
     def policy(self, checkpoint: int | str | None = None) -> Policy:
         """On the CPU. `checkpoint` is a step or "best"; by default, the last."""
         which = None if checkpoint is None else str(checkpoint)
-        return Policy.load(self._folder.policy_folder(which, POLICY, kind=CONTROL), self._given)
+        folder = self._folder.policy_folder(which, POLICY, kind=CONTROL)
+        return Policy.load(check_weights(folder), self._given)
 
     def export(self, dest: PathName, *, checkpoint: int | str | None = None) -> Path:
         """Write an ONNX file."""

@@ -89,8 +89,8 @@ class EvalConfig(Settings):
     """One from each of this many fresh environments, with the same seed every time."""
     max_length: int = Field(10_000, ge=1)
     """An episode is cut after this many actions, and counted as `cut`."""
-    sample: bool = False
-    """Draw actions as training does. By default, take the likeliest."""
+    greedy: bool = True
+    """Take the likeliest actions. If false, draw them as training does."""
     env: dict[str, Any] = {}
     """Keys of `[env]` that differ in evaluation."""
 

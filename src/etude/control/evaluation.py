@@ -20,7 +20,7 @@ from etude.runs import files
 def evaluate(
     env: BatchEnv, policy: Policy, recipe: Recipe, baselines: bool = False, out: Path | None = None
 ) -> dict[str, Any]:
-    row = play(env, partial(policy.act, sample=recipe.eval.sample), recipe, out)
+    row = play(env, partial(policy.act, sample=not recipe.eval.greedy), recipe, out)
     if baselines and (rules := call(env.baselines)):
         row["baselines"] = {name: play(env, rule, recipe) for name, rule in rules.items()}
     return row
@@ -59,7 +59,7 @@ def play(
             env.report(frames, taken, out)
     row: dict[str, Any] = {key: float(values.nanmean()) for key, values in totals.items()}
     spread = interval(totals["reward"].tolist())
-    return row | {"interval": spread, "episodes": count, "cut": int(playing.sum())}
+    return row | {"reward_interval": spread, "episodes": count, "cut": int(playing.sum())}
 
 
 def show_evaluation(row: Mapping[str, Any]) -> str:

@@ -22,17 +22,16 @@ from etude.control.spaces import joined, layout_of
 from etude.optim.allocator import retained_memory
 from etude.optim.devices import choose
 from etude.runs import files, resume
-from etude.runs.curve import draw_curve
 from etude.runs.folder import CONTROL, RunFolder
-from etude.runs.health import Monitor
 from etude.runs.interrupts import Interrupts
+from etude.runs.keeper import Keeper
 from etude.runs.loggers import Loggers
 from etude.runs.recipes import differences, read_table, validate
 
 log = logging.getLogger(__name__)
 
 POLICY = "default"
-LINE_SECONDS, CURVE_SECONDS = 2.0, 60.0
+LINE_SECONDS = 2.0
 
 
 def policy_for(
@@ -58,7 +57,7 @@ def run_training(
         if resume.holds_steps(folder, CONTROL):
             stored = validate(read_table(folder.recipe_file), Recipe)
             resume.check_same(folder, differences(stored, recipe), recipe.steps)
-            step = max(folder.checkpoints(), default=0)
+            step = resume.last_whole(folder)
             if folder.about()["environment"] != source.version:
                 log.warning("The environment's code or files have changed since this run last ran.")
             if stored.steps != recipe.steps and recipe.optimizer.schedule == "linear":
@@ -108,24 +107,25 @@ class Loop:
         facts = {"kind": CONTROL, "environment": source.version, "device": str(device)}
         resume.record(folder, recipe, facts, ("torch", "gymnasium"))
         self._loggers = stack.enter_context(Loggers(recipe.logging, folder))
-        self._evaluated = {row["step"] for row in folder.evals()}
-        self._monitor, self._interrupts = Monitor(folder), Interrupts()
+        cadence = recipe.steps, recipe.checkpoint, recipe.eval.every
+        self._keeper = Keeper(folder, *cadence, self._save, self._evaluate)
+        self._interrupts = Interrupts()
         self._unshown: list[dict[str, Any]] = []
         self._start = step, time.monotonic()
-        self._shown_at = self._drawn_at = time.monotonic()
+        self._shown_at = time.monotonic()
 
     def run(self) -> None:
         with resume.ending(self.folder, self.say), self._interrupts:
             try:
                 if not self.step and self.recipe.policy.normalize:
                     self._look_around()
-                self._evaluate_and_save()
+                self._keeper.after(self.step)
                 while self.step < self.recipe.steps:
                     self._train_step()
-                    self._evaluate_and_save()
+                    self._keeper.after(self.step)
             except KeyboardInterrupt:
                 self._save()
-                draw_curve(self.folder)
+                self._keeper.tidy()
                 raise
 
     def _look_around(self) -> None:
@@ -150,41 +150,20 @@ class Loop:
         self._unshown.append(row)
         if due := step == self.recipe.steps or time.monotonic() - self._shown_at > LINE_SECONDS:
             self._show()
-        self._monitor.step(row, check=due)
+        self._keeper.note(row, check=due)
 
-    def _evaluate_and_save(self) -> None:
-        recipe, folder, step, last = (
-            self.recipe,
-            self.folder,
-            self.step,
-            self.step == self.recipe.steps,
-        )
-        saves = last or (recipe.checkpoint.every and step % recipe.checkpoint.every == 0)
-        if saves:
-            self._save()
-        if (
-            self.held_out
-            and (last or step % recipe.eval.every == 0)
-            and step not in self._evaluated
-        ):
-            started = time.perf_counter()
-            row = {"step": step} | evaluate(self.held_out, self.policy, recipe, baselines=last)
-            files.append_line(folder.evals_file, row | {"seconds": time.perf_counter() - started})
-            self.say(f"evaluation at step {step}: {show_evaluation(row)}")
-            self._monitor.evaluation(row)
-            if folder.best([*folder.checkpoints(), step]) == step:
-                saves = True
-                self._save()
-        if saves and step:
-            folder.prune(recipe.checkpoint.keep)
-        if last or time.monotonic() - self._drawn_at > CURVE_SECONDS:
-            draw_curve(folder)
-            self._drawn_at = time.monotonic()
+    def _evaluate(self) -> dict[str, Any]:
+        assert self.held_out
+        started, step, last = time.perf_counter(), self.step, self.step == self.recipe.steps
+        row = {"step": step} | evaluate(self.held_out, self.policy, self.recipe, baselines=last)
+        files.append_line(self.folder.evals_file, row | {"seconds": time.perf_counter() - started})
+        self.say(f"evaluation at step {step}: {show_evaluation(row)}")
+        return row
 
     def _save(self) -> None:
-        if self.step and not (path := self.folder.checkpoint_path(self.step)).exists():
+        if self.step and not self.folder.checkpoint_path(self.step).exists():
             files.sync(self.folder.metrics_file)
-            with files.aside(path) as aside:
+            with self.folder.saving(self.step) as aside:
                 self.policy.save(aside / POLICY)
                 self.ppo.optimizer.save(aside / POLICY)
 

@@ -84,3 +84,29 @@ def own_network(make: Maker, inputs: int, outputs: int, key: str) -> nn.Module:
     if shape != (2, outputs):
         raise InputError(f"{key} turns the shape {(2, inputs)} into {shape}, not {(2, outputs)}.")
     return module
+
+
+def for_acting(actor: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+    """From rows and noise to the outputs plus that noise. It holds until the weights change.
+
+    For a few rows the calls cost more than their arithmetic, so an MLP's are made few and cheap:
+    tanh(x) is 2 sigmoid(2x) - 1, whose constants go into the weights on either side.
+    """
+    if not isinstance(actor, MLP):
+        return lambda rows, noise: actor(rows) + noise
+    folds, pairs = actor.activate_ is _tanh_, []
+    for i, (weight, bias) in enumerate(actor.pairs):
+        if folds and i:
+            weight, bias = 2 * weight, bias - weight.sum(1)
+        if folds and i + 1 < len(actor.pairs):
+            weight, bias = 2 * weight, 2 * bias
+        pairs.append((weight.t().contiguous(), bias))
+    *hidden, (last, offset) = pairs
+    activate_ = torch.sigmoid_ if folds else actor.activate_
+
+    def act(rows: Tensor, noise: Tensor) -> Tensor:
+        for weight, bias in hidden:
+            rows = activate_(torch.addmm(bias, rows, weight))
+        return (noise + offset).addmm_(rows, last)
+
+    return act

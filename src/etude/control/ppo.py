@@ -93,7 +93,7 @@ class PPO:
         moved, norm = torch.cat(moves), torch.stack(norms).mean(0)
         figures = {
             "entropy": torch.stack(entropies).mean(),
-            "kl": _kl(moved),
+            "update_kl": _kl(moved),
             "clipped": (moved.expm1().abs() > config.clip).float().mean(),
             "value_error": torch.cat(errors).square().mean(),
             "explained_variance": explained,

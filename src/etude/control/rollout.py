@@ -10,7 +10,7 @@ from torch import Tensor
 from etude.control.config import AlgorithmConfig
 from etude.control.distribution import Drawn
 from etude.control.env import BatchEnv, Observation, Transition
-from etude.control.networks import Normaliser
+from etude.control.networks import Normaliser, for_acting
 from etude.control.observations import Seen, shaped
 from etude.control.policy import Policy, first_fault, not_finite
 from etude.core.errors import EtudeError, InputError, RunError, locate
@@ -114,14 +114,14 @@ class Rollout:
             stored.fill_(torch.nan)
         self.truncated.zero_()
         actor, scale, mode = (
-            policy.actor.forward,
+            for_acting(policy.actor),
             policy.actor_scale.forward,
             policy.distribution.mode,
         )
         decode, rows = policy.decoder.decode, self._rows
         for t, noise in enumerate(self._noise()):
             row = rows[t]
-            numbers, choices = mode(actor(scale(row["actor"])) + noise, row.get("mask"))
+            numbers, choices = mode(actor(scale(row["actor"]), noise), row.get("mask"))
             if numbers is not None:
                 row["numbers"].copy_(numbers)
             if choices is not None:

@@ -4,7 +4,8 @@ import inspect
 import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
@@ -21,9 +22,16 @@ def located(text: str, folder: Path) -> Located:
     return marked
 
 
+def is_none(value: Any) -> bool:
+    """TOML has no null, so a key is unset by a word."""
+    return isinstance(value, str) and value in ("none", "null", "None")
+
+
 def arguments_of(model: type[BaseModel], given: Mapping[str, Any]) -> dict[str, Any]:
     """Every parameter's checked value, with paths made absolute. Raises ValidationError."""
     fields = model.model_fields
+    optional = {field.alias for field in fields.values() if NoneType in get_args(field.annotation)}
+    given = {k: None if k in optional and is_none(v) else v for k, v in given.items()}
     values = {str(fields[name].alias): value for name, value in model.model_validate(given)}
     for name, value in values.items():
         if isinstance(value, Path) and name in given:

@@ -4,6 +4,9 @@ import re
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
+BYTES_A_TOKEN = 4
+"""A guess, for when no tokenizer is at hand."""
+
 
 def printable(text: str) -> str:
     """With control characters spelled out, so that the text cannot drive a terminal."""

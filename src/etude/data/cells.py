@@ -17,12 +17,12 @@ def nested(value: Any) -> Any:
         return json.loads(value)
     faults = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError)
     with suppress(*faults), warnings.catch_warnings(action="ignore"):
-        parts, after_text = [], False
+        parts, after_item = [], False
         for token in tokenize.generate_tokens(io.StringIO(value.strip()).readline):
             if token.string.strip():  # numpy puts no commas, and Python would join the texts
                 is_text = token.type == tokenize.STRING
-                parts += [","] * (is_text and after_text) + [token.string]
-                after_text = is_text
+                parts += [","] * (after_item and (is_text or token.string == "{")) + [token.string]
+                after_item = is_text or token.string == "}"
         return ast.literal_eval(" ".join(parts))
     return value
 

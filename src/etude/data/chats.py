@@ -7,6 +7,7 @@ from typing import Any
 
 from etude.core.policy import ToolSchema
 from etude.core.task import Message
+from etude.data.cells import listed, nested
 from etude.data.columns import USUAL, Columns, as_prompt
 from etude.data.messages import as_messages, parsed
 from etude.data.names import Row, find, is_blank
@@ -49,7 +50,7 @@ def _with_opening(prompt: str | list[Message], row: Row) -> str | list[Message]:
     has_system = isinstance(prompt, list) and prompt[0]["role"] == "system"
     if isinstance(system := find(row, ["system", "system_prompt"]), str) and not has_system:
         opening.append({"role": "system", "content": system})
-    for pair in find(row, ["history"]) or ():
+    for pair in listed(find(row, ["history"])):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise ValueError("its `history` is not a list of [question, reply] pairs")
         opening.append({"role": "user", "content": str(pair[0])})
@@ -69,9 +70,8 @@ def is_taught(message: Message) -> bool:
 
 def tools_of(row: Row) -> list[ToolSchema]:
     """The schemas in the row's `tools` column."""
-    tools = find(row, ["tools"]) or []
+    tools = nested(find(row, ["tools"])) or []
     try:
-        tools = json.loads(tools) if isinstance(tools, str) else tools
         functions = [_without_nulls(tool.get("function") or tool) for tool in tools]
         if all(isinstance(function["name"], str) for function in functions):
             return [{"type": "function", "function": function} for function in functions]

@@ -64,6 +64,8 @@ class Columns:
             images = self._images(found["image"], folder)
         except ValueError as error:
             raise InputError(f"{where}: {error}.") from error
+        except (TypeError, OSError) as error:
+            raise InputError(f"{where} is malformed: {error!s:.200}.") from error
         for field in self._required:
             if is_blank(answer if field == "answer" else found[field]):
                 raise InputError(f"{where} {self._missing(row, field)}")

@@ -9,6 +9,7 @@ from typing import Any
 from etude.core.errors import InputError
 from etude.data import limits
 from etude.data.encoding import read_text
+from etude.data.names import plain
 
 GAP = re.compile(r"[\s\ufeff]*")
 WRAPPERS = ("data", "tasks", "rows", "examples", "items", "records", "questions", "problems")
@@ -31,7 +32,9 @@ def _unwrap(document: Any) -> list[Any] | None:
         lists = [
             v for key, v in document.items() if key.lower() in WRAPPERS and isinstance(v, list)
         ]
-        is_row = any(key.lower() in ("prompt", "question", "messages") for key in document)
+        is_row = any(
+            plain(key) in ("prompt", "question", "messages", "problem", "query") for key in document
+        )
         if len(lists) == 1 and not is_row and all(isinstance(row, dict) for row in lists[0]):
             return lists[0]
     return document if isinstance(document, list) else None

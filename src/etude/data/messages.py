@@ -12,6 +12,7 @@ from typing import Any
 
 from etude.core.images import MARKER, Image, is_picture, showing
 from etude.core.task import Message
+from etude.data.cells import nested
 from etude.data.names import find, is_blank, plain
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -23,6 +24,7 @@ SHARE_GPT_ROLES = {
     "function": "tool",
 }
 IMAGE_NAME = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)\s*$", re.I)
+CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
 def from_outside(value: Any) -> list[Message]:
@@ -38,22 +40,23 @@ def from_outside(value: Any) -> list[Message]:
 def as_messages(value: Any, folder: Path | None = Path()) -> list[Message]:
     """Text, images, a message or a list of messages. Images' paths are relative to `folder`."""
     items = list(value) if isinstance(value, list | tuple) else [value]
-    if isinstance(value, str) or any(map(is_picture, items)):
+    if (len(items) == 1 and isinstance(items[0], str)) or any(map(is_picture, items)):
         items = [{"role": "user", "content": items}]
     return [_message(item, folder) for item in items]
 
 
 def parsed(value: Any) -> Any:
-    """A conversation that a table's cell holds as JSON. Any other value is left as it is."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content|from)"\s*:', value):
-        return _json(value, "its conversation")
+    """A conversation that a table's cell holds as text. Any other value is left as it is."""
+    if isinstance(value, str) and CHAT_IN_A_CELL.match(value):
+        found = nested(value)
+        return found if isinstance(found, list) else _json(value, "its conversation")
     return value
 
 
 def as_images(value: Any, folder: Path | None) -> list[Image]:
     """One image or a list: paths, data URLs, bytes, or the records that `datasets` writes."""
-    if isinstance(value, str) and value.lstrip().startswith('["'):  # a list in a table's cell
-        value = json.loads(value)
+    if isinstance(value, str) and value.lstrip().startswith(('["', "['")):
+        value = nested(value)
     if isinstance(value, list | tuple):
         return [image for item in value for image in as_images(item, folder)]
     if isinstance(value, Mapping):
@@ -81,7 +84,7 @@ def holds_images(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(map(holds_images, value.values()))
     if isinstance(value, str):
-        return bool(IMAGE_NAME.search(value.rstrip('"] ')))
+        return bool(IMAGE_NAME.search(value.rstrip("\"'] ")))
     return isinstance(value, bytes) or is_picture(value)
 
 

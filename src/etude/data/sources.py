@@ -58,11 +58,19 @@ def _pick(splits: Mapping[str, Rows]) -> tuple[Rows, Rows | None]:
 
 def _in_memory(rows: Any, name: str) -> Rows:
     if hasattr(rows, "to_dict") and hasattr(rows, "iloc"):  # pandas iterates over column names
-        rows = rows.to_dict("records")
+        rows = map(_without_arrays, rows.to_dict("records"))
     if isinstance(rows, str) or not isinstance(rows, Iterable):
         raise InputError(f"Expected rows in {name}, not a {type(rows).__name__}.")
     for number, row in enumerate(rows, 1):
         yield f"Row {number} of {name}", row
+
+
+def _without_arrays(value: Any) -> Any:
+    """pandas holds a cell's list as an array."""
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    value = value.tolist() if type(value).__module__ == "numpy" else value
+    return list(map(_without_arrays, value)) if isinstance(value, list) else value
 
 
 def _folder(folder: Path, words: set[str]) -> tuple[Rows, Rows | None]:

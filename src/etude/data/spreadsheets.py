@@ -103,6 +103,8 @@ def _text(value: Any, style: str, lost: Any, where: str) -> str:
 
 def _number(value: float, style: str) -> str:
     """Zeros, percentages and fractions as they are shown, but never rounded."""
+    if re.search(r'"\s*%"|\\%', style):  # a sign that is only written, and multiplies nothing
+        return f"{value:.15g}%"
     if "%" in style:
         return f"{value * 100:.13g}%"
     if "?/" in style:

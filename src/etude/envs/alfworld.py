@@ -4,7 +4,8 @@ import json
 import re
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ MANGLED = re.compile(r"\b([a-z]+)_bar_\w+", re.I)
 """An object's id in a game file: its kind, and then its place in the room, spelled out."""
 INSTRUCTION = "Reply with one command each turn, as its last line."
 
-_engine = threading.Lock()
+_lock = threading.Lock()
 """TextWorld's parser and planner keep global state."""
 
 
@@ -42,7 +43,7 @@ class ALFWorld(Env):
     def reset(self, task: Task) -> str:
         data = json.loads(self._file(task).read_bytes())
         self.names = readable_names(data["pddl_problem"])
-        with _engine:
+        with self._engine():
             from textworld import EnvInfos
             from textworld.envs.pddl import PddlEnv
 
@@ -58,12 +59,30 @@ class ALFWorld(Env):
             _plain(re.sub(r"^\W*(action|command)\W*:", "", said, flags=re.I))
         )
         self.moves[command is not None] += 1
-        metrics = {"valid_commands": self.moves[True] / self.moves.total()}
+        metrics = {"valid_actions": self.moves[True] / self.moves.total()}
         if command is None:
             return Step("Nothing happens.", metrics=metrics)
-        with _engine:
+        with self._engine():
             state, _, won = self.game.step(command)
         return Step(self._show(state), float(won), bool(won), metrics=metrics)
+
+    def close(self) -> None:
+        """Each game loads its own copy of the planner's library, which TextWorld never unloads."""
+        if (game := self.game) is not None:
+            import fast_downward
+
+            self.game = None
+            with self._engine():
+                fast_downward.close_lib(game.downward_lib)
+
+    @contextmanager
+    def _engine(self) -> Iterator[None]:
+        with self.waiting():
+            _lock.acquire()
+        try:
+            yield
+        finally:
+            _lock.release()
 
     def _file(self, task: Task) -> Path:
         return self.games / str(find(task.row, ["path"]))

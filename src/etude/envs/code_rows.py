@@ -7,7 +7,9 @@ import io
 import json
 import pickle
 import re
+import threading
 import zlib
+from functools import lru_cache
 from typing import Any, NoReturn
 
 from etude.core.task import Task
@@ -93,12 +95,12 @@ def _pairs(value: Any) -> list[tuple[Any, Any]]:
     try:
         return [
             (
-                find(case, ["input", "stdin"]),
+                find(case, ["input", "stdin"]) or case.get("input", case.get("stdin")),
                 _required(case, "output", "stdout", "expected_output"),
             )
             for case in value
         ]
-    except (TypeError, KeyError):
+    except (TypeError, KeyError, AttributeError):
         raise ValueError("each of its tests needs an `input` and an `output`") from None
 
 
@@ -110,6 +112,9 @@ def _text(value: Any) -> str:
     return "\n".join(map(str, listed(value) if not isinstance(value, str) else [value]))
 
 
+_parsing = threading.Lock()
+
+
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         raise ValueError("its tests are a pickle of more than plain data")
@@ -119,6 +124,12 @@ def _parsed(value: Any) -> Any:
     """JSON in a cell. LiveCodeBench also pickles, compresses and base64-encodes it."""
     if not isinstance(value, str):
         return value
+    with _parsing:  # a group's episodes share one copy
+        return _parsed_text(value)
+
+
+@lru_cache(16)
+def _parsed_text(value: Any) -> Any:
     if not value.lstrip().startswith(("[", "{")):
         try:
             packed = zlib.decompressobj().decompress(base64.b64decode(value), limits.MAX_FILE_BYTES)

@@ -3,9 +3,9 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from etude.core.errors import InputError
 from etude.data.names import Row
@@ -22,6 +22,12 @@ _loading = threading.Lock()
 class Corpus(Generic[T]):
     items: list[T]
     index: Index
+
+    @cached_property
+    def by_key(self) -> dict[Any, T]:
+        """For items that have a `key`. Of equal ones, the first."""
+        items: list[Any] = self.items
+        return {item.key: item for item in reversed(items)}
 
     def search(self, query: str, count: int) -> list[T]:
         return [self.items[i] for i in self.index.search(query, count)]

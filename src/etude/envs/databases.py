@@ -1,14 +1,14 @@
 """Running a model's queries on SQLite, in workers that a slow query ends."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from etude.core.machine import cores
 from etude.graders.workers import Workers
 
-_workers = Workers("etude.envs.sqlite_worker", min(os.cpu_count() or 1, 16))
+_workers = Workers("etude.envs.sqlite_worker", min(cores(), 16))
 
 
 class QueryError(Exception):

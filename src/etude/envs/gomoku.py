@@ -81,7 +81,7 @@ class Gomoku(Seeded):
         size: Annotated[int, Field(ge=2, le=19)] = 9,
         row: Annotated[int, Field(ge=2)] = 5,
         opponent: Literal["random", "heuristic", "policy"] = "random",
-        illegal_cost: Annotated[float, Field(ge=0)] = 0.1,
+        invalid_reward: Annotated[float, Field(le=0)] = -0.1,
         opening: Annotated[int, Field(ge=0)] = 1,
         train_tasks: Count = 4096,
         eval_tasks: Count = 200,
@@ -90,7 +90,7 @@ class Gomoku(Seeded):
         if row > size or opening >= row:
             raise ValueError("env.row must be at most env.size, and env.opening below env.row")
         self.board, self.player = Board(size, row), PLAYERS.get(opponent)
-        self.illegal_cost, self.opening = illegal_cost, opening
+        self.invalid_reward, self.opening = invalid_reward, opening
         self.moves = dict.fromkeys((AGENT, OPPONENT), 0)
         self.illegal = dict.fromkeys((AGENT, OPPONENT), 0)
 
@@ -131,7 +131,7 @@ class Gomoku(Seeded):
         who, board = action.role, self.board
         named = re.findall(r"-?[0-9]+", action.text)
         cell = int(named[-1]) - 1 if named and len(named[-1]) < 9 else -1
-        cost = 0.0 if cell in board.free else self.illegal_cost
+        cost = 0.0 if cell in board.free else -self.invalid_reward
         earned = {who: -cost, _other(who): cost}
         won = self._move(who, cell)
         if self.player and not won and not self._is_over():
@@ -175,7 +175,7 @@ class Gomoku(Seeded):
 
     def _metrics(self, winner: str | None) -> dict[str, float]:
         illegal = sum(self.illegal.values()) / max(sum(self.moves[role] for role in self.roles), 1)
-        return {"win": winner == AGENT, "loss": winner == OPPONENT, "illegal": illegal}
+        return {"win": winner == AGENT, "loss": winner == OPPONENT, "valid_actions": 1 - illegal}
 
 
 def _other(who: str) -> str:

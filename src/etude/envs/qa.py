@@ -1,12 +1,11 @@
 """One-turn questions with short answers."""
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, Literal
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Message, Task
+from etude.data.cells import nested
 from etude.data.names import find, is_blank
 from etude.graders.text import exact_match, token_f1
 
@@ -39,10 +38,9 @@ class QA(Env):
 
 
 def _answers(given: Any) -> list[str]:
-    """One answer, a list, a list written as JSON in a cell, or SQuAD's `{"text": [...]}`."""
-    if isinstance(given, str) and given.lstrip().startswith('["'):
-        with suppress(ValueError):
-            given = json.loads(given)
+    """One answer, a list, a list written in a cell, or SQuAD's `{"text": [...]}`."""
+    if isinstance(given, str) and given.lstrip().startswith(('["', "['", "{'text'", '{"text"')):
+        given = nested(given)
     if isinstance(given, Mapping):
         return _answers(find(given, ["text", "target", "value"]))
     if isinstance(given, list | tuple):

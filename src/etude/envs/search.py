@@ -23,13 +23,13 @@ class Search(QA):
     def __init__(
         self,
         passages: Path,
-        results: PositiveInt = 3,
+        top: PositiveInt = 3,
         characters: PositiveInt = 1000,
         metric: Literal["f1", "exact"] = "f1",
         instruction: str = INSTRUCTION,
     ) -> None:
         super().__init__(metric, instruction)
-        self.passages, self.results, self.characters = passages, results, characters
+        self.passages, self.top, self.characters = passages, top, characters
 
     def validate(self, tasks: Sequence[Task]) -> None:
         load_corpus(self.passages, _passage)
@@ -42,7 +42,7 @@ class Search(QA):
 
     def search(self, query: str) -> str:
         """Find the passages that best match some keywords."""
-        found = load_corpus(self.passages, _passage).search(query, self.results)
+        found = load_corpus(self.passages, _passage).search(query, self.top)
         return "\n\n".join(passage[: self.characters] for passage in found) or "Nothing was found."
 
     def step(self, action: Action) -> Step:

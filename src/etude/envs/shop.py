@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.env import Action, Env, Step
-from etude.core.task import Message, Task
+from etude.core.task import Task
 from etude.data.cells import listed, nested
 from etude.data.names import Row, find
 from etude.data.retrieval import words
@@ -56,6 +56,10 @@ class Product:
         return " ".join([self.name, *self.attributes, self.description])
 
     @property
+    def key(self) -> str:
+        return self.asin.lower()
+
+    @property
     def line(self) -> str:
         return f"{self.asin}: {self.name}" + ("" if self.price is None else f" (${self.price:.2f})")
 
@@ -77,9 +81,9 @@ class Shop(Env):
             if (asin := str(find(task.row, ["asin"]))) not in known:
                 raise ValueError(f"task {task.id} asks for {asin}, which is not in env.products")
 
-    def reset(self, task: Task) -> list[Message]:
+    def reset(self, task: Task) -> Step:
         self.goal = task.row
-        return task.messages
+        return Step(task.messages, metrics={"success": 0})  # or one that never buys would not count
 
     def tools(self) -> list[Callable[..., Any]]:
         return [self.search, self.view, self.buy]
@@ -107,11 +111,10 @@ class Shop(Env):
         return Step("Bought.", reward, done=True, metrics={"success": reward == 1})
 
     def step(self, action: Action) -> Step:
-        return Step(done=True, metrics={"success": 0})
+        return Step(done=True)
 
     def _product(self, asin: str) -> Product:
-        found = (p for p in self.catalogue.items if p.asin.lower() == asin.strip().lower())
-        if (product := next(found, None)) is None:
+        if (product := self.catalogue.by_key.get(asin.strip().lower())) is None:
             raise ValueError(f"there is no product {asin!r}")
         return product
 

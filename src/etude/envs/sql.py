@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from etude.core.env import Action, Env, Step
-from etude.core.task import Message, Task
+from etude.core.task import Task
 from etude.data.names import find
 from etude.envs import sql_tasks
 from etude.envs.databases import Database, QueryError, Table
@@ -28,15 +28,15 @@ class SQL(Env):
         self,
         databases: Path | None = None,
         database: Path | None = None,
-        explore: bool = True,
+        tool: bool = True,
         compare: Literal["multiset", "set"] = "multiset",
-        seconds: PositiveFloat = 5.0,
+        query_seconds: PositiveFloat = 5.0,
         max_rows: PositiveInt = 100_000,
     ) -> None:
         if databases and database:
             raise ValueError("set env.databases or env.database, not both")
-        self.databases, self.database, self.explore = databases, database, explore
-        self.as_sets, self.seconds, self.max_rows = compare == "set", seconds, max_rows
+        self.databases, self.database, self.tool = databases, database, tool
+        self.as_sets, self.seconds, self.max_rows = compare == "set", query_seconds, max_rows
 
     def tasks(self, split: str) -> Iterator[dict[str, Any]]:
         if self.databases or self.database:
@@ -50,7 +50,7 @@ class SQL(Env):
             except QueryError as error:
                 raise ValueError(f"{source!s:.200} is not a SQLite database ({error})") from error
 
-    def reset(self, task: Task) -> list[Message]:
+    def reset(self, task: Task) -> Step:
         self.db = Database(self._source(task), self.seconds)
         # A table may call its question `query`.
         gold = str(find(task.row, ["sql"]) if task.answer == task.prompt else task.answer)
@@ -66,14 +66,15 @@ class SQL(Env):
                 f"the gold query returns {count} rows, so it cannot tell right from wrong"
             )
         if not isinstance(task.prompt, str):
-            return task.messages
+            return Step(task.messages, metrics={"runs": 0})
         with self.waiting():
             parts = [self.db.schema(), find(task.row, ["evidence"]), task.prompt]
         parts.append("Answer with one SQLite query, in a ```sql block.")
-        return task.asking("\n\n".join(str(part) for part in parts if part))
+        asked = task.asking("\n\n".join(str(part) for part in parts if part))
+        return Step(asked, metrics={"runs": 0})
 
     def tools(self) -> list[Callable[..., Any]]:
-        return [self.query] if self.explore else []
+        return [self.query] if self.tool else []
 
     def query(self, sql: str) -> str:
         """Run a read-only SQLite query, and see its first rows."""
@@ -86,7 +87,7 @@ class SQL(Env):
                 _final_query(action.text), self.max_rows if self.as_sets else len(gold)
             )
         except QueryError as error:
-            return Step(done=True, metrics={"runs": 0}, info={"error": str(error)})
+            return Step(done=True, info={"error": str(error)})
         same = same_rows(gold, found.rows, ordered=self.ordered, as_sets=self.as_sets, also=also)
         return Step(reward=float(same and not found.cut), done=True, metrics={"runs": 1})
 

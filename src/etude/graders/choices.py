@@ -1,7 +1,7 @@
 """Finding the letter that a reply to a multiple-choice question picks."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from etude.graders.math_answers import BOX, final_answer
 
@@ -17,7 +17,7 @@ ANOTHER = re.compile(
 """A second letter in the same statement. The words "I" and "A" are not one."""
 
 
-def chosen(reply: str, letters: Collection[str]) -> str | None:
+def chosen(reply: str, options: Mapping[str, str]) -> str | None:
     """A boxed letter; else the last stated answer; else an opening letter, or a named one."""
     text = DECORATION.sub("", reply).strip()
     boxed = [DECORATION.sub("", final_answer(reply) or "")] if BOX.search(reply) else []
@@ -29,7 +29,8 @@ def chosen(reply: str, letters: Collection[str]) -> str | None:
         if found := OPENING.match(statement):
             letter, rest = (found[1] or found[2]).upper(), found[3]
             is_word = letter in "AI" and re.match(r" (?!or |and |is |because )[a-z]", rest)
-            if letter in letters and not is_word:
-                hedges = set(ANOTHER.findall(rest)) & set(letters) - {letter}
+            if letter in options and not is_word:
+                rest = rest.replace(DECORATION.sub("", options[letter]), "", 1)  # "Both A and B"
+                hedges = set(ANOTHER.findall(rest)) & set(options) - {letter}
                 return None if hedges else letter
     return None

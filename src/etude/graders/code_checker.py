@@ -83,11 +83,12 @@ def solve() -> None:
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
     module = sys.modules["solution"] = types.ModuleType("solution")
     held: list[Any] = [module]
+    places = {id(module): 0}
 
     def hold(value: Any) -> int:
-        if not any(value is known for known in held):
+        if places.setdefault(id(value), len(held)) == len(held):
             held.append(value)
-        return next(i for i, known in enumerate(held) if value is known)
+        return places[id(value)]
 
     def load(*sources: str) -> list[str]:
         for source in sources:

@@ -14,7 +14,7 @@ FILLER = re.compile(r"(?:(?:therefore|thus|then|simply|just|about|approximately)
 MATH_SPAN = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 BOX = re.compile(r"\\(?:boxed|fbox)\s*(\{|\s?[^\s${]+)")
 STATED = re.compile(
-    r"<answer>(.{0,1000}?)</answer>"
+    r"<answer>((?s:.{0,1000}?))</answer>"
     r"|^\s*####[ \t]*(?=[-$\\(.\d*])(?!\d+\.\s+\w|\*+[a-z])(.+)"  # and not a Markdown heading
     r"|\banswer\b\**(?: is\b\**:?|\s*[:=])\**\s*(?!\s|\d+\.\s+\w)(.+)",  # nor a list
     re.I | re.M,

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from etude.core.settings import OPERATIONAL, Settings
 
 DEFAULT_POLICY = "default"
-ENDPOINT_KEYS = ("base_url", "api_key_env", "retries", "requests")
+ENDPOINT_KEYS = ("base_url", "api_key_env", "retries", "concurrency")
 OWN_KEYS = {
     "base_url": ("name", "frozen", *ENDPOINT_KEYS),
     "script": ("script", "frozen"),
@@ -48,7 +48,7 @@ class ModelConfig(Settings):
     """The name of the environment variable that holds its key."""
     retries: Annotated[int, OPERATIONAL] = Field(4, ge=0)
     """Further tries of a request that fails or is rate-limited."""
-    requests: Annotated[int, OPERATIONAL] = Field(16, ge=1)
+    concurrency: Annotated[int, OPERATIONAL] = Field(16, ge=1)
     """Requests in flight."""
 
     script: str | None = Field(None, min_length=1)

@@ -75,6 +75,11 @@ class LanguageModel(nn.Module):
         limit = getattr(self.config, "max_position_embeddings", None)
         return limit if limit and limit > 0 else None
 
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        stops = getattr(self.net.generation_config, "eos_token_id", None)
+        return (stops,) if isinstance(stops, int) else tuple(stops or ())
+
     def named(self) -> dict[str, nn.Parameter]:
         """By the names that they have in a checkpoint."""
         named = dict(self.net.named_parameters())

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from etude.core.errors import InputError
 from etude.model.config import DEFAULT_POLICY
+from etude.runs.checksums import check_weights
 from etude.runs.folder import PAST, START, RunFolder, split_run_name
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -29,7 +30,8 @@ class Source:
     def find(cls, name: str, revision: str | None = None, policy: str = DEFAULT_POLICY) -> "Source":
         path, which = split_run_name(name)
         if RunFolder(path).exists():
-            return cls(str(RunFolder(path).policy_folder(which, policy, any_one=True).resolve()))
+            folder = RunFolder(path).policy_folder(which, policy, any_one=True)
+            return cls(str(check_weights(folder).resolve()))
         if (path / "config.json").exists() or (path / ADAPTER_CONFIG).exists():
             if which or revision:
                 raise InputError(f"{path} is a plain model folder: it has no {which or revision}.")

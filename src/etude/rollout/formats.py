@@ -114,7 +114,7 @@ def _xml(name_pattern: str, opening: str, argument_pattern: str) -> Reader:
             return ToolCall(name[1] if name else UNKNOWN, error="the call's tags are not complete")
         known = (tool["function"] for tool in tools if tool["function"]["name"] == name[1])
         schemas: dict[str, Any] = next(
-            (function["parameters"]["properties"] for function in known), {}
+            (function.get("parameters", {}).get("properties", {}) for function in known), {}
         )
         return ToolCall(name[1], {key: _typed(text, schemas.get(key, {})) for key, text in pairs})
 
@@ -122,7 +122,8 @@ def _xml(name_pattern: str, opening: str, argument_pattern: str) -> Reader:
 
 
 def _typed(text: str, schema: dict[str, Any]) -> Any:
-    kinds = {option.get("type") for option in schema.get("anyOf", [schema])}
+    types = (option.get("type") for option in schema.get("anyOf", [schema]))
+    kinds = [kind for own in types for kind in (own if isinstance(own, list) else [own])]
     if "null" in kinds and text in ("null", "None"):
         return None
     try:

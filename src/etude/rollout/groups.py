@@ -9,7 +9,7 @@ from typing import Any
 
 from etude.core.env import Env
 from etude.core.episode import Episode, Group
-from etude.core.errors import locate
+from etude.core.errors import InputError, locate
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
 from etude.rollout.calls import all_of
@@ -111,11 +111,13 @@ async def score_group(stage: Stage, episodes: list[Episode], task: Task, seed: i
         return
     try:
         async with open_env(stage, seed) as (env, caller):
-            scoring = partial(env.score_group, tuple(episodes), task)
+            scoring = partial(env.score_group, tuple(episodes), task.copy())
             given = await caller.call(scoring, "score_group")
             rewards = [_by_role(episodes[0], reward) for reward in given]
         if len(rewards) != len(episodes):
             raise ValueError(f"score_group gave {len(rewards)} rewards to {len(episodes)} episodes")
+    except InputError:
+        raise
     except Exception as error:
         for episode in episodes:
             episode.unscore(locate(error))

@@ -95,6 +95,8 @@ class _Host:
             if relayed := stage.relay(role, messages, settings):
                 return await relayed
             chat = stage.cast(role)[1].chat(())
+            if role not in stage.env_class.roles:  # rollout.stop is for those who are trained
+                settings.setdefault("stop", ())
             return (await chat.reply(messages, replace(stage.sampling, **settings), seed)).text
 
     async def sandbox(
@@ -102,6 +104,8 @@ class _Host:
     ) -> Sandbox:
         if (pool := self._stage.sandboxes) is None:
             raise SandboxError("there are no sandboxes here")
+        if options.get("key") is not None:  # tasks of another split or part may have the same id
+            options["key"] = self._stage.part, self._stage.evaluates, options["key"]
         if shared is None:
             box = await pool.open(workspace, waiting=self._caller.pause, **options)
             return await self._stack.enter_async_context(box)

@@ -5,6 +5,7 @@ context begins with that turn's very tokens. Otherwise it is rendered afresh, an
 """
 
 import copy
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -125,10 +126,11 @@ class Transcript:
 
 
 def _gist(message: Message) -> str:
-    """What must be the same for a message to be the one that was sent before."""
+    """A hash of what must be the same for a message to be the one that was sent before."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
     parts = [message["role"], message["content"], calls, message.get("images", [])]
-    return json.dumps(parts, sort_keys=True, default=repr)
+    text = json.dumps(parts, sort_keys=True, default=repr)
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 def _thought(exchange: Exchange, messages: Sequence[Message]) -> bool:

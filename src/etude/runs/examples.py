@@ -13,10 +13,14 @@ from etude.runs.folder import RunFolder
 Record = dict[str, Any]
 
 
-def write_examples(folder: RunFolder, dest: Path, min_reward: float | None, per_task: int) -> int:
-    """Evaluation episodes are left out, since training on them would spoil the evaluation."""
+def check_new(dest: Path) -> None:
     if dest.suffix != ".jsonl" or dest.exists():
         raise InputError(f"{dest} must be a new file whose name ends in .jsonl.")
+
+
+def write_examples(folder: RunFolder, dest: Path, min_reward: float | None, per_task: int) -> int:
+    """Evaluation episodes are left out, since training on them would spoil the evaluation."""
+    check_new(dest)
     if per_task < 1:
         raise InputError("At least one episode a task must be asked for.")
     if min_reward is None:

@@ -83,7 +83,8 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    write_text(path, "".join(to_json(record) + "\n" for record in records))
+    with aside(path) as partial, partial.open("w", encoding="utf-8") as file:
+        file.writelines(to_json(record) + "\n" for record in records)
 
 
 def append_line(path: Path, record: Mapping[str, Any], sync: bool = True) -> None:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
@@ -15,8 +15,9 @@ from filelock import FileLock, Timeout
 
 from etude.core.episode import Episode
 from etude.core.errors import InputError, suggest
-from etude.runs import files
+from etude.runs import checksums, files
 
+Rows = Sequence[Mapping[str, Any]]
 FORMAT = 1
 LOCK = ".lock"
 START = "start"
@@ -30,11 +31,15 @@ KINDS = {
 UNSCORED_MARGIN = 0.1
 RECENT_STEPS = 5
 """With no evaluations, a checkpoint is judged by the training reward of this many steps."""
-INTERVALS = {"reward": "interval", "teacher_kl": "teacher_kl_interval", "loss": "loss_interval"}
+INTERVALS = {
+    "reward": "reward_interval",
+    "teacher_kl": "teacher_kl_interval",
+    "loss": "loss_interval",
+}
 """What a run may be judged by, with the key of its interval. Only a reward is better when high."""
 
 
-def measure_of(rows: Sequence[Mapping[str, Any]]) -> str:
+def measure_of(rows: Rows) -> str:
     known = (name for name in INTERVALS if any(row.get(name) is not None for row in rows))
     return next(known, "reward")
 
@@ -73,7 +78,12 @@ class RunFolder:
     def lock(self) -> Iterator[None]:
         """Be the only writer. The system drops the lock with the process, however that ends."""
         if self.path.exists() and not self.exists():
-            ours = (LOCK, START, self.recipe_file.name) if (self.path / LOCK).exists() else ()
+            first = (
+                self.recipe_file,
+                self.metrics_file,
+                self.evals_file,
+            )  # written before run.json
+            ours = (LOCK, START, *(p.name for p in first)) if (self.path / LOCK).exists() else ()
             entries = self.path.iterdir() if self.path.is_dir() else [self.path]
             if any(e.name not in ours and e.suffix != files.ASIDE for e in entries):
                 raise InputError(f"{self.path} is in use, and is not a run. Choose another --out.")
@@ -177,6 +187,13 @@ class RunFolder:
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"
 
+    @contextmanager
+    def saving(self, step: int) -> Iterator[Path]:
+        """A folder to write a checkpoint in."""
+        with files.aside(self.checkpoint_path(step)) as aside:
+            yield aside
+            checksums.seal(aside)
+
     def past(self) -> dict[int, Path]:
         return _by_step(self.path / PAST)
 
@@ -192,30 +209,11 @@ class RunFolder:
         return kept
 
     def best(self, steps: Iterable[int]) -> int | None:
-        """Of `steps`, the one with the best evaluation; the latest of equals."""
-        steps = list(steps)
-        evals = self.evals()
-        # A mean over the few episodes that did not fail says little.
-        allowed = min((row.get("unscored", 0) for row in evals), default=0)
-        scores = _scores(
-            [
-                row
-                for row in evals
-                if row.get("unscored", 0) <= allowed + UNSCORED_MARGIN * row["episodes"]
-            ]
-        )
-        if not scores.keys() & steps:
-            trained = _scores(self.metrics())
-            for step in steps:
-                recent = [trained.get(step - back) for back in range(RECENT_STEPS)]
-                if rewards := [reward for reward in recent if reward is not None]:
-                    scores[step] = fmean(rewards)
-        return max(scores.keys() & steps, key=lambda step: (scores[step], step), default=None)
+        return best_of(list(steps), self.evals(), self.metrics)
 
-    def prune(self, keep: int) -> None:
+    def prune(self, keep: int, best: int | None) -> None:
         """Keep the newest `keep` checkpoints, and the best."""
         checkpoints = self.checkpoints()
-        best = self.best(checkpoints)
         for step in list(checkpoints)[:-keep]:
             if step != best:
                 files.remove(checkpoints[step])
@@ -258,7 +256,21 @@ class RunFolder:
         return checkpoints[step] / policy
 
 
-def _scores(rows: Sequence[Mapping[str, Any]]) -> dict[int, float]:
+def best_of(steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows]) -> int | None:
+    """Of `steps`, the one with the best evaluation; the latest of equals."""
+    # A mean over the few episodes that did not fail says little.
+    allowed = min((row.get("unscored", 0) for row in evals), default=0)
+    sound = [r for r in evals if r.get("unscored", 0) <= allowed + UNSCORED_MARGIN * r["episodes"]]
+    if not (scores := _scores(sound)).keys() & steps:
+        trained = _scores(metrics())
+        for step in steps:
+            recent = [trained.get(step - back) for back in range(RECENT_STEPS)]
+            if rewards := [reward for reward in recent if reward is not None]:
+                scores[step] = fmean(rewards)
+    return max(scores.keys() & steps, key=lambda step: (scores[step], step), default=None)
+
+
+def _scores(rows: Rows) -> dict[int, float]:
     name = measure_of(rows)
     sign = 1 if name == "reward" else -1
     return {row["step"]: sign * row[name] for row in rows if row.get(name) is not None}

@@ -5,14 +5,14 @@ The terminal and the dashboard ask the same question of the same logs. docs/heal
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from etude.runs.columns import Columns, Numbers, number
-from etude.runs.folder import CONTROL, INTERVALS, RunFolder, measure_of
+from etude.runs.folder import CONTROL, INTERVALS, Rows, RunFolder, measure_of
 from etude.runs.recipes import read_table
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Trend(NamedTuple):
 @dataclass
 class Checkup:
     metrics: Columns
-    evals: Sequence[Mapping[str, Any]]
+    evals: Rows
     about: Mapping[str, Any]
     recipe: Mapping[str, Any]
 
@@ -79,8 +79,8 @@ class Checkup:
                 "entropy",
                 f"Entropy has collapsed from {first:.3g} to {recent:.3g}, and the reward is still "
                 "far from the best that an episode has earned.",
-                "Lower optimizer.lr, set algorithm.entropy or algorithm.kl, and start again from "
-                "an earlier checkpoint.",
+                "Lower optimizer.lr, set algorithm.entropy_weight or kl_weight, and start again "
+                "from an earlier checkpoint.",
             )
         if stuck and (silent := Trend.of(metrics["no_signal" + suffix]).recent) > 0.8:
             yield Sign(
@@ -94,7 +94,7 @@ class Checkup:
             yield Sign(
                 "kl",
                 f"The policy has drifted {kl:.3g} nats a token from the one it started as.",
-                "Read episodes for a trick that pays. Raise algorithm.kl, or lower optimizer.lr.",
+                "Read episodes for a trick that pays, and raise algorithm.kl_weight.",
             )
         if (drift := Trend.of(metrics["drift" + suffix]).recent) > 0.5:
             yield Sign(
@@ -183,7 +183,7 @@ class Checkup:
                 "reward has not risen.",
                 "Lower optimizer.lr, or raise algorithm.entropy_weight.",
             )
-        if (kl := Trend.of(metrics["kl"]).recent) > 0.25:
+        if (kl := Trend.of(metrics["update_kl"]).recent) > 0.25:
             yield Sign(
                 "kl",
                 f"Each update moves the policy by a KL of {kl:.3g}; 0.01 is usual.",
@@ -194,21 +194,19 @@ class Checkup:
 class Monitor:
     """Tells each sign once, while a run trains."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._evals, self._told = folder.evals(), set[str]()
-        recipe = read_table(folder.recipe_file)
-        self._checkup = Checkup(Columns(folder.metrics()), self._evals, folder.about(), recipe)
+    def __init__(self, folder: RunFolder, metrics: Rows, evals: Rows) -> None:
+        """`evals` is the caller's to add to."""
+        self._told: set[str] = set()
+        self._checkup = Checkup(
+            Columns(metrics), evals, folder.about(), read_table(folder.recipe_file)
+        )
 
     def step(self, row: Mapping[str, Any], check: bool = True) -> None:
         self._checkup.metrics.add(row)
         if check:
-            self._check()
+            self.check()
 
-    def evaluation(self, row: Mapping[str, Any]) -> None:
-        self._evals.append(dict(row))
-        self._check()
-
-    def _check(self) -> None:
+    def check(self) -> None:
         for kind, seen, advice in self._checkup.signs():
             if kind not in self._told:
                 self._told.add(kind)

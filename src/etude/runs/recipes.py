@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from etude.core.errors import InputError
 from etude.core.settings import OPERATIONAL, explain
+from etude.core.signatures import is_none
 from etude.data import limits
 from etude.data.encoding import read_text
 
@@ -106,14 +107,14 @@ def differences(old: BaseModel, new: BaseModel) -> list[str]:
 
 def _value(text: str, annotation: Any) -> Any:
     options = _options(annotation)
-    if text in ("none", "null", "None") and type(None) in options:
+    if is_none(text) and type(None) in options:
         return None
     try:
         (value,) = tomllib.loads(f"value = {text}").values()
     except (ValueError, RecursionError):
         value = {"True": True, "False": False}.get(text, text)
     if str in options:  # a folder may be called 2024
-        return value if isinstance(value, str) and "#" not in text else text
+        return value if isinstance(value, str) and text.rstrip().endswith(("'", '"')) else text
     if isinstance(value, str) and any(typing.get_origin(option) is list for option in options):
         return [item.strip() for item in value.strip("[]").split(",")] if value == text else [value]
     return value

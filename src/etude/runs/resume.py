@@ -1,5 +1,6 @@
 """What every kind of run does to begin, to carry on and to end."""
 
+import logging
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -11,9 +12,11 @@ from pydantic import BaseModel, TypeAdapter
 from etude._version import __version__
 from etude.core.code import name_of
 from etude.core.errors import EtudeError, InputError, describe
-from etude.runs import files
+from etude.runs import checksums, files
 from etude.runs.folder import RunFolder
 from etude.runs.recipes import to_toml
+
+log = logging.getLogger(__name__)
 
 
 def holds_steps(folder: RunFolder, kind: str) -> bool:
@@ -34,6 +37,29 @@ def check_same(folder: RunFolder, changes: Sequence[str], steps: int, advice: st
         )
     if (done := max(folder.checkpoints(), default=0)) > steps:
         raise InputError(f"{folder.path} has already made {done} steps. Set steps to that or more.")
+
+
+def last_whole(folder: RunFolder) -> int:
+    """The step to carry on from. Damaged checkpoints after it are set aside, and not deleted."""
+    damaged = {}
+    for step, path in reversed(folder.checkpoints().items()):
+        if damage := checksums.find_damage(path):
+            damaged[path] = f"The checkpoint {path} is damaged: {damage}."
+            continue
+        for bad, said in damaged.items():
+            with files.writing(kept := bad.with_name(f"damaged-{bad.name}")):
+                files.delete(kept)
+                bad.rename(kept)
+            log.warning(
+                "%s It is kept as %s, and the run goes back to step %d.", said, kept.name, step
+            )
+        return step
+    if damaged:
+        raise InputError(
+            f"{' '.join(damaged.values())} There is no earlier one. Restore it, or move it away to "
+            "begin again."
+        )
+    return 0
 
 
 def record(

@@ -23,7 +23,7 @@ class SamplerConfig(Settings):
     """More arguments for the vLLM server that Etude starts."""
     gpus: int = Field(1, ge=1)
     """GPUs for each vLLM server: its tensor parallelism."""
-    url: str | None = Field(None, pattern=r"^https?://[^\s@]+$")
+    base_url: str | None = Field(None, pattern=r"^https?://[^\s@]+$")
     """An existing vLLM server to use. Etude replaces its weights."""
     api_key_env: str | None = None
     """The environment variable that holds that server's key."""
@@ -31,10 +31,12 @@ class SamplerConfig(Settings):
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
         changed = {key for key, value in self if value != type(self).model_fields[key].default}
-        for key in changed & {*STARTED, "url", "api_key_env"} if self.backend != "vllm" else ():
+        for key in (
+            changed & {*STARTED, "base_url", "api_key_env"} if self.backend != "vllm" else ()
+        ):
             raise ValueError(f"sampler.{key} needs sampler.backend = 'vllm'.")
-        for key in changed & ({*STARTED} if self.url else {"api_key_env"}):
+        for key in changed & ({*STARTED} if self.base_url else {"api_key_env"}):
             raise ValueError(
-                f"sampler.{key} has no effect with{'out' * (not self.url)} sampler.url."
+                f"sampler.{key} has no effect with{'out' * (not self.base_url)} sampler.base_url."
             )
         return self

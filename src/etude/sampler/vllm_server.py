@@ -71,15 +71,15 @@ def python_of(config: SamplerConfig) -> str:
 class VllmServer:
     def __init__(self, config: SamplerConfig, served: Served) -> None:
         self.config, self.served = config, served
-        self.url = (config.url or "").rstrip("/").removesuffix("/v1")
+        self.url = (config.base_url or "").rstrip("/").removesuffix("/v1")
         key = secret(config.api_key_env, "sampler.api_key_env")
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.is_local = not config.url or is_loopback(httpx.URL(config.url).host)
+        self.is_local = not config.base_url or is_loopback(httpx.URL(config.base_url).host)
         self.model = NAME
-        self._python = None if config.url else python_of(config)
+        self._python = None if config.base_url else python_of(config)
         self._process: subprocess.Popen[bytes] | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        if config.url:
+        if config.base_url:
             self._inspect()
 
     @property
@@ -205,11 +205,13 @@ class VllmServer:
         except (httpx.HTTPError, ValueError, LookupError) as error:
             raise InputError(
                 f"No vLLM server answers at {self.url} ({describe(error).splitlines()[0]}). "
-                "Start it, or check sampler.url and sampler.api_key_env."
+                "Start it, or check sampler.base_url and sampler.api_key_env."
             ) from error
         config, served = about.get("vllm_config", {}), self.served
         model = config.get("model_config", {})
-        untied = "an untied model, as it would keep a tied head (or use LoRA, or no sampler.url)"
+        untied = (
+            "an untied model, as it would keep a tied head (or use LoRA, or no sampler.base_url)"
+        )
         needs = {
             "VLLM_SERVER_DEV_MODE=1": not about,
             " ".join(FLAGS): (model.get("logprobs_mode"), model.get("generation_config"))

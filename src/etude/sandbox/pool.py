@@ -1,10 +1,8 @@
 """Where sandboxes come from: some kept warm, workspaces prepared once, and one queue."""
 
 import asyncio
-import os
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -13,8 +11,10 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from etude.core.errors import InputError, SandboxError
+from etude.core.machine import cores
 from etude.core.network import allow_many_descriptors
 from etude.core.settings import explain
+from etude.core.threads import run_apart
 from etude.sandbox.box import Sandbox
 from etude.sandbox.config import SandboxConfig
 from etude.sandbox.process import Process
@@ -34,8 +34,7 @@ class Sandboxes:
     def __init__(self, private: Sequence[Path] = (), **settings: Any) -> None:
         """`private` folders stay hidden even if they lie inside the system."""
         self._config, self._private = _checked(settings), private
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._slots, self._waiting = asyncio.Semaphore(self._config.concurrency or cores or 1), 0
+        self._slots, self._waiting = asyncio.Semaphore(self._config.concurrency or cores()), 0
         self._systems: dict[str | None, System] = {}
         self._warm: deque[asyncio.Task[Process]] = deque()
         self._open: set[Process] = set()
@@ -130,8 +129,11 @@ class Sandboxes:
         if task is None or (task.done() and (task.cancelled() or task.exception())):
             task = self._snapshots[key] = asyncio.create_task(make())
         self._snapshots.move_to_end(key)
-        for old in [k for k, t in self._snapshots.items() if t.done()][:-KEPT_SNAPSHOTS]:
-            del self._snapshots[old]
+        used = {id(process.snapshot) for process in self._open if not process.closed}
+        done = [(k, t) for k, t in self._snapshots.items() if t.done()]
+        for old, made in done[:-KEPT_SNAPSHOTS]:
+            if made.cancelled() or made.exception() or id(made.result()) not in used:
+                del self._snapshots[old]
         return await asyncio.shield(task)
 
 
@@ -143,11 +145,10 @@ def find_fault(config: SandboxConfig) -> str | None:
             result = await (await pool.open()).python("print(6 * 7)", seconds=60)
             return None if result.stdout == "42\n" else f"a trial gave {result.text()!r}"
 
-    with ThreadPoolExecutor(1) as thread:  # the caller may have an event loop of its own
-        try:
-            return thread.submit(asyncio.run, trial()).result()
-        except SandboxError as error:
-            return str(error)
+    try:
+        return run_apart(trial())
+    except SandboxError as error:
+        return str(error)
 
 
 def require_isolation(config: SandboxConfig) -> None:

@@ -52,15 +52,15 @@ class ServiceConfig(Settings):
     """How long a job waits for a client that plays its episodes, before it pauses."""
     idle_seconds: float = Field(600, gt=0)
     """After this long unused, an adapter goes to disk and a model is unloaded."""
-    adapters: int = Field(16, ge=1)
+    max_adapters: int = Field(16, ge=1)
     """Adapters in training that a model keeps in memory."""
     max_rank: int = Field(128, ge=1)
     """Of an adapter."""
     max_context: int = Field(8192, ge=2)
     """The longest sequence that the APIs take, if the model's own limit is not lower."""
-    request_tokens: int = Field(2_000_000, ge=1)
+    max_request_tokens: int = Field(2_000_000, ge=1)
     """The most that one request may hold and ask for. Each alternative counts as one."""
-    sequences: int = Field(8192, ge=1)
+    max_sequences: int = Field(8192, ge=1)
     """Samples and training requests that one user may have waiting."""
     requests_per_second: float = Field(200, gt=0)
     """For each user, who may use ten seconds' worth at once."""

@@ -7,8 +7,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 
-from etude.cluster.connection import connected, cores
+from etude.cluster.connection import connected
 from etude.core.errors import InputError
+from etude.core.machine import cores
 from etude.service.config import ServiceConfig
 from etude.service.planner import Size
 

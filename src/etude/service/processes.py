@@ -43,8 +43,7 @@ def warm_up() -> None:
 
 
 class Supervised:
-    def __init__(self, folder: Path, work: Work, cpus: float, gpus: Sequence[str] | None) -> None:
-        """With `gpus` None, which it sees is left as it is."""
+    def __init__(self, folder: Path, work: Work, cpus: float, gpus: Sequence[str]) -> None:
         self.folder = folder
         self._deadline: float | None = None
         context: Any = multiprocessing.get_context("forkserver" if FORKS and not gpus else "spawn")
@@ -74,11 +73,14 @@ class Supervised:
 
     def memory_gb(self) -> float:
         """With its children's, and without the pages of files."""
+        total = 0
         with suppress(psutil.Error):
             own = psutil.Process(self._process.pid)
-            sizes = (process.memory_info() for process in (own, *own.children(recursive=True)))
-            return float(sum(size.rss - getattr(size, "shared", 0) for size in sizes) / 1e9)
-        return 0.0
+            for process in (own, *own.children(recursive=True)):
+                with suppress(psutil.Error):  # it may just have ended
+                    size = process.memory_info()
+                    total += size.rss - getattr(size, "shared", 0)
+        return total / 1e9
 
 
 def outcome_in(folder: Path) -> dict[str, Any]:
@@ -100,7 +102,7 @@ def outlast(folder: Path, deadline: float) -> None:
             time.sleep(0.02)
 
 
-def _main(folder: Path, work: bytes, threads: int, gpus: Sequence[str] | None) -> None:
+def _main(folder: Path, work: bytes, threads: int, gpus: Sequence[str]) -> None:
     os.setsid()
     lock = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
     fcntl.flock(lock, fcntl.LOCK_EX)
@@ -130,7 +132,7 @@ def _main(folder: Path, work: bytes, threads: int, gpus: Sequence[str] | None) -
     os._exit(0)
 
 
-def _settle_in(folder: Path, threads: int, gpus: Sequence[str] | None) -> None:
+def _settle_in(folder: Path, threads: int, gpus: Sequence[str]) -> None:
     os.chdir(folder)
     multiprocessing.set_start_method(None, force=True)  # its own children start as they usually do
     log = os.open(LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -142,8 +144,7 @@ def _settle_in(folder: Path, threads: int, gpus: Sequence[str] | None) -> None:
     logger.handlers, logger.propagate = [notices], False
     os.environ["OMP_NUM_THREADS"] = str(threads)
     os.environ.pop("ETUDE_API_KEY", None)
-    if gpus is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(threads)
 

@@ -96,7 +96,7 @@ class Rights(Settings):
     """The same."""
     gpus: Count | None = None
     """The same."""
-    jobs: Count = 1000
+    max_jobs: Count = 1000
     """The most that it may have unfinished."""
     storage_gb: Amount = 100
     """Past this, nothing new is accepted."""

@@ -52,7 +52,8 @@ async def carry(
 
     async def write() -> None:
         while True:
-            await send(dumps(await link.outgoing()))
+            for message in await link.outgoing():  # a whole batch could be over a frame's limit
+                await send(dumps([message]))
 
     try:
         await first_of(read(), write())

@@ -53,7 +53,7 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Settings):
-        return value.model_dump()
+        return value.model_dump(exclude_defaults=True)  # an older client knows fewer keys
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
     if isinstance(value, bytes):  # an image's file, which its task has as an Image too

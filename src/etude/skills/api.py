@@ -1,9 +1,7 @@
 """`etude.Skills`: a library for an agent in production."""
 
-import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ from etude.core.engines import Sampling
 from etude.core.errors import InputError, RunError
 from etude.core.policy import ContextFull, Policy, Reply, ToolSchema
 from etude.core.task import Message
+from etude.core.threads import run_apart
 from etude.model.config import ModelConfig
 from etude.rollout.endpoint import Endpoint
 from etude.rollout.scripted import Script
@@ -82,8 +81,7 @@ class Skills(Folder):
                     await policy.close()
             return [edit for own in reviews for edit in own.edits]
 
-        with ThreadPoolExecutor(1) as thread:  # the caller may have an event loop of its own
-            return thread.submit(asyncio.run, learn()).result()
+        return run_apart(learn())
 
 
 def _policy(curator: Mapping[str, Any] | Callable[..., Any]) -> Policy:

@@ -36,7 +36,7 @@ class SkillsConfig(Settings):
     """The executor's longest reply. By default, `rollout.max_tokens`, which is the curator's."""
     executor_temperature: float = Field(0.0, ge=0)
     """0 is greedy."""
-    instructions: str | None = None
+    curator_prompt: str | None = None
     """Replaces the curator's system message."""
     trajectory_characters: int = Field(6000, ge=100)
     """The curator reads the two ends of a longer attempt."""

@@ -107,7 +107,7 @@ async def review(
         shown += [s for s in library.skills() if s.name in met and s not in shown] if met else []
         text = "\n\n".join(filter(None, [as_prompt(shown), attempt.shown(config)]))
         messages = [
-            {"role": "system", "content": config.instructions or INSTRUCTIONS},
+            {"role": "system", "content": config.curator_prompt or INSTRUCTIONS},
             {"role": "user", "content": text},
         ]
         editor = Editor(library, shown)

@@ -10,6 +10,7 @@ from etude.core.errors import EtudeError
 from etude.core.policy import ContextFull, Reply, ToolSchema, count_tokens
 from etude.core.seeds import derive_seed
 from etude.core.task import Message, Task
+from etude.core.text import BYTES_A_TOKEN
 from etude.graders.judge import Judge
 from etude.rollout.groups import score_group
 from etude.rollout.live import LiveEpisode
@@ -27,8 +28,6 @@ CRITERION = (
     "The task is an agent's attempt, and the reply is the skills that were written from it. Good "
     "skills are true to the attempt, short, easy to act on, and useful for related tasks."
 )
-BYTES_A_TOKEN = 4
-"""For a curator whose tokenizer is not at hand."""
 
 
 class Curation(Env):

@@ -16,6 +16,8 @@ from etude.core.errors import InputError, describe
 from etude.core.extras import need
 
 Vectors = NDArray[np.float32]
+KEPT_FROM, SPARE = 100, 4096
+"""Smaller libraries, such as a curator's in training, are not cached on disk, and share memory."""
 
 
 class Embedder:
@@ -44,9 +46,10 @@ class Embedder:
             known |= self._recalled(list(missing))
         if new := {key: text for key, text in missing.items() if key not in known}:
             made = dict(zip(new, self._encode(list(new.values())), strict=True))
-            self._keep(made)
+            if len(texts) >= KEPT_FROM:
+                self._keep(made)
             known |= made
-        self._known = known
+        self._known = known if len(self._known) > len(known) + SPARE else self._known | known
         return np.stack([known[key] for key, _ in keyed])
 
     def _encode(self, texts: list[str]) -> Vectors:

@@ -13,6 +13,7 @@ from etude.core.env import Env
 from etude.core.episode import Episode
 from etude.core.policy import Policy, ToolSchema
 from etude.core.task import Message, Task
+from etude.core.text import BYTES_A_TOKEN
 from etude.data.columns import USUAL
 from etude.data.names import plain
 from etude.data.tasks import question, sample_of
@@ -41,7 +42,6 @@ MOST_TURNS = 1001
 SECONDS = 30.0
 LONGEST = 20
 """Beside a sample of the tasks, this many of the largest rows are tried."""
-BYTES_A_TOKEN = 4
 
 Opening = tuple[list[Message], list[ToolSchema]]
 
@@ -59,8 +59,7 @@ def audit(recipe: Recipe, most: int) -> Audit:
     """`most` tasks of each part are played. All are compared, for those that both splits hold."""
     result = Audit()
     if "timeout" not in recipe.rollout.model_fields_set:
-        rollout = recipe.rollout.model_copy(update={"timeout": SECONDS})
-        recipe = recipe.model_copy(update={"rollout": rollout})
+        recipe = recipe.changed(rollout={"timeout": SECONDS})
     workload = load_workload(recipe.env.uncurated(), warns=False)
     check_playing(recipe, workload, casts=False)
     shared, measure = Shared(recipe), _measure(recipe, result)
@@ -129,10 +128,7 @@ class _PartAudit:
         return trial
 
     async def _play(self, policy: Policy, task: Task, turns: int) -> Episode:
-        rollout = self.recipe.rollout.model_copy(
-            update={"max_turns": turns, "on_truncation": "keep"}
-        )
-        recipe = self.recipe.model_copy(update={"rollout": rollout})
+        recipe = self.recipe.changed(rollout={"max_turns": turns, "on_truncation": "keep"})
         return await play_with(policy, recipe, self.shared, self.part, task, self._stand_in)
 
     def _stand_in(self, role: str) -> Policy:

@@ -1,6 +1,7 @@
 """The whole recipe, put together from each component's own settings."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
@@ -137,8 +138,8 @@ class Recipe(Settings):
             "vLLM takes its weights from files, so cluster.transfer must be 'auto' or 'files'.": (
                 by_vllm and cluster.address and cluster.transfer not in ("auto", "files")
             ),
-            "sampler.url is one server, so cluster.samplers must be 1.": (
-                self.sampler.url and cluster.address and cluster.sampler_count > 1
+            "sampler.base_url is one server, so cluster.samplers must be 1.": (
+                self.sampler.base_url and cluster.address and cluster.sampler_count > 1
             ),
             "A colocated sampler has its rank's one GPU. For sampler.gpus above 1, set "
             "cluster.placement = 'disaggregated'.": (
@@ -224,6 +225,11 @@ class Recipe(Settings):
 
     def rate(self, step: int, policy: str) -> float:
         return self.optimizer.rate(step, self.steps, self.models[policy].lora_rank > 0)
+
+    def changed(self, **tables: Mapping[str, Any]) -> Self:
+        """With these keys of these tables, unchecked."""
+        own = {name: getattr(self, name).model_copy(update=keys) for name, keys in tables.items()}
+        return self.model_copy(update=own)
 
     def policy_of(self, role: str) -> str:
         return self.roles.get(role, DEFAULT_POLICY)

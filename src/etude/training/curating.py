@@ -1,5 +1,6 @@
 """Running a recipe's curator with no training: to fill a library, or to give examples for SFT."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from etude.envs.registry import Environment
 from etude.envs.workload import Part, Workload, load_workload
 from etude.rollout.live import LiveEpisode
 from etude.runs import files
+from etude.runs.examples import check_new
 from etude.runs.recipes import validate
 from etude.skills.config import CURATOR, SkillsConfig
 from etude.skills.curator import TRIES, Attempt, review
@@ -24,6 +26,8 @@ from etude.skills.logs import attempts_in
 from etude.skills.search import Finder
 from etude.training.config import Recipe
 from etude.training.inference import run_evaluation
+
+log = logging.getLogger(__name__)
 
 LABELLING = (
     "{}\n\nDo not solve this task. List up to five topics or skills that it needs, as short "
@@ -42,12 +46,12 @@ def learn(recipe: Recipe, path: Path, logs: Path | None) -> list[Episode]:
     else:
         parts = [_lasting(part, library) for part in _streams(recipe).parts]
     alone = {"rollout": {"concurrency": 1}, "cluster": {"env_workers": 0}, "eval": {"samples": 1}}
-    return _play(_changed(recipe, alone), parts)
+    return _play(recipe.changed(**alone), parts)
 
 
 def write_examples(recipe: Recipe, dest: Path, count: int | None) -> int:
     """Each turn of the curator's in which every call was valid, as a chat."""
-    _refuse_existing(dest)
+    check_new(dest)
     parts = [replace(part, train=sample_of(part.train, count)) for part in _streams(recipe).parts]
     rows = [row for episode in _play(recipe, parts) for row in _chats(episode)]
     if not rows:
@@ -58,7 +62,7 @@ def write_examples(recipe: Recipe, dest: Path, count: int | None) -> int:
 
 def write_labels(recipe: Recipe, dest: Path) -> int:
     """The rows of env.data, each with the `attributes` that [model] gives it."""
-    _refuse_existing(dest)
+    check_new(dest)
     if recipe.env.parts:
         raise InputError("Label one environment's tasks at a time, and not a mix's.")
     config = recipe.env.model_copy(update={"skills": SkillsConfig(), "eval_fraction": None})
@@ -66,17 +70,15 @@ def write_labels(recipe: Recipe, dest: Path) -> int:
     if bare := next((task for task in tasks if not task.prompt), None):
         raise InputError(f"Task {bare.id} has no prompt to label.")
     episodes = _play(_only_for(recipe, []), [_part(_Labelling, tasks)])
-    labels = [
-        [word.strip(" .-*") for word in e.reply.replace("\n", ",").split(",")] for e in episodes
-    ]
-    files.write_lines(
-        dest,
-        (
-            {**task.row, "attributes": list(filter(None, own)) or ["none"]}
-            for task, own in zip(tasks, labels, strict=True)
-        ),
-    )
-    return len(tasks)
+    rows = []
+    for task, episode in zip(tasks, episodes, strict=True):
+        if episode.error is None:
+            words = (word.strip(" .-*") for word in episode.reply.replace("\n", ",").split(","))
+            rows.append({**task.row, "attributes": list(filter(None, words)) or ["none"]})
+    if failed := len(tasks) - len(rows):
+        log.warning("%d tasks could not be labelled, and are left out.", failed)
+    files.write_lines(dest, rows)
+    return len(rows)
 
 
 class _Labelling(Env):
@@ -135,7 +137,7 @@ def _part(cls: type[Env], tasks: list[Task]) -> Part:
 def _play(recipe: Recipe, parts: Sequence[Part]) -> list[Episode]:
     workload = Workload([replace(part, train=[], eval=part.train) for part in parts])
     try:
-        groups = run_evaluation(_changed(recipe, {"eval": {"tasks": None}}), workload)[1]
+        groups = run_evaluation(recipe.changed(eval={"tasks": None}), workload)[1]
     except NothingScored as error:
         raise RunError(f"Every episode failed:{str(error).partition(':')[2]}") from error
     return [group[0] for group in groups]
@@ -149,13 +151,3 @@ def _only_for(recipe: Recipe, roles: Sequence[str], **rollout: Any) -> Recipe:
     table["rollout"] |= rollout
     table["cluster"]["env_workers"] = 0
     return validate(table, Recipe)
-
-
-def _changed(recipe: Recipe, changes: dict[str, dict[str, Any]]) -> Recipe:
-    tables = {name: getattr(recipe, name).model_copy(update=own) for name, own in changes.items()}
-    return recipe.model_copy(update=tables)
-
-
-def _refuse_existing(dest: Path) -> None:
-    if dest.exists() or dest.suffix != ".jsonl":
-        raise InputError(f"{dest} should be a new file whose name ends in .jsonl.")

@@ -58,8 +58,8 @@ def show_evaluation(row: Mapping[str, Any]) -> str:
 def show_tournament(result: Mapping[str, Any]) -> str:
     def line(name: str, row: Mapping[str, Any]) -> str:
         text = f"{printable(name)}: {row['wins']} won, {row['draws']} drawn, {row['losses']} lost"
-        if row["interval"]:
-            text += f", win rate {with_interval(row['win_rate'], row['interval'])}"
+        if row["win_rate_interval"]:
+            text += f", win rate {with_interval(row['win_rate'], row['win_rate_interval'])}"
         return text + "".join(f", {row[k]} {k}" for k in ("unfinished", "unscored") if row[k])
 
     lines = []
@@ -116,7 +116,8 @@ class Display:
             for name in dict.fromkeys([self._measure, "reward"])
             if name == self._measure or row[name] is not None
         )
-        figures += f"success {row['env/success']:.3f}  " if "env/first_success" in row else ""
+        if {"env/first_success", "env/success"} <= row.keys():
+            figures += f"success {row['env/success']:.3f}  "
         self.say(
             f"step {step:>{len(str(self._steps))}}/{self._steps}  {figures}"
             f"{row['seconds']:5.1f} s  {timedelta(seconds=round(left))} left{_counts(row)}"

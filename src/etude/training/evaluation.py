@@ -27,8 +27,10 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         self._tasks = [
-            (self._for_evaluation(stage), task)
-            for stage, part in zip(self.player.stages, self.player.parts, strict=True)
+            (stage, task)
+            for stage, part in zip(
+                map(self._for_evaluation, self.player.stages), self.player.parts, strict=True
+            )
             for task in sample_of(part.eval, self.recipe.eval.tasks)
         ]
         self.samples = 1 if self.recipe.algorithm.imitates else self.recipe.eval.samples

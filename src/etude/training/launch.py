@@ -16,7 +16,7 @@ from etude.rollout.background import Background
 from etude.rollout.stage import Venue
 from etude.runs.folder import RunFolder
 from etude.runs.loggers import Loggers
-from etude.runs.resume import ending
+from etude.runs.resume import ending, last_whole
 from etude.training import checks, resume
 from etude.training.config import Recipe
 from etude.training.display import Display
@@ -53,7 +53,7 @@ def run_training(
         stack.enter_context(retained_memory() if keeps else nullcontext())
         display = stack.enter_context(Display(recipe.steps, quiet, measure))
         carries_on = resume.carries_on(folder, recipe, work)
-        step = max(folder.checkpoints(), default=0) if carries_on else 0
+        step = last_whole(folder) if carries_on else 0
         if step == recipe.steps and folder.about()["state"] == "finished":
             display.say(f"{out} has finished its {step} steps. Raise steps to go on.")
         else:

@@ -17,10 +17,9 @@ from etude.core.errors import NothingScored, RunError
 from etude.envs.workload import Workload
 from etude.model.config import DEFAULT_POLICY
 from etude.runs import files
-from etude.runs.curve import draw_curve
 from etude.runs.folder import RunFolder
-from etude.runs.health import Monitor
 from etude.runs.interrupts import Interrupts
+from etude.runs.keeper import Keeper
 from etude.runs.loggers import Loggers
 from etude.runs.pending import Pending
 from etude.training import probe
@@ -76,7 +75,10 @@ class Loop:
         self._feed = Feed(recipe, self.player, self._schedule, self._pending, roles)
         self._evaluation = Evaluation(recipe, self.player, self.policies)
         self._guard = Guard(sum(sizes), self.step > 0, algorithm.rewarded)
-        self._monitor = Monitor(self.folder)
+        every = recipe.eval.every if self._evaluation.episodes else 0
+        self._keeper = Keeper(
+            self.folder, recipe.steps, recipe.checkpoint, every, self._save, self._evaluate
+        )
         self._pools = Pools(recipe, self.policies, self.folder)
         self._interrupts = Interrupts()
 
@@ -90,7 +92,7 @@ class Loop:
             except (KeyboardInterrupt, NothingScored):
                 if self._guard.has_scored:
                     self._save(sampling=False)  # a signal may have torn the sampler's cache
-                    self._tidy()
+                    self._keeper.tidy()
                 raise
             except torch.OutOfMemoryError as error:
                 raise RunError(
@@ -107,7 +109,8 @@ class Loop:
         batch = self._feed.take(step, tick)
         row: dict[str, Any] = {"step": step}
         row |= by_part(batch.groups, partial(summarise, rewarded=recipe.algorithm.rewarded))
-        row["dropped"] = self._feed.dropped(batch)
+        dropped = self._feed.dropped(batch)
+        row |= {"dropped": sum(dropped.values()), "dropped_tasks": dropped}
         self._guard.check_scores(batch.groups, step, last=step == recipe.steps)
 
         self.display.phase("learning")
@@ -135,23 +138,16 @@ class Loop:
             files.append_line(self.folder.metrics_file, row)
             self.step = step
         self.display.step(row)
-        self._monitor.step(row)
+        self._keeper.note(row)
         self.loggers.check()
 
     def _evaluate_and_save(self) -> None:
-        step, last = self.step, self.step == self.recipe.steps
-        eval_every, save_every = self.recipe.eval.every, self.recipe.checkpoint.every
+        step = self.step
         self._pools.add(step)
-        if last or (save_every and step % save_every == 0):
-            self._save()  # first, so that a kill during a long evaluation costs no step
-        due = self._evaluation.episodes and eval_every and (last or step % eval_every == 0)
-        if due and all(row["step"] != step for row in self.folder.evals()):
-            self._evaluate()
-            if self.folder.best([*self.folder.checkpoints(), step]) == step:
-                self._save()
-        saved = max(self.folder.checkpoints(), default=0)
-        if step and step == saved:
-            self._tidy()
+        self._keeper.after(step)
+        newest = list(self.folder.checkpoints())[-2:]
+        if step == (saved := max(newest, default=0)):
+            self._pools.prune(newest)
         if self._pending is not None:
             # A restart could use only what is after the checkpoint, and was sampled by its weights.
             useful = range(saved + 1, saved + 2 + self.recipe.rollout.max_staleness)
@@ -159,7 +155,7 @@ class Loop:
                 [k for k in self.folder.pending() if k <= step and k not in useful]
             )
 
-    def _evaluate(self) -> None:
+    def _evaluate(self) -> dict[str, Any]:
         started = time.perf_counter()
         self._publish(evaluating=True)
         summary, groups = self._evaluation.run(
@@ -170,7 +166,7 @@ class Loop:
         self._write_episodes(self.step, groups, evaluation=True)
         files.append_line(self.folder.evals_file, row)
         self.display.evaluation(row)
-        self._monitor.evaluation(row)
+        return row
 
     def _save(self, sampling: bool = True) -> None:
         if self.step and self.step not in self.folder.checkpoints():
@@ -178,16 +174,11 @@ class Loop:
             self._pools.add(self.step)
             with (
                 self.player.meanwhile() if sampling else nullcontext(),
-                files.aside(self.folder.checkpoint_path(self.step)) as aside,
+                self.folder.saving(self.step) as aside,
             ):
                 for name in self._trainers:
                     self.policies[name].save(aside / name)
                 (aside / SCHEDULE_FILE).write_text(json.dumps(self._schedule.state()))
-
-    def _tidy(self) -> None:
-        self.folder.prune(self.recipe.checkpoint.keep)
-        self._pools.prune(max(self.folder.checkpoints(), default=0))
-        draw_curve(self.folder)
 
     def _publish(self, evaluating: bool = False) -> None:
         """A resumed run has no cache, so in a deterministic one even frozen policies keep none."""

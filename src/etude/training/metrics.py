@@ -64,7 +64,7 @@ def summarise_evaluation(groups: Sequence[Group], rewarded: bool = True) -> dict
     scored = [[e.reward for e in group if e.reward is not None] for group in groups]
     means = [fmean(rewards) for rewards in scored if rewards]
     summary = summarise(groups, rewarded)
-    summary |= {"reward": mean(means), "interval": interval(means), "tasks": len(groups)}
+    summary |= {"reward": mean(means), "reward_interval": interval(means), "tasks": len(groups)}
     summary |= _paired(groups)
     if groups[0][0].role == CURATOR and "env/first_success" in summary:  # its reward is no pass
         solved = (mean(e.metrics.get("success") for e in group) for group in groups)

@@ -76,9 +76,12 @@ def sources_for_run(recipe: Recipe, folder: RunFolder, carries_on: bool) -> dict
                 sources[name] = Source(str(kept.resolve()))
         return sources
     sources = {}
-    for name, facts in folder.about()["policies"].items():
-        kept = folder.path / START / name
-        if kept.exists() or Path(facts["name"]).is_absolute():
+    known = folder.about()["policies"]
+    for name, config in recipe.local_models.items():
+        kept, facts = folder.path / START / name, known.get(name)
+        if facts is None:  # it was an endpoint
+            sources[name] = Source.find(config.name, config.revision, config.past or name)
+        elif kept.exists() or Path(facts["name"]).is_absolute():
             sources[name] = Source.find(str(kept) if kept.exists() else facts["name"])
         else:
             sources[name] = Source(facts["name"], facts["revision"])
@@ -213,7 +216,7 @@ def _blueprint(recipe: Recipe, name: str, source: Source, trained: Collection[st
         recipe.rollout.max_context,
         asynchronous=recipe.rollout.max_staleness > 0,
         has_values=trains and algorithm.has_values,
-        keeps_reference=trains and algorithm.kl > 0,
+        keeps_reference=trains and algorithm.kl_weight > 0,
         scores=scores and not recalls,
         samples=not (algorithm.imitates or only_teaches),
         recalls=recalls,

@@ -1,7 +1,7 @@
 """Opponents that are a policy's past selves. The run folder keeps them, under past/."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from etude.core.seeds import derive_seed
 from etude.model.config import ModelConfig
@@ -40,10 +40,12 @@ class Pools:
         self._policies[name].learner.load(self._folder.past_path(chosen) / str(config.past))
         return chosen
 
-    def prune(self, saved: int) -> None:
-        """Drop those that no step after the checkpoint `saved` can meet."""
-        configs = self._configs.values()
-        kept = {step for c in configs for made in (saved - 1, saved) for step in members(c, made)}
+    def prune(self, saved: Sequence[int]) -> None:
+        """Drop those that a resume from none of the checkpoints `saved` could meet."""
+        starts = [made for step in saved for made in (step - 1, step)]
+        kept = {
+            step for c in self._configs.values() for made in starts for step in members(c, made)
+        }
         for step, path in self._folder.past().items():
-            if step < saved and step not in kept:
+            if step < max(saved, default=0) and step not in kept:
                 files.remove(path)

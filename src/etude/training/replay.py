@@ -44,8 +44,7 @@ def with_turns(recipe: Recipe, turns: int) -> Recipe:
     """With this default for `rollout.max_turns`."""
     if "max_turns" in recipe.rollout.model_fields_set:
         return recipe
-    rollout = recipe.rollout.model_copy(update={"max_turns": turns})
-    return recipe.model_copy(update={"rollout": rollout})
+    return recipe.changed(rollout={"max_turns": turns})
 
 
 async def play_with(

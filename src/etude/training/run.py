@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.errors import InputError
+from etude.runs.checksums import check_weights
 from etude.runs.examples import write_examples
 from etude.runs.files import read_lines
 from etude.runs.reader import Reader
@@ -41,6 +42,7 @@ class Run(Reader):
         `checkpoint` is a step or "best"; by default, the last.
         """
         source = self._folder.policy_folder(None if checkpoint is None else str(checkpoint), policy)
+        check_weights(source)
         from etude.model.export import export
 
         return export(source, Path(dest).expanduser(), adapter)

@@ -28,6 +28,7 @@ class Schedule:
         self._sizes, self._weights, self._seed, self._config = sizes, weights, seed, config
         self._taken, self._cursors = [0] * len(sizes), [0] * len(sizes)
         self._rates: dict[Pick, float] = {}
+        self._pools: Counter[str] = Counter()
         self._rounds: dict[int, list[list[Pick]]] = {}
         self._orders: dict[int, tuple[int, list[int]]] = {}
         self._lock = threading.Lock()  # a refill draws from the rollouts' thread
@@ -46,17 +47,20 @@ class Schedule:
             for pick, group in zip(picks, groups, strict=True):
                 solved = [e.reward >= self._config.solved for e in group if e.reward is not None]
                 if solved and self._config.thins:
+                    if pick in self._rates:
+                        self._pools[self._pool(self._rates[pick])] -= 1
                     self._rates[pick] = sum(solved) / len(solved)
+                    self._pools[self._pool(self._rates[pick])] += 1
 
     def metrics(self) -> dict[str, int]:
         if not self._config.thins:
             return {}
         with self._lock:
-            pools = Counter(map(self._pool, self._rates.values()))
+            pools = self._pools.copy()
             pools["unseen"] = sum(self._sizes) - len(self._rates)
             pools["passed_over"] = sum(self._cursors) - sum(self._taken)
         names = ("easy", "normal", "hard", "unseen", "passed_over")
-        return {f"pool/{name}": pools[name] for name in names}
+        return {f"curriculum/{name}": pools[name] for name in names}
 
     def state(self) -> dict[str, Any]:
         with self._lock:
@@ -70,6 +74,7 @@ class Schedule:
     def restore(self, state: Mapping[str, Any]) -> None:
         self._taken, self._cursors = state["taken"], state["cursors"]
         self._rates = {Pick(part, place): rate for part, place, rate in state["rates"]}
+        self._pools = Counter(map(self._pool, self._rates.values()))
         self._rounds = {
             int(step): [[Pick(*pick) for pick in picks] for picks in rounds]
             for step, rounds in state["rounds"].items()

@@ -35,13 +35,13 @@ class Hosting:
     max_episodes: int
     idle_seconds: float
     message_mb: int
-    certfile: Path | None = None
-    keyfile: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
 
 
 def serve_env(recipe: Recipe, hosting: Hosting, announce: Callable[[str, Part], None]) -> None:
     trainers = {"max_turns": MAX_TURNS, "on_truncation": "keep"}  # a trainer applies its own
-    recipe = recipe.model_copy(update={"rollout": recipe.rollout.model_copy(update=trainers)})
+    recipe = recipe.changed(rollout=trainers)
     part = _part(recipe)
     check_playing(recipe, Workload([part]), casts=False)
     shared = Shared(recipe)
@@ -73,8 +73,8 @@ def serve_env(recipe: Recipe, hosting: Hosting, announce: Callable[[str, Part], 
         ws_per_message_deflate=False,
         ws_ping_interval=None,  # a busy trainer is slow to answer, and expiry finds a dead one
         timeout_graceful_shutdown=5,
-        ssl_certfile=hosting.certfile,
-        ssl_keyfile=hosting.keyfile,
+        ssl_certfile=hosting.tls_cert,
+        ssl_keyfile=hosting.tls_key,
     )
     try:
         config.load()
@@ -87,7 +87,7 @@ def serve_env(recipe: Recipe, hosting: Hosting, announce: Callable[[str, Part], 
             await shared.close()
 
     with listen(hosting.host, hosting.port) as listener:
-        announce(f"{'wss' if hosting.certfile else 'ws'}://{address_of(listener)}", part)
+        announce(f"{'wss' if hosting.tls_cert else 'ws'}://{address_of(listener)}", part)
         asyncio.run(Server(config).serve([listener]))
 
 

@@ -19,7 +19,7 @@ class Shared:
     def __init__(self, recipe: Recipe, *private: Path) -> None:
         seconds = recipe.rollout.timeout
         self._endpoints = {
-            name: Endpoint(c.name, c.base_url, c.api_key_env, c.retries, c.requests, seconds)
+            name: Endpoint(c.name, c.base_url, c.api_key_env, c.retries, c.concurrency, seconds)
             for name, c in recipe.models.items()
             if c.base_url
         }

@@ -33,7 +33,7 @@ class Site:
             self.ray = stack.enter_context(connected(config.address))
             self.nodes = placement.nodes_of(self.ray)
             samplers = 0 if config.colocated or recipe.algorithm.imitates else config.sampler_count
-            gpus = 0 if recipe.sampler.url else recipe.sampler.gpus
+            gpus = 0 if recipe.sampler.base_url else recipe.sampler.gpus
             self.wanted = placement.demands(config, self.nodes, recipe.model.device, samplers, gpus)
             if not config.autoscales:
                 placement.check_fit(list(self.wanted.values()), self.nodes)

@@ -72,7 +72,7 @@ def outcome(episode: Episode) -> str:
 def _tally(results: Sequence[str]) -> dict[str, Any]:
     won = [float(result == "wins") for result in results if result != "unscored"]
     counts = {outcome: results.count(outcome) for outcome in OUTCOMES}
-    return counts | {"win_rate": mean(won), "interval": interval(won)}
+    return counts | {"win_rate": mean(won), "win_rate_interval": interval(won)}
 
 
 def _table(recipe: Recipe, player: str) -> Table:

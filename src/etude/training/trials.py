@@ -68,7 +68,7 @@ class Trial:
             await self._judge_gold(spelling, script, gold, floor, others, max_turns)
         for name, episode in junk.items():
             self.junk_is_unscored |= episode.reward is None and _earned(gold) > -math.inf
-            drawn = episode.metrics.get("valid_actions") == 0  # an adapter acted in its place
+            drawn = any(turn.info.get("drawn") for turn in episode.turns)  # an adapter acted for it
             if drawn or (
                 len(episode.rewards) > 1 and not sum(r or 0 for r in episode.rewards.values())
             ):

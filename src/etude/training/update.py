@@ -77,7 +77,7 @@ class Trainer:
             spoken = [trace for trace in traces if trace.turns]
             for trace in spoken if config.length_penalty else ():
                 trace.charge_length(config.length_penalty, config.length_free, rollout.max_tokens)
-            if config.kl:
+            if config.kl_weight:
                 self._score(self.learner, spoken, "reference")
             if self.teacher:
                 self._score(self.teacher, spoken, "teacher")

@@ -52,7 +52,7 @@ PAGES.job = ({ id }) => {
     live: true,
     async load() {
       const job = await api(path);
-      for (let bytes; (bytes = await (await request(`api/${path}/log`, { offset })).arrayBuffer()).byteLength; ) {
+      for (let bytes; (bytes = await (await request(`api/${path}/logs`, { offset })).arrayBuffer()).byteLength; ) {
         offset += bytes.byteLength;
         text = (text + decoder.decode(bytes, { stream: true })).slice(-LOG_CHARACTERS);
       }

@@ -7,7 +7,7 @@ const PAGES = {};
 // A chart's title, its options, and the keys that it shows with their labels.
 const CURVES = [
   ["Entropy", {}, { entropy: "" }],
-  ["KL", { zero: true }, { kl: "", drift: "drift of stale tokens" }],
+  ["KL", { zero: true }, { kl: "", update_kl: "of one update", drift: "drift of stale tokens" }],
   ["Reply length, in tokens", { zero: true }, { reply_tokens: "" }],
   ["Episode length", { zero: true }, { length: "" }],
   ["Groups with no signal", { share: true, zero: true }, { no_signal: "" }],
@@ -34,7 +34,7 @@ function chartsOf(runs) {
   });
   const headline = [...new Set(runs.map((run) => run.measure))].flatMap((measure) => {
     const title = { reward: "Reward", loss: "Loss", teacher_kl: "KL from the teacher" }[measure];
-    const ends = measure === "reward" ? "interval" : `${measure}_interval`;
+    const ends = `${measure}_interval`;
     const trained = lines({ [measure]: "" }).map((one) => (several ? one : { ...one, label: "training" }));
     const scored = runs.flatMap(({ evals }, r) => !evals[measure] ? [] : [{
       x: evals.step, y: evals[measure], low: evals[`${ends}/low`], high: evals[`${ends}/high`], dots: true,

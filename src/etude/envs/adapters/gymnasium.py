@@ -70,7 +70,8 @@ class Gymnasium(Seeded):
         observation, reward, ended, cut, _ = self.game.step(chosen)
         metrics = {"valid_actions": sum(self.readable) / len(self.readable)}
         # The game's own time limit is an end like any other, which `on_truncation` leaves alone.
-        return Step(note + self._show(observation), reward, bool(ended or cut), metrics=metrics)
+        shown, info = note + self._show(observation), {"drawn": True} if note else {}
+        return Step(shown, reward, bool(ended or cut), metrics=metrics, info=info)
 
     def close(self) -> None:
         if self.game is not None:

@@ -8,7 +8,6 @@ import shutil
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -19,9 +18,11 @@ from etude.core.env import Env
 from etude.core.errors import EtudeError, InputError, describe, suggest
 from etude.core.extras import need
 from etude.core.images import Image
+from etude.core.machine import cores
 from etude.core.network import is_loopback, secret
 from etude.core.policy import Tool
 from etude.core.task import Task
+from etude.core.threads import run_apart
 from etude.envs.config import McpServer
 from etude.rollout.commons import Held
 from etude.rollout.tools import BadCall
@@ -64,8 +65,7 @@ def with_servers(cls: type[Env], servers: Mapping[str, McpServer]) -> type[Env]:
 
         def validate(self, tasks: Sequence[Task]) -> None:
             super().validate(tasks)
-            with ThreadPoolExecutor(1) as thread:  # the caller may have an event loop of its own
-                thread.submit(asyncio.run, _try(servers)).result()
+            run_apart(_try(servers))
 
         def tools(self) -> Awaitable[Any]:
             return self._with_theirs(super().tools())
@@ -80,7 +80,7 @@ def with_servers(cls: type[Env], servers: Mapping[str, McpServer]) -> type[Env]:
         async def _with_theirs(self, own: Any) -> Any:
             own = await own if inspect.isawaitable(own) else own
             tools: list[Any] = []
-            starts = asyncio.Semaphore(os.cpu_count() or 1)
+            starts = asyncio.Semaphore(cores())
             starts = await self.shared(McpServer, partial(nullcontext, starts))
             for name, server in servers.items():
                 opener = partial(_connect, name, server, starts)

@@ -91,7 +91,7 @@ class ReasoningGym(Env):
             result = await box.interpret(
                 f"if 'score' not in dir(): exec({SCORER!r})\n{call}", START_SECONDS
             )
-        if not result.ok and not result.limit:
+        if not result.ok and result.limit in (None, "sandbox"):  # perhaps by another's answer
             raise RuntimeError(f"reasoning-gym failed in the sandbox: {result.text(300)}")
         said, metrics = result.stdout.strip(), {"answered": answer is not None}
         try:

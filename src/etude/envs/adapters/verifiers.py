@@ -38,10 +38,10 @@ class Verifiers(Env):
         venv: Path,
         options: dict[str, Any] | None = None,
         limit: PositiveInt | None = None,
-        programs: PositiveInt = 32,
+        concurrency: PositiveInt = 32,
         trust_code: bool = False,
     ) -> None:
-        self.venv, self.programs, self.trust_code = venv, programs, trust_code
+        self.venv, self.programs, self.trust_code = venv, concurrency, trust_code
         self.job = {"id": id, "options": options or {}, "tasks": limit}
 
     @property

@@ -9,7 +9,7 @@ from pydantic import PositiveFloat
 
 from etude.core.env import Action, Env, Step
 from etude.core.errors import SandboxError
-from etude.core.task import Message, Task
+from etude.core.task import Task
 from etude.envs.swe import planted
 from etude.envs.swe.grading import grade
 from etude.envs.swe.instance import Instance
@@ -50,14 +50,12 @@ class SWE(Env):
         for task in tasks:
             Instance.of(task, self.repos, self.systems).check()
 
-    async def reset(self, task: Task) -> list[Message]:
+    async def reset(self, task: Task) -> Step:
         self.instance = Instance.of(task, self.repos, self.systems)
         self.box = await self._checkout()
-        return (
-            task.asking(f"{task.prompt}\n\n{INSTRUCTION}")
-            if isinstance(task.prompt, str)
-            else task.messages
-        )
+        plain = isinstance(task.prompt, str)
+        opening = task.asking(f"{task.prompt}\n\n{INSTRUCTION}") if plain else task.messages
+        return Step(opening, metrics={"fixed": 0})
 
     def tools(self) -> list[Callable[..., Any]]:
         return [self.shell, self.edit]
@@ -93,7 +91,9 @@ class SWE(Env):
         except OSError as error:  # the agent has left files that cannot be read
             return Step(done=True, info={"error": str(error)})
         await self.box.close()
-        return await grade(await self._checkout(), self.instance, changes, self.test_seconds)
+        box = await self._checkout()
+        with self.waiting():  # each call in it has a deadline of its own
+            return await grade(box, self.instance, changes, self.test_seconds)
 
     async def _checkout(self) -> Sandbox:
         instance = self.instance

@@ -94,6 +94,6 @@ async def grade(
     return Step(
         reward=float(not failing),
         done=True,
-        metrics={"fixed": fixed},
-        info=info | {"failing": failing[:20]},
+        metrics={"fixed": fixed, "runs": result.ok},
+        info=info | {"failing": failing[:20], "limit": result.limit},
     )

@@ -1,16 +1,8 @@
-"""Small repositories with one planted bug each, as rows in SWE-bench's shape.
-
-`python -m etude.envs.swe.planted FOLDER` also writes them out as git repositories.
-"""
+"""Small repositories with one planted bug each, as rows in SWE-bench's shape."""
 
 import difflib
-import itertools
-import json
 import random
-import subprocess
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from etude.envs.swe.functions import FUNCTIONS, Function
@@ -49,28 +41,6 @@ def generate(split: str) -> Iterator[dict[str, Any]]:
         }
 
 
-def write(folder: Path, split: str, count: int) -> Path:
-    """Repositories under `folder/repos`, and the file of rows that name them."""
-    rows = []
-    for row in itertools.islice(generate(split), count):
-        repo = folder / "repos" / row["instance_id"]
-        repo.mkdir(parents=True)
-        for name, text in row.pop("files").items():
-            (repo / name).parent.mkdir(exist_ok=True)
-            (repo / name).write_text(text, encoding="utf-8")
-        git = ["git", "-C", str(repo), "-c", "user.name=Etude", "-c", "user.email=etude@localhost"]
-        for arguments in (
-            ["init", "-q"],
-            ["add", "-A"],
-            ["commit", "-qm", "Import", "--no-gpg-sign"],
-        ):
-            subprocess.run([*git, *arguments], check=True)
-        commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
-        rows.append(row | {"repo": repo.name, "base_commit": commit})
-    (file := folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return file
-
-
 def _tests(package: str, functions: list[Function]) -> str:
     lines = ["import json", "import unittest", "", f"import {package}", "", ""]
     lines += ["class Test(unittest.TestCase):", "    def check(self, found, expected):"]
@@ -84,10 +54,3 @@ def _tests(package: str, functions: list[Function]) -> str:
 def _diff(path: str, old: str, new: str) -> str:
     sides = old.splitlines(keepends=True), new.splitlines(keepends=True)
     return "".join(difflib.unified_diff(*sides, f"a/{path}", f"b/{path}"))
-
-
-if __name__ == "__main__":
-    if len(sys.argv) != 2 or Path(sys.argv[1], "repos").exists():
-        sys.exit("Name one new folder.")
-    for name, size in COUNTS.items():
-        print(write(Path(sys.argv[1]), name, size))

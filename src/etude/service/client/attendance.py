@@ -7,10 +7,11 @@ from typing import Any
 from pydantic import TypeAdapter
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.frames import CloseCode
 
 from etude.core.engines import Sampling
 from etude.core.episode import Episode
-from etude.core.errors import RunError
+from etude.core.errors import InputError, RunError
 from etude.core.link import Link
 from etude.core.policy import Reply
 from etude.envs.workload import Workload
@@ -56,6 +57,12 @@ class Attendance:
                         await carry(self._link(), socket, socket.send, wire.dumps, wire.loads)
                 if socket.close_code == REPLACED:
                     raise RunError(f"Another client has attached to the job {self._id}.")
+                closes = socket.protocol.close_sent, socket.protocol.close_rcvd
+                if any(close and close.code == CloseCode.MESSAGE_TOO_BIG for close in closes):
+                    raise RunError(
+                        "An episode or a group is over the limit of "
+                        f"{wire.MAX_MESSAGE_BYTES >> 20} MiB. Use smaller images, or --upload."
+                    )
             except (OSError, WebSocketException) as error:
                 # A 5xx may be a proxy's, while the service is down.
                 refusals += isinstance(error, InvalidStatus) and error.response.status_code < 500
@@ -76,6 +83,8 @@ class Attendance:
             return ANSWER.validate_python(answer) if name == "reply" else answer
 
         async def play(sent: dict[str, Any]) -> list[Episode]:
+            if unknown := sent["config"].keys() - RolloutConfig.model_fields.keys():
+                raise InputError(f"The job sets rollout.{min(unknown)}. Upgrade Etude here.")
             typed = {
                 "task": self._tasks[sent["part"]][sent["task"]].copy(),
                 "config": RolloutConfig(**sent["config"]),

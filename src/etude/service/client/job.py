@@ -80,7 +80,7 @@ class Job:
         """Its output, piece by piece. With `follow`, until it ends or pauses."""
         return filter(None, self._follow(follow))
 
-    def wait(self, quiet: bool = True) -> dict[str, Any]:
+    def wait(self, *, quiet: bool = True) -> dict[str, Any]:
         """Until it ends or pauses. Returns its status."""
         self._show(quiet, lambda: None)
         return self.status()
@@ -130,7 +130,7 @@ class Job:
             try:
                 status = self.status()
                 while data := self._connection.ask(
-                    "GET", f"{self._path}/log", params={"offset": offset}
+                    "GET", f"{self._path}/logs", params={"offset": offset}
                 ):
                     offset += len(data)
                     yield decoder.decode(data)

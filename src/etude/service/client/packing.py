@@ -29,12 +29,14 @@ def described(recipe: Recipe, workload: Workload) -> list[ClientEnv]:
 
 
 def _described(config: OneEnv, part: Part) -> ClientEnv:
-    """A path may differ on another machine."""
-    fixed = {k: v for k, v in fixed_settings(config).items() if k != "name"} | part.env.settings
+    """A path may differ on another machine, and a later version has more keys with defaults."""
+    usual = fixed_settings(type(config)(name=config.name))
+    fixed = {k: v for k, v in fixed_settings(config).items() if k not in usual or v != usual[k]}
+    fixed |= {key: value for key, value in part.env.settings.items() if key in fixed}
     plain = {k: v for k, v in sorted(fixed.items()) if isinstance(v, str | int | float)}
     digest = hashlib.sha256(wire.dumps([plain, part.env.cls.roles, len(part.train)]))
     for task in (*part.train, *part.eval):
-        digest.update(wire.dumps(task))
+        digest.update(wire.dumps([task.id, task.prompt, task.answer, task.row, task.images]))
     return ClientEnv(
         roles=list(part.env.cls.roles),
         asks=list(part.env.declared("asks")),

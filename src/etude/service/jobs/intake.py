@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 from etude.core.errors import InputError
 from etude.model.source import TRAINING_FILES
 from etude.runs import files
+from etude.runs.folder import RunFolder
 from etude.service.accounts import Accounts
 from etude.service.catalogue import JOB, Catalogue
 from etude.service.config import ServiceConfig
@@ -106,7 +107,7 @@ class Intake:
 
     def check_count(self, session: Session, user: str) -> None:
         unfinished = select(func.count()).where(Job.user == user, Job.state.in_(UNFINISHED))
-        if (session.scalar(unfinished) or 0) >= (most := self.accounts.rights[user].jobs):
+        if (session.scalar(unfinished) or 0) >= (most := self.accounts.rights[user].max_jobs):
             raise Refusal(403, f"You have {most} unfinished jobs, which is your limit.")
 
     def check_room(self, user: str) -> None:
@@ -137,7 +138,9 @@ class Intake:
         """Another job's checkpoint is kept with this job, since that one may prune it."""
         if not name.startswith(JOB):
             return self.catalogue.find(name, user)
-        if not (kept := self.home.job(id) / "models" / policy).exists():
+        origin = RunFolder(self.home.job(id) / "origin")  # as a run, the job's own adopts it
+        if not (kept := origin.checkpoint_path(0) / policy).exists():
+            origin.note()
             keep_weights(Path(self.catalogue.find(name, user, policy)), kept)
         return str(kept)
 

@@ -133,7 +133,7 @@ class Queue:
         if time.monotonic() > self._measured.setdefault(job.id, time.monotonic()) + 1:
             self._measured[job.id] = time.monotonic()
             if (used := process.memory_gb()) > job.memory_gb and job.after == "queued":
-                mend = f"`etude resume {job.id} --memory GB` carries on with more"
+                mend = f"`etude resume {job.id} --memory-gb GB` carries on with more"
                 reason = f"It took {used:.2f} GB, over the {job.memory_gb:g} that it has. {mend}."
                 self.halt(job.id, None, "failed", reason)
                 process.kill()

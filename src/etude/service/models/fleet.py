@@ -88,7 +88,7 @@ class Fleet:
 
     def hold(self, user: str, count: int) -> Callable[[], None]:
         """Counts sequences against the user's limit, until what it returns is called."""
-        if self._waiting[user] + count > (most := self._config.sequences):
+        if self._waiting[user] + count > (most := self._config.max_sequences):
             status = 429 if count <= most else 400
             raise Refusal(status, f"You may have {most:,} samples and requests waiting at once.")
         self._waiting[user] += count

@@ -17,7 +17,9 @@ from typing import Any
 import torch
 
 from etude.core.engines import Branch, Datum
+from etude.core.errors import RunError
 from etude.core.link import Link
+from etude.core.threads import fulfil
 from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
 from etude.model import weights
@@ -52,7 +54,7 @@ class Host:
         self._slots = Slots(model)
         context = min(config.max_context, model.context_limit or config.max_context)
         limits = Limits(
-            context, len(model.net.get_input_embeddings().weight), config.request_tokens
+            context, len(model.net.get_input_embeddings().weight), config.max_request_tokens
         )
         cache_gb = None
         if model.device.type == "cuda":
@@ -61,7 +63,7 @@ class Host:
         decode = Codec(weights.load_tokenizer(base)).decode
         self._lanes = Lanes(Engine(model, SamplerConfig(cache_gb=cache_gb), context, decode))
         self._learner = LocalLearner(model, base, LearnerConfig(), OptimizerConfig())
-        self._tenants = Tenants(self._learner, self._slots, base, config.adapters, limits)
+        self._tenants = Tenants(self._learner, self._slots, base, config.max_adapters, limits)
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._wake, self._stopping = threading.Event(), False
         self._replies = Replies(self._lanes, limits, self._template, self._score, self._wake.set)
@@ -76,11 +78,12 @@ class Host:
             sampled = self._lanes.step()
             if not self._jobs.empty() and (not sampled or time.monotonic() > sampling_until):
                 started = time.monotonic()
-                _do(*self._jobs.get())
+                fulfil(*self._jobs.get())
                 sampling_until = 2 * time.monotonic() - started
             elif not sampled and not self._wake.wait(0.5):
                 since = time.monotonic() - self._work.config.idle_seconds
-                self._tenants.put_away(len(self._tenants), since)
+                with suppress(RunError):  # on a full disk, they stay in memory
+                    self._tenants.put_away(len(self._tenants), since)
                 self._lanes.drop_idle(since)
         self._tenants.put_away(0)
         time.sleep(0.2)  # for the last answers to leave
@@ -118,13 +121,4 @@ class Host:
         tokenizer = weights.load_tokenizer(Source(str(folder)) if folder else self._work.base)
         if model.vision and not tokenizer.chat_template:
             tokenizer.chat_template = model.vision.processor.chat_template
-        stops = getattr(model.net.generation_config, "eos_token_id", None)
-        return ChatTemplate(tokenizer, [stops] if isinstance(stops, int) else stops or ())
-
-
-def _do(job: Callable[[], Any], future: Future[Any]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(job())
-        except Exception as error:
-            future.set_exception(error)
+        return ChatTemplate(tokenizer, model.stop_ids)

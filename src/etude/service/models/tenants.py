@@ -34,7 +34,7 @@ class Tenant:
     adapter: Adapter
     changes: int
     spoiled: bool = False
-    """A request for a gradient was refused. It may have been one chunk of a batch."""
+    """A request for a gradient was refused or failed. It may have been one chunk of a batch."""
     used: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -71,9 +71,13 @@ class Tenants:
         self.slots.install(tenant.adapter)
         if batch.forward_only:
             return batch.output(self.learner.forward(batch.data, 1.0))
-        return batch.output(
-            self._change(tenant, self.learner.forward_backward, batch.data, 1.0, batch.loss)
-        )
+        try:
+            result = self.learner.forward_backward(batch.data, 1.0, batch.loss)
+        except Exception:
+            tenant.spoiled = True  # the weights are whole
+            raise
+        tenant.changes += 1
+        return batch.output(result)
 
     def step(self, which: Trained, lr: float, config: OptimizerConfig) -> float:
         tenant = self._get(which)
@@ -112,20 +116,22 @@ class Tenants:
         for folder, tenant in sorted(self._held.items(), key=lambda item: item[1].used):
             if len(self._held) > keep or tenant.used < unused_since:
                 files.delete(folder)
+                state = {"changes": tenant.changes, "spoiled": tenant.spoiled}
                 with files.aside(folder) as aside:
                     self._write(tenant, aside, optimizer=True)
                     weights = tenant.adapter.weights.items()
                     save_file(
                         {k: w.grad for k, w in weights if w.grad is not None}, aside / GRADIENTS
                     )
-                    (aside / STATE).write_text(json.dumps([tenant.changes, tenant.spoiled]))
+                    (aside / STATE).write_text(json.dumps(state))
                 self.forget(folder)
 
     def _get(self, which: Trained) -> Tenant:
         if (folder := which.folder) not in self._held and folder.exists():
             self.put_away(self.most - 1)
             self._held[folder] = found = self._read(folder, optimizer=True)
-            found.changes, found.spoiled = json.loads((folder / STATE).read_bytes())
+            state = json.loads((folder / STATE).read_bytes())
+            found.changes, found.spoiled = state["changes"], state["spoiled"]
             for name, gradient in load_file(folder / GRADIENTS).items():
                 weight = found.adapter.weights[name]
                 weight.grad = gradient.to(weight.device, copy=True)

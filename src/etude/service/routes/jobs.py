@@ -111,7 +111,7 @@ def delete(service: Parts, caller: Who, id: str) -> None:
     service.queue.delete(id, caller.scope)
 
 
-@router.get("/jobs/{id}/log", response_class=Response)
+@router.get("/jobs/{id}/logs", response_class=Response)
 def log(service: Parts, caller: Who, id: str, offset: Offset = 0) -> Response:
     """At most 1 MiB, from the byte `offset`."""
     path, text = service.home.job(_job(service, caller, id).id) / processes.LOG, b""

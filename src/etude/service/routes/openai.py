@@ -40,6 +40,7 @@ LISTED = 1000
 @router.get("/models")
 def models(service: Parts, caller: Who) -> dict[str, Any]:
     jobs = select(Job).where(Job.user == caller.name, Job.step > 0).order_by(Job.created.desc())
+    jobs = jobs.where(Job.spec["kind"].as_string() == "train")
     with service.database.session() as db:
         own = [(JOB + job.id, job.created) for job in db.scalars(jobs.limit(LISTED))]
         own += [(row.id, row.created) for row in db.scalars(named(caller.name).limit(LISTED))]

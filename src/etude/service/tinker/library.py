@@ -107,9 +107,11 @@ class Library:
             db.merge(new)
         if replaced:
             files.delete(self.home.checkpoint(replaced))
+
+    def drop_unnamed(self, adapter: Adapter) -> None:
+        """Their user cannot list them to delete them, so it is done before a quota is checked."""
         unused = Checkpoint.used < time.time() - UNNAMED_SECONDS
-        if not new.listed:
-            self.remove(Checkpoint.adapter == adapter.id, ~Checkpoint.listed, unused)
+        self.remove(Checkpoint.adapter == adapter.id, ~Checkpoint.listed, unused)
 
     def has(self, path: str) -> bool:
         with self.database.session() as db:

@@ -86,6 +86,8 @@ class Training:
         path = f"{SCHEME}{adapter.id}/{'sampler_' * for_sampler}weights/{save.path or folder}"
         if not path.isascii() or (not save.overwrite and self.library.has(path)):
             raise InputError(f"{path} is taken, or is not ASCII. Choose another name.")
+        if save.path is None:
+            self.library.drop_unnamed(adapter)
         await asyncio.to_thread(self.accounts.check_storage, adapter.user)
         await self._ask(
             adapter, False, "save", self.library.home.checkpoint(folder), not for_sampler

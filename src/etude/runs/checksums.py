@@ -1,0 +1,52 @@
+"""A checkpoint's checksums. A damaged tensor would otherwise load, and train on, in silence."""
+
+import json
+from pathlib import Path
+
+import xxhash
+
+from etude.core.errors import InputError
+
+FILE = "checksums.json"
+
+
+def seal(checkpoint: Path) -> None:
+    paths = sorted(path for path in checkpoint.rglob("*") if path.is_file())
+    sums = {path.relative_to(checkpoint).as_posix(): _digest(path) for path in paths}
+    (checkpoint / FILE).write_text(json.dumps(sums, indent=2) + "\n", encoding="utf-8")
+
+
+def find_damage(checkpoint: Path, weights_of: str | None = None) -> str | None:
+    """Of all its files, or only of one policy's weights."""
+    try:
+        sums = dict(json.loads((checkpoint / FILE).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return f"its {FILE} is missing or unreadable"
+    for name, expected in sums.items():
+        if weights_of is not None and not _is_weights(name, weights_of):
+            continue
+        if not (checkpoint / name).is_file():
+            return f"{name} is missing"
+        if _digest(checkpoint / name) != expected:
+            return f"{name} is not as it was saved"
+    return None
+
+
+def check_weights(policy: Path) -> Path:
+    """A past self has no checksums, and the settings beside weights are the user's to edit."""
+    if (policy.parent / FILE).exists() and (damage := find_damage(policy.parent, policy.name)):
+        raise InputError(f"The checkpoint {policy.parent} is damaged: {damage}. Name another step.")
+    return policy
+
+
+def _is_weights(name: str, policy: str) -> bool:
+    folder, _, file = name.partition("/")
+    return folder == policy and file.endswith(".safetensors") and not file.startswith("optimizer")
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
