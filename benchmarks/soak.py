@@ -93,9 +93,7 @@ def killed_often(folder, steps, kills):
     left += outliving(list(seen))
     result, tenth = etude.Run(run), max(len(memory) // 10, 1)
     rows = result.metrics
-    print(
-        f"Kills: {kills}, of which {torn} were inside a checkpoint."
-    )
+    print(f"Kills: {kills}, of which {torn} were inside a checkpoint.")
     print("Exit status:", process.returncode)
     print("Each step once:", [row["step"] for row in rows] == list(range(1, steps + 1)))
     print("Each evaluation once:", [r["step"] for r in result.evals] == [*range(0, steps + 1, 100)])

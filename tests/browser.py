@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.conftest import give_up
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def watched(browser, origin, **options):
     """A page that must throw nothing, open no dialog, and ask for nothing beyond `origin`."""
     with browser.new_context(**options) as context:
         page, faults = context.new_page(), []
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(30_000)
         page.on("pageerror", faults.append)
         page.on("dialog", faults.append)
         page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))

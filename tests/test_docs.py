@@ -52,7 +52,8 @@ def test_the_tutorial(checkout, monkeypatch):
 def test_each_link_leads_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
-            assert (target := page.parent / path if path else page).exists(), (page.name, path)
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
                 slugs = [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]

@@ -21,8 +21,8 @@ def folder(runs, tmp_path):
 def ask(folder):
     client = TestClient(make_app(folder.parent), base_url="http://127.0.0.1")
 
-    def get(name, status=200, headers=None, **query):
-        response = client.get(f"/view/api/{name}", params={"run": "run"} | query, headers=headers)
+    def get(page, status=200, headers=None, **query):
+        response = client.get(f"/view/api/{page}", params={"run": "run"} | query, headers=headers)
         assert response.status_code == status, response.text
         return response.json() if "json" in response.headers["content-type"] else response.text
 
@@ -65,6 +65,15 @@ def test_a_groups_tree_has_each_distinct_token_once(runs, ask, folder):
     assert tree["flat"] == sum(map(len, branches))
     assert tree["distinct"] == len({tuple(b[: i + 1]) for b in branches for i in range(len(b))})
     assert tree["nodes"][0]["advantage"] == pytest.approx(0, abs=1e-5)
+
+
+def test_a_role_is_listed_and_filtered_by_its_own_reward(runs, ask, folder):
+    shutil.copytree(runs / "duel", folder.with_name("duel"))
+    shutil.copytree(runs / "skills/tea", folder.with_name("tea"))  # it hides no run
+    earned = [e["rewards"]["bob"] for e in etude.Run(runs / "duel").episodes(1)][::-1]
+    rows = found(ask, run="duel", role="bob", least=0.1)
+    assert [row["reward"] for row in rows] == [reward for reward in earned if reward >= 0.1]
+    assert {row["prompt"] for row in rows} == {"The secret of bob."}
 
 
 def test_another_host_is_refused_and_nothing_outside_the_folder_is_read(

@@ -103,7 +103,7 @@ def test_an_episode_with_script_tags_is_found_and_read_as_text(page, runs):
 
     follow(page, "Before and after")
     expect(page.locator("select")).to_have_count(2)
-    assert [own.input_value() for own in page.locator("select").all()] == ["0-1", "6-1"]
+    assert [own.input_value() for own in page.locator("select").all()] == ["1-0", "6-0"]
     expect(page.locator(".conversation")).to_have_count(2)
 
 

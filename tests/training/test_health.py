@@ -23,15 +23,22 @@ def signs(caplog):
         (place,) = Shelf.under(run.path).runs.values()
         shown = Logs().summary(place)["health"]
         assert all(caplog.text.count(sign["advice"]) == 1 for sign in shown)
+        told = caplog.text
+        caplog.clear()
+        assert shown or not told
         return {sign["kind"] for sign in shown}
 
     return of
 
 
-def test_a_healthy_run_raises_none_though_it_becomes_sure(train, signs, caplog):
-    own = {"eval_data": TASKS, "eval": {"every": 10}, "algorithm": {"kl_weight": 0.001}}
+def test_a_healthy_run_raises_none_though_it_becomes_sure(train, signs):
+    own = {
+        "eval_data": [{"prompt": f"Other {i}"} for i in range(12)],
+        "eval": {"every": 10},
+        "algorithm": {"kl_weight": 0.001},
+    }
     run = train(steps=30, optimizer={"lr": 0.03}, **own)
-    assert run.metrics[-1]["reward"] > 0.9 and not signs(run) and not caplog.text
+    assert run.metrics[-1]["reward"] > 0.9 and not signs(run)
 
 
 def test_entropy_collapse_no_signal_and_kl_drift(train, signs):

@@ -58,11 +58,12 @@ class Trace:
         over = np.maximum(np.array(self.sizes, dtype=np.float64) - free, 0)
         self.length_costs = penalty * over / (max_tokens - free)
 
-    def mark_turns(self, trained: bool) -> None:
+    def mark_turns(self, trained: bool, credited: bool) -> None:
         """For whoever reads the episode."""
         parts = np.split(self.inputs["advantages"], np.cumsum(self.sizes, dtype=np.int64))
         for turn, own in zip(self.turns, parts[:-1], strict=True):
-            turn.advantage, turn.trained = float(f"{own.mean():.6g}"), trained
+            turn.advantage = float(f"{own.mean():.6g}") if credited else None
+            turn.trained = trained
 
     def datum(self) -> Datum:
         targets: dict[int, list[int]] = {}

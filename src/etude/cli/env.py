@@ -164,9 +164,12 @@ def serve(
 def _recipe(env: str, overrides: list[str]) -> "Recipe":
     """A package's own recipe is read too."""
     from etude.envs.packages.installed import find_installed
+    from etude.envs.registry import is_name
     from etude.runs.recipes import ENDINGS
+    from etude.training.recipe import BUILT_IN
 
-    if env.lower().endswith(ENDINGS) or find_installed(env):
+    is_recipe = env.lower().endswith(ENDINGS) or (env in BUILT_IN and not is_name(env))
+    if is_recipe or find_installed(env):
         return recipe_from(env, overrides)
     return recipe_from(None, overrides, name=env)
 

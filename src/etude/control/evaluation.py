@@ -63,7 +63,7 @@ def play(
 
 
 def show_evaluation(row: Mapping[str, Any]) -> str:
-    text = f"reward {with_interval(row['reward'], row['interval'], '.4g')}"
+    text = f"reward {with_interval(row['reward'], row['reward_interval'], '.4g')}"
     text += f" in {row['episodes']} episodes, length {row['length']:.1f}"
     own = {key[4:]: value for key, value in row.items() if key.startswith("env/")}
     text += "".join(f", {key} {value:.4g}" for key, value in own.items() if value is not None)

@@ -16,6 +16,7 @@ from etude.core.errors import InputError, suggest
 
 WHOLE = "observation"
 """The key of an observation that is one tensor."""
+ACTORS: tuple[str, ...] = ("policy", "actor")
 
 
 class Seen(NamedTuple):
@@ -38,7 +39,7 @@ class Inputs:
         if MASK in parts and not choices:
             raise InputError(f"The observation has an {MASK}, and no action is discrete.")
         keys = [key for key in parts if key != MASK]
-        usual: list[str] = [key for key in ("policy", "actor") if key in keys][:1]
+        usual = [key for key in ACTORS if key in keys][:1]
         actor = config.actor_inputs or usual or [key for key in keys if key != "critic"]
         critic = config.critic_inputs or (["critic"] if "critic" in keys else actor)
         if not actor:

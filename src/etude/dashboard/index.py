@@ -21,6 +21,7 @@ from pydantic import BaseModel, Field
 from etude.core.errors import describe
 from etude.dashboard import records
 from etude.dashboard.shelf import Missing, Place
+from etude.runs.files import to_json
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ SCHEMA = """
 create table if not exists files (place integer primary key, stamp text, damaged integer);
 create table if not exists episodes (
     id integer primary key autoincrement, place integer, line integer, offset integer,
-    task text, reward real, roles text
+    task text, reward real, roles text, rewards text
 );
 create index if not exists by_place on episodes (place);
 create index if not exists by_task on episodes (task);
@@ -84,14 +85,18 @@ class Index:
 
     def find(self, wanted: Filter, limit: int) -> list[sqlite3.Row]:
         """Newest first."""
+        own = (
+            "iif(rewards is null, reward, (select value from json_each(rewards) where key = :role))"
+        )
+        reward = own if wanted.role else "reward"
         tests = {
+            "instr(roles, char(10) || :role || char(10))": wanted.role,
             "place in (2 * :step, 2 * :step + 1)": wanted.step is not None,
             "place % 2 = (:kind = 'evaluation')": wanted.kind,
             "task = :task": wanted.task,
-            "reward >= :least": wanted.least is not None,
-            "reward <= :most": wanted.most is not None,
-            "reward is null": wanted.unscored,
-            "instr(roles, char(10) || :role || char(10))": wanted.role,
+            f"{reward} >= :least": wanted.least is not None,
+            f"{reward} <= :most": wanted.most is not None,
+            f"{reward} is null": wanted.unscored,
             "id < :before": wanted.before is not None,
         }
         where = " and ".join(["true", *(test for test, used in tests.items() if used)])
@@ -219,9 +224,10 @@ class Index:
                 except records.DAMAGE:
                     damaged += bool(line.strip())
                     continue
-                row = place, number, offset, one.task, one.reward, roles
+                rewards = to_json(one.rewards) if len(one.rewards) > 1 else None
+                row = place, number, offset, one.task, one.reward, roles, rewards
                 id = db.execute(
-                    "insert into episodes values (null, ?, ?, ?, ?, ?, ?)", row
+                    "insert into episodes values (null, ?, ?, ?, ?, ?, ?, ?)", row
                 ).lastrowid
                 texts.append((id, "\n".join(map(_spaced_line, one.text().split("\n")))))
                 names.update(roles.split("\n"))

@@ -13,7 +13,7 @@ import numpy as np
 from etude.core.errors import InputError, describe
 from etude.dashboard.shelf import Missing, Place
 from etude.runs.columns import Columns, Numbers, number
-from etude.runs.folder import CONTROL, FORMAT, INTERVALS, LOCK, measure_of
+from etude.runs.folder import CONTROL, FORMAT, INTERVALS, LOCK, measure_of, sound
 from etude.runs.health import Checkup
 
 MOST_POINTS = 500
@@ -107,7 +107,9 @@ class Logs:
         if (number(about.get("format")) or 0) > FORMAT:
             notes.append("A newer Etude wrote this run, so some of it may not show.")
         metrics, evals, settings = self._metrics.columns, self._evals.rows, dict(_flat(recipe))
+        judged = self._evals.columns
         try:
+            judged = Columns(sound(evals))
             signs = [sign._asdict() for sign in Checkup(metrics, evals, about, recipe).signs()]
         except (TypeError, ValueError, AttributeError) as error:
             signs, notes = [], [*notes, f"Its health could not be checked: {describe(error)}."]
@@ -127,7 +129,7 @@ class Logs:
             "step": int(steps[-1]) if len(steps) else 0,
             "steps": number(recipe.get("steps")),
             "measure": measure,
-            "best": _best(self._evals.columns if evals else metrics, measure, bool(evals)),
+            "best": _best(judged if evals else metrics, measure, bool(evals)),
             "spark": _means(metrics[measure], 40),
             "updated": os.path.getmtime(log) if os.path.exists(log) else None,
             "health": signs,

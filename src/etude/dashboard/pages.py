@@ -61,7 +61,7 @@ class Pages:
     def episodes(self, run: str, wanted: Filter) -> dict[str, Any]:
         (index := self.memory.index(place := self.shelf.run(run))).refresh()
         found = index.find(wanted, PAGE + 1)
-        rows = [where | record.row() for where, record in _read(place, found[:PAGE])]
+        rows = [where | record.row(wanted.role) for where, record in _read(place, found[:PAGE])]
         before = found[PAGE - 1]["id"] if len(found) > PAGE else None
         return index.facts() | {"title": place.title, "rows": rows, "before": before}
 
@@ -77,12 +77,11 @@ class Pages:
             raise Missing(f"Step {step} has no group {group}.")
         return tree.grow(place, members, role) | {"title": place.title}
 
-    def task(self, run: str, task: str) -> dict[str, Any]:
-        """Each time that it was played. Evaluations are preferred, since their settings agree."""
+    def task(self, run: str, task: str, evaluation: bool) -> dict[str, Any]:
+        """Each time that it was played. A task of the other split may have the same id."""
         (index := self.memory.index(place := self.shelf.run(run))).refresh()
         visits = [_address(row) | {"reward": row["reward"]} for row in index.history(task)]
-        evaluated = [visit for visit in visits if visit["evaluation"]]
-        visits = evaluated if len(evaluated) > 1 else visits
+        visits = [visit for visit in visits if visit["evaluation"] == evaluation]
         thinned = visits[: -1 : len(visits) // MOST_VISITS + 1] + visits[-1:]
         return index.facts() | {"title": place.title, "visits": thinned}
 
@@ -101,7 +100,7 @@ class Pages:
             raise Missing("The episodes are still being indexed, so the file would lack some.")
         keys = ["step", "evaluation", "group", "task", "reward", "advantage", "truncated", "error"]
         rows = (
-            [*map((where | record.row()).get, keys), record.text().rstrip()]
+            [*map((where | record.row(wanted.role)).get, keys), record.text().rstrip()]
             for where, record in _read(place, index.find(wanted, MOST_EXPORTED))
         )
         return _csv([*keys, "text"], rows)

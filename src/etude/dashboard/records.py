@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -18,10 +18,13 @@ FIRST = "agent"
 DAMAGE = (ValueError, LookupError, TypeError, RecursionError, OverflowError)
 
 
-class Turn(BaseModel):
+class Speaker(BaseModel):
+    role: str = FIRST
+
+
+class Turn(Speaker):
     model_config = ConfigDict(extra="allow")
 
-    role: str = FIRST
     policy: str = "default"
     text: str = ""
     branch: int = 0
@@ -46,6 +49,7 @@ class Heading(BaseModel):
     conversations: dict[str, list[dict[str, Any]]] = {}
     rewards: dict[str, float | None] = {}
     error: str | None = None
+    turns: Sequence[Speaker] = []
 
     @property
     def task(self) -> str:
@@ -54,11 +58,12 @@ class Heading(BaseModel):
 
     @property
     def roles(self) -> list[str]:
-        return list(dict.fromkeys(name.partition("#")[0] for name in self.conversations))
+        """Those that spoke."""
+        return list(dict.fromkeys(turn.role for turn in self.turns))
 
     def text(self) -> str:
         threads = self.conversations.values() or [self.messages]
-        return "\n".join([*(text_of(m) for thread in threads for m in thread), self.error or ""])
+        return "\n".join([*(_whole(m) for thread in threads for m in thread), self.error or ""])
 
 
 class Record(Heading):
@@ -90,24 +95,31 @@ class Record(Heading):
         sized = [(value, size) for value, size in pairs if value is not None and size > 0]
         return sum(v * n for v, n in sized) / sum(n for _, n in sized) if sized else None
 
-    def row(self) -> dict[str, Any]:
-        """For a list."""
-        first = min(self.turns_of(self.role), default=len(self.messages))
-        asked: dict[str, Any] = next(
-            (m for m in reversed(self.messages[:first]) if m.get("role") == "user"), {}
-        )
-        last = max(self.turns_of(self.role), default=-1)
+    def row(self, role: str | None = None) -> dict[str, Any]:
+        """For a list, as one role saw it."""
+        role = role or self.role
+        messages, turns = self.threads().get(role, []), self.turns_of(role)
+        first, last = min(turns, default=len(messages)), max(turns, default=-1)
+        asked = [message for message in messages[:first] if message.get("role") == "user"]
         return {
             "task": self.task,
             "group": self.group,
-            "reward": self.reward,
-            "advantage": self.advantage_of(self.role),
+            "reward": self.reward_of(role),
+            "advantage": self.advantage_of(role),
             "turns": len(self.turns),
-            "prompt": text_of(asked)[:300],
-            "reply": text_of(self.messages[last])[:300] if 0 <= last < len(self.messages) else "",
+            "prompt": text_of(asked[-1])[:300] if asked else "",
+            "reply": text_of(messages[last])[:300] if 0 <= last < len(messages) else "",
             "truncated": self.truncated,
             "error": self.error,
         }
+
+
+def _whole(message: dict[str, Any]) -> str:
+    """With its thinking, and with a call's lines as lines and not as escapes."""
+    text = text_of(message)
+    if message.get("tool_calls"):
+        text = re.sub(r"(?<!\\)\\[nt]", "\n", text)
+    return f"{thought}\n{text}" if (thought := message.get("reasoning_content")) else text
 
 
 def text_of(message: dict[str, Any]) -> str:

@@ -60,8 +60,8 @@ class _Answers:
                 row for row in listing["rows"] if (row["step"], row["group"]) in groups[:GROUPS]
             ]
         self.known[_key("episodes", {"run": run})] = listing | {"rows": rows, "before": None}
-        for task in dict.fromkeys(row["task"] for row in rows):
-            played = self._ask(pages.task, run=run, task=task)
+        for task, evaluation in dict.fromkeys((row["task"], row["evaluation"]) for row in rows):
+            played = self._ask(pages.task, run=run, task=task, evaluation=evaluation)
             del played["visits"][1:-1]
             for visit in played["visits"]:
                 self._episode(run, visit)

@@ -81,8 +81,8 @@ def make_router(shelf_of: Callable[[Request], Shelf], mode: str) -> APIRouter:
         return _json(pages_of(request).group(run, step, evaluation, group, role))
 
     @router.get("/view/api/task")
-    def task(request: Request, run: str, task: str) -> Response:
-        return _json(pages_of(request).task(run, task))
+    def task(request: Request, run: str, task: str, evaluation: bool) -> Response:
+        return _json(pages_of(request).task(run, task, evaluation))
 
     @router.get("/view/api/image")
     def image(request: Request, run: str, name: str) -> Response:

@@ -92,7 +92,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 def _walk(root: Path) -> Iterator[tuple[str | None, Path]]:
     """Breadth first, so that a limit costs the deepest."""
-    level = [root]
+    level, libraries = [root], set[Path]()
     for _ in range(DEPTH):
         below = []
         for path in level:
@@ -101,8 +101,9 @@ def _walk(root: Path) -> Iterator[tuple[str | None, Path]]:
                 continue
             inner = subfolders(path)
             if os.path.lexists(path / OWN) or any(os.path.lexists(one / FILE) for one in inner):
-                yield "libraries", path
+                yield None if libraries.intersection(path.parents) else "libraries", path
+                libraries.add(path)
             else:
                 yield None, path
-                below += inner
+            below += [one for one in inner if not os.path.lexists(one / FILE)]
         level = below

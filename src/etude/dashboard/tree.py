@@ -16,8 +16,8 @@ class Strand(NamedTuple):
     units: list[Any]
     """Tokens; or whole messages, for a policy whose tokens the run does not have."""
     pieces: list[str]
-    own: set[int]
-    """Where the role itself wrote."""
+    own: dict[int, float | None]
+    """Where the role itself wrote, with that turn's advantage."""
     line: int
 
 
@@ -36,7 +36,8 @@ def grow(place: Place, group: Sequence[tuple[int, Record]], role: str | None) ->
     for depth, start, end, members in _segments(strands):
         lines = sorted({strand.line for strand in members})
         values = [value for line in lines if (value := given[line]) is not None]
-        first = members[0]
+        written = [a for s in members for i in range(start, end) if (a := s.own.get(i)) is not None]
+        first, values = members[0], written or values
         stretches = groupby(range(start, end), first.own.__contains__)
         nodes.append(
             {
@@ -72,7 +73,9 @@ def _token_strands(
         turns = [turn for turn in record.turns if turn.role == role and turn.end > turn.start]
         for branch, ids in enumerate(record.branches):
             if own := [turn for turn in turns if turn.branch == branch]:
-                written = {i for turn in own for i in range(turn.start, min(turn.end, len(ids)))}
+                written = {
+                    i: t.advantage for t in own for i in range(t.start, min(t.end, len(ids)))
+                }
                 yield Strand(ids, spellers(own[0].policy)(ids), written, line)
 
 
@@ -81,7 +84,7 @@ def _message_strands(group: Sequence[tuple[int, Record]], role: str) -> Iterator
         for name, messages in record.threads().items():
             if name.partition("#")[0] == role:
                 texts = [f"{message.get('role')}: {text_of(message)}\n" for message in messages]
-                yield Strand(texts, texts, set(record.turns_of(name)), line)
+                yield Strand(texts, texts, dict.fromkeys(record.turns_of(name)), line)
 
 
 def _segments(strands: list[Strand]) -> Iterator[tuple[int, int, int, list[Strand]]]:

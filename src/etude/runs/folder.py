@@ -256,12 +256,19 @@ class RunFolder:
         return checkpoints[step] / policy
 
 
+def sound(evals: Rows) -> Rows:
+    """A mean over the few episodes that did not fail says little."""
+    least = min((row.get("unscored", 0) for row in evals), default=0)
+    return [
+        row
+        for row in evals
+        if row.get("unscored", 0) <= least + UNSCORED_MARGIN * row.get("episodes", 0)
+    ]
+
+
 def best_of(steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows]) -> int | None:
     """Of `steps`, the one with the best evaluation; the latest of equals."""
-    # A mean over the few episodes that did not fail says little.
-    allowed = min((row.get("unscored", 0) for row in evals), default=0)
-    sound = [r for r in evals if r.get("unscored", 0) <= allowed + UNSCORED_MARGIN * r["episodes"]]
-    if not (scores := _scores(sound)).keys() & steps:
+    if not (scores := _scores(sound(evals))).keys() & steps:
         trained = _scores(metrics())
         for step in steps:
             recent = [trained.get(step - back) for back in range(RECENT_STEPS)]

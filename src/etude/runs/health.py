@@ -5,14 +5,14 @@ The terminal and the dashboard ask the same question of the same logs. docs/heal
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from etude.runs.columns import Columns, Numbers, number
-from etude.runs.folder import CONTROL, INTERVALS, Rows, RunFolder, measure_of
+from etude.runs.folder import CONTROL, INTERVALS, Rows, RunFolder, measure_of, sound
 from etude.runs.recipes import read_table
 
 log = logging.getLogger(__name__)
@@ -56,29 +56,39 @@ class Checkup:
         found += [*self._shares(), *self._idle()]
         for name, facts in self.about.get("policies", {}).items():
             suffix = "" if name == "default" else f"/{name}"
-            for kind, seen, advice in self._policy(suffix, GAP_LIMITS.get(facts.get("dtype"), 0.1)):
+            for kind, seen, advice in self._policy(
+                name, suffix, GAP_LIMITS.get(facts.get("dtype"), 0.1)
+            ):
                 found.append(Sign(kind + suffix, f"Policy {name}: " * bool(suffix) + seen, advice))
         return found
 
-    def _has_learned(self) -> bool:
-        """Whether the reward has come most of the way to the best that any episode earned.
+    def _roles_of(self, policy: str) -> list[str]:
+        """Empty unless there are several."""
+        cast, keys = self.recipe.get("roles", {}), self.metrics.keys()
+        roles = (key.removeprefix("reward/") for key in keys if key.startswith("reward/"))
+        return [role for role in roles if cast.get(role, "default") == policy]
 
-        Then a sure policy, and groups that agree, are the aim and no fault.
-        """
-        rewards = self.metrics["reward"]
+    def _progress(self, roles: Sequence[str]) -> float:
+        """How much of the way the reward has come to the best that any episode earned."""
+        if self.recipe.get("algorithm", {}).get("advantage") == "teacher":
+            first, recent = Trend.of(self.metrics["teacher_kl"], opening=3)
+            return float(not recent >= first)
+        rewards = self.metrics[f"reward/{roles[0]}" if roles else "reward"]
         first, recent = Trend.of(rewards, opening=3)
-        best = np.fmax.reduce(np.fmax(self.metrics["reward_max"], rewards), initial=-np.inf)
-        return bool(recent > first and recent >= first + 0.6 * (best - first))
+        tops = self.metrics["reward_max"]
+        is_first = np.array_equal(rewards, self.metrics["reward"], equal_nan=True)
+        best = np.fmax.reduce(np.fmax(tops, rewards) if is_first else rewards, initial=-np.inf)
+        return 0.0 if recent <= first else float((recent - first) / (best - first))
 
-    def _policy(self, suffix: str, gap_limit: float) -> Iterator[Sign]:
-        metrics = self.metrics
-        stuck = np.isfinite(metrics["reward"]).any() and not self._has_learned()
+    def _policy(self, name: str, suffix: str, gap_limit: float) -> Iterator[Sign]:
+        metrics, roles = self.metrics, self._roles_of(name)
+        progress = self._progress(roles)
+        stuck = progress < 0.6  # past that, a sure policy and groups that agree are the aim
         first, recent = Trend.of(metrics["entropy" + suffix], opening=1)
-        if stuck and recent < min(0.1 * first, 0.1):
+        if stuck and len(roles) < 2 and recent < min(0.1 * first, 0.1):  # self-play may draw
             yield Sign(
                 "entropy",
-                f"Entropy has collapsed from {first:.3g} to {recent:.3g}, and the reward is still "
-                "far from the best that an episode has earned.",
+                f"Entropy has collapsed from {first:.3g} to {recent:.3g}, with the task unlearned.",
                 "Lower optimizer.lr, set algorithm.entropy_weight or kl_weight, and start again "
                 "from an earlier checkpoint.",
             )
@@ -90,7 +100,7 @@ class Checkup:
                 "The tasks may be too hard or too easy. Read some episodes, or raise "
                 "rollout.group_size or rollout.temperature.",
             )
-        if (kl := Trend.of(metrics["kl" + suffix]).recent) > 1:
+        if (kl := Trend.of(metrics["kl" + suffix]).recent) > (1 if progress < 0.2 else 3):
             yield Sign(
                 "kl",
                 f"The policy has drifted {kl:.3g} nats a token from the one it started as.",
@@ -103,7 +113,7 @@ class Checkup:
                 "Lower rollout.max_staleness or optimizer.lr.",
             )
         gaps = (gaps := metrics["logprob_gap" + suffix])[np.isfinite(gaps)]
-        first, recent = Trend.of(gaps, opening=2)
+        first, recent = Trend.of(gaps, opening=1)
         grows = recent > max(10 * first, 0.1 * gap_limit)
         if grows or (worst := gaps[-RECENT_STEPS:].max(initial=0)) > gap_limit:
             amount = f"{recent:.3g}, up from {first:.3g}" if grows else f"{worst:.3g}"
@@ -117,7 +127,7 @@ class Checkup:
     def _shares(self) -> Iterator[Sign]:
         episodes = np.maximum(self.metrics["episodes"], 1)
         first, recent = Trend.of(self.metrics["truncated"] / episodes)
-        if recent > first + 0.25:
+        if recent > first + max(0.25, 3 * _doubt(self.metrics["truncated"] / episodes)):
             yield Sign(
                 "truncated",
                 f"The share of truncated episodes has risen from {first:.0%} to {recent:.0%}.",
@@ -125,7 +135,7 @@ class Checkup:
                 "algorithm.length_penalty.",
             )
         first, recent = Trend.of(self.metrics["unscored"] / episodes)
-        if recent > min(first + 0.15, 0.5):
+        if recent > min(first + max(0.15, 3 * _doubt(self.metrics["unscored"] / episodes)), 0.5):
             yield Sign(
                 "unscored",
                 f"{recent:.0%} of recent episodes are unscored, against {first:.0%} at first.",
@@ -136,7 +146,7 @@ class Checkup:
     def _evaluation(self) -> Iterator[Sign]:
         name = measure_of(self.evals)
         sign = 1 if name == "reward" else -1
-        rows = [row for row in self.evals if number(row.get(name)) is not None]
+        rows = [row for row in sound(self.evals) if number(row.get(name)) is not None]
         if len(rows) < 2:
             return
         best, last = max(rows, key=lambda row: sign * row[name]), rows[-1]
@@ -145,7 +155,8 @@ class Checkup:
         then, now = (_around(steps, trained, row["step"]) for row in (best, last))
         gained = now[0] - then[0] > 2 * math.hypot(now[1], then[1])
         spread = np.ptp([row[name] for row in rows])
-        if gained and sign * (best[name] - last[name]) > max(doubt, 0.25 * spread):
+        apart = last["step"] - max(best["step"], LEAST_STEPS) >= LEAST_STEPS
+        if apart and gained and sign * (best[name] - last[name]) > max(doubt, 0.25 * spread):
             yield Sign(
                 "evaluation",
                 f"From step {best['step']} to {last['step']} the training {name} went from "
@@ -159,6 +170,8 @@ class Checkup:
         """In a synchronous run on one device, the two sides take turns by design."""
         overlaps = self.recipe.get("rollout", {}).get("max_staleness")
         if not (overlaps or self.recipe.get("cluster", {}).get("placement") == "disaggregated"):
+            return
+        if self.recipe.get("algorithm", {}).get("name") == "sft":  # it has no sampler
             return
         for side, advice in (
             ("learner", "Raise rollout.max_staleness or rollout.concurrency, or add samplers."),
@@ -176,7 +189,8 @@ class Checkup:
         first, recent = Trend.of(metrics[key], opening=1)
         steps, rewards = metrics["step"], metrics["reward"]
         then, now = _around(steps, rewards, 0), _around(steps, rewards, metrics.count)
-        if recent < 0.05 * first and now[0] - then[0] <= 2 * math.hypot(now[1], then[1]):
+        least = max(0.05 * first, 0.01 * (key == "entropy"))  # it may go within the first update
+        if recent < least and now[0] - then[0] <= 2 * math.hypot(now[1], then[1]):
             yield Sign(
                 "entropy",
                 f"The policy's {key} has collapsed from {first:.3g} to {recent:.3g}, and the "
@@ -211,6 +225,12 @@ class Monitor:
             if kind not in self._told:
                 self._told.add(kind)
                 log.warning("%s %s", seen, advice)
+
+
+def _doubt(values: Numbers) -> float:
+    """The standard error of a `Trend`'s change. A fault tends to take a whole group."""
+    moves = np.diff(values[np.isfinite(values)])
+    return float(moves.std()) * math.sqrt(1 / LEAST_STEPS) if len(moves) else 0.0
 
 
 def _around(steps: Numbers, values: Numbers, step: int) -> tuple[float, float]:

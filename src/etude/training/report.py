@@ -77,7 +77,7 @@ class Report:
             "loss": mean(self._losses),
             "grad_norm": mean(self._norms) or 0.0,
         }
-        if self._config.kl:
+        if self._config.kl_weight:
             pairs = ((logprobs, t.inputs["reference_logprobs"]) for t, logprobs in self._before)
             metrics["kl"] = _mean(k3(*map(torch.from_numpy, pair)).numpy() for pair in pairs)
         if self._routed:

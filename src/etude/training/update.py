@@ -55,7 +55,7 @@ class Trainer:
         report.note_traces([trace for group in groups for trace in group if trace.turns], needed)
         chosen = set(map(id, needed))
         for trace in (trace for group in groups for trace in group):
-            trace.mark_turns(id(trace) in chosen)
+            trace.mark_turns(id(trace) in chosen, credited=not config.imitates)
         for epoch in range(config.epochs):
             seed = derive_seed(self.recipe.seed, "minibatches", step, epoch)
             for minibatch in minibatches(groups, config.minibatches, seed):

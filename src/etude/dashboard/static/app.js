@@ -32,6 +32,7 @@ async function update(own) {
     const text = JSON.stringify(data);
     if (own !== current) return false;
     if (own.failed) complain((own.failed = undefined));
+    if (!own.shown) dropCharts();
     if (text !== own.shown) place(own, own.page.show(data), own.page.crumbs?.(data) ?? []);
     own.shown = text;
     return own.page.live;
@@ -50,10 +51,7 @@ async function update(own) {
 
 function place(own, content, crumbs) {
   const nodes = [content].flat(Infinity).filter(Boolean);
-  if (nodes.length !== main.children.length || nodes.some((node, i) => node !== main.children[i])) {
-    if (!own.shown) dropCharts();
-    fill(main, nodes);
-  }
+  if (nodes.length !== main.children.length || nodes.some((node, i) => node !== main.children[i])) fill(main, nodes);
   if (!own.shown && !own.failed) scrollTo(0, 0);
   const trail = fill(document.getElementById("crumbs"), crumbs.map((crumb) => h("span", crumb)));
   document.title = [...[...trail.children].map((crumb) => crumb.textContent).reverse(), "Etude"].join(" · ");

@@ -1,7 +1,7 @@
 // Finding episodes, reading one, and one task before and after training.
 
 const when = (at) => `step ${figure(Number(at.step))}${Number(at.evaluation) ? ", evaluation" : ""}`;
-const rewardText = (reward) => (reward === null ? "unscored" : figure(reward));
+const rewardText = (reward) => (reward === null ? "none" : figure(reward));
 const episodeCrumbs = (run, title) => [link("run", { run }, title), link("episodes", { run }, "Episodes")];
 const indexing = (data) => notes([...data.notes, ...(data.indexing ? [`Indexing: ${count(data.indexing, "file")} to go. Newer episodes are still missing.`] : [])]);
 const tone = (value) => (value > 1e-9 ? "up" : value < -1e-9 ? "down" : "");
@@ -14,7 +14,7 @@ PAGES.episodes = (query) => {
     ["Step", (row) => [figure(row.step), row.evaluation > 0 && h(".quiet.small", "evaluation")], "tight"],
     ["Episode", (row) => Object.assign(link("episode", { run, step: row.step, evaluation: row.evaluation, line: row.line },
       h(".clip.quiet.small", row.prompt), h(".clip", row.error ?? (row.reply.trim() || "(no text)"))), { className: "preview" }), "fills"],
-    ["Task", (row) => h(".clip.short", link("task", { run, task: row.task }, row.task)), "roomy"],
+    ["Task", (row) => h(".clip.short", link("task", { run, task: row.task, evaluation: row.evaluation }, row.task)), "roomy"],
     ["Group", (row) => link("group", { run, step: row.step, evaluation: row.evaluation, group: row.group }, "tree"), "roomy"],
     ["Advantage", (row) => h("span", { className: tone(row.advantage) }, signed(row.advantage)), "number.roomy"],
     ["Reward", (row) => [rewardText(row.reward), row.truncated && h(".quiet.small", "truncated")], "number"],
@@ -32,9 +32,9 @@ PAGES.episodes = (query) => {
         field("Task", input("task")),
         field("Reward from", input("least", amount)),
         field("to", input("most", amount)),
-        roles.length > 0 && field("Role", choice([["", "any"], ...roles.map((role) => [role, role])], query.role, { name: "role" })),
+        (roles.length > 1 || query.role) && field("Role", choice([["", "any"], ...roles.map((role) => [role, role])], query.role, { name: "role" })),
         field("From", choice([["", "all"], ["training", "training"], ["evaluation", "evaluation"]], query.kind, { name: "kind" })),
-        field("Scored", choice([["", "or not"], ["1", "unscored only"]], query.unscored, { name: "unscored" })),
+        field("Has a reward", choice([["", "or not"], ["1", "has none"]], query.unscored, { name: "unscored" })),
       ]));
       fill(list, indexing(data), data.rows.length ? table(columns, data.rows) : h("p.empty", "No episode matches."), h(".actions",
         data.before && link("episodes", { ...query, before: data.before }, "Older episodes →"),
@@ -99,7 +99,7 @@ PAGES.episode = ({ run, step, evaluation, line, tokens }) => ({
       ["Conversation", address("episode", { run, step, evaluation, line }), !tokens],
       ["Tokens", address("episode", { run, step, evaluation, line, tokens: 1 }), tokens],
       ["Its group", address("group", { run, step, evaluation, group: episode.group })],
-      ["Before and after", address("task", { run, task: episode.task })],
+      ["Before and after", address("task", { run, task: episode.task, evaluation })],
     ]),
     episode.error && h(".warning.bad", h("strong", episode.error)),
     tokens && h("p.quiet", "The more colour, the less likely the token was when it was sampled; point at one for its probability. Underlined tokens were trained. Grey messages are context only."),
@@ -111,8 +111,8 @@ PAGES.episode = ({ run, step, evaluation, line, tokens }) => ({
 
 PAGES.task = (query) => ({
   async load() {
-    const { run, task } = query;
-    const data = await ask("task", { run, task });
+    const { run, task, evaluation } = query;
+    const data = await ask("task", { run, task, evaluation });
     this.live = data.indexing > 0;
     const name = (visit) => `${visit.step}-${visit.evaluation}`;
     const sides = data.visits.length ? [["before", data.visits[0]], ["after", data.visits.at(-1)]] : [];

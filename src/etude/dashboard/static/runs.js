@@ -7,7 +7,7 @@ const PAGES = {};
 // A chart's title, its options, and the keys that it shows with their labels.
 const CURVES = [
   ["Entropy", {}, { entropy: "" }],
-  ["KL", { zero: true }, { kl: "", update_kl: "of one update", drift: "drift of stale tokens" }],
+  ["KL", { zero: true }, { kl: "", update_kl: "of one update", teacher_kl: "from the teacher", drift: "drift of stale tokens" }],
   ["Reply length, in tokens", { zero: true }, { reply_tokens: "" }],
   ["Episode length", { zero: true }, { length: "" }],
   ["Groups with no signal", { share: true, zero: true }, { no_signal: "" }],
@@ -25,7 +25,7 @@ function chartsOf(runs) {
   const used = new Set(["step", "share/truncated", "share/unscored", "truncated", "unscored"]);
   const lines = (labels, options = {}, log = "metrics") => runs.flatMap((run, r) => {
     const policies = Object.keys(run.recipe).flatMap((key) => key.match(/^policies\.([^.]+)\./)?.[1] ?? []);
-    const keys = Object.keys(labels).flatMap((key) => ["", ...new Set(policies)].map((own) => [own ? `${key}/${own}` : key, [labels[key], own].join(" ").trim()]));
+    const keys = Object.keys(labels).flatMap((key) => ["", ...new Set(key === "reward" ? [] : policies)].map((own) => [own ? `${key}/${own}` : key, [labels[key], own].join(" ").trim()]));
     return keys.filter(([key]) => Object.hasOwn(run[log], key)).map(([key, label], k) => {
       if (log === "metrics") used.add(key);
       const look = several ? { hue: hue(r), dashed: k > 0, label: r ? "" : label } : { hue: hue(k), stacked: options.stacked, label };
@@ -35,7 +35,7 @@ function chartsOf(runs) {
   const headline = [...new Set(runs.map((run) => run.measure))].flatMap((measure) => {
     const title = { reward: "Reward", loss: "Loss", teacher_kl: "KL from the teacher" }[measure];
     const ends = `${measure}_interval`;
-    const trained = lines({ [measure]: "" }).map((one) => (several ? one : { ...one, label: "training" }));
+    const trained = lines({ [measure]: "" }).map((one) => (several ? one : { ...one, label: one.label || "training" }));
     const scored = runs.flatMap(({ evals }, r) => !evals[measure] ? [] : [{
       x: evals.step, y: evals[measure], low: evals[`${ends}/low`], high: evals[`${ends}/high`], dots: true,
       hue: hue(several ? r : 1), label: several ? "" : "evaluation, with its 95% interval",

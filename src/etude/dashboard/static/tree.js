@@ -21,7 +21,7 @@ PAGES.group = ({ run, step, evaluation, group, role }) => ({
         `Colour is the mean ${measure}: `, h("b.up", "above"), " or ", h("b.down", "below"), " zero. Grey text is context."),
       tabs([
         ...tree.roles.map((own) => [tree.roles.length > 1 ? own : "Tree", address("group", { run, step, evaluation, group, role: own }), own === tree.role]),
-        ["Before and after", address("task", { run, task: tree.task })],
+        ["Before and after", address("task", { run, task: tree.task, evaluation })],
       ]),
       lists[0],
     ];
