@@ -3,7 +3,7 @@
 python benchmarks/dashboard.py RUN FOLDER
 
 RUN is a real run, such as runs/demo. Its rows and episodes are repeated into FOLDER, under new
-steps, tasks and rewards, and each episode gains a word of its own. That takes about 5 GB.
+steps, tasks and rewards, and each episode gains a word of its own. That takes about 4 GB.
 """
 
 import json
@@ -41,7 +41,7 @@ PAGES = {
     "by a common word and a rare reward": "episodes?run=big&text=the&least=0.9999",
     "an episode's tokens": "episode?run=big&step=5000&evaluation=0&line=99&tokens=1",
     "a group's tree": "group?run=big&step=5000&evaluation=0&group=9",
-    "before and after": "task?run=big&task=t42",
+    "before and after": "task?run=big&task=t42&evaluation=0",
 }
 
 

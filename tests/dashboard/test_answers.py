@@ -64,7 +64,7 @@ def test_a_groups_tree_has_each_distinct_token_once(runs, ask, folder):
     tree = ask("group", step=1, evaluation=0, group=0)
     assert tree["flat"] == sum(map(len, branches))
     assert tree["distinct"] == len({tuple(b[: i + 1]) for b in branches for i in range(len(b))})
-    assert tree["nodes"][0]["advantage"] == pytest.approx(0, abs=1e-5)
+    assert tree["nodes"][0]["advantage"] == 0
 
 
 def test_a_role_is_listed_and_filtered_by_its_own_reward(runs, ask, folder):

@@ -24,6 +24,9 @@ from etude.training.recipe import BUILT_IN as RECIPES
 PINNED = Path(__file__).with_name("surface.txt")
 MANUAL = "".join(path.read_text() for path in (PINNED.parents[2] / "docs").glob("*.md"))
 DESCRIBED = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]*`", MANUAL, re.S))))
+NAMESAKES = {f"etude.Skill.{name}" for name in ("new", "read", "shown")}
+NAMESAKES |= {"etude.Image.key", "etude.control.Policy.about"}
+"""The manual has these words for other things."""
 
 
 def parameters(name, function, by_place=True):
@@ -54,7 +57,7 @@ def members(path, cls):
         made_by_etude = cls.__name__ in ("Job", "LiveEpisode", "Policy", "Sandbox", "Snapshot")
         yield from () if made_by_etude else parameters(path, cls)
     names = {n for base in ours for n in (*vars(base), *inspect.get_annotations(base))}
-    for name in (name for name in names & DESCRIBED if name[0] != "_"):
+    for name in (n for n in names & DESCRIBED if n[0] != "_" and f"{path}.{n}" not in NAMESAKES):
         yield f"{path}.{name}"
         if inspect.isfunction(method := getattr(cls, name, None)):
             yield from parameters(f"{path}.{name}", method)

@@ -33,6 +33,7 @@ def page(mode: str, head: str, body: str) -> str:
     return template.format(mode=mode, head=head, body=body)
 
 
+@cache
 def digest(text: str) -> str:
     return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 

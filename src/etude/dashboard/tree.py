@@ -45,7 +45,7 @@ def grow(place: Place, group: Sequence[tuple[int, Record]], role: str | None) ->
                 "size": end - start,
                 "text": [(own, "".join(first.pieces[i] for i in at)) for own, at in stretches],
                 "count": len(lines),
-                "advantage": fmean(values) if values else None,
+                "advantage": _mean(values),
                 "ends": [
                     {"line": line, "reward": rewards[line]}
                     for line in sorted({s.line for s in members if len(s.units) == end})
@@ -98,3 +98,10 @@ def _segments(strands: list[Strand]) -> Iterator[tuple[int, int, int, list[Stran
         longer = [strand for strand in members if len(strand.units) > end]
         parts = [list(part) for _, part in groupby(longer, lambda strand: strand.units[end])]  # noqa: B023
         stack += [(depth + (end > start), end, part) for part in sorted(parts, key=len)]
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    """Advantages are stored to six digits, so those that cancel leave a crumb."""
+    if not values:
+        return None
+    return mean if abs(mean := fmean(values)) > 1e-5 * max(map(abs, values)) else 0.0

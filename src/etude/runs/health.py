@@ -83,7 +83,8 @@ class Checkup:
     def _policy(self, name: str, suffix: str, gap_limit: float) -> Iterator[Sign]:
         metrics, roles = self.metrics, self._roles_of(name)
         progress = self._progress(roles)
-        stuck = progress < 0.6  # past that, a sure policy and groups that agree are the aim
+        # Far enough on, a sure policy and groups that agree are the aim.
+        stuck = progress < min(max(metrics.count / 40, 0.2), 0.8)
         first, recent = Trend.of(metrics["entropy" + suffix], opening=1)
         if stuck and len(roles) < 2 and recent < min(0.1 * first, 0.1):  # self-play may draw
             yield Sign(

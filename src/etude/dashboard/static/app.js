@@ -59,6 +59,7 @@ function place(own, content, crumbs) {
   const signedIn = MODE === "service" && sessionStorage.getItem("key");
   fill(document.getElementById("places"), signedIn && [link("runs", {}, "Runs"), link("jobs", {}, "Jobs"), button("Sign out", signOut)]);
   main.dataset.ready = "";
+  if (main.querySelector(".spark")) setTimeout(loadPlotly, 200); // it takes a second, and curves come next
 }
 
 addEventListener("hashchange", visit);

@@ -71,10 +71,13 @@ const meter = (part, whole) => h("progress", { value: part ?? 0, max: whole || 1
 // Long text opens on request. Its two ends stay.
 function folded(text, most = 1200) {
   if (text.length <= most * 1.3) return text;
-  const rest = text.slice(most / 2, -most / 2);
+  const near = (found, usual) => (Math.abs(found - usual) < most / 4 ? found : usual);
+  const [head, tail] = [most / 2, text.length - most / 2];
+  const [from, to] = [near(text.lastIndexOf(" ", head), head), near(text.indexOf("\n", tail), near(text.indexOf(" ", tail), tail))];
+  const rest = text.slice(from, to);
   const more = button(`… ${count(rest.length, "character")} …`, () => more.replaceWith(rest));
   more.className = "more";
-  return [text.slice(0, most / 2), more, text.slice(-most / 2)];
+  return [text.slice(0, from), more, text.slice(to)];
 }
 
 function filters(page, fixed, fields) {

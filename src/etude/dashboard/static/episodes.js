@@ -76,7 +76,12 @@ function conversation(run, thread, asTokens) {
     const info = turn && Object.keys(turn.info ?? {}).length > 0 && h("details.small", h("summary", "info"), h("pre", JSON.stringify(turn.info, null, 2)));
     return h(turn ? ".message.own" : ".message", h(".who", one.role, facts), body, info);
   };
-  return h(asTokens ? ".conversation.tokens" : ".conversation", thread.messages.map(message));
+  // A long opening, such as worked examples, would push what the model wrote out of sight.
+  const opening = thread.messages.findIndex((one) => one.turn);
+  const shown = thread.messages.map(message);
+  const earlier = opening > 4 ? shown.splice(0, opening - 1) : [];
+  const more = earlier.length > 0 && Object.assign(button(`… ${count(earlier.length, "earlier message")} …`, () => more.replaceWith(...earlier)), { className: "more" });
+  return h(asTokens ? ".conversation.tokens" : ".conversation", more, shown);
 }
 
 // Each role's own view, side by side. A role's several threads follow one another.
