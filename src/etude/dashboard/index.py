@@ -103,6 +103,11 @@ class Index:
         words = spaced(wanted.text or "").replace('"', '""').strip()
         values = wanted.model_dump() | {"phrase": f'"{words}"', "limit": limit}
         with self._connect() as db:
+            if (
+                wanted.role
+                and not db.execute("select 1 from roles where name = :role", values).fetchone()
+            ):
+                return []
             # Few that pass are best found by an index. Many are best met by going back in order.
             few = db.execute(f"select * from episodes where {where} limit {FEW}", values).fetchall()
             if len(few) < FEW:

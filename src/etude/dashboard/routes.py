@@ -27,8 +27,8 @@ HEADERS = {
 Number = Annotated[int, Query(ge=0, lt=1 << 50)]
 
 
-def make_router(shelf_of: Callable[[Request], Shelf], mode: str) -> APIRouter:
-    router, memory = APIRouter(include_in_schema=False), Memory()
+def make_router(shelf_of: Callable[[Request], Shelf], mode: str, memory: Memory) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
 
     def pages_of(request: Request) -> Pages:
         return Pages(shelf_of(request), memory)

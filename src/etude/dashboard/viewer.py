@@ -1,6 +1,7 @@
 """`etude view`: the dashboard on loopback, for whoever is at this machine."""
 
 import signal
+import threading
 import webbrowser
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from starlette.responses import Response
 
 from etude.core.errors import EtudeError, InputError
 from etude.core.network import LOOPBACK, address_of, listen
+from etude.dashboard.pages import Memory, Pages
 from etude.dashboard.routes import make_router
 from etude.dashboard.shelf import Shelf
 from etude.runs.files import to_json
@@ -19,8 +21,10 @@ PORT = 8400
 
 
 def make_app(folder: Path) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    app.include_router(make_router(lambda _: Shelf.under(folder), "local"))
+    app, memory = FastAPI(openapi_url=None), Memory()
+    # The logs are read while the browser opens.
+    threading.Thread(target=lambda: Pages(Shelf.under(folder), memory).home(), daemon=True).start()
+    app.include_router(make_router(lambda _: Shelf.under(folder), "local", memory))
     # Another site's name can be made to point here, and its pages could then read the runs.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=[LOOPBACK, "localhost"])
 
