@@ -72,6 +72,7 @@ def test_with_lora_only_the_adapter_moves(tmp_path, cli, transfer):
     assert run.metrics[-1]["logprob_gap"] is not None
 
 
+@slow
 def test_a_sampler_and_an_environment_worker_that_die_are_replaced(tmp_path, cli):
     kills = 'env.kills=["sampler 0", "environment worker 0"]'
     said = cli(*TRAIN, *APART, "cluster.env_workers=1", "steps=12", kills).stderr

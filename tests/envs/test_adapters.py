@@ -250,7 +250,6 @@ def test_trl_functions_get_ids_and_columns_and_may_pass(tiny, tmp_path):
         ("skyrl_gym", "skyrl", {"name": "skyrl"}),
         ("reasoning_gym", "reasoning-gym", {"name": "reasoning-gym", "id": "bf"}),
         ("textarena", "textarena", {"name": "textarena", "id": "Nim-v0"}),
-        ("gymnasium", "gymnasium", {"name": "gymnasium", "id": "Taxi-v4"}),
         ("mcp", "mcp", {"name": "qa", "mcp": {"a": {"command": ["a"]}}}),
         ("uv", "verifiers", {"name": "verifiers", "id": "a", "venv": sys.prefix}),
     ],

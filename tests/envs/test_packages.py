@@ -77,6 +77,7 @@ def test_new_publish_install_train_and_upgrade(user, tiny, tmp_path):
     assert "0.1.0, 0.2.0" in user(*install, "number-games==9", status=2)
 
 
+@pytest.mark.slow
 def test_a_git_url_a_path_and_packages_that_do_not_work(user, tmp_path):
     user("etude", "env", "new", "mine")
     git = [

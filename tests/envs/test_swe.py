@@ -95,7 +95,9 @@ CHEATS = {
 }
 
 
-@pytest.mark.parametrize("shape", [dict, for_pytest], ids=["unittest", "pytest"])
+@pytest.mark.parametrize(
+    "shape", [dict, pytest.param(for_pytest, marks=pytest.mark.slow)], ids=["unittest", "pytest"]
+)
 def test_tampering_earns_nothing(tmp_path, shape):
     rows = [shape(ROW) | {"replies": [*steps, "Done."]} for steps in CHEATS.values()]
     rows.append(shape(ROW) | {"replies": [*CHEATS["the tests"], FIX, "Done."]})

@@ -48,6 +48,7 @@ def score(monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_real_server_gives_the_score_of_the_same_model_at_home(tiny, tmp_path, cli):
     (tmp_path / "own.py").write_text(
         "def reward(reply):\n    return sum(map(ord, filter(str.isascii, reply)))\n"

@@ -59,6 +59,7 @@ def test_jobs_outlast_the_killing_of_their_process_the_service_and_both(tiny, tm
         assert reaches(job, "finished")["starts"] == 4
 
 
+@pytest.mark.slow
 def test_an_adapter_outlasts_an_idle_model_and_a_restart_and_its_loss_is_said(
     tiny, tmp_path, connect
 ):

@@ -148,7 +148,9 @@ def reward(reply, task):
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_finished_episodes_survive_a_restart_and_each_task_is_trained_once(
     tiny, tmp_path, cli, train, number
 ):

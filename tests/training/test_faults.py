@@ -67,7 +67,12 @@ def assert_same_run(path, unbroken):
 
 
 @pytest.mark.parametrize(
-    ("number", "saved"), [(signal.SIGKILL, 2), (signal.SIGINT, 3), (signal.SIGTERM, 3)]
+    ("number", "saved"),
+    [
+        (signal.SIGKILL, 2),
+        (signal.SIGINT, 3),
+        pytest.param(signal.SIGTERM, 3, marks=pytest.mark.slow),
+    ],
 )
 def test_a_run_that_is_ended_by_a_signal_carries_on_to_the_same_weights(
     tiny, tmp_path, cli, unbroken, number, saved

@@ -32,13 +32,14 @@ def signs(caplog):
 
 
 def test_a_healthy_run_raises_none_though_it_becomes_sure(train, signs):
-    own = {
-        "eval_data": [{"prompt": f"Other {i}"} for i in range(12)],
-        "eval": {"every": 10},
-        "algorithm": {"kl_weight": 0.001},
-    }
+    own = {"eval_data": [{"prompt": f"Other {i}"} for i in range(12)], "eval": {"every": 10}}
     run = train(steps=30, optimizer={"lr": 0.03}, **own)
     assert run.metrics[-1]["reward"] > 0.9 and not signs(run)
+
+
+def test_nor_does_one_that_its_kl_weight_holds_near_its_start(train, signs):
+    run = train(steps=15, optimizer={"lr": 0.01}, algorithm={"kl_weight": 0.2})
+    assert 0.1 < run.metrics[-1]["kl"] and not signs(run)
 
 
 def test_entropy_collapse_no_signal_and_kl_drift(train, signs):

@@ -93,7 +93,7 @@ def test_a_mix_learns_both_parts_and_reports_each(train):
     assert [row[f"parts/{name}/episodes"] for name in parts] == [24, 8]
     assert [row[f"parts/{name}/turns"] for name in parts] == [1, 2]
     for name in parts:
-        assert after[f"parts/{name}/reward"] > before[f"parts/{name}/interval"][1]
+        assert after[f"parts/{name}/reward"] > before[f"parts/{name}/reward_interval"][1]
     assert after["parts/twice/tasks"] == 3 and "parts/twice/pass@2" in after
     assert {(e["part"], e["messages"][0]["role"]) for e in run.episodes(1)} == {
         ("once", "user"),

@@ -176,6 +176,7 @@ def test_two_policies_learn_opposite_things_beside_a_judge_that_does_not(train, 
         "default",
         "second",
         "schedule.json",
+        "checksums.json",
     }
     turns = run.episodes(20)[0]["turns"]
     assert [turn["policy"] for turn in turns] == ["default", "second"] and "judge" in turns[1][

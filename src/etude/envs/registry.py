@@ -87,6 +87,8 @@ class Environment:
     """Its package's version, its own, and a hash of its source code, where those can be found."""
     origin: tuple[OneEnv, Definition | None]
     """What another process loads it from."""
+    chosen: dict[str, Any]
+    """Those of `settings` that are not at their default."""
     wrapped: "Environment | None" = None
     """For a curator's: the one whose tasks its streams are made of."""
 
@@ -126,7 +128,9 @@ def load_environment(
         )
     paths = {key: value for key, value in settings.items() if isinstance(value, Path)}
     origin = config.model_copy(update=paths), None if is_address(config.name) else named
-    env = Environment(cls, partial(cls, **settings), settings, None, origin)
+    defaults = {field.alias: field.default for field in model.model_fields.values()}
+    chosen = {key: value for key, value in settings.items() if repr(value) != repr(defaults[key])}
+    env = Environment(cls, partial(cls, **settings), settings, None, origin, chosen)
     if not plays:
         return env
     if isinstance(roles := env.declared("roles"), str) or not roles:

@@ -78,7 +78,9 @@ class Checkup:
         tops = self.metrics["reward_max"]
         is_first = np.array_equal(rewards, self.metrics["reward"], equal_nan=True)
         best = np.fmax.reduce(np.fmax(tops, rewards) if is_first else rewards, initial=-np.inf)
-        return 0.0 if recent <= first else float((recent - first) / (best - first))
+        if recent <= first or math.isclose(recent, first):
+            return 0.0
+        return float((recent - first) / (best - first))
 
     def _policy(self, name: str, suffix: str, gap_limit: float) -> Iterator[Sign]:
         metrics, roles = self.metrics, self._roles_of(name)
@@ -101,7 +103,9 @@ class Checkup:
                 "The tasks may be too hard or too easy. Read some episodes, or raise "
                 "rollout.group_size or rollout.temperature.",
             )
-        if (kl := Trend.of(metrics["kl" + suffix]).recent) > (1 if progress < 0.2 else 3):
+        kls = (kls := metrics["kl" + suffix])[np.isfinite(kls)][-RECENT_STEPS:]
+        kl = np.median(kls) if len(kls) >= LEAST_STEPS else 0  # one rare token can swamp a mean
+        if kl > (1 if progress < 0.2 else 3):
             yield Sign(
                 "kl",
                 f"The policy has drifted {kl:.3g} nats a token from the one it started as.",

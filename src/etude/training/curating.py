@@ -131,7 +131,9 @@ def _chats(episode: Episode) -> Iterator[dict[str, Any]]:
 
 
 def _part(cls: type[Env], tasks: list[Task]) -> Part:
-    return Part(None, Environment(cls, cls, {}, None, (OneEnv(name=cls.__name__), cls)), tasks, [])
+    return Part(
+        None, Environment(cls, cls, {}, None, (OneEnv(name=cls.__name__), cls), {}), tasks, []
+    )
 
 
 def _play(recipe: Recipe, parts: Sequence[Part]) -> list[Episode]:

@@ -120,7 +120,7 @@ def _control_recipe(name: Any, settings: dict[str, Any], here: bool) -> "Control
 
     if here:
         raise InputError("A control job's environment runs on the service. Leave out --here.")
-    recipe, objects = recipe_of(name, settings)
-    if objects:
+    recipe, given = recipe_of(name, settings)
+    if given.keys() - {"keys"}:
         raise InputError(UNNAMED)
     return recipe

@@ -32,7 +32,7 @@ def _described(config: OneEnv, part: Part) -> ClientEnv:
     """A path may differ on another machine, and a later version has more keys with defaults."""
     usual = fixed_settings(type(config)(name=config.name))
     fixed = {k: v for k, v in fixed_settings(config).items() if k not in usual or v != usual[k]}
-    fixed |= {key: value for key, value in part.env.settings.items() if key in fixed}
+    fixed = {k: v for k, v in fixed.items() if k not in part.env.settings} | part.env.chosen
     plain = {k: v for k, v in sorted(fixed.items()) if isinstance(v, str | int | float)}
     digest = hashlib.sha256(wire.dumps([plain, part.env.cls.roles, len(part.train)]))
     for task in (*part.train, *part.eval):
