@@ -1,6 +1,6 @@
 """A whole GRPO step in Etude and in TRL: same model, tasks and lengths, one after the other.
 
-python benchmarks/speed.py                  # all three workloads, on an idle machine
+python benchmarks/speed.py                  # every workload, on an idle machine
 python benchmarks/speed.py calculator --pairs 3
 """
 
@@ -22,12 +22,15 @@ class Workload:
     data: str
     env: str
     max_tokens: int
+    turns: int = 1
+    tasks: int = 4
 
 
 WORKLOADS = {
-    "calculator": Workload("calculator/tasks.jsonl", "TwoTurns", 24),
+    "calculator": Workload("calculator/tasks.jsonl", "TwoTurns", 24, turns=2),
     "xquad": Workload("squad_xquad_en/train.jsonl", "one_turn", 16),
     "gsm8k": Workload("gsm8k/train.jsonl", "one_turn", 128),
+    "long": Workload("squad_xquad_en/train.jsonl", "EightTurns", 16, turns=8, tasks=1),
 }
 LAYER_FLOP, HEAD_FLOP = 2 * 106_168_320, 2 * 28_311_552
 """SmolLM2-135M's matmuls for one token, forward. A backward pass costs twice as much."""
@@ -64,7 +67,8 @@ def run_etude(workload, steps, seed, folder):
         f"steps = {steps}\nseed = {seed}\nmodel.name = '{MODEL}'\noptimizer.lr = 1e-6\n"
         f"env.name = '{HERE / 'random_rewards.py'}:{workload.env}'\n"
         f"env.data = '{data_folder() / workload.data}'\n"
-        f"rollout = {{tasks_per_step = 4, group_size = 8, max_tokens = {workload.max_tokens}}}\n"
+        f"[rollout]\ntasks_per_step = {workload.tasks}\ngroup_size = 8\n"
+        f"max_tokens = {workload.max_tokens}\nmax_turns = {workload.turns}\n"
     )
     _, _, peak = measure("-m", "etude", "train", recipe, "--out", folder / "run")
     return etude.Run(folder / "run"), peak
@@ -75,10 +79,10 @@ def run_trl(workload, run, folder, args):
     prompts = []
     for row in run.metrics:
         for episode in run.episodes(row["step"])[::8]:
-            prompts.append(episode["messages"][: 1 - 2 * len(episode["turns"])])
+            prompts.append({"prompt": episode["messages"][: 1 - 2 * len(episode["turns"])]})
     (folder / "prompts.json").write_text(json.dumps(prompts))
     options = ["--max-tokens", workload.max_tokens, "--micro-batch", args.trl_micro_batch]
-    options += ["--two-turns"] * (workload.env == "TwoTurns")
+    options += ["--turns", workload.turns, "--tasks", workload.tasks]
     allocator = {} if args.trl_stock_allocator else TUNED_ALLOCATOR
     output, _, peak = measure(
         HERE / "trl_peer.py", MODEL, folder / "prompts.json", *options, **allocator

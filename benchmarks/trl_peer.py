@@ -9,17 +9,18 @@ import random
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 
 import common  # noqa: F401  (it turns TRL's telemetry off)
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from random_rewards import GO_ON
+from transformers import DynamicCache, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from etude.envs.calculator import calculate
+from etude.envs.calculator import ANSWER, calculate
 
 GROUP = 8
-EPISODES = 32
 CPU_SETTINGS = {
     "use_cpu": True,
     "bf16": False,
@@ -34,14 +35,16 @@ CPU_SETTINGS = {
 
 
 class Clock(TrainerCallback):
-    def __init__(self):
-        self.seconds = []
+    def __init__(self, target=None):
+        self.seconds, self.rewards, self.target = [], [], target
 
     def on_step_begin(self, args, state, control, **kwargs):
         self.start = time.perf_counter()
 
     def on_step_end(self, args, state, control, **kwargs):
         self.seconds.append(time.perf_counter() - self.start)
+        if self.target and len(self.rewards) >= 3 and fmean(self.rewards[-3:]) >= self.target:
+            control.should_training_stop = True
 
 
 def random_reward(completions, **kwargs):
@@ -88,27 +91,74 @@ def two_turns(prompts, trainer):
     }
 
 
+@torch.no_grad()
+def eight_turns(prompts, trainer):
+    """The keys and values are kept from turn to turn, and a group's prompt is read once."""
+    tokenizer, model = trainer.processing_class, trainer.model
+    contexts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
+    ids = torch.tensor(contexts)  # one task a step, so they are alike
+    seen, cache = torch.ones_like(ids), DynamicCache()
+    model.model(ids[:1, :-1], past_key_values=cache)
+    cache.batch_repeat_interleave(len(ids))
+    turn = f"<|im_end|>\n<|im_start|>user\n{GO_ON}<|im_end|>\n<|im_start|>assistant\n"
+    between = torch.tensor(tokenizer.encode(turn, add_special_tokens=False)).repeat(len(ids), 1)
+    written = torch.zeros_like(ids)
+    for left in reversed(range(8)):
+        options = {"do_sample": True, "top_k": 0, "max_new_tokens": 16, "use_cache": True}
+        output = model.generate(ids, attention_mask=seen, past_key_values=cache, **options)
+        ends = output[:, ids.shape[1] :] == tokenizer.eos_token_id
+        real = (ends.cumsum(1) - ends.long() == 0).long()
+        ids, seen, written = output, torch.cat([seen, real], 1), torch.cat([written, real], 1)
+        if left:
+            shown = torch.ones_like(between)
+            shown[:, 0] = ~ends.any(1)
+            ids, seen = torch.cat([ids, between], 1), torch.cat([seen, shown], 1)
+            written = torch.cat([written, 0 * shown], 1)
+    seen[:, : len(contexts[0])] = 0
+    completions, masks = (
+        [row[kept].tolist() for row, kept in zip(rows, seen.bool(), strict=True)]
+        for rows in (ids, written)
+    )
+    return {
+        "prompt_ids": contexts,
+        "completion_ids": completions,
+        "logprobs": None,
+        "env_mask": masks,
+    }
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
-    parser.add_argument("prompts", type=Path, help="a JSON list of conversations, four a step")
+    parser.add_argument("prompts", type=Path, help="a JSON list of rows, each with a prompt")
     parser.add_argument("--max-tokens", type=int, required=True)
-    parser.add_argument("--two-turns", action="store_true")
+    parser.add_argument("--turns", type=int, choices=(1, 2, 8), default=1)
+    parser.add_argument("--tasks", type=int, default=4, help="a step")
+    parser.add_argument("--target", type=float, help="learn the calculator, up to this reward")
+    parser.add_argument("--lr", type=float, default=1e-6)
     parser.add_argument("--micro-batch", type=int, required=True)
     parser.add_argument("--continuous-batching", action="store_true")
     args = parser.parse_args()
 
-    prompts = json.loads(args.prompts.read_text())
-    clock = Clock()
+    rows, clock = json.loads(args.prompts.read_text()), Clock(args.target)
+
+    def right_answer(completions, answer, **kwargs):
+        lasts = (chat[-1]["content"].rpartition("assistant\n")[2] for chat in completions)
+        pairs = zip(map(ANSWER.findall, lasts), answer, strict=True)
+        rewards = [float(given == [str(right)]) for given, right in pairs]
+        clock.rewards.append(fmean(rewards))
+        return rewards
+
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
-            max_steps=len(prompts) * GROUP // EPISODES,
+            max_steps=len(rows) // args.tasks,
             num_generations=GROUP,
             per_device_train_batch_size=args.micro_batch,
-            gradient_accumulation_steps=EPISODES // args.micro_batch,
+            gradient_accumulation_steps=args.tasks * GROUP // args.micro_batch,
             max_completion_length=args.max_tokens,
-            learning_rate=1e-6,
+            learning_rate=args.lr,
+            lr_scheduler_type="constant",
             beta=0.0,
             shuffle_dataset=False,
             use_transformers_continuous_batching=args.continuous_batching,
@@ -116,16 +166,17 @@ def main():
         )
         trainer = GRPOTrainer(
             args.model,
-            reward_funcs=random_reward,
+            reward_funcs=right_answer if args.target else random_reward,
             args=config,
-            train_dataset=Dataset.from_list([{"prompt": prompt} for prompt in prompts]),
-            rollout_func=two_turns if args.two_turns else None,
+            train_dataset=Dataset.from_list(rows),
+            rollout_func={2: two_turns, 8: eight_turns}.get(args.turns),
             callbacks=[clock],
         )
         trainer.train()
     logs = [row for row in trainer.state.log_history if "completions/mean_length" in row]
     report = {
         "seconds": clock.seconds,
+        "rewards": clock.rewards,
         "reply_tokens": [row["completions/mean_length"] for row in logs],
     }
     print(json.dumps(report))
