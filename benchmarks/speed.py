@@ -61,7 +61,7 @@ def distinct_flop(episodes):
     return len(fed) * LAYER_FLOP + len(read) * HEAD_FLOP
 
 
-def run_etude(workload, steps, seed, folder):
+def write_recipe(workload, steps, seed, folder):
     recipe = folder / "recipe.toml"
     recipe.write_text(
         f"steps = {steps}\nseed = {seed}\nmodel.name = '{MODEL}'\noptimizer.lr = 1e-6\n"
@@ -70,6 +70,11 @@ def run_etude(workload, steps, seed, folder):
         f"[rollout]\ntasks_per_step = {workload.tasks}\ngroup_size = 8\n"
         f"max_tokens = {workload.max_tokens}\nmax_turns = {workload.turns}\n"
     )
+    return recipe
+
+
+def run_etude(workload, steps, seed, folder):
+    recipe = write_recipe(workload, steps, seed, folder)
     _, _, peak = measure("-m", "etude", "train", recipe, "--out", folder / "run")
     return etude.Run(folder / "run"), peak
 

@@ -16,7 +16,7 @@ from etude.learner.packing import pack
 from etude.model.source import Source
 from etude.optim.config import OptimizerConfig
 from tests import trees
-from tests.tiny import load, plain_scores, stock
+from tests.tiny import load, plain_scores, save_model, stock
 
 pytestmark = pytest.mark.parity
 
@@ -207,3 +207,23 @@ def test_micro_batches_are_cut_between_groups():
         Datum([Branch([task] * 100 + [i] * 6, [105])]) for i in range(4, 8) for task in (1, 2, 3)
     ]
     assert sum(batch.tokens for batch in pack(data, 230)) == 3 * (100 + 4 * 5)
+
+
+@pytest.mark.parametrize("opening", [250, 400])
+def test_an_opening_that_fills_a_pass_is_still_computed_once(tmp_path, monkeypatch, opening):
+    monkeypatch.setattr("etude.learner.memory.MAX_TOKENS", 256)
+    save_model(tmp_path, num_hidden_layers=12)
+    targets = [opening + 5]
+    data = [Datum([Branch([3] * opening + [i] * 6, targets)]) for i in range(4, 12)]
+    found = []
+    for config in ({}, {"micro_batch_tokens": 256}, {"activation_checkpointing": False}):
+        learner = learner_of(tmp_path, config)
+        result = learner.forward_backward(data, 1.0, lambda scores, _: scores.logprobs.sum())
+        found.append((result.tokens_computed, learner.step(0.0)))
+    assert [tokens for tokens, _ in found] == [opening + 8 * 5, *[8 * (opening + 5)] * 2]
+    assert found[0][1] == pytest.approx(found[1][1], rel=1e-3)
+
+
+def test_layers_are_not_recomputed_to_share_a_few_tokens():
+    data = [Datum([Branch([1] * 10 + [i] * 101, [110])]) for i in range(4, 12)]
+    assert [batch.tokens for batch in pack(data, 410, stretch=5)] == [410, 410]

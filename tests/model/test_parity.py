@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from etude.core.engines import Branch
 from etude.core.tree import TokenTree
-from etude.model import blocks, head, sharing
+from etude.model import blocks, head, products, sharing
 from etude.model.mlp import GatedMLP
 from tests import trees
 from tests.tiny import DEVICE, SHARED, UNSHARED, load, plain_scores, save_model, stock
@@ -51,6 +51,16 @@ def test_log_probs_entropy_and_gradients_on_random_trees(tiny, family, branches,
         patch.setattr(blocks, "MAX_ROWS", rows)
         patch.setattr(head, "CHUNK_LOGITS", rows * 272)
         assert_same(model, net, branches, temperature)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi"])
+def test_onednn_gives_the_same_numbers(tiny, monkeypatch, family):
+    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(products, "LEAST_WORK", 1)
+    monkeypatch.setattr(products, "_onednn_is_faster", lambda: True)
+    branches = [Branch([1, 2, 3, 4, 5, 6], [3, 4, 5]), Branch([1, 2, 3, 7, 8], [3, 4])]
+    assert_same(load(tiny(family)), stock(tiny(family)), branches, 0.7)
 
 
 def test_a_large_tree_at_the_real_block_sizes(tiny):

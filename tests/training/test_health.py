@@ -39,7 +39,7 @@ def test_a_healthy_run_raises_none_though_it_becomes_sure(train, signs):
 
 def test_nor_does_one_that_its_kl_weight_holds_near_its_start(train, signs):
     run = train(steps=15, optimizer={"lr": 0.01}, algorithm={"kl_weight": 0.2})
-    assert 0.1 < run.metrics[-1]["kl"] and not signs(run)
+    assert run.metrics[-1]["kl"] > 0.1 and not signs(run)
 
 
 def test_entropy_collapse_no_signal_and_kl_drift(train, signs):

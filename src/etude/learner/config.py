@@ -11,7 +11,7 @@ class LearnerConfig(Settings):
     micro_batch_tokens: int | None = Field(None, ge=1)
     """Distinct tokens in one backward pass. By default, what fits the device's memory."""
     activation_checkpointing: bool | None = None
-    """Recompute layers on the way back. By default, only for episodes over `micro_batch_tokens`."""
+    """Recompute layers on the way back. By default, only where a pass would not fit otherwise."""
     activation_offload: bool = False
     """Recompute layers, and keep their inputs in the host's memory or, on a CPU, in a file."""
 

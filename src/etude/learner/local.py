@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from etude.core.engines import Datum, Loss, Pass, Scores
 from etude.learner import storage
 from etude.learner.config import LearnerConfig
-from etude.learner.memory import checkpointing, default_budget
+from etude.learner.memory import checkpointing, default_budget, stretch
 from etude.learner.offload import offloading
 from etude.learner.packing import MicroBatch, pack
 from etude.model import experts, lora, value_head, weights
@@ -61,6 +61,8 @@ class LocalLearner:
         self._budget = config.micro_batch_tokens or default_budget(
             model, trained.values(), held.dtype
         )
+        fixed = config.micro_batch_tokens or config.activation_checkpointing is False
+        self._stretch = 1.0 if fixed else stretch(model)
         self.changes = 0
         """How often the weights have changed since they were loaded from `source`."""
 
@@ -152,7 +154,7 @@ class LocalLearner:
         self, model: LanguageModel, data: Sequence[Datum], temperature: float, loss: Loss | None
     ) -> Pass:
         result = Pass.of(len(data), model.value_head is not None)
-        for batch in pack(data, self._budget, model.shares):
+        for batch in pack(data, self._budget, model.shares, self._stretch):
             self._micro_batch(model, data, batch, temperature, loss, result)
         return result
 

@@ -18,18 +18,30 @@ MIN_TOKENS, MAX_TOKENS = 256, 16_384
 
 def default_budget(model: LanguageModel, trained: Iterable[Tensor], dtype: torch.dtype) -> int:
     """`trained` is what this process holds of the parameters that are."""
-    config = model.config
-    inner = getattr(config, "intermediate_size", None)
-    inner = inner if isinstance(inner, int) else 4 * config.hidden_size
-    # Counted on a Llama layer: what its two norms, attention and gated MLP keep for the way back.
-    kept = 2 if any(isinstance(module, GatedMLP) for module in model.modules()) else 4
-    values = config.num_hidden_layers * (7 * config.hidden_size + kept * inner)
+    values = model.config.num_hidden_layers * _kept_by_a_layer(model)
     room = CPU_ACTIVATION_BYTES
     if model.device.type == "cuda":
         gradients = 6 * sum(p.numel() for p in trained)  # not yet allocated
         room = (torch.cuda.mem_get_info(model.device)[0] - gradients) / 3
     tokens = int(room / (values * dtype.itemsize))
     return min(max(tokens, MIN_TOKENS), MAX_TOKENS)
+
+
+def stretch(model: LanguageModel) -> float:
+    """How many times more tokens fit when layers are recomputed.
+
+    Then each layer's input is kept, and one layer's activations, gradients and scratch space.
+    """
+    layers, kept = len(layers_of(model)), _kept_by_a_layer(model)
+    return max(float(layers * kept / (layers * model.config.hidden_size + 3 * kept)), 1.0)
+
+
+def _kept_by_a_layer(model: LanguageModel) -> int:
+    """Values a token, counted on a Llama layer's two norms, attention and gated MLP."""
+    width: int = model.config.hidden_size
+    inner = getattr(model.config, "intermediate_size", None)
+    copies = 2 if any(isinstance(module, GatedMLP) for module in model.modules()) else 4
+    return 7 * width + copies * (inner if isinstance(inner, int) else 4 * width)
 
 
 def layers_of(model: LanguageModel) -> list[nn.Module]:

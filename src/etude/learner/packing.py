@@ -12,27 +12,37 @@ from etude.core.tree import Ints, TokenTree, common_prefix, prefix_order
 
 PASS_COST = 64
 """What one more pass costs, in tokens."""
+RECOMPUTED_COST = 4 / 3
+"""What a token costs where its forward pass is made twice."""
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     members: list[int]
     tokens: int
-    """At most this many are computed. Over the budget only for a single episode."""
+    """At most this many are computed. Over the limit only for a single episode."""
 
 
-def pack(data: Sequence[Datum], budget: int, shares: bool = True) -> list[MicroBatch]:
+def pack(
+    data: Sequence[Datum], budget: int, shares: bool = True, stretch: float = 1.0
+) -> list[MicroBatch]:
+    """A pass over `budget` recomputes its layers, and may then hold `stretch` times as many tokens.
+
+    That pays where episodes share a long opening, which every pass has to compute anew.
+    """
     order, added, shared = _ordered(data, shares)
+    limit = int(budget * stretch) if shares else budget
 
     # least[j] is the cheapest way to pack the first j episodes; its last pass begins at begins[j].
     least = np.zeros(len(order) + 1)
     begins = np.zeros(len(order) + 1, dtype=np.int64)
     for end in range(1, len(order) + 1):
-        first = min(int(np.searchsorted(added, added[end] - budget)), end - 1)
+        first = min(int(np.searchsorted(added, added[end] - limit)), end - 1)
         sizes = added[end] - added[first:end] + shared[first:end]
-        allowed = sizes <= budget
+        allowed = sizes <= limit
         allowed[-1] = True
-        costs = np.where(allowed, least[first:end] + sizes + PASS_COST, np.inf)
+        work = np.where(sizes > budget, RECOMPUTED_COST * sizes, sizes)
+        costs = np.where(allowed, least[first:end] + work + PASS_COST, np.inf)
         least[end], begins[end] = costs.min(), first + costs.argmin()
 
     batches = []

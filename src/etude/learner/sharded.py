@@ -104,7 +104,7 @@ class ShardedLearner(LocalLearner):
         root: Any = model
         result, idle = (Pass.of(n, model.value_head is not None) for n in (len(data), 1))
         # Largest first, since the ranks wait for each other in every round.
-        batches = sorted(pack(data, self._budget), key=lambda batch: -batch.tokens)
+        batches = sorted(pack(data, self._budget, True, self._stretch), key=lambda b: -b.tokens)
         rounds = self._mesh.agree(len(batches), dist.ReduceOp.MAX)
         for i in range(rounds):
             root.set_requires_all_reduce(i == rounds - 1)  # replicas need only the sum

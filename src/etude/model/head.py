@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.nn.functional import linear
+
+from etude.model.products import linear
 
 CHUNK_LOGITS = 1 << 23
 """Logits computed at once on a CPU (32 MB); an accelerator takes sixteen times as many."""
@@ -154,7 +155,7 @@ class _Score(torch.autograd.Function):
             if d_bias is not None:
                 d_bias += d.sum(0)
             d = d.to(weight.dtype)
-            d_hidden[chunk] = d @ weight
+            d_hidden[chunk] = linear(d, weight.T)
             if d_low is not None and d_up is not None:
                 d_low[chunk] = d @ up
                 d_up += d.T @ low[chunk]

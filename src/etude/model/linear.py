@@ -8,10 +8,12 @@ from functools import cache
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
+from torch.nn.functional import silu
+
+from etude.model.products import is_plain, linear
 
 MOST_ROWS = 320
-"""Past this, plain BLAS is faster."""
+"""Past this, a packed weight is no faster."""
 
 
 class PackedLinear(nn.Linear):
@@ -47,7 +49,7 @@ def pack_for_decoding(module: nn.Module, known: Packs | None = None) -> list[Pac
     """Replace the layers that gain by it. Clear their `packed` whenever the weights change."""
     layers, known = [], {} if known is None else known
     for name, layer in list(module.named_modules()):
-        plain = type(layer) is nn.Linear
+        plain = is_plain(layer)
         if plain and layer.weight.is_cpu and layer.weight.dtype == torch.float32 and _works():
             packed = PackedLinear(layer.in_features, layer.out_features, device="meta")
             packed.weight, packed.bias = layer.weight, layer.bias

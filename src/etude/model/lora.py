@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from etude.core.errors import InputError, suggest
 from etude.model.language_model import body_of
+from etude.model.products import is_plain
 from etude.model.source import ADAPTER_CONFIG, Source
 
 WEIGHTS = "adapter_model.safetensors"
@@ -121,7 +122,7 @@ def attach(
     layers = {
         name: layer
         for name, layer in net.named_modules()
-        if type(layer) in (nn.Linear, Conv1D) and layer in inside
+        if (is_plain(layer) or type(layer) is Conv1D) and layer in inside
     }
     chosen = set() if targets else set(layers)
     for target in targets or ():

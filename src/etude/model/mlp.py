@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
+from torch.nn.functional import silu
 
 from etude.model.linear import PackedLinear
+from etude.model.products import is_plain, linear
 
 PARTS = ["gate_proj", "up_proj", "down_proj"]
 
@@ -41,7 +42,7 @@ class _GatedDown(torch.autograd.Function):
         opened, d_weight = silu(gate), None
         if ctx.needs_input_grad[2]:
             d_weight = grad.flatten(0, -2).T @ (opened * up).flatten(0, -2)
-        d_inner = grad @ weight
+        d_inner = linear(grad, weight.T)
         d_up = opened.mul_(d_inner)
         return torch.ops.aten.silu_backward(d_inner.mul_(up), gate), d_up, d_weight
 
@@ -57,7 +58,7 @@ def fuse_mlps(net: nn.Module) -> None:
             continue
         gate, up, down = (getattr(layer, part) for part in PARTS)
         takes_one = len(inspect.signature(layer.forward).parameters) == 1
-        if takes_one and all(type(part) is nn.Linear for part in (gate, up, down)):
+        if takes_one and all(map(is_plain, (gate, up, down))):
             fused = GatedMLP(gate, up, down)
             x = torch.randn(1, 3, gate.in_features, generator=generator)
             x *= torch.tensor([[1e-2], [1.0], [1e3]])  # the last would meet any clamp

@@ -28,6 +28,7 @@ from etude.model.config import ModelConfig
 from etude.model.language_model import LanguageModel, body_of
 from etude.model.mlp import fuse_mlps
 from etude.model.norm import fuse_norms
+from etude.model.products import choose_products
 from etude.model.source import Source
 from etude.optim import devices
 
@@ -180,6 +181,7 @@ def load_model(
         parameter.requires_grad &= parameter in language and not config.frozen
     model = LanguageModel(net)
     sharing.enable(model, load_processor(source, net, config.image_kwargs))
+    choose_products(net)
     fuse_norms(net)
     fuse_mlps(net)
     table = net.get_input_embeddings()
