@@ -64,6 +64,13 @@ def test_a_bad_graph_is_named(tmp_path, rows, said):
         read_graph(path)
 
 
+def test_a_name_is_one_however_it_was_encoded_and_stray_ones_are_pointed_out(tmp_path, caplog):
+    rows = "component,depends_on\nSüd 1,\nfan,Su\u0308d\u00a01\nFan,Süd  1\nTotal,\n"
+    (path := tmp_path / "graph.csv").write_text(rows, encoding="utf-8")
+    assert read_graph(path).edges.keys() == {(1, 0), (2, 0)}
+    assert "nothing links to 'Total'." in caplog.text and "'fan' and 'Fan'" in caplog.text
+
+
 def test_the_ranker_learns_to_beat_greedy(tmp_path):
     small = {"env": {"components": 60, "crews": 2, "days": 60}, "eval": {"episodes": 8}}
     run = control.train("maintenance", steps=25, out=tmp_path, quiet=True, **small)

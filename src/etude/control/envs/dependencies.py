@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -99,14 +100,28 @@ def read_graph(path: Path) -> Graph:
         raise InputError(f"{path} has no component with a weight above 0.")
     if unread:
         log.warning("%s: these columns are not read: %s.", path, ", ".join(sorted(unread)))
-    if not edges:
-        log.warning("%s has no `depends_on`, so no risk spreads.", path)
+    _warn_of_strays(path, index, {name for pair in edges for name in pair})
     return Graph(list(index), filled, {(index[a], index[b]): s for (a, b), (s, _) in edges.items()})
+
+
+def _warn_of_strays(path: Path, names: Collection[str], linked: Collection[str]) -> None:
+    """A row of totals, or a name that was typed two ways, reads as one more component."""
+    if not linked:
+        log.warning("%s has no `depends_on`, so no risk spreads.", path)
+    elif alone := [name for name in names if name not in linked]:
+        shown = ", ".join(map(repr, alone[-5:])) + f" and {len(alone) - 5} more" * (len(alone) > 5)
+        log.warning("%s: nothing links to %s. Each still counts as a component.", path, shown)
+    seen: dict[str, str] = {}
+    for name in names:
+        first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name:
+            log.warning("%s: %r and %r are read as two components.", path, first, name)
 
 
 def _text(value: Any) -> str:
     whole = isinstance(value, float) and value.is_integer()  # a column of ids with gaps
-    return "" if value is None else str(int(value) if whole else value).strip()
+    text = "" if value is None else str(int(value) if whole else value)
+    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def _number(row: Mapping[str, Any], key: str, most: float, where: str) -> float | None:
