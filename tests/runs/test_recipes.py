@@ -61,6 +61,8 @@ def test_paths_follow_the_recipe_and_in_an_override_the_shell(tmp_path, monkeypa
         ("steps", "Write key=value"),
         ("optimizer.lr=nan", "optimizer.lr = nan"),
         ("rollout.top_p=0.9", "rollout.top_p is refused"),
+        ("model.revision=caf\udce9", "model.revision holds bytes that are not UTF-8"),
+        ("env.caf\udce9=1", "env holds bytes that are not UTF-8"),
         ("rollout.temperature=0", "rollout.temperature = 0"),
         ("eval.top_k=5", "need eval.temperature"),
         ("model.lora_alpha=8", "lora_alpha has no effect"),

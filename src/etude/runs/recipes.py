@@ -1,5 +1,6 @@
 """Recipes as nested tables: reading them, overriding keys, checking them, and comparing two."""
 
+import re
 import tomllib
 import types
 import typing
@@ -80,6 +81,7 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
 
 
 def validate(table: Mapping[str, Any], settings: type[S]) -> S:
+    _check_text(table)
     try:
         return settings.model_validate(table)
     except ValidationError as error:
@@ -103,6 +105,19 @@ def differences(old: BaseModel, new: BaseModel) -> list[str]:
         for key in before | after
         if before.get(key) != after.get(key)
     ]
+
+
+def _check_text(value: Any, key: str = "") -> None:
+    """A shell or a file system may pass on bytes that are not text, which no recipe can hold."""
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            _check_text(name, key or "A key")
+            _check_text(inner, f"{key}.{name}" if key else name)
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            _check_text(inner, key)
+    elif isinstance(value, str | Path) and re.search("[\ud800-\udfff]", str(value)):
+        raise InputError(f"{key} holds bytes that are not UTF-8: {str(value)!a:.200}.")
 
 
 def _value(text: str, annotation: Any) -> Any:
