@@ -96,3 +96,9 @@ def test_a_faulty_recipe_file(tmp_path, name, text, message):
 @pytest.mark.parametrize("text", ['"End with #### N"', "End with #### N"])
 def test_a_hash_in_an_override_is_text(text):
     assert overridden(f"env.system_prompt={text}").env.system_prompt == "End with #### N"
+
+
+def test_a_tilde_that_names_nobody_is_part_of_the_files_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = load_recipe("calculator", {"env": {"data": "~old tasks.csv"}})
+    assert recipe.env.data == str(tmp_path / "~old tasks.csv")

@@ -11,6 +11,7 @@ import typer
 import etude
 from etude.cli import control, env, jobs, service, skills
 from etude.cli.arguments import Overrides, RecipeName, is_override, recipe_from
+from etude.core.paths import expanded
 from etude.core.text import printable
 
 app = typer.Typer(
@@ -145,7 +146,7 @@ def view(
     opens: Annotated[bool, typer.Option("--open", help="Also open it in a browser.")] = False,
 ) -> None:
     """Show runs, their episodes and skill libraries in a browser."""
-    if not (folder := (folder or Path.cwd()).expanduser()).is_dir():
+    if not (folder := expanded(folder or Path.cwd())).is_dir():
         raise etude.InputError(f"There is no folder {folder}.")
     if export:
         from etude.dashboard.report import write_report

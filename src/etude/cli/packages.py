@@ -10,6 +10,7 @@ import typer
 
 from etude._version import __version__
 from etude.core.errors import InputError
+from etude.core.paths import expanded
 from etude.core.text import printable
 
 
@@ -64,7 +65,7 @@ def new(
     from etude.envs.registry import BUILT_IN
     from etude.training.recipe import BUILT_IN as RECIPES
 
-    write_package(name.expanduser().absolute(), {*BUILT_IN, *RECIPES, "mix"})
+    write_package(expanded(name).absolute(), {*BUILT_IN, *RECIPES, "mix"})
     print(f"Wrote {name}. Next:\n  etude env install --editable {name}")
     print(f"  etude env check {name.name}\n  etude train {name.name}")
 
@@ -93,9 +94,7 @@ def install(
     options = [f"{flag}={url}" for flag, url in indexes.items() if url] + ["--upgrade"] * upgrade
     print(f"Installing {printable(package)} ...", file=sys.stderr, flush=True)
     if verifiers:
-        installer.install_for_verifiers(
-            package, verifiers.expanduser().absolute(), options, editable
-        )
+        installer.install_for_verifiers(package, expanded(verifiers).absolute(), options, editable)
         print(f"Installed. Use it with: etude train verifiers env.venv={verifiers} env.id=NAME")
     elif names := installer.install(package, options, editable):
         # A new process sees the new paths, and imports the package as a run would.

@@ -8,6 +8,7 @@ import typer
 
 from etude.cli.jobs import show_table
 from etude.core.errors import InputError
+from etude.core.paths import expanded
 
 app = typer.Typer()
 users = typer.Typer(help="A service's users and their rights.", no_args_is_help=True)
@@ -39,7 +40,7 @@ def serve(
     if tls_key and not tls_cert:
         raise InputError("--tls-key needs --tls-cert.")
     tls = (tls_cert, tls_key) if tls_cert else None
-    server.serve(data.expanduser(), host, port, settings or (), tls, new_admin_key)
+    server.serve(expanded(data), host, port, settings or (), tls, new_admin_key)
 
 
 @users.command("list")

@@ -10,6 +10,7 @@ import typer
 
 from etude.cli.arguments import Overrides, RecipeName, is_override, recipe_from
 from etude.core.errors import InputError
+from etude.core.paths import expanded
 from etude.core.text import printable
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ Retrieval = Literal["bm25", "dense", "hybrid"]
 def _open(path: Path, retrieval: Retrieval = "bm25") -> "Skills":
     from etude.skills.api import Skills
 
-    if not path.expanduser().exists():
+    if not expanded(path).exists():
         raise InputError(f"There is no skill library at {path}.")
     return Skills(path, retrieval=retrieval, by="command line")
 
@@ -107,7 +108,7 @@ def learn(
         recipe, overrides = "chat", own
     checked = recipe_from(recipe, overrides)
     with redirect_stdout(sys.stderr):
-        played = curating.learn(checked, library.expanduser(), episodes)
+        played = curating.learn(checked, expanded(library), episodes)
     edits = [e for own in played for turn in own.turns for e in turn.info.get("edits", ())]
     made = Counter("invalid" if "error" in edit else edit["tool"] for edit in edits)
     counts = [f"{made[f'{verb}_skill']} {verb}s" for verb in ("insert", "update", "delete")]

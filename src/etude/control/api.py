@@ -15,6 +15,7 @@ from etude.control.loop import POLICY, policy_for, run_training
 from etude.control.policy import Policy
 from etude.control.recipe import BUILT_IN, load_recipe
 from etude.core.code import name_of
+from etude.core.paths import expanded
 from etude.optim.devices import choose
 from etude.runs.checksums import check_weights
 from etude.runs.folder import CONTROL, RunFolder, default_out, split_run_name
@@ -42,7 +43,7 @@ class Run(Reader):
 
     def export(self, dest: PathName, *, checkpoint: int | str | None = None) -> Path:
         """Write an ONNX file."""
-        return export(self.policy(checkpoint), Path(dest).expanduser())
+        return export(self.policy(checkpoint), expanded(dest))
 
 
 def train(
@@ -62,7 +63,7 @@ def train(
             and `policy.critic` may be classes.
     """
     checked, given = recipe_of(recipe, settings)
-    folder = Path(out).expanduser() if out else default_out(recipe or checked.env.name)
+    folder = expanded(out) if out else default_out(recipe or checked.env.name)
     run_training(checked, folder, given, quiet)
     return Run(folder, given)
 
@@ -100,7 +101,7 @@ def evaluate(
         policy, _ = policy_for(env, recipe, given)
         if trained:
             trained.check_fits(policy)
-        folder = Path(out).expanduser() if out else None
+        folder = expanded(out) if out else None
         return evaluation.evaluate(env, (trained or policy).to(device), recipe, True, folder)
 
 

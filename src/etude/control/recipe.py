@@ -8,6 +8,7 @@ from typing import Any
 from etude.control.config import Recipe
 from etude.core import code
 from etude.core.errors import InputError
+from etude.core.paths import expanded
 from etude.core.signatures import located
 from etude.runs.recipes import ENDINGS, Table, merge, read_table, validate
 
@@ -21,7 +22,7 @@ def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     """Paths are relative to the recipe's folder; in an override, to the working directory."""
     table: Table = {"env": {}}
     if name is not None:
-        path = Path(name).expanduser()
+        path = expanded(name)
         if path.is_file() and path.suffix != ".py":
             table |= _anchored(read_table(path), path.parent)
         elif path.suffix.lower() in ENDINGS:

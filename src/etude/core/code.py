@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.errors import InputError, describe, locate, suggest
+from etude.core.paths import expanded
 
 PREFIX = "etude_user_"
 """Of the name of a module that was imported from a file."""
@@ -27,11 +28,11 @@ def anchored(name: str, folder: Path) -> str:
     """With its file, if it names one, made absolute."""
     if not (parts := split_name(name)):
         return name
-    return os.path.abspath(folder / Path(parts[0]).expanduser()) + name.removeprefix(parts[0])
+    return os.path.abspath(folder / expanded(parts[0])) + name.removeprefix(parts[0])
 
 
 def load(file: str, attribute: str) -> Any:
-    module = import_file(Path(file).expanduser())
+    module = import_file(expanded(file))
     if not hasattr(module, attribute):
         own = [
             k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__

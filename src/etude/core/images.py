@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude.core.errors import describe
+from etude.core.paths import expanded
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -31,7 +32,7 @@ class Image:
     def __init__(self, source: "str | os.PathLike[str] | bytes | PIL.Image.Image") -> None:
         self._source: Path | bytes
         if isinstance(source, str | os.PathLike):
-            self._source = Path(source).expanduser().absolute()
+            self._source = expanded(source).absolute()
         else:
             self._source = source if isinstance(source, bytes) else _as_png(source)
         data = self._read()

@@ -9,6 +9,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
+from etude.core.paths import expanded
+
 
 class Located(str):
     """Text from a recipe. If the environment takes it as a Path, it is relative to `folder`."""
@@ -36,7 +38,7 @@ def arguments_of(model: type[BaseModel], given: Mapping[str, Any]) -> dict[str, 
     for name, value in values.items():
         if isinstance(value, Path) and name in given:
             folder = given[name].folder if isinstance(given[name], Located) else ""
-            values[name] = Path(os.path.abspath(folder / value.expanduser()))
+            values[name] = Path(os.path.abspath(folder / expanded(value)))
     return values
 
 

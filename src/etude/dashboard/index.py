@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
 from etude.core.errors import describe
+from etude.core.paths import expanded
 from etude.dashboard import records
 from etude.dashboard.shelf import Missing, Place
 from etude.runs.files import to_json
@@ -273,7 +274,7 @@ def _fallback() -> tempfile.TemporaryDirectory[str]:
 
 def _cache_folder() -> Path:
     """Private, since it holds the episodes' words. Indexes that have lain unused are removed."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "etude/dashboard"
+    folder = expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "etude/dashboard"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         for path in folder.iterdir():

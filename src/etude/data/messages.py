@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.images import MARKER, Image, is_picture, showing
+from etude.core.paths import expanded
 from etude.core.task import Message
 from etude.data.cells import nested
 from etude.data.names import find, is_blank, plain
@@ -73,7 +74,7 @@ def as_images(value: Any, folder: Path | None) -> list[Image]:
         raise ValueError("an image must be sent as a data URL")
     if re.match(r"https?://", value):
         raise ValueError(f"images are not fetched: download {value:.80}, and give its path")
-    path = folder / Path(value.strip().removeprefix("file://")).expanduser()
+    path = folder / expanded(value.strip().removeprefix("file://"))
     return [Image(path if path.exists() else str(path).replace("\\", "/"))]
 
 

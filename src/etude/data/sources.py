@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.errors import InputError, describe
+from etude.core.paths import expanded
 from etude.data import limits
 from etude.data.json_rows import read_json
 from etude.data.spreadsheets import read_workbook
@@ -38,7 +39,7 @@ def open_splits(data: Data, words: set[str]) -> tuple[Rows, Rows | None]:
         return _pick({name: _in_memory(rows, f"split {name!r}") for name, rows in data.items()})
     if not isinstance(data, str | os.PathLike):
         return _in_memory(data, "the data"), None
-    path = Path(data).expanduser()
+    path = expanded(data)
     if path.is_dir():
         return _folder(path, words)
     if path.exists():

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from etude.core.episode import Episode
 from etude.core.errors import InputError, suggest
+from etude.core.paths import expanded
 from etude.runs import checksums, files
 
 Rows = Sequence[Mapping[str, Any]]
@@ -46,11 +47,11 @@ def measure_of(rows: Rows) -> str:
 
 def split_run_name(name: str) -> tuple[Path, str | None]:
     """`RUN@best` or `RUN@20`, as a path and what follows the `@`."""
-    path = Path(name).expanduser()
+    path = expanded(name)
     if path.exists() or "@" not in path.name:
         return path, None
     folder, _, which = name.rpartition("@")
-    return Path(folder).expanduser(), which
+    return expanded(folder), which
 
 
 def default_out(name: str | os.PathLike[str]) -> Path:

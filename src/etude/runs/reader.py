@@ -1,15 +1,15 @@
 """A run's logs, as Python code sees them."""
 
 import os
-from pathlib import Path
 from typing import Any
 
+from etude.core.paths import expanded
 from etude.runs.folder import RunFolder
 
 
 class Reader:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = expanded(path).absolute()
         self._folder = RunFolder(self.path)
         self._folder.about()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from etude.core.errors import InputError
+from etude.core.paths import expanded
 
 USUAL_PATH = ["/usr/local/bin", "/usr/bin", "/bin"]
 HOST_FOLDERS = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"]
@@ -50,7 +51,7 @@ def find_system(name: str | None, private: Sequence[Path] = ()) -> System:
     """The `private` folders are hidden, wherever they lie."""
     if name is None:
         return _python(Path(sys.executable), [Path(sys.base_prefix), Path(sys.prefix)], private)
-    folder = Path(name).expanduser().absolute()
+    folder = expanded(name).absolute()
     if (folder / "usr").is_dir():
         return _root(folder)
     if (python := folder / "bin" / "python3").exists():

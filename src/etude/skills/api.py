@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from etude.core.engines import Sampling
 from etude.core.errors import InputError, RunError
+from etude.core.paths import expanded
 from etude.core.policy import ContextFull, Policy, Reply, ToolSchema
 from etude.core.task import Message
 from etude.core.threads import run_apart
@@ -39,7 +39,7 @@ class Skills(Folder):
     ) -> None:
         settings = {"curate": True, "retrieval": retrieval, "embedding": embedding, "top": top}
         self._config = validate(settings | {"characters": characters}, SkillsConfig)
-        super().__init__(Path(path).expanduser(), Finder(self._config), by)
+        super().__init__(expanded(path), Finder(self._config), by)
 
     def prompt(self, task: str, top: int | None = None) -> str:
         """The skills for a task, as text to put before it. Empty if none is found."""

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from etude.core.code import name_of
+from etude.core.paths import expanded
 from etude.data.sources import Data
 from etude.envs.registry import Definition
 from etude.envs.rubric import Rubric
@@ -47,7 +47,7 @@ def train(
         settings: Any other key or table of a recipe, as in `rollout={"group_size": 8}`.
     """
     checked, given = recipe_of(recipe, model, env, data, eval_data, settings)
-    folder = Path(out).expanduser() if out else default_out(recipe or checked.env.name)
+    folder = expanded(out) if out else default_out(recipe or checked.env.name)
     run_training(checked, folder, given, quiet)
     return Run(folder)
 

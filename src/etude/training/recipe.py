@@ -9,6 +9,7 @@ from typing import Any
 from etude.algorithms.config import renamed
 from etude.core.code import anchored as anchored_code
 from etude.core.errors import InputError, suggest
+from etude.core.paths import expanded
 from etude.core.signatures import located
 from etude.data.sources import is_hub_name
 from etude.envs.config import PartConfig
@@ -28,7 +29,7 @@ def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     """Paths are relative to the recipe's folder; in an override, to the working directory."""
     table: Table = {}
     if name is not None:
-        path = Path(name).expanduser()
+        path = expanded(name)
         if path.is_file():
             table = anchored(read_table(path), path.parent)
         elif str(name) in BUILT_IN:
@@ -51,7 +52,7 @@ def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any
 
 def anchored(table: Mapping[str, Any], base: Path = Path()) -> Table:
     def absolute(name: str) -> str:
-        return os.path.abspath(base / Path(name).expanduser())
+        return os.path.abspath(base / expanded(name))
 
     def data(name: str) -> str:
         return name if is_hub_name(name) and not Path(absolute(name)).exists() else absolute(name)

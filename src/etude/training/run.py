@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.errors import InputError
+from etude.core.paths import expanded
 from etude.runs.checksums import check_weights
 from etude.runs.examples import write_examples
 from etude.runs.files import read_lines
@@ -27,7 +28,7 @@ class Run(Reader):
 
         By default, `min_reward` is the run's mean training reward.
         """
-        return write_examples(self._folder, Path(dest).expanduser(), min_reward, per_task)
+        return write_examples(self._folder, expanded(dest), min_reward, per_task)
 
     def export(
         self,
@@ -45,4 +46,4 @@ class Run(Reader):
         check_weights(source)
         from etude.model.export import export
 
-        return export(source, Path(dest).expanduser(), adapter)
+        return export(source, expanded(dest), adapter)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from etude.core.errors import InputError
 from etude.core.extras import need
+from etude.core.paths import expanded
 from etude.envs.packages.installed import GROUP
 
 SECONDS = 3600.0
@@ -38,7 +39,7 @@ json.dump(found, sys.stdout)
 
 def requirement(given: str) -> str:
     """What pip calls a path, a git URL, or `NAME`, `NAME==VERSION` or `NAME@VERSION`."""
-    path = Path(given).expanduser()
+    path = expanded(given)
     is_path = given.startswith((".", "/", "~")) or given.endswith((".whl", ".tar.gz"))
     if given.startswith("-") or not given.strip():
         raise InputError(f"{given!r} is not a path, a git URL or a package's name.")

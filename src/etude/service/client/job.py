@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from etude.core.errors import InputError
+from etude.core.paths import expanded
 from etude.core.text import printable
 from etude.model.source import OPTIMIZER_FILES
 from etude.service.client.connection import Connection, Unreachable
@@ -74,7 +75,7 @@ class Job:
             ours = bool(named) and name.startswith(named[-1]["path"])
             return ours and not fnmatch(name, f"*/{OPTIMIZER_FILES}")
 
-        return self._connection.download(f"{self._path}/files", Path(dest).expanduser(), wanted)
+        return self._connection.download(f"{self._path}/files", expanded(dest), wanted)
 
     def logs(self, follow: bool = False) -> Iterator[str]:
         """Its output, piece by piece. With `follow`, until it ends or pauses."""
