@@ -10,7 +10,9 @@ demo: $(VENV)/.installed
 
 setup: $(VENV)/.installed-dev
 
+# Where Python may not write bytecode, each process that a test starts would compile Etude anew.
 test: setup sandbox browser
+	@$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 # Where this cannot install a sandbox, the tests that need one skip and say why.

@@ -11,10 +11,12 @@ pytest.register_assert_rewrite("tests.cluster.project")
 
 # No test reaches a hub, and tiny models gain nothing from a second thread.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
-if (
-    os.environ.get("ETUDE_TEST_DEVICE") != "cuda"
-):  # on a GPU, "auto" is bfloat16, which is less exact
+# On a GPU, "auto" is bfloat16, which is less exact.
+if os.environ.get("ETUDE_TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
+)
 
 settings.register_profile(
     "seeded",

@@ -112,7 +112,9 @@ def distance(found, expected):
     )
 
 
-@pytest.mark.parametrize("name", [*TWO, *FOUR])
+@pytest.mark.parametrize(
+    "name", [*TWO, *(pytest.param(name, marks=pytest.mark.slow) for name in FOUR)]
+)
 def test_ranks_give_the_gradient_the_weights_and_the_checkpoint_of_one_process(
     results, tmp_path, name
 ):

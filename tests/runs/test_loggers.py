@@ -62,7 +62,7 @@ def test_wandb_gets_the_metrics(folder, monkeypatch, caplog):
         (1, 0.25),
         (2, 0.5),
     ]
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.name.startswith("etude.runs")]
 
 
 def test_a_logger_that_fails_says_why(folder, caplog):

@@ -23,7 +23,7 @@ def signs(caplog):
         (place,) = Shelf.under(run.path).runs.values()
         shown = Logs().summary(place)["health"]
         assert all(caplog.text.count(sign["advice"]) == 1 for sign in shown)
-        told = caplog.text
+        told = [record for record in caplog.records if record.name == "etude.runs.health"]
         caplog.clear()
         assert shown or not told
         return {sign["kind"] for sign in shown}

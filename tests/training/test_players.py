@@ -142,6 +142,7 @@ def test_a_wrong_policy_is_named(train, policy, said):
         train(env=Pair, **POOL | {"policies": {"old": policy}})
 
 
+@pytest.mark.slow
 def test_a_tournament_of_scripts_and_of_each_policy_of_a_run(cli, tiny, tmp_path):
     rival = {"policies": {"rival": {"name": tiny()}}, "roles": {"opponent": "rival"}}
     env = {"opponent": "policy", "eval_tasks": 0}

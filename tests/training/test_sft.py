@@ -174,6 +174,7 @@ def test_a_row_with_no_prompt_is_refused(sft):
         sft(data=[{"text": "A story."}])
 
 
+@pytest.mark.slow
 def test_sft_and_then_rl_are_two_commands(tiny, tmp_path, cli):
     (tmp_path / "rows.csv").write_text(
         "prompt,answer\n" + "".join(f"Task {i},yes\n" for i in range(40))
