@@ -129,4 +129,5 @@ def test_a_guessing_game_that_its_answer_ends_is_sound(tmp_path):
 )
 def test_built_in_environments_are_sound(real_data, isolation, name, data):
     isolation()
-    assert found(name, 8, data=data and real_data / data) == []
+    recipe = load_recipe(None, {"env": {"name": name, "data": data and real_data / data}})
+    assert not (findings := audit(recipe, 8).findings), json.dumps(findings, indent=1)
