@@ -53,16 +53,27 @@ def publish(folder, index, version):
     (project / "index.html").write_text("\n".join(links))
 
 
-def test_new_publish_install_train_and_upgrade(user, tiny, tmp_path):
+@pytest.fixture
+def install(user, tmp_path):
+    """The command that installs from an index with two versions of a new package."""
     user("etude", "env", "new", "source/number-games")
     source, index = tmp_path / "source/number-games", tmp_path / "index"
-    assert "3 passed" in user("pytest", "-p", "no:cacheprovider", cwd=source)
     for version in ("0.1.0", "0.2.0"):
         publish(source, index, version)
-    source.rename(tmp_path / "gone")
-    install = ["etude", "env", "install", f"--index-url={index.as_uri()}"]
+    source.rename(tmp_path / "moved")
+    return ["etude", "env", "install", f"--index-url={index.as_uri()}"]
+
+
+def test_a_new_package_is_installed_from_an_index(user, install):
     said = user(*install, "number-games==0.1.0")
     assert "number-games (number-games 0.1.0)" in said and "env.count = 3" in said
+    assert "0.1.0, 0.2.0" in user(*install, "number-games==9", status=2)
+
+
+@pytest.mark.slow
+def test_a_new_package_passes_its_tests_trains_and_is_upgraded(user, install, tiny, tmp_path):
+    assert "3 passed" in user("pytest", "-p", "no:cacheprovider", cwd=tmp_path / "moved")
+    user(*install, "number-games==0.1.0")
     assert "No findings in 576 of 576" in user(
         "etude", "env", "check", "number-games", f"model.name={tiny()}"
     )
@@ -74,7 +85,6 @@ def test_new_publish_install_train_and_upgrade(user, tiny, tmp_path):
     user(*install, "number-games@0.2.0")
     said = user(*train, "steps=2")
     assert "from number-games 0.1.0, " in said and "to number-games 0.2.0, " in said
-    assert "0.1.0, 0.2.0" in user(*install, "number-games==9", status=2)
 
 
 @pytest.mark.slow

@@ -32,12 +32,18 @@ def pid_of(service, job):
     return int((service.folder / "jobs" / job.id / "lock").read_text())
 
 
-def test_jobs_outlast_the_killing_of_their_process_the_service_and_both(tiny, tmp_path):
-    settings = QA | {"steps": 60, "deterministic": True, "checkpoint": {"every": 5}}
+@pytest.mark.parametrize(
+    "kills",
+    [["job and service"], pytest.param(["job", "service"], marks=pytest.mark.slow)],
+    ids=" then ".join,
+)
+def test_jobs_outlast_the_killing_of_their_process_the_service_and_both(tiny, tmp_path, kills):
+    steps, last_start = 20 + 20 * len(kills), 1 + len(kills)
+    settings = QA | {"steps": steps, "deterministic": True, "checkpoint": {"every": 5}}
     with Running(tmp_path / "data", f"models=tiny={tiny()}", "cpus=1") as service:
         client = service.client()
         job, behind = client.submit(**settings), client.submit(**settings)
-        for starts, victims in enumerate(["job", "service", "job and service"], 1):
+        for starts, victims in enumerate(kills, 1):
             until(lambda n=starts: (own := job.status())["starts"] == n and own["step"] > 10 * n)
             everything = psutil.Process(service.process.pid).children(recursive=True)
             if "job" in victims:
@@ -46,17 +52,17 @@ def test_jobs_outlast_the_killing_of_their_process_the_service_and_both(tiny, tm
                 service.stop()
                 service.start()
                 assert_ended(everything)
-        assert [own.wait()["starts"] for own in (job, behind)] == [4, 1]
+        assert [own.wait()["starts"] for own in (job, behind)] == [last_start, 1]
         runs = [service.run_of(own) for own in (job, behind)]
-        assert [row["step"] for row in runs[0].metrics] == list(range(1, 61))
-        last = "checkpoints/step-000060/default/model.safetensors"
+        assert [row["step"] for row in runs[0].metrics] == list(range(1, steps + 1))
+        last = f"checkpoints/step-{steps:06}/default/model.safetensors"
         assert (runs[0].path / last).read_bytes() == (runs[1].path / last).read_bytes()
 
         service.stop()
         with sqlite3.connect(service.folder / "service.db") as database:  # as if it never heard
             database.execute("UPDATE jobs SET state = 'running'")
         service.start()
-        assert reaches(job, "finished")["starts"] == 4
+        assert reaches(job, "finished")["starts"] == last_start
 
 
 @pytest.mark.slow
