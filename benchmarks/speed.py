@@ -9,6 +9,7 @@ import json
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -37,15 +38,18 @@ LAYER_FLOP, HEAD_FLOP = 2 * 106_168_320, 2 * 28_311_552
 
 
 def matmul_peak():
-    """The best rate of any of a few shapes, in FLOP a second."""
+    """The best rate of any of a few shapes, through torch's default or oneDNN, in FLOP a second."""
     import torch
+
+    from etude.model.linear import _apply, _pack
 
     best = 0.0
     for m, k, n in [(1024, 576, 1536), (1024, 1536, 576), (2048, 2048, 2048)]:
         a, b, out = torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)
-        for _ in range(15):
+        ways = [partial(torch.mm, a, b, out=out), partial(_apply, a, _pack(b.T.contiguous()), None)]
+        for multiply in 15 * ways:
             started = time.perf_counter()
-            torch.mm(a, b, out=out)
+            multiply()
             best = max(best, 2 * m * k * n / (time.perf_counter() - started))
     return best
 

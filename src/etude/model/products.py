@@ -4,6 +4,7 @@ torch multiplies with Intel's MKL, which leaves an AMD processor's AVX-512 unuse
 The choice goes by the processor, never by timing, so that a run and its resume round alike.
 """
 
+import os
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,14 @@ from torch.nn import functional
 
 LEAST_WORK = 1 << 26
 """In multiplications. oneDNN writes code for each new shape, which a small product cannot repay."""
+KERNELS = 128
+"""How many shapes' code is kept. The default of 1,024 fills a gigabyte over a long run."""
+
+
+def bound_kernel_caches() -> None:
+    """oneDNN has one cache and torch another. Each reads its limit once, when it is first used."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(KERNELS))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

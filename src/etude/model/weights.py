@@ -28,7 +28,7 @@ from etude.model.config import ModelConfig
 from etude.model.language_model import LanguageModel, body_of
 from etude.model.mlp import fuse_mlps
 from etude.model.norm import fuse_norms
-from etude.model.products import choose_products
+from etude.model.products import bound_kernel_caches, choose_products
 from etude.model.source import Source
 from etude.optim import devices
 
@@ -179,6 +179,7 @@ def load_model(
     language = {*body_of(net).parameters(), *net.get_output_embeddings().parameters()}
     for parameter in net.parameters():  # an image's features are kept, so its encoder is frozen
         parameter.requires_grad &= parameter in language and not config.frozen
+    bound_kernel_caches()
     model = LanguageModel(net)
     sharing.enable(model, load_processor(source, net, config.image_kwargs))
     choose_products(net)

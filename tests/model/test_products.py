@@ -1,0 +1,36 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from etude.model import linear
+from etude.model.products import KERNELS
+
+DECODE = """
+import sys, torch
+from etude.model import linear, weights
+from etude.model.config import ModelConfig
+from etude.model.source import Source
+
+model = weights.load_model(Source.find(sys.argv[1]), ModelConfig(name=sys.argv[1]))
+layer = linear.pack_for_decoding(model)[0]
+with torch.no_grad():
+    for rows in map(int, sys.argv[2:]):
+        layer(torch.zeros(rows, layer.in_features))
+"""
+
+
+@pytest.mark.skipif(not linear._works(), reason="This build of torch has no oneDNN.")
+def test_the_code_for_an_old_shape_is_let_go_and_that_for_a_recent_one_kept(tiny):
+    old, recent = 5, KERNELS + 10
+    rows = [*range(old, recent + 5), old, recent]
+    own = {key: value for key, value in os.environ.items() if "CACHE_CAPACITY" not in key}
+    log = subprocess.check_output(
+        [sys.executable, "-c", DECODE, tiny(), *map(str, rows)],
+        env=own | {"ONEDNN_VERBOSE": "profile_create"},
+        text=True,
+    )
+    compiled = [line for line in log.splitlines() if "cache_miss" in line]
+    assert sum(f",mb{old}ic" in line for line in compiled) == 2
+    assert sum(f",mb{recent}ic" in line for line in compiled) == 1
