@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -43,3 +45,11 @@ def test_the_planners_commands_win_a_real_game_of_each_kind(tmp_path, real_data)
     assert [episode.reward for episode in episodes] == [1] * 6 + [0]
     assert not any("_bar_" in message["content"] for e in episodes for message in e.messages)
     assert episodes[0].messages[2]["content"] == "Nothing happens."
+
+    again = graded(tmp_path, "alfworld", rows[::-1], games=tmp_path)  # on engines that were used
+    assert [e.messages for e in again[::-1]] == [e.messages for e in episodes]
+
+    (tmp_path / "three.jsonl").write_text("\n".join(map(json.dumps, rows[:3])))
+    command = [sys.executable, "-m", "etude", "env", "grade", "alfworld", "three.jsonl"]
+    printed = subprocess.check_output([*command, "env.games=."], cwd=tmp_path, text=True)
+    assert [json.loads(line)["reward"] for line in printed.splitlines()] == [1, 1, 1]

@@ -20,6 +20,9 @@ INSTRUCTION = "Reply with one command each turn, as its last line."
 
 _lock = threading.Lock()
 """TextWorld's parser and planner keep global state."""
+_idle: list[Any] = []
+"""Engines to use again. Each loads its own copy of the planner's library, and the copies share a
+registry, so unloading one would crash the process as it exits."""
 
 
 class ALFWorld(Env):
@@ -47,7 +50,7 @@ class ALFWorld(Env):
             from textworld import EnvInfos
             from textworld.envs.pddl import PddlEnv
 
-            self.game = PddlEnv(EnvInfos(admissible_commands=True))
+            self.game = _idle.pop() if _idle else PddlEnv(EnvInfos(admissible_commands=True))
             self.game.load(data)
             state = self.game.reset()
         return self._show(state, INSTRUCTION)
@@ -67,13 +70,10 @@ class ALFWorld(Env):
         return Step(self._show(state), float(won), bool(won), metrics=metrics)
 
     def close(self) -> None:
-        """Each game loads its own copy of the planner's library, which TextWorld never unloads."""
         if (game := self.game) is not None:
-            import fast_downward
-
             self.game = None
-            with self._engine():
-                fast_downward.close_lib(game.downward_lib)
+            with self._engine():  # a step that timed out may still be using it
+                _idle.append(game)
 
     @contextmanager
     def _engine(self) -> Iterator[None]:
