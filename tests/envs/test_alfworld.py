@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 import tarfile
 
 import pytest
@@ -16,7 +14,7 @@ def test_objects_are_numbered_within_their_kind():
 
 @pytest.mark.alfworld
 @pytest.mark.timeout(900)
-def test_the_planners_commands_win_a_real_game_of_each_kind(tmp_path, real_data):
+def test_the_planners_commands_win_a_real_game_of_each_kind(tmp_path, real_data, cli):
     from textworld import EnvInfos
     from textworld.envs.pddl import PddlEnv
 
@@ -50,6 +48,5 @@ def test_the_planners_commands_win_a_real_game_of_each_kind(tmp_path, real_data)
     assert [e.messages for e in again[::-1]] == [e.messages for e in episodes]
 
     (tmp_path / "three.jsonl").write_text("\n".join(map(json.dumps, rows[:3])))
-    command = [sys.executable, "-m", "etude", "env", "grade", "alfworld", "three.jsonl"]
-    printed = subprocess.check_output([*command, "env.games=."], cwd=tmp_path, text=True)
+    printed = cli("env", "grade", "alfworld", "three.jsonl", "env.games=.").stdout
     assert [json.loads(line)["reward"] for line in printed.splitlines()] == [1, 1, 1]
