@@ -9,23 +9,22 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-import torch
 from common import print_row
 from speed import WORKLOADS, write_recipe
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import etude
 from etude.learner.local import LocalLearner
 from etude.model import linear, mlp
+from etude.model.tree_attention import _CpuFlash
 from etude.sampler import engine, runners
 
-STEPS = 2
-LEARNER = {
-    "matmuls": ("aten::mm", "aten::addmm", "mkldnn::"),
-    "attention": ("aten::_scaled_dot", "_CpuFlash", "aten::index_select", "aten::scatter_add"),
-}
+STEPS = 3
+MATMULS = ("aten.mm", "aten.addmm", "mkldnn.")
 SAMPLER = {
     "matmuls": [(linear, "_apply"), (linear, "_apply_times"), (linear, "linear"), (mlp, "linear")],
     "packing": [(linear, "_pack")],
@@ -56,14 +55,24 @@ def sampler_step(self, step=engine.Engine.step):
     return worked
 
 
+class Matmuls(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        call = partial(function, *arguments, **options or {})
+        return timed(call, "matmuls")() if str(function).startswith(MATMULS) else call()
+
+
 def learner_pass(self, *arguments, work=LocalLearner.forward_backward):
-    if self.changes < STEPS - 1:
-        return work(self, *arguments)
-    with torch.profiler.profile() as profile:
-        result = work(self, *arguments)
-    for event in profile.key_averages():
-        part = next((k for k, names in LEARNER.items() if event.key.startswith(names)), "the rest")
-        spent["learner", part] += event.self_cpu_time_total / 1e6
+    """Watching each operation slows the small ones, so matmuls are timed in a second pass."""
+    within.clear()
+    started = time.perf_counter()
+    result = work(self, *arguments)
+    seconds, attention = time.perf_counter() - started, within["attention"]
+    if self.changes == STEPS - 1:
+        self.step(0.0)
+        with Matmuls():
+            work(self, *arguments)
+        spent["learner", "matmuls"], spent["learner", "attention"] = within["matmuls"], attention
+        spent["learner", "the rest"] = seconds - attention - within["matmuls"]
     return result
 
 
@@ -71,6 +80,8 @@ def main(names):
     for part, places in SAMPLER.items():
         for owner, name in places:
             setattr(owner, name, timed(getattr(owner, name), part))
+    for name in ("forward", "backward"):
+        setattr(_CpuFlash, name, staticmethod(timed(getattr(_CpuFlash, name), "attention")))
     for name in names:
         spent.clear()
         with (

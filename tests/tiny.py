@@ -51,6 +51,7 @@ SHAPE = {
 MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
+    "qwen2": {},
     "qwen3": {},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "glm4_moe": {

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from etude.core.engines import Branch
 from etude.core.tree import TokenTree
 from etude.model import blocks, head, products, sharing
+from etude.model.attention import IMPLEMENTATION
 from etude.model.mlp import GatedMLP
+from etude.model.rotary import RotaryAttention, fuse_attention
 from tests import trees
 from tests.tiny import DEVICE, SHARED, UNSHARED, load, plain_scores, save_model, stock
 
@@ -89,7 +91,7 @@ def test_the_numbers_catch_a_hybrid_that_its_configuration_does_not_reveal(
 
 
 def test_a_model_that_mixes_tokens_beside_attention_is_caught(tiny, caplog):
-    model = load(tiny())
+    model = load(tiny("granite"))
     model.net.set_attn_implementation("sdpa")
     model.shares = False
     layer = model.net.model.layers[0].mlp
@@ -100,7 +102,7 @@ def test_a_model_that_mixes_tokens_beside_attention_is_caught(tiny, caplog):
 
 
 def test_an_unknown_output_head_is_left_to_the_model(tiny):
-    model, net = load(tiny()), stock(tiny())
+    model, net = load(tiny("phi")), stock(tiny("phi"))
 
     def sharpen(module, inputs, output):
         output.logits = output.logits * 2
@@ -117,6 +119,30 @@ def test_an_unknown_output_head_is_left_to_the_model(tiny):
 def test_only_an_mlp_that_is_the_usual_gated_one_is_fused(tiny):
     assert isinstance(pair(tiny())[0].net.model.layers[0].mlp, GatedMLP)
     assert not isinstance(pair(tiny("gemma2"))[0].net.model.layers[0].mlp, GatedMLP)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="Only a CPU's are replaced.")
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
+def test_the_usual_attention_layers_are_fused(tiny, family):
+    layers = pair(tiny(family))[0].net.model.layers
+    assert [type(layer.self_attn) for layer in layers] == [RotaryAttention] * 2
+
+
+def test_an_attention_layer_that_does_more_than_its_name_says_is_kept(tiny):
+    net = stock(tiny())
+    net.set_attn_implementation(IMPLEMENTATION)
+    odd = net.model.layers[0].self_attn
+    odd.register_forward_hook(lambda _, __, output: (output[0] * 1.001, None))
+    fuse_attention(net)
+    assert net.model.layers[0].self_attn is odd
+    assert isinstance(net.model.layers[1].self_attn, RotaryAttention)
+
+
+@pytest.mark.parametrize("threads", [3, 4, 16])
+def test_gradients_do_not_depend_on_how_threads_share_attention(tiny, monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    branches = [Branch([*range(20), *range(i, i + 15)], range(18, 35)) for i in (30, 60)]
+    assert_same(*pair(tiny()), branches, 1.0)
 
 
 def test_each_distinct_token_is_computed_once(tiny):

@@ -195,7 +195,7 @@ class LocalLearner:
     def _save_memory(self, stack: ExitStack, tokens: int) -> None:
         offload, recompute = self._config.activation_offload, self._config.activation_checkpointing
         if offload or (tokens > self._budget if recompute is None else recompute):
-            stack.enter_context(checkpointing(self.model))
+            stack.enter_context(checkpointing(self.model, keep_attention=not offload))
         if offload:
             stack.enter_context(offloading())
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.model.language_model import LanguageModel, body_of
@@ -30,10 +30,12 @@ def default_budget(model: LanguageModel, trained: Iterable[Tensor], dtype: torch
 def stretch(model: LanguageModel) -> float:
     """How many times more tokens fit when layers are recomputed.
 
-    Then each layer's input is kept, and one layer's activations, gradients and scratch space.
+    Then each layer's input is kept, on a CPU its attention's output too, and one layer's
+    activations, gradients and scratch space.
     """
     layers, kept = len(layers_of(model)), _kept_by_a_layer(model)
-    return max(float(layers * kept / (layers * model.config.hidden_size + 3 * kept)), 1.0)
+    still = model.config.hidden_size * (2 if model.device.type == "cpu" else 1)
+    return max(float(layers * kept / (layers * still + 3 * kept)), 1.0)
 
 
 def _kept_by_a_layer(model: LanguageModel) -> int:
@@ -49,11 +51,19 @@ def layers_of(model: LanguageModel) -> list[nn.Module]:
 
 
 @contextmanager
-def checkpointing(model: LanguageModel) -> Iterator[None]:
-    """Keep only each layer's input. transformers' own switch needs train mode, and so dropout."""
-    layers = layers_of(model)
+def checkpointing(model: LanguageModel, keep_attention: bool) -> Iterator[None]:
+    """Keep only each layer's input. transformers' own switch needs train mode, and so dropout.
+
+    Attention over a long context costs as much as the rest of a layer, and its output is small.
+    """
+    layers, contexts = layers_of(model), noop_context_fn
+    if keep_attention and model.device.type == "cpu":
+        attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+        contexts = partial(create_selective_checkpoint_contexts, [attention])
     for layer in layers:
-        vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+        vars(layer)["forward"] = partial(
+            checkpoint, layer.forward, use_reentrant=False, context_fn=contexts
+        )
     try:
         yield
     finally:

@@ -24,13 +24,15 @@ class Costs:
     block: int
     key: int
     """Gathering one key and its value."""
+    rows: int = 1
+    """A block of more queries than this has a multiple of it."""
 
     def of(self, blocks: Sequence["Block"]) -> int:
         return sum(self.block + b.keys.shape[1] * (self.key + b.queries.shape[1]) for b in blocks)
 
 
 CPU_DECODE = Costs(block=2_000, key=8)
-CPU_TRAIN = Costs(block=3_000, key=16)
+CPU_TRAIN = Costs(block=3_000, key=32, rows=32)
 ACCELERATOR = Costs(block=1_000_000, key=128)
 MAX_ROWS = 1024
 
@@ -81,6 +83,7 @@ def plan_blocks(
         sizes = np.arange(1, len(ahead) + 1)
         key_counts = tree.positions[first] + 1 + ahead - first
         size = 1 + int(np.argmin((costs.block + key_counts * (costs.key + sizes)) / sizes))
+        size -= size % costs.rows if size > costs.rows else 0
         keys = np.concatenate([tree.ancestors(first), np.arange(first, ahead[size - 1] + 1)])
         blocks.append(
             Block(

@@ -4,7 +4,9 @@ BLAS rearranges a weight on every call, which for a few rows costs more than the
 oneDNN can do that once for each version of the weights.
 """
 
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +19,12 @@ MOST_ROWS = 320
 
 
 class PackedLinear(nn.Linear):
-    packed: Tensor | None = None
+    _alone: Tensor | None = None
+    _joined: tuple[Tensor, Tensor | None] | None = None
+
+    def forget(self) -> None:
+        """Call it whenever the weights change."""
+        self._alone = self._joined = None
 
     def serves(self, x: Tensor) -> bool:
         return 0 < x.numel() <= MOST_ROWS * self.in_features
@@ -35,10 +42,26 @@ class PackedLinear(nn.Linear):
         """The output times `factor`, in the same pass."""
         return _apply_times(x, self._packed(), self.bias, factor)
 
+    def beside(self, x: Tensor, *others: "PackedLinear") -> Sequence[Tensor]:
+        """Its output and theirs, from one product. They must be the same each time."""
+        layers = self, *others
+        if (joined := self._joined) is None:
+            bias = None if self.bias is None else torch.cat([layer.bias for layer in layers])
+            joined = self._joined = _pack(torch.cat([layer.weight for layer in layers])), bias
+        return _apply(x, *joined).split_with_sizes([layer.out_features for layer in layers], -1)
+
     def _packed(self) -> Tensor:
-        if (packed := self.packed) is None:  # another engine's update may clear it at any time
-            packed = self.packed = _pack(self.weight)
+        if (packed := self._alone) is None:  # another engine's update may clear it at any time
+            packed = self._alone = _pack(self.weight)
         return packed
+
+
+def together(x: Tensor, *layers: Any) -> Sequence[Tensor]:
+    """The outputs of layers that take one input, and that all have a bias or all lack one."""
+    if all(type(layer) is PackedLinear for layer in layers) and layers[0].serves(x):
+        outputs: Sequence[Tensor] = layers[0].beside(x, *layers[1:])
+        return outputs
+    return [layer(x) for layer in layers]
 
 
 Packs = dict[tuple[int, ...], PackedLinear]
@@ -46,7 +69,7 @@ Packs = dict[tuple[int, ...], PackedLinear]
 
 
 def pack_for_decoding(module: nn.Module, known: Packs | None = None) -> list[PackedLinear]:
-    """Replace the layers that gain by it. Clear their `packed` whenever the weights change."""
+    """Replace the layers that gain by it."""
     layers, known = [], {} if known is None else known
     for name, layer in list(module.named_modules()):
         plain = is_plain(layer)

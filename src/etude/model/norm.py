@@ -10,12 +10,16 @@ from torch import Tensor, nn
 class FusedRMSNorm(nn.Module):
     def __init__(self, weight: nn.Parameter, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = weight, eps
+        self.weight = weight
+        # A tensor, since an operation would first have to make one of a number.
+        self._eps = torch.tensor(eps, dtype=weight.dtype)
+        self._share = 1 / len(weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        scale = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True)
-        scale = scale.square_().div_(x.shape[-1]).add_(self.eps).rsqrt_()
-        if not torch.is_grad_enabled():
+        learns = torch.is_grad_enabled()
+        length = torch.linalg.vector_norm(x.detach() if learns else x, dim=-1, keepdim=True)
+        scale = torch.addcmul(self._eps, length, length, value=self._share).rsqrt_()
+        if not learns:
             return x.mul(scale).mul_(self.weight)
         output: Tensor = _Norm.apply(x, self.weight, scale)
         return output

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -88,20 +90,36 @@ class _CpuFlash(torch.autograd.Function):
             torch.zeros_like(keys),
             torch.zeros_like(values),
         )
+        # The kernel gives a thread whole key heads. Queries are cut so that every thread has some.
+        threads = torch.get_num_threads()
+        shares = threads // gcd(threads, keys.shape[1])
         for block, log_sums in zip(ctx.blocks, sums, strict=True):
             index, mask = block.view(ctx.options.window, 1, query.dtype)
-            inputs = query[block.rows], keys.index_select(0, index), values.index_select(0, index)
+            parts = gcd(len(mask), shares)
+            d_rows, rows, outputs, log_sums = (
+                x.unflatten(0, (parts, -1)).transpose(1, 2)
+                for x in (grad[block.rows], query[block.rows], output[block.rows], log_sums[0].T)
+            )
+            key, value = (
+                heads_first(x.index_select(0, index)).expand(parts, -1, -1, -1)
+                for x in (keys, values)
+            )
             grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *map(heads_first, (grad[block.rows], *inputs, output[block.rows])),
+                d_rows,
+                rows,
+                key,
+                value,
+                outputs,
                 log_sums,
                 dropout_p=0.0,
                 is_causal=False,
-                attn_mask=mask,
+                attn_mask=mask.unflatten(0, (parts, 1, -1)),
                 scale=ctx.options.scale,
             )
-            d_query[block.rows], d_key, d_value = (g[0].transpose(0, 1) for g in grads)
-            d_keys.index_add_(0, index, d_key)
-            d_values.index_add_(0, index, d_value)
+            d_rows, d_key, d_value = (g.transpose(1, 2) for g in grads)
+            d_query[block.rows] = d_rows.flatten(0, 1)
+            d_keys.index_add_(0, index, reduce(Tensor.add_, d_key))
+            d_values.index_add_(0, index, reduce(Tensor.add_, d_value))
         return d_query, d_keys, d_values, None, None
 
 

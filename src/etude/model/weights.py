@@ -29,6 +29,7 @@ from etude.model.language_model import LanguageModel, body_of
 from etude.model.mlp import fuse_mlps
 from etude.model.norm import fuse_norms
 from etude.model.products import bound_kernel_caches, choose_products
+from etude.model.rotary import fuse_attention
 from etude.model.source import Source
 from etude.optim import devices
 
@@ -185,6 +186,8 @@ def load_model(
     choose_products(net)
     fuse_norms(net)
     fuse_mlps(net)
+    if model.shares:
+        fuse_attention(net)
     table = net.get_input_embeddings()
     tied = model.plain_head and table.weight is model.head.weight
     if tied and table.weight.is_cpu and not to_shard:

@@ -149,7 +149,7 @@ class Engine:
     def _forget(self) -> None:
         self.drop_cache()
         for layer in self._packed:
-            layer.packed = None
+            layer.forget()
 
     @torch.inference_mode()
     def step(self) -> bool:

@@ -95,7 +95,7 @@ class TreeRunner:
         blocks = plan_blocks(tree, queries, tree.tokens, self._costs, model.device)
         slots = model.tensor(tree.tokens[queries])
         sparse = None
-        pairs = sum(len(path) for path, _ in pending)
+        pairs = len(pending) * max(len(path) for path, _ in pending)
         decoding = self._plain_floats and len(queries) == len(pending)
         if decoding and PAIR_COST * pairs < self._costs.of(blocks):
             sparse = SparseAttention([pending[i][0] for i in np.argsort(np.concatenate(fresh))])
