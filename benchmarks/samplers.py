@@ -4,11 +4,14 @@ python benchmarks/samplers.py --venv .venv/peers/vllm
 
 Every reply runs to its limit, so both write as many tokens. Each round has new prompts and begins
 with an empty cache, as after an update. The first round is not timed.
+
+vLLM gets the best settings that were found for it. Compiling needs a C++ compiler.
 """
 
 import argparse
 import asyncio
 import json
+import os
 import time
 from contextlib import closing
 from pathlib import Path
@@ -33,6 +36,7 @@ WORKLOADS = {
     "GSM8K": ("gsm8k/train.jsonl", "question", 128),
 }
 TASKS, GROUP, ROUNDS, CONTEXT = 4, 8, 3, 1024
+BEST = ["--no-enforce-eager", "--block-size", "32"]
 
 
 def rounds_of(tokenizer, file, column, tokens):
@@ -84,7 +88,8 @@ def main():
     args, more = parser.parse_known_args()
     tokenizer = weights.load_tokenizer(source := Source.find(MODEL))
     work = [list(rounds_of(tokenizer, *own)) for own in WORKLOADS.values()]
-    theirs = vllm(str(Path(args.venv).absolute()), more, tokenizer, work)
+    os.environ["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, os.sched_getaffinity(0)))
+    theirs = vllm(str(Path(args.venv).absolute()), [*BEST, *more], tokenizer, work)
     for i, rates in enumerate(zip(built_in(source, tokenizer, work), theirs, strict=True)):
         row = dict(zip(("built-in, tokens/s", "vLLM, tokens/s"), map(round, rates), strict=True))
         print_row({"workload": list(WORKLOADS)[i]} | row, not i)

@@ -58,7 +58,7 @@ def sampler_step(self, step=engine.Engine.step):
 class Matmuls(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         call = partial(function, *arguments, **options or {})
-        return timed(call, "matmuls")() if str(function).startswith(MATMULS) else call()
+        return timed(call, "watched")() if str(function).startswith(MATMULS) else call()
 
 
 def learner_pass(self, *arguments, work=LocalLearner.forward_backward):
@@ -71,8 +71,8 @@ def learner_pass(self, *arguments, work=LocalLearner.forward_backward):
         self.step(0.0)
         with Matmuls():
             work(self, *arguments)
-        spent["learner", "matmuls"], spent["learner", "attention"] = within["matmuls"], attention
-        spent["learner", "the rest"] = seconds - attention - within["matmuls"]
+        spent["learner", "matmuls"], spent["learner", "attention"] = within["watched"], attention
+        spent["learner", "the rest"] = seconds - attention - within["watched"]
     return result
 
 

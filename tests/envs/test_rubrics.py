@@ -104,6 +104,29 @@ def test_a_judges_verdict_is_its_last_line_and_anything_else_is_no_score(
     ]
 
 
+class Submitting(etude.Env):
+    asks = ("judge",)
+
+    def tools(self):
+        return [self.submit]
+
+    async def submit(self) -> etude.Step:
+        """Hand it in."""
+        return etude.Step(
+            reward=await etude.Judge("Good?").score(self, "", etude.Task()), done=True
+        )
+
+    def step(self, action):
+        return etude.Step(done=True)
+
+
+def test_a_judge_that_fails_inside_a_tool_is_no_fault_of_the_models(tmp_path, judge):
+    judge.says = lambda _: "Hard to say."
+    row = ROW | {"replies": ['<tool_call>{"name": "submit", "arguments": {}}</tool_call>', "Done."]}
+    (episode,) = graded(tmp_path, f"{__name__}:Submitting", [row], judge.recipe)
+    assert episode.reward is None and "the judge's score" in episode.error
+
+
 def test_an_endpoint_is_tried_again_and_its_key_is_never_shown(tmp_path, judge, monkeypatch):
     rows, answers = [ROW | {"reply": "Lima"}], iter([429, 503, "Score: 5", 500, 500, 500, 400, 401])
     judge.says = lambda _: next(answers)
@@ -176,5 +199,5 @@ def test_a_local_judge_is_asked_and_a_model_is_never_its_own(tiny):
     settings = {"model": tiny(), "env": "judged", "data": [ROW], "rollout": {"max_tokens": 4}}
     with pytest.raises(etude.InputError, match="must not be its own"):
         etude.evaluate(**settings)
-    with pytest.raises(etude.RunError, match="JudgeError"):  # a random model gives no verdict
+    with pytest.raises(etude.RunError, match="the judge's"):  # a random model gives no verdict
         etude.evaluate(policies={"j": {"name": tiny("qwen3")}}, roles={"judge": "j"}, **settings)

@@ -1,4 +1,4 @@
-"""Services that are killed, doubled, moved or upgraded."""
+"""Services that are killed, doubled, stopped or upgraded."""
 
 import os
 import signal

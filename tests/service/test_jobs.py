@@ -156,6 +156,22 @@ def test_an_environment_on_the_client_may_be_an_object_with_roles_and_a_judge(se
     assert (row["reward"], row["turns"], row["unscored"]) == (1.5, 2, 0) and row["reward/second"]
 
 
+def test_attach_refuses_other_weights_for_the_rewards(service):
+    def asked(*weights):
+        env = {"name": "trl", "functions": [counted, counted], "weights": list(weights)}
+        return SMALL | {"env": env, "data": TASKS, "steps": 1}
+
+    client = service.client()
+    job = client.job(client.submit(**asked(1, 0.2)).id)
+    with pytest.raises(etude.InputError, match="other tasks"):
+        job.attach(quiet=True, **asked(1, 5))
+    job.cancel()
+
+
+def counted(completions, **_):
+    return list(map(len, completions))
+
+
 def test_a_quota_a_priority_and_cancelling(service):
     client = service.client(cpus=6, max_priority=1)
     long = client.submit(**QA, steps=100_000, cpus=6, checkpoint={"every": 0})

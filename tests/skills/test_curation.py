@@ -58,8 +58,8 @@ policies.judge.script = "players.py:judge"
 roles = {executor = "executor", judge = "judge"}
 [env]
 name = "parcels"
-train_towns = 3
-eval_towns = 2
+train_tasks = 3
+eval_tasks = 2
 parcels = 3
 skills = {curate = true, group_by = "town", stream = 3}
 """
@@ -188,12 +188,12 @@ def test_a_model_labels_tasks_to_group_them_by(cli, tmp_path):
 )
 def test_only_the_curator_is_trained_and_the_executors_weights_do_not_change(tmp_path, cluster):
     model = save_model(tmp_path / "model", max_position_embeddings=2048)
-    skills = {"executor_tokens": 4, "executor_temperature": 1.0, "curator_prompt": "Go."}
+    skills = {"executor_max_tokens": 4, "executor_temperature": 1.0, "curator_prompt": "Go."}
     run = etude.train(
         "parcels",
         model=model,
         policies={"executor": {"name": model}},
-        env={"train_towns": 1, "eval_towns": 0, "parcels": 2, "skills": skills},
+        env={"train_tasks": 1, "eval_tasks": 0, "parcels": 2, "skills": skills},
         rollout={"max_tokens": 4, "tasks_per_step": 1, "group_size": 2},
         algorithm={"entropy_weight": 1.0},
         optimizer={"lr": 0.1},

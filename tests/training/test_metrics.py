@@ -13,7 +13,9 @@ def test_intervals_by_hand():
 
 def test_an_evaluation_weighs_tasks_equally_and_leaves_out_the_unscored():
     rewards = [[1, 0, 0, 0], [1, 1, None, None]]
-    summary = summarise_evaluation([[Episode(0, {"agent": r}) for r in group] for group in rewards])
+    groups = [[Episode(0, {"agent": r}) for r in group] for group in rewards]
+    assert summarise_evaluation(groups, solved=2)["pass@4"] == 0
+    summary = summarise_evaluation(groups, solved=1)
     assert (summary["reward"], summary["unscored"]) == (0.625, 2)
     assert [summary[f"pass@{k}"] for k in (1, 2, 4)] == [0.625, 0.75, 1]
 

@@ -17,7 +17,7 @@ def drawn(schedule, steps, count=4, reward=lambda pick: 0.5):
     for step in steps:
         picks += (new := schedule.picks(step, 0, count))
         schedule.trained(
-            step, [[Episode(0, {"agent": reward(p) + i}) for i in (0, 0.5)] for p in new]
+            step, [[Episode(0, {"agent": reward(p) + i}) for i in (0, 0.5)] for p in new], 1.0
         )
     return picks
 
@@ -71,7 +71,7 @@ def test_a_refill_that_never_finds_a_signal_gives_up_and_says_so(train, caplog):
 
 def test_a_curriculum_with_refills_resumes_exactly(train):
     settings = {"env": odd_tasks_only, "deterministic": True, "algorithm": {"refill": 1}}
-    settings["curriculum"] = {"keep_easy": 0.05, "solved": 1.0}
+    settings["curriculum"] = {"keep_easy": 0.05}
     whole = train("whole", steps=6, **settings)
     train("parts", steps=3, **settings)
     assert weights_of(train("parts", steps=6, **settings)) == weights_of(whole)

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import shutil
+from functools import partial
 from statistics import fmean
 
 import peft
@@ -264,13 +265,75 @@ def test_a_run_that_diverged_before_any_checkpoint_starts_afresh(train):
     assert [row["lr"] for row in train().metrics] == [1e-2] * 2
 
 
-def test_a_changed_reward_is_noticed_on_resume(train, caplog):
-    def signed(sign):
-        return lambda reply: sign * len(reply)
+def test_an_adapter_outlives_the_run_that_held_its_base(train, tmp_path):
+    first = train("first", steps=1)
+    second = train("second", model={"name": first, "lora_rank": 2}, steps=1)
+    third = train("third", model=(model := {"name": second, "lora_rank": 2}), steps=1)
+    before = (third.export(tmp_path / "before") / "model.safetensors").read_bytes()
+    shutil.rmtree(first.path)
+    shutil.rmtree(second.path)
+    assert (third.export(tmp_path / "after") / "model.safetensors").read_bytes() == before
+    assert len(train("third", model=model).metrics) == 2
 
-    train(env=signed(1))
-    train(env=signed(-1), steps=3)
+
+class Signed:
+    def __init__(self, sign):
+        self.sign = sign
+
+    def __call__(self, reply):
+        return self.sign * len(reply)
+
+
+def closing_over(sign):
+    return lambda reply: sign * len(reply)
+
+
+def times(sign, reply):
+    return sign * len(reply)
+
+
+@pytest.mark.parametrize(
+    "rewards",
+    [
+        [closing_over(1), closing_over(-1)],
+        [lambda reply: len(reply), lambda reply: -len(reply)],
+        [partial(times, 1), partial(times, -1)],
+        [Signed(1), Signed(-1)],
+    ],
+)
+def test_a_changed_reward_is_noticed_on_resume(train, caplog, rewards):
+    train(env=rewards[0], steps=1)
+    train(env=rewards[0], steps=1)
+    assert "code has changed" not in caplog.text
+    train(env=rewards[1], steps=1)
     assert "code has changed" in caplog.text
+
+
+def test_a_rubric_with_other_weights_is_another_run(train):
+    train(env=etude.Rubric(case=(lower_case, 1)), steps=1)
+    assert train(env=etude.Rubric(case=lower_case), steps=1).metrics
+    with pytest.raises(etude.InputError, match=r"env\.name: 'rubric:case-"):
+        train(env=etude.Rubric(case=(lower_case, -1)))
+
+
+def test_a_skill_library_may_move_but_not_come_or_go(train, tmp_path):
+    etude.Skills(tmp_path / "skills").insert("tea", "Boil water.")
+    train(env={"name": lower_case, "skills": {"library": tmp_path / "skills"}}, steps=1)
+    moved = (tmp_path / "skills").rename(tmp_path / "moved")
+    assert train(env={"name": lower_case, "skills": {"library": moved}}, steps=1).metrics
+    with pytest.raises(etude.InputError, match=r"env\.skills\.library: 'a folder' -> None"):
+        train()
+
+
+def test_a_checkpoints_generation_settings_may_be_edited(train, caplog):
+    run = train(steps=1)
+    next(run.path.glob("checkpoints/*/default/generation_config.json")).write_text("{}")
+    assert len(train().metrics) == 2 and "damaged" not in caplog.text
+
+
+def test_tasks_for_evaluation_are_not_passed_over_for_a_fraction(train):
+    with pytest.raises(etude.InputError, match="not both"):
+        train(env={"name": lower_case, "eval_fraction": 0.5}, eval_data=TASKS)
 
 
 def test_a_model_with_no_tokenizer_is_refused(train, tiny, tmp_path):

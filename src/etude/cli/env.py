@@ -119,10 +119,10 @@ def serve(
     overrides: Overrides = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8100,
-    token: Annotated[
+    no_token: Annotated[
         bool,
-        typer.Option(help="Ask for the token in ETUDE_ENV_TOKEN, or for a new one that is shown."),
-    ] = True,
+        typer.Option("--no-token", help="By default it asks for ETUDE_ENV_TOKEN, or a new one."),
+    ] = False,
     max_episodes: Annotated[int, typer.Option(min=1, help="Connections at once.")] = 1024,
     idle_seconds: Annotated[
         float, typer.Option(min=0.1, help="Then a silent episode expires.")
@@ -140,12 +140,12 @@ def serve(
     from etude.envs.workload import Part
     from etude.training.serving import Hosting, serve_env
 
-    if not token and not is_loopback(host):
+    if no_token and not is_loopback(host):
         raise InputError(f"--no-token is only for loopback, and {host} can be reached by others.")
     if tls_key and not tls_cert:
         raise InputError("--tls-key needs --tls-cert.")
     given = os.environ.get(TOKEN_NAME, "").strip()
-    secret = (given or secrets.token_urlsafe(24)) if token else None
+    secret = None if no_token else given or secrets.token_urlsafe(24)
 
     def announce(url: str, part: Part) -> None:
         print(

@@ -77,13 +77,18 @@ def name_of(definition: Callable[..., Any]) -> str:
 
 
 def version_of(definition: Callable[..., Any]) -> str | None:
-    """From its whole file, for the helpers there, and from the plain values that it closes over."""
+    """From its whole file, for the helpers there, and from the plain values that it holds."""
+    held: list[Any] = []
     if isinstance(definition, partial):
-        definition = definition.func
+        held, definition = [*definition.args], definition.func
+    if getattr(definition, "__name__", "") == "<lambda>":  # those of one file have one name
+        held.append(repr([*definition.__code__.co_positions()]))
+    elif not hasattr(definition, "__qualname__"):  # an object that can be called
+        held += getattr(definition, "__dict__", {}).values()
     try:
         file = getattr(sys.modules.get(definition.__module__), "__file__", None)
         code = Path(file).read_bytes() if file else inspect.getsource(definition).encode()
-        held = [cell.cell_contents for cell in getattr(definition, "__closure__", None) or ()]
+        held += [cell.cell_contents for cell in getattr(definition, "__closure__", None) or ()]
     except (OSError, TypeError, ValueError, AttributeError):
         return None
     values = [value for value in held if isinstance(value, str | int | float)]

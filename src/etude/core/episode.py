@@ -1,7 +1,7 @@
 """The record of one play of a task. Tokens are the truth; the messages are a view of them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ class Turn:
     text: str
     finish: str
     """Why the reply ended: "stop" or "length"."""
+    _: KW_ONLY
     branch: int = 0
     start: int = 0
     end: int = 0
@@ -48,6 +49,7 @@ class Episode:
     task_id: int | str
     rewards: dict[str, float | None]
     """Each role's total, the first role first. None is unscored."""
+    _: KW_ONLY
     conversations: dict[str, list[Message]] = field(default_factory=dict)
     turns: list[Turn] = field(default_factory=list)
     branches: list[list[int]] = field(default_factory=list)
@@ -127,8 +129,8 @@ class Episode:
         return cls(
             record["task_id"],
             record.get("rewards") or {role: record["reward"]},
-            conversations,
-            [Turn(**turn) for turn in record["turns"]],
+            conversations=conversations,
+            turns=[Turn(**turn) for turn in record["turns"]],
             **{key: record[key] for key in plain if key in record},
         )
 

@@ -9,6 +9,8 @@ from etude.core.errors import suggest
 
 OPERATIONAL = "operational"
 """Marks, in `Annotated`, a setting that may change when a run carries on."""
+MOVABLE = "movable"
+"""Marks too a path that may change, but may not come or go."""
 
 
 class Settings(BaseModel):

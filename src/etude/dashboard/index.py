@@ -65,8 +65,7 @@ class Filter(BaseModel):
 class Index:
     def __init__(self, place: Place) -> None:
         self._place = place
-        name = hashlib.sha256(bytes(place.path) + bytes([VERSION])).hexdigest()[:24]
-        self._file = _cache_folder() / f"{name}.sqlite"
+        self._file = _file_of(place.path)
         self._thread, self._starting = threading.Thread(), threading.Lock()
         self._seen: object = None
         self.left, self.fault = 0, ""
@@ -160,8 +159,7 @@ class Index:
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 self._seen = None
-                for path in self._file.parent.glob(f"{self._file.name}*"):
-                    path.unlink(missing_ok=True)
+                remove_index(self._place.path)
             raise Missing(
                 f"The index {self._file} failed ({error}). Load the page again."
             ) from error
@@ -286,3 +284,13 @@ def _cache_folder() -> Path:
     except OSError as error:
         log.debug("No cache: %s", error)
     return Path(_fallback().name)
+
+
+def _file_of(run: Path) -> Path:
+    name = hashlib.sha256(bytes(run) + bytes([VERSION])).hexdigest()[:24]
+    return _cache_folder() / f"{name}.sqlite"
+
+
+def remove_index(run: Path) -> None:
+    for path in (file := _file_of(run)).parent.glob(f"{file.name}*"):
+        path.unlink(missing_ok=True)

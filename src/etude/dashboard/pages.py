@@ -12,7 +12,7 @@ from typing import Any
 
 from etude.core.text import cell
 from etude.dashboard import episode, library, records, tree
-from etude.dashboard.index import Filter, Index
+from etude.dashboard.index import Filter, Index, remove_index
 from etude.dashboard.logs import Logs
 from etude.dashboard.shelf import Missing, Place, Shelf
 
@@ -25,16 +25,34 @@ class Memory:
     def __init__(self) -> None:
         self._logs: dict[Path, Logs] = {}
         self._indexes: dict[Path, Index] = {}
+        self._asked: set[Path] = set()
         self._lock = threading.Lock()
 
     def logs(self, place: Place) -> Logs:
-        return self._logs.get(place.path) or self._logs.setdefault(place.path, Logs())
+        with self._lock:
+            self._asked.add(place.path)
+            return self._logs.get(place.path) or self._logs.setdefault(place.path, Logs())
 
     def index(self, place: Place) -> Index:
         with self._lock:
+            self._asked.add(place.path)
             if place.path not in self._indexes:
                 self._indexes[place.path] = Index(place)
             return self._indexes[place.path]
+
+    def sweep(self) -> None:
+        """Let go of the runs that nobody has asked about since the last sweep."""
+        with self._lock:
+            asked, self._asked = self._asked, set()
+            self._logs = {path: kept for path, kept in self._logs.items() if path in asked}
+            self._indexes = {path: kept for path, kept in self._indexes.items() if path in asked}
+
+    def forget(self, path: Path) -> None:
+        """Of a run that has been deleted. Its index holds its episodes' words."""
+        with self._lock:
+            self._logs.pop(path, None)
+            self._indexes.pop(path, None)
+        remove_index(path)
 
 
 @dataclass

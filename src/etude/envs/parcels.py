@@ -29,13 +29,13 @@ class Parcels(Env):
 
     def __init__(
         self,
-        train_towns: Count = 2000,
-        eval_towns: Count = 200,
+        train_tasks: Count = 2000,
+        eval_tasks: Count = 200,
         parcels: Annotated[int, Field(ge=1, le=len(THINGS))] = 3,
     ) -> None:
-        if train_towns + eval_towns > 50_000:
-            raise ValueError("train_towns and eval_towns may add up to at most 50,000")
-        self.counts, self.parcels = {"train": train_towns, "eval": eval_towns}, parcels
+        if train_tasks + eval_tasks > 50_000:
+            raise ValueError("train_tasks and eval_tasks may add up to at most 50,000")
+        self.counts, self.parcels = {"train": train_tasks, "eval": eval_tasks}, parcels
 
     def tasks(self, split: str) -> Iterator[dict[str, Any]]:
         """A hash gives each town to one split."""

@@ -1,10 +1,13 @@
 """Rubrics: several reward functions and judges, weighted into one reward and each logged."""
 
 import asyncio
+import hashlib
 import inspect
+import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from etude.core.code import name_of
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode
 from etude.core.errors import InputError
@@ -97,11 +100,13 @@ class _RubricEnv(Env):
     def step(self, action: Action) -> Awaitable[Step]:
         return self.rubric.step(self, action, self.task)
 
+
+class _RankedEnv(_RubricEnv):
     async def score_group(self, episodes: Sequence[Episode], task: Task) -> list[float | None]:
         return await self.rubric.score_group(self, episodes, task)
 
 
-class Judged(_RubricEnv):
+class Judged(_RankedEnv):
     """One reply to a prompt, scored or ranked by the policy that plays the role `judge`."""
 
     def __init__(
@@ -115,4 +120,18 @@ def env_of(rubric: Rubric) -> type[Env]:
     modules = (
         getattr(part, "__module__", None) for part, _ in rubric.parts.values() if callable(part)
     )
-    return type("Rubric", (_RubricEnv,), {"rubric": rubric, "__module__": next(modules, __name__)})
+    ranks = any(isinstance(part, Judge) and part.ranks for part, _ in rubric.parts.values())
+    own = {"rubric": rubric, "__module__": next(modules, __name__)}
+    return type("Rubric", (_RankedEnv if ranks else _RubricEnv,), own)
+
+
+def recipe_name(rubric: Rubric) -> str:
+    """One that pays otherwise has another name, so it never carries on this one's run."""
+    paid = [
+        [name, float(weight), part.criterion, part.ranks, part.role]
+        if isinstance(part, Judge)
+        else [name, float(weight), name_of(part).rpartition(":")[2]]
+        for name, (part, weight) in rubric.parts.items()
+    ]
+    digest = hashlib.sha256(json.dumps(paid).encode()).hexdigest()
+    return f"rubric:{'-'.join(rubric.parts)}-{digest[:6]}"

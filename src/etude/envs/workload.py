@@ -125,6 +125,8 @@ def _load_tasks(
         ChatColumns(_named(config), (), env.cls.column_names) if chats else columns_for(env, config)
     )
     eval_data = config.eval_data if given.eval_data is None else given.eval_data
+    if config.eval_fraction and eval_data is not None:
+        raise InputError("Set env.eval_data or env.eval_fraction, not both.")
     rows, held_rows = open_splits(_generated(env) if data is None else data, columns.header_words())
     train = to_tasks(rows, columns, _label(data))
     if config.eval_fraction:

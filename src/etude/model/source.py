@@ -2,11 +2,13 @@
 
 import json
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from etude.core.errors import InputError
 from etude.model.config import DEFAULT_POLICY
+from etude.runs import files
 from etude.runs.checksums import check_weights
 from etude.runs.folder import PAST, START, RunFolder, split_run_name
 
@@ -15,6 +17,7 @@ OPTIMIZER_FILES = "optimizer*.safetensors"
 VALUE_FILE = "value_head.safetensors"
 TRAINING_FILES = (OPTIMIZER_FILES, VALUE_FILE)
 """What a checkpoint holds beside the model."""
+KEPT_BASE = "kept-base"
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -59,6 +62,8 @@ class Source:
         """Where the full weights are."""
         if self.over or self.adapter is None:
             return self.over or self
+        if (self.adapter / KEPT_BASE).exists():
+            return Source(str(self.adapter / KEPT_BASE))
         if self.run and (start := self.run / START / self.adapter.name).exists():
             return Source(str(start)).base  # wherever the run has been moved to
         config = json.loads((self.adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))
@@ -66,3 +71,21 @@ class Source:
             return Source.find(config["base_model_name_or_path"] or "", config.get("revision"))
         except (InputError, KeyError) as error:
             raise InputError(f"The base model of {self.adapter} is missing. {error}") from error
+
+    def keep(self, place: Path) -> "Source":
+        """Link a run's weights elsewhere, since that run may prune them, or be deleted.
+
+        An adapter takes its base along, if that lies in a run too.
+        """
+        base = Path(self.base.name)
+        in_a_run = base.is_absolute() and any(RunFolder(path).exists() for path in base.parents)
+        with files.aside(place) as aside:
+            _link(Path(self.name), aside)
+            if self.adapter and in_a_run:
+                _link(base, aside / KEPT_BASE)
+        return Source(str(place.resolve()))
+
+
+def _link(folder: Path, place: Path) -> None:
+    ignore = shutil.ignore_patterns(*TRAINING_FILES, KEPT_BASE)
+    shutil.copytree(folder, place, ignore=ignore, copy_function=files.link_or_copy)

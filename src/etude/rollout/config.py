@@ -22,6 +22,8 @@ class RolloutConfig(Settings):
     """The longest conversation, in tokens. By default 4,096, or the model's limit if lower."""
     on_truncation: Literal["keep", "zero", "unscored"] = "keep"
     """What a truncated training episode earns: what the environment gave it, 0, or no score."""
+    solved: float = 1.0
+    """The reward that solves a task: for pass@k, a curriculum's pools and a curator's streams."""
     temperature: float = Field(1.0, gt=0)
     """Used by the sampler and the learner alike."""
     stop: list[Annotated[str, Field(min_length=1)]] = []

@@ -57,8 +57,8 @@ class Rollout:
     def __init__(self, stage: Stage, task: Task, seed: int, briefs: bool = True) -> None:
         self._stage, self._task, self._seed, self._briefs = stage, task, seed, briefs
         roles = stage.env_class.roles
-        self._episode = Episode(task.id, dict.fromkeys(roles, 0.0), {role: [] for role in roles})
-        self._episode.part = stage.part
+        self._episode = Episode(task.id, dict.fromkeys(roles, 0.0), part=stage.part)
+        self._episode.conversations = {role: [] for role in roles}
         self._chats: dict[str, Chat] = {}
         self._turns: Counter[str] = Counter()
         self._tools: dict[str, Toolbox] = {}

@@ -8,6 +8,8 @@ import xxhash
 from etude.core.errors import InputError
 
 FILE = "checksums.json"
+EDITABLE = ("generation_config.json", "chat_template.jinja")
+"""A resume reads neither, and a user may want others for the model."""
 
 
 def seal(checkpoint: Path) -> None:
@@ -23,7 +25,7 @@ def find_damage(checkpoint: Path, weights_of: str | None = None) -> str | None:
     except (FileNotFoundError, ValueError, TypeError):
         return f"its {FILE} is missing or unreadable"
     for name, expected in sums.items():
-        if weights_of is not None and not _is_weights(name, weights_of):
+        if name.endswith(EDITABLE) or not (weights_of is None or _is_weights(name, weights_of)):
             continue
         if not (checkpoint / name).is_file():
             return f"{name} is missing"

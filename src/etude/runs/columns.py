@@ -26,7 +26,7 @@ class Columns:
 
     def add(self, row: Mapping[str, Any]) -> None:
         for key, value in row.items():
-            if type(value) in (int, float) and abs(value) < 1e300:
+            if number(value) is not None:
                 self._filled(key).append(value)
         self.count += 1
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -200,14 +199,6 @@ class RunFolder:
 
     def past_path(self, step: int) -> Path:
         return self.path / PAST / f"step-{step:06}"
-
-    def adopt(self, weights: Path, policy: str, leave_out: Iterable[str]) -> Path:
-        """Keep another run's checkpoint that a policy starts from, since that run may prune it."""
-        kept = self.path / START / policy
-        with files.aside(kept) as partial:
-            ignore = shutil.ignore_patterns(*leave_out)
-            shutil.copytree(weights, partial, ignore=ignore, copy_function=files.link_or_copy)
-        return kept
 
     def best(self, steps: Iterable[int]) -> int | None:
         return best_of(list(steps), self.evals(), self.metrics)

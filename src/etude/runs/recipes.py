@@ -13,7 +13,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from etude.core.errors import InputError
-from etude.core.settings import OPERATIONAL, explain
+from etude.core.settings import MOVABLE, OPERATIONAL, explain
 from etude.core.signatures import is_none
 from etude.data import limits
 from etude.data.encoding import read_text
@@ -164,8 +164,9 @@ def _names(annotation: Any) -> Table:
 
 def _fixed(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, BaseModel):
-        fields = type(value).model_fields
-        value = {k: v for k, v in value if k not in fields or OPERATIONAL not in fields[k].metadata}
+        marks = {name: field.metadata for name, field in type(value).model_fields.items()}
+        paths = {k: "a folder" for k, v in value if v and MOVABLE in marks.get(k, ())}
+        value = {k: v for k, v in value if OPERATIONAL not in marks.get(k, ())} | paths
     if isinstance(value, Mapping):
         for name, inner in value.items():
             yield from _fixed(inner, f"{key}.{name}" if key else name)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from etude.dashboard.pages import Memory
 from etude.sandbox.scratch import Scratch
 from etude.service.accounts import Accounts
 from etude.service.catalogue import Catalogue
@@ -32,3 +33,4 @@ class Service:
         self.fleet = fleet = Fleet(config, home, self.scheduler, size)
         self.library, self.futures = Library(database, home, catalogue), Futures(fleet)
         self.training = Training(self.library, fleet, self.futures, accounts, config.max_rank)
+        self.memory = Memory()

@@ -126,6 +126,8 @@ async def _sweep(service: Service) -> None:
         try:
             await asyncio.to_thread(service.intake.sweep)
             await service.training.sweep()
+            service.fleet.sweep()
+            service.memory.sweep()
         except Exception:
             log.exception("What has expired could not be removed.")
         await asyncio.sleep(SWEEP_SECONDS)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from etude.core.settings import OPERATIONAL, Settings
+from etude.core.settings import MOVABLE, OPERATIONAL, Settings
 
 CURATOR, EXECUTOR, JUDGE = "curator", "executor", "judge"
 EMBEDDING = "sentence-transformers/all-MiniLM-L6-v2"
@@ -13,7 +13,7 @@ SEARCH_KEYS = ("library", "retrieval", "embedding", "top", "characters")
 
 
 class SkillsConfig(Settings):
-    library: Annotated[str | None, OPERATIONAL] = Field(None, min_length=1)
+    library: Annotated[str | None, OPERATIONAL, MOVABLE] = Field(None, min_length=1)
     """A folder of [skills](skills.md) to show the first role. It is only read."""
     retrieval: Retrieval = "bm25"
     """How skills, and similar tasks, are found."""
@@ -30,9 +30,7 @@ class SkillsConfig(Settings):
     go by the similarity of their prompts."""
     stream: int = Field(10, ge=2)
     """About how many tasks a stream has."""
-    solved: float = 1.0
-    """The reward that solves a task."""
-    executor_tokens: int | None = Field(None, ge=1)
+    executor_max_tokens: int | None = Field(None, ge=1)
     """The executor's longest reply. By default, `rollout.max_tokens`, which is the curator's."""
     executor_temperature: float = Field(0.0, ge=0)
     """0 is greedy."""

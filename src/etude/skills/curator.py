@@ -31,6 +31,8 @@ class Attempt:
     task: str
     messages: Sequence[Message]
     reward: float | None
+    solving: float = 1.0
+    """The reward that solves a task."""
 
     def shown(self, config: SkillsConfig) -> str:
         text, half = "\n".join(map(_line, self.messages)), config.trajectory_characters // 2
@@ -38,7 +40,7 @@ class Attempt:
             text = f"{text[:half]}\n[...]\n{text[-half:]}"
         result = "unknown"
         if self.reward is not None:
-            result = "solved" if self.reward >= config.solved else "failed"
+            result = "solved" if self.reward >= self.solving else "failed"
             result += f", with reward {self.reward:g}" * (self.reward not in (0, 1))
         return ATTEMPT + text.replace(MARKER, "[image]") + RESULT + result
 

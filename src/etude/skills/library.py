@@ -35,10 +35,10 @@ class Library:
                 raise BadEdit(f"There is no skill {name!a:.80}. {suggest(name[:80], self._skills)}")
             return self._skills[name]
 
-    def search(self, query: str, top: int | None = None) -> list[Skill]:
+    def search(self, task: str, top: int | None = None) -> list[Skill]:
         """The best skills, and then their sub-skills."""
         with self._reading():
-            return self._finder.find(self._skills, query, top)
+            return self._finder.find(self._skills, task, top)
 
     def insert(self, name: str, content: str, description: str | None = None) -> Skill:
         skill = Skill.new(name, content, description)

@@ -75,7 +75,7 @@ class Curation(Env):
 
         sampling = replace(
             outer.sampling,
-            max_tokens=config.executor_tokens or outer.sampling.max_tokens,
+            max_tokens=config.executor_max_tokens or outer.sampling.max_tokens,
             temperature=config.executor_temperature,
         )
         stage = replace(
@@ -95,13 +95,14 @@ class Curation(Env):
         if played.reward is None and not crowded and not self.lasting:
             raise EtudeError(f"its task {task.id} went unscored ({played.error or 'no reward'})")
         own = [turn for turn in played.turns if turn.role == played.role]
-        self.tally.solved.append(played.reward is not None and played.reward >= config.solved)
+        solving = outer.config.solved
+        self.tally.solved.append(played.reward is not None and played.reward >= solving)
         self.tally.steps.append(len(own))
         if not (own or crowded) or (played.error and not crowded):
             return None
         asked = {"role": "user", "content": briefing.task or ""}
         rest = played.messages[own[0].message :] if own else []
-        return Attempt(asked["content"], [asked, *rest], 0.0 if crowded else played.reward)
+        return Attempt(asked["content"], [asked, *rest], 0.0 if crowded else played.reward, solving)
 
     def _log(self, played: Episode) -> None:
         """Without its tokens, so that none can be trained."""

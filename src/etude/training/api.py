@@ -9,7 +9,7 @@ from etude.core.code import name_of
 from etude.core.paths import expanded
 from etude.data.sources import Data
 from etude.envs.registry import Definition
-from etude.envs.rubric import Rubric
+from etude.envs.rubric import Rubric, recipe_name
 from etude.envs.workload import Given
 from etude.runs.folder import default_out
 from etude.training.config import Recipe
@@ -94,7 +94,7 @@ def _env(
     """The table with only names in it, and the objects that stood in their place."""
     objects: dict[str, Any] = {}
     if isinstance(table.get("name"), Rubric):
-        objects["env"], table["name"] = table["name"], "rubric:" + "-".join(table["name"].parts)
+        objects["env"], table["name"] = table["name"], recipe_name(table["name"])
     elif callable(table.get("name")):
         objects["env"] = table["name"]
         table["name"] = name_of(table["name"])

@@ -56,8 +56,6 @@ class CurriculumConfig(Settings):
     """A task is easy if at least this share of its last group solved it."""
     hard_up_to: float = Field(0.1, ge=0, lt=1)
     """It is hard if at most this share did."""
-    solved: float = 1.0
-    """The reward that solves a task."""
 
     @model_validator(mode="after")
     def _pools_are_used(self) -> Self:

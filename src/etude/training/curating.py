@@ -42,7 +42,8 @@ def learn(recipe: Recipe, path: Path, logs: Path | None) -> list[Episode]:
     library.skills()
     if logs:
         recipe = _only_for(recipe, [CURATOR], max_turns=TRIES)
-        parts = [_reviewing(attempts_in(logs), library, config)]
+        attempts = [replace(own, solving=recipe.rollout.solved) for own in attempts_in(logs)]
+        parts = [_reviewing(attempts, library, config)]
     else:
         parts = [_lasting(part, library) for part in _streams(recipe).parts]
     alone = {"rollout": {"concurrency": 1}, "cluster": {"env_workers": 0}, "eval": {"samples": 1}}

@@ -56,7 +56,7 @@ class Evaluation:
         name, totals = self._token_measure(groups)
 
         def summarise(chosen: Sequence[Group]) -> dict[str, Any]:
-            summary = summarise_evaluation(chosen, algorithm.rewarded)
+            summary = summarise_evaluation(chosen, self.recipe.rollout.solved, algorithm.rewarded)
             return summary | (per_token(name, [totals[id(g)] for g in chosen]) if name else {})
 
         summary = by_part(groups, summarise)

@@ -71,7 +71,8 @@ class Feed:
     def done_with(self, step: int, began: float) -> float:
         """For how long, of the time since `began`, there has been no episode to play."""
         ends = [batch.finished_at for batch, _ in self._launched.values()]
-        self._schedule.trained(step, self._launched.pop(step)[0].groups)
+        groups = self._launched.pop(step)[0].groups
+        self._schedule.trained(step, groups, self._recipe.rollout.solved)
         if None in ends:
             return 0.0
         return time.perf_counter() - max(began, *filter(None, ends))

@@ -10,7 +10,6 @@ from etude.core.intervals import interval
 from etude.rollout.machine import WITHOUT_SKILLS
 from etude.skills.config import CURATOR
 
-PASS_REWARD = 1.0
 """An episode passes, for pass@k, if it earns at least this."""
 
 
@@ -59,7 +58,9 @@ def summarise(groups: Sequence[Group], rewarded: bool = True) -> dict[str, Any]:
     return summary
 
 
-def summarise_evaluation(groups: Sequence[Group], rewarded: bool = True) -> dict[str, Any]:
+def summarise_evaluation(
+    groups: Sequence[Group], solved: float, rewarded: bool = True
+) -> dict[str, Any]:
     """The task is the unit: its samples are not independent of each other."""
     scored = [[e.reward for e in group if e.reward is not None] for group in groups]
     means = [fmean(rewards) for rewards in scored if rewards]
@@ -67,11 +68,11 @@ def summarise_evaluation(groups: Sequence[Group], rewarded: bool = True) -> dict
     summary |= {"reward": mean(means), "reward_interval": interval(means), "tasks": len(groups)}
     summary |= _paired(groups)
     if groups[0][0].role == CURATOR and "env/first_success" in summary:  # its reward is no pass
-        solved = (mean(e.metrics.get("success") for e in group) for group in groups)
-        return summary | {"success_interval": interval([s for s in solved if s is not None])}
-    size = len(groups[0])
+        shares = (mean(e.metrics.get("success") for e in group) for group in groups)
+        return summary | {"success_interval": interval([s for s in shares if s is not None])}
+    size, passes = len(groups[0]), [[reward >= solved for reward in own] for own in scored]
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-        summary[f"pass@{k}"] = mean(pass_at(k, rewards) for rewards in scored if len(rewards) >= k)
+        summary[f"pass@{k}"] = mean(pass_at(k, own) for own in passes if len(own) >= k)
     return summary
 
 
@@ -101,10 +102,9 @@ def per_token(name: str, totals: Sequence[Sequence[float]]) -> dict[str, Any]:
     return {name: value, f"{name}_interval": interval(shares)}
 
 
-def pass_at(k: int, rewards: Sequence[float]) -> float:
+def pass_at(k: int, passes: Sequence[bool]) -> float:
     """The chance that k of these episodes, drawn without replacement, include a pass."""
-    failures = sum(reward < PASS_REWARD for reward in rewards)
-    return 1 - math.comb(failures, k) / math.comb(len(rewards), k)
+    return 1 - math.comb(passes.count(False), k) / math.comb(len(passes), k)
 
 
 def first_error(groups: Sequence[Group]) -> str:

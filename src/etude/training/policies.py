@@ -21,7 +21,7 @@ from etude.data.encoding import read_text
 from etude.envs.workload import Workload
 from etude.model import weights
 from etude.model.config import DEFAULT_POLICY, ModelConfig
-from etude.model.source import TRAINING_FILES, Source
+from etude.model.source import Source
 from etude.model.vision import Vision
 from etude.optim import devices
 from etude.rollout.template import ChatTemplate
@@ -72,8 +72,7 @@ def sources_for_run(recipe: Recipe, folder: RunFolder, carries_on: bool) -> dict
             files.remove(folder.path / START)
         for name, source in sources.items():
             if source.run:
-                kept = folder.adopt(Path(source.name), name, leave_out=TRAINING_FILES)
-                sources[name] = Source(str(kept.resolve()))
+                sources[name] = source.keep(folder.path / START / name)
         return sources
     sources = {}
     known = folder.about()["policies"]

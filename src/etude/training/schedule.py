@@ -41,11 +41,11 @@ class Schedule:
                 rounds.append([self._draw() for _ in range(count)])
             return rounds[round_] if round_ < len(rounds) else []
 
-    def trained(self, step: int, groups: Sequence[Group]) -> None:
+    def trained(self, step: int, groups: Sequence[Group], solving: float) -> None:
         with self._lock:
             picks = [pick for picks in self._rounds.pop(step) for pick in picks]
             for pick, group in zip(picks, groups, strict=True):
-                solved = [e.reward >= self._config.solved for e in group if e.reward is not None]
+                solved = [e.reward >= solving for e in group if e.reward is not None]
                 if solved and self._config.thins:
                     if pick in self._rates:
                         self._pools[self._pool(self._rates[pick])] -= 1

@@ -33,7 +33,7 @@ def _described(config: OneEnv, part: Part) -> ClientEnv:
     usual = fixed_settings(type(config)(name=config.name))
     fixed = {k: v for k, v in fixed_settings(config).items() if k not in usual or v != usual[k]}
     fixed = {k: v for k, v in fixed.items() if k not in part.env.settings} | part.env.chosen
-    plain = {k: v for k, v in sorted(fixed.items()) if isinstance(v, str | int | float)}
+    plain = {k: own for k, v in sorted(fixed.items()) if (own := _portable(v)) is not None}
     digest = hashlib.sha256(wire.dumps([plain, part.env.cls.roles, len(part.train)]))
     for task in (*part.train, *part.eval):
         digest.update(wire.dumps([task.id, task.prompt, task.answer, task.row, task.images]))
@@ -44,6 +44,17 @@ def _described(config: OneEnv, part: Part) -> ClientEnv:
         scores_groups=part.env.cls.score_group is not Env.score_group,
         digest=digest.hexdigest(),
     )
+
+
+def _portable(value: Any) -> Any:
+    """What of a setting is the same on any machine."""
+    if isinstance(value, dict):
+        return {str(key): _portable(value[key]) for key in sorted(value, key=str)}
+    if isinstance(value, list | tuple):
+        return list(map(_portable, value))
+    if isinstance(value, str) and (named := code.split_name(value)):
+        return named[1]
+    return value if isinstance(value, str | int | float) else None
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """Accepting a job or its upload, or refusing it at once."""
 
 import secrets
-import shutil
 import time
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +11,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from etude.core.errors import InputError
-from etude.model.source import TRAINING_FILES
+from etude.model.source import Source
 from etude.runs import files
 from etude.runs.folder import RunFolder
 from etude.service.accounts import Accounts
@@ -141,7 +140,7 @@ class Intake:
         origin = RunFolder(self.home.job(id) / "origin")  # as a run, the job's own adopts it
         if not (kept := origin.checkpoint_path(0) / policy).exists():
             origin.note()
-            keep_weights(Path(self.catalogue.find(name, user, policy)), kept)
+            Source(self.catalogue.find(name, user, policy)).keep(kept)
         return str(kept)
 
     def _size(self, user: str, spec: JobSpec, engines: int) -> Size:
@@ -156,9 +155,3 @@ class Intake:
             spec.memory_gb or min(usual.memory_gb * times, most.memory_gb),
             gpus,
         )
-
-
-def keep_weights(folder: Path, kept: Path) -> None:
-    with files.aside(kept) as aside:
-        ignore = shutil.ignore_patterns(*TRAINING_FILES)
-        shutil.copytree(folder, aside, ignore=ignore, copy_function=files.link_or_copy)

@@ -15,6 +15,7 @@ from typing import Any
 from etude.core.errors import Lost, RunError
 from etude.core.link import Link
 from etude.model.source import Source
+from etude.runs import files
 from etude.service import processes
 from etude.service.config import ServiceConfig
 from etude.service.errors import Refusal
@@ -101,6 +102,14 @@ class Fleet:
             yield number
         finally:
             del self._listeners[number]
+
+    def sweep(self) -> None:
+        """Forget users' checkpoints that have been unloaded. It runs on the same loop as `call`."""
+        for id, model in list(self._models.items()):
+            unused = time.monotonic() - model.used > 2 * self._config.idle_seconds
+            if unused and not (model.calls or model.runs or self._is_shared(model.base)):
+                del self._models[id]
+                files.delete(self._home.model(id))
 
     def _is_shared(self, base: Source) -> bool:
         """Any other is one user's checkpoint."""

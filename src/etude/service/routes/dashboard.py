@@ -3,7 +3,6 @@
 from fastapi import APIRouter, Request
 from sqlalchemy import select
 
-from etude.dashboard.pages import Memory
 from etude.dashboard.routes import make_router
 from etude.dashboard.shelf import Place, Shelf
 from etude.service.parts import Service
@@ -27,4 +26,4 @@ def router_for(service: Service) -> APIRouter:
         more = f"These are the newest {MOST_RUNS}. The page of an older job leads to its run."
         return Shelf("your jobs", runs, notes=(more,) * (len(jobs) == MOST_RUNS))
 
-    return make_router(shelf_of, "service", Memory())
+    return make_router(shelf_of, "service", service.memory)

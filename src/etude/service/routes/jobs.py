@@ -109,6 +109,7 @@ def resume(service: Parts, caller: Who, id: str, change: Resumption | None = Non
 def delete(service: Parts, caller: Who, id: str) -> None:
     """With its files. It must have ended."""
     service.queue.delete(id, caller.scope)
+    service.memory.forget(service.home.run(id))
 
 
 @router.get("/jobs/{id}/logs", response_class=Response)

@@ -58,6 +58,12 @@ class Library:
             stale = Session.seen < time.time() - SILENT_SECONDS
             return list(db.scalars(select(Session).where(stale, ~Session.finished)))
 
+    def drop_samplers(self) -> None:
+        """A loop makes one a step. A copy of its client may go on sampling after the session."""
+        over = select(Session.id).where(Session.seen < time.time() - SILENT_SECONDS)
+        with self.database.session() as db:
+            db.execute(delete(Sampler).where(Sampler.session.in_(over)))
+
     def add_adapter(
         self, user: str, body: bodies.NewModel, base: str, lora: dict[str, Any]
     ) -> Adapter:

@@ -121,6 +121,7 @@ class Training:
     async def sweep(self) -> None:
         for session in self.library.silent():
             await self.finish(session.user, session.id)
+        self.library.drop_samplers()
         self.library.remove(Checkpoint.expires < time.time())
 
     async def _begin(self, origin: Checkpoint | None, optimizer: bool, adapter: Adapter) -> Answer:
