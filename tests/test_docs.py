@@ -3,12 +3,16 @@
 import re
 import runpy
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
 
 import etude
 from etude.cli.main import app
+from etude.runs.recipes import merge, validate
+from etude.training.config import Recipe
+from tests.service.running import Running
 
 ROOT = Path(__file__).parents[1]
 
@@ -38,15 +42,28 @@ def test_a_script(checkout, page):
     assert (checkout / "my-model/model.safetensors").exists()
 
 
-def test_the_tutorial(checkout, monkeypatch):
+def run_commands(text):
+    for command in re.findall(r"^etude ([^#\n]*)", text, re.M):
+        assert not app(re.sub(r"steps=\d+", "steps=1", command).split(), standalone_mode=False)
+
+
+def test_the_readmes_commands_and_then_the_tutorial(checkout, monkeypatch):
+    run_commands((ROOT / "README.md").read_text())
+    assert (checkout / "capitals-model/model.safetensors").exists()
     text = (ROOT / "docs/tutorial.md").read_text()
     for name, content in re.findall(r"as `([\w.]+)`[^`]*```\w+\n(.*?)```", text, re.S):
         (checkout / name).write_text(content)
     monkeypatch.setenv("XDG_CACHE_HOME", str(checkout / "cache"))
-    for command in re.findall(r"^etude (.*)", text, re.M):
-        assert not app(re.sub(r"steps=\d+", "steps=1", command).split(), standalone_mode=False)
-    assert (checkout / "capitals-model/model.safetensors").exists()
+    run_commands(text)
+    assert (checkout / "brief-model/model.safetensors").exists()
     assert etude.Run("runs/atlas").metrics[0]["unscored"] == 0
+
+
+def test_each_recipe_that_is_shown_is_valid():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    tables = map(tomllib.loads, re.findall(r"```toml\n(.*?)```", text, re.S))
+    recipes = [merge({"env": {"name": "chat"}}, t) for t in tables if "project" not in t]
+    assert len([validate(recipe, Recipe) for recipe in recipes]) > 10
 
 
 def test_each_link_leads_somewhere():
@@ -58,6 +75,17 @@ def test_each_link_leads_somewhere():
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
                 slugs = [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
                 assert anchor in slugs, (page.name, path, anchor)
+
+
+def test_the_services_examples(checkout, monkeypatch):
+    name, found = "HuggingFaceTB/SmolLM2-135M-Instruct", {}
+    with Running(checkout / "data", f"models={name}={checkout / name}") as service:
+        monkeypatch.setenv("ETUDE_URL", service.url)
+        monkeypatch.setenv("ETUDE_API_KEY", service.key)
+        monkeypatch.setenv("XDG_STATE_HOME", str(checkout / "state"))
+        for script in examples("docs/service.md") + examples("docs/apis.md"):
+            exec(script, found)
+    assert len(found["run"].metrics) == 2 and found["reply"].usage.completion_tokens
 
 
 def test_the_control_example(checkout):

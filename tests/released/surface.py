@@ -1,5 +1,6 @@
 """The public surface, one fact a line. Run it to add what is new to surface.txt."""
 
+import dis
 import inspect
 import re
 import typing
@@ -10,14 +11,22 @@ from pydantic import BaseModel
 
 import etude
 from etude import control
+from etude.algorithms.config import ADVANTAGE_KEYS, LOSS_KEYS, PRESETS, AlgorithmConfig
 from etude.cli.main import app
 from etude.control.config import Recipe as ControlRecipe
 from etude.control.envs import registry as control_envs
 from etude.control.recipe import BUILT_IN as CONTROL_RECIPES
+from etude.core import code
+from etude.core.engines import Scores
 from etude.envs import registry as envs
+from etude.envs.config import MIX
+from etude.envs.packages import installed
+from etude.envs.remote.openenv import OpenEnv
+from etude.optim.config import OptimizerConfig
+from etude.runs.recipes import fixed_settings, validate
 from etude.service import routes
 from etude.service.config import ServiceConfig
-from etude.service.schemas import JobSpec, JobView, Rights
+from etude.service.schemas import JobSpec, JobView, Resumption, Rights
 from etude.training.config import Recipe
 from etude.training.recipe import BUILT_IN as RECIPES
 
@@ -25,18 +34,27 @@ PINNED = Path(__file__).with_name("surface.txt")
 MANUAL = "".join(path.read_text() for path in (PINNED.parents[2] / "docs").glob("*.md"))
 DESCRIBED = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]*`", MANUAL, re.S))))
 NAMESAKES = {f"etude.Skill.{name}" for name in ("new", "read", "shown")}
-NAMESAKES |= {"etude.Image.key", "etude.control.Policy.about"}
+NAMESAKES |= {f"etude.control.Policy.{n}" for n in ("about", "actor", "config", "critic", "inputs")}
+NAMESAKES |= {"etude.Image.key", "etude.Skills.by", "etude.Rubric.parts", "etude.Snapshot.path"}
 """The manual has these words for other things."""
+INNER = {("etude.control.Run", "given"), ("etude.Sandboxes", "private")}
+INNER |= {("etude.Sandboxes.open", "waiting")}
+NAMED = ["etude.envs.gomoku:random_player", "etude.envs.gomoku:heuristic_player"]
+NAMED += [f"etude.skills.scripts:{n}" for n in ("keep_nothing", "note_a_line", "store_successes")]
+NAMED += ["etude.control.envs.maintenance:Ranker"]
+"""What recipes name by its module."""
 
 
 def parameters(name, function, by_place=True):
-    given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    given = inspect.signature(function).parameters.values()
+    given = [p for p in given if p.name != "self" and (name, p.name) not in INNER]
     for place, p in enumerate(given):
         placed = by_place and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
         stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
         plain = isinstance(p.default, str | int | float | None)
         default = "" if p.default is p.empty else f"={p.default!r:.40}" if plain else "=..."
         yield f"{name}({f'{place}: ' * placed}{stars}{p.name}{default})"
+        yield from () if by_place else keys(f"{name}.{p.name}", p.annotation)
 
 
 def python():
@@ -57,6 +75,8 @@ def members(path, cls):
         made_by_etude = cls.__name__ in ("Job", "LiveEpisode", "Policy", "Sandbox", "Snapshot")
         yield from () if made_by_etude else parameters(path, cls)
     names = {n for base in ours for n in (*vars(base), *inspect.get_annotations(base))}
+    for made in (vars(base)["__init__"].__code__ for base in ours if "__init__" in vars(base)):
+        names |= {i.argval for i in dis.get_instructions(made) if i.opname == "STORE_ATTR"}
     for name in (n for n in names & DESCRIBED if n[0] != "_" and f"{path}.{n}" not in NAMESAKES):
         yield f"{path}.{name}"
         if inspect.isfunction(method := getattr(cls, name, None)):
@@ -86,10 +106,34 @@ def keys(path, annotation):
             yield from keys(f"{path}.{name}", field.annotation)
 
 
+def defaults(path, settings):
+    """A run is carried on from its user's short recipe, so a new default would refuse it."""
+    yield from (f"default {path}.{key} = {v!r}" for key, v in fixed_settings(settings).items())
+
+
+def algorithms():
+    for name in PRESETS:
+        yield f"algorithm {name}"
+        usual, own = (fixed_settings(AlgorithmConfig(name=n)) for n in ("grpo", name))
+        yield from (f"algorithm {name}: {k} = {v!r}" for k, v in own.items() if v != usual[k])
+    yield from (f"advantage {name}" for name in ADVANTAGE_KEYS)
+    yield from (f"loss {name}" for name in LOSS_KEYS)
+    yield from (f"a loss's scores.{name}" for name in inspect.get_annotations(Scores))
+
+
+def outside():
+    yield from (f"named {name}" for name in NAMED if code.find(name))
+    source = "".join(path.read_text() for path in Path(etude.__file__).parent.rglob("*.py"))
+    yield from (f"variable {n}" for n in re.findall(r'"(ETUDE_\w+)"', source) if n in DESCRIBED)
+    yield f"entry points {installed.GROUP}"
+
+
 def environments():
     for name in envs.BUILT_IN:
         yield f"env {name}"
         yield from parameters(f"env {name}", envs.find(name), by_place=False)
+    yield f"env {MIX}"
+    yield from parameters("env ws://", OpenEnv, by_place=False)
     for name, cls in control_envs.BUILT_IN.items():
         yield from parameters(f"control env {name}", cls, by_place=False)
     yield from (f"recipe {name}" for name in RECIPES)
@@ -110,10 +154,13 @@ def surface():
     import etude.service.server  # noqa: F401
 
     tables = {"recipe": Recipe, "control": ControlRecipe, "service": ServiceConfig}
-    tables |= {"rights": Rights, "job": JobSpec, "status": JobView}
+    tables |= {"rights": Rights, "job": JobSpec, "status": JobView, "resume": Resumption}
     settings = (line for name, table in tables.items() for line in keys(f"key {name}", table))
     cli = commands(typer.main.get_command(app))
-    return {*python(), *cli, *settings, *environments(), *http()}
+    usual = [*defaults("recipe", validate({"env": {"name": "qa"}}, Recipe))]
+    usual += defaults("control", validate({"env": {"name": "maintenance"}}, ControlRecipe))
+    usual += [f"default lr, lora={lora}: {OptimizerConfig().peak(lora)}" for lora in (False, True)]
+    return {*python(), *cli, *settings, *usual, *algorithms(), *environments(), *http(), *outside()}
 
 
 if __name__ == "__main__":
