@@ -1,6 +1,7 @@
 """Which cache slot holds which prefix: a trie with one slot a token. It holds no tensors."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,14 +20,24 @@ class PrefixCache:
         self._holds: list[int] = []  # each slot's children, and the requests that end at it
         self._idle: OrderedDict[int, None] = OrderedDict()
 
-    def advance(self, tip: int, token: int) -> int | None:
-        """Move a hold from `tip` to its child `token`. None if there is no room for that child."""
-        key = (tip, token)
-        child = self._children.get(key)
-        if child is not None:
-            self._hold(child)
+    def advance(self, tip: int, tokens: Sequence[int]) -> list[int]:
+        """Move a hold from `tip` down `tokens`. Returns their slots, as far as there is room."""
+        slots, children, slot = [], self._children, tip
+        for token in tokens:  # each turn comes this way with its whole context
+            if (child := children.get((slot, token))) is None:
+                break
+            slots.append(slot := child)
+        if slots:
+            self._hold(slot)
             self.release(tip)
-            return child
+        for token in tokens[len(slots) :]:
+            if (child := self._add(slot, token)) is None:
+                break
+            slots.append(slot := child)
+        return slots
+
+    def _add(self, tip: int, token: int) -> int | None:
+        key = (tip, token)
         if len(self._keys) < self.capacity:
             child = len(self._keys)
             self._keys.append(key)

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from array import array
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -52,16 +53,12 @@ class TreeRunner:
     def reset(self) -> None:
         self._stores: list[Tensor] = []  # in the order that one pass fills them
         self._cache = PrefixCache(self._capacity)
-        self._paths: dict[int, list[int]] = {}
+        self._paths: dict[int, array[int]] = {}
 
     def extend(self, owner: int, tokens: Sequence[int]) -> bool:
-        path = self._paths.setdefault(owner, [])
-        for token in tokens[len(path) :]:
-            slot = self._cache.advance(path[-1] if path else ROOT, token)
-            if slot is None:
-                return False
-            path.append(slot)
-        return True
+        path = self._paths.setdefault(owner, array("q"))
+        path.extend(self._cache.advance(path[-1] if path else ROOT, tokens[len(path) :]))
+        return len(path) == len(tokens)
 
     def release(self, owner: int) -> None:
         if path := self._paths.pop(owner, None):
