@@ -6,8 +6,8 @@ import etude
 
 
 def reward(reply: str, task: etude.Task) -> float:
-    """The right capital, and the fewer words around it the better."""
-    return float(task["answer"].lower() in reply.lower()) / max(len(reply.split()), 1)
+    """The right capital, and the shorter the better."""
+    return float(task["answer"].lower() in reply.lower()) - len(reply) / 100
 
 
 run = etude.train(
@@ -15,7 +15,7 @@ run = etude.train(
     env=reward,
     data=Path(__file__).with_name("capitals.csv"),
     steps=10,
-    rollout={"max_tokens": 12},
+    rollout={"max_tokens": 16},
     out="runs/own-reward",
 )
 print([round(row["reward"], 2) for row in run.metrics])

@@ -29,6 +29,12 @@ def test_help_imports_nothing_slow():
     assert "etude.cli.main" in modules and not modules & {"torch", "numpy", "pydantic", "rich"}
 
 
+@pytest.mark.parametrize("group", ["", "env", "skills", "control", "users", "keys"])
+def test_help_cuts_no_summary_short(cli, group):
+    summaries = cli(*group.split(), "--help").stdout.split("Commands:\n")[1].splitlines()
+    assert summaries and not [line for line in summaries if line.endswith("...")]
+
+
 @pytest.mark.parametrize(
     "arguments", ["env tasks calculator", "train calculator rollout.group_size=1"]
 )

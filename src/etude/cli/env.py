@@ -54,7 +54,7 @@ def grade(
     ],
     overrides: Overrides = None,
 ) -> None:
-    """Score recorded replies with no model: one JSON line each, null if unscored."""
+    """Score recorded replies, with no model. Each gets a JSON line, with null if unscored."""
     from etude.runs.files import to_json
     from etude.training.replay import grade_file
 

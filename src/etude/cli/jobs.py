@@ -80,7 +80,7 @@ def attach(
     ] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Play a job's episodes on this machine again, and so carry it on."""
+    """Carry on a job whose episodes this machine plays."""
     own = etude.Client().job(job)
     _stay(own, lambda: own.attach(recipe, **table_from(overrides, checked=recipe)))
 
@@ -146,7 +146,10 @@ def download(
     job: Annotated[str, typer.Argument(help="JOB, JOB@best, JOB@STEP or a tinker:// path.")],
     dest: Annotated[Path, typer.Argument(help="A new or empty folder.")],
 ) -> None:
-    """Fetch a job's run folder with one checkpoint, or its episodes; or a Tinker adapter."""
+    """Fetch a job's files, or a Tinker adapter.
+
+    A job's files are its run folder with one checkpoint, or its episodes.
+    """
     from etude.service.client.connection import Connection
 
     if job.startswith("tinker://"):

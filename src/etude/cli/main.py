@@ -89,7 +89,7 @@ def tournament(
     ],
     json: Annotated[bool, typer.Option("--json", help="Print every figure, as JSON.")] = False,
 ) -> None:
-    """Play each pair of players against each other, and give their win rates."""
+    """Play each pair of players, and give their win rates."""
     from contextlib import redirect_stdout
 
     from etude.runs.files import to_json

@@ -17,7 +17,7 @@ from etude.core.text import printable
 def list_(
     names: Annotated[list[str] | None, typer.Argument(help="Default: all of them.")] = None,
 ) -> None:
-    """Show the built-in and installed environments, with their versions and settings."""
+    """Show each environment, with its version and settings."""
     from contextlib import redirect_stdout
     from functools import partial
 
@@ -60,7 +60,7 @@ def _described(definition: Any) -> list[str]:
 def new(
     name: Annotated[Path, typer.Argument(help="A new folder, which names the package.")],
 ) -> None:
-    """Write a small working environment package, with a test and an entry point."""
+    """Write a small working environment package, with a test."""
     from etude.envs.packages.scaffold import write_package
     from etude.envs.registry import BUILT_IN
     from etude.training.recipe import BUILT_IN as RECIPES

@@ -34,7 +34,7 @@ def serve(
     tls_key: Annotated[Path | None, typer.Option(help="Its key, if that is apart.")] = None,
     new_admin_key: Annotated[bool, typer.Option("--new-admin-key", help="Print another.")] = False,
 ) -> None:
-    """Run the shared service: a queue of jobs, and the Tinker and OpenAI APIs."""
+    """Run the shared service: jobs, and Tinker's and OpenAI's APIs."""
     from etude.service import server
 
     if tls_key and not tls_cert:

@@ -100,7 +100,7 @@ def learn(
         Path | None, typer.Option(help="A run or chat logs. Default: play the recipe's tasks.")
     ] = None,
 ) -> None:
-    """Let a curator edit a library after each task, or each recorded conversation."""
+    """Let a curator edit a library after each task or recorded chat."""
     from etude.training import curating
 
     if recipe is None or is_override(recipe):
@@ -124,7 +124,7 @@ def examples(
     overrides: Overrides = None,
     streams: Annotated[int | None, typer.Option(min=1, help="Default: all.")] = None,
 ) -> None:
-    """Write a curator's turns on training streams, to warm another up by SFT."""
+    """Write a curator's turns, to warm another up by SFT."""
     from etude.training.curating import write_examples
 
     print(
@@ -134,7 +134,7 @@ def examples(
 
 @app.command()
 def label(recipe: RecipeName, dest: NewFile, overrides: Overrides = None) -> None:
-    """Write a recipe's tasks with the `attributes` that its model gives them, to group them by."""
+    """Label a recipe's tasks, to group them by. Its model gives each its `attributes`."""
     from etude.training.curating import write_labels
 
     print(f"Wrote {write_labels(recipe_from(recipe, overrides), dest):,} tasks to {dest}")
