@@ -10,10 +10,14 @@ from hypothesis import strategies as st
 
 from etude.core.engines import Branch
 from etude.core.tree import TokenTree
-from etude.model import blocks, head, products, sharing
+from etude.model import blocks, head, products, sharing, weights
 from etude.model.attention import IMPLEMENTATION
+from etude.model.config import ModelConfig
 from etude.model.mlp import GatedMLP
+from etude.model.norm import FusedRMSNorm
 from etude.model.rotary import RotaryAttention, fuse_attention
+from etude.model.source import Source
+from etude.optim import devices
 from tests import trees
 from tests.tiny import DEVICE, SHARED, UNSHARED, load, plain_scores, save_model, stock
 
@@ -126,6 +130,14 @@ def test_only_an_mlp_that_is_the_usual_gated_one_is_fused(tiny):
 def test_the_usual_attention_layers_are_fused(tiny, family):
     layers = pair(tiny(family))[0].net.model.layers
     assert [type(layer.self_attn) for layer in layers] == [RotaryAttention] * 2
+
+
+def test_a_model_on_its_way_to_gpus_has_no_layer_that_is_made_for_a_cpu(tiny, monkeypatch):
+    monkeypatch.setattr(devices, "choose", lambda *_: (torch.device("cuda"), torch.float32))
+    config = ModelConfig(name=str(tiny()))
+    model = weights.load_model(Source(config.name), config, to_shard=True)
+    assert model.shares
+    assert not any(isinstance(m, FusedRMSNorm | RotaryAttention) for m in model.modules())
 
 
 def test_an_attention_layer_that_does_more_than_its_name_says_is_kept(tiny):

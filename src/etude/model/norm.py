@@ -49,7 +49,7 @@ def fuse_norms(net: nn.Module) -> None:
         plain = type(layer).__name__.endswith("RMSNorm") and list(layer.state_dict()) == ["weight"]
         if not plain or eps is None or layer.weight.ndim != 1:
             continue
-        if layer.weight.is_cpu and layer.weight.dtype == torch.float32:
+        if layer.weight.dtype == torch.float32:
             fused = FusedRMSNorm(layer.weight, eps)
             x = torch.randn(3, len(layer.weight), generator=generator)
             x *= torch.tensor([[1e-3], [1.0], [1e3]])

@@ -85,7 +85,7 @@ def fuse_attention(net: nn.Module) -> None:
     for name, layer in list(net.named_modules()):
         if type(layer).__name__ not in FAMILIES:
             continue
-        if layer.q_proj.weight.is_cpu and layer.q_proj.weight.dtype == torch.float32:
+        if layer.q_proj.weight.dtype == torch.float32:
             x = torch.randn(1, 3, layer.config.hidden_size, generator=generator)
             angles = torch.randn(1, 3, layer.head_dim // 2, generator=generator).repeat(1, 1, 2)
             trial = {"position_embeddings": (angles.cos(), angles.sin()), "tree_attention": mix}

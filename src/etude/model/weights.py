@@ -184,10 +184,11 @@ def load_model(
     model = LanguageModel(net)
     sharing.enable(model, load_processor(source, net, config.image_kwargs))
     choose_products(net)
-    fuse_norms(net)
     fuse_mlps(net)
-    if model.shares:
-        fuse_attention(net)
+    if device.type == "cpu":  # one that is to be sharded over GPUs only waits there
+        fuse_norms(net)
+        if model.shares:
+            fuse_attention(net)
     table = net.get_input_embeddings()
     tied = model.plain_head and table.weight is model.head.weight
     if tied and table.weight.is_cpu and not to_shard:
