@@ -44,7 +44,8 @@ def test_nor_does_one_that_its_kl_weight_holds_near_its_start(train, signs):
 
 def test_entropy_collapse_no_signal_and_kl_drift(train, signs):
     own = {"optimizer": {"lr": 0.5}, "algorithm": {"kl_weight": 1e-6}, "deterministic": True}
-    run = train(env=lambda reply: random.Random(reply).random(), steps=20, **own)
+    prize = iter([5.0])  # paid once, so whichever reply it settles on is far from the best
+    run = train(env=lambda reply: next(prize, random.Random(reply).random()), steps=20, **own)
     assert signs(run) >= {"entropy", "no_signal", "kl"}
 
 

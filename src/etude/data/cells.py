@@ -4,9 +4,10 @@ import ast
 import io
 import json
 import tokenize
-import warnings
 from contextlib import suppress
 from typing import Any
+
+from etude.core.syntax import parse_python
 
 
 def nested(value: Any) -> Any:
@@ -16,14 +17,14 @@ def nested(value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(value)
     faults = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError)
-    with suppress(*faults), warnings.catch_warnings(action="ignore"):
+    with suppress(*faults):
         parts, after_item = [], False
         for token in tokenize.generate_tokens(io.StringIO(value.strip()).readline):
             if token.string.strip():  # numpy puts no commas, and Python would join the texts
                 is_text = token.type == tokenize.STRING
                 parts += [","] * (after_item and (is_text or token.string == "{")) + [token.string]
                 after_item = is_text or token.string == "}"
-        return ast.literal_eval(" ".join(parts))
+        return ast.literal_eval(parse_python(" ".join(parts), "eval"))
     return value
 
 

@@ -2,9 +2,9 @@
 
 import ast
 import re
-import warnings
 from collections.abc import Sequence
 
+from etude.core.syntax import parse_python
 from etude.graders.code import Tests
 from etude.graders.fences import Block, fenced, unfenced
 
@@ -15,10 +15,10 @@ DECLARATIONS = (*DEFINITIONS, ast.Import, ast.ImportFrom)
 def statements(source: str) -> Sequence[ast.stmt]:
     """Text that is not Python has none."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source).body
+        module: ast.Module = parse_python(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []
+    return module.body
 
 
 def defined(source: str) -> list[str]:
