@@ -41,7 +41,7 @@ def matmul_peak():
     """The best rate of any of a few shapes, through torch's default or oneDNN, in FLOP a second."""
     import torch
 
-    from etude.model.linear import _apply, _pack
+    from etude.model.cpu.linear import _apply, _pack
 
     best = 0.0
     for m, k, n in [(1024, 576, 1536), (1024, 1536, 576), (2048, 2048, 2048)]:

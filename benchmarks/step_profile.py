@@ -14,13 +14,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 from common import print_row
+from etude.model.tree_attention import _CpuFlash
 from speed import WORKLOADS, write_recipe
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import etude
 from etude.learner.local import LocalLearner
 from etude.model import linear, mlp
-from etude.model.tree_attention import _CpuFlash
 from etude.sampler import engine, runners
 
 STEPS = 3

@@ -13,7 +13,7 @@ pytest.register_assert_rewrite("tests.cluster.project")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 # On a GPU, "auto" is bfloat16, which is less exact.
 if os.environ.get("ETUDE_TEST_DEVICE") != "cuda":
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
 )

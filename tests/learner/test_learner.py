@@ -224,6 +224,63 @@ def test_an_opening_that_fills_a_pass_is_still_computed_once(tmp_path, monkeypat
     assert found[0][1] == pytest.approx(found[1][1], rel=1e-3)
 
 
+def running_out(learner, limit):
+    """A device on which a backward pass fails halfway when it has over `limit` tokens."""
+    sizes = []
+
+    def fail(gradient):
+        sizes.append(gradient.shape[1])
+        if sizes[-1] > limit():
+            raise torch.OutOfMemoryError
+
+    def watch(layer, inputs, output):
+        output.register_hook(fail)
+
+    learner.model.layers[0].register_forward_hook(watch)
+    return sizes
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_out_of_memory_shrinks_the_micro_batch_and_counts_no_gradient_twice(tiny, dtype, caplog):
+    roomy, tight = (learner_of(tiny(), dtype=dtype) for _ in range(2))
+    for learner in (roomy, tight):
+        learner.forward_backward(DATA[:1], 1.0, loss)  # what was gathered before must survive
+    sizes = running_out(tight, lambda: 9)
+    tight._stretch = 1.0
+    expected, found = (learner.forward_backward(DATA, 1.0, loss) for learner in (roomy, tight))
+    assert sizes[0] > 9 and "goes on with micro-batches of" in caplog.text
+    tolerance = 1e-4 if dtype == "float32" else 3e-2
+    assert found.loss == pytest.approx(expected.loss, rel=tolerance)
+    for name, master in roomy._optimizer.masters.items():
+        error = (tight._optimizer.masters[name].grad - master.grad).norm()
+        assert error <= tolerance * master.grad.norm(), name
+    sizes.clear()
+    tight.forward_backward(DATA, 1.0, loss)
+    assert max(sizes) <= 9
+
+
+def test_one_episode_that_does_not_fit_is_recomputed_then_offloaded_then_refused(tiny, caplog):
+    learner = learner_of(tiny())
+    running_out(learner, lambda: 99 if learner._offloads else 0)
+    learner.forward_backward(DATA[:1], 1.0, loss)
+    assert [record.args for record in caplog.records] == [
+        ("micro-batches of 3 tokens",),
+        ("activations offloaded to the host",),
+    ]
+    running_out(learner, lambda: 0)
+    with pytest.raises(torch.OutOfMemoryError):
+        learner.forward_backward(DATA, 1.0, loss)
+
+
+def test_a_loss_may_change_its_inputs_in_place(tiny):
+    def doubling(scores, inputs):
+        return (scores.logprobs * inputs["weights"].mul_(2)).mean() ** 2
+
+    learner = learner_of(tiny())
+    found, plain = (learner.forward_backward(DATA, 1.0, own).loss for own in (doubling, loss))
+    assert found == pytest.approx(4 * plain)
+
+
 def test_layers_are_not_recomputed_to_share_a_few_tokens():
     data = [Datum([Branch([1] * 10 + [i] * 101, [110])]) for i in range(4, 12)]
     assert [batch.tokens for batch in pack(data, 410, stretch=5)] == [410, 410]

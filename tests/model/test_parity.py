@@ -10,12 +10,15 @@ from hypothesis import strategies as st
 
 from etude.core.engines import Branch
 from etude.core.tree import TokenTree
-from etude.model import blocks, head, products, sharing, weights
-from etude.model.attention import IMPLEMENTATION
+from etude.model import parity, weights
+from etude.model.attention import blocks
+from etude.model.attention.interface import IMPLEMENTATION
 from etude.model.config import ModelConfig
+from etude.model.cpu import products
+from etude.model.cpu.attention import CpuAttention
+from etude.model.cpu.norm import FusedRMSNorm
+from etude.model.cpu.rotary import RotaryAttention, fuse_attention
 from etude.model.mlp import GatedMLP
-from etude.model.norm import FusedRMSNorm
-from etude.model.rotary import RotaryAttention, fuse_attention
 from etude.model.source import Source
 from etude.optim import devices
 from tests import trees
@@ -55,11 +58,12 @@ def test_log_probs_entropy_and_gradients_on_random_trees(tiny, family, branches,
     assert model.shares
     with pytest.MonkeyPatch.context() as patch:  # small trees must cross blocks and chunks too
         patch.setattr(blocks, "MAX_ROWS", rows)
-        patch.setattr(head, "CHUNK_LOGITS", rows * 272)
+        patch.setattr(model.backend.head, "chunk_logits", rows * 272)
         assert_same(model, net, branches, temperature)
 
 
 @pytest.mark.parametrize("family", ["llama", "phi"])
+@pytest.mark.skipif(DEVICE != "cpu", reason="Only a CPU uses it.")
 def test_onednn_gives_the_same_numbers(tiny, monkeypatch, family):
     if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
@@ -89,7 +93,7 @@ def test_a_model_that_the_tree_cannot_serve_runs_unshared_and_says_so(tiny, fami
 def test_the_numbers_catch_a_hybrid_that_its_configuration_does_not_reveal(
     tiny, monkeypatch, caplog
 ):
-    monkeypatch.setattr(sharing, "_check_layers", lambda model: None)
+    monkeypatch.setattr(parity, "_check_layers", lambda model: None)
     assert not load(tiny("lfm2")).shares
     assert "do not use attention" in caplog.text
 
@@ -100,7 +104,7 @@ def test_a_model_that_mixes_tokens_beside_attention_is_caught(tiny, caplog):
     model.shares = False
     layer = model.net.model.layers[0].mlp
     layer.register_forward_hook(lambda _, __, output: output + 0.01 * output.cumsum(1))
-    sharing.enable(model)
+    parity.enable_sharing(model)
     assert not model.shares
     assert "differ from its own" in caplog.text
 
@@ -115,11 +119,12 @@ def test_an_unknown_output_head_is_left_to_the_model(tiny):
     model.shares = False
     for each in (model.net, net):
         each.register_forward_hook(sharpen)
-    sharing.enable(model)
+    parity.enable_sharing(model)
     assert not model.plain_head
     assert_same(model, net, [Branch([1, 2, 3, 4], [2, 3])], 0.7)
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="On CUDA the compiler fuses it.")
 def test_only_an_mlp_that_is_the_usual_gated_one_is_fused(tiny):
     assert isinstance(pair(tiny())[0].net.model.layers[0].mlp, GatedMLP)
     assert not isinstance(pair(tiny("gemma2"))[0].net.model.layers[0].mlp, GatedMLP)
@@ -167,7 +172,7 @@ def test_each_distinct_token_is_computed_once(tiny):
 def test_masks_grow_with_a_block_and_its_depth_not_with_the_tree():
     tree = TokenTree.of([[7] * 50 + [i] * 200 for i in range(100, 200)])
     nodes = np.arange(len(tree))
-    planned = blocks.plan_blocks(tree, nodes, nodes, blocks.CPU_TRAIN, torch.device("cpu"))
+    planned = blocks.plan_blocks(tree, nodes, nodes, CpuAttention.costs, torch.device("cpu"))
     entries = sum(block.view(None, 1, torch.float32)[1].numel() for block in planned)
     assert entries < len(tree) * 400 < len(tree) ** 2 / 50
 

@@ -4,12 +4,13 @@ import sys
 
 import pytest
 
-from etude.model import linear
-from etude.model.products import KERNELS
+from etude.model.cpu import linear
+from etude.model.cpu.products import KERNELS
 
 DECODE = """
 import sys, torch
-from etude.model import linear, weights
+from etude.model import weights
+from etude.model.cpu import linear
 from etude.model.config import ModelConfig
 from etude.model.source import Source
 

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 import etude
 from etude.core.engines import Request, Sampling
-from etude.sampler import runners
+from etude.model.backend import Backend
+from etude.sampler import cpu
 from etude.sampler.config import SamplerConfig
-from etude.sampler.draw import Draw, draw_tokens
 from etude.sampler.engine import Engine
+from etude.sampler.sampling import Draw, draw_tokens
 from tests import trees
 from tests.tiny import FAMILIES, load, plain_scores, stock
 
@@ -25,6 +26,8 @@ def letters(tokens):
 
 
 def engine_of(model, max_context=64, slots=None, **config):
+    if model.backend.name == "cuda":  # its fallback is tested here, and the rest in tests/gpu
+        model.backend = Backend(model.device)
     if slots:
         config["cache_gb"] = (slots + 0.5) * model.cache_bytes / 1e9
     return Engine(model, SamplerConfig(**config), max_context, letters)
@@ -47,8 +50,8 @@ def assert_plain_logprobs(net, request, sample):
 @pytest.mark.parametrize("pair_cost", [0, math.inf], ids=["sparse", "blocks"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_sampling_equals_generate(tiny, family, pair_cost, monkeypatch):
-    monkeypatch.setattr(runners, "PAIR_COST", pair_cost)
-    monkeypatch.setattr(runners, "FIRST_SLOTS", 1)  # so that the cache grows
+    monkeypatch.setattr(cpu, "PAIR_COST", pair_cost)
+    monkeypatch.setattr(cpu, "FIRST_SLOTS", 1)  # so that the cache grows
     net = stock(tiny(family))
     requests = [Request(prompt, Sampling(max_tokens=12, temperature=0)) for prompt in PROMPTS]
     for request, sample in zip(requests, run(engine_of(load(tiny(family))), requests), strict=True):

@@ -1,6 +1,6 @@
 """All that it takes to build one policy's engines, in this process or in a worker."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from etude.cluster.courier import Files
 from etude.core.errors import InputError
+from etude.engines.memory import share_memory
 from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
 from etude.learner.mesh import Mesh
@@ -24,7 +25,7 @@ from etude.rollout.config import DEFAULT_CONTEXT
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
 from etude.sampler.vllm import VllmSampler
-from etude.sampler.vllm_server import Served, VllmServer
+from etude.sampler.vllm_server import SHARED_MEMORY, Served, VllmServer
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Facts:
     stop_ids: list[int]
     image_token: int | None
     blind: str
+    kernels: dict[str, str]
+    """Which path each part of the engines takes."""
 
 
 @dataclass
@@ -51,6 +54,8 @@ class Engines:
     """The sampler takes its weights from the learner's model by itself."""
     takes_turns: bool = False
     """They have a device in common, and each must make room for the other."""
+    sampler_sleeps: bool = False
+    """Its KV cache is freed while the learners work."""
 
     def update(
         self, version: int, source: Path | Iterable[tuple[str, Tensor]] | None = None
@@ -73,6 +78,16 @@ class Engines:
             self.sampler.rest(with_weights=self.takes_turns)
         elif self.sampler:
             self.sampler.rest()
+
+
+def share_memory_of(policies: Collection[Engines]) -> None:
+    """Budget the GPU that one process's engines share."""
+    learners = [one.learner for one in policies if one.learner]
+    samplers = {
+        one.sampler: one.sampler_sleeps for one in policies if isinstance(one.sampler, Engine)
+    }
+    beside_vllm = any(one.learner and isinstance(one.sampler, VllmSampler) for one in policies)
+    share_memory(learners, samplers, reserved=SHARED_MEMORY if beside_vllm else 0.0)
 
 
 @dataclass(frozen=True)
@@ -120,14 +135,17 @@ class Blueprint:
             decode = Codec(weights.load_tokenizer(source)).decode
             engines.shares_weights = learns and not mesh and not by_vllm
             engines.takes_turns = learns and not engines.shares_weights and not self.asynchronous
+            engines.sampler_sleeps = learns and self.trains and not self.asynchronous
         if samples and not by_vllm:
             own = weights.load_model(source, self.model, self.seed) if learns and mesh else model
             apart = engines.shares_weights and self.asynchronous
             engines.sampler = Engine(
                 own, self.sampler, facts.max_context, decode, apart, bases.packed
             )
+            facts.kernels.update(engines.sampler.runner.kernels)
         if learns:
             engines.learner = self._learner(model, mesh)
+            facts.kernels.update(model.backend.kernels)
         if samples and by_vllm:
             server = VllmServer(self.sampler, self._served(source, learns, engines.takes_turns))
             engines.sampler = VllmSampler(server, decode)
@@ -188,6 +206,7 @@ class Blueprint:
             list(model.stop_ids),
             model.vision.token_id if model.vision else None,
             model.blind,
+            {},
         )
 
     def _max_context(self, model: LanguageModel) -> int:

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from etude.cluster import rendezvous
-from etude.cluster.blueprint import Blueprint, Engines, Facts
+from etude.cluster.blueprint import Blueprint, Engines, Facts, share_memory_of
 from etude.cluster.shelf import Recalling, Shelf
 from etude.core.engines import Learner, Request, Sample, Sampler
 from etude.core.errors import InputError
-from etude.learner.memory import layers_of
 from etude.learner.mesh import Layout, Mesh
 from etude.model.bases import Bases
 from etude.optim import devices
@@ -36,6 +35,7 @@ class Deployed:
     stepped: list[Any] = field(default_factory=list)
     """Samplers that this process must step."""
     layers: list[torch.nn.Module] = field(default_factory=list)
+    """Those of a learner that must share the host's threads with a sampler."""
 
 
 class Idle:
@@ -60,10 +60,12 @@ def deploy_here(
     blueprints: Mapping[str, Blueprint], scratch: Path, stack: ExitStack
 ) -> dict[str, Deployed]:
     bases = Bases()
-    return {
-        name: _here(blueprint.build(True, True, bases), scratch, stack)
-        for name, blueprint in blueprints.items()
-    }
+    built, deployed = [], {}
+    for name, blueprint in blueprints.items():
+        built.append(blueprint.build(True, True, bases))
+        deployed[name] = _here(built[-1], scratch, stack)
+    share_memory_of(built)
+    return deployed
 
 
 def _here(engines: Engines, scratch: Path, stack: ExitStack) -> Deployed:
@@ -73,7 +75,8 @@ def _here(engines: Engines, scratch: Path, stack: ExitStack) -> Deployed:
         assert isinstance(engine, Engine)
         recalling = Recalling(engines, engine, shelf)
         return Deployed(engines.facts, cast(Learner, shelf), recalling, [engine])
-    own, layers = engines.sampler, layers_of(engines.learner.model)
+    own, model = engines.sampler, engines.learner.model
+    layers = model.layers if model.backend.uses_threads else []
     if isinstance(own, VllmSampler):
         stack.callback(own.close)
         return Deployed(engines.facts, engines.learner, _Exporting(engines, own, scratch), [own])
@@ -138,6 +141,7 @@ def deploy_on(
     for name, facts in ((k, v) for own in crew.call(calls) for k, v in own.items() if v):
         if known.setdefault(name, facts).dtype != facts.dtype:
             raise InputError("Only some of the workers' GPUs have bfloat16. Set model.dtype.")
+        known[name].kernels.update(facts.kernels)
     later = {
         name: replace(one, model=one.model.model_copy(update={"dtype": known[name].dtype}))
         for name, one in blueprints.items()
@@ -187,4 +191,5 @@ def _build(
         if isinstance(engines.sampler, VllmSampler):
             worker.closers.append(engines.sampler.close)
         worker.engines = worker.engines | {name: engines}
+    share_memory_of(worker.engines.values())
     return {name: engines.facts for name, engines in worker.engines.items()}

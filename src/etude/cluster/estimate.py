@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from etude.cluster.blueprint import Blueprint
 from etude.cluster.config import ClusterConfig
-from etude.learner.memory import layers_of
 from etude.model import lora, weights
 from etude.rollout.config import DEFAULT_CONTEXT
 
@@ -53,7 +52,7 @@ def estimate(blueprint: Blueprint, cluster: ClusterConfig, width: int) -> Estima
     state = (frozen * width + trained * each + reference) / (
         ranks // cluster.replicas if ranks > 1 else 1
     )
-    layers, text = layers_of(model), model.config
+    layers, text = model.layers, model.config
     layer = max((sum(p.numel() for p in one.parameters()) for one in layers), default=0)
     if ranks > 1:  # what is gathered at one time, and its gradient
         state += (total - layer * len(layers) + 2 * layer) * (

@@ -10,3 +10,8 @@ def expanded(name: str | os.PathLike[str]) -> Path:
         return Path(name).expanduser()
     except (RuntimeError, ValueError):
         return Path(name)
+
+
+def cache_folder() -> Path:
+    """For what can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "etude")

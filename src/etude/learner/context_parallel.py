@@ -17,9 +17,8 @@ from torch.nn.functional import pad
 from etude.core.images import Image
 from etude.core.tree import Ints, TokenTree
 from etude.learner.mesh import SumForward
-from etude.model.attention import Options
+from etude.model.attention.interface import Attention, Options
 from etude.model.language_model import LanguageModel, Scored
-from etude.model.tree_attention import TreeAttention
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class ContextSplit:
         model: LanguageModel,
         tree: TokenTree,
         nodes: Ints,
-        targets: Tensor,
+        targets: Ints,
         images: Sequence[Image],
         temperature: float,
     ) -> Scored:
@@ -42,11 +41,11 @@ class ContextSplit:
         length = -(-len(tree) // self.group.size())
         first = length * self.group.rank()
         own = np.minimum(np.arange(first, first + length), len(tree) - 1)  # the last is padded
-        attention = _Traded(TreeAttention(tree, model.device), len(tree), self.group)
+        attention = _Traded(model.backend.tree_attention(tree), len(tree), self.group)
         states = model.hidden(tree.tokens[own], tree.positions[own], attention, images)
         mine = np.flatnonzero((nodes >= first) & (nodes < first + length))
         # A spare target, which is dropped: a rank with none must still go back through each layer.
-        read = np.append(nodes[mine] - first, 0), torch.cat([targets[mine], targets[:1]])
+        read = np.append(nodes[mine] - first, 0), np.append(targets[mine], targets[0])
         scored = model.read(states, *read, temperature, len(tree))
 
         def spread(values: Tensor) -> Tensor:
@@ -60,7 +59,7 @@ class ContextSplit:
 
 @dataclass(frozen=True)
 class _Traded:
-    attention: TreeAttention
+    attention: Attention
     nodes: int
     group: Any
 

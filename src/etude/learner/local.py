@@ -1,5 +1,6 @@
 """The learner that runs in this process. It knows no algorithm: losses are handed to it."""
 
+import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,18 +11,23 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from etude.core.engines import Datum, Loss, Pass, Scores
-from etude.learner import storage
+from etude.core.engines import Datum, Loss, Pass
+from etude.learner import memory, storage
 from etude.learner.config import LearnerConfig
-from etude.learner.memory import checkpointing, default_budget, stretch
 from etude.learner.offload import offloading
 from etude.learner.packing import MicroBatch, pack
+from etude.learner.transfers import PassResults, split_scores, upload_inputs
 from etude.model import experts, lora, value_head, weights
 from etude.model.language_model import LanguageModel, Scored
 from etude.model.source import VALUE_FILE, Source
 from etude.optim.config import OptimizerConfig
 from etude.optim.optimizer import Optimizer
 from etude.optim.shards import Shards
+
+log = logging.getLogger(__name__)
+
+SHRINK = 0.7
+"""What is left of a micro-batch's size after it has run out of memory."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +64,38 @@ class LocalLearner:
             self._value_names, optimizer.value_lr / optimizer.peak(self._adapted)
         )
         self._optimizer = Optimizer(trained, optimizer, held.hidden, faster, held.shards)
-        self._budget = config.micro_batch_tokens or default_budget(
-            model, trained.values(), held.dtype
-        )
+        self._offloads = config.activation_offload
+        self._gradient_bytes = _gradient_bytes(trained.values())
+        self._token_bytes = self._prepare(trains=bool(trained))
         fixed = config.micro_batch_tokens or config.activation_checkpointing is False
-        self._stretch = 1.0 if fixed else stretch(model)
+        self._stretch = 1.0 if fixed else memory.stretch(model)
+        self.budget = config.micro_batch_tokens or memory.tokens_in(
+            memory.HOST_ACTIVATION_BYTES, self._token_bytes, memory.MAX_TOKENS
+        )
+        """The most tokens in a micro-batch whose layers are not recomputed."""
         self.changes = 0
         """How often the weights have changed since they were loaded from `source`."""
 
     @property
     def leads(self) -> bool:
         return self._held.shards.leads
+
+    @property
+    def memory_limits(self) -> tuple[float, float]:
+        """The fewest bytes that a pass can work with, and the most that it would take."""
+        fixed, asked = self._fixed_bytes, self._config.micro_batch_tokens
+        least, most = asked or memory.MIN_TOKENS, asked or memory.MAX_DEVICE_TOKENS
+        return fixed + least * self._token_bytes, fixed + most * self._token_bytes
+
+    def fit_memory(self, room: float) -> None:
+        """Size the micro-batches so that a pass, with its gradients, takes this many bytes."""
+        if not self._config.micro_batch_tokens:
+            room -= self._fixed_bytes
+            self.budget = memory.tokens_in(room, self._token_bytes, memory.MAX_DEVICE_TOKENS)
+
+    @property
+    def _fixed_bytes(self) -> float:
+        return self._gradient_bytes + self.model.backend.workspace_bytes
 
     @torch.no_grad()
     def forward(self, data: Sequence[Datum], temperature: float, reference: bool = False) -> Pass:
@@ -94,8 +121,7 @@ class LocalLearner:
         """Each whole tensor that a sampler needs of what is trained. With LoRA, the adapter."""
         for name, part in sorted(self._held.parts.items()):
             if part.requires_grad and name not in self._value_names:
-                sent = part.detach() if self._adapted else part.detach().to(self._held.dtype)
-                yield name, self._held.shards.whole(name, sent)
+                yield name, self._held.shards.whole(name, part.detach().to(self._held.dtype))
 
     def export(self, folder: Path, untied: bool = False) -> None:
         """Write the model, or its adapter, as a sampler in another process loads it."""
@@ -136,6 +162,15 @@ class LocalLearner:
         hidden, dtype = model.hidden_matrices(), model.head.weight.dtype
         return Holding(model.named(), Shards(), reference, model.net, hidden, dtype)
 
+    def _prepare(self, trains: bool) -> float:
+        """Ready the model for training. Returns the bytes that a pass takes for each token."""
+        model = self.model
+        if trains:
+            model.backend.prepare_training(model)
+            if model.backend.free_memory() is not None:
+                return memory.measure_token_bytes(model)
+        return memory.estimate_token_bytes(model, self._held.dtype)
+
     def _write(self, folder: Path, parts: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
         """Returns the whole tensors, on the rank that wrote them."""
         held = self._held
@@ -153,54 +188,74 @@ class LocalLearner:
     def _pass(
         self, model: LanguageModel, data: Sequence[Datum], temperature: float, loss: Loss | None
     ) -> Pass:
-        result = Pass.of(len(data), model.value_head is not None)
-        for batch in pack(data, self._budget, model.shares, self._stretch):
-            self._micro_batch(model, data, batch, temperature, loss, result)
-        return result
+        """Out of memory, the pass begins again in smaller pieces.
+
+        The whole of it does, since a backward pass that broke off has added part of its gradient.
+        """
+        holders = {*self._optimizer.masters.values(), *model.parameters()} if loss else set()
+        earlier = {holder: holder.grad for holder in holders if holder.grad is not None}
+        try:
+            while True:
+                for holder in holders:
+                    holder.grad = None
+                results = PassResults(data, model.value_head is not None)
+                for batch in pack(data, self.budget, model.shares, self._stretch):
+                    try:
+                        self._micro_batch(model, batch, temperature, loss, results)
+                    except torch.OutOfMemoryError:
+                        if not self._shrink(batch, learns=loss is not None):
+                            raise
+                        break
+                else:
+                    return results.fetch()
+        finally:
+            for holder, gradient in earlier.items():
+                holder.grad = gradient if holder.grad is None else gradient.add_(holder.grad)
+
+    def _shrink(self, failed: MicroBatch, learns: bool) -> bool:
+        """Make passes smaller than the one that ran out of memory. False if they cannot be."""
+        may_recompute = learns and self._config.activation_checkpointing is not False
+        if len(failed.members) > 1 or (may_recompute and not self._recomputes(failed.tokens)):
+            self.budget = max(int(SHRINK * min(self.budget, failed.tokens)), 1)
+            change = f"micro-batches of {self.budget:,} tokens"
+        elif may_recompute and not self._offloads:
+            self._offloads, change = True, "activations offloaded to the host"
+        else:
+            return False
+        log.warning("The learner ran out of memory, and goes on with %s.", change)
+        return True
 
     def _micro_batch(
         self,
         model: LanguageModel,
-        data: Sequence[Datum],
         batch: MicroBatch,
         temperature: float,
         loss: Loss | None,
-        result: Pass,
+        results: PassResults,
     ) -> None:
-        members = [data[i] for i in batch.members]
+        members, total = [results.data[i] for i in batch.members], None
         with ExitStack() as stack:
-            if loss is not None:
-                self._save_memory(stack, batch.tokens)
+            if loss is not None and self._recomputes(batch.tokens):
+                stack.enter_context(memory.checkpointing(model, keep_attention=not self._offloads))
+                if self._offloads:
+                    stack.enter_context(offloading(model.backend))
             counts = stack.enter_context(experts.counting(model))
             scored = model([b for datum in members for b in datum.branches], temperature)
-        result.tokens_computed += scored.computed
-        result.count_experts(torch.stack(counts).cpu().numpy() if counts else None)
-        scores = _split(scored, members)
-        for i, episode in zip(batch.members, scores, strict=True):
-            result.logprobs[i] = episode.logprobs.detach().cpu().numpy()
-            if episode.values is not None:
-                result.values[i] = episode.values.detach().cpu().numpy()
         if loss is not None:
-            inputs = (
-                {name: torch.tensor(v, device=model.device) for name, v in d.inputs.items()}
-                for d in members
-            )
+            scores, inputs = split_scores(scored, members), upload_inputs(members, model.device)
             total = torch.stack(list(map(loss, scores, inputs))).sum()
             self._backward(total, scored)
-            result.loss += total.item()
+        results.add(batch.members, scored, total, counts)
 
     def _backward(self, total: Tensor, scored: Scored) -> None:
         total.backward()
 
-    def _save_memory(self, stack: ExitStack, tokens: int) -> None:
-        offload, recompute = self._config.activation_offload, self._config.activation_checkpointing
-        if offload or (tokens > self._budget if recompute is None else recompute):
-            stack.enter_context(checkpointing(self.model, keep_attention=not offload))
-        if offload:
-            stack.enter_context(offloading())
+    def _recomputes(self, tokens: int) -> bool:
+        asked = self._config.activation_checkpointing
+        return self._offloads or (tokens > self.budget if asked is None else asked)
 
 
-def _split(scored: Scored, data: Sequence[Datum]) -> list[Scores]:
-    sizes = [sum(len(branch.targets) for branch in datum.branches) for datum in data]
-    values = [None] * len(sizes) if scored.values is None else scored.values.split(sizes)
-    return list(map(Scores, scored.logprobs.split(sizes), scored.entropy.split(sizes), values))
+def _gradient_bytes(trained: Collection[Tensor]) -> int:
+    """They are summed in float32. The largest also exists twice more, on its way there."""
+    sizes = [parameter.numel() for parameter in trained]
+    return 4 * (sum(sizes) + 2 * max(sizes, default=0))

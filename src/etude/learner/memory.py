@@ -1,41 +1,66 @@
 """How many tokens one backward pass may hold, and recomputing layers when it holds more."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from etude.model.language_model import LanguageModel, body_of
+from etude.core.engines import Branch
+from etude.model.language_model import LanguageModel
 from etude.model.mlp import GatedMLP
 
-CPU_ACTIVATION_BYTES = 1.05e9
+HOST_ACTIVATION_BYTES = 1.05e9
 MIN_TOKENS, MAX_TOKENS = 256, 16_384
+MAX_DEVICE_TOKENS = 65_536
+"""Where a device's memory is budgeted, so that layers are not recomputed while there is room."""
+TRANSIENT_LAYERS = 3
+"""The backward pass's gradients and scratch space, in layers' worth of activations."""
 
 
-def default_budget(model: LanguageModel, trained: Iterable[Tensor], dtype: torch.dtype) -> int:
-    """`trained` is what this process holds of the parameters that are."""
-    values = model.config.num_hidden_layers * _kept_by_a_layer(model)
-    room = CPU_ACTIVATION_BYTES
-    if model.device.type == "cuda":
-        gradients = 6 * sum(p.numel() for p in trained)  # not yet allocated
-        room = (torch.cuda.mem_get_info(model.device)[0] - gradients) / 3
-    tokens = int(room / (values * dtype.itemsize))
-    return min(max(tokens, MIN_TOKENS), MAX_TOKENS)
+def tokens_in(room: float, token_bytes: float, most: int) -> int:
+    return min(max(int(room / token_bytes), MIN_TOKENS), most)
+
+
+def estimate_token_bytes(model: LanguageModel, dtype: torch.dtype) -> float:
+    """What a pass keeps for one token, from the model's configuration."""
+    return float(model.config.num_hidden_layers * _kept_by_a_layer(model) * dtype.itemsize)
+
+
+@torch.enable_grad()
+def measure_token_bytes(model: LanguageModel) -> float:
+    """What a pass needs for one token at its peak, from what two small ones save for backward.
+
+    No formula knows what the compiler keeps, or an architecture that it was not written for.
+    """
+
+    def saved(sequences: int) -> int:
+        storages = {}
+
+        def note(tensor: Tensor) -> None:
+            storage = tensor.untyped_storage()
+            storages[id(storage)] = storage
+
+        with saved_tensors_hooks(note, lambda _: torch.empty(0)):
+            model([Branch([i] * 65, [64]) for i in range(sequences)], 1.0)
+        return sum(storage.nbytes() for storage in storages.values())
+
+    kept = (saved(6) - saved(3)) / (3 * 64)
+    return kept * (1 + TRANSIENT_LAYERS / max(len(model.layers), 1))
 
 
 def stretch(model: LanguageModel) -> float:
     """How many times more tokens fit when layers are recomputed.
 
-    Then each layer's input is kept, on a CPU its attention's output too, and one layer's
-    activations, gradients and scratch space.
+    Then each layer's input is kept, with whatever the back end keeps, and one layer's activations,
+    gradients and scratch space.
     """
-    layers, kept = len(layers_of(model)), _kept_by_a_layer(model)
-    still = model.config.hidden_size * (2 if model.device.type == "cpu" else 1)
-    return max(float(layers * kept / (layers * still + 3 * kept)), 1.0)
+    layers, kept = len(model.layers), _kept_by_a_layer(model)
+    still = model.config.hidden_size * (1 + len(model.backend.recompute_keeps))
+    return max(float(layers * kept / (layers * still + TRANSIENT_LAYERS * kept)), 1.0)
 
 
 def _kept_by_a_layer(model: LanguageModel) -> int:
@@ -46,26 +71,21 @@ def _kept_by_a_layer(model: LanguageModel) -> int:
     return 7 * width + copies * (inner if isinstance(inner, int) else 4 * width)
 
 
-def layers_of(model: LanguageModel) -> list[nn.Module]:
-    return [m for m in body_of(model.net).modules() if isinstance(m, GradientCheckpointingLayer)]
-
-
 @contextmanager
 def checkpointing(model: LanguageModel, keep_attention: bool) -> Iterator[None]:
-    """Keep only each layer's input. transformers' own switch needs train mode, and so dropout.
-
-    Attention over a long context costs as much as the rest of a layer, and its output is small.
-    """
-    layers, contexts = layers_of(model), noop_context_fn
-    if keep_attention and model.device.type == "cpu":
-        attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-        contexts = partial(create_selective_checkpoint_contexts, [attention])
-    for layer in layers:
+    """Keep only each layer's input. transformers' own switch needs train mode, and so dropout."""
+    contexts = noop_context_fn
+    if keep_attention and model.backend.recompute_keeps:
+        contexts = partial(create_selective_checkpoint_contexts, [*model.backend.recompute_keeps])
+    replaced = {layer: vars(layer).get("forward") for layer in model.layers}
+    for layer in replaced:
         vars(layer)["forward"] = partial(
             checkpoint, layer.forward, use_reentrant=False, context_fn=contexts
         )
     try:
         yield
     finally:
-        for layer in layers:
+        for layer, forward in replaced.items():
             del vars(layer)["forward"]
+            if forward is not None:
+                vars(layer)["forward"] = forward

@@ -12,13 +12,15 @@ from torch.distributed.tensor import DTensor
 
 from etude.core.engines import Branch, Datum, Loss, Pass
 from etude.core.errors import InputError
+from etude.learner import memory
 from etude.learner.config import LearnerConfig
 from etude.learner.context_parallel import ContextSplit
 from etude.learner.local import Holding, LocalLearner
-from etude.learner.memory import layers_of
 from etude.learner.mesh import Mesh, MeshShards
 from etude.learner.packing import MicroBatch, pack
 from etude.learner.tensor_parallel import Cuts, cut_tensors
+from etude.learner.transfers import PassResults
+from etude.model.backends import backend_for
 from etude.model.language_model import LanguageModel, Scored, body_of
 from etude.model.source import Source
 from etude.optim.config import OptimizerConfig
@@ -45,8 +47,7 @@ class ShardedLearner(LocalLearner):
         with torch.no_grad():
             expected = model(TRIAL, 1.0).logprobs
         super().__init__(model, source, config, optimizer, keep_reference)
-        if config.micro_batch_tokens is None:
-            self._budget = mesh.agree(self._budget, dist.ReduceOp.MIN) * mesh.layout.context
+        self._agree_on_budget()
         found = torch.from_numpy(self.forward([Datum(TRIAL)], 1.0).logprobs[0])
         tolerance = 1e-4 if self._held.dtype == torch.float32 else 0.1
         close = (found - expected).norm() <= tolerance * expected.norm()
@@ -55,6 +56,20 @@ class ShardedLearner(LocalLearner):
                 f"Split over ranks, this {model.config.model_type} model does not give its own "
                 "log-probs and gradient. Set cluster.tensor_parallel and context_parallel to 1."
             )
+
+    def fit_memory(self, room: float) -> None:
+        """Every rank must call it. Half is left to gathered weights and the estimate's error."""
+        super().fit_memory(room / 2)
+        self._agree_on_budget()
+
+    def _agree_on_budget(self) -> None:
+        if self._config.micro_batch_tokens is None:
+            least = self._mesh.agree(self.budget, dist.ReduceOp.MIN)
+            self.budget = least * self._mesh.layout.context
+
+    def _prepare(self, trains: bool) -> float:
+        """Layers are not compiled, nor measured: a pass makes calls that all ranks must join."""
+        return memory.estimate_token_bytes(self.model, self._held.dtype)
 
     def _copies_agree(self) -> bool:
         """A plan may leave out a parameter of whose gradient each rank finds only a term."""
@@ -102,19 +117,19 @@ class ShardedLearner(LocalLearner):
         self, model: LanguageModel, data: Sequence[Datum], temperature: float, loss: Loss | None
     ) -> Pass:
         root: Any = model
-        result, idle = (Pass.of(n, model.value_head is not None) for n in (len(data), 1))
+        results, idle = (PassResults(own, model.value_head is not None) for own in (data, [IDLE]))
         # Largest first, since the ranks wait for each other in every round.
-        batches = sorted(pack(data, self._budget, True, self._stretch), key=lambda b: -b.tokens)
+        batches = sorted(pack(data, self.budget, True, self._stretch), key=lambda b: -b.tokens)
         rounds = self._mesh.agree(len(batches), dist.ReduceOp.MAX)
         for i in range(rounds):
             root.set_requires_all_reduce(i == rounds - 1)  # replicas need only the sum
             if i < len(batches):
-                self._micro_batch(model, data, batches[i], temperature, loss, result)
+                self._micro_batch(model, batches[i], temperature, loss, results)
             else:
                 nothing = None if loss is None else _nothing
-                self._micro_batch(model, [IDLE], MicroBatch([0], 1), temperature, nothing, idle)
+                self._micro_batch(model, MicroBatch([0], 1), temperature, nothing, idle)
         root.reshard()  # after a pass with no gradient, the root has kept its whole weights
-        return result
+        return results.fetch()
 
     def _backward(self, total: Tensor, scored: Scored) -> None:
         """FSDP reduces the gradients that there are, so every rank must have the same ones."""
@@ -161,12 +176,15 @@ def _shard(model: LanguageModel, mesh: Mesh) -> Cuts:
         cut_tensors(model, mesh.tensor),
         _language(model),
     )
+    if model.backend.device != mesh.device:
+        model.backend = backend_for(mesh.device, compiles=False)
+        model.backend.choose_kernels(model, dtype)
     if mesh.layout.context > 1:
         model.split = ContextSplit(mesh.context)
     # Casting inputs would round rotary tables and the like, which the sampler keeps exact.
     precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     others = set(model.parameters()) - language
-    for unit in (*layers_of(model), model):
+    for unit in (*model.layers, model):
         for p in unit.parameters():
             if not isinstance(p, DTensor):  # what is trained is its own fp32 master
                 kept = torch.float32 if p.requires_grad else dtype

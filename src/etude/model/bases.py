@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from etude.model.linear import Packs
-
 
 class Bases:
     def __init__(self) -> None:
-        self.packed: Packs = {}
+        self.packed: dict[Any, Any] = {}
+        """For `Backend.prepare_decoding`."""
         self._known: dict[Hashable, list[Tensor]] = defaultdict(list)
 
     def share(self, model: nn.Module) -> None:

@@ -39,6 +39,8 @@ class ModelConfig(Settings):
     """`auto` takes CUDA, then MPS, then the CPU."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], OPERATIONAL] = "auto"
     """`auto` is bfloat16 on a CUDA device that has it, and float32 elsewhere."""
+    compile: Annotated[bool, OPERATIONAL] = True
+    """On CUDA, compile the layers. Turn it off for a run too short to repay the wait."""
 
     base_url: Annotated[str | None, OPERATIONAL] = Field(
         None, pattern=r"^https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\S*)?$"

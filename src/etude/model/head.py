@@ -3,21 +3,76 @@
 Shapes: R rows of hidden states, T targets (a row where the tree forks has several), V vocabulary.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import Parameter
+from torch import Tensor, nn
+from torch.nn.functional import linear
 
-from etude.model.products import linear
+from etude.core.tree import Ints
+from etude.optim import devices
 
-CHUNK_LOGITS = 1 << 23
-"""Logits computed at once on a CPU (32 MB); an accelerator takes sixteen times as many."""
-CACHED_LOGITS = 400_000
 KEPT_CHUNKS = 4
 """This many chunks are kept for the backward pass. The rest are computed again."""
+
+
+class Pulls(NamedTuple):
+    """The loss's gradient with respect to what was read from one chunk of logits."""
+
+    rows: Tensor
+    """[T], ascending: each target's row in the chunk."""
+    targets: Tensor
+    d_logprobs: Tensor
+    d_entropy: Tensor | None
+    """[R], or None if the loss does not read the entropy."""
+
+
+class HeadKernels:
+    """The work on one chunk of logits, in plain torch. A back end overrides what it does better."""
+
+    chunk_logits = 1 << 27
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(x, weight, bias)
+
+    def project(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The matmul that makes logits."""
+        return self.matmul(hidden, weight, bias)
+
+    def apply_layer(self, layer: nn.Module, hidden: Tensor) -> Tensor:
+        """The output of the model's own last layer, with any adapter, as `project` rounds it."""
+        raw: Tensor = layer(hidden)
+        return raw
+
+    def normalise(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's log-sum-exp and entropy."""
+        logp = logits.log_softmax(-1)
+        return logits[:, 0] - logp[:, 0], -logp.mul_(logits.softmax(-1)).sum(-1)
+
+    def gradient(
+        self,
+        logits: Tensor,
+        normalisers: tuple[Tensor, Tensor],
+        pulls: Pulls,
+        head: "Head",
+        temperature: float,
+    ) -> Tensor:
+        """With respect to the last layer's output, in its dtype. It may overwrite `logits`."""
+        entropy = normalisers[1]
+        pull = torch.zeros_like(entropy).index_add_(0, pulls.rows, pulls.d_logprobs)[:, None]
+        if pulls.d_entropy is not None:
+            surprise = logits.log_softmax(-1).add_(entropy[:, None])
+            pull = surprise.mul_(pulls.d_entropy[:, None]).add_(pull)
+        spare = logits if head.softcap is None else None
+        d = torch.softmax(logits, -1, out=spare).mul_(-pull)
+        d.index_put_((pulls.rows, pulls.targets), pulls.d_logprobs, accumulate=True)
+        if head.softcap is not None:
+            d.mul_(1 - logits.mul_(temperature / head.softcap).square_())
+        if head.scale != temperature:
+            d.mul_(head.scale / temperature)
+        return d.to(head.weight.dtype)
 
 
 @dataclass(frozen=True)
@@ -37,53 +92,54 @@ class Head:
     def score(
         self,
         hidden: Tensor,
-        rows: Tensor,
-        targets: Tensor,
+        rows: Ints,
+        targets: Ints,
         temperature: float,
-        adapter: tuple[Tensor, Tensor] | None = None,
+        adapter: tuple[Tensor, Tensor] | None,
+        kernels: HeadKernels,
     ) -> tuple[Tensor, Tensor]:
         """The log-prob of `targets[t]` after `hidden[rows[t]]` [T], and each row's entropy [R].
 
         An `adapter` is two factors, [R, rank] and [V, rank], whose product joins the logits.
         """
+        most = max(kernels.chunk_logits // len(self.weight), 1)
+        size = -(-len(hidden) // -(-len(hidden) // most))  # even chunks: a thin last one is slow
+        # Sorted on the host, so that finding a chunk's targets never waits for the device.
+        order = np.argsort(rows, kind="stable")
+        starts = np.arange(0, len(hidden) + size, size)
+        cuts = np.searchsorted(rows[order], starts).tolist()
+        chunks = [
+            (slice(i * size, (i + 1) * size), slice(cuts[i], cuts[i + 1]))
+            for i in range(len(cuts) - 1)
+        ]
+        indices = np.stack([rows[order] % size, targets[order], np.argsort(order)])
+        local_rows, ordered_targets, unsort = devices.upload(indices, hidden.device)
         keep = KEPT_CHUNKS if torch.is_grad_enabled() else 0
-        scores: tuple[Tensor, Tensor] = _Score.apply(
-            hidden,
-            self.weight,
-            self.bias,
-            *(adapter or (None, None)),
-            rows,
-            targets,
-            self,
-            temperature,
-            keep,
-        )
-        return scores
+        job = _Job(self, kernels, temperature, chunks, local_rows, ordered_targets, keep)
+        low, up = adapter or (None, None)
+        logprobs, entropy = _Score.apply(hidden, self.weight, self.bias, low, up, job)
+        return logprobs.index_select(0, unsort), entropy
 
 
-def _chunks(hidden: Tensor, rows: Tensor, head: Head) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk's rows, and which targets read them."""
-    most = max(CHUNK_LOGITS * (1 if hidden.is_cpu else 16) // len(head.weight), 1)
-    size = -(-len(hidden) // -(-len(hidden) // most))  # even chunks: a thin last one is slow
-    for start in range(0, len(hidden), size):
-        yield slice(start, start + size), torch.where((rows >= start) & (rows < start + size))[0]
+@dataclass(frozen=True)
+class _Job:
+    """What scoring needs besides the tensors that have gradients."""
 
+    head: Head
+    kernels: HeadKernels
+    temperature: float
+    chunks: list[tuple[slice, slice]]
+    """Each chunk's rows, and its targets."""
+    rows: Tensor
+    targets: Tensor
+    keep: int
 
-def _raw(chunk: slice, hidden: Tensor, weight: Tensor, bias: Any, low: Any, up: Any) -> Tensor:
-    raw = linear(hidden[chunk], weight, bias)
-    return raw if low is None else raw.addmm_(low[chunk], up.T)
-
-
-def _normalisers(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp and entropy. A CPU takes a few rows at a time, within its cache."""
-    totals, entropies = [], []
-    for part in logits.split(
-        max(CACHED_LOGITS // logits.shape[1], 2) if logits.is_cpu else 1 << 30
-    ):
-        logp = part.log_softmax(-1)
-        totals.append(part[:, 0] - logp[:, 0])
-        entropies.append(-logp.mul_(part.softmax(-1)).sum(-1))
-    return torch.cat(totals), torch.cat(entropies)
+    def logits(self, chunk: slice, hidden: Tensor, weight: Tensor, *others: Any) -> Tensor:
+        bias, low, up = others
+        raw = self.kernels.project(hidden[chunk], weight, bias)
+        if low is not None:
+            raw += low[chunk] @ up.T
+        return self.head.finish(raw, self.temperature)
 
 
 class _Score(torch.autograd.Function):
@@ -97,65 +153,57 @@ class _Score(torch.autograd.Function):
         bias: Tensor | None,
         low: Tensor | None,
         up: Tensor | None,
-        rows: Tensor,
-        targets: Tensor,
-        head: Head,
-        temperature: float,
-        keep: int,
+        job: _Job,
     ) -> tuple[Tensor, Tensor]:
-        logprobs = hidden.new_empty(len(targets), dtype=torch.float32)
-        entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
+        logprobs = hidden.new_empty(len(job.targets), dtype=torch.float32)
+        totals, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         ctx.kept = {}
-        for chunk, mine in _chunks(hidden, rows, head):
-            logits = head.finish(_raw(chunk, hidden, weight, bias, low, up), temperature)
-            totals, entropy[chunk] = _normalisers(logits)
-            local = rows[mine] - chunk.start
-            logprobs[mine] = logits[local, targets[mine]] - totals[local]
-            if len(ctx.kept) < keep:
+        for chunk, mine in job.chunks:
+            logits = job.logits(chunk, hidden, weight, bias, low, up)
+            totals[chunk], entropy[chunk] = job.kernels.normalise(logits)
+            rows = job.rows[mine]
+            logprobs[mine] = logits[rows, job.targets[mine]] - totals[chunk][rows]
+            if len(ctx.kept) < job.keep:
                 ctx.kept[chunk.start] = logits
             del logits
-        ctx.save_for_backward(hidden, weight, bias, low, up, rows, targets, entropy)
-        ctx.head, ctx.temperature = head, temperature
+        ctx.save_for_backward(hidden, weight, bias, low, up, totals, entropy)
+        ctx.job = job
         ctx.set_materialize_grads(False)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         d_logprobs, d_entropy = grads
-        hidden, weight, bias, low, up, rows, targets, entropy = ctx.saved_tensors
-        head, temperature = ctx.head, ctx.temperature
+        hidden, weight, bias, low, up, totals, entropy = ctx.saved_tensors
+        job: _Job = ctx.job
+        head, kernels = job.head, job.kernels
         if d_logprobs is None:
-            d_logprobs = entropy.new_zeros(len(targets))
-        d_rows = torch.zeros_like(entropy).index_add_(0, rows, d_logprobs)
+            d_logprobs = entropy.new_zeros(len(job.targets))
         d_hidden = torch.empty_like(hidden)
         _, trains_weight, trains_bias, *_ = ctx.needs_input_grad
         # After the first micro-batch, add to what is gathered: a second copy is the largest
         # block that a step would ask for.
-        gathered = head.weight.grad if trains_weight and type(head.weight) is Parameter else None
+        gathered = head.weight.grad if trains_weight and type(head.weight) is nn.Parameter else None
         d_weight = gathered if weight.dtype == torch.float32 else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if trains_bias else None
         d_low = None if low is None else torch.zeros_like(low)
         d_up = None if up is None else torch.zeros_like(up, dtype=torch.float32)
-        for chunk, mine in _chunks(hidden, rows, head):
+        for chunk, mine in job.chunks:
             logits = ctx.kept.pop(chunk.start, None)
             if logits is None:
-                logits = head.finish(_raw(chunk, hidden, weight, bias, low, up), temperature)
-            pull = d_rows[chunk, None]
-            if d_entropy is not None:
-                surprise = logits.log_softmax(-1).add_(entropy[chunk, None])
-                pull = surprise.mul_(d_entropy[chunk, None]).add_(pull)
-            spare = logits if head.softcap is None else None
-            d = torch.softmax(logits, -1, out=spare).mul_(-pull)  # [chunk, V]
-            where = (rows[mine] - chunk.start, targets[mine])
-            d.index_put_(where, d_logprobs[mine], accumulate=True)
-            if head.softcap is not None:
-                d.mul_(1 - logits.mul_(temperature / head.softcap).square_())
-            if head.scale != temperature:
-                d.mul_(head.scale / temperature)
+                logits = job.logits(chunk, hidden, weight, bias, low, up)
+            pulls = Pulls(
+                job.rows[mine],
+                job.targets[mine],
+                d_logprobs[mine],
+                None if d_entropy is None else d_entropy[chunk],
+            )
+            normalisers = totals[chunk], entropy[chunk]
+            d = kernels.gradient(logits, normalisers, pulls, head, job.temperature)  # [chunk, V]
+            del logits
             if d_bias is not None:
-                d_bias += d.sum(0)
-            d = d.to(weight.dtype)
-            d_hidden[chunk] = linear(d, weight.T)
+                d_bias += d.sum(0, dtype=torch.float32)
+            d_hidden[chunk] = kernels.matmul(d, weight.T)
             if d_low is not None and d_up is not None:
                 d_low[chunk] = d @ up
                 d_up += d.T @ low[chunk]
@@ -165,12 +213,5 @@ class _Score(torch.autograd.Function):
                 d_weight.addmm_(d.T, hidden[chunk])
             elif d_weight is not None:
                 d_weight += d.T @ hidden[chunk]
-            del d, logits, spare
-        return (
-            d_hidden,
-            None if d_weight is gathered else d_weight,
-            d_bias,
-            d_low,
-            d_up,
-            *[None] * 5,
-        )
+            del d
+        return d_hidden, None if d_weight is gathered else d_weight, d_bias, d_low, d_up, None

@@ -1,21 +1,23 @@
 """The root module: a transformers model that scores sequences, sharing their prefixes if it can."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.core.engines import Branch
 from etude.core.images import Image
 from etude.core.tree import Ints, TokenTree
-from etude.model.attention import Attention
+from etude.model.attention.interface import Attention, AttentionLayer
+from etude.model.backend import Backend
 from etude.model.head import Head
-from etude.model.tree_attention import TreeAttention
 from etude.model.value_head import PREFIX, ValueHead
 from etude.model.vision import Vision
+from etude.optim import devices
 
 
 class Scored(NamedTuple):
@@ -34,7 +36,7 @@ def body_of(net: Any) -> Any:
 
 
 class LanguageModel(nn.Module):
-    """`sharing.enable` finds out what is exact for a model, and sets the attributes below."""
+    """`parity.enable_sharing` finds what is exact for a model, and sets the attributes below."""
 
     shares = False
     """Tree attention gives this model's own numbers."""
@@ -42,14 +44,17 @@ class LanguageModel(nn.Module):
     """`head` gives this model's own logits."""
     cache_bytes = 0
     """What the sampler keeps for one token."""
+    attention_layers: Sequence[AttentionLayer] = ()
+    """Each call of attention in a forward pass, in order."""
     vision: Vision | None = None
     blind = "it is a text model"
     """Why it has no `vision`."""
     split: Callable[..., Scored] | None = None
     """Scores a tree together with other ranks."""
 
-    def __init__(self, net: Any) -> None:
+    def __init__(self, net: Any, backend: Backend | None = None) -> None:
         super().__init__()
+        self.backend = backend or Backend(net.device)
         self.net: Any = net.eval()  # dropout stays off, or shared tokens' gradients would differ
         self.config = net.config.get_text_config()
         self.value_head: ValueHead | None = None
@@ -65,6 +70,11 @@ class LanguageModel(nn.Module):
         scale /= getattr(self.config, "logits_scaling", None) or 1.0
         softcap = getattr(self.config, "final_logit_softcapping", None)
         return Head(layer.weight, getattr(layer, "bias", None), scale, softcap)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        """The decoder layers."""
+        return [m for m in body_of(self.net).modules() if isinstance(m, GradientCheckpointingLayer)]
 
     @property
     def context_limit(self) -> int | None:
@@ -101,15 +111,23 @@ class LanguageModel(nn.Module):
         ]
 
     def twin(self, snapshot: bool = False) -> "LanguageModel":
-        """A frozen module over the same storage. A snapshot has its own copy of what is trained."""
+        """A frozen module over the same storage. A snapshot has its own copy of what is trained.
+
+        So has any twin of an adapter that is wider than the model, in the model's dtype: the
+        numbers are those that each pass would cast it to.
+        """
         memo: dict[int, Any] = {}
-        for p in self.parameters():
-            data = p.detach().clone() if snapshot and p.requires_grad else p.detach()
+        for name, p in self.named_parameters():
+            data = p.detach()
+            if name.endswith((".lora_A", ".lora_B")):
+                data = data.to(self.head.weight.dtype)
+            if snapshot and p.requires_grad:
+                data = data.clone()
             memo[id(p)] = nn.Parameter(data, requires_grad=False)
         return copy.deepcopy(self, memo)
 
     def tensor(self, values: Ints | Sequence[int]) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.int64, device=self.device)
+        return devices.upload(np.asarray(values, dtype=np.int64), self.device)
 
     def hidden(
         self, tokens: Ints, positions: Ints, attention: Attention, images: Sequence[Image] = ()
@@ -120,24 +138,28 @@ class LanguageModel(nn.Module):
             inputs = {"inputs_embeds": self.vision.embed(table, tokens, images)[None]}
         else:
             inputs = {"input_ids": self.tensor(tokens)[None]}
+        return self.run_layers(inputs, self.tensor(positions), attention)
+
+    def run_layers(
+        self, inputs: Mapping[str, Tensor], positions: Tensor, attention: Attention
+    ) -> Tensor:
+        """The same, from `input_ids` or `inputs_embeds` that are already on the device."""
         output = body_of(self.net)(
-            **inputs,
-            position_ids=self.tensor(positions)[None],
-            use_cache=False,
-            tree_attention=attention,
+            **inputs, position_ids=positions[None], use_cache=False, tree_attention=attention
         )
         states: Tensor = output.last_hidden_state.squeeze(0)
         return states
 
     def logits(self, states: Tensor) -> Tensor:
         """Without gradients."""
-        return self.head.finish(self.net.get_output_embeddings()(states), 1.0)
+        raw = self.backend.head.apply_layer(self.net.get_output_embeddings(), states)
+        return self.head.finish(raw, 1.0)
 
     def forward(self, branches: Sequence[Branch], temperature: float) -> Scored:
         sequences = [np.asarray(b.tokens[: b.targets[-1]], dtype=np.int64) for b in branches]
         before = [np.asarray(b.targets, dtype=np.int64) - 1 for b in branches]
-        targets = self.tensor(
-            [label for b in branches for label in b.labels or [b.tokens[i] for i in b.targets]]
+        targets = np.concatenate(
+            [b.labels or [b.tokens[i] for i in b.targets] for b in branches], dtype=np.int64
         )
         if not self.shares:
             states = torch.cat([self._alone(s)[i] for s, i in zip(sequences, before, strict=True)])
@@ -148,11 +170,12 @@ class LanguageModel(nn.Module):
         images = [image for branch in branches for image in branch.images]
         if self.split:
             return self.split(self, tree, nodes, targets, images, temperature)
-        states = self.hidden(tree.tokens, tree.positions, TreeAttention(tree, self.device), images)
+        attention = self.backend.tree_attention(tree)
+        states = self.hidden(tree.tokens, tree.positions, attention, images)
         return self.read(states, nodes, targets, temperature, len(tree))
 
     def read(
-        self, states: Tensor, nodes: Ints, targets: Tensor, temperature: float, computed: int
+        self, states: Tensor, nodes: Ints, targets: Ints, temperature: float, computed: int
     ) -> Scored:
         """Scores each target after the state of its node."""
         distinct, rows = np.unique(nodes, return_inverse=True)
@@ -160,19 +183,21 @@ class LanguageModel(nn.Module):
         if self.plain_head:
             layer = self.net.get_output_embeddings()
             adapter = layer.factors(states) if hasattr(layer, "factors") else None
-            logprobs, entropy = self.head.score(states, index, targets, temperature, adapter)
+            logprobs, entropy = self.head.score(
+                states, rows, targets, temperature, adapter, self.backend.head
+            )
         else:
             logp = (states.float() / temperature).log_softmax(-1)
-            logprobs, entropy = logp[index, targets], -(logp.exp() * logp).sum(-1)
-        values = None if self.value_head is None else self.value_head(states)[index]
-        return Scored(logprobs, entropy[index], computed, values)
+            logprobs, entropy = logp[index, self.tensor(targets)], -(logp.exp() * logp).sum(-1)
+        values = None if self.value_head is None else self.value_head(states).index_select(0, index)
+        return Scored(logprobs, entropy.index_select(0, index), computed, values)
 
     @torch.no_grad()
     def likeliest(self, tokens: Sequence[int], count: int) -> list[list[tuple[int, float]]]:
         """After each token, the likeliest next ones and their log-probs."""
         tree = TokenTree.of([tokens])
         if self.shares:
-            states = self.hidden(tree.tokens, tree.positions, TreeAttention(tree, self.device))
+            states = self.hidden(tree.tokens, tree.positions, self.backend.tree_attention(tree))
         else:
             states = self._alone(tree.tokens)
         found: list[list[tuple[int, float]]] = []

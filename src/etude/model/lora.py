@@ -13,7 +13,6 @@ from transformers.pytorch_utils import Conv1D
 
 from etude.core.errors import InputError, suggest
 from etude.model.language_model import body_of
-from etude.model.products import is_plain
 from etude.model.source import ADAPTER_CONFIG, Source
 
 WEIGHTS = "adapter_model.safetensors"
@@ -51,7 +50,11 @@ class LoRA(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.base(x)
-        return output if (factors := self.factors(x)) is None else output + linear(*factors)
+        if not len(self.lora_A):
+            return output
+        # Scaled last, where a compiler folds it into whatever reads the output.
+        change = linear(linear(x, self.lora_A.to(x.dtype)), self.lora_B.to(x.dtype))
+        return output.add(change, alpha=self.scale)
 
     def factors(self, x: Tensor) -> tuple[Tensor, Tensor] | None:
         """An adapter of rank 0 has none."""
@@ -122,7 +125,7 @@ def attach(
     layers = {
         name: layer
         for name, layer in net.named_modules()
-        if (is_plain(layer) or type(layer) is Conv1D) and layer in inside
+        if type(layer) in (nn.Linear, Conv1D) and layer in inside
     }
     chosen = set() if targets else set(layers)
     for target in targets or ():

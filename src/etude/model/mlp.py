@@ -1,19 +1,21 @@
 """The gated MLP of the Llama family, keeping half as much for the backward pass."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
-
-from etude.model.linear import PackedLinear
-from etude.model.products import is_plain, linear
+from torch.nn.functional import linear, silu
 
 PARTS = ["gate_proj", "up_proj", "down_proj"]
 
+Matmul = Callable[[Tensor, Tensor], Tensor]
+
 
 class GatedMLP(nn.Module):
+    matmul = staticmethod(linear)
+
     def __init__(self, gate: nn.Linear, up: nn.Linear, down: nn.Linear) -> None:
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = gate, up, down
@@ -22,9 +24,7 @@ class GatedMLP(nn.Module):
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         output: Tensor
         if torch.is_grad_enabled():
-            output = _GatedDown.apply(gate(x), up(x), down.weight)
-        elif isinstance(gate, PackedLinear) and isinstance(up, PackedLinear) and gate.serves(x):
-            output = down(up.times(x, gate.swish(x)))
+            output = _GatedDown.apply(gate(x), up(x), down.weight, self.matmul)
         else:
             output = down(silu(gate(x), inplace=True).mul_(up(x)))
         return output
@@ -32,23 +32,24 @@ class GatedMLP(nn.Module):
 
 class _GatedDown(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, matmul: Matmul) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
-        return linear(silu(gate).mul_(up), weight)
+        ctx.matmul = matmul
+        return matmul(silu(gate).mul_(up), weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
         gate, up, weight = ctx.saved_tensors
         opened, d_weight = silu(gate), None
         if ctx.needs_input_grad[2]:
             d_weight = grad.flatten(0, -2).T @ (opened * up).flatten(0, -2)
-        d_inner = linear(grad, weight.T)
+        d_inner = ctx.matmul(grad, weight.T)
         d_up = opened.mul_(d_inner)
-        return torch.ops.aten.silu_backward(d_inner.mul_(up), gate), d_up, d_weight
+        return torch.ops.aten.silu_backward(d_inner.mul_(up), gate), d_up, d_weight, None
 
 
 @torch.no_grad()
-def fuse_mlps(net: nn.Module) -> None:
+def fuse_mlps(net: nn.Module, kind: type[GatedMLP] = GatedMLP) -> None:
     """Replace each layer that proves, on trial input, to be down(silu(gate(x)) * up(x))."""
     generator = torch.Generator().manual_seed(0)
     for name, layer in list(net.named_modules()):
@@ -58,8 +59,8 @@ def fuse_mlps(net: nn.Module) -> None:
             continue
         gate, up, down = (getattr(layer, part) for part in PARTS)
         takes_one = len(inspect.signature(layer.forward).parameters) == 1
-        if takes_one and all(map(is_plain, (gate, up, down))):
-            fused = GatedMLP(gate, up, down)
+        if takes_one and all(type(part) is nn.Linear for part in (gate, up, down)):
+            fused = kind(gate, up, down)
             x = torch.randn(1, 3, gate.in_features, generator=generator)
             x *= torch.tensor([[1e-2], [1.0], [1e3]])  # the last would meet any clamp
             if torch.equal(fused(x.to(gate.weight)), layer(x.to(gate.weight))):

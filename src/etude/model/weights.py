@@ -23,13 +23,11 @@ from transformers import (
 from transformers.utils import logging as transformers_logging
 
 from etude.core.errors import InputError, describe, suggest
-from etude.model import lora, sharing
+from etude.model import lora, parity
+from etude.model.backend import Backend
+from etude.model.backends import backend_for
 from etude.model.config import ModelConfig
 from etude.model.language_model import LanguageModel, body_of
-from etude.model.mlp import fuse_mlps
-from etude.model.norm import fuse_norms
-from etude.model.products import bound_kernel_caches, choose_products
-from etude.model.rotary import fuse_attention
 from etude.model.source import Source
 from etude.optim import devices
 
@@ -165,11 +163,15 @@ def load_model(
                 "`etude export` it first."
             )
     device, dtype = devices.choose(config.device, config.dtype)
-    net = load_net(source, dtype).to("cpu" if to_shard else device)
-    for parameter in net.parameters():
-        # It may be a view of the file, unaligned and open to later changes.
-        if parameter.is_cpu and not to_shard:
-            parameter.data = parameter.data.clone()
+    net = load_net(source, dtype)
+    if not to_shard:
+        for parameter in net.parameters():
+            # A copy even on a CPU: it may be a view of the file, unaligned and open to changes.
+            parameter.data = parameter.data.to(device, copy=True)
+        net.to(device)
+    # One that only waits on the CPU is not tuned for it. The mesh gives it its back end.
+    waits = net.device.type != device.type
+    backend = Backend(net.device) if waits else backend_for(net.device, config.compile)
     if adapter:
         adapter.attach_to(net)
         if not config.lora_rank and not config.frozen:
@@ -180,19 +182,9 @@ def load_model(
     language = {*body_of(net).parameters(), *net.get_output_embeddings().parameters()}
     for parameter in net.parameters():  # an image's features are kept, so its encoder is frozen
         parameter.requires_grad &= parameter in language and not config.frozen
-    bound_kernel_caches()
-    model = LanguageModel(net)
-    sharing.enable(model, load_processor(source, net, config.image_kwargs))
-    choose_products(net)
-    fuse_mlps(net)
-    if device.type == "cpu":  # one that is to be sharded over GPUs only waits there
-        fuse_norms(net)
-        if model.shares:
-            fuse_attention(net)
-    table = net.get_input_embeddings()
-    tied = model.plain_head and table.weight is model.head.weight
-    if tied and table.weight.is_cpu and not to_shard:
-        table.sparse = True  # its few rows join the head's gradient, with no second table of zeros
+    model = LanguageModel(net, backend)
+    parity.enable_sharing(model, load_processor(source, net, config.image_kwargs))
+    backend.prepare(model, to_shard)
     return model
 
 

@@ -1,8 +1,16 @@
-"""Choosing a device and a dtype, and checking that they compute rightly before a run starts."""
+"""Choosing and checking a device, and the few small operations that differ from one to another.
+
+What differs in a language model's layers and attention is in `model.backend`.
+"""
 
 import logging
+import os
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from etude.core.errors import describe
@@ -37,6 +45,45 @@ def find_fault(device: torch.device, dtype: str = "auto") -> str | None:
     return None
 
 
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """CUDA stages the array at once, so the host need not wait for the kernels queued before it."""
+    return torch.tensor(array).to(device, non_blocking=device.type == "cuda")
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.mem_get_info(device)[1])
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def free_memory(device: torch.device) -> int | None:
+    """With what torch holds and does not use. None for a device that uses the host's memory."""
+    if device.type != "cuda":
+        return None
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + idle)
+
+
+def release_memory() -> None:
+    """Hand back what torch holds and does not use, so that another process can have it."""
+    torch.cuda.empty_cache()
+
+
+def squared_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    if all(tensor.is_cpu for tensor in tensors):  # there a dot product is several times faster
+        return [torch.dot(flat := tensor.reshape(-1), flat) for tensor in tensors]
+    return list(torch.stack(torch._foreach_norm(list(tensors))).square())
+
+
+def fast_dtype(tensor: Tensor) -> torch.dtype:
+    """For work that needs little precision. Most CPUs emulate bfloat16, very slowly."""
+    return torch.bfloat16 if tensor.is_cuda else tensor.dtype
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 def _dtype_for(device: torch.device, dtype: str) -> torch.dtype:
     if dtype != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16}[dtype]
@@ -45,7 +92,7 @@ def _dtype_for(device: torch.device, dtype: str) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def _attention_gradient(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+def _attention_gradient(device: torch.device, dtype: torch.dtype) -> Tensor:
     x = torch.randn(1, 2, 16, 32, generator=torch.Generator().manual_seed(0))
     x = x.to(device, dtype).requires_grad_()
     mask = torch.ones(16, 16, dtype=torch.bool, device=device).tril()

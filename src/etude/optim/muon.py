@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from etude.optim import devices
 from etude.optim.shards import Shards
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -24,7 +25,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = matrices.mT if tall else matrices
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-12)
-    x = x.reshape(-1, *x.shape[-2:]).to(torch.bfloat16 if x.is_cuda else x.dtype)
+    x = x.reshape(-1, *x.shape[-2:]).to(devices.fast_dtype(x))
     a, b, c = QUINTIC
     for _ in range(ROUNDS):
         gram = x @ x.mT

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.core.errors import RunError
+from etude.optim import devices
 from etude.optim.config import OptimizerConfig
 from etude.optim.muon import Muon
 from etude.optim.shards import Shards
@@ -64,7 +65,8 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Apply and clear the gradient. Returns its norm before clipping."""
         gradients = {name: m.grad for name, m in self.masters.items() if m.grad is not None}
-        norm = math.sqrt(self._shards.total({name: _square(g) for name, g in gradients.items()}))
+        squares = devices.squared_norms(list(gradients.values()))
+        norm = math.sqrt(self._shards.total(dict(zip(gradients, squares, strict=True))))
         if not math.isfinite(norm):
             self._clear()
             raise RunError(
@@ -72,8 +74,7 @@ class Optimizer:
                 "Try a lower optimizer.lr, smaller rewards or model.dtype = 'float32'."
             )
         if 0 < self._max_norm < norm:
-            for gradient in gradients.values():
-                gradient.mul_(self._max_norm / norm)
+            torch._foreach_mul_(list(gradients.values()), self._max_norm / norm)
         for group in self._adamw.param_groups:
             group["lr"] = lr * group["scale"]
         self._move_state(lambda master: master.device)
@@ -111,9 +112,8 @@ class Optimizer:
 
     def rest(self) -> None:
         """Keep the moments in the host's memory until the next step."""
-        if any(master.is_cuda for master in self.masters.values()):
-            self._move_state(lambda _: torch.device("cpu"))
-            torch.cuda.empty_cache()
+        self._move_state(lambda _: torch.device("cpu"))
+        devices.release_memory()
 
     def _move_state(self, place: Callable[[Tensor], torch.device]) -> None:
         for master, state in (*self._adamw.state.items(), *self._muon.state.items()):
@@ -125,9 +125,9 @@ class Optimizer:
 
     @torch.no_grad()
     def _publish(self) -> None:
-        for name, parameter in self._parameters.items():
-            if parameter is not self.masters[name]:
-                parameter.copy_(self.masters[name])
+        narrow = {k: p for k, p in self._parameters.items() if p is not self.masters[k]}
+        if narrow:
+            torch._foreach_copy_(list(narrow.values()), [self.masters[name] for name in narrow])
 
 
 def _gather(master: Tensor, parameter: Tensor) -> None:
@@ -135,8 +135,3 @@ def _gather(master: Tensor, parameter: Tensor) -> None:
     if parameter.grad is not None:
         gradient, parameter.grad = parameter.grad, None
         master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
-
-
-def _square(gradient: Tensor) -> Tensor:
-    """A dot product is several times faster than `vector_norm` on a CPU."""
-    return torch.dot(flat := gradient.reshape(-1), flat)

@@ -13,8 +13,8 @@ class SamplerConfig(Settings):
     backend: Literal["builtin", "vllm"] = "builtin"
     """What samples `[model]`. Other policies always use the built-in one."""
     cache_gb: float | None = Field(None, gt=0)
-    """Memory for keys and values. By default 0.5, or more if one context needs it; a fifth of
-    the free memory on CUDA."""
+    """Memory for keys and values. By default 0.5, or more if one context needs it; on CUDA,
+    what the learner leaves."""
     max_batch: int = Field(256, ge=1)
     """Replies being written at once. An unshared model takes at most 8."""
     venv: str | None = None

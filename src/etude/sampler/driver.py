@@ -6,7 +6,7 @@ samples, it and the learner each take half of the threads.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, TypeVar
@@ -42,19 +42,22 @@ class Driver:
                 check()
 
     @contextmanager
-    def meanwhile(self, layers: Iterable[nn.Module] = ()) -> Iterator[None]:
-        """Go on sampling. At each of its `layers`, the caller takes whatever threads are free."""
+    def meanwhile(self, layers: Sequence[nn.Module] = ()) -> Iterator[None]:
+        """Go on sampling. At each of its `layers`, the caller takes whatever threads are free.
+
+        With none, the threads are left alone: a compiled layer is compiled for their number.
+        """
         total = torch.get_num_threads()
-        half = max(total // 2, 1)
+        half = max(total // 2, 1) if layers else total
 
         def share(*_: Any) -> None:
-            wanted = max(total - half, 1) if self._busy else total
+            wanted = max(total - half, 1) if self._busy and layers else total
             if torch.get_num_threads() != wanted:
                 torch.set_num_threads(wanted)
 
         def share_both_ways(layer: nn.Module, args: Any, output: Any) -> None:
             share()
-            if isinstance(output, Tensor) and output.requires_grad and output.is_cpu:
+            if isinstance(output, Tensor) and output.requires_grad:
                 output.register_hook(share)
 
         self._helping = self._busy = True

@@ -1,19 +1,18 @@
 """Texts as unit vectors. Those of skills and tasks are kept in the user's cache folder."""
 
 import hashlib
-import os
 import sqlite3
 import threading
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from etude.core.errors import InputError, describe
 from etude.core.extras import need
+from etude.core.paths import cache_folder
 
 Vectors = NDArray[np.float32]
 KEPT_FROM, SPARE = 100, 4096
@@ -32,8 +31,7 @@ class Embedder:
         self._known: dict[bytes, Vectors] = {}
         # By what it computes, since a name may come to mean other weights.
         stamp = hashlib.sha256(self.query("Etude").round(3).tobytes() + name.encode()).hexdigest()
-        root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        self._file = Path(root, "etude", "vectors", f"{stamp[:16]}.sqlite")
+        self._file = cache_folder() / "vectors" / f"{stamp[:16]}.sqlite"
 
     def query(self, text: str) -> Vectors:
         vector: Vectors = self._encode([text])[0]

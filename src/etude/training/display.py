@@ -1,6 +1,7 @@
 """What a run shows while it works, on stderr, and the summary that it ends with."""
 
 import json
+import logging
 import re
 import sys
 import time
@@ -10,8 +11,9 @@ from datetime import timedelta
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from etude.core import progress
 from etude.core.intervals import with_interval
 from etude.core.task import Message
 from etude.core.text import printable
@@ -77,6 +79,7 @@ class Display:
             SpinnerColumn(),
             TextColumn("{task.description}"),
             BarColumn(),
+            TimeElapsedColumn(),
             console=console,
             transient=True,
             refresh_per_second=2,
@@ -85,12 +88,17 @@ class Display:
         )
         self._task = self._progress.add_task("loading", total=None)
         self._first: tuple[int, float] | None = None  # the first step's start, for the time left
+        self._waits = _Waits(self)
 
     def __enter__(self) -> Self:
         self._progress.start()
+        progress.log.addHandler(self._waits)
+        progress.log.propagate = False
         return self
 
     def __exit__(self, *_: object) -> None:
+        progress.log.removeHandler(self._waits)
+        progress.log.propagate = True
         if not self._progress.disable:
             self._progress.stop()
 
@@ -148,6 +156,18 @@ class Display:
         start = max(min(own_replies(episode), default=0) - 1, 0)  # worked examples are left out
         self.say(f"\nA conversation at step {step}, with reward {episode['reward']:g}:")
         self.say("\n".join(show_message(message, SHOWN_CHARACTERS) for message in messages[start:]))
+
+
+class _Waits(logging.Handler):
+    """Shows what the engines are waiting for, such as a compiler."""
+
+    def __init__(self, display: Display) -> None:
+        super().__init__()
+        self._display = display
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._display.say(record.getMessage())
+        self._display.phase("preparing")
 
 
 def _counts(row: Mapping[str, Any]) -> str:

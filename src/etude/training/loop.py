@@ -96,8 +96,8 @@ class Loop:
                 raise
             except torch.OutOfMemoryError as error:
                 raise RunError(
-                    "The device ran out of memory. Lower learner.micro_batch_tokens or "
-                    "sampler.cache_gb, and the same command carries on."
+                    "The device ran out of memory. Lower learner.micro_batch_tokens, "
+                    "sampler.cache_gb or rollout.max_context, and the same command carries on."
                 ) from error
 
     def _train_step(self) -> None:

@@ -40,6 +40,7 @@ class Player:
         background.closers.append(shared.close)
         self._driver = Driver(own for policy in policies.values() for own in policy.engines.stepped)
         self._layers = [layer for policy in policies.values() for layer in policy.engines.layers]
+        self._samples_here = any(policy.engines.stepped for policy in policies.values())
         lockstep = Lockstep() if recipe.deterministic else None
         self._policies: dict[str, Policy] = {
             name: ModelPolicy(
@@ -79,7 +80,7 @@ class Player:
 
     def meanwhile(self) -> AbstractContextManager[None]:
         """In an asynchronous run, sampling goes on while the caller learns or saves."""
-        if self._recipe.rollout.max_staleness and self._layers:
+        if self._recipe.rollout.max_staleness and self._samples_here:
             return self._driver.meanwhile(self._layers)
         return nullcontext()
 

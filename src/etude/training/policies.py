@@ -1,7 +1,6 @@
 """Loading each policy: its tokenizer and template here, and its engines wherever they run."""
 
 import logging
-import os
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -107,8 +106,7 @@ def show_memory(
         say(f"{config.name}: {(own := estimate(blueprint, recipe.cluster, dtype.itemsize))}.")
         needs += own.most
     if site.is_here and blueprints:
-        has = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        has = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else has
+        has = devices.total_memory(device)
         if needs > has:
             log.warning(
                 "That may not fit in the device's %.0f GB. Try model.lora_rank, more "
@@ -239,7 +237,7 @@ def _policy(blueprint: Blueprint, engines: Deployed) -> LoadedPolicy:
     if template_text is not None:
         tokenizer.chat_template = template_text
     template = ChatTemplate(tokenizer, facts.stop_ids, config.chat_template_kwargs, vision)
-    stored = ("device", "dtype", "vocabulary", "shares_prefixes", "trained_parameters")
+    stored = ("device", "dtype", "vocabulary", "shares_prefixes", "trained_parameters", "kernels")
     about = {"name": source.name, "revision": source.revision} | {
         k: getattr(facts, k) for k in stored
     }

@@ -31,7 +31,7 @@ OPEN = ("rollout", "curriculum", "optimizer", "learner", "eval", "checkpoint")
 ALLOWED = {
     "model": {"name", "frozen", "lora_rank", "lora_alpha", "lora_targets", "dtype", "base_url"}
     | {"chat_template", "chat_template_kwargs", "image_kwargs", "retries", "concurrency"}
-    | {"script", "past", "pool_size", "pool_every"},
+    | {"compile", "script", "past", "pool_size", "pool_every"},
     "env": {"name", "parts", "weight", "system_prompt", "eval_fraction", "skills"},
     "sampler": {"backend", "cache_gb", "max_batch", "gpus"},
     "cluster": {"address", "placement", "learners", "samplers", "env_workers", "transfer"}

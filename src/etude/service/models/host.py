@@ -14,8 +14,6 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from etude.core.engines import Branch, Datum
 from etude.core.errors import RunError
 from etude.core.link import Link
@@ -49,20 +47,21 @@ def serve(work: HostWork) -> None:
 class Host:
     def __init__(self, work: HostWork) -> None:
         self._work, config, base = work, work.config, work.base
-        model = weights.load_model(base, ModelConfig(name=base.name, lora_rank=1))
+        # Not compiled: each adapter's rank and layers would need graphs of their own.
+        model = weights.load_model(base, ModelConfig(name=base.name, lora_rank=1, compile=False))
         adapt_head(model)
         self._slots = Slots(model)
         context = min(config.max_context, model.context_limit or config.max_context)
         limits = Limits(
             context, len(model.net.get_input_embeddings().weight), config.max_request_tokens
         )
-        cache_gb = None
-        if model.device.type == "cuda":
-            share = torch.cuda.mem_get_info(model.device)[0] / 3 / LANES
-            cache_gb = max(share, (context + 1) * model.cache_bytes) / 1e9
         decode = Codec(weights.load_tokenizer(base)).decode
-        self._lanes = Lanes(Engine(model, SamplerConfig(cache_gb=cache_gb), context, decode))
+        engine = Engine(model, SamplerConfig(), context, decode)
         self._learner = LocalLearner(model, base, LearnerConfig(), OptimizerConfig())
+        if (free := model.backend.free_memory()) is not None:  # a third is for the adapters
+            engine.fit_cache(free / 3 / LANES)
+            self._learner.fit_memory(free / 3)
+        self._lanes = Lanes(engine)
         self._tenants = Tenants(self._learner, self._slots, base, config.max_adapters, limits)
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._wake, self._stopping = threading.Event(), False

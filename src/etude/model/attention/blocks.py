@@ -31,8 +31,6 @@ class Costs:
         return sum(self.block + b.keys.shape[1] * (self.key + b.queries.shape[1]) for b in blocks)
 
 
-CPU_DECODE = Costs(block=2_000, key=8)
-CPU_TRAIN = Costs(block=3_000, key=32, rows=32)
 ACCELERATOR = Costs(block=1_000_000, key=128)
 MAX_ROWS = 1024
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from etude.core.tree import Ints
-from etude.model.attention import Options
+from etude.model.attention.interface import Options
 
 PAIR_COST = 4
 """One query meeting one key here, in the units of `blocks.Costs`."""

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etude.model.attention import Attention, Options
-from etude.model.linear import together
+from etude.model.attention.interface import Attention, Options
+from etude.model.cpu.linear import together
 
 FAMILIES = {f"{name}Attention" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")}
 """By name, since other families do things that only show far into a sequence."""

@@ -62,7 +62,7 @@ class _Linear(torch.autograd.Function):
 
 def choose_products(net: nn.Module) -> None:
     for layer in net.modules():
-        if type(layer) is nn.Linear and layer.weight.is_cpu:
+        if type(layer) is nn.Linear:
             layer.__class__ = Linear
 
 
@@ -72,7 +72,7 @@ def is_plain(layer: nn.Module) -> bool:
 
 
 def _gains(x: Tensor, weight: Tensor) -> bool:
-    floats = x.is_cpu and x.ndim > 1 and x.dtype == weight.dtype == torch.float32
+    floats = x.ndim > 1 and x.dtype == weight.dtype == torch.float32
     return floats and x.numel() * len(weight) >= LEAST_WORK and _onednn_is_faster()
 
 

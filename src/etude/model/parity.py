@@ -13,9 +13,8 @@ from torch import Tensor
 from etude.core.errors import describe
 from etude.core.images import Image
 from etude.core.tree import Ints, TokenTree
-from etude.model.attention import IMPLEMENTATION, Options, Unshareable
+from etude.model.attention.interface import IMPLEMENTATION, AttentionLayer, Options, Unshareable
 from etude.model.language_model import LanguageModel, body_of
-from etude.model.tree_attention import TreeAttention
 from etude.model.vision import Vision
 
 log = logging.getLogger(__name__)
@@ -24,7 +23,7 @@ SERVED_LAYERS = {"full_attention", "sliding_attention"}
 
 
 @torch.no_grad()
-def enable(model: LanguageModel, processor: Any = None) -> None:
+def enable_sharing(model: LanguageModel, processor: Any = None) -> None:
     """Switch the model to tree attention, or leave it as it is and say why."""
     net = model.net
     if getattr(model.config, "attn_logit_softcapping", None):
@@ -41,7 +40,7 @@ def enable(model: LanguageModel, processor: Any = None) -> None:
             raise Unshareable("its output head is not a plain linear layer")
         _check_layers(model)
         _attend_with(net, IMPLEMENTATION)
-        model.cache_bytes = _check_tree(model, sequences, expected)
+        _check_tree(model, sequences, expected)
         model.shares = True
     except Exception as error:  # a model that was not written for this can fail in any way
         _attend_with(net, ordinary)
@@ -94,7 +93,7 @@ def _image_check(model: LanguageModel, processor: Any) -> Callable[[], None] | N
         tree = TokenTree.of([[*shown, *inputs["input_ids"][0, len(shown) :].tolist()]])
         model.vision, model.blind = vision, "its image tokens are not plain causal ones"
         try:
-            attention = TreeAttention(tree, model.device)
+            attention = model.backend.tree_attention(tree)
             states = model.hidden(tree.tokens, tree.positions, attention, [image])
             same = model.shares and _close(model.logits(states), expected)
         except Exception:
@@ -122,14 +121,14 @@ def _check_layers(model: LanguageModel) -> None:
             raise Unshareable(f"it sets {key}")
 
 
-def _check_tree(model: LanguageModel, sequences: list[Ints], expected: Tensor) -> int:
-    """Compare the tree's logits with the model's own. Returns the cache's bytes a token."""
+def _check_tree(model: LanguageModel, sequences: list[Ints], expected: Tensor) -> None:
+    """Compare the tree's logits with the model's own, and note how its layers call attention."""
     tree = TokenTree.of(sequences)
-    attention = TreeAttention(tree, model.device)
-    windows, sizes = [], []
+    attention = model.backend.tree_attention(tree)
+    layers, sizes = [], []
 
     def watched(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        windows.append(options.window)
+        layers.append(AttentionLayer.of(query, key, value, options))
         sizes.append(key[0].nbytes + value[0].nbytes)
         return attention(query, key, value, options)
 
@@ -139,8 +138,8 @@ def _check_tree(model: LanguageModel, sequences: list[Ints], expected: Tensor) -
     kinds = getattr(model.config, "layer_types", None) or ["sliding_attention"]
     window = getattr(model.config, "sliding_window", None)
     binds = window and window < (model.context_limit or torch.inf) and "sliding_attention" in kinds
-    if binds and not any(windows):
+    if binds and not any(layer.window for layer in layers):
         raise Unshareable("it applies its sliding window outside attention")
     if not _close(model.logits(states)[model.tensor(np.stack(tree.paths))], expected):
         raise Unshareable("its logits on a tree differ from its own")
-    return sum(sizes) + states[0].nbytes
+    model.attention_layers, model.cache_bytes = layers, sum(sizes) + states[0].nbytes

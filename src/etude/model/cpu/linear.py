@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from etude.model.products import is_plain, linear
+from etude.model.cpu.products import is_plain, linear
+from etude.model.mlp import GatedMLP
 
 MOST_ROWS = 320
 """Past this, a packed weight is no faster."""
@@ -56,6 +57,19 @@ class PackedLinear(nn.Linear):
         return packed
 
 
+class CpuGatedMLP(GatedMLP):
+    """In decoding, the activation and the gate are applied in the matmuls' own passes."""
+
+    matmul = staticmethod(linear)  # type: ignore[assignment]
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_proj, self.up_proj
+        if isinstance(gate, PackedLinear) and isinstance(up, PackedLinear) and gate.serves(x):
+            output: Tensor = self.down_proj(up.times(x, gate.swish(x)))
+            return output
+        return super().forward(x)
+
+
 def together(x: Tensor, *layers: Any) -> Sequence[Tensor]:
     """The outputs of layers that take one input, and that all have a bias or all lack one."""
     if all(type(layer) is PackedLinear for layer in layers) and layers[0].serves(x):
@@ -73,7 +87,7 @@ def pack_for_decoding(module: nn.Module, known: Packs | None = None) -> list[Pac
     layers, known = [], {} if known is None else known
     for name, layer in list(module.named_modules()):
         plain = is_plain(layer)
-        if plain and layer.weight.is_cpu and layer.weight.dtype == torch.float32 and _works():
+        if plain and layer.weight.dtype == torch.float32 and _works():
             packed = PackedLinear(layer.in_features, layer.out_features, device="meta")
             packed.weight, packed.bias = layer.weight, layer.bias
             packed = known.setdefault(tuple(p.data_ptr() for p in layer.parameters()), packed)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from etude.core.engines import Sampling
-from etude.core.errors import RunError
+from etude.optim import devices
+from etude.sampler.request import Drawn, RunningRequest
 
 RUN = 128
 
@@ -21,41 +22,54 @@ class Draw(NamedTuple):
     uniform: float
 
 
+def draw_next(rows: Mapping[RunningRequest, int], logits: Tensor) -> list[Drawn]:
+    """One token for each request, from its row of the logits."""
+    draws = [Draw(row, one.request.sampling, one.random.random()) for one, row in rows.items()]
+    results = []
+    for owner, draw, (token, logprob) in zip(rows, draws, draw_tokens(logits, draws), strict=True):
+        alternatives = []
+        if draw.sampling.alternatives:
+            tokens, logprobs = likeliest(logits[draw.row][None], draw.sampling)
+            alternatives.append(possible(tokens[0].tolist(), logprobs[0].tolist()))
+        results.append(Drawn(owner, [token], [logprob], alternatives))
+    return results
+
+
 def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
     """A token and its log-prob for each draw."""
     alike = defaultdict(list)
     for i, (_, sampling, _) in enumerate(draws):
         alike[sampling.temperature, sampling.top_k, sampling.top_p].append(i)
     results = [(0, 0.0)] * len(draws)
-    for (temperature, top_k, top_p), members in alike.items():
-        shaped = _shape(logits, temperature, top_k, top_p) if temperature else logits
-        probs = shaped.softmax(-1)
+    for (temperature, _, _), members in alike.items():
+        probs = shaped(logits, draws[members[0]].sampling).softmax(-1)
         rows = [draws[i].row for i in members]
         if temperature:
             tokens = _invert(probs, rows, [draws[i].uniform for i in members])
         else:
             tokens = logits.argmax(-1)[rows]
         chosen = probs[rows, tokens].log().tolist()
-        if not all(map(math.isfinite, chosen)):
-            raise RunError(
-                "The model's output is not finite. If it was training, try a lower optimizer.lr; "
-                "any checkpoint is whole."
-            )
         for i, token, logprob in zip(members, tokens.tolist(), chosen, strict=True):
             results[i] = (token, logprob)
     return results
 
 
-def likeliest(logits: Tensor, sampling: Sampling) -> list[tuple[int, float]]:
-    """Of one row, under the distribution that it is drawn from."""
-    if sampling.temperature:
-        logits = _shape(logits[None], sampling.temperature, sampling.top_k, sampling.top_p)[0]
-    top = logits.log_softmax(-1).topk(min(sampling.alternatives, len(logits)))
-    pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)
-    return [(token, logprob) for token, logprob in pairs if logprob > -math.inf]
+def likeliest(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """Each row's alternatives and their log-probs, under the distribution that is drawn from."""
+    top = shaped(logits, sampling).log_softmax(-1).topk(min(sampling.alternatives, logits.shape[1]))
+    return top.indices, top.values
 
 
-def _shape(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+def possible(tokens: Sequence[int], logprobs: Sequence[float]) -> list[tuple[int, float]]:
+    """One row of `likeliest`, without what top-k or top-p has ruled out."""
+    return [pair for pair in zip(tokens, logprobs, strict=True) if pair[1] > -math.inf]
+
+
+def shaped(logits: Tensor, sampling: Sampling) -> Tensor:
+    """After temperature, top-k and top-p. Greedy requests have none of them."""
+    temperature, top_k, top_p = sampling.temperature, sampling.top_k, sampling.top_p
+    if not temperature:
+        return logits
     if temperature != 1:
         logits = logits / temperature
     if 0 < top_k < logits.shape[-1]:
@@ -72,7 +86,7 @@ def _invert(probs: Tensor, rows: list[int], uniforms: list[float]) -> Tensor:
     """First a run of the vocabulary, then a token in it: one running sum over it all is slow."""
     size = probs.shape[1]
     runs = (pad(probs, (0, -size % RUN)) if size % RUN else probs).unflatten(1, (-1, RUN))
-    exact = torch.float32 if probs.is_mps else torch.float64
+    exact = devices.widest_float(probs.device)
     shares = torch.tensor(uniforms, dtype=exact, device=probs.device)[:, None]
     run, shares = _find(runs.sum(-1)[rows].to(exact), shares)
     token, _ = _find(runs[rows, run].to(exact), shares)

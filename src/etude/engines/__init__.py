@@ -1,0 +1,1 @@
+"""What the samplers and learners of one process settle between them."""

@@ -1,0 +1,75 @@
+"""Dividing a GPU's free memory between the KV caches and the learners' activations.
+
+In a synchronous run they take turns, so each may have nearly all of it. A cache that is in use
+while a learner works, as in an asynchronous run or for a frozen policy, has a share of its own.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from etude.learner.local import LocalLearner
+from etude.optim import devices
+from etude.sampler.engine import Engine
+
+USABLE = 0.9
+"""The rest is left for fragmentation, and for what libraries allocate."""
+PREFILL_SHARE = 0.1
+"""Kept from the caches, for the activations of a prefill chunk."""
+
+
+class Budget(NamedTuple):
+    """In bytes."""
+
+    learner: float
+    """For whichever learner is working: its gradients, workspace and activations."""
+    caches: list[float]
+
+
+class Cache(NamedTuple):
+    least: float
+    most: float
+    sleeps: bool
+    """It is freed while the learners work."""
+
+
+def divide(free: float, learner: tuple[float, float], caches: Sequence[Cache]) -> Budget:
+    """`learner` is the least that it can work with, and the most that it would take."""
+    usable = USABLE * free
+    for_caches = (1 - PREFILL_SHARE) * usable
+    awake = [cache for cache in caches if not cache.sleeps]
+    # What is left after the least of each is halved. The caches get what the learner cannot use.
+    spare = max(for_caches - learner[0] - sum(cache.least for cache in awake), 0)
+    spare -= min(spare / 2, learner[1] - learner[0])
+    # A cache that stays must also leave those that sleep their part of the samplers' turn.
+    sizes = [min(cache.least + spare / len(caches), cache.most) for cache in caches]
+    held = sum(size for size, cache in zip(sizes, caches, strict=True) if not cache.sleeps)
+    for i, cache in enumerate(caches):
+        if cache.sleeps:
+            share = (for_caches - held) / (len(caches) - len(awake))
+            sizes[i] = min(max(share, cache.least), cache.most)
+    return Budget((for_caches if awake else usable) - held, sizes)
+
+
+def share_memory(
+    learners: Sequence[LocalLearner], samplers: Mapping[Engine, bool], reserved: float = 0.0
+) -> None:
+    """Call it once all of a process's engines are loaded.
+
+    Each sampler is given with whether it sleeps. `reserved` is the share of the whole device that
+    another process, such as vLLM, has yet to take.
+    """
+    models = [learner.model for learner in learners] + [sampler.twin for sampler in samplers]
+    for device in dict.fromkeys(model.device for model in models):
+        free = next(model for model in models if model.device == device).backend.free_memory()
+        if free is None:
+            continue
+        free -= int(reserved * devices.total_memory(device))
+        own_learners = [learner for learner in learners if learner.model.device == device]
+        own_samplers = [sampler for sampler in samplers if sampler.device == device]
+        least, most = zip((0, 0), *(learner.memory_limits for learner in own_learners), strict=True)
+        caches = [Cache(*sampler.cache_limits, samplers[sampler]) for sampler in own_samplers]
+        budget = divide(free, (max(least), max(most)), caches)
+        for learner in own_learners:
+            learner.fit_memory(budget.learner)
+        for sampler, size in zip(own_samplers, budget.caches, strict=True):
+            sampler.fit_cache(size)

@@ -1,0 +1,1 @@
+"""Attention over a token tree: the interface that layers call, and its implementations."""

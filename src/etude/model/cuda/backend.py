@@ -1,0 +1,140 @@
+"""The CUDA back end of the learner. Each part begins as the plain one, until its check passes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.core import progress
+from etude.core.tree import TokenTree
+from etude.model.attention import flex
+from etude.model.attention.blocked import BlockedAttention
+from etude.model.attention.interface import Attention, AttentionLayer, Options
+from etude.model.attention.varlen import VarlenAttention
+from etude.model.backend import Backend
+from etude.model.cuda import checks, layers
+from etude.model.head import Head, HeadKernels
+from etude.model.language_model import LanguageModel
+from etude.model.mlp import fuse_mlps
+from etude.optim import devices
+
+FUSED_DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16,)
+"""FlashAttention has no float32."""
+CHUNKS_IN_MEMORY = 80
+"""A chunk of logits, or the keys and values of one attention call, takes this share of the card."""
+WORKSPACE_CHUNKS = 8
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+
+    def __init__(self, device: torch.device, compiles: bool = True) -> None:
+        super().__init__(device, compiles)
+        self._chunk_bytes = devices.total_memory(device) // CHUNKS_IN_MEMORY
+        self.workspace_bytes = WORKSPACE_CHUNKS * self._chunk_bytes
+        self._fused: Callable[[TokenTree], Attention] | None = None
+        self._least_nodes = 1
+
+    def prepare(self, model: LanguageModel, sharded: bool) -> None:
+        self.choose_kernels(model, model.head.weight.dtype)
+
+    def choose_kernels(self, model: LanguageModel, dtype: torch.dtype) -> None:
+        if model.shares and dtype in FUSED_DTYPES:
+            self._choose_attention(list(dict.fromkeys(model.attention_layers)), dtype)
+        if model.plain_head:
+            checks.passes("the fused output head", partial(self._use_fused_head, model.head, dtype))
+
+    def prepare_training(self, model: LanguageModel) -> None:
+        if self.compiles and self._fused and layers.compilable(model):
+            progress.log.info("Compiling the learner's layers. Later runs find them in the cache.")
+            check = partial(layers.check_training, model)
+            if layers.compile_layers(model, True, "the learner's compiled layers", check):
+                self.kernels["layers"] = "compiled"
+                return
+        fuse_mlps(model.net)  # the compiler would have done better
+
+    def tree_attention(self, tree: TokenTree) -> Attention:
+        if self._fused and len(tree) >= self._least_nodes:
+            return self._fused(tree)
+        return super().tree_attention(tree)
+
+    def offload(self, tensor: Tensor) -> Callable[[], Tensor]:
+        copy = tensor.detach().to("cpu", non_blocking=True)  # into pinned memory
+        return lambda: copy.to(self.device, non_blocking=True)
+
+    def _choose_attention(self, kinds: Sequence[AttentionLayer], dtype: torch.dtype) -> None:
+        fused: Callable[[TokenTree], Attention]
+        if all(map(_suits_flash, kinds)):
+            key_bytes = max(2 * k.kv_heads * k.key_dim * dtype.itemsize for k in kinds)
+            keys = self._chunk_bytes // key_bytes
+            name, least = "varlen", 1
+            fused = partial(VarlenAttention, device=self.device, max_keys=keys)
+        else:
+            progress.log.info("Compiling flex attention. Later runs find it in the cache.")
+            name, least = "flex", flex.LEAST_NODES
+            fused = partial(
+                flex.FlexAttention, device=self.device, windows={k.window for k in kinds}
+            )
+        if checks.passes(f"{name} attention", partial(self._check_attention, fused, kinds, dtype)):
+            self._fused, self._least_nodes, self.kernels["attention"] = fused, least, name
+
+    @torch.enable_grad()
+    def _check_attention(
+        self,
+        fused: Callable[[TokenTree], Attention],
+        kinds: Sequence[AttentionLayer],
+        dtype: torch.dtype,
+    ) -> None:
+        for kind in kinds:
+            # A fork past the window's length, so that the window binds.
+            stem = np.zeros(min(kind.window or 0, 4096) + 150, dtype=np.int64)
+            tails = [np.r_[stem[: len(stem) - 7 * i], np.full(20, i)] for i in (1, 2)]
+            tree = TokenTree.of([stem, *tails, [5, 5, 5]])
+            shapes: list[tuple[int, ...]] = [
+                (len(tree), kind.heads, kind.key_dim),
+                (len(tree), kind.kv_heads, kind.key_dim),
+                (len(tree), kind.kv_heads, kind.value_dim),
+            ]
+            if kind.has_sinks:
+                shapes.append((kind.heads,))
+            inputs = self._trial_inputs(shapes, dtype)
+            query, key, value, *_ = inputs
+            sinks = inputs[3] if kind.has_sinks else None
+            options = Options(kind.key_dim**-0.5, kind.window, kind.softcap, sinks)
+            found, expected = (
+                checks.with_gradients([attention(query, key, value, options)], inputs)
+                for attention in (fused(tree), BlockedAttention(tree, self.device))
+            )
+            checks.require_close(found, expected, dtype)
+
+    @torch.enable_grad()
+    def _use_fused_head(self, like: Head, dtype: torch.dtype) -> None:
+        from etude.model.cuda.head import FusedHead  # Triton may be missing
+
+        fused, vocabulary = FusedHead(self._chunk_bytes), len(like.weight)
+        inputs = self._trial_inputs([(6, 16), (vocabulary, 16)], dtype)
+        rows = np.array([0, 3, 1, 2, 3, 4, 5, 3])
+        targets = np.random.default_rng(0).integers(0, vocabulary, len(rows))
+
+        def score(kernels: HeadKernels, hidden: Tensor, weight: Tensor) -> list[Tensor]:
+            head = Head(weight, None, like.scale, like.softcap)
+            return checks.with_gradients(
+                head.score(hidden, rows, targets, 3.0, None, kernels), inputs
+            )
+
+        expected = score(HeadKernels(), *(x.float() for x in inputs))
+        checks.require_close(score(fused, *inputs), expected, dtype)
+        self.head, self.kernels["head"] = fused, "fused"
+
+    def _trial_inputs(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> list[Tensor]:
+        return [
+            checks.noise(shape, dtype, self.device, seed).requires_grad_()
+            for seed, shape in enumerate(shapes, 1)
+        ]
+
+
+def _suits_flash(kind: AttentionLayer) -> bool:
+    fits = kind.key_dim == kind.value_dim and kind.key_dim % 8 == 0 and kind.key_dim <= 256
+    return fits and kind.softcap is None and not kind.has_sinks

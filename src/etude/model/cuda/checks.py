@@ -1,0 +1,78 @@
+"""Start-up checks: a fast path is trusted only once it has given the plain path's numbers."""
+
+import logging
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.core.errors import describe
+from etude.core.tree import TokenTree
+
+log = logging.getLogger(__name__)
+
+
+class Mismatch(Exception):
+    """A fast path gave other numbers than the plain one."""
+
+
+def passes(what: str, check: Callable[[], object]) -> bool:
+    """Whether `check` returns. If it raises, the user is told that `what` is not used."""
+    try:
+        check()
+    except Exception as error:  # a compiler or a driver can fail in any way
+        report(what, error)
+        return False
+    return True
+
+
+def report(what: str, error: Exception) -> None:
+    cause = str(error) if isinstance(error, Mismatch) else describe(error)
+    log.debug("%s failed.", what, exc_info=error)
+    _say_once(what, textwrap.shorten(cause.strip().split("\n\n")[0], 300))
+
+
+_said: set[str] = set()
+
+
+def _say_once(what: str, cause: str) -> None:
+    if what not in _said:
+        _said.add(what)
+        log.warning(
+            "Running without %s, which failed a check (%s). The plain path is slower.",
+            what,
+            cause,
+        )
+
+
+def require_close(
+    found: Iterable[Tensor], expected: Iterable[Tensor], dtype: torch.dtype, slack: float = 1.0
+) -> None:
+    """Each pair must agree as two right kernels do that compute in `dtype`."""
+    tolerance = slack * (1e-4 if dtype == torch.float32 else 3e-2)
+    for ours, plain in zip(found, expected, strict=True):
+        error, size = (ours.float() - plain.float()).norm(), plain.float().norm()
+        if not error <= tolerance * size:
+            raise Mismatch(f"its results differ from the plain ones by {error / size:.2%}")
+
+
+def with_gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs, and the inputs' gradients under a fixed random loss."""
+    pulls = [noise(output.shape, output.dtype, output.device) for output in outputs]
+    gradients = torch.autograd.grad(outputs, inputs, pulls, materialize_grads=True)
+    return [*(output.detach() for output in outputs), *gradients]
+
+
+def noise(shape: Sequence[int], dtype: torch.dtype, device: torch.device, seed: int = 0) -> Tensor:
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(tuple(shape), generator=generator, dtype=dtype, device=device)
+
+
+def trial_tree(sequences: int, vocabulary: int) -> TokenTree:
+    """Sequences of 64 tokens in groups of four, with an opening that all share."""
+    tokens = np.random.default_rng(0).integers(0, vocabulary, (sequences, 64))
+    tokens[:, :13] = tokens[np.arange(sequences) // 4 * 4, :13]
+    tokens[:, :5] = tokens[0, :5]
+    return TokenTree.of(list(tokens))

@@ -1,0 +1,95 @@
+"""Compiling a model's own transformers layers. Layers of one kind share one graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from etude.model.attention.blocked import BlockedAttention
+from etude.model.compiler import call_compiled, compile_errors
+from etude.model.cuda import checks
+from etude.model.experts import expert_count
+from etude.model.language_model import LanguageModel
+
+TRIAL_SEQUENCES = 32
+"""The compiler tunes its kernels for the first size that it sees, so that one is not tiny."""
+
+
+def _forward(layer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+class CompiledForward:
+    """Stands in for a layer's `forward`, so hooks and recomputation stay outside the graph.
+
+    It is compiled for passes with a gradient or for those without. The others run eagerly.
+    """
+
+    def __init__(self, layer: nn.Module, with_gradient: bool) -> None:
+        self._layer, self._with_gradient = layer, with_gradient
+        self.checked = self._failed = False
+
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        traceable = getattr(kwargs.get("tree_attention"), "traceable", False)
+        # The compiler would make a graph of its own for a single token.
+        fits = torch.is_grad_enabled() == self._with_gradient and hidden.shape[1] > 1
+        if traceable and fits and not self._failed:
+            if self._with_gradient and not hidden.requires_grad:
+                hidden = hidden.detach().requires_grad_()  # so the first layer is like the rest
+            try:
+                return call_compiled(_forward, self._layer, (hidden, *args), kwargs)
+            except compile_errors() as error:
+                if not self.checked:
+                    raise
+                checks.report("compiled layers", error)
+                self._failed = True
+        return _forward(self._layer, (hidden, *args), kwargs)
+
+
+def compilable(model: LanguageModel) -> list[nn.Module]:
+    """Not a layer with experts, whose routing has shapes that depend on the data."""
+    return [layer for layer in model.layers if not any(map(expert_count, layer.modules()))]
+
+
+def compile_layers(
+    model: LanguageModel, with_gradient: bool, what: str, check: Callable[[], object]
+) -> bool:
+    """Compile the layers, and keep them so if `check` then returns."""
+    forwards = {layer: CompiledForward(layer, with_gradient) for layer in compilable(model)}
+    for layer, forward in forwards.items():
+        vars(layer)["forward"] = forward
+    passed = checks.passes(what, check)
+    for layer, forward in forwards.items():
+        forward.checked = True
+        if not passed:
+            del vars(layer)["forward"]
+    return passed
+
+
+def check_training(model: LanguageModel) -> None:
+    """Compare each compiled layer's output and gradients with the eager layer's on plain attention.
+
+    Both get the same input, so that rounding does not build up from layer to layer.
+    """
+    tree = checks.trial_tree(TRIAL_SEQUENCES, len(model.head.weight))
+    attention, plain = model.backend.tree_attention(tree), BlockedAttention(tree, model.device)
+    calls: list[tuple[nn.Module, Any, Any]] = []
+    with torch.no_grad(), ExitStack() as hooks:
+        for layer in compilable(model):
+            record = layer.register_forward_pre_hook(lambda *c: calls.append(c), with_kwargs=True)
+            hooks.enter_context(record)
+        model.hidden(tree.tokens, tree.positions, attention)
+    with torch.enable_grad():
+        for layer, (hidden, *args), kwargs in calls:
+            hidden = hidden.clone().requires_grad_()
+            inputs = [hidden, *(p for p in layer.parameters() if p.requires_grad)]
+            results = []
+            for way in (attention, plain):
+                output = layer.forward(hidden, *args, **kwargs | {"tree_attention": way})
+                output = output[0] if isinstance(output, tuple) else output
+                output, d_hidden, *d_weights = checks.with_gradients([output], inputs)
+                # As one vector: some are nothing but rounding, such as that of a key's bias.
+                results.append([output, torch.cat([d.flatten() for d in (d_hidden, *d_weights)])])
+            checks.require_close(results[0], results[1], hidden.dtype, slack=3)

@@ -1,0 +1,193 @@
+"""The decode step: run the layers, draw a token and feed it back, with no word from the host.
+
+A step reads and writes only buffers that never move, so it is one CUDA graph for each batch bucket.
+The host fills the buffers, replays the graph for a burst of steps, and then reads the tokens.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from etude.core.tree import Ints
+from etude.model.cuda import checks
+from etude.model.language_model import LanguageModel
+from etude.optim import devices
+from etude.sampler.paged import graphs
+from etude.sampler.paged.attention import attending
+from etude.sampler.paged.kernels import PagedBatch, Tiles
+from etude.sampler.paged.kv_cache import KVCache
+from etude.sampler.paged.sampling import draw
+from etude.sampler.paged.tiles import MAX_PARTS, DecodePlan, Tile, max_tiles
+
+BURST = 16
+"""Steps between two looks by the host. A reply that stops wastes the rest of its burst."""
+LEAST_BUCKET = 8
+WIDE_ROWS, NARROW_ROWS = 64, 16
+"""Of a tile for shared keys, and of one for a sequence's own. 16 is a tensor core's least."""
+
+
+class Burst(NamedTuple):
+    """One burst's inputs, for B sequences. Those of shape [BURST, B] have a row for each step."""
+
+    tokens: Ints
+    positions: Ints
+    last_positions: Ints
+    """A sequence that reaches its limit within the burst stays here, and writes to scratch."""
+    table_rows: Ints
+    temperatures: NDArray[np.float32]
+    slots: Ints
+    uniforms: NDArray[np.float64]
+
+
+def buckets(max_batch: int) -> list[int]:
+    """The batch sizes that have a graph. A batch is padded to the next."""
+    sizes = [LEAST_BUCKET]
+    while (size := sizes[-1]) < max_batch:
+        sizes.append(size + min(size, 16 if size < 128 else 32 if size < 512 else 128))
+    return sizes
+
+
+class Decoder:
+    def __init__(self, model: LanguageModel, cache: KVCache, max_batch: int) -> None:
+        self._model, self._cache, self.buckets = model, cache, buckets(max_batch)
+        self.uses_graphs = False
+        self._pool: graphs.GraphPool | None = None
+        self._graphs: dict[int, Callable[[], None]] = {}
+        self._weights: list[int] = []
+
+        group = max(layer.heads // layer.kv_heads for layer in model.attention_layers)
+        least_rows = 1 << (group - 1).bit_length()
+        self.wide_rows, self._narrow_rows = max(WIDE_ROWS, least_rows), max(NARROW_ROWS, least_rows)
+        self.tile_width = self.wide_rows // group
+        """How many queries read a prefix together."""
+
+        most, weight = self.buckets[-1], model.head.weight
+        integers = partial(torch.zeros, dtype=torch.int64, device=model.device)
+        floats = partial(torch.zeros, dtype=torch.float32, device=model.device)
+        self._inputs = {name: integers(most) for name in Burst._fields[:4]} | {
+            "temperatures": floats(most),
+            "slots": integers(BURST, most),
+            "uniforms": floats(BURST, most, dtype=torch.float64),
+        }
+        self._shared, self._private = (
+            integers(max_tiles(most), len(Tile._fields), dtype=torch.int32) for _ in range(2)
+        )
+        self._parts, self._step = integers(most), integers(1)
+        self._drawn, self._logprobs = integers(BURST, most), floats(BURST, most)
+        self.states = weight.new_zeros(most, weight.shape[1])
+        """The last step's final hidden states."""
+        table = model.net.get_input_embeddings().weight
+        self.patches = table.new_zeros(most if model.vision else 0, table.shape[1])
+        """The embeddings of input tokens that are an image's patches."""
+        self._size, self._bucket = 0, self.buckets[0]
+
+    def drop_stale_graphs(self) -> None:
+        """A graph holds the addresses of the weights, which an adapter or a move may change."""
+        weights = [t.data_ptr() for t in (*self._model.parameters(), *self._model.buffers())]
+        if weights != self._weights:
+            self._weights, self._graphs, self._pool = weights, {}, None
+
+    def set_plan(self, plan: DecodePlan) -> None:
+        for buffer, tiles in ((self._shared, plan.shared), (self._private, plan.private)):
+            padded = np.zeros(buffer.shape, dtype=np.int32)
+            padded[: len(tiles)] = np.reshape(tiles, (-1, len(Tile._fields)))
+            buffer.copy_(devices.upload(padded, buffer.device))
+        self._fill(self._parts, plan.parts)
+
+    def begin(self, burst: Burst, bucket: int | None = None) -> None:
+        self._size = len(burst.tokens)
+        self._bucket = bucket or next(size for size in self.buckets if size >= self._size)
+        for name, values in burst._asdict().items():
+            self._fill(self._inputs[name], values)
+        self._step.zero_()
+        if self.uses_graphs and self._bucket not in self._graphs:
+            self.uses_graphs = checks.passes("CUDA graphs", self._capture)
+
+    def step(self) -> None:
+        if self.uses_graphs:
+            self._graphs[self._bucket]()
+        else:
+            self._run(self._bucket)
+
+    def redraw(self, step: int, rows: Tensor, logits: Tensor) -> None:
+        """Replace these rows' newest tokens by draws from `logits`, at a temperature of 1."""
+        inputs = self._inputs
+        uniforms = inputs["uniforms"][step].index_select(0, rows)
+        tokens, logprobs = draw(logits, logits.new_ones(len(rows)), uniforms)
+        inputs["tokens"].index_copy_(0, rows, tokens)
+        self._drawn[step].index_copy_(0, rows, tokens)
+        self._logprobs[step].index_copy_(0, rows, logprobs)
+
+    def results(self, steps: int) -> tuple[list[list[int]], list[list[float]]]:
+        """Each sequence's tokens and log-probs. This is where the host waits for the device."""
+        both = torch.stack([self._drawn.double(), self._logprobs.double()]).cpu()
+        tokens, logprobs = both[:, :steps, : self._size].mT
+        return tokens.long().tolist(), logprobs.tolist()
+
+    def _run(self, size: int) -> None:
+        model, cache, step = self._model, self._cache, self._step
+        now = {name: buffer[..., :size] for name, buffer in self._inputs.items()}
+        slots, uniforms = (now[name].index_select(0, step)[0] for name in ("slots", "uniforms"))
+        tokens, positions = now["tokens"], now["positions"]
+        places = now["table_rows"] * cache.table.shape[1] + positions
+        cache.table.view(-1).index_copy_(0, places, slots.int())
+        work = (
+            Tiles(self._shared[: max_tiles(size)], self.wide_rows),
+            Tiles(self._private[: max_tiles(size)], self._narrow_rows),
+        )
+        batch = PagedBatch(
+            cache.addresses, cache.table, slots, positions, work, self._parts, MAX_PARTS
+        )
+        inputs = {"input_ids": tokens[None]}
+        if model.vision:
+            text = model.net.get_input_embeddings()(tokens.clamp(min=0))
+            embeddings = torch.where(tokens[:, None] < 0, self.patches[:size], text)
+            inputs = {"inputs_embeds": embeddings[None]}
+        with attending(batch) as attention:
+            states = model.run_layers(inputs, positions, attention)
+        drawn, logprobs = draw(model.logits(states), now["temperatures"], uniforms)
+        self.states[:size] = states
+        self._drawn[:, :size].index_copy_(0, step, drawn[None])
+        self._logprobs[:, :size].index_copy_(0, step, logprobs[None])
+        tokens.copy_(drawn)
+        positions.copy_(torch.minimum(positions + 1, now["last_positions"]))
+        step.add_(1)
+
+    def _capture(self) -> None:
+        """Capture this bucket's graph, and compare its first step with the same one run eagerly."""
+        run = partial(self._run, self._bucket)
+        moving = [self._inputs["tokens"], self._inputs["positions"], self._step]
+        saved = [buffer.clone() for buffer in moving]
+
+        def rewind() -> None:
+            for buffer, value in zip(moving, saved, strict=True):
+                buffer.copy_(value)
+
+        def outcome(step: Callable[[], None]) -> Sequence[Tensor]:
+            outputs = self.states[: self._size], self._logprobs[0, : self._size]
+            for output in outputs:
+                output.zero_()
+            step()
+            found = [output.nan_to_num(0, 0, 0) for output in outputs]  # the engine refuses those
+            rewind()
+            return found
+
+        try:
+            expected = outcome(run)
+            self._pool = self._pool or graphs.GraphPool(self._model.device)
+            self._graphs[self._bucket] = replay = self._pool.capture(run, rewind)
+            checks.require_close(outcome(replay), expected, self.states.dtype)
+        finally:
+            rewind()
+
+    @staticmethod
+    def _fill(buffer: Tensor, values: NDArray[Any]) -> None:
+        """With zeros for padding, which name the scratch slot and table."""
+        padded = np.zeros(buffer.shape, dtype=values.dtype)
+        padded[..., : values.shape[-1]] = values
+        buffer.copy_(devices.upload(padded, buffer.device))

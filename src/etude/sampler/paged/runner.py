@@ -1,0 +1,244 @@
+"""The CUDA runner. A step prefills the requests that have joined, and then decodes a burst.
+
+A sequence's slot table is uploaded when it joins, and after that the device only appends to it.
+The last token of a context is left to the first decode step, so prefill makes no logits.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from etude.core.tree import Ints, prefix_order
+from etude.model.language_model import LanguageModel
+from etude.optim import devices
+from etude.sampler.paged import decoder
+from etude.sampler.paged.attention import attending
+from etude.sampler.paged.kernels import PagedBatch, Tiles
+from etude.sampler.paged.kv_cache import SCRATCH_ROW, KVCache
+from etude.sampler.paged.outside_graph import EagerDraws
+from etude.sampler.paged.radix_cache import SCRATCH_SLOT, Node, RadixCache
+from etude.sampler.paged.tiles import plan_decode, plan_prefill
+from etude.sampler.request import Drawn, RunningRequest
+
+PREFILL_TOKENS, LEAST_PREFILL_TOKENS = 8192, 128
+PLAN_BURSTS = 8
+"""A plan is made again after this many, so that tails that have grown are split."""
+
+
+@dataclass
+class _Sequence:
+    node: Node
+    """The pinned end of what it may share: its context when it joined, without the last token."""
+    prefix: int
+    """How many tokens that is."""
+    slots: Ints
+    """By position. Those from `prefix` to `allocated` are its own."""
+    allocated: int
+    table_row: int
+
+
+class _Prefill(NamedTuple):
+    owner: RunningRequest
+    start: int
+    end: int
+
+
+class PagedRunner:
+    def __init__(
+        self, model: LanguageModel, capacity: int, max_batch: int, max_context: int
+    ) -> None:
+        self.tokens_computed = 0
+        self.model, self.capacity = model, capacity
+        self._max_batch, self._max_context = max_batch, max_context
+        self._cache = KVCache(model, max_batch, max_context)
+        self.decoder = decoder.Decoder(model, self._cache, max_batch)
+        self.compiled = False
+        self._prefill_tokens = PREFILL_TOKENS
+        self.reset()
+
+    @property
+    def kernels(self) -> dict[str, str]:
+        return {
+            "sampler": "paged",
+            "sampler_layers": "compiled" if self.compiled else "eager",
+            "decode": "graphs" if self.decoder.uses_graphs else "eager",
+        }
+
+    def sibling(self) -> "PagedRunner":
+        other = PagedRunner(self.model, self.capacity, self._max_batch, self._max_context)
+        other.compiled, other.decoder.uses_graphs = self.compiled, self.decoder.uses_graphs
+        return other
+
+    def reset(self, keep_memory: bool = False) -> None:
+        if not keep_memory:
+            self._cache.free()
+        self._radix: RadixCache | None = None
+        self._sequences: dict[RunningRequest, _Sequence] = {}
+        self._free_rows = list(range(self._max_batch, SCRATCH_ROW, -1))
+        self._prefills: deque[_Prefill] = deque()
+        self._order: list[RunningRequest] = []
+        self._plan_expires = 0
+
+    def allocate(self, request: RunningRequest) -> bool:
+        radix = self._radix or self._open_cache()
+        sequence = self._sequences.get(request)
+        if sequence is None:
+            return self._join(radix, request)
+        end = _burst_end(request)
+        slots = radix.take(end - sequence.allocated)
+        if slots is not None:
+            sequence.slots[sequence.allocated : end], sequence.allocated = slots, end
+        return slots is not None
+
+    def release(self, request: RunningRequest) -> None:
+        sequence = self._sequences.pop(request, None)
+        if sequence is None or self._radix is None:
+            return
+        start, end = sequence.prefix, len(request.tokens) - 1
+        written = np.array(request.tokens[start:end], dtype=np.int64)
+        self._radix.insert(sequence.node, written, sequence.slots[start:end])
+        self._radix.give_back(sequence.slots[end : sequence.allocated])
+        self._radix.unpin(sequence.node)
+        self._free_rows.append(sequence.table_row)
+        self._plan_expires = 0
+
+    def run(self, requests: Sequence[RunningRequest], bucket: int | None = None) -> list[Drawn]:
+        """By default the batch is padded to the smallest bucket that holds it."""
+        while self._prefills:
+            self._prefill_chunk()
+        if self._plan_expires <= 0:
+            self._plan(requests)
+        self._plan_expires -= 1
+        return self._decode(self._order, bucket)
+
+    def _open_cache(self) -> RadixCache:
+        self._cache.allocate(self.capacity)
+        self.decoder.drop_stale_graphs()
+        self._radix = RadixCache(self._cache.capacity)
+        return self._radix
+
+    def _join(self, radix: RadixCache, request: RunningRequest) -> bool:
+        """The context enters the tree before it is computed, so that its group finds it there."""
+        context, end = np.array(request.tokens[:-1], dtype=np.int64), _burst_end(request)
+        cached_node, cached = radix.match(radix.root, context)
+        radix.pin(cached_node)
+        fresh = radix.take(end - len(cached))
+        if fresh is not None:
+            slots = np.zeros(len(context) + request.remaining, dtype=np.int64)
+            slots[:end] = np.concatenate([cached, fresh])
+            new = slice(len(cached), len(context))
+            node = radix.insert(cached_node, context[new], slots[new])
+            radix.pin(node)
+            row, table = self._free_rows.pop(), self._cache.table
+            table[row, : len(context)] = devices.upload(slots[: len(context)], table.device)
+            self._sequences[request] = _Sequence(node, len(context), slots, end, row)
+            if new.start < new.stop:
+                self._prefills.append(_Prefill(request, new.start, new.stop))
+            self._plan_expires = 0
+        radix.unpin(cached_node)
+        return fresh is not None
+
+    def _prefill_chunk(self) -> None:
+        """Oldest first, since a later context may build on an earlier one."""
+        chunk, room = [], self._prefill_tokens
+        for run in self._prefills:
+            chunk.append(run._replace(end=min(run.end, run.start + room)))
+            room -= chunk[-1].end - run.start
+            if not room:
+                break
+        try:
+            self._prefill(chunk)
+        except torch.OutOfMemoryError:
+            if self._prefill_tokens <= LEAST_PREFILL_TOKENS:
+                raise
+            self._prefill_tokens //= 2
+            return
+        self.tokens_computed += self._prefill_tokens - room
+        for done in chunk:
+            run = self._prefills.popleft()
+            if done.end < run.end:
+                self._prefills.appendleft(run._replace(start=done.end))
+
+    def _prefill(self, chunk: Sequence[_Prefill]) -> None:
+        model, cache = self.model, self._cache
+        sequences = [self._sequences[run.owner] for run in chunk]
+        tokens = np.concatenate([run.owner.tokens[run.start : run.end] for run in chunk])
+        positions = np.concatenate([np.arange(run.start, run.end) for run in chunk])
+        slots = [s.slots[run.start : run.end] for s, run in zip(sequences, chunk, strict=True)]
+        rows = [sequence.table_row for sequence in sequences]
+        tiles = plan_prefill(rows, list(map(len, slots)), self.decoder.tile_width)
+        work = Tiles(
+            devices.upload(np.array(tiles, np.int32), model.device), self.decoder.wide_rows
+        )
+        batch = PagedBatch(
+            cache.addresses,
+            cache.table,
+            model.tensor(np.concatenate(slots)),
+            model.tensor(positions),
+            (work,),
+            parts=model.tensor(np.ones_like(positions)),
+            max_parts=1,
+        )
+        images = [image for run in chunk for image in run.owner.request.images]
+        with attending(batch) as attention:
+            model.hidden(tokens, positions, attention, images)
+
+    def _plan(self, requests: Sequence[RunningRequest]) -> None:
+        """Make neighbours of those who share a prefix, and cut the batch into tiles."""
+        sequences = [self._sequences[request] for request in requests]
+        prefixes = [sequence.slots[: sequence.prefix] for sequence in sequences]
+        order = prefix_order(prefixes)
+        self._order, self._plan_expires = [requests[i] for i in order], PLAN_BURSTS
+        plan = plan_decode(
+            [prefixes[i] for i in order],
+            [len(requests[i].tokens) for i in order],
+            [sequences[i].table_row for i in order],
+            self.decoder.tile_width,
+        )
+        self.decoder.set_plan(plan)
+
+    def _decode(self, batch: Sequence[RunningRequest], bucket: int | None) -> list[Drawn]:
+        model, steps = self.model, [min(decoder.BURST, request.remaining) for request in batch]
+        burst = self._burst(batch, steps)
+        if model.vision and burst.tokens.min() < 0:
+            images = [image for request in batch for image in request.request.images]
+            table = model.net.get_input_embeddings()
+            self.decoder.patches[: len(batch)] = model.vision.embed(table, burst.tokens, images)
+        eager = EagerDraws(model, self.decoder, [request.request.sampling for request in batch])
+        self.decoder.begin(burst, bucket)
+        for step in range(max(steps)):
+            self.decoder.step()
+            eager.after(step)
+        tokens, logprobs = self.decoder.results(max(steps))
+        alternatives = eager.alternatives()
+        self.tokens_computed += sum(steps)
+        return [
+            Drawn(request, tokens[i][:n], logprobs[i][:n], alternatives.get(i, [])[:n])
+            for i, (request, n) in enumerate(zip(batch, steps, strict=True))
+        ]
+
+    def _burst(self, batch: Sequence[RunningRequest], steps: Sequence[int]) -> decoder.Burst:
+        positions = np.array([len(request.tokens) - 1 for request in batch])
+        slots = np.full((decoder.BURST, len(batch)), SCRATCH_SLOT)
+        uniforms = np.zeros((decoder.BURST, len(batch)))
+        for i, (request, count) in enumerate(zip(batch, steps, strict=True)):
+            slots[:count, i] = self._sequences[request].slots[positions[i] : positions[i] + count]
+            uniforms[:count, i] = [request.random.random() for _ in range(count)]
+        return decoder.Burst(
+            np.array([request.tokens[-1] for request in batch]),
+            positions,
+            positions + np.array(steps) - 1,
+            np.array([self._sequences[request].table_row for request in batch]),
+            np.array([r.request.sampling.temperature for r in batch], dtype=np.float32),
+            slots,
+            uniforms,
+        )
+
+
+def _burst_end(request: RunningRequest) -> int:
+    """How many slots it has filled once its next burst is over."""
+    return len(request.tokens) - 1 + min(decoder.BURST, request.remaining)

@@ -1,0 +1,88 @@
+"""Starting the CUDA sampler. Its kernels, compiled layers and graphs are each checked in turn."""
+
+import random
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from etude.core import progress
+from etude.core.engines import Request, Sampling
+from etude.core.tree import TokenTree
+from etude.model.attention.blocked import BlockedAttention
+from etude.model.cuda import checks, layers
+from etude.model.language_model import LanguageModel
+from etude.sampler.request import RunningRequest
+
+if TYPE_CHECKING:
+    from etude.sampler.paged.runner import PagedRunner
+
+TRIAL_CONTEXT, TRIAL_SLOTS = 64, 256
+DEPTH_SLACK = 5
+"""Rounding builds up through a whole model, to a few percent in bfloat16."""
+
+
+def start_paged_runner(
+    model: LanguageModel, capacity: int, max_batch: int, max_context: int
+) -> "PagedRunner | None":
+    """None if its kernels cannot be trusted here."""
+    try:
+        from etude.sampler.paged.runner import PagedRunner  # Triton may be missing
+
+        runner = PagedRunner(model, TRIAL_SLOTS, max(max_batch, 3), max(max_context, TRIAL_CONTEXT))
+        progress.log.info("Compiling the sampler. Later runs find it in the cache.")
+        _check(runner)
+    except Exception as error:  # a compiler or a driver can fail in any way
+        checks.report("the sampler's Triton kernels", error)
+        return None
+    if model.backend.compiles and layers.compilable(model):
+        check = partial(_check, runner)
+        runner.compiled = layers.compile_layers(
+            model, False, "the sampler's compiled layers", check
+        )
+    # All now: in an asynchronous run, a later capture would meet the learner's work.
+    progress.log.info("Capturing %d CUDA graphs.", len(runner.decoder.buckets))
+    runner.decoder.uses_graphs = True
+    for bucket in reversed(runner.decoder.buckets):  # the largest sizes the memory that they share
+        if not checks.passes("CUDA graphs", partial(_check, runner, bucket)):
+            runner.decoder.uses_graphs = False
+        if not runner.decoder.uses_graphs:
+            break
+    runner.capacity, runner.tokens_computed = capacity, 0
+    runner.reset()
+    return runner
+
+
+@torch.inference_mode()
+def _check(runner: "PagedRunner", bucket: int | None = None) -> None:
+    """Sample three replies, two from one long opening, and compare them with the plain model."""
+    model, reply = runner.model, Sampling(max_tokens=2, temperature=0.8)
+    tokens = np.random.default_rng(0).integers(0, len(model.head.weight), 54).tolist()
+    contexts = [tokens[:45], tokens[:40] + tokens[45:49], tokens[49:]]
+    batch = [RunningRequest(Request(c, reply), list(c), random.Random(len(c))) for c in contexts]
+    runner.reset()
+    while batch[0].remaining:
+        for request in batch:
+            runner.allocate(request)
+        results = runner.run(batch, bucket)
+        for owner, drawn, logprobs, _ in results:
+            owner.tokens += drawn
+            owner.sample.tokens += drawn
+            owner.sample.logprobs += logprobs
+    batch = [result.owner for result in results]  # in the decoder's order
+
+    tree = TokenTree.of([request.tokens[:-1] for request in batch])
+    states = model.hidden(tree.tokens, tree.positions, BlockedAttention(tree, model.device))
+    states = states[model.tensor(np.stack([path[-reply.max_tokens :] for path in tree.paths]))]
+    logp = (model.logits(states.flatten(0, 1)) / reply.temperature).log_softmax(-1)
+    drawn_tokens = model.tensor([token for request in batch for token in request.sample.tokens])
+    expected = logp.gather(1, drawn_tokens[:, None])[:, 0].cpu()
+    found = torch.tensor([logprob for request in batch for logprob in request.sample.logprobs])
+    # 1 is added, or a confident model's log-probs would leave no room for rounding.
+    checks.require_close(
+        [runner.decoder.states[: len(batch)], 1 - found],
+        [states[:, -1], 1 - expected],
+        states.dtype,
+        DEPTH_SLACK,
+    )

@@ -1,0 +1,161 @@
+"""The CUDA learner gives the flat model's loss and gradients."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from etude.core.engines import Branch, Datum
+from etude.core.tree import TokenTree
+from etude.model.attention import flex
+from etude.model.attention.varlen import VarlenAttention
+from etude.model.cuda import layers
+from etude.model.cuda.checks import require_close
+from tests import trees
+from tests.gpu.emulation import Watch
+from tests.gpu.models import EXACT, FUSED_DTYPE, graphs_compiled
+from tests.learner.test_learner import DATA, learner_of, loss
+from tests.model.test_parity import assert_same
+from tests.tiny import DEVICE, SHARED, load, plain_scores, save_model, stock
+
+FLEX = ["gemma2", "gpt_oss"]
+QUICK = ["qwen3", "gemma3_text", *FLEX]
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Flex attention's kernels need heads of 16 values or more."""
+    root = tmp_path_factory.mktemp("wide")
+    shape = {"head_dim": 16, "hidden_size": 64, "initializer_range": 0.15 if EXACT else 0.05}
+    return cache(lambda family: save_model(root / family, family, **shape))
+
+
+@cache
+def pair(folder):
+    return load(folder, dtype=FUSED_DTYPE), stock(folder)
+
+
+def assert_flat(model, net, branches):
+    """Log-probs, entropy and every gradient. In bfloat16, to within its rounding."""
+    if EXACT:
+        return assert_same(model, net, branches, 0.7)
+    plain = [torch.stack(plain_scores(net, b.tokens, b.targets, 0.7)) for b in branches]
+    results = []
+    for scores, owner in (
+        (torch.stack(model(branches, 0.7)[:2]), model.net),
+        (torch.cat(plain, 1), net),
+    ):
+        gradients = torch.autograd.grad(
+            scores.sum(), list(owner.parameters()), materialize_grads=True
+        )
+        results.append([scores.cpu(), torch.cat([g.flatten() for g in gradients]).cpu()])
+    return require_close(*results, torch.bfloat16, slack=4)
+
+
+@pytest.mark.parametrize(
+    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in SHARED]
+)
+@settings(max_examples=4)
+@given(trees.branches(4), st.sampled_from([1, 30, 10_000]))
+def test_log_probs_entropy_and_gradients_on_random_trees(wide, family, branches, max_keys):
+    model, net = pair(wide(family))
+    attention = "flex" if family in FLEX else "varlen"
+    assert model.backend.kernels == {"attention": attention, "head": "fused", "layers": "eager"}
+    if family in FLEX:  # a smaller tree would take the plain path
+        branches = [*branches, Branch([*branches[0].tokens, *range(140)], [100, 139])]
+    with pytest.MonkeyPatch.context() as patch:
+        if family not in FLEX:
+            patch.setitem(model.backend._fused.keywords, "max_keys", max_keys)
+        assert_flat(model, net, branches)
+
+
+def test_a_step_of_the_document_workload_is_one_call_until_its_keys_would_not_fit():
+    tree = TokenTree.of([[0] * 30 + [task] * 10 + [i] * 5 for task in (1, 2) for i in range(4)])
+    calls = (VarlenAttention(tree, torch.device(DEVICE), most)._calls for most in (360, 359))
+    assert [own.view(-1, 5)[:, :3].tolist() for own in calls] == [
+        [[8, 90, 360]],
+        [[7, 85, 315], [1, 5, 45]],
+    ]
+
+
+@settings(max_examples=25)
+@given(trees.sequences(), st.sampled_from([7, 40]), st.sampled_from([None, 5, 300]))
+def test_flex_blocks_cover_the_trees_mask_and_a_full_one_hides_nothing(sequences, stretch, window):
+    tree = TokenTree.of([np.repeat(sequence, stretch) for sequence in sequences])
+    expected = torch.zeros(len(tree), len(tree), dtype=torch.bool)
+    for path in map(torch.from_numpy, tree.paths):
+        back = torch.arange(len(path))[:, None] - torch.arange(len(path))
+        expected[path[:, None], path] = (back >= 0) & (back < (window or len(tree)))
+    mask = flex.FlexAttention(tree, torch.device("cpu"), [window]).masks[window]
+    nodes = torch.arange(len(tree))
+    by_rule, found = mask.mask_mod(0, 0, nodes[:, None], nodes), torch.zeros_like(expected)
+    for counts, blocks, visible in (
+        (mask.kv_num_blocks, mask.kv_indices, by_rule),
+        (mask.full_kv_num_blocks, mask.full_kv_indices, torch.ones_like(expected)),
+    ):
+        for row, count in enumerate(counts[0, 0]):
+            for column in blocks[0, 0, row, :count].tolist():
+                block = tuple(slice(i * flex.BLOCK, (i + 1) * flex.BLOCK) for i in (row, column))
+                found[block] = visible[block]
+    assert torch.equal(found, expected)
+
+
+def growing(length):
+    return [
+        Branch([1] * length + [i, 3, 4], [length, length + 2]) for i in (5, 6, 7)[: length % 3 + 1]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "kinds", "lengths"),
+    [
+        ("qwen3", 1, (2, 61, 63)),
+        pytest.param("gemma3_text", 2, (2, 61, 63), marks=pytest.mark.slow),
+        pytest.param("gemma2", 2, (130, 253, 254, 400), marks=pytest.mark.slow),
+    ],
+)
+def test_one_compiled_graph_serves_each_kind_of_layer_at_every_size(wide, family, kinds, lengths):
+    torch.compiler.reset()
+    learner, net = learner_of(wide(family), dtype=FUSED_DTYPE), stock(wide(family))
+    assert learner.model.backend.kernels["layers"] == "compiled"
+    learner = learner_of(wide(family), dtype=FUSED_DTYPE)  # a second policy needs none either
+    compiled, model = graphs_compiled(), load(wide(family), dtype=FUSED_DTYPE)
+    model.backend.prepare_training(model)
+    for length in lengths:
+        assert_flat(model, net, growing(length))
+    assert graphs_compiled() == compiled
+    assert len(torch._dynamo.eval_frame._debug_get_cache_entry_list(layers._forward)) == kinds
+
+
+def test_compiled_lora_layers_may_be_recomputed_or_offloaded(wide):
+    gradients, compiled = [], None
+    for config in ({}, {"activation_checkpointing": True}, {"activation_offload": True}):
+        learner = learner_of(wide("qwen3"), config, dtype=FUSED_DTYPE, lora_rank=4)
+        assert learner.model.backend.kernels["layers"] == "compiled"
+        compiled = compiled or graphs_compiled()
+        for _ in range(2):  # the first puts back each layer's compiled forward
+            learner.forward_backward(
+                [Datum([Branch([3] * 300, [299])])], 1.0, lambda s, _: s.entropy.sum()
+            )
+        gradients.append([p.grad for p in learner.model.trainable().values()])
+        assert isinstance(learner.model.layers[0].forward, layers.CompiledForward)
+    assert graphs_compiled() == compiled
+    for found in gradients[1:]:
+        require_close(found, gradients[0], getattr(torch, FUSED_DTYPE))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_the_host_waits_at_the_end_of_a_pass_and_not_for_each_episode(wide, family):
+    learner = learner_of(wide(family), {"micro_batch_tokens": 9}, dtype=FUSED_DTYPE, compile=False)
+
+    def waits(data):
+        with Watch().everything() as watch:
+            learner.forward_backward(data, 1.0, loss)
+        return watch.waits
+
+    more = [Datum([Branch([i] * 6, [3, 4, 5])], DATA[0].inputs) for i in range(8)]
+    assert waits(more) == waits(DATA[:1])
+    assert len(waits(more)) <= 3

@@ -1,0 +1,261 @@
+"""The whole CUDA sampler gives plain transformers' log-probs, and keeps the engine's promises."""
+
+import math
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from transformers import AutoModelForImageTextToText
+
+import etude
+from etude.core.engines import Branch, Request, Sampling
+from etude.core.images import Image
+from etude.model.source import Source
+from etude.sampler.paged import decoder, runner, tiles
+from etude.sampler.paged.kv_cache import KVCache
+from etude.service.models import lanes, slots
+from tests import trees
+from tests.gpu.emulation import Watch
+from tests.gpu.models import MAX_CONTEXT, graphs_compiled, new_engine, shared_engine
+from tests.sampler.test_engine import PROMPTS, assert_plain_logprobs, engine_of, letters, run
+from tests.tiny import DEVICE, SHARED, load, plain_scores, stock
+
+QUICK = ["qwen3", "gpt_oss"]
+
+
+@pytest.fixture(autouse=True)
+def small_sizes(monkeypatch):
+    """So that short sequences cross bursts, prefill chunks and shared tiles."""
+    monkeypatch.setattr(decoder, "BURST", 3)
+    monkeypatch.setattr(runner, "PREFILL_TOKENS", 37)
+    monkeypatch.setattr(tiles, "LEAST_SHARED", 2)
+
+
+def plain_engine(folder):
+    return engine_of(load(folder), MAX_CONTEXT)
+
+
+@pytest.mark.parametrize(
+    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in SHARED]
+)
+def test_each_family_samples_as_transformers_does_over_two_turns(tiny, family):
+    engine, net, prompts = shared_engine(tiny(family)), stock(tiny(family)), PROMPTS[:3]
+    for temperature in (0.7, 0):
+        requests = [Request(p, Sampling(4, temperature), i) for i, p in enumerate(prompts)]
+        samples = run(engine, requests)
+        for request, sample in zip(requests, samples, strict=True):
+            assert_plain_logprobs(net, request, sample)
+        prompts = [p + sample.tokens + [9] for p, sample in zip(prompts, samples, strict=True)]
+    greedy = net(torch.tensor([prompts[0][:-2]])).logits[0, -4:].argmax(-1)
+    assert samples[0].tokens == greedy.tolist()
+
+
+@settings(max_examples=5 if DEVICE == "cpu" else 60)
+@given(trees.sequences(4), st.integers(0, 25), st.lists(st.integers(1, 5), min_size=4, max_size=4))
+@example([[1] * 9, [1] * 6 + [2] * 3, [3] * 9], 8, [5, 5, 2, 1])  # one is preempted
+def test_random_trees_over_turns_with_windows_eviction_and_preemption(
+    tiny, prompts, spare, lengths
+):
+    folder = tiny("gemma3_text")
+    net, plain = stock(folder), plain_engine(folder)
+    engine = shared_engine(folder, slots=max(map(len, prompts)) + 10 + spare)
+    for _ in range(2):
+        requests = [Request(p, Sampling(lengths[i], 0.7), i) for i, p in enumerate(prompts)]
+        samples = run(engine, requests)
+        for request, sample, expected in zip(requests, samples, run(plain, requests), strict=True):
+            assert sample.tokens == expected.tokens  # a seed means the same on every back end
+            assert_plain_logprobs(net, request, sample)
+        prompts = [p + sample.tokens + [7] for p, sample in zip(prompts, samples, strict=True)]
+
+
+def test_a_prompt_is_prefilled_once_and_a_turn_carries_on_from_the_cache(tiny):
+    engine = shared_engine(tiny("qwen3"))
+    samples = run(engine, [Request(PROMPTS[0], Sampling(2), seed) for seed in range(3)])
+    assert engine.tokens_computed == 6 + 3 * 2
+    run(engine, [Request([*PROMPTS[0], *samples[2].tokens, 1, 2], Sampling(1))])
+    assert engine.tokens_computed == 6 + 3 * 2 + 3
+
+
+def test_a_request_joins_between_bursts_and_tables_are_only_appended_to(tiny, monkeypatch):
+    plans, plan_decode = [], runner.plan_decode
+    monkeypatch.setattr(runner, "plan_decode", lambda *a: plans.append(1) or plan_decode(*a))
+    engine, requests = shared_engine(tiny("qwen3")), [Request(PROMPTS[0], Sampling(12))]
+    (long,) = engine.submit(requests)
+    table = engine.runner._cache.table
+    engine.step()
+    before = table.clone()
+    engine.step()
+    assert len(plans) == 1 and (table != before).sum() == 3 and not before[table != before].any()
+    (short,) = engine.submit([Request(PROMPTS[1], Sampling(2))])
+    engine.step()
+    assert short.done() and not long.done() and len(plans) == 2
+    run(engine, [])
+    assert_plain_logprobs(stock(tiny("qwen3")), requests[0], long.result(0))
+
+
+def test_stops_within_a_burst_end_the_reply_there(tiny):
+    def sample(engine, **stops):
+        return run(engine, [Request(PROMPTS[0], Sampling(9, **stops), seed=3)])[0]
+
+    engine, whole = shared_engine(tiny("qwen3")), sample(plain_engine(tiny("qwen3"))).tokens
+    by_id = sample(engine, stop_ids=frozenset({whole[1]}), stop=(letters(whole[:3]),))
+    assert (by_id.tokens, by_id.finish, len(by_id.logprobs)) == (whole[:2], "stop", 2)
+    by_text = sample(engine, stop=("never", letters(whole[2:4])), stop_ids=frozenset({whole[5]}))
+    assert (by_text.tokens, by_text.finish) == (whole[:4], "stop")
+    next_turn = Request([*PROMPTS[0], *whole[:4], 1, 2, 3], Sampling(1))
+    assert_plain_logprobs(stock(tiny("qwen3")), next_turn, run(engine, [next_turn])[0])
+
+
+def test_top_k_top_p_and_alternatives_share_a_batch_with_plain_requests(tiny):
+    shapes = [{"top_k": 3, "alternatives": 5}, {}, {"top_p": 0.3, "temperature": 0.5}]
+    shapes += [{"temperature": 0, "top_k": 2, "alternatives": 2}]
+    requests = [Request(PROMPTS[1], Sampling(4, **shape), i) for i, shape in enumerate(shapes)]
+    found, expected = (run(e(tiny("qwen3")), requests) for e in (shared_engine, plain_engine))
+    for ours, plain in zip(found, expected, strict=True):
+        assert ours.tokens == plain.tokens
+        assert ours.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+        for top, plain_top in zip(ours.alternatives, plain.alternatives, strict=True):
+            assert dict(top) == pytest.approx(dict(plain_top), abs=1e-4)
+    assert [len(top) for top in found[0].alternatives] == [3] * 4
+
+
+def test_a_sequence_at_the_end_of_its_context_stays_there_while_others_go_on(tiny):
+    engine = shared_engine(tiny("qwen3"))
+    requests = [Request([3] * (MAX_CONTEXT - 1), Sampling(1)), Request([3, 4], Sampling(3))]
+    for request, sample in zip(requests, run(engine, requests), strict=True):
+        assert_plain_logprobs(stock(tiny("qwen3")), request, sample)
+    assert engine.runner.decoder._inputs["positions"].max() == MAX_CONTEXT - 2
+
+
+def test_graphs_outlast_an_update_in_flight_and_a_cache_that_is_freed(tiny):
+    model, net = load(tiny(), compile=False), stock(tiny())
+    engine = new_engine(model, own_weights=True)
+    graphs = dict(engine.runner.decoder._graphs)
+    (under_way,) = engine.submit([Request(PROMPTS[1], Sampling(5))])
+    engine.step()
+    old_stores = engine.runner._cache._stores  # held, so that the new ones lie elsewhere
+    engine.rest()
+    assert engine.runner._cache.capacity == 0
+    with torch.no_grad():
+        for parameter in (*model.parameters(), *net.parameters()):
+            parameter *= 1.2
+    engine.update(7)
+    for store in old_stores:
+        store.data.fill_(math.nan)
+    run(engine, [])
+    crossed = under_way.result(0)
+    assert crossed.versions == [0, 0, 0, 7, 7]
+    expected = plain_scores(net, PROMPTS[1] + crossed.tokens, [7, 8])[0]
+    assert crossed.logprobs[3:] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert engine.runner.decoder._graphs == graphs != {}
+
+    for parameter in (*engine.twin.parameters(), *net.parameters()):  # as a move to the host does
+        parameter.data = parameter.data * 0.9
+    engine.drop_cache()
+    request = Request(PROMPTS[0], Sampling(2))
+    assert_plain_logprobs(net, request, run(engine, [request])[0])
+
+    engine.twin.net.model.norm.weight.data.fill_(math.nan)
+    with pytest.raises(etude.RunError, match="not finite"), np.errstate(all="ignore"):
+        run(engine, [request])
+
+
+def test_images_even_one_whose_patch_ends_the_context(tiny):
+    folder = tiny("idefics3")
+    engine, net = shared_engine(folder), AutoModelForImageTextToText.from_pretrained(folder)
+    vision = engine.twin.vision
+    images = [Image(PIL.Image.new("RGB", (32, 32), colour)) for colour in ("red", "blue")]
+    contexts = [[*vision.tokens(images[0]), 5, 6], vision.tokens(images[1])[:-1]]
+    assert contexts[1][-1] < 0
+    requests = [
+        Request(c, Sampling(2, 0), images=[i]) for c, i in zip(contexts, images, strict=True)
+    ]
+    for request, sample in zip(requests, run(engine, requests), strict=True):
+        inputs = vision.inputs(request.images[0])
+        ids = [vision.token_id if token < 0 else token for token in request.context]
+        logits = net(torch.tensor([ids + sample.tokens[:1]]), pixel_values=inputs["pixel_values"])
+        expected = logits.logits[0, -2:].log_softmax(-1)[[0, 1], sample.tokens]
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_several_adapters_take_turns_each_with_its_own_graphs(tiny, tmp_path):
+    slots.adapt_head(model := load(tiny(), lora_rank=1, compile=False))
+    own, request, asked = lanes.Lanes(new_engine(model)), Request(PROMPTS[0], Sampling(4)), []
+    placing = slots.Slots(model)
+    for rank in (2, 3):
+        parts = dict.fromkeys(("train_attn", "train_mlp", "train_unembed"), True)
+        adapter = placing.fresh({"rank": rank, "seed": rank, **parts})
+        for weight in adapter.weights.values():
+            weight.data.normal_(std=0.05)
+        (folder := tmp_path / str(rank)).mkdir()
+        adapter.write(folder, Source("tiny"))
+        asked.append((adapter, own.submit(folder, [request])[0][0]))
+    asked.append((None, own.submit(None, [request])[0][0]))
+    while own.step():
+        pass
+    assert all(lane.engine.runner.decoder._graphs for lane in own._lanes.values())
+    for adapter, sample in asked:
+        placing.install(adapter)
+        expected = model([Branch(PROMPTS[0] + sample.tokens, range(7, 11))], 1.0).logprobs
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert len({sample.logprobs[0] for _, sample in asked}) == 3
+
+
+def test_one_compiled_graph_serves_every_layer_prefill_and_batch_size(tiny):
+    torch.compiler.reset()
+    before, engine = graphs_compiled(), new_engine(load(tiny("qwen3"), lora_rank=2), max_batch=6)
+    assert engine.runner.kernels == {
+        "sampler": "paged",
+        "sampler_layers": "compiled",
+        "decode": "graphs",
+    }
+    engine.runner.decoder.uses_graphs = False  # so that each size goes through the guards again
+    for count, length in ((1, 2), (2, 33), (5, 9)):
+        requests = [Request([length] * length, Sampling(1), seed) for seed in range(count)]
+        assert_plain_logprobs(stock(tiny("qwen3")), requests[0], run(engine, requests)[0])
+    assert graphs_compiled() == before + 1
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="On a GPU the capture itself refuses a wait.")
+def test_the_host_waits_once_in_a_burst_and_no_buffer_moves(tiny):
+    engine = shared_engine(tiny("qwen3"))
+    own = engine.runner.decoder
+    own.uses_graphs = False  # so that the step's own code is watched
+
+    def addresses():
+        held = [*vars(own).values(), *own._inputs.values(), *vars(own._cache).values()]
+        return [x.data_ptr() for x in held if isinstance(x, torch.Tensor)]
+
+    before = addresses()
+    engine.submit([Request(PROMPTS[0], Sampling(3)), Request(PROMPTS[1], Sampling(3, top_p=0.9))])
+    with Watch().everything() as watch:
+        engine.step()
+    assert watch.waits == ["cpu", "tolist", "tolist"]  # the one copy, and then its two halves
+    assert addresses() == before
+
+
+def test_out_of_memory_shrinks_the_cache_and_the_prefill_chunk(tiny, monkeypatch):
+    engine, empty, prefill = shared_engine(tiny("qwen3")), torch.empty, runner.PagedRunner._prefill
+
+    def small_store(size, *others, **options):
+        if size > 500:
+            raise torch.OutOfMemoryError
+        return empty(size, *others, **options)
+
+    def small_chunk(self, chunk):
+        prefill(self, chunk)
+        if sum(run.end - run.start for run in chunk) > 20:
+            raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", small_store)
+        KVCache.allocate(engine.runner._cache, 1024)
+    assert engine.runner._cache.capacity == 432
+    monkeypatch.setattr(runner, "LEAST_PREFILL_TOKENS", 4)
+    monkeypatch.setattr(runner.PagedRunner, "_prefill", small_chunk)
+    request = Request(list(range(50)), Sampling(1))
+    assert_plain_logprobs(stock(tiny("qwen3")), request, run(engine, [request])[0])
+    assert engine.tokens_computed == 50
