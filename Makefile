@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test test-slow fuzz test-alfworld test-peers test-vllm test-cluster test-cookbook sandbox browser lint install-check gpu-check
+.PHONY: demo setup test test-slow fuzz test-alfworld test-peers test-vllm test-cluster test-cookbook sandbox browser lint install-check gpu-check gpu-check-cluster
 
 demo: $(VENV)/.installed
 	$(BIN)/etude train calculator --out runs/demo
@@ -76,16 +76,19 @@ install-check: setup
 # Installs nothing, so that it runs with no network: it uses $(VENV) if there is one, else $(PYTHON).
 GPU_PYTHON = PYTHONPATH=src HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 DEVICE ?= cuda
+REPORT ?= runs/gpu-check.md
 gpu-check:
-	$(GPU_PYTHON) -c "import sys, torch; from etude.optim.devices import find_fault; sys.exit(find_fault(torch.device('$(DEVICE)')))"
-	ETUDE_TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest -m parity tests/model/test_parity.py tests/sampler tests/learner tests/training/test_agreement.py
+	$(GPU_PYTHON) benchmarks/gpu_check.py --device $(DEVICE) --vllm $(VLLM) --report $(REPORT)
+
+# What needs several GPUs, Ray or a vLLM server, and has no time limit.
+gpu-check-cluster:
+	ETUDE_TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest -m parity tests/learner/test_sharded.py
 	if $(GPU_PYTHON) -c "import importlib.util as u; exit(not u.find_spec('ray'))"; then \
 		ETUDE_TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest -m "" tests/cluster/test_runs.py; \
 	else echo "Ray is not installed, so clusters are not checked."; fi
 	if [ -d $(VLLM) ]; then \
 		ETUDE_TEST_DEVICE=$(DEVICE) ETUDE_VLLM=$(abspath $(VLLM)) $(GPU_PYTHON) -m pytest -m vllm tests/sampler --timeout 900; \
 	else echo "vLLM is not checked: set VLLM to a virtual environment that has it."; fi
-	$(GPU_PYTHON) benchmarks/tree_against_flat.py --device $(DEVICE) $(SHAPE)
 
 $(BIN)/python:
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Etude needs Python 3.11 or newer: make PYTHON=python3.12 ...')"

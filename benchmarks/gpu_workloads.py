@@ -4,8 +4,11 @@ A random model never stops, so every reply is as long as it may be and shares no
 others: the tree's worst case. No network is needed.
 """
 
+import json
 import os
 import random
+import string
+import time
 from dataclasses import dataclass
 
 TASKS, GROUP = 16, 8
@@ -16,14 +19,14 @@ SHAPES = {
     "1.7B": {"hidden_size": 2048, "intermediate_size": 6144},
     "8B": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
     | {"num_attention_heads": 32, "tie_word_embeddings": False},
-    "tiny": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 16}
+    "tiny": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 32}
     | {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 512},
 }
 TEMPLATE = (
-    "{% for m in messages %}<|im_start|> {{ m.role }} {{ m.content }} <|im_end|> {% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|> assistant {% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-SPECIAL = ["<|im_end|>", "<|im_start|>", "system", "user", "assistant"]
+SPECIAL = ["<|im_end|>", "<|im_start|>"]
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,9 @@ WORKLOADS = {
     "document": Workload(1536, 512, 128),
     "agent": Workload(1536, 512, 64, turns=4),
 }
-if os.environ.get("ETUDE_REHEARSAL"):  # to try the scripts where there is no GPU
-    TASKS, GROUP, BETWEEN_TURNS = 2, 2, 12
+DEVICE = os.environ.get("ETUDE_TEST_DEVICE", "cuda")
+if DEVICE == "cpu":  # a rehearsal, to try the scripts where there is no GPU
+    TASKS, GROUP, BETWEEN_TURNS = 2, 2, 24
     WORKLOADS = {k: Workload(w.opening // 64, 8, 3, min(w.turns, 2)) for k, w in WORKLOADS.items()}
 
 
@@ -59,20 +63,22 @@ def config_of(shape):
     return Qwen3Config(**common | SHAPES[shape], eos_token_id=0)
 
 
-def save_model(shape, folder, device):
-    """With a tokenizer of one word for each id, so that a text's length in tokens is known."""
+def save_model(shape, folder):
+    """With a tokenizer of one token a letter, so that a text's length in tokens is known."""
     import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
     config = config_of(shape)
     torch.manual_seed(0)
-    with torch.device(device):
+    with torch.device(DEVICE):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    names = SPECIAL + [f"w{i}" for i in range(len(SPECIAL), config.vocab_size)]
-    inner = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "w5"))
-    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    inner.add_special_tokens(SPECIAL[:2])
+    names = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    names += [f"w{i}" for i in range(len(names), config.vocab_size)]
+    inner = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    inner.add_special_tokens(SPECIAL)
     PreTrainedTokenizerFast(
         tokenizer_object=inner, eos_token=SPECIAL[0], pad_token=SPECIAL[0], chat_template=TEMPLATE
     ).save_pretrained(folder)
@@ -82,17 +88,44 @@ def token_ids(count, seed):
     return random.Random(seed).choices(range(len(SPECIAL), 500), k=count)
 
 
-def words(count, seed):
-    return " ".join(f"w{i}" for i in token_ids(count, seed))
+def letters(count, seed):
+    return "".join(random.Random(seed).choices(string.ascii_letters, k=count))
 
 
 def rows(workload, steps):
     """Tasks for this many steps, each with a prompt of its own."""
-    system = [{"role": "system", "content": words(workload.opening, "opening")}]
-    users = ([{"role": "user", "content": words(workload.task, i)}] for i in range(TASKS * steps))
+    system = [{"role": "system", "content": letters(workload.opening, "opening")}]
+    users = ([{"role": "user", "content": letters(workload.task, i)}] for i in range(TASKS * steps))
     return [{"prompt": system + user if workload.opening else user} for user in users]
 
 
+def time_sampling(workload, generate):
+    """Tokens written a second, from an empty cache and with prefill, in the second of two rounds.
+
+    `generate` takes contexts and a length, and returns a reply of that length for each.
+    """
+    for attempt in range(2):
+        opening = token_ids(workload.opening, f"opening {attempt}")
+        tasks = (opening + token_ids(workload.task, f"{attempt} {i}") for i in range(TASKS))
+        contexts = [context for context in tasks for _ in range(GROUP)]
+        seconds = written = 0
+        for turn in range(workload.turns):
+            started = time.perf_counter()
+            replies = generate(contexts, workload.reply)
+            seconds += time.perf_counter() - started
+            written += sum(map(len, replies))
+            contexts = [
+                [*context, *reply, *token_ids(BETWEEN_TURNS, f"{turn} {i} between")]
+                for i, (context, reply) in enumerate(zip(contexts, replies, strict=True))
+            ]
+    return written / seconds
+
+
+def result(**figures):
+    """A line that `gpu_check.py` puts in its report, even if the script is stopped later."""
+    print("RESULT", json.dumps(figures), flush=True)
+
+
 def observation():
-    """The template adds 6 tokens to it."""
-    return words(BETWEEN_TURNS - 6, random.random())
+    """The template adds 21 tokens to it."""
+    return letters(BETWEEN_TURNS - 21, random.random())

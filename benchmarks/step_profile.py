@@ -14,22 +14,22 @@ from pathlib import Path
 from unittest.mock import patch
 
 from common import print_row
-from etude.model.tree_attention import _CpuFlash
 from speed import WORKLOADS, write_recipe
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import etude
 from etude.learner.local import LocalLearner
-from etude.model import linear, mlp
-from etude.sampler import engine, runners
+from etude.model.cpu import linear
+from etude.model.cpu.attention import _CpuFlash
+from etude.sampler import cpu, engine, runners
 
 STEPS = 3
 MATMULS = ("aten.mm", "aten.addmm", "mkldnn.")
 SAMPLER = {
-    "matmuls": [(linear, "_apply"), (linear, "_apply_times"), (linear, "linear"), (mlp, "linear")],
+    "matmuls": [(linear, "_apply"), (linear, "_apply_times"), (linear, "linear")],
     "packing": [(linear, "_pack")],
-    "attention": [(runners, "attend"), (runners.SparseAttention, "__call__")],
-    "drawing": [(engine, "draw_tokens")],
+    "attention": [(cpu, "attend"), (cpu.SparseAttention, "__call__")],
+    "drawing": [(runners, "draw_next")],
 }
 spent, within = Counter(), Counter()
 
@@ -50,7 +50,11 @@ def sampler_step(self, step=engine.Engine.step):
     worked = step(self)
     within["the rest"] = time.perf_counter() - started - within.total()
     if self.version:  # the first step warms up
-        phase = "decoding" if self.tokens_computed - before <= len(self._running) else "prompts"
+        phase = (
+            "decoding"
+            if self.tokens_computed - before <= len(self.scheduler.running)
+            else "prompts"
+        )
         spent.update({(phase, part): seconds / (STEPS - 1) for part, seconds in within.items()})
     return worked
 

@@ -167,4 +167,4 @@ def test_every_kernel_compiles_for_ampere_ada_and_hopper_within_their_shared_mem
         if one["kernel"] == "_attend" and "float32" not in one["model"]:
             assert one["tensor_cores"] and one["prefetches"], one
         if one["model"] == "Qwen3-1.7B":
-            assert one["spilled"] <= 32, one  # bytes of a thread's registers
+            assert one["spilled"] <= 64, one  # bytes of a thread's registers

@@ -51,9 +51,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, options:
         enable_gqa=True,
         return_aux=AuxRequest(lse=options.sinks is not None),
     )
-    if (
-        options.sinks is not None and aux.lse is not None
-    ):  # a sink is one more key, whose value is zero
+    if options.sinks is not None and aux.lse is not None:
+        # A sink is one more key, whose value is zero.
         share = torch.sigmoid(aux.lse - options.sinks.float()[:, None])
         output = (output * share[..., None]).to(value.dtype)
     result: Tensor = output[0].transpose(0, 1)

@@ -1,0 +1,185 @@
+"""`make gpu-check`: the tests on CUDA, the benchmark beside the peers, and a short training run.
+
+Each stage has a process of its own and a deadline, so one that fails or hangs costs the others
+nothing, and all are over within 9 minutes. The report is written again after each. No network is
+needed. With `--device cpu` it rehearses, at a tiny size and in Triton's interpreter.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from pathlib import Path
+
+from common import HERE
+
+SECONDS, TRAINING_SECONDS = 530, 75
+TESTS = ["tests/gpu", "tests/model/test_parity.py", "tests/sampler/test_engine.py"]
+TESTS += ["tests/learner/test_learner.py", "tests/training/test_agreement.py"]
+WORKLOADS = ("maths", "document", "agent")
+FAST_PATHS = {"varlen", "fused", "compiled", "paged", "graphs"}
+
+
+class Report:
+    def __init__(self, path):
+        self.path, self.began = path, time.monotonic()
+        self.figures, self.stages, self.failures = {}, [], {}
+
+    def start(self, name, *command, python=sys.executable):
+        log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        process = subprocess.Popen(
+            [python, *map(str, command)],
+            cwd=HERE.parent,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        print(f"{name} ...", flush=True)
+        return name, process, log, time.monotonic()
+
+    def finish(self, stage, most, spare=0):
+        """Wait until it has run for `most` seconds, or only `spare` of the whole are left."""
+        name, process, log, started = stage
+        deadline = min(started + most, self.began + SECONDS - spare)
+        try:
+            outcome = "failed" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
+        except subprocess.TimeoutExpired:
+            outcome = "ran out of time"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        with log:
+            log.seek(0)
+            lines = log.read().splitlines()
+        for line in lines:
+            if "RESULT {" in line:
+                self.figures |= json.loads(line.partition("RESULT ")[2])
+        if outcome != "passed" or any("Running without" in line for line in lines):
+            self.failures[name] = "\n".join(line[:300] for line in lines[-150:])
+        if name == "Tests" and lines:
+            outcome += f": {lines[-1].strip('= ')}"
+        self.note(name, f"{outcome}, after {time.monotonic() - started:.0f} s")
+
+    def note(self, name, outcome):
+        print(f"{name}: {outcome}", flush=True)
+        self.stages.append(f"| {name} | {outcome} |")
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.write_text(self.text())
+
+    def text(self):
+        figures = self.figures
+        libraries = ", ".join(
+            f"{n} {installed(n)}" for n in ("torch", "transformers", "triton", "trl")
+        )
+        lines = [f"# GPU check: {figures.get('card', 'unknown card')}", "", f"{libraries}.", ""]
+        if os.environ["ETUDE_TEST_DEVICE"] == "cpu":
+            lines += ["A rehearsal in Triton's interpreter: its speeds mean nothing.", ""]
+        lines += ["| stage | outcome |", "|---|---|", *self.stages, ""]
+        lines += ["| figure | measured | target | |", "|---|---|---|---|", *self.targets(), ""]
+        lines += [f"- {key}: {shown(value)}" for key, value in figures.items()]
+        for name, output in self.failures.items():
+            lines += ["", f"## {name}: its last lines", "", "````", output, "````"]
+        return "\n".join(lines) + "\n"
+
+    def targets(self):
+        def row(what, value, target, form, below=False):
+            if value is None:
+                return f"| {what} | not measured | {form.format(target)} | |"
+            met = value < target if below else value >= target
+            verdict = "met" if met else "MISSED"
+            return f"| {what} | {form.format(value)} | {form.format(target)} | {verdict} |"
+
+        def ratio(above, below):
+            known = above in self.figures and below in self.figures
+            return self.figures[above] / self.figures[below] if known else None
+
+        figure = self.figures.get
+        yield row("maths: tokens sampled a second", figure("maths/sampling"), 25_000, "{:,.0f}")
+        for name in WORKLOADS[1:]:
+            speed = ratio(f"{name}/sampling", f"{name}/vLLM")
+            yield row(f"{name}: sampling, beside vLLM", speed, 1.5, "{:.2f}x")
+        for name in WORKLOADS:
+            yield row(
+                f"{name}: learner's share of peak", figure(f"{name}/share of peak"), 0.35, "{:.0%}"
+            )
+            speed = ratio(f"{name}/TRL", f"{name}/step")
+            yield row(f"{name}: a step, beside TRL", speed, 5 if name == "maths" else 10, "{:.1f}x")
+            yield row(f"{name}: log-prob gap", figure(f"{name}/gap"), 0.02, "{:.4f}", below=True)
+
+
+def shown(value):
+    return f"{value:.4g}" if isinstance(value, float) else value
+
+
+def installed(name):
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return "missing"
+
+
+def check(args, folder):
+    report, rehearses = Report(args.report), args.device == "cpu"
+    shape = "tiny" if rehearses else args.shape
+    ours, peers = HERE / "gpu_etude.py", HERE / "gpu_peers.py"
+    model = [folder / "model", "--lora-rank", args.lora_rank]
+    pytest = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no"]
+    if find_spec("xdist"):
+        pytest += ["--numprocesses", min(max(os.cpu_count() * 3 // 4, 1), 12)]
+    # Nothing is timed yet, so the big model is compiled for while the tests run.
+    tests = report.start("Tests", *pytest, *(["tests/gpu/test_plans.py"] if rehearses else TESTS))
+    report.finish(report.start("Compiling", ours, "prepare", *model, "--shape", shape), 180)
+    report.finish(tests, 180)
+    report.finish(report.start("Sampler and learner", ours, "engines", *model), 100)
+    report.finish(report.start("Whole steps", ours, "steps", *model), 120, TRAINING_SECONDS)
+    if find_spec("trl"):
+        report.finish(report.start("TRL", peers, "trl", *model), 180, TRAINING_SECONDS)
+    else:
+        report.note("TRL", "not run: it is not installed")
+    report.note(
+        "TRL's asynchronous trainer",
+        "not run: it needs a vLLM server on a second GPU, and attention kernels from the hub",
+    )
+    vllm = args.vllm.absolute() / "bin/python"
+    if vllm.exists() or find_spec("vllm"):
+        stage = report.start(
+            "vLLM", peers, "vllm", model[0], python=vllm if vllm.exists() else sys.executable
+        )
+        report.finish(stage, 180, TRAINING_SECONDS)
+    else:
+        report.note("vLLM", "not run: set VLLM to a virtual environment that has it")
+    report.finish(report.start("Training", ours, "learning", *model), SECONDS)
+    print(f"\n{report.text()}\nWrote {args.report}")
+    fell_back = not set(report.figures.get("kernels", {"": "unknown"}).values()) <= FAST_PATHS
+    return fell_back or bool(report.failures.keys() - {"TRL", "vLLM"})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--shape", default="1.7B")
+    parser.add_argument("--lora-rank", type=int, default=0)
+    parser.add_argument("--vllm", type=Path, default=Path(".venv/peers/vllm"))
+    parser.add_argument("--report", type=Path, default=Path("runs/gpu-check.md"))
+    args = parser.parse_args()
+    os.environ.update(ETUDE_TEST_DEVICE=args.device, HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
+    if args.device == "cpu":
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    else:
+        probe = "import torch, etude.optim.devices as d; exit(d.find_fault(torch.device('cuda')))"
+        if subprocess.run([sys.executable, "-c", probe]).returncode:
+            sys.exit("There is no working GPU. `make gpu-check DEVICE=cpu` rehearses without one.")
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(check(args, Path(folder)))
+
+
+if __name__ == "__main__":
+    main()
