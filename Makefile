@@ -74,11 +74,11 @@ install-check: setup
 	$(BIN)/python -m pytest -m install --timeout 1800
 
 # Installs nothing, so that it runs with no network: it uses $(VENV) if there is one, else $(PYTHON).
-GPU_PYTHON = PYTHONPATH=src HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+GPU_PYTHON = PYTHONPATH=src:$$PYTHONPATH HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 DEVICE ?= cuda
 REPORT ?= runs/gpu-check.md
 gpu-check:
-	$(GPU_PYTHON) benchmarks/gpu_check.py --device $(DEVICE) --vllm $(VLLM) --report $(REPORT)
+	$(GPU_PYTHON) benchmarks/gpu_check.py --device $(DEVICE) --vllm $(VLLM) --report $(REPORT) $(ARGS)
 
 # What needs several GPUs, Ray or a vLLM server, and has no time limit.
 gpu-check-cluster:

@@ -1,8 +1,9 @@
 """`make gpu-check`: the tests on CUDA, the benchmark beside the peers, and a short training run.
 
 Each stage has a process of its own and a deadline, so one that fails or hangs costs the others
-nothing, and all are over within 9 minutes. The report is written again after each. No network is
-needed. With `--device cpu` it rehearses, at a tiny size and in Triton's interpreter.
+nothing, and all are over within 9 minutes. The report is written again after each, with the whole
+output in a log beside it. No network is needed.
+With `--device cpu` it rehearses, at a tiny size and in Triton's interpreter.
 """
 
 import argparse
@@ -20,10 +21,12 @@ from pathlib import Path
 
 from common import HERE
 
-SECONDS, TRAINING_SECONDS = 530, 75
+SECONDS, TRAINING_SECONDS = 525, 70
 TESTS = ["tests/gpu", "tests/model/test_parity.py", "tests/sampler/test_engine.py"]
 TESTS += ["tests/learner/test_learner.py", "tests/training/test_agreement.py"]
 WORKLOADS = ("maths", "document", "agent")
+STAGES = ["tests", "engines", "steps", "trl", "vllm", "learning"]
+GAP = 0.02
 FAST_PATHS = {"varlen", "fused", "compiled", "paged", "graphs"}
 
 
@@ -31,6 +34,8 @@ class Report:
     def __init__(self, path):
         self.path, self.began = path, time.monotonic()
         self.figures, self.stages, self.failures = {}, [], {}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".log").write_text("")
 
     def start(self, name, *command, python=sys.executable):
         log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
@@ -52,6 +57,9 @@ class Report:
             outcome = "failed" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
         except subprocess.TimeoutExpired:
             outcome = "ran out of time"
+            os.killpg(process.pid, signal.SIGINT)  # so that it says where it was, and what failed
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(4)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -59,6 +67,8 @@ class Report:
         with log:
             log.seek(0)
             lines = log.read().splitlines()
+        with self.path.with_suffix(".log").open("a") as whole:
+            print(f"===== {name}", *lines, sep="\n", file=whole)
         for line in lines:
             if "RESULT {" in line:
                 self.figures |= json.loads(line.partition("RESULT ")[2])
@@ -71,7 +81,6 @@ class Report:
     def note(self, name, outcome):
         print(f"{name}: {outcome}", flush=True)
         self.stages.append(f"| {name} | {outcome} |")
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.write_text(self.text())
 
     def text(self):
@@ -112,7 +121,7 @@ class Report:
             )
             speed = ratio(f"{name}/TRL", f"{name}/step")
             yield row(f"{name}: a step, beside TRL", speed, 5 if name == "maths" else 10, "{:.1f}x")
-            yield row(f"{name}: log-prob gap", figure(f"{name}/gap"), 0.02, "{:.4f}", below=True)
+            yield row(f"{name}: log-prob gap", figure(f"{name}/gap"), GAP, "{:.4f}", below=True)
 
 
 def shown(value):
@@ -131,52 +140,60 @@ def check(args, folder):
     shape = "tiny" if rehearses else args.shape
     ours, peers = HERE / "gpu_etude.py", HERE / "gpu_peers.py"
     model = [folder / "model", "--lora-rank", args.lora_rank]
-    pytest = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no"]
+    vllm = args.vllm.absolute() / "bin/python"
+    vllm = vllm if vllm.exists() else sys.executable if find_spec("vllm") else None
+    pytest = ["-m", "pytest", "-v", "--tb=short", "--show-capture=no"]
     if find_spec("xdist"):
         pytest += ["--numprocesses", min(max(os.cpu_count() * 3 // 4, 1), 12)]
+    pytest += ["tests/gpu/test_plans.py"] if rehearses else TESTS
+
     # Nothing is timed yet, so the big model is compiled for while the tests run.
-    tests = report.start("Tests", *pytest, *(["tests/gpu/test_plans.py"] if rehearses else TESTS))
+    tests = report.start("Tests", *pytest) if "tests" in args.stages else None
     report.finish(report.start("Compiling", ours, "prepare", *model, "--shape", shape), 180)
-    report.finish(tests, 180)
-    report.finish(report.start("Sampler and learner", ours, "engines", *model), 100)
-    report.finish(report.start("Whole steps", ours, "steps", *model), 120, TRAINING_SECONDS)
-    if find_spec("trl"):
+    if tests:
+        report.finish(tests, 180)
+    if "engines" in args.stages:
+        report.finish(report.start("Sampler and learner", ours, "engines", *model), 100)
+    if "steps" in args.stages:
+        report.finish(report.start("Whole steps", ours, "steps", *model), 120, TRAINING_SECONDS)
+    if "trl" in args.stages and find_spec("trl"):
         report.finish(report.start("TRL", peers, "trl", *model), 180, TRAINING_SECONDS)
     else:
-        report.note("TRL", "not run: it is not installed")
+        report.note("TRL", "not run: it is not installed, or was not asked for")
     report.note(
         "TRL's asynchronous trainer",
         "not run: it needs a vLLM server on a second GPU, and attention kernels from the hub",
     )
-    vllm = args.vllm.absolute() / "bin/python"
-    if vllm.exists() or find_spec("vllm"):
-        stage = report.start(
-            "vLLM", peers, "vllm", model[0], python=vllm if vllm.exists() else sys.executable
-        )
-        report.finish(stage, 180, TRAINING_SECONDS)
+    if "vllm" in args.stages and vllm:
+        stage = report.start("vLLM", peers, "vllm", model[0], python=vllm)
+        report.finish(stage, 240, TRAINING_SECONDS)
     else:
-        report.note("vLLM", "not run: set VLLM to a virtual environment that has it")
-    report.finish(report.start("Training", ours, "learning", *model), SECONDS)
+        report.note("vLLM", "not run: VLLM names no environment with it, or it was not asked for")
+    if "learning" in args.stages:
+        report.finish(report.start("Training", ours, "learning", *model), SECONDS)
     print(f"\n{report.text()}\nWrote {args.report}")
     fell_back = not set(report.figures.get("kernels", {"": "unknown"}).values()) <= FAST_PATHS
-    return fell_back or bool(report.failures.keys() - {"TRL", "vLLM"})
+    disagree = any(report.figures.get(f"{name}/gap", 0) >= GAP for name in WORKLOADS)
+    return fell_back or disagree or bool(report.failures.keys() - {"TRL", "vLLM"})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--shape", default="1.7B")
     parser.add_argument("--lora-rank", type=int, default=0)
     parser.add_argument("--vllm", type=Path, default=Path(".venv/peers/vllm"))
     parser.add_argument("--report", type=Path, default=Path("runs/gpu-check.md"))
     args = parser.parse_args()
     os.environ.update(ETUDE_TEST_DEVICE=args.device, HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")  # a dozen processes compile at once
     if args.device == "cpu":
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     else:
         probe = "import torch, etude.optim.devices as d; exit(d.find_fault(torch.device('cuda')))"
         if subprocess.run([sys.executable, "-c", probe]).returncode:
-            sys.exit("There is no working GPU. `make gpu-check DEVICE=cpu` rehearses without one.")
+            sys.exit("Nothing was checked, for the reason above. DEVICE=cpu rehearses with no GPU.")
     with tempfile.TemporaryDirectory() as folder:
         sys.exit(check(args, Path(folder)))
 

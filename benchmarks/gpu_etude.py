@@ -9,6 +9,7 @@ python benchmarks/gpu_etude.py learning FOLDER [--model NAME]
 import argparse
 import gc
 import json
+import logging
 import os
 import random
 import sys
@@ -210,6 +211,8 @@ def learning(args):
         f"{fmean(rewards[:5]):.3f}, and of the last five {fmean(rewards[-5:]):.3f}. The mean "
         f"log-prob gap was {fmean(gaps or [np.nan]):.4f}. Paths: {', '.join(kernels.values())}."
     )
+    if "GSM8K" not in what and DEVICE == "cuda" and fmean(rewards[-5:]) < fmean(rewards[:5]) + 0.25:
+        sys.exit("The toy did not learn.")
 
 
 def main():
@@ -222,6 +225,8 @@ def main():
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--profile", action="store_true")
     args = parser.parse_args()
+    logging.basicConfig()
+    logging.getLogger("etude.model.cuda.checks").setLevel(logging.DEBUG)  # a fallback's traceback
     if DEVICE == "cpu":
         from tests.gpu.emulation import cuda_on_cpu
     with cuda_on_cpu() if DEVICE == "cpu" else nullcontext():

@@ -15,7 +15,7 @@ import gpu_workloads as work
 from gpu_workloads import DEVICE, GROUP, TASKS, WORKLOADS, result
 
 MICRO_BATCHES = {"maths": 32, "document": 8, "agent": 8}
-"""About 12,000 to 20,000 tokens a pass, which fit 80 GB with no recomputation."""
+"""About 12,000 to 20,000 tokens a pass, with no recomputation. Halved if they do not fit."""
 
 
 def with_vllm(args):
@@ -73,9 +73,17 @@ def several_turns(workload):
 
 def with_trl(args):
     """One step of each workload, after a small one that is not timed."""
+    import torch
+
     result(**{"TRL warm-up": trl_step(args, work.Workload(0, 8, 3), GROUP)})
     for name, workload in WORKLOADS.items():
-        result(**{f"{name}/TRL": trl_step(args, workload, min(MICRO_BATCHES[name], TASKS * GROUP))})
+        size = min(MICRO_BATCHES[name], TASKS * GROUP)
+        try:
+            seconds = trl_step(args, workload, size)
+        except torch.OutOfMemoryError:
+            seconds, size = None, size // 2
+        seconds = seconds or trl_step(args, workload, size)
+        result(**{f"{name}/TRL": seconds, f"{name}/TRL's micro-batch": size})
 
 
 def trl_step(args, workload, micro_batch):

@@ -16,6 +16,7 @@ def cuda_backends():
     from tests.gpu.emulation import cuda_on_cpu
     from tests.tiny import DEVICE
 
+    torch.backends.cudnn.allow_tf32 = False  # an image encoder's convolution would use it
     with cuda_on_cpu() if DEVICE == "cpu" else nullcontext():
         yield
     torch.compiler.reset()

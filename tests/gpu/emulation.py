@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
 from etude.model import backends, compiler
-from etude.model.cuda import backend, layers
+from etude.model.cuda import backend, checks, layers
 from etude.sampler.paged import attention, decoder, graphs, tiles
 
 aten = torch.ops.aten
@@ -33,40 +33,49 @@ WAIT_FOR_THE_DEVICE = {
 }
 
 
-def dense_varlen(query, key, value, query_edges, key_edges, most_queries, most_keys, settings):
-    """FlashAttention's contract: each sequence's causal mask is aligned at its end."""
+def each_sequence(query, key, query_edges, key_edges, most_queries, most_keys, _, causal, settings):
+    """Its queries, keys and masked scores [H, Q, K]. A causal mask is aligned at the end."""
     assert query_edges.dtype == key_edges.dtype == torch.int32
     assert (query_edges[-1], key_edges[-1]) == (len(query), len(key))
     assert most_queries == query_edges.diff().max() and most_keys == key_edges.diff().max()
-    assert settings["window_size_right"] == 0
-    outputs, log_sums, group = [], [], query.shape[1] // key.shape[1]
+    assert settings["window_size_right"] == (0 if causal else -1)
     for rows, keys in zip(pairwise(query_edges), pairwise(key_edges), strict=True):
-        q = query[slice(*rows)].float()
-        k, v = (x[slice(*keys)].float().repeat_interleave(group, 1) for x in (key, value))
+        q, k = query[slice(*rows)], key[slice(*keys)]
         back = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-        hidden = back < 0
+        hidden = (back < 0) & causal
         if settings["window_size_left"] >= 0:
             hidden |= back > settings["window_size_left"]
         scores = torch.einsum("qhd,khd->hqk", q, k) * settings["scale"]
-        scores = scores.masked_fill(hidden, -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+        yield slice(*rows), slice(*keys), scores.masked_fill(hidden, -torch.inf)
+
+
+def ungrouped(query, *others):
+    assert all(x.is_contiguous() and x.dtype == query.dtype for x in (query, *others))
+    return [x.float().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (query, *others)]
+
+
+def flash_forward(query, key, value, *arguments, **settings):
+    (q, k, v), outputs, log_sums = ungrouped(query, key, value), [], []
+    for _, keys, scores in each_sequence(q, k, *arguments[:6], settings):
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[keys]))
         log_sums.append(scores.logsumexp(-1))
-    return torch.cat(outputs).to(query.dtype), torch.cat(log_sums, 1)
-
-
-def flash_forward(*arguments, **settings):
-    *inputs, dropout, causal, _ = arguments
-    assert causal and not dropout
-    return *dense_varlen(*inputs, settings), *(torch.empty(0) for _ in range(3))
+    unused = (torch.empty(0) for _ in range(3))
+    return torch.cat(outputs).to(query.dtype), torch.cat(log_sums, 1), *unused
 
 
 def flash_backward(grad, query, key, value, output, log_sums, *arguments, **settings):
-    inputs = [x.detach().requires_grad_() for x in (query, key, value)]
-    autograd = torch._C.DispatchKey.AutogradFunctionality  # which is off inside an operator
-    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
-        again = dense_varlen(*inputs, *arguments[:4], settings)
-        torch.testing.assert_close((output, log_sums), again)  # the real one relies on them
-        return torch.autograd.grad(again[0], inputs, grad)
+    """As in the paper, from the output and the log-sums that it is given."""
+    q, k, v, d, o = ungrouped(query, key, value, grad, output)
+    d_q, d_k, d_v = map(torch.zeros_like, (q, k, v))
+    for rows, keys, scores in each_sequence(q, k, *arguments[:6], settings):
+        p = (scores - log_sums[:, rows, None]).exp()
+        d_p = torch.einsum("qhd,khd->hqk", d[rows], v[keys])
+        d_scores = p * (d_p - (d[rows] * o[rows]).sum(-1).T[:, :, None]) * settings["scale"]
+        d_q[rows] = torch.einsum("hqk,khd->qhd", d_scores, k[keys])
+        d_k[keys] = torch.einsum("hqk,qhd->khd", d_scores, q[rows])
+        d_v[keys] = torch.einsum("hqk,qhd->khd", p, d[rows])
+    d_k, d_v = (x.unflatten(1, (key.shape[1], -1)).sum(2) for x in (d_k, d_v))
+    return tuple(x.to(query.dtype) for x in (d_q, d_k, d_v))
 
 
 def widened_dot(builder, a, b, *others, dot=InterpreterBuilder.create_dot):
@@ -175,5 +184,6 @@ def cuda_on_cpu():
         # The interpreter takes milliseconds for each program, padding's too.
         patch.setattr(tiles, "SPLITS", 4)
         patch.setattr(decoder, "LEAST_BUCKET", 3)
+        patch.setattr(checks, "TRIAL_OPENING", 45)
         patch.setattr(layers, "TRIAL_SEQUENCES", 3)
         yield

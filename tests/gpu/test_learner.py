@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from etude.core.engines import Branch, Datum
 from etude.core.tree import TokenTree
-from etude.model.attention import flex
-from etude.model.attention.varlen import VarlenAttention
+from etude.model.attention import flex, varlen_layout
 from etude.model.cuda import layers
 from etude.model.cuda.checks import require_close
 from tests import trees
@@ -19,7 +18,7 @@ from tests.gpu.emulation import Watch
 from tests.gpu.models import EXACT, FUSED_DTYPE, graphs_compiled
 from tests.learner.test_learner import DATA, learner_of, loss
 from tests.model.test_parity import assert_same
-from tests.tiny import DEVICE, SHARED, load, plain_scores, save_model, stock
+from tests.tiny import SHARED, load, plain_scores, save_model, stock
 
 FLEX = ["gemma2", "gpt_oss"]
 QUICK = ["qwen3", "gemma3_text", *FLEX]
@@ -30,6 +29,8 @@ def wide(tmp_path_factory):
     """Flex attention's kernels need heads of 16 values or more."""
     root = tmp_path_factory.mktemp("wide")
     shape = {"head_dim": 16, "hidden_size": 64, "initializer_range": 0.15 if EXACT else 0.05}
+    if not EXACT:  # all of them, or rounding would change which are chosen
+        shape["num_experts_per_tok"] = 4
     return cache(lambda family: save_model(root / family, family, **shape))
 
 
@@ -69,16 +70,50 @@ def test_log_probs_entropy_and_gradients_on_random_trees(wide, family, branches,
     with pytest.MonkeyPatch.context() as patch:
         if family not in FLEX:
             patch.setitem(model.backend._fused.keywords, "max_keys", max_keys)
+            patch.setattr(varlen_layout, "QUERY_COST", 0 if max_keys > 1 else 2)  # stems or few
         assert_flat(model, net, branches)
 
 
-def test_a_step_of_the_document_workload_is_one_call_until_its_keys_would_not_fit():
-    tree = TokenTree.of([[0] * 30 + [task] * 10 + [i] * 5 for task in (1, 2) for i in range(4)])
-    calls = (VarlenAttention(tree, torch.device(DEVICE), most)._calls for most in (360, 359))
-    assert [own.view(-1, 5)[:, :3].tolist() for own in calls] == [
-        [[8, 90, 360]],
-        [[7, 85, 315], [1, 5, 45]],
+@given(trees.sequences(9), st.sampled_from([0, 0.3, 2]), st.sampled_from([1, 30, 10_000]))
+def test_in_the_calls_each_node_meets_each_ancestor_once(sequences, query_cost, max_keys):
+    tree = TokenTree.of(sequences)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(varlen_layout, "QUERY_COST", query_cost)
+        calls = varlen_layout.plan_calls(tree, max_keys, windowed=False)
+    seen = [[] for _ in tree.tokens]
+    for causal, queries, keys in calls:
+        assert len(set(np.concatenate(queries))) == sum(map(len, queries))
+        assert not causal or len(keys) == 1 or sum(map(len, keys)) <= max_keys
+        for own_queries, own_keys in zip(queries, keys, strict=True):
+            for back, query in enumerate(own_queries[::-1]):
+                seen[query] += list(own_keys[: len(own_keys) - back] if causal else own_keys)
+    assert list(map(sorted, seen)) == [[*tree.ancestors(i), i] for i in range(len(tree))]
+
+
+def test_short_prompts_take_one_call_and_a_documents_keys_are_not_copied_for_each_reply():
+    def calls(opening, task, reply):
+        sequences = [
+            [0] * opening + [t] * task + [i] * reply for t in range(1, 17) for i in range(17, 25)
+        ]
+        planned = varlen_layout.plan_calls(TokenTree.of(sequences), 1 << 20, windowed=False)
+        return [(sum(map(len, call.queries)), sum(map(len, call.keys))) for call in planned]
+
+    assert calls(0, 100, 256) == [(16 * 100 + 128 * 256, 128 * 356)]
+    tasks, replies = 16 * 512, 128 * 128
+    assert calls(1536, 512, 128) == [
+        (1536 + tasks + replies,) * 2,
+        (tasks + replies, 1536),
+        (replies, tasks),
     ]
+
+
+def test_scoring_the_reference_and_training_round_alike_before_the_weights_move(wide):
+    learner = learner_of(wide("qwen3"), dtype="bfloat16", lora_rank=4)
+    compiled = graphs_compiled()
+    passes = [learner.forward(DATA, 1.0, reference) for reference in (False, True)]
+    trained = np.concatenate(learner.forward_backward(DATA, 1.0, loss).logprobs)
+    assert all(np.array_equal(np.concatenate(one.logprobs), trained) for one in passes)
+    assert graphs_compiled() == compiled and learner.model.backend.kernels["layers"] == "compiled"
 
 
 @settings(max_examples=25)
@@ -127,7 +162,9 @@ def test_one_compiled_graph_serves_each_kind_of_layer_at_every_size(wide, family
     for length in lengths:
         assert_flat(model, net, growing(length))
     assert graphs_compiled() == compiled
-    assert len(torch._dynamo.eval_frame._debug_get_cache_entry_list(layers._forward)) == kinds
+    graphs = torch._dynamo.eval_frame._debug_get_cache_entry_list(layers._forward)
+    if family not in FLEX:  # there the `kernels` package's state costs one more, at start-up
+        assert len(graphs) == kinds
 
 
 def test_compiled_lora_layers_may_be_recomputed_or_offloaded(wide):

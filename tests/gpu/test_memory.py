@@ -104,7 +104,12 @@ def test_lora_at_a_real_size_fits_its_card_with_the_defaults(
     monkeypatch.setattr(
         checks, "noise", lambda size, dtype, *_: torch.empty(size, dtype=dtype, device="meta")
     )
-    for owner, name in ((checks, "require_close"), (startup, "_check"), (PassResults, "fetch")):
+    for owner, name in (
+        (checks, "require_close"),
+        (startup, "_check"),
+        (startup, "_check_attention"),
+        (PassResults, "fetch"),
+    ):
         monkeypatch.setattr(owner, name, lambda *arguments, **options: None)
     monkeypatch.setattr(parity, "_close", lambda *_: True)
     with card:

@@ -21,7 +21,7 @@ from tests import trees
 from tests.gpu.emulation import Watch
 from tests.gpu.models import MAX_CONTEXT, graphs_compiled, new_engine, shared_engine
 from tests.sampler.test_engine import PROMPTS, assert_plain_logprobs, engine_of, letters, run
-from tests.tiny import DEVICE, SHARED, load, plain_scores, stock
+from tests.tiny import DEVICE, SHARED, load, plain_scores, save_model, stock
 
 QUICK = ["qwen3", "gpt_oss"]
 
@@ -161,6 +161,16 @@ def test_graphs_outlast_an_update_in_flight_and_a_cache_that_is_freed(tiny):
     engine.twin.net.model.norm.weight.data.fill_(math.nan)
     with pytest.raises(etude.RunError, match="not finite"), np.errstate(all="ignore"):
         run(engine, [request])
+
+
+@pytest.mark.slow
+def test_a_model_whose_rope_could_change_with_length_is_captured_too(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 128}
+    rope |= {"short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [9.0] * 4, "factor": 8.0}
+    engine = new_engine(load(save_model(tmp_path, rope_parameters=rope), compile=False))
+    assert engine.runner.kernels["decode"] == "graphs"
+    request = Request(PROMPTS[0], Sampling(3))
+    assert_plain_logprobs(stock(tmp_path), request, run(engine, [request])[0])
 
 
 def test_images_even_one_whose_patch_ends_the_context(tiny):

@@ -40,7 +40,7 @@ def miscompiled(graph, inputs):
 
 def test_attention_and_a_head_that_are_wrong_give_way_to_the_plain_ones(wide, monkeypatch, caplog):  # noqa: F811
     settings, gradient = varlen._settings, FusedHead.gradient
-    monkeypatch.setattr(varlen, "_settings", lambda scale, window: settings(scale, None))
+    monkeypatch.setattr(varlen, "_settings", lambda call, scale, _: settings(call, scale, None))
     monkeypatch.setattr(FusedHead, "gradient", lambda *arguments: 0.9 * gradient(*arguments))
     for _ in range(2):
         model = learner_of(wide("mistral"), dtype=FUSED_DTYPE).model

@@ -6,6 +6,7 @@ import pytest
 
 import etude
 from etude.model import compiler
+from tests.gpu.emulation import RecordedGraphs
 from tests.gpu.models import EXACT, FUSED_DTYPE
 from tests.tiny import DEVICE
 from tests.training.test_agreement import Twice
@@ -67,5 +68,7 @@ def test_sft_takes_the_same_path(tiny, tmp_path):
 @pytest.mark.parametrize("model", [{}, {"dtype": "bfloat16", "lora_rank": 4}], ids=["full", "lora"])
 def test_with_code_from_the_real_compiler(tiny, tmp_path, monkeypatch, model):
     monkeypatch.setattr(compiler, "COMPILER", "inductor")
+    # A recording would miss the C++ that Inductor writes for a CPU.
+    monkeypatch.setattr(RecordedGraphs, "capture", lambda self, step, rewind: step)
     for row in train(tiny("qwen3"), tmp_path, model, quiet=True):
         assert row["logprob_gap"] < (1e-4 if EXACT and not model else 0.05)

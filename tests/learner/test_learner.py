@@ -261,15 +261,16 @@ def test_out_of_memory_shrinks_the_micro_batch_and_counts_no_gradient_twice(tiny
 
 def test_one_episode_that_does_not_fit_is_recomputed_then_offloaded_then_refused(tiny, caplog):
     learner = learner_of(tiny())
-    running_out(learner, lambda: 99 if learner._offloads else 0)
+    running_out(learner, lambda: 99 if learner._offloads_from <= 5 else 0)
     learner.forward_backward(DATA[:1], 1.0, loss)
     assert [record.args for record in caplog.records] == [
         ("micro-batches of 3 tokens",),
-        ("activations offloaded to the host",),
+        ("the activations of 5 tokens or more offloaded",),
     ]
     running_out(learner, lambda: 0)
     with pytest.raises(torch.OutOfMemoryError):
         learner.forward_backward(DATA, 1.0, loss)
+    assert (learner.budget, learner._offloads_from) == (3, 5)  # what did not help is undone
 
 
 def test_a_loss_may_change_its_inputs_in_place(tiny):

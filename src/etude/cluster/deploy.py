@@ -141,7 +141,9 @@ def deploy_on(
     for name, facts in ((k, v) for own in crew.call(calls) for k, v in own.items() if v):
         if known.setdefault(name, facts).dtype != facts.dtype:
             raise InputError("Only some of the workers' GPUs have bfloat16. Set model.dtype.")
-        known[name].kernels.update(facts.kernels)
+        for part, path in facts.kernels.items():
+            if path not in (paths := known[name].kernels.setdefault(part, path)):
+                known[name].kernels[part] = f"{paths}, {path}"  # one worker has fallen back
     later = {
         name: replace(one, model=one.model.model_copy(update={"dtype": known[name].dtype}))
         for name, one in blueprints.items()

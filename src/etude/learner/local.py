@@ -1,6 +1,7 @@
 """The learner that runs in this process. It knows no algorithm: losses are handed to it."""
 
 import logging
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -64,9 +65,10 @@ class LocalLearner:
             self._value_names, optimizer.value_lr / optimizer.peak(self._adapted)
         )
         self._optimizer = Optimizer(trained, optimizer, held.hidden, faster, held.shards)
-        self._offloads = config.activation_offload
+        self._offloads_from = 0 if config.activation_offload else math.inf
+        """The fewest tokens in a micro-batch whose activations are offloaded."""
         self._gradient_bytes = _gradient_bytes(trained.values())
-        self._token_bytes = self._prepare(trains=bool(trained))
+        self._token_bytes = self._find_token_bytes()
         fixed = config.micro_batch_tokens or config.activation_checkpointing is False
         self._stretch = 1.0 if fixed else memory.stretch(model)
         self.budget = config.micro_batch_tokens or memory.tokens_in(
@@ -158,18 +160,17 @@ class LocalLearner:
 
     def _hold(self, keep_reference: bool) -> Holding:
         model = self.model
-        reference = model.twin(snapshot=True) if keep_reference else None
+        if model.trainable():
+            model.backend.prepare_training(model)
+        reference = model.reference() if keep_reference else None
         hidden, dtype = model.hidden_matrices(), model.head.weight.dtype
         return Holding(model.named(), Shards(), reference, model.net, hidden, dtype)
 
-    def _prepare(self, trains: bool) -> float:
-        """Ready the model for training. Returns the bytes that a pass takes for each token."""
-        model = self.model
-        if trains:
-            model.backend.prepare_training(model)
-            if model.backend.free_memory() is not None:
-                return memory.measure_token_bytes(model)
-        return memory.estimate_token_bytes(model, self._held.dtype)
+    def _find_token_bytes(self) -> float:
+        """What a backward pass takes for each token."""
+        if self._gradient_bytes and self.model.backend.free_memory() is not None:
+            return memory.measure_token_bytes(self.model)
+        return memory.estimate_token_bytes(self.model, self._held.dtype)
 
     def _write(self, folder: Path, parts: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
         """Returns the whole tensors, on the rank that wrote them."""
@@ -194,6 +195,7 @@ class LocalLearner:
         """
         holders = {*self._optimizer.masters.values(), *model.parameters()} if loss else set()
         earlier = {holder: holder.grad for holder in holders if holder.grad is not None}
+        sizes = self.budget, self._offloads_from
         try:
             while True:
                 for holder in holders:
@@ -204,6 +206,7 @@ class LocalLearner:
                         self._micro_batch(model, batch, temperature, loss, results)
                     except torch.OutOfMemoryError:
                         if not self._shrink(batch, learns=loss is not None):
+                            self.budget, self._offloads_from = sizes  # they were not the cause
                             raise
                         break
                 else:
@@ -218,8 +221,9 @@ class LocalLearner:
         if len(failed.members) > 1 or (may_recompute and not self._recomputes(failed.tokens)):
             self.budget = max(int(SHRINK * min(self.budget, failed.tokens)), 1)
             change = f"micro-batches of {self.budget:,} tokens"
-        elif may_recompute and not self._offloads:
-            self._offloads, change = True, "activations offloaded to the host"
+        elif may_recompute and failed.tokens < self._offloads_from:
+            self._offloads_from = failed.tokens
+            change = f"the activations of {failed.tokens:,} tokens or more offloaded"
         else:
             return False
         log.warning("The learner ran out of memory, and goes on with %s.", change)
@@ -236,8 +240,9 @@ class LocalLearner:
         members, total = [results.data[i] for i in batch.members], None
         with ExitStack() as stack:
             if loss is not None and self._recomputes(batch.tokens):
-                stack.enter_context(memory.checkpointing(model, keep_attention=not self._offloads))
-                if self._offloads:
+                offloads = batch.tokens >= self._offloads_from
+                stack.enter_context(memory.checkpointing(model, keep_attention=not offloads))
+                if offloads:
                     stack.enter_context(offloading(model.backend))
             counts = stack.enter_context(experts.counting(model))
             scored = model([b for datum in members for b in datum.branches], temperature)
@@ -252,7 +257,8 @@ class LocalLearner:
 
     def _recomputes(self, tokens: int) -> bool:
         asked = self._config.activation_checkpointing
-        return self._offloads or (tokens > self.budget if asked is None else asked)
+        wanted = tokens > self.budget if asked is None else asked
+        return wanted or tokens >= self._offloads_from
 
 
 def _gradient_bytes(trained: Collection[Tensor]) -> int:

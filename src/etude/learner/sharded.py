@@ -67,8 +67,8 @@ class ShardedLearner(LocalLearner):
             least = self._mesh.agree(self.budget, dist.ReduceOp.MIN)
             self.budget = least * self._mesh.layout.context
 
-    def _prepare(self, trains: bool) -> float:
-        """Layers are not compiled, nor measured: a pass makes calls that all ranks must join."""
+    def _find_token_bytes(self) -> float:
+        """It is not measured, since a pass makes calls that all ranks must join."""
         return memory.estimate_token_bytes(self.model, self._held.dtype)
 
     def _copies_agree(self) -> bool:

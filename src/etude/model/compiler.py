@@ -11,6 +11,8 @@ from torch import Tensor
 from etude.core.paths import cache_folder
 
 COMPILER = "inductor"
+INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
+"""That fusion is chosen by size, so the layers would be compiled again at a few thousand tokens."""
 MAX_GRAPHS = 64
 """Every model and kind of layer in a process has its graphs under one function."""
 
@@ -31,7 +33,8 @@ def call_compiled(function: Callable[..., Any], *args: Any) -> Any:
 @cache
 def _compile(function: Callable[..., Any], compiler: str) -> Callable[..., Any]:
     _keep_compiled_code()
-    return torch.compile(function, dynamic=True, fullgraph=True, backend=compiler)
+    options = INDUCTOR_OPTIONS if compiler == "inductor" else None
+    return torch.compile(function, dynamic=True, fullgraph=True, backend=compiler, options=options)
 
 
 def compile_errors() -> tuple[type[Exception], ...]:

@@ -41,6 +41,13 @@ class HeadKernels:
         """The matmul that makes logits."""
         return self.matmul(hidden, weight, bias)
 
+    def add_weight_gradient(self, total: Tensor, d_logits: Tensor, hidden: Tensor) -> None:
+        """`total` is float32."""
+        if d_logits.dtype == torch.float32:
+            total.addmm_(d_logits.T, hidden)
+        else:
+            total += d_logits.T @ hidden
+
     def apply_layer(self, layer: nn.Module, hidden: Tensor) -> Tensor:
         """The output of the model's own last layer, with any adapter, as `project` rounds it."""
         raw: Tensor = layer(hidden)
@@ -207,11 +214,9 @@ class _Score(torch.autograd.Function):
             if d_low is not None and d_up is not None:
                 d_low[chunk] = d @ up
                 d_up += d.T @ low[chunk]
-            if trains_weight and d_weight is None:
-                d_weight = (d.T @ hidden[chunk]).float()
-            elif d_weight is not None and d.dtype == torch.float32:
-                d_weight.addmm_(d.T, hidden[chunk])
-            elif d_weight is not None:
-                d_weight += d.T @ hidden[chunk]
+            if trains_weight:
+                if d_weight is None:
+                    d_weight = torch.zeros_like(weight, dtype=torch.float32)
+                kernels.add_weight_gradient(d_weight, d, hidden[chunk])
             del d
         return d_hidden, None if d_weight is gathered else d_weight, d_bias, d_low, d_up, None

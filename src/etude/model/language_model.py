@@ -126,6 +126,13 @@ class LanguageModel(nn.Module):
             memo[id(p)] = nn.Parameter(data, requires_grad=False)
         return copy.deepcopy(self, memo)
 
+    def reference(self) -> "LanguageModel":
+        """The model as it is now, to score with later. Frozen weights are not copied.
+
+        It is like the model in every way, so it takes the same compiled code and rounds alike.
+        """
+        return copy.deepcopy(self, {id(p): p for p in self.parameters() if not p.requires_grad})
+
     def tensor(self, values: Ints | Sequence[int]) -> Tensor:
         return devices.upload(np.asarray(values, dtype=np.int64), self.device)
 

@@ -42,7 +42,7 @@ class _GatedDown(torch.autograd.Function):
         gate, up, weight = ctx.saved_tensors
         opened, d_weight = silu(gate), None
         if ctx.needs_input_grad[2]:
-            d_weight = grad.flatten(0, -2).T @ (opened * up).flatten(0, -2)
+            d_weight = ctx.matmul(grad.flatten(0, -2).T, (opened * up).flatten(0, -2).T)
         d_inner = ctx.matmul(grad, weight.T)
         d_up = opened.mul_(d_inner)
         return torch.ops.aten.silu_backward(d_inner.mul_(up), gate), d_up, d_weight, None

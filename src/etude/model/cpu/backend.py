@@ -22,6 +22,7 @@ from etude.model.mlp import fuse_mlps
 from etude.runs.files import writing
 
 CACHED_LOGITS = 400_000
+TABLE_ROWS = 2048
 
 
 class CpuHead(HeadKernels):
@@ -29,6 +30,14 @@ class CpuHead(HeadKernels):
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return products.linear(x, weight, bias)
+
+    def add_weight_gradient(self, total: Tensor, d_logits: Tensor, hidden: Tensor) -> None:
+        """oneDNN cannot add to its output, so it makes parts that stay in the processor's cache."""
+        if not products.gains(d_logits.T, hidden.T):
+            return super().add_weight_gradient(total, d_logits, hidden)
+        for rows, d in zip(total.split(TABLE_ROWS), d_logits.T.split(TABLE_ROWS), strict=True):
+            rows += products.linear(d, hidden.T)
+        return None
 
     def normalise(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """A few rows at a time, within the processor's cache."""

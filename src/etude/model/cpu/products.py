@@ -28,7 +28,7 @@ def bound_kernel_caches() -> None:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """torch's own function of that name, for where no gradient is recorded."""
-    if not _gains(x, weight):
+    if not gains(x, weight):
         return functional.linear(x, weight, bias)
     output: Tensor = torch.ops.mkldnn._linear_pointwise.default(
         x.contiguous(), weight, bias, "none", [], ""
@@ -38,7 +38,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if not _gains(input, self.weight):
+        if not gains(input, self.weight):
             return functional.linear(input, self.weight, self.bias)
         output: Tensor = _Linear.apply(input, self.weight, self.bias)
         return output
@@ -55,7 +55,7 @@ class _Linear(torch.autograd.Function):
         (x, weight), wanted, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.flatten(0, -2)
         return (
             linear(grad, weight.T) if wanted[0] else None,
-            rows.T @ x.flatten(0, -2) if wanted[1] else None,  # here oneDNN is no faster
+            linear(rows.T, x.flatten(0, -2).T) if wanted[1] else None,
             rows.sum(0) if wanted[2] else None,
         )
 
@@ -71,7 +71,8 @@ def is_plain(layer: nn.Module) -> bool:
     return type(layer) in (nn.Linear, Linear)
 
 
-def _gains(x: Tensor, weight: Tensor) -> bool:
+def gains(x: Tensor, weight: Tensor) -> bool:
+    """Whether oneDNN would be faster for this product."""
     floats = x.ndim > 1 and x.dtype == weight.dtype == torch.float32
     return floats and x.numel() * len(weight) >= LEAST_WORK and _onednn_is_faster()
 

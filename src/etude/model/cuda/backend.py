@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from etude.core import progress
 from etude.core.tree import TokenTree
 from etude.model.attention import flex
 from etude.model.attention.blocked import BlockedAttention
-from etude.model.attention.interface import Attention, AttentionLayer, Options
+from etude.model.attention.interface import Attention, AttentionLayer
 from etude.model.attention.varlen import VarlenAttention
 from etude.model.backend import Backend
 from etude.model.cuda import checks, layers
@@ -55,6 +56,14 @@ class CudaBackend(Backend):
                 return
         fuse_mlps(model.net)  # the compiler would have done better
 
+    def prepare_decoding(self, model: LanguageModel, shared: dict[Any, Any]) -> Callable[[], None]:
+        for module in model.modules():
+            # These ask the device for the longest position in every pass, which a graph cannot.
+            # Within the model's `context_limit` their frequencies never change.
+            if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+                vars(module)["rope_type"] = "default"
+        return super().prepare_decoding(model, shared)
+
     def tree_attention(self, tree: TokenTree) -> Attention:
         if self._fused and len(tree) >= self._least_nodes:
             return self._fused(tree)
@@ -66,17 +75,16 @@ class CudaBackend(Backend):
 
     def _choose_attention(self, kinds: Sequence[AttentionLayer], dtype: torch.dtype) -> None:
         fused: Callable[[TokenTree], Attention]
+        windows = {kind.window for kind in kinds}
         if all(map(_suits_flash, kinds)):
             key_bytes = max(2 * k.kv_heads * k.key_dim * dtype.itemsize for k in kinds)
             keys = self._chunk_bytes // key_bytes
             name, least = "varlen", 1
-            fused = partial(VarlenAttention, device=self.device, max_keys=keys)
+            fused = partial(VarlenAttention, device=self.device, windows=windows, max_keys=keys)
         else:
             progress.log.info("Compiling flex attention. Later runs find it in the cache.")
             name, least = "flex", flex.LEAST_NODES
-            fused = partial(
-                flex.FlexAttention, device=self.device, windows={k.window for k in kinds}
-            )
+            fused = partial(flex.FlexAttention, device=self.device, windows=windows)
         if checks.passes(f"{name} attention", partial(self._check_attention, fused, kinds, dtype)):
             self._fused, self._least_nodes, self.kernels["attention"] = fused, least, name
 
@@ -88,33 +96,23 @@ class CudaBackend(Backend):
         dtype: torch.dtype,
     ) -> None:
         for kind in kinds:
-            # A fork past the window's length, so that the window binds.
-            stem = np.zeros(min(kind.window or 0, 4096) + 150, dtype=np.int64)
-            tails = [np.r_[stem[: len(stem) - 7 * i], np.full(20, i)] for i in (1, 2)]
-            tree = TokenTree.of([stem, *tails, [5, 5, 5]])
-            shapes: list[tuple[int, ...]] = [
-                (len(tree), kind.heads, kind.key_dim),
-                (len(tree), kind.kv_heads, kind.key_dim),
-                (len(tree), kind.kv_heads, kind.value_dim),
-            ]
-            if kind.has_sinks:
-                shapes.append((kind.heads,))
-            inputs = self._trial_inputs(shapes, dtype)
+            tree = checks.long_trial_tree(kind)
+            inputs, options = checks.attention_inputs(kind, len(tree), dtype, self.device)
             query, key, value, *_ = inputs
-            sinks = inputs[3] if kind.has_sinks else None
-            options = Options(kind.key_dim**-0.5, kind.window, kind.softcap, sinks)
             found, expected = (
                 checks.with_gradients([attention(query, key, value, options)], inputs)
                 for attention in (fused(tree), BlockedAttention(tree, self.device))
             )
             checks.require_close(found, expected, dtype)
+            with torch.no_grad():  # which may be another kernel
+                checks.require_close([fused(tree)(query, key, value, options)], expected[:1], dtype)
 
     @torch.enable_grad()
     def _use_fused_head(self, like: Head, dtype: torch.dtype) -> None:
         from etude.model.cuda.head import FusedHead  # Triton may be missing
 
         fused, vocabulary = FusedHead(self._chunk_bytes), len(like.weight)
-        inputs = self._trial_inputs([(6, 16), (vocabulary, 16)], dtype)
+        inputs = checks.trial_inputs([(6, 16), (vocabulary, 16)], dtype, self.device)
         rows = np.array([0, 3, 1, 2, 3, 4, 5, 3])
         targets = np.random.default_rng(0).integers(0, vocabulary, len(rows))
 
@@ -127,12 +125,6 @@ class CudaBackend(Backend):
         expected = score(HeadKernels(), *(x.float() for x in inputs))
         checks.require_close(score(fused, *inputs), expected, dtype)
         self.head, self.kernels["head"] = fused, "fused"
-
-    def _trial_inputs(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> list[Tensor]:
-        return [
-            checks.noise(shape, dtype, self.device, seed).requires_grad_()
-            for seed, shape in enumerate(shapes, 1)
-        ]
 
 
 def _suits_flash(kind: AttentionLayer) -> bool:

@@ -10,8 +10,12 @@ from torch import Tensor
 
 from etude.core.errors import describe
 from etude.core.tree import TokenTree
+from etude.model.attention.interface import AttentionLayer, Options
 
 log = logging.getLogger(__name__)
+
+TRIAL_OPENING = 300
+"""Several blocks of keys, and enough for the sampler to split them."""
 
 
 class Mismatch(Exception):
@@ -68,6 +72,32 @@ def with_gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[
 def noise(shape: Sequence[int], dtype: torch.dtype, device: torch.device, seed: int = 0) -> Tensor:
     generator = torch.Generator(device).manual_seed(seed)
     return torch.randn(tuple(shape), generator=generator, dtype=dtype, device=device)
+
+
+def trial_inputs(
+    shapes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
+    return [noise(shape, dtype, device, i).requires_grad_() for i, shape in enumerate(shapes, 1)]
+
+
+def attention_inputs(
+    kind: AttentionLayer, tokens: int, dtype: torch.dtype, device: torch.device
+) -> tuple[list[Tensor], Options]:
+    """Random queries, keys, values and any sinks for such a layer, and its options."""
+    shapes: list[tuple[int, ...]] = [
+        (tokens, kind.heads, kind.key_dim),
+        (tokens, kind.kv_heads, kind.key_dim),
+        (tokens, kind.kv_heads, kind.value_dim),
+    ]
+    inputs = trial_inputs([*shapes, (kind.heads,)] if kind.has_sinks else shapes, dtype, device)
+    sinks = inputs[3] if kind.has_sinks else None
+    return inputs, Options(kind.key_dim**-0.5, kind.window, kind.softcap, sinks)
+
+
+def long_trial_tree(kind: AttentionLayer) -> TokenTree:
+    """Four sequences in depth-first order. Three fork past the layer's window, so that it binds."""
+    opening = [0] * (min(kind.window or 0, 4096) + TRIAL_OPENING)
+    return TokenTree.of([opening + [0] * 9, opening + [1] * 5, opening[:-7] + [2] * 5, [3] * 3])
 
 
 def trial_tree(sequences: int, vocabulary: int) -> TokenTree:

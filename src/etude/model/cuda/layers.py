@@ -24,7 +24,8 @@ def _forward(layer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 class CompiledForward:
     """Stands in for a layer's `forward`, so hooks and recomputation stay outside the graph.
 
-    It is compiled for passes with a gradient or for those without. The others run eagerly.
+    A learner's passes without a gradient take the same graph as those with one. Another graph
+    would round otherwise, and an importance ratio would not be 1 before the weights had moved.
     """
 
     def __init__(self, layer: nn.Module, with_gradient: bool) -> None:
@@ -34,18 +35,26 @@ class CompiledForward:
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         traceable = getattr(kwargs.get("tree_attention"), "traceable", False)
         # The compiler would make a graph of its own for a single token.
-        fits = torch.is_grad_enabled() == self._with_gradient and hidden.shape[1] > 1
-        if traceable and fits and not self._failed:
-            if self._with_gradient and not hidden.requires_grad:
-                hidden = hidden.detach().requires_grad_()  # so the first layer is like the rest
+        if traceable and hidden.shape[1] > 1 and not self._failed:
             try:
-                return call_compiled(_forward, self._layer, (hidden, *args), kwargs)
+                return self._compiled(hidden, args, kwargs)
             except compile_errors() as error:
                 if not self.checked:
                     raise
                 checks.report("compiled layers", error)
                 self._failed = True
         return _forward(self._layer, (hidden, *args), kwargs)
+
+    def _compiled(self, hidden: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._with_gradient and not hidden.requires_grad:
+            hidden = hidden.detach().requires_grad_()  # so the first layer is like the rest
+        with torch.set_grad_enabled(self._with_gradient):
+            output = call_compiled(_forward, self._layer, (hidden, *args), kwargs)
+        if torch.is_grad_enabled() or not self._with_gradient:
+            return output
+        if isinstance(output, Tensor):
+            return output.detach()  # which frees what the layer saved
+        return output[0].detach(), *output[1:]
 
 
 def compilable(model: LanguageModel) -> list[nn.Module]:

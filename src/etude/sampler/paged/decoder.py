@@ -62,7 +62,7 @@ class Decoder:
 
         group = max(layer.heads // layer.kv_heads for layer in model.attention_layers)
         least_rows = 1 << (group - 1).bit_length()
-        self.wide_rows, self._narrow_rows = max(WIDE_ROWS, least_rows), max(NARROW_ROWS, least_rows)
+        self.wide_rows, self.narrow_rows = max(WIDE_ROWS, least_rows), max(NARROW_ROWS, least_rows)
         self.tile_width = self.wide_rows // group
         """How many queries read a prefix together."""
 
@@ -101,7 +101,9 @@ class Decoder:
 
     def begin(self, burst: Burst, bucket: int | None = None) -> None:
         self._size = len(burst.tokens)
-        self._bucket = bucket or next(size for size in self.buckets if size >= self._size)
+        # A graph that exists is better than a smaller one that would have to be captured.
+        sizes = [*sorted(self._graphs if self.uses_graphs else ()), *self.buckets]
+        self._bucket = bucket or next(size for size in sizes if size >= self._size)
         for name, values in burst._asdict().items():
             self._fill(self._inputs[name], values)
         self._step.zero_()
@@ -138,7 +140,7 @@ class Decoder:
         cache.table.view(-1).index_copy_(0, places, slots.int())
         work = (
             Tiles(self._shared[: max_tiles(size)], self.wide_rows),
-            Tiles(self._private[: max_tiles(size)], self._narrow_rows),
+            Tiles(self._private[: max_tiles(size)], self.narrow_rows),
         )
         batch = PagedBatch(
             cache.addresses, cache.table, slots, positions, work, self._parts, MAX_PARTS

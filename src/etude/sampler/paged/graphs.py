@@ -22,11 +22,11 @@ class GraphPool:
         try:
             with torch.cuda.stream(self._stream):
                 # A failed capture can leave CUDA unusable, so a step that would fail is found
-                # first. This also gives the stream its cuBLAS workspace.
+                # first.
                 with _refusing_host_syncs():
                     step()
                 rewind()
-                with _without_collection():
+                with _without_collection(), _own_cublas_workspace():
                     graph.capture_begin(self._pool, capture_error_mode="thread_local")
                     try:
                         step()
@@ -46,6 +46,16 @@ def _refusing_host_syncs() -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(before)
+
+
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Allocated inside the capture, it lies in the graphs' pool, where nothing else can free it."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

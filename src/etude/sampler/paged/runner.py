@@ -57,7 +57,6 @@ class PagedRunner:
         self._cache = KVCache(model, max_batch, max_context)
         self.decoder = decoder.Decoder(model, self._cache, max_batch)
         self.compiled = False
-        self._prefill_tokens = PREFILL_TOKENS
         self.reset()
 
     @property
@@ -80,6 +79,7 @@ class PagedRunner:
         self._sequences: dict[RunningRequest, _Sequence] = {}
         self._free_rows = list(range(self._max_batch, SCRATCH_ROW, -1))
         self._prefills: deque[_Prefill] = deque()
+        self._prefill_tokens = PREFILL_TOKENS
         self._order: list[RunningRequest] = []
         self._plan_expires = 0
 

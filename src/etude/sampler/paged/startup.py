@@ -9,10 +9,13 @@ import torch
 
 from etude.core import progress
 from etude.core.engines import Request, Sampling
-from etude.core.tree import TokenTree
+from etude.core.tree import Ints, TokenTree
 from etude.model.attention.blocked import BlockedAttention
+from etude.model.attention.interface import AttentionLayer
 from etude.model.cuda import checks, layers
 from etude.model.language_model import LanguageModel
+from etude.optim import devices
+from etude.sampler.paged import tiles
 from etude.sampler.request import RunningRequest
 
 if TYPE_CHECKING:
@@ -32,6 +35,8 @@ def start_paged_runner(
 
         runner = PagedRunner(model, TRIAL_SLOTS, max(max_batch, 3), max(max_context, TRIAL_CONTEXT))
         progress.log.info("Compiling the sampler. Later runs find it in the cache.")
+        for kind in dict.fromkeys(model.attention_layers):
+            _check_attention(runner, kind)
         _check(runner)
     except Exception as error:  # a compiler or a driver can fail in any way
         checks.report("the sampler's Triton kernels", error)
@@ -52,6 +57,43 @@ def start_paged_runner(
     runner.capacity, runner.tokens_computed = capacity, 0
     runner.reset()
     return runner
+
+
+@torch.no_grad()
+def _check_attention(runner: "PagedRunner", kind: AttentionLayer) -> None:
+    """Prefill and then decode on random input, where rounding does not hide a small error."""
+    from etude.sampler.paged.kernels import PagedBatch, Tiles, paged_attention
+
+    model, decoder, tree = runner.model, runner.decoder, checks.long_trial_tree(kind)
+    dtype, device, paths = model.head.weight.dtype, model.device, tree.paths
+    (query, key, value, *_), options = checks.attention_inputs(kind, len(tree), dtype, device)
+    expected = BlockedAttention(tree, device)(query, key, value, options)
+    stores = torch.zeros_like(key), torch.zeros_like(value)  # a node's slot is its number
+    addresses = model.tensor([store.data_ptr() for store in stores])
+    table = model.tensor(np.stack([np.pad(p, (0, len(tree) - len(p))) for p in paths])).int()
+
+    def check(
+        nodes: Ints, parts: Ints, max_parts: int, *work: tuple[list[tiles.Tile], int]
+    ) -> None:
+        listed = tuple(
+            Tiles(devices.upload(np.array(t, np.int32), device), rows) for t, rows in work
+        )
+        slots, positions = model.tensor(nodes), model.tensor(tree.positions[nodes])
+        batch = PagedBatch(
+            addresses, table, slots, positions, listed, model.tensor(parts), max_parts
+        )
+        found = paged_attention(query[slots], key[slots], value[slots], options, batch, 0)
+        checks.require_close(found.chunk(len(paths)), expected[slots].chunk(len(paths)), dtype)
+
+    tips, rows = np.array([path[-1] for path in paths]), range(len(paths))
+    runs = np.diff(tips, prepend=-1).tolist()
+    prefill = tiles.plan_prefill(rows, runs, decoder.tile_width), decoder.wide_rows
+    check(np.arange(len(tree)), np.ones_like(tree.tokens), 1, prefill)
+    plan = tiles.plan_decode(
+        [p[:-1] for p in paths], list(map(len, paths)), rows, decoder.tile_width
+    )
+    work = (plan.shared, decoder.wide_rows), (plan.private, decoder.narrow_rows)
+    check(tips, plan.parts, tiles.MAX_PARTS, *work)
 
 
 @torch.inference_mode()
