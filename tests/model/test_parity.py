@@ -109,6 +109,19 @@ def test_a_model_that_mixes_tokens_beside_attention_is_caught(tiny, caplog):
     assert "differ from its own" in caplog.text
 
 
+@pytest.mark.parametrize("mixes", [0.0, 0.3])
+def test_in_bfloat16_a_models_own_rounding_is_told_from_a_fault(tmp_path, mixes):
+    model = load(
+        save_model(tmp_path, num_hidden_layers=24, initializer_range=0.5), dtype="bfloat16"
+    )
+    model.net.set_attn_implementation("sdpa")
+    model.shares = False
+    norm = model.net.model.norm
+    norm.register_forward_hook(lambda _, __, output: output + mixes * output.cumsum(1))
+    parity.enable_sharing(model)
+    assert model.shares == (not mixes)
+
+
 def test_an_unknown_output_head_is_left_to_the_model(tiny):
     model, net = load(tiny("phi")), stock(tiny("phi"))
 

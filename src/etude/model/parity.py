@@ -73,6 +73,18 @@ def _close(found: Tensor, expected: Tensor) -> bool:
     return bool((found - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
+def _within_rounding(
+    model: LanguageModel, sequences: list[Ints], found: Tensor, expected: Tensor
+) -> bool:
+    """In bfloat16 a deep model may differ by several percent from itself on another kernel."""
+    if expected.dtype == torch.float32:
+        return False
+    _attend_with(model.net, "eager")
+    again = model.net(input_ids=model.tensor(np.stack(sequences)), use_cache=False).logits.float()
+    _attend_with(model.net, IMPLEMENTATION)
+    return bool((found - expected.float()).norm() <= 2 * (again - expected.float()).norm())
+
+
 def _image_check(model: LanguageModel, processor: Any) -> Callable[[], None] | None:
     """Take the model's own logits for an image now, to compare with the tree's once that is on."""
     noise = np.random.default_rng(0).integers(0, 256, (56, 56, 3), dtype=np.uint8)
@@ -140,6 +152,7 @@ def _check_tree(model: LanguageModel, sequences: list[Ints], expected: Tensor) -
     binds = window and window < (model.context_limit or torch.inf) and "sliding_attention" in kinds
     if binds and not any(layer.window for layer in layers):
         raise Unshareable("it applies its sliding window outside attention")
-    if not _close(model.logits(states)[model.tensor(np.stack(tree.paths))], expected):
+    found = model.logits(states)[model.tensor(np.stack(tree.paths))]
+    if not (_close(found, expected) or _within_rounding(model, sequences, found, expected)):
         raise Unshareable("its logits on a tree differ from its own")
     model.attention_layers, model.cache_bytes = layers, sum(sizes) + states[0].nbytes
