@@ -23,6 +23,8 @@ from tests.gpu.models import MAX_CONTEXT, graphs_compiled, new_engine, shared_en
 from tests.sampler.test_engine import PROMPTS, assert_plain_logprobs, engine_of, letters, run
 from tests.tiny import DEVICE, SHARED, load, plain_scores, save_model, stock
 
+pytestmark = pytest.mark.xdist_group("paged") if DEVICE == "cpu" else []  # they share engines
+
 QUICK = ["qwen3", "gpt_oss"]
 
 
@@ -80,9 +82,9 @@ def test_a_prompt_is_prefilled_once_and_a_turn_carries_on_from_the_cache(tiny):
 
 
 def test_a_request_joins_between_bursts_and_tables_are_only_appended_to(tiny, monkeypatch):
+    engine, requests = shared_engine(tiny("qwen3")), [Request(PROMPTS[0], Sampling(12))]
     plans, plan_decode = [], runner.plan_decode
     monkeypatch.setattr(runner, "plan_decode", lambda *a: plans.append(1) or plan_decode(*a))
-    engine, requests = shared_engine(tiny("qwen3")), [Request(PROMPTS[0], Sampling(12))]
     (long,) = engine.submit(requests)
     table = engine.runner._cache.table
     engine.step()
