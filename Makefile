@@ -11,10 +11,9 @@ demo: $(VENV)/.installed
 setup: $(VENV)/.installed-dev
 
 # Where Python may not write bytecode, each process that a test starts would compile Etude anew.
-# Many tests wait on a process or a server, so there is one more worker than there are cores.
 test: setup sandbox browser
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest --numprocesses $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses 4 --dist loadgroup
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 # Where this cannot install a sandbox, the tests that need one skip and say why.
 APT = $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteractive apt-get -qq

@@ -24,6 +24,7 @@ from common import HERE
 SECONDS, TRAINING_SECONDS = 525, 70
 TESTS = ["tests/gpu", "tests/model/test_parity.py", "tests/sampler/test_engine.py"]
 TESTS += ["tests/learner/test_learner.py", "tests/training/test_agreement.py"]
+MARKS = "not slow or on_gpu"
 WORKLOADS = ("maths", "document", "agent")
 STAGES = ["tests", "engines", "steps", "trl", "vllm", "learning"]
 GAP = 0.02
@@ -142,7 +143,7 @@ def check(args, folder):
     model = [folder / "model", "--lora-rank", args.lora_rank]
     vllm = args.vllm.absolute() / "bin/python"
     vllm = vllm if vllm.exists() else sys.executable if find_spec("vllm") else None
-    pytest = ["-m", "pytest", "-v", "--tb=short", "--show-capture=no"]
+    pytest = ["-m", "pytest", "-v", "--tb=short", "--show-capture=no", "-m", MARKS]
     if find_spec("xdist"):
         pytest += ["--numprocesses", min(max(os.cpu_count() * 3 // 4, 1), 12)]
     pytest += ["tests/gpu/test_plans.py"] if rehearses else TESTS

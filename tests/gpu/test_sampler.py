@@ -25,7 +25,7 @@ from tests.tiny import DEVICE, SHARED, load, plain_scores, save_model, stock
 
 pytestmark = pytest.mark.xdist_group("paged") if DEVICE == "cpu" else []  # they share engines
 
-QUICK = ["qwen3", "gpt_oss"]
+QUICK = ["qwen3"]
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +41,11 @@ def plain_engine(folder):
 
 
 @pytest.mark.parametrize(
-    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in SHARED]
+    "family",
+    [
+        f if f in QUICK else pytest.param(f, marks=[pytest.mark.slow, pytest.mark.on_gpu])
+        for f in SHARED
+    ],
 )
 def test_each_family_samples_as_transformers_does_over_two_turns(tiny, family):
     engine, net, prompts = shared_engine(tiny(family)), stock(tiny(family)), PROMPTS[:3]

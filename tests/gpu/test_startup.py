@@ -63,6 +63,8 @@ def test_layers_that_do_not_compile_rightly_run_eagerly(wide, monkeypatch, caplo
     assert_flat(model, stock(wide("llama")), growing(8))
 
 
+@pytest.mark.slow
+@pytest.mark.on_gpu
 def test_a_sampler_whose_layers_do_not_compile_keeps_its_graphs(tiny, monkeypatch, caplog):
     monkeypatch.setattr(compiler, "COMPILER", broken)
     engine = new_engine(load(tiny()))

@@ -41,6 +41,8 @@ def test_two_steps_of_two_turns(tiny, tmp_path, capsys):
     assert capsys.readouterr().err.count("Compiling the") == 2
 
 
+@pytest.mark.slow
+@pytest.mark.on_gpu
 def test_asynchronously_with_lora_in_bfloat16(tiny, tmp_path):
     model = {"dtype": "bfloat16", "lora_rank": 4}
     rows = train(tiny("qwen3"), tmp_path, model, {"max_staleness": 1}, quiet=True)
