@@ -91,7 +91,7 @@ def test_an_idle_sampler_whose_tokens_go_stale(train, signs, monkeypatch):
     step = LocalLearner.step
     monkeypatch.setattr(LocalLearner, "step", lambda *own: time.sleep(0.8) or step(*own))
     few = {"max_staleness": 1, "tasks_per_step": 1, "max_tokens": 2}
-    own = {"env": lambda reply: random.random(), "optimizer": {"lr": 0.05}}
+    own = {"env": lambda reply: random.Random(reply).random(), "optimizer": {"lr": 0.15}}
     assert signs(train(steps=8, rollout=few, **own)) >= {"idle_sampler", "drift"}
 
 
