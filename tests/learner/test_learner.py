@@ -273,6 +273,13 @@ def test_one_episode_that_does_not_fit_is_recomputed_then_offloaded_then_refused
     assert (learner.budget, learner._offloads_from) == (3, 5)  # what did not help is undone
 
 
+def test_shrinking_ends_when_episodes_are_too_small_to_be_parted(tiny):
+    learner = learner_of(tiny())
+    running_out(learner, lambda: 0)
+    with pytest.raises(torch.OutOfMemoryError):
+        learner.forward_backward([Datum([Branch([1, 2], [1])])] * 2, 1.0, lambda s, _: s.entropy[0])
+
+
 def test_a_loss_may_change_its_inputs_in_place(tiny):
     def doubling(scores, inputs):
         return (scores.logprobs * inputs["weights"].mul_(2)).mean() ** 2

@@ -218,7 +218,8 @@ class LocalLearner:
     def _shrink(self, failed: MicroBatch, learns: bool) -> bool:
         """Make passes smaller than the one that ran out of memory. False if they cannot be."""
         may_recompute = learns and self._config.activation_checkpointing is not False
-        if len(failed.members) > 1 or (may_recompute and not self._recomputes(failed.tokens)):
+        helps = len(failed.members) > 1 or (may_recompute and not self._recomputes(failed.tokens))
+        if helps and self.budget > 1:
             self.budget = max(int(SHRINK * min(self.budget, failed.tokens)), 1)
             change = f"micro-batches of {self.budget:,} tokens"
         elif may_recompute and failed.tokens < self._offloads_from:
