@@ -102,6 +102,11 @@ class ChatTemplate:
         for token in self.native.stops if self.native else ():
             self.stop_ids |= {self.codec.added[token]} if token in self.codec.added else set()
 
+    @property
+    def jinja(self) -> str:
+        """The template that a checkpoint carries, so that a stock server writes these prompts."""
+        return str(self._kwargs.get("chat_template") or self._tokenizer.chat_template)
+
     def render(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), prompt: bool = True
     ) -> str:
