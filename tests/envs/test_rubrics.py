@@ -7,7 +7,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import etude
-from etude.rollout import endpoint
 from tests.envs.grading import graded, rewards
 
 RUBRIC = """
@@ -35,9 +34,10 @@ class Handler(BaseHTTPRequestHandler):
             ]
         }
         self.send_response(said if isinstance(said, int) else 200)
+        self.send_header("retry-after-ms", "5")
         self.end_headers()
         self.wfile.write(
-            json.dumps(self.server.seen[-1] if isinstance(said, int) else body).encode()
+            json.dumps(self.headers["Authorization"] if isinstance(said, int) else body).encode()
         )
 
     def log_message(self, *_):
@@ -47,7 +47,6 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def judge(monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "sk-secret")
-    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.01)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         policy = {
@@ -131,9 +130,10 @@ def test_an_endpoint_is_tried_again_and_its_key_is_never_shown(tmp_path, judge, 
     rows, answers = [ROW | {"reply": "Lima"}], iter([429, 503, "Score: 5", 500, 500, 500, 400, 401])
     judge.says = lambda _: next(answers)
     assert rewards(tmp_path, "judged", rows, judge.recipe) == [0.5]
-    for tries in (3, 1):
+    for status, sent in ((500, 6), (400, 7)):
         (episode,) = graded(tmp_path, "judged", rows, judge.recipe)
-        assert episode.reward is None and f"failed after {tries} tries" in episode.error
+        assert episode.reward is None and f"failed (HTTP {status}" in episode.error
+        assert len(judge.seen) == sent
     with pytest.raises(etude.InputError, match="HTTP 401") as refused:
         graded(tmp_path, "judged", rows, judge.recipe)
     assert "sk-secret" not in str(refused.value) + episode.error

@@ -1,184 +1,152 @@
 """A frozen policy behind an OpenAI-compatible endpoint."""
 
-import asyncio
-import json
-import logging
-import random
 import re
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
-from typing import Any
-
-import httpx
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from etude.core.engines import Sampling
-from etude.core.errors import EtudeError, InputError, describe
-from etude.core.network import is_loopback, secret
-from etude.core.policy import ContextFull, Reply, ToolSchema
+from etude.core.errors import EtudeError, InputError
+from etude.core.network import secret
+from etude.core.policy import Reply, ToolSchema
 from etude.core.task import Message
 from etude.rollout.formats import make_call, split_thinking
 from etude.rollout.openai_format import outgoing
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from etude.rollout.endpoint_client import EndpointClient
 
-RETRIED = {408, 409, 429, 500, *range(502, 600)}
-LIMITED_SECONDS = 90.0
-"""A rate limit costs no try until nothing has got through for this long: many last a minute."""
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0
-TOO_LONG = re.compile(r"context.(length|window|size)|prompt is too long|maximum model length", re.I)
-UNKNOWN = re.compile(
-    r"unsupported|not supported|not support|unknown|unrecogni|extra|unexpected", re.I
-)
-
-
-class EndpointError(EtudeError):
-    """It leaves the episode unscored."""
-
-
-class _Failed(Exception):
-    def __init__(self, cause: str, status: int = 0, pause: float | None = None) -> None:
-        super().__init__(cause)
-        self.status, self.pause = status, pause
+CUT = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
+"""The finish reasons of a reply that reached a limit."""
+WITHHELD = re.compile(r"filter|refusal|safety|recitation|sensitive|prohibited|blocklist", re.I)
+"""Matches the finish reasons of a reply that the host withheld, in whole or in part."""
 
 
 class Endpoint:
     def __init__(
         self, model: str, url: str, key_name: str | None, retries: int, at_once: int, seconds: float
     ) -> None:
-        self._key = secret(key_name, "api_key_env")
-        self._model, self._retries, self._seconds = model, retries, seconds
-        self._url = f"{url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
-        self._places, self._jitter = asyncio.Semaphore(at_once), random.Random()
-        self._answered = self._quiet_until = 0.0  # times; the first is 0 before any answer
-        self._renamed: dict[str, str | None] = {}
-        self._client = httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=None,
-            limits=httpx.Limits(max_connections=at_once),
-            trust_env=not is_loopback(httpx.URL(url).host),  # no proxy could reach it
-        )
+        from etude.rollout.endpoint_client import EndpointClient  # openai is slow to import
+
+        key = secret(key_name, "api_key_env")
+        self._client = EndpointClient(model, url, key, retries, at_once, seconds)
 
     def chat(self, tools: Sequence[ToolSchema]) -> "_Chat":
-        return _Chat(self, tools)
+        return _Chat(self._client, tools)
 
     async def close(self) -> None:
-        await self._client.aclose()
-
-    async def complete(self, request: dict[str, Any]) -> dict[str, Any]:
-        """The first choice."""
-        async with self._places:
-            tries, failures, began = 0, 0, time.monotonic()
-            while True:
-                sent = {self._renamed.get(key, key): value for key, value in request.items()}
-                try:
-                    return await self._post({key: value for key, value in sent.items() if key})
-                except _Failed as error:
-                    if error.status in (400, 422) and self._adapts(str(error), sent):
-                        continue
-                    barren = time.monotonic() - max(began, self._answered)
-                    tries += error.status != 429 or barren > LIMITED_SECONDS
-                    failures += 1
-                    await self._recover(error, tries, failures)
-
-    async def _post(self, request: dict[str, Any]) -> dict[str, Any]:
-        while (quiet := self._quiet_until - time.monotonic()) > 0:
-            await asyncio.sleep(quiet * self._jitter.uniform(1, 1.2))
-        body, kind = (
-            json.dumps({"model": self._model, **request}),
-            {"Content-Type": "application/json"},
-        )
-        try:
-            async with asyncio.timeout(self._seconds):
-                response = await self._client.post(self._url, content=body, headers=kind)
-            if response.is_success:
-                choice: dict[str, Any] = response.json()["choices"][0]
-                choice["message"] = dict(choice["message"])
-                self._answered = time.monotonic()
-                return choice
-        except httpx.ConnectError as error:
-            raise _Failed(describe(error), status=-1) from error
-        except (httpx.HTTPError, TimeoutError, ValueError, LookupError, TypeError) as error:
-            raise _Failed(self._without_key(describe(error))) from error
-        said = " ".join(self._without_key(response.text).split())
-        raise _Failed(
-            f"HTTP {response.status_code}: {said:.400}", response.status_code, _pause(response)
-        )
-
-    def _adapts(self, cause: str, sent: dict[Any, Any]) -> bool:
-        """Hosts differ in the parameters that they take."""
-        if "max_completion_tokens" in cause and "max_tokens" in sent and UNKNOWN.search(cause):
-            self._renamed["max_tokens"] = "max_completion_tokens"
-            return True
-        for key in ("seed", "temperature") if UNKNOWN.search(cause) else ():
-            if key in sent and re.search(rf"\b{key}\b", cause):
-                if key not in self._renamed:
-                    log.warning("%s takes no %s, so its own default is used.", self._model, key)
-                self._renamed[key] = None
-                return True
-        return False
-
-    async def _recover(self, error: _Failed, tries: int, failures: int) -> None:
-        """Pause before the next try, or raise."""
-        # Once others have been answered, a 403 is about this request's content.
-        refusals = (401, 402, 404) if self._answered else (401, 402, 403, 404)
-        if error.status in refusals or "insufficient_quota" in str(error):
-            raise InputError(
-                f"{self._url} refused ({error}). Check name, base_url, the key and its credit."
-            )
-        if error.status in (400, 413) and TOO_LONG.search(str(error)):
-            raise ContextFull(f"the prompt is too long for {self._model} ({error})")
-        if tries > self._retries and error.status < 0 and not self._answered:
-            raise InputError(
-                f"{self._url} cannot be reached ({error}). Start it, or check base_url."
-            )
-        if tries > self._retries or (error.status > 0 and error.status not in RETRIED):
-            raise EndpointError(f"{self._url} failed after {tries} tries ({error})")
-        backoff = (
-            FIRST_PAUSE
-            * 2 ** (min(failures - 1, 4) if error.status == 429 else tries - 1)
-            * self._jitter.uniform(0.5, 1)
-        )
-        pause = min(backoff if error.pause is None else error.pause, LONGEST_PAUSE)
-        if error.status == 429:  # it holds for every request
-            self._quiet_until = max(self._quiet_until, time.monotonic() + pause)
-        await asyncio.sleep(pause)
-
-    def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if self._key else text
+        await self._client.close()
 
 
-def _pause(response: httpx.Response) -> float | None:
-    """The seconds that the server asks for."""
-    for name, unit in (("retry-after-ms", 1e-3), ("retry-after", 1.0)):
-        if (asked := response.headers.get(name, "")).replace(".", "", 1).isdecimal():
-            return float(asked) * unit
-    with suppress(ValueError):
-        return max(parsedate_to_datetime(asked).timestamp() - time.time(), 0.0)
-    return None
+class _Turn(NamedTuple):
+    """A reply as the conversation holds it, and as the host wrote it."""
+
+    ours: Message
+    theirs: Message
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Chat:
-    endpoint: Endpoint
+    client: "EndpointClient"
     tools: Sequence[ToolSchema]
+    turns: tuple[_Turn, ...] = ()
 
     async def reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> Reply:
+        choice = await self.client.complete(self._request(messages, sampling, seed))
+        message, finish = choice["message"], str(choice.get("finish_reason"))
+        written = _parts(message.get("content"), "text")
+        if refusal := message.get("refusal") or _parts(message.get("content"), "refusal"):
+            raise EtudeError(f"the hosted model refused to reply ({refusal!s:.200})")
+        if WITHHELD.search(finish):
+            raise EtudeError(f"the host withheld the reply (finish_reason {finish:.60})")
+
+        raw, cut = written + _swallowed_stop(written, choice, sampling.stop), finish in CUT
+        if ends := [raw.index(stop) + len(stop) for stop in sampling.stop if stop in raw]:
+            raw, cut = raw[: min(ends)], False
+        if len(raw) < len(written):  # the calls came after the stop string
+            message = {key: value for key, value in message.items() if key != "tool_calls"}
+        if raw != written:
+            message = message | {"content": raw}
+
+        thought, text = split_thinking(raw)
+        functions = [call.get("function") or {} for call in message.get("tool_calls") or ()]
+        calls = [make_call(f.get("name"), f.get("arguments") or {}) for f in functions]
+        reply = Reply(text, thought or _reasoning(choice["message"]), calls, raw, cut=cut)
+        self.turns = (*self.turns, _Turn(reply.message(0), message))
+        return reply
+
+    def _request(
+        self, messages: Sequence[Message], sampling: Sampling, seed: int
+    ) -> dict[str, Any]:
         if sampling.top_k:
             raise InputError("eval.top_k cannot be sent to an OpenAI-compatible endpoint.")
-        request = {
-            "messages": list(map(outgoing, messages)),
+        request: dict[str, Any] = {
+            "messages": self._history(messages),
             "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
             "seed": seed % 2**31,
         }
-        optional = {"tools": self.tools, "stop": sampling.stop, "top_p": sampling.top_p % 1}
-        choice = await self.endpoint.complete(request | {k: v for k, v in optional.items() if v})
-        message = choice["message"]
-        thought, text = split_thinking(raw := message.get("content") or "")
-        functions = [call["function"] for call in message.get("tool_calls") or ()]
-        calls = [make_call(f.get("name"), f.get("arguments") or {}) for f in functions]
-        thought = thought or message.get("reasoning_content") or message.get("reasoning") or ""
-        return Reply(text, thought, calls, raw, cut=choice.get("finish_reason") == "length")
+        if self.tools:
+            request["tools"] = self.tools
+        if sampling.stop:
+            request["stop"] = sampling.stop
+        if sampling.top_p < 1:
+            request["top_p"] = sampling.top_p
+        return request
+
+    def _history(self, messages: Sequence[Message]) -> list[Message]:
+        """The host's replies go back as they came, since it may check their ids and reasoning."""
+        history, unused = [], list(self.turns)
+        host_ids: dict[str, str] = {}
+        for message in messages:
+            sent = outgoing(message)
+            if turn := next((turn for turn in unused if _same(turn.ours, message)), None):
+                unused.remove(turn)
+                ids = [call.get("id") for call in message.get("tool_calls", ())]
+                sent = {"role": "assistant", **turn.theirs}
+                if ids:
+                    pairs = list(zip(ids, sent["tool_calls"], strict=True))
+                    sent["tool_calls"] = [call | {"id": call.get("id") or id} for id, call in pairs]
+                    host_ids |= {id: call.get("id") or id for id, call in pairs}
+            elif "reasoning_content" in message:
+                sent["reasoning_content"] = message["reasoning_content"]
+            elif sent.get("tool_call_id") in host_ids:
+                sent["tool_call_id"] = host_ids[sent["tool_call_id"]]
+            history.append(sent)
+        return history
+
+
+def _same(one: Message, other: Message) -> bool:
+    def gist(message: Message) -> tuple[Any, ...]:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        return message["role"], message["content"], calls
+
+    return gist(one) == gist(other)
+
+
+def _parts(content: Any, kind: str) -> str:
+    """The text of a content's parts of one type. A plain string is one part of type `text`."""
+    if not isinstance(content, list):
+        return str(content or "") if kind == "text" else ""
+    found = [part.get(kind) for part in content if part.get("type") == kind]
+    return "".join(_parts(inner, "text") for inner in found)
+
+
+def _reasoning(message: Message) -> str:
+    given = message.get("reasoning_content") or message.get("reasoning")
+    return given if isinstance(given, str) else _parts(message.get("content"), "thinking")
+
+
+def _swallowed_stop(text: str, choice: dict[str, Any], stops: Sequence[str]) -> str:
+    """A local model's reply ends with its stop string, which a host leaves out.
+
+    vLLM and SGLang say which it was. With other hosts, a tag that was left open does.
+    """
+    if choice.get("finish_reason") != "stop" or any(stop in text for stop in stops):
+        return ""
+    for stop in stops:
+        if stop in (choice.get("stop_reason"), choice.get("matched_stop")):
+            return stop
+    opened = {text.rfind(stop.replace("</", "<")): stop for stop in stops if stop.startswith("</")}
+    opened.pop(-1, None)
+    return opened[max(opened)] if opened else ""

@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from etude.core.extras import need
 from etude.core.network import address_of, listen
 from etude.rollout.openai_format import failure
 
@@ -64,11 +63,13 @@ class Access:
 
     def client(self) -> Any:
         """An `openai.AsyncOpenAI`. It shares connections, so it is quick to make."""
-        own = {"base_url": self.base_url, "api_key": self.api_key}
+        import openai
+
+        own: dict[str, Any] = {"base_url": self.base_url, "api_key": self.api_key}
         with suppress(RuntimeError):
             if asyncio.get_running_loop() is self._loop:
                 return self._proxy.client().with_options(**own)
-        openai = need("openai", "agents")  # another loop cannot use this one's connections
+        # Another loop cannot use this one's connections.
         http = openai.DefaultAsyncHttpxClient(trust_env=False)
         return openai.AsyncOpenAI(**own, timeout=None, http_client=http)
 
@@ -95,9 +96,9 @@ class Proxy:
 
     def client(self) -> Any:
         if self._client is None:
-            openai = need("openai", "agents")
+            import openai
 
-            class Lent(openai.AsyncOpenAI):  # type: ignore[misc,name-defined]
+            class Lent(openai.AsyncOpenAI):
                 async def close(self) -> None:
                     """One episode must not cut off the others' connections."""
 
