@@ -17,6 +17,7 @@ from etude.rollout.groups import play_groups
 from etude.rollout.scripted import TextPolicy
 from etude.rollout.stage import Stage
 from tests.envs.grading import call, graded, trained
+from tests.rollout.openai_fields import CHAT, CHAT_REFUSED, parameters_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -338,3 +339,23 @@ def test_the_agents_sdk_example(tiny, tmp_path):
     assert [episode.reward for episode in episodes] == [1, 0, 0]
     assert episodes[0].messages[3]["content"] == "Tokyo" and len(episodes[0].conversations) == 1
     trained(tiny, tmp_path, name, [row])
+
+
+def test_every_parameter_of_the_openai_package_is_taken_unless_it_would_change_the_reply():
+    async def agent(task, episode):
+        return float((await ask(episode, **CHAT)).content == "one")
+
+    assert CHAT.keys() | CHAT_REFUSED == parameters_of(openai.types.chat.completion_create_params)
+    assert play(agent).reward == 1
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_reasoning_is_sent_back_under_either_name(name):
+    async def agent(task, episode):
+        said = await ask(episode)
+        echo = {"role": "assistant", "content": said.content, name: said.reasoning_content}
+        await ask(episode, [{"role": "user", "content": "Reworded"}, echo, *HELLO])
+
+    episode = play(agent, ["<think>Hm</think>one", "two"])
+    expected = {"role": "assistant", "content": "one", "reasoning_content": "Hm"}
+    assert episode.conversations["agent#1"][1] == expected

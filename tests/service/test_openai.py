@@ -8,6 +8,7 @@ import torch
 
 import etude
 from etude.core.policy import tool_schema
+from tests.rollout.openai_fields import CHAT, TEXT, parameters_of
 from tests.service.test_jobs import SMALL
 from tests.service.test_tinker import ADAM, DATA
 from tests.tiny import make_tokenizer, plain_scores, stock
@@ -132,3 +133,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(service, asked, said):
     with pytest.raises(openai.APIStatusError, match=said) as refused:
         client_of(service).chat.completions.create(**{"model": "tiny", "messages": HELLO} | asked)
     assert refused.value.status_code < 500
+
+
+def test_the_harmless_parameters_of_the_openai_package_change_nothing(service):
+    client = client_of(service)
+    plain = {"model": "tiny", "temperature": 0, "max_tokens": 4}
+    chats = [client.chat.completions.create(**CHAT | plain)]
+    chats.append(client.chat.completions.create(messages=CHAT["messages"], **plain))
+    assert chats[0].choices == chats[1].choices
+    assert TEXT.keys() == parameters_of(openai.types.completion_create_params)
+    texts = [client.completions.create(**given | plain) for given in (TEXT, {"prompt": "Hello"})]
+    assert texts[0].choices == texts[1].choices

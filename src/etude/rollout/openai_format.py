@@ -35,7 +35,17 @@ SAMPLING = {
     "presence_penalty",
     "repetition_penalty",
 }
-LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+LABELS = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+}
 """They have no bearing on a reply."""
 HARMLESS: dict[str, tuple[Any, ...]] = {
     "n": (1,),
@@ -44,6 +54,9 @@ HARMLESS: dict[str, tuple[Any, ...]] = {
     "logit_bias": ({},),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
+    "verbosity": ("medium",),
+    "functions": ([],),
+    "function_call": ("auto", "none"),
 }
 """Parameters that are refused with any other value."""
 MENDS = {

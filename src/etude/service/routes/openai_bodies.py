@@ -68,6 +68,7 @@ class Text(Asked):
     logprobs: Alternatives | None = None
     echo: bool = False
     best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
     logit_bias: Annotated[dict[str, float], Field(max_length=0)] = {}
 
     @property
