@@ -60,7 +60,7 @@ test-cluster: setup
 # Without tml-renderers, which is only for Thinking Machines' models and is not on every index.
 test-cookbook: setup
 	$(INSTALL) --no-deps tinker-cookbook==0.8.1
-	$(INSTALL) aiohttp blobfile chz cloudpickle pylatexenc pyrage termcolor
+	$(INSTALL) aiohttp blobfile chz cloudpickle pylatexenc termcolor
 	$(BIN)/python -m pytest -m cookbook tests/service
 
 lint: setup

@@ -135,6 +135,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(service, asked, said):
     assert refused.value.status_code < 500
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_harmless_parameters_of_the_openai_package_change_nothing(service):
     client = client_of(service)
     plain = {"model": "tiny", "temperature": 0, "max_tokens": 4}

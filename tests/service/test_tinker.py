@@ -3,6 +3,8 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
+import pyrage
 import pytest
 import tinker
 import torch
@@ -106,6 +108,7 @@ def test_training_gives_the_weights_that_peft_and_adamw_do(service, connect, tin
             lambda p: p[1] - p[0] + math.log(2) ** 2,
             [1 - math.log(2), math.log(2) - 1],
         ),
+        ("stable_reinforce", None, lambda p: -2 * p[0] + 0.5 * p[1], [2, -0.5]),
         ("gspo", None, lambda p: 0, [1, -1]),
     ],
 )
@@ -231,7 +234,7 @@ def test_a_bad_request_is_named_and_the_next_one_is_served(service, connect):
     training = connect(service).create_lora_training_client("tiny", 2).result()
     before = logprobs_of(training)
     for data, loss, said in [
-        (DATA, "stable_reinforce", "set loss_fn=importance_sampling"),
+        (DATA, "cispoo", "Did you mean 'cispo'"),
         (DATA, "ppo", r"Datum 0 of its chunk: its loss_fn_inputs are .* must be \['advantages'"),
         (
             [*DATA, datum([1, 9999], weights=[1.0])],
@@ -243,8 +246,8 @@ def test_a_bad_request_is_named_and_the_next_one_is_served(service, connect):
     ]:
         with pytest.raises(tinker.RequestFailedError, match=said):
             training.forward_backward(data, loss).result()
-    with pytest.raises(tinker.RequestFailedError, match="etude download"):
-        training.save_weights_external("one").result()
+    with pytest.raises(tinker.RequestFailedError, match="age_encryption_recipients"):
+        training.save_weights_external("one", age_encryption_recipients=["age1x"]).result()
     with pytest.raises(tinker.RequestFailedError, match="Token ids"):
         half_good = [datum([1, 2], weights=[1.0])] * 1024 + [datum([1, 9999], weights=[1.0])]
         training.forward_backward(half_good, "cross_entropy").result()
@@ -274,3 +277,81 @@ def test_requests_that_come_out_of_order_or_twice_run_once_in_order(service, con
         answers = [http.post("/api/v1/retrieve_future", json=own).json() for own in sent]
     late, first, again = (own["metrics"]["unclipped_grad_l2:mean"] for own in answers)
     assert late == 0 < first == again
+
+
+def test_inflight_samplers_follow_inflight_saves_and_snapshots_stay(service, connect):
+    training = connect(service).create_lora_training_client("tiny", 2).result()
+    prompt = types.ModelInput.from_ints(SEQUENCES[0])
+
+    def sampler(kind):
+        return training.save_weights_and_get_sampling_client(kind=kind).result()
+
+    def scores(own):
+        return pytest.approx(own.compute_logprobs(prompt).result()[1:], abs=1e-4)
+
+    (before, _), snapshot, inflight = (
+        logprobs_of(training),
+        sampler("snapshot"),
+        sampler("inflight"),
+    )
+    training.forward_backward(DATA, "cross_entropy")
+    training.optim_step(ADAM).result()
+    after, _ = logprobs_of(training)
+    assert after == scores(sampler("snapshot"))
+    assert before == scores(inflight) and after != scores(inflight)
+    assert after == scores(sampler("inflight")) and after == scores(inflight)
+    assert before == scores(snapshot)
+
+
+def test_chosen_tokens_are_scored_in_the_layout_that_they_came_in(service, connect, tiny):
+    sampler = connect(service).create_sampling_client(base_model="tiny").result()
+    ids = torch.full((len(OPENING) - 1, 3), -1)
+    ids[0, 1], ids[-1] = 7, torch.tensor([9, 0, 9])
+    every = stock(tiny())(torch.tensor([OPENING])).logits[0, :-1].log_softmax(-1)
+    expected = torch.where(ids >= 0, every.gather(1, ids.clamp(min=0)), 0)
+
+    def score(targets):
+        prompt, settings = types.ModelInput.from_ints(OPENING), types.SamplingParams(max_tokens=1)
+        response = sampler.sample(prompt, 1, settings, target_prompt_logprobs=targets).result()
+        return response.target_prompt_logprobs
+
+    for given in (types.TensorData.from_torch(ids), types.TensorData.from_torch_sparse(ids, -1)):
+        found = score(given)
+        assert found.sparse_col_indices == given.sparse_col_indices
+        torch.testing.assert_close(found.to_torch(), expected, atol=1e-3, rtol=0)
+    for wrong, said in ((ids[1:], "must have 29 rows"), (ids + 9999, "Token ids must be")):
+        with pytest.raises(tinker.RequestFailedError, match=said):
+            score(types.TensorData.from_torch(wrong))
+
+
+def test_external_weights_come_by_signed_links_and_may_be_encrypted(service, connect, tmp_path):
+    client = connect(service, key := service.user())
+    training = client.create_lora_training_client("tiny", 2).result()
+    rest, identity = tinker.RestClient(api_key=key), pyrage.x25519.Identity.generate()
+    saved = files_of(
+        service, key, training.save_weights_for_sampler("a").result().path, tmp_path / "a"
+    )
+    expected = {path.name: path.read_bytes() for path in saved.iterdir()}
+
+    def fetch(url):
+        return httpx.get(url, trust_env=False)
+
+    plain = training.save_weights_external("plain").result().path
+    urls = rest.get_external_weights_urls(plain).result().urls
+    assert {name: fetch(url).content for name, url in urls.items()} == expected
+    url = urls["adapter_config.json"]
+    for wrong in (url[:-1], url.replace("expires=", "expires=1"), url.replace("_config", "_model")):
+        assert fetch(wrong).status_code == 401
+    with pytest.raises(tinker.NotFoundError):
+        tinker.RestClient(api_key=service.user()).get_external_weights_urls(plain).result()
+    rest.delete_checkpoint_from_tinker_path(plain).result()
+    assert fetch(url).status_code == 404
+
+    locked = training.save_weights_external("locked", None, [str(identity.to_public())]).result()
+    urls = rest.get_external_weights_urls(locked.path).result().urls
+    assert expected == {
+        name.removesuffix(".age"): pyrage.decrypt(fetch(url).content, [identity])
+        for name, url in urls.items()
+    }
+    kinds = [own.checkpoint_type for own in rest.list_user_checkpoints().result().checkpoints]
+    assert kinds == ["external", "sampler"]

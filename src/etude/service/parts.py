@@ -14,6 +14,7 @@ from etude.service.machine import Machine
 from etude.service.models.fleet import Fleet
 from etude.service.scheduler import Scheduler
 from etude.service.store.database import Database
+from etude.service.tinker.exports import Signer
 from etude.service.tinker.futures import Futures
 from etude.service.tinker.library import Library
 from etude.service.tinker.training import Training
@@ -33,4 +34,5 @@ class Service:
         self.fleet = fleet = Fleet(config, home, self.scheduler, size)
         self.library, self.futures = Library(database, home, catalogue), Futures(fleet)
         self.training = Training(self.library, fleet, self.futures, accounts, config.max_rank)
+        self.signer = Signer()
         self.memory = Memory()

@@ -14,6 +14,8 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from etude.core.engines import Branch, Datum
 from etude.core.errors import RunError
 from etude.core.link import Link
@@ -52,7 +54,7 @@ class Host:
         adapt_head(model)
         self._slots = Slots(model)
         context = min(config.max_context, model.context_limit or config.max_context)
-        limits = Limits(
+        self._limits = limits = Limits(
             context, len(model.net.get_input_embeddings().weight), config.max_request_tokens
         )
         decode = Codec(weights.load_tokenizer(base)).decode
@@ -90,6 +92,7 @@ class Host:
     async def _listen(self) -> None:
         async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             handlers: dict[str, Any] = {"train": self._train, "sample": self._replies.sample}
+            handlers["score_labels"] = self._score_labels
             link, stream = Link(handlers), Stream(reader, writer)
             handlers["complete"] = partial(self._replies.complete, link.call)
             with suppress(OSError):
@@ -102,12 +105,22 @@ class Host:
 
     async def _score(self, folder: Path | None, tokens: list[int], count: int) -> list[Scored]:
         def score() -> list[Scored]:
-            self._slots.install(self._slots.placed(Adapter.read(folder), False) if folder else None)
-            own = self._learner.forward([Datum([Branch(tokens, range(1, len(tokens)))])], 1.0)
+            own = self._forward(folder, Branch(tokens, range(1, len(tokens))))
             tops = self._learner.model.likeliest(tokens[:-1], count) if count else repeat([])
-            return list(zip(own.logprobs[0].tolist(), tops, strict=False))
+            return list(zip(own, tops, strict=False))
 
         return [(None, []), *(await self._on_main(score) if len(tokens) > 1 else ())]
+
+    async def _score_labels(self, folder: Path | None, branch: Branch) -> Any:
+        self._limits.check(branch.tokens)
+        self._limits.check_ids(np.asarray(branch.labels))
+        self._limits.check_total(len(branch.targets))
+        return await self._on_main(partial(self._forward, folder, branch))
+
+    def _forward(self, folder: Path | None, branch: Branch) -> list[float]:
+        """The log-probs of a branch's targets, under the adapter in `folder` or the base."""
+        self._slots.install(self._slots.placed(Adapter.read(folder), False) if folder else None)
+        return list(self._learner.forward([Datum([branch])], 1.0).logprobs[0].tolist())
 
     async def _on_main(self, job: Callable[[], Any]) -> Any:
         future: Future[Any] = Future()

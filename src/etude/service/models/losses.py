@@ -1,4 +1,4 @@
-"""Tinker's published losses. Each gives a term for every position, and a batch is their sum."""
+"""Tinker's losses. Each gives a term for every position, and a batch is their sum."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -26,6 +26,11 @@ def ppo(new: Tensor, logprobs: Tensor, advantages: Tensor, low: float, high: flo
 
 def cispo(new: Tensor, logprobs: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
     return -(new.detach() - logprobs).exp().clamp(low, high) * new * advantages
+
+
+def stable_reinforce(new: Tensor, logprobs: Tensor, advantages: Tensor) -> Tensor:
+    """REINFORCE with truncated importance weights, since Tinker does not publish its correction."""
+    return cispo(new, logprobs, advantages, 0.0, 2.0)
 
 
 def dro(new: Tensor, logprobs: Tensor, advantages: Tensor, beta: float) -> Tensor:
@@ -68,17 +73,13 @@ LOSSES = {
     "importance_sampling": Published(importance_sampling),
     "ppo": Published(ppo, RL, _clips(0.8, 1.2)),
     "cispo": Published(cispo, RL, _clips(0.0, 4.0)),
+    "stable_reinforce": Published(stable_reinforce),
     "dro": Published(dro, RL, {"beta": 0.05}),
     "gspo": Published(gspo, RL, _clips(1 - 3e-4, 1 + 4e-4), ("sequence_ratio_mask",)),
 }
 
 
 def find_loss(name: str, settings: Mapping[str, Any]) -> Published:
-    if name == "stable_reinforce":
-        raise InputError(
-            "stable_reinforce is not offered, since its formula is not published. In a cookbook "
-            "recipe, set loss_fn=importance_sampling, cispo or gspo."
-        )
     if name not in LOSSES:
         raise InputError(f"There is no loss {name!a:.60}. {suggest(name[:60], LOSSES)}")
     loss = LOSSES[name]

@@ -1,19 +1,22 @@
 """The Tinker API's lists of training runs and checkpoints, and a checkpoint's files."""
 
+import secrets
 import time
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Select, func, or_, select, update
 from sqlalchemy.orm import Session as Db
 
+from etude.service.errors import Refusal
 from etude.service.routes.guard import Parts, Who
 from etude.service.routes.jobs import Offset, file_in, listing
 from etude.service.store.database import owned
 from etude.service.store.tables import Adapter, Checkpoint, Sampler, Session
 from etude.service.tinker import bodies
-from etude.service.tinker.library import SCHEME
+from etude.service.tinker.exports import LINK_SECONDS
+from etude.service.tinker.library import KINDS, SCHEME
 
 router = APIRouter(prefix="/api/v1", tags=["tinker"])
 
@@ -96,6 +99,29 @@ def checkpoint_file(
     return file_in(service.home.checkpoint(found.folder), file)
 
 
+@router.get(ONE + "/external_weights_urls")
+def links(service: Parts, caller: Who, run: str, kind: str, name: str, request: Request) -> Table:
+    """A signed link to each of a checkpoint's files."""
+    folder = service.library.checkpoint(caller.name, f"{SCHEME}{run}/{kind}/{name}").folder
+    expires, urls = int(time.time()) + LINK_SECONDS, {}
+    for file in listing(service.home.checkpoint(folder)):
+        link = request.url_for("signed_file", folder=folder, file=file)
+        signature = service.signer.sign(folder, file, expires)
+        urls[file] = str(link.include_query_params(expires=expires, signature=signature))
+    return {"urls": urls, "expires": _time(expires)}
+
+
+@router.get("/signed/{folder}/{file}", response_class=Response)
+def signed_file(
+    service: Parts, folder: str, file: str, expires: int = 0, signature: str = ""
+) -> Response:
+    """It takes no key, since the link is one."""
+    expected = service.signer.sign(folder, file, expires)
+    if not secrets.compare_digest(signature.encode(), expected.encode()) or expires < time.time():
+        raise Refusal(401, "The link is wrong, or has expired.")
+    return file_in(service.home.checkpoint(folder), file)
+
+
 @router.get("/sessions")
 def sessions(service: Parts, caller: Who, limit: Limit = 20, offset: Offset = 0) -> Table:
     query = select(Session.id).filter_by(user=caller.name).order_by(Session.created.desc())
@@ -154,7 +180,7 @@ def _checkpoint(row: Checkpoint) -> Table:
     id = row.id.removeprefix(f"{SCHEME}{row.adapter}/")
     return {
         "checkpoint_id": id,
-        "checkpoint_type": "sampler" if id.startswith("sampler") else "training",
+        "checkpoint_type": KINDS[id.partition("/")[0]],
         "time": _time(row.created),
         "tinker_path": row.id,
         "size_bytes": row.size,

@@ -13,6 +13,7 @@ from etude.dashboard.routes import OPEN
 from etude.service.accounts import Caller
 from etude.service.parts import Service
 from etude.service.routes.failures import refusal
+from etude.service.tinker.exports import SIGNED
 
 if TYPE_CHECKING:
     from etude.service.routes.status import Meters
@@ -25,6 +26,11 @@ BURST_SECONDS = 10
 def key_of(connection: HTTPConnection) -> str:
     given = connection.headers.get("x-api-key") or connection.headers.get("authorization", "")
     return given.rpartition(" ")[2]
+
+
+def _is_signed(scope: Scope) -> bool:
+    """Whether it is for a signed link, whose route checks the signature in place of a key."""
+    return scope.get("method") == "GET" and bool(scope["path"].startswith(SIGNED))
 
 
 async def _service(connection: HTTPConnection) -> Service:
@@ -48,7 +54,7 @@ class Guard:
         """By user, when its requests so far will have been paid for."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in PUBLIC:
+        if scope["type"] == "lifespan" or scope["path"] in PUBLIC or _is_signed(scope):
             await self._app(scope, receive, send)
             return
         config, started, read = self._service.config, time.perf_counter(), 0

@@ -20,6 +20,12 @@ router = APIRouter(prefix="/api/v1", tags=["tinker"])
 POLL_SECONDS = 25
 """The client gives up after 45, and asks again at once."""
 SAMPLE = "sample-"
+SAVES = {
+    "save_weights": "weights",
+    "save_weights_for_sampler": "sampler_weights",
+    "save_weights_external": "external_weights",
+}
+"""The kind of checkpoint that each route saves."""
 
 Table = dict[str, Any]
 
@@ -108,20 +114,11 @@ async def optim_step(service: Parts, caller: Who, body: bodies.InTurn) -> Table:
 
 @router.post("/save_weights")
 @router.post("/save_weights_for_sampler")
-async def save_weights(service: Parts, caller: Who, body: bodies.InTurn, request: Request) -> Table:
-    for_sampler = request.url.path.endswith("sampler")
-    work = partial(service.training.save, body.model_extra or {}, for_sampler)
-    return service.training.in_turn(caller.name, body.model_id, body.seq_id, work)
-
-
 @router.post("/save_weights_external")
-async def save_external(service: Parts, caller: Who, body: bodies.InTurn) -> Table:
-    """Refused, in its turn."""
-
-    async def refuse(_: object) -> Table:
-        raise InputError("Use save_weights_for_sampler, and `etude download` its path.")
-
-    return service.training.in_turn(caller.name, body.model_id, body.seq_id, refuse)
+async def save_weights(service: Parts, caller: Who, body: bodies.InTurn, request: Request) -> Table:
+    kind = SAVES[request.url.path.rpartition("/")[2]]
+    work = partial(service.training.save, body.model_extra or {}, kind)
+    return service.training.in_turn(caller.name, body.model_id, body.seq_id, work)
 
 
 @router.post("/create_sampling_session")

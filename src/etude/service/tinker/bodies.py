@@ -84,7 +84,10 @@ class Save(Body):
     overwrite: bool = False
     user_metadata: Labels = None
     sampling_session_seq_id: Number | None = None
-    kind: Literal["snapshot"] = "snapshot"
+    kind: Literal["snapshot", "inflight"] = "snapshot"
+    age_encryption_recipients: list[Annotated[str, Field(max_length=4096)]] | None = Field(
+        None, max_length=10
+    )
 
 
 class Weights(Body):
@@ -114,6 +117,15 @@ class SamplingParams(Body):
     top_p: float = Field(1, gt=0, le=1)
 
 
+class Targets(Body):
+    """Token ids, in a row for each of a prompt's positions after the first. -1 asks for nothing."""
+
+    data: list[Annotated[int, Field(ge=-1, lt=1 << 31)]]
+    shape: tuple[Number, Number]
+    sparse_crow_indices: list[Number] | None = None
+    sparse_col_indices: list[Number] | None = None
+
+
 class Sample(Weights):
     prompt: Prompt
     sampling_params: SamplingParams
@@ -125,7 +137,7 @@ class Sample(Weights):
     topk_sample_logprobs: int = Field(0, ge=0, le=64)
     topk_prompt_logprobs: int = Field(0, ge=0, le=64)
     prompt_alt_tokens_k: Literal[0] = 0
-    target_prompt_logprobs: None = None
+    target_prompt_logprobs: Targets | None = None
 
 
 class Retrieve(Body):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, select, update
 
 from etude.core.errors import InputError
 from etude.model.source import Source
@@ -17,8 +17,13 @@ from etude.service.home import Home, size_of
 from etude.service.store.database import Database, owned
 from etude.service.store.tables import Adapter, Checkpoint, Sampler, Session
 from etude.service.tinker import bodies
+from etude.service.tinker.exports import ENCRYPTED
 
 SCHEME = "tinker://"
+KINDS = {"weights": "training", "sampler_weights": "sampler", "external_weights": "external"}
+"""A checkpoint's type, by the middle part of its path."""
+INFLIGHT = "~inflight-"
+"""How the name of inflight weights begins, which no name that a user gives can."""
 SILENT_SECONDS = 24 * 3600
 """After this long with no heartbeat, a session has ended."""
 UNNAMED_SECONDS = 3600
@@ -117,7 +122,13 @@ class Library:
     def drop_unnamed(self, adapter: Adapter) -> None:
         """Their user cannot list them to delete them, so it is done before a quota is checked."""
         unused = Checkpoint.used < time.time() - UNNAMED_SECONDS
-        self.remove(Checkpoint.adapter == adapter.id, ~Checkpoint.listed, unused)
+        followed = Checkpoint.id.in_(select(Sampler.path).where(_is_inflight(adapter)))
+        self.remove(Checkpoint.adapter == adapter.id, ~Checkpoint.listed, unused, ~followed)
+
+    def publish(self, adapter: Adapter, path: str) -> None:
+        """Point all of an adapter's inflight samplers at newer weights."""
+        with self.database.session() as db:
+            db.execute(update(Sampler).where(_is_inflight(adapter)).values(path=path))
 
     def has(self, path: str) -> bool:
         with self.database.session() as db:
@@ -151,7 +162,10 @@ class Library:
         if weights.model_path is None:
             self.catalogue.base(weights.base_model or "")
             return str(weights.base_model)
-        base = self.adapter(user, self.checkpoint(user, weights.model_path).adapter).base
+        checkpoint = self.checkpoint(user, weights.model_path)
+        if any(self.home.checkpoint(checkpoint.folder).glob(f"*{ENCRYPTED}")):
+            raise InputError(f"{weights.model_path} is encrypted, so it can only be downloaded.")
+        base = self.adapter(user, checkpoint.adapter).base
         if weights.base_model not in (None, base):
             raise InputError(f"{weights.model_path} is an adapter of {base}.")
         return base
@@ -162,3 +176,9 @@ class Library:
 
     def source(self, name: str) -> Source:
         return Source.find(self.catalogue.base(name))
+
+
+def _is_inflight(adapter: Adapter) -> Any:
+    return Sampler.path.startswith(
+        f"{SCHEME}{adapter.id}/sampler_weights/{INFLIGHT}", autoescape=True
+    )

@@ -28,7 +28,8 @@ FIELDS = {
     "Top": "1 bytes token_ids, 2 bytes logprobs, 3 uint32 k, 4 uint32 length",
     "Sequence": "1 int32 stop_reason, 2 bytes tokens, 3 bytes logprobs, "
     "4 Top topk_sampled_logprobs",
-    "SampleResponse": "1 Sequence[] sequences, 2 bytes prompt_logprobs, 3 Top topk_prompt_logprobs",
+    "SampleResponse": "1 Sequence[] sequences, 2 bytes prompt_logprobs, "
+    "3 Top topk_prompt_logprobs, 5 Tensor target_prompt_logprobs",
 }
 
 

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from etude.core.engines import Sample, Sampling
+from etude.core.engines import Branch, Sample, Sampling
+from etude.core.errors import InputError
 from etude.model.source import Source
 from etude.service.models.fleet import Fleet
 from etude.service.models.orders import Draws, warmth
@@ -43,7 +45,43 @@ async def sample(
         prompt_logprobs=np.array([logprob for logprob, _ in scores], np.float32).tobytes(),
         topk_prompt_logprobs=_top([top for _, top in scores], k),
     )
+    if targets := body.target_prompt_logprobs:
+        ids, rows = np.array(targets.data, np.int64), _rows(targets, len(prompt))
+        logprobs, wanted = np.zeros(len(ids), np.float32), ids >= 0
+        if wanted.any():
+            branch = Branch(prompt, (rows[wanted] + 1).tolist(), labels=ids[wanted].tolist())
+            logprobs[wanted] = await fleet.call(base, user, "score_labels", adapter, branch)
+        response.MergeFrom(protobuf.SampleResponse(target_prompt_logprobs=_like(targets, logprobs)))
     return bytes(response.SerializeToString())
+
+
+def _rows(targets: bodies.Targets, prompt_length: int) -> NDArray[np.int64]:
+    """The row of each of the tensor's listed values."""
+    (height, width), count = targets.shape, len(targets.data)
+    if height != prompt_length - 1:
+        raise InputError(f"target_prompt_logprobs must have {prompt_length - 1} rows.")
+    starts, columns = targets.sparse_crow_indices, targets.sparse_col_indices or []
+    if starts is None:
+        if count != height * width:
+            raise InputError("target_prompt_logprobs does not fill its shape.")
+        return np.arange(height).repeat(width)
+    ascends = len(starts) == height + 1 and starts == sorted(starts) and starts[0] == 0
+    if not ascends or not starts[-1] == count == len(columns):
+        raise InputError("The sparse rows of target_prompt_logprobs do not add up.")
+    return np.arange(height).repeat(np.diff(starts))
+
+
+def _like(targets: bodies.Targets, logprobs: NDArray[np.float32]) -> dict[str, object]:
+    """A tensor of log-probs with the targets' shape and layout."""
+    tensor = {"dtype": protobuf.FLOAT32, "shape": targets.shape}
+    if targets.sparse_crow_indices is None:
+        return {**tensor, "dense": logprobs.tobytes()}
+    sparse = {
+        "values": logprobs.tobytes(),
+        "crow_indices": np.array(targets.sparse_crow_indices, np.int64).tobytes(),
+        "col_indices": np.array(targets.sparse_col_indices or [], np.int64).tobytes(),
+    }
+    return {**tensor, "sparse_csr": sparse}
 
 
 def _sequence(sample: Sample, k: int) -> dict[str, object]:

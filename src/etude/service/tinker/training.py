@@ -19,9 +19,9 @@ from etude.service.accounts import Accounts
 from etude.service.models.fleet import Fleet
 from etude.service.models.orders import Trained
 from etude.service.store.tables import Adapter, Checkpoint
-from etude.service.tinker import bodies
+from etude.service.tinker import bodies, exports
 from etude.service.tinker.futures import Answer, Futures
-from etude.service.tinker.library import SCHEME, Library
+from etude.service.tinker.library import INFLIGHT, SCHEME, Library
 
 GAP_SECONDS = 120.0
 """How long a request waits for an earlier one that has not come."""
@@ -81,18 +81,27 @@ class Training:
         norm = await self._ask(adapter, True, "step", adam.learning_rate, config)
         return {"metrics": {"unclipped_grad_l2:mean": norm}}
 
-    async def save(self, given: dict[str, Any], for_sampler: bool, adapter: Adapter) -> Answer:
+    async def save(self, given: dict[str, Any], kind: str, adapter: Adapter) -> Answer:
+        """`kind` is the middle part of the checkpoint's path."""
         save, folder = bodies.Save.model_validate(given), secrets.token_hex(12)
-        path = f"{SCHEME}{adapter.id}/{'sampler_' * for_sampler}weights/{save.path or folder}"
+        recipients = exports.recipients_of(save.age_encryption_recipients or ())
+        inflight = save.kind == "inflight"
+        if inflight and (save.path or kind != "sampler_weights"):
+            raise InputError("Only unnamed weights for a sampler can be inflight.")
+        name = INFLIGHT + folder if inflight else save.path or folder
+        path = f"{SCHEME}{adapter.id}/{kind}/{name}"
         if not path.isascii() or (not save.overwrite and self.library.has(path)):
             raise InputError(f"{path} is taken, or is not ASCII. Choose another name.")
         if save.path is None:
             self.library.drop_unnamed(adapter)
         await asyncio.to_thread(self.accounts.check_storage, adapter.user)
-        await self._ask(
-            adapter, False, "save", self.library.home.checkpoint(folder), not for_sampler
-        )
+        place = self.library.home.checkpoint(folder)
+        await self._ask(adapter, False, "save", place, kind == "weights")
+        if recipients:
+            await asyncio.to_thread(exports.encrypt, place, recipients)
         self.library.add_checkpoint(adapter, path, folder, save)
+        if inflight:
+            self.library.publish(adapter, path)
         if (number := save.sampling_session_seq_id) is None:
             return {"path": path}
         weights = bodies.Weights(model_path=path)
