@@ -16,7 +16,7 @@ import etude
 from etude.core.engines import Request, Sampling
 from etude.sampler.config import SamplerConfig
 from etude.sampler.vllm import VllmSampler
-from etude.sampler.vllm_server import Served, VllmServer
+from etude.sampler.vllm_server import ENTRY_POINT, Served, VllmServer
 from tests.cluster import project
 from tests.cluster.project import TRAIN, assert_ended, assert_whole, set_up, start_held
 from tests.tiny import DEVICE, VOCABULARY, plain_scores, save_model, stock
@@ -46,10 +46,9 @@ def server_for(folder, **settings):
         1024,
         VOCABULARY,
         0,
-        True,
-        DEVICE == "cuda",
+        sleeps=DEVICE == "cuda",
     )
-    return VllmServer(SamplerConfig(backend="vllm", venv=VENV, **settings), served)
+    return VllmServer(SamplerConfig(backend="vllm", venv=VENV, cache_gb=1, **settings), served)
 
 
 def letters(tokens):
@@ -96,6 +95,7 @@ def test_a_reply_ends_with_its_stop_token_or_string(sampler, models):
     for stops, end in (
         ({"stop_ids": frozenset(whole.tokens[4:5])}, whole.tokens.index(whole.tokens[4]) + 1),
         ({"stop": (text[2:5],)}, text.index(text[2:5]) + 3),
+        ({"stop": (*"123456", text[2:5])}, text.index(text[2:5]) + 3),
     ):
         (cut,) = sample(sampler, replace(request, sampling=replace(request.sampling, **stops)))
         assert (cut.tokens, cut.finish) == (whole.tokens[:end], "stop")
@@ -121,9 +121,7 @@ def test_an_update_in_the_middle_of_a_reply_leaves_each_token_its_own_weights(sa
 
 def servers_under(pid):
     inside = psutil.Process(pid).children(recursive=True)
-    return [
-        p for p in inside if p.cmdline()[1:4] == ["-P", "-m", "vllm.entrypoints.openai.api_server"]
-    ]
+    return [p for p in inside if p.cmdline()[1:4] == ["-P", "-m", ENTRY_POINT]]
 
 
 def test_a_server_that_dies_is_started_again_on_the_newest_weights(sampler, models):
@@ -194,3 +192,18 @@ def test_a_missing_vllm_and_a_bad_argument_are_named(models, tmp_path, cli):
     said = cli(*TRAIN, *OURS, 'sampler.vllm_args=["--no-such"]', status=2).stderr
     assert "vLLM did not start" in said and "--no-such" in said
     assert not etude.Run(tmp_path / "run").metrics
+
+
+def test_an_existing_server_is_held_to_its_own_limits(models):
+    served = replace(server_for(models[0]).served, lora_rank=8)
+    server = VllmServer(SamplerConfig(backend="vllm", venv=VENV, cache_gb=1), served)
+    if DEVICE == "cuda":
+        server.served = replace(served, dtype="float16")
+    try:
+        server.start(models[0])
+        existing = SamplerConfig(backend="vllm", base_url=server.url)
+        assert VllmServer(existing, served).most_stops == 4
+        with pytest.raises(etude.InputError, match=r"started with: --max-lora-rank 32\."):
+            VllmServer(existing, replace(served, lora_rank=24))
+    finally:
+        server.stop()

@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from etude.cluster.courier import Files
 from etude.core.errors import InputError
-from etude.engines.memory import share_memory
+from etude.engines.memory import share_memory, token_bytes
 from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
 from etude.learner.mesh import Mesh
@@ -25,7 +26,7 @@ from etude.rollout.config import DEFAULT_CONTEXT
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
 from etude.sampler.vllm import VllmSampler
-from etude.sampler.vllm_server import SHARED_MEMORY, Served, VllmServer
+from etude.sampler.vllm_server import Served, VllmServer, needs_half
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,11 @@ def share_memory_of(policies: Collection[Engines]) -> None:
     """Budget the GPU that one process's engines share."""
     learners = [one.learner for one in policies if one.learner]
     samplers = {
-        one.sampler: one.sampler_sleeps for one in policies if isinstance(one.sampler, Engine)
+        one.sampler: one.sampler_sleeps
+        for one in policies
+        if isinstance(one.sampler, Engine) or (one.sampler and one.sampler.is_ours)
     }
-    beside_vllm = any(one.learner and isinstance(one.sampler, VllmSampler) for one in policies)
-    share_memory(learners, samplers, reserved=SHARED_MEMORY if beside_vllm else 0.0)
+    share_memory(learners, samplers)
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,7 @@ class Blueprint:
             engines.learner = self._learner(model, mesh)
             facts.kernels.update(model.backend.kernels)
         if samples and by_vllm:
-            server = VllmServer(self.sampler, self._served(source, learns, engines.takes_turns))
+            server = VllmServer(self.sampler, self._served(source, engines.takes_turns))
             engines.sampler = VllmSampler(server, decode)
         return engines
 
@@ -165,7 +167,7 @@ class Blueprint:
 
         return ShardedLearner(*arguments, mesh)
 
-    def _served(self, source: Source, beside_learner: bool, sleeps: bool) -> Served:
+    def _served(self, source: Source, sleeps: bool) -> Served:
         from etude.model.lora import Adapter
 
         device, dtype = devices.choose(self.model.device, self.model.dtype)
@@ -173,6 +175,10 @@ class Blueprint:
         rank = self.model.lora_rank or (
             Adapter.read(source.adapter).rank if source.adapter and self.model.frozen else 0
         )
+        if needs_half(device, dtype, rank):
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+            dtype = torch.bfloat16 if native else torch.float16
+        device = torch.empty(0, device=device).device  # with its index, as a loaded model has it
         return Served(
             source.base.name,
             source.base.revision,
@@ -181,9 +187,10 @@ class Blueprint:
             self._max_context(outline),
             len(outline.head.weight),
             rank,
-            beside_learner,
+            sum(p.numel() for p in outline.parameters()) * dtype.itemsize,
             sleeps and device.type == "cuda",
             outline.head.weight is outline.net.get_input_embeddings().weight,
+            token_bytes(outline, dtype.itemsize),
         )
 
     def _source_here(self, files: Files) -> Source:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from etude.cluster.blueprint import Blueprint
 from etude.cluster.config import ClusterConfig
+from etude.engines.memory import token_bytes
 from etude.model import lora, weights
 from etude.rollout.config import DEFAULT_CONTEXT
+from etude.sampler.vllm_server import WORKSPACE_BYTES
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Estimate:
     activations: float
     """For one episode of the longest context, with layers recomputed."""
     sampler: float
-    """Its own weights, and the cache for one such episode."""
+    """Its own weights, vLLM's workspace, and `sampler.cache_gb` or one such episode's cache."""
     colocated: bool
 
     @property
@@ -66,17 +68,15 @@ def estimate(blueprint: Blueprint, cluster: ClusterConfig, width: int) -> Estima
     activations = (
         tokens * values * width / (cluster.context_parallel if ranks > 1 else 1) * bool(trained)
     )
-    heads = getattr(text, "num_attention_heads", 1)
-    size = getattr(text, "head_dim", None) or text.hidden_size // heads
-    cache = (
-        tokens
-        * 2
-        * len(layers)
-        * (getattr(text, "num_key_value_heads", None) or heads)
-        * size
-        * width
-    )
-    aliased = cluster.colocated and ranks == 1 and blueprint.sampler.backend != "vllm"
+    by_vllm = blueprint.sampler.backend == "vllm"
+    aliased = cluster.colocated and ranks == 1 and not by_vllm
     own = (trained * blueprint.asynchronous if aliased else total) * width
-    sampler = (own + cache) / blueprint.sampler.gpus * blueprint.samples
+    gpus, cache_gb = blueprint.sampler.gpus, blueprint.sampler.cache_gb
+    sampler = own / gpus + (
+        cache_gb * 1e9 if cache_gb else tokens * token_bytes(model, width) / gpus
+    )
+    if by_vllm:
+        sampler += WORKSPACE_BYTES
+    if not blueprint.samples:
+        sampler = 0
     return Estimate(total, state, activations, sampler, cluster.colocated)

@@ -1,7 +1,6 @@
 """Making process groups, which listen only on the address that Ray uses."""
 
 import os
-import socket
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed
 
-from etude.core.network import listen
+from etude.core.network import interface_of, listen
 from etude.sandbox.scratch import Scratch
 
 dist: Any = torch.distributed
@@ -73,13 +72,9 @@ class Meeting:
 
 def use_interface_of(host: str) -> None:
     """Left to itself, gloo takes whatever the machine's name resolves to."""
-    import psutil
-
-    for name, addresses in psutil.net_if_addrs().items():
-        own = (a.address for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6))
-        if host in own:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+    if name := interface_of(host):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
 def close() -> None:

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import resource
 import socket
+import sys
 from contextlib import suppress
 
 from etude.core.errors import InputError
@@ -17,6 +18,16 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def interface_of(host: str) -> str | None:
+    """The name of the network interface that has this address: loopback is `lo0` on macOS."""
+    import psutil
+
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(own.address == host for own in addresses):
+            return str(name)
+    return None
 
 
 def secret(variable: str | None, key: str) -> str:
@@ -47,7 +58,9 @@ def address_of(listener: socket.socket) -> str:
 
 
 def allow_many_descriptors() -> None:
-    """Each connection or sandbox takes one, and the usual limit is 1,024."""
+    """Each connection or sandbox takes one, and the usual limit is 1,024, or 256 on macOS."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS reports no hard limit, but refuses more than its OPEN_MAX.
+    most = 10_240 if sys.platform == "darwin" else 65_536
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, most)), hard))

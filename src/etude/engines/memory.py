@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from etude.learner.local import LocalLearner
-from etude.optim import devices
+from etude.model.language_model import LanguageModel
 from etude.sampler.engine import Engine
+from etude.sampler.vllm import VllmSampler
 
 USABLE = 0.9
 """The rest is left for fragmentation, and for what libraries allocate."""
@@ -50,20 +51,28 @@ def divide(free: float, learner: tuple[float, float], caches: Sequence[Cache]) -
     return Budget((for_caches if awake else usable) - held, sizes)
 
 
-def share_memory(
-    learners: Sequence[LocalLearner], samplers: Mapping[Engine, bool], reserved: float = 0.0
-) -> None:
-    """Call it once all of a process's engines are loaded.
+def token_bytes(outline: LanguageModel, width: int) -> int:
+    """One token's keys and values, by the model's configuration. `width` is a number's bytes."""
+    text = outline.config
+    heads = getattr(text, "num_attention_heads", 1)
+    size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    return int(2 * len(outline.layers) * kv_heads * size * width)
 
-    Each sampler is given with whether it sleeps. `reserved` is the share of the whole device that
-    another process, such as vLLM, has yet to take.
+
+def share_memory(
+    learners: Sequence[LocalLearner], samplers: Mapping[Engine | VllmSampler, bool]
+) -> None:
+    """Call it once all of a process's engines are loaded, and before any vLLM server is started.
+
+    Each sampler is given with whether it sleeps.
     """
-    models = [learner.model for learner in learners] + [sampler.twin for sampler in samplers]
+    models = [learner.model for learner in learners]
+    models += [sampler.twin for sampler in samplers if isinstance(sampler, Engine)]
     for device in dict.fromkeys(model.device for model in models):
         free = next(model for model in models if model.device == device).backend.free_memory()
         if free is None:
             continue
-        free -= int(reserved * devices.total_memory(device))
         own_learners = [learner for learner in learners if learner.model.device == device]
         own_samplers = [sampler for sampler in samplers if sampler.device == device]
         least, most = zip((0, 0), *(learner.memory_limits for learner in own_learners), strict=True)

@@ -40,6 +40,7 @@ class VllmSampler:
 
     def __init__(self, server: VllmServer, decode: Callable[[Sequence[int]], str]) -> None:
         self._server, self._decode = server, decode
+        self.device = server.served.device
         self.wake = threading.Event()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="etude-vllm", daemon=True).start()
@@ -57,6 +58,20 @@ class VllmSampler:
         self._asleep = False
         self._fault: EtudeError | None = None
         self._watch = self._submit(self._keep_watch())
+
+    @property
+    def is_ours(self) -> bool:
+        """An existing server has already taken its memory."""
+        return self._server.is_ours
+
+    @property
+    def cache_limits(self) -> tuple[float, float]:
+        """As the built-in sampler's, but with the weights, which the server has yet to load."""
+        return self._server.memory_limits
+
+    def fit_cache(self, room: float) -> None:
+        """Give the server this many bytes of its GPU. Call it before the first update."""
+        self._server.room = room
 
     def counters(self) -> dict[str, float]:
         return {"tokens_sampler": self._tokens}
@@ -128,7 +143,7 @@ class VllmSampler:
             "temperature": sampling.temperature,
             "top_k": sampling.top_k,
             "top_p": sampling.top_p,
-            "stop": sampling.stop,
+            "stop": sampling.stop[: self._server.most_stops],  # the rest are found here
             "stop_token_ids": sorted(sampling.stop_ids),
             "ignore_eos": True,
             "skip_special_tokens": False,
@@ -169,7 +184,7 @@ class VllmSampler:
             self._open.set()
 
     async def _halt(self) -> None:
-        """A request that arrives after a pause is only queued, so pause until none is left."""
+        """A request may arrive just after a pause, so pause until none is left."""
         self._open.clear()
         deadline = time.monotonic() + SILENT_SECONDS
         while time.monotonic() < deadline:

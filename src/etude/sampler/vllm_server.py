@@ -1,5 +1,6 @@
 """A vLLM server: one that is started here on loopback, or one that is already there."""
 
+import math
 import os
 import re
 import secrets
@@ -17,24 +18,30 @@ import torch
 
 from etude.core.children import tethered
 from etude.core.errors import InputError, describe
-from etude.core.network import LOOPBACK, is_loopback, listen, secret
+from etude.core.network import LOOPBACK, interface_of, is_loopback, listen, secret
+from etude.optim import devices
 from etude.sampler.config import SamplerConfig
 
 NAME = "etude"
+ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"
 START_SECONDS = 1800.0
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-SHARED_MEMORY, OWN_MEMORY = 0.4, 0.85
+MOST_MEMORY = 0.85
+"""The share of a GPU that a server takes when it has it to itself."""
+WORKSPACE_BYTES = 4e9
+"""An allowance for a server's activations and CUDA graphs."""
+USUAL_STOPS, OUR_STOPS = 4, 1024
+"""The stop strings that a request may have: by vLLM's default, and on a server started here."""
 FLAGS = ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
 """Log-probs after temperature, and none of the model's own sampling defaults."""
 ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_MAX_STOP_STRINGS": str(OUR_STOPS),
     # Without these it reports usage, and finds its address by aiming at a public DNS server.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": LOOPBACK,
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
 }
 
 
@@ -47,24 +54,40 @@ class Served:
     max_context: int
     vocabulary: int
     lora_rank: int
-    beside_learner: bool = False
+    weight_bytes: int = 0
     sleeps: bool = False
     tied: bool = False
+    token_bytes: int = 0
+    """What the KV cache holds for one token."""
+
+
+def needs_half(device: torch.device, dtype: torch.dtype, lora_rank: int) -> bool:
+    """Whether vLLM must sample at 16 bits from a float32 model: its LoRA kernels take no more."""
+    return device.type == "cuda" and dtype == torch.float32 and lora_rank > 0
 
 
 def python_of(config: SamplerConfig) -> str:
-    """Raises if it has no vLLM."""
+    """The Python that runs the server. Raises if it has no vLLM that is new enough."""
     python = str(Path(config.venv) / "bin" / "python") if config.venv else sys.executable
-    check = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
-    if (
-        not os.path.exists(python)
-        or subprocess.run([python, "-P", "-c", check], timeout=60).returncode
-    ):
+    where, package = config.venv or sys.prefix, ""
+    if os.path.exists(python):
+        # Importing vLLM takes many seconds, so only its folder is looked up.
+        find = "from importlib.util import find_spec; print(find_spec('vllm').origin)"
+        found = subprocess.run([python, "-P", "-c", find], capture_output=True, timeout=60)
+        package = os.fsdecode(found.stdout).strip()
+    if not package:
         raise InputError(
-            f"There is no vLLM in {config.venv or sys.prefix}. It needs a torch of its own, so run "
+            f"There is no vLLM in {where}. It needs a torch of its own, so run "
             "`python -m venv vllm-env && vllm-env/bin/pip install vllm`, and set "
             "sampler.venv=vllm-env."
         )
+    if (
+        not Path(package)
+        .parent.parent.joinpath(*ENTRY_POINT.split("."))
+        .with_suffix(".py")
+        .exists()
+    ):
+        raise InputError(f"The vLLM in {where} has no {ENTRY_POINT}. Install 0.32 or newer.")
     return python
 
 
@@ -76,6 +99,9 @@ class VllmServer:
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.is_local = not config.base_url or is_loopback(httpx.URL(config.base_url).host)
         self.model = NAME
+        self.most_stops = USUAL_STOPS if config.base_url else OUR_STOPS
+        self.room = self.memory_limits[1]
+        """The bytes that it may take of each GPU, from its next start."""
         self._python = None if config.base_url else python_of(config)
         self._process: subprocess.Popen[bytes] | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -87,6 +113,15 @@ class VllmServer:
         return self._python is not None
 
     @property
+    def memory_limits(self) -> tuple[float, float]:
+        """The fewest bytes of each GPU that it can work with, and the most that it would take."""
+        config, served = self.config, self.served
+        fixed = served.weight_bytes / config.gpus + WORKSPACE_BYTES
+        if config.cache_gb:
+            return fixed + config.cache_gb * 1e9, fixed + config.cache_gb * 1e9
+        return fixed + served.max_context * served.token_bytes / config.gpus, math.inf
+
+    @property
     def runs(self) -> bool:
         return not self.is_ours or (self._process is not None and self._process.poll() is None)
 
@@ -96,7 +131,7 @@ class VllmServer:
         with listen() as listener:
             port = listener.getsockname()[1]
         self.url = f"http://{LOOPBACK}:{port}"
-        command = [str(self._python), "-P", "-m", "vllm.entrypoints.openai.api_server"]
+        command = [str(self._python), "-P", "-m", ENTRY_POINT]
         command += [
             *self._arguments(weights),
             *self.config.vllm_args,
@@ -126,7 +161,7 @@ class VllmServer:
 
     def stop(self) -> None:
         if (process := self._process) is not None:
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a zombie
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             self._process = None
@@ -143,6 +178,12 @@ class VllmServer:
             f"  {line[-300:]}" for line in list(dict.fromkeys(errors))[:4] or lines[-4:]
         )
 
+    @property
+    def _max_rank(self) -> int:
+        """The lowest of vLLM's ranks that holds the adapter."""
+        rank = self.served.lora_rank
+        return next((allowed for allowed in LORA_RANKS if allowed >= rank), rank)
+
     def _arguments(self, weights: Path) -> list[str]:
         served = self.served
         arguments = [
@@ -153,7 +194,8 @@ class VllmServer:
         ]
         if served.revision:
             arguments += ["--tokenizer-revision", served.revision]
-            arguments += ["--revision", served.revision] * bool(served.lora_rank)
+            if served.lora_rank:
+                arguments += ["--revision", served.revision]
         arguments += ["--served-model-name", NAME, "--dtype", served.dtype, *FLAGS]
         arguments += [
             "--max-model-len",
@@ -166,21 +208,22 @@ class VllmServer:
             str(self.config.gpus),
             "--disable-uvicorn-access-log",
         ]
+        # It is sent no images, so a multimodal model needs neither its towers nor its processor.
+        arguments.append("--language-model-only")
         # Requests have no seeds: on a CPU, one ends the server when its prefill is split. So each
         # server has its own, or all would draw the same numbers.
         arguments += ["--seed", str(secrets.randbits(31))]
         if served.lora_rank:
-            rank = next((rank for rank in LORA_RANKS if rank >= served.lora_rank), served.lora_rank)
-            arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
+            arguments += ["--enable-lora", "--max-lora-rank", str(self._max_rank)]
         if served.device.type != "cuda":
             return [*arguments, "--enforce-eager"]
-        share = SHARED_MEMORY if served.beside_learner else OWN_MEMORY
-        return [
-            *arguments,
-            "--gpu-memory-utilization",
-            str(share),
-            *["--enable-sleep-mode"] * served.sleeps,
-        ]
+        share = min(self.room / devices.total_memory(served.device), MOST_MEMORY)
+        arguments += ["--gpu-memory-utilization", f"{share:.4f}"]
+        if self.config.cache_gb:
+            arguments += ["--kv-cache-memory-bytes", str(int(self.config.cache_gb * 1e9))]
+        if served.sleeps:
+            arguments.append("--enable-sleep-mode")
+        return arguments
 
     def _environment(self) -> dict[str, str]:
         cache = str(max(round(self.config.cache_gb or 1), 1))
@@ -194,6 +237,8 @@ class VllmServer:
         if (index := self.served.device.index) and self.config.gpus == 1:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             inherited["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
+        if loopback := interface_of(LOOPBACK):
+            inherited["GLOO_SOCKET_IFNAME"] = inherited["NCCL_SOCKET_IFNAME"] = loopback
         return defaults | inherited | ENVIRONMENT
 
     def _inspect(self) -> None:
@@ -208,7 +253,7 @@ class VllmServer:
                 "Start it, or check sampler.base_url and sampler.api_key_env."
             ) from error
         config, served = about.get("vllm_config", {}), self.served
-        model = config.get("model_config", {})
+        model, lora = config.get("model_config", {}), config.get("lora_config") or {}
         untied = (
             "an untied model, as it would keep a tied head (or use LoRA, or no sampler.base_url)"
         )
@@ -218,8 +263,8 @@ class VllmServer:
             != (FLAGS[1], FLAGS[3]),
             f"--max-model-len {served.max_context}": model.get("max_model_len", 1 << 60)
             < served.max_context,
-            "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": served.lora_rank
-            and not config.get("lora_config"),
+            "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": served.lora_rank and not lora,
+            f"--max-lora-rank {self._max_rank}": lora.get("max_lora_rank", 0) < served.lora_rank,
             untied: served.tied
             and not served.lora_rank
             and not re.search(r"tie_word_embeddings\W+[Ff]alse", str(model)),

@@ -22,6 +22,7 @@ from etude.runs.interrupts import Interrupts
 from etude.runs.keeper import Keeper
 from etude.runs.loggers import Loggers
 from etude.runs.pending import Pending
+from etude.sampler.vllm_server import needs_half
 from etude.training import probe
 from etude.training.config import TEACHER, Recipe
 from etude.training.display import Display
@@ -207,7 +208,10 @@ class Loop:
                     recipe.cluster.sampler_count,
                 )
                 if by_vllm:
-                    self._guard.check_sampler(gaps[name], policy.facts["dtype"])
+                    device, dtype = torch.device(policy.facts["device"]), policy.facts["dtype"]
+                    if needs_half(device, getattr(torch, dtype), recipe.model.lora_rank):
+                        dtype = "bfloat16"
+                    self._guard.check_sampler(gaps[name], dtype)
         return gaps
 
     def _roles_of(self, policy: str) -> list[str]:

@@ -1,0 +1,79 @@
+"""What a vLLM server is started with. `test_vllm.py` runs one."""
+
+import venv
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import etude
+from etude.engines.memory import share_memory
+from etude.learner.config import LearnerConfig
+from etude.learner.local import LocalLearner
+from etude.model import weights
+from etude.model.config import ModelConfig
+from etude.model.source import Source
+from etude.optim import devices
+from etude.optim.config import OptimizerConfig
+from etude.sampler import vllm_server
+from etude.sampler.config import SamplerConfig
+from etude.sampler.vllm import VllmSampler
+from etude.sampler.vllm_server import Served, VllmServer, needs_half, python_of
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+
+
+@pytest.fixture
+def flags(tiny, monkeypatch):
+    """Those of a model with 36 GB of weights, on a card of 80 GB where its learner has left 70."""
+    source = Source(str(tiny()))
+    model = weights.load_model(source, ModelConfig(name=source.name, device="cpu"))
+    learner = LocalLearner(model, source, LearnerConfig(), OptimizerConfig())
+    monkeypatch.setattr(vllm_server, "python_of", lambda _: "python")
+    monkeypatch.setattr(devices, "total_memory", lambda _: 80e9)
+    monkeypatch.setattr(devices, "free_memory", lambda _: 70e9)
+    monkeypatch.setattr(LocalLearner, "memory_limits", (6e9, 60e9))
+
+    def of(sleeps, alone=False, **settings):
+        served = Served("m", None, "bfloat16", CPU, 10_000, 9, 0, 36e9, sleeps, token_bytes=1e5)
+        server = VllmServer(SamplerConfig(backend="vllm", **settings), served)
+        with closing(VllmSampler(server, str)) as sampler:
+            share_memory([] if alone else [learner], {sampler: sleeps})
+        server.served = replace(served, device=GPU)
+        arguments = server._arguments(Path("weights"))
+        return dict(zip(arguments, [*arguments[1:], ""], strict=True))
+
+    return of
+
+
+def test_a_server_takes_what_the_learner_leaves_it(flags):
+    def gigabytes(**given):
+        return pytest.approx(80 * float(flags(**given)["--gpu-memory-utilization"]), abs=0.01)
+
+    # It needs 36 + 4 + 1 GB, and 56.7 may go to samplers. Awake, it halves the rest with a learner.
+    assert gigabytes(sleeps=True) == 56.7
+    assert gigabytes(sleeps=False) == 41 + (56.7 - 41 - 6) / 2
+    assert gigabytes(sleeps=False, alone=True) == 68
+    assert gigabytes(sleeps=True, cache_gb=2) == 42
+    assert flags(sleeps=True, cache_gb=2)["--kv-cache-memory-bytes"] == "2000000000"
+
+
+def test_only_lora_on_a_gpu_cannot_be_served_in_float32():
+    assert needs_half(GPU, torch.float32, 8)
+    assert not needs_half(GPU, torch.float32, 0) and not needs_half(CPU, torch.float32, 8)
+
+
+def test_a_vllm_that_is_missing_or_too_old_is_named(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    config = SamplerConfig(backend="vllm", venv=str(tmp_path))
+    with pytest.raises(etude.InputError, match="There is no vLLM"):
+        python_of(config)
+    package = next(tmp_path.glob("lib/*/site-packages")) / "vllm"
+    (package / "entrypoints/launchers/api_server").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    with pytest.raises(etude.InputError, match=r"Install 0\.32 or newer"):
+        python_of(config)
+    (package / "entrypoints/launchers/api_server/entry.py").touch()
+    assert python_of(config) == str(tmp_path / "bin/python")
