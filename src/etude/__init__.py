@@ -1,5 +1,6 @@
 """Etude trains language-model agents by reinforcement learning. See docs/python.md."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,9 @@ from etude.core.errors import EtudeError, InputError, RunError, SandboxError
 from etude.core.images import Image
 from etude.core.policy import ContextFull, Tool
 from etude.core.task import Message, Task
+
+if sys.platform == "win32":
+    raise ImportError("Etude runs on Linux and macOS. On Windows, install it inside WSL 2.")
 
 if TYPE_CHECKING:
     from etude.envs.rubric import Rubric
