@@ -82,3 +82,32 @@ def test_a_server_over_http_trains(tiny, tmp_path):
 def test_a_server_that_cannot_start_is_one_message(tmp_path, server, message):
     with pytest.raises(etude.InputError, match=f"{message}.*Check env.mcp.counter"):
         play(tmp_path, server, ["5"])
+
+
+LOW_LEVEL = """
+import asyncio
+from mcp import types
+from mcp.server import Server, stdio
+
+async def list_tools(context, params):
+    return types.ListToolsResult(tools=[types.Tool(name="invert", input_schema={"type": "object"})])
+
+async def call_tool(context, params):
+    text = str(1 / params.arguments["n"])
+    return types.CallToolResult(content=[types.TextContent(type="text", text=text)])
+
+async def main():
+    server = Server("low", on_list_tools=list_tools, on_call_tool=call_tool)
+    async with stdio.stdio_server() as streams:
+        await server.run(*streams, server.create_initialization_options())
+
+asyncio.run(main())
+"""
+
+
+def test_an_exception_in_a_handler_is_the_models_tool_error(tmp_path):
+    server = {"command": ["python", "-c", LOW_LEVEL]}
+    (episode,) = play(tmp_path, server, [call("invert", n=0), call("invert", n=2), "5"])
+    mistake, half = results(episode)
+    assert mistake.startswith("Error: ") and (half, episode.reward) == ("0.5", 1)
+    assert episode.turns[0].tool_errors == 1

@@ -28,7 +28,9 @@ from etude.rollout.commons import Held
 from etude.rollout.tools import BadCall
 
 START_SECONDS = 120.0
-INVALID_PARAMS = -32602
+ANSWER_SECONDS = 10.0
+HTTP_FAILURE = "Server returned an error response"
+"""What the MCP client raises for an HTTP error with no message of the server's in it."""
 
 
 class Connection:
@@ -42,7 +44,7 @@ class Connection:
         try:
             result = await self._client.call_tool(tool, arguments)
         except Exception as error:
-            if getattr(error, "code", None) == INVALID_PARAMS:
+            if await self._is_handlers(error):
                 raise BadCall(str(error)) from None
             self.alive = False  # it is not the model's fault, so its episode is unscored
             raise EtudeError(f"the MCP server {self._name} failed ({describe(error)})") from error
@@ -53,6 +55,22 @@ class Connection:
         if any(isinstance(part, Image) for part in parts):
             return parts
         return text if parts else result.structured_content or ""
+
+    async def _is_handlers(self, error: Exception) -> bool:
+        """Whether an error came from a tool's handler, on a server that still answers.
+
+        Its code does not tell, since servers and transports use the same ones.
+        """
+        mcp = need("mcp.shared.exceptions", "mcp")
+        in_transport = mcp.ConnectionClosedError | mcp.RequestTimeoutError
+        if not isinstance(error, mcp.MCPError) or isinstance(error, in_transport):
+            return False
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await self._client.list_tools(cache_mode="bypass")
+        except Exception:
+            return False
+        return str(error) != HTTP_FAILURE
 
 
 def with_servers(cls: type[Env], servers: Mapping[str, McpServer]) -> type[Env]:
