@@ -5,8 +5,10 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +53,35 @@ def aside(path: Path) -> Iterator[Path]:
         delete(partial)
 
 
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """A folder to write in, whose content goes into `folder` only if all goes well.
+
+    An empty `folder` is filled and not replaced: it may be a mount point, or a working directory.
+    """
+    if not folder.exists():
+        with aside(folder.resolve()) as partial:
+            partial.mkdir()
+            yield partial
+        return
+    staged = folder / f".staged{ASIDE}"
+    if folder.is_file() or any(_is_content(entry) for entry in folder.iterdir()):
+        raise InputError(f"{folder} is already there, and in use. Name a new or empty folder.")
+    sweep(folder)
+    with filling(staged) as partial:
+        yield partial
+    with writing(folder):
+        # What marks a model or a run comes last, so that half of one is never opened.
+        for entry in sorted(staged.iterdir(), key=lambda entry: entry.suffix == ".json"):
+            entry.rename(folder / entry.name)
+        staged.rmdir()
+        sync(folder)
+
+
+def _is_content(entry: Path) -> bool:
+    return entry.suffix != ASIDE and entry.name != "lost+found"
+
+
 def remove(path: Path) -> None:
     """Rename first, so that half of a folder is never left under its own name."""
     delete(path.replace(path.with_name(f".{path.name}{ASIDE}")))
@@ -79,7 +110,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
     try:
         return json.dumps(value, allow_nan=False, default=_plain, indent=indent)
     except (ValueError, TypeError):
-        return json.dumps(_tamed(value), default=str, indent=indent)
+        return json.dumps(_plain(value), indent=indent)
 
 
 def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -108,15 +139,25 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _tamed(value: Any) -> Any:
+    """`value` in the types of strict JSON."""
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _tamed(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_tamed(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return {_plain_key(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, Set):
+        value = sorted(value, key=repr)
+    if isinstance(value, list | tuple | deque):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Real):
+        return float(value) if math.isfinite(value) else None
+    return str(value)
+
+
+def _plain_key(key: Any) -> Any:
+    plain = _plain(key) if hasattr(key, "tolist") else key
+    return plain if plain is None or isinstance(plain, str | int) else str(plain)
 
 
 def sync(path: Path) -> None:

@@ -1,6 +1,7 @@
 """What every kind of run does to begin, to carry on and to end."""
 
 import logging
+import os
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -68,7 +69,8 @@ def record(
     files.write_text(folder.recipe_file, to_toml(recipe))
     versions = {name: version(name) for name in libraries}
     versions |= {"etude": __version__, "python": platform.python_version()}
-    folder.note(state="running", error=None, versions=versions, **facts)
+    here = os.path.abspath(folder.path)
+    folder.note(state="running", error=None, versions=versions, folder=here, **facts)
 
 
 @contextmanager
@@ -98,7 +100,16 @@ def storable(value: Any) -> Any:
         return [name_of(item) if callable(item) else storable(item) for item in value]
     try:
         return TypeAdapter(Any, config={"ser_json_inf_nan": "constants"}).dump_python(
-            value, mode="json"
+            _with_plain_numbers(value), mode="json"
         )
     except ValueError:
         return f"<{type(value).__name__}>"
+
+
+def _with_plain_numbers(value: Any) -> Any:
+    """Python's numbers in place of numpy's and torch's."""
+    if isinstance(value, dict):
+        return {_with_plain_numbers(k): _with_plain_numbers(v) for k, v in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_plain_numbers, value))
+    return value.item() if getattr(value, "ndim", None) == 0 else value

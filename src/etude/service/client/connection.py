@@ -61,12 +61,10 @@ class Connection:
 
     def download(self, path: str, dest: Path, wanted: Callable[[str], bool]) -> Path:
         """`path` lists the files."""
-        if dest.exists() and (dest.is_file() or any(dest.iterdir())):
-            raise InputError(f"{dest} is in use. Name a new or empty folder.")
         names = [name for name in self.ask("GET", path) if is_inside(name) and wanted(name)]
         if not names:
             raise InputError("There is nothing to download yet.")
-        with files.aside(dest.resolve()) as aside:
+        with files.filling(dest) as aside:
             for name in names:
                 (aside / name).parent.mkdir(parents=True, exist_ok=True)
                 with (
