@@ -118,21 +118,34 @@ class Folder(Library):
         return edit
 
     def _apply(self, edit: Edit, place: Path) -> None:
-        """Each is one rename. A deleted skill's other files are kept, for an undo."""
-        removed = self.path / OWN / "removed"
+        """Each is one rename. The file that it replaces, and a deleted skill's others, are kept.
+
+        The history has only text, and an undo must give back the bytes.
+        """
+        removed, replaced = self.path / OWN / "removed", self.path / OWN / "replaced"
         removed.mkdir(exist_ok=True)
+        replaced.mkdir(exist_ok=True)
+        backup, original = replaced / str(edit.number), replaced / str(edit.undoes)
+        backup.unlink(missing_ok=True)
         if edit.after is None:
             files.delete(kept := removed / str(edit.number))
             place.rename(kept)
             if not kept.is_symlink():
-                (kept / FILE).unlink()  # or a tool that looks deep would still find it
+                (kept / FILE).rename(backup)  # or a tool that looks deep would still find it
         elif edit.before is not None:
-            with files.aside(file := (place / FILE).resolve()) as aside:
-                aside.write_text(edit.after, encoding="utf-8")
+            shutil.copy2(file := (place / FILE).resolve(), backup)
+            with files.aside(file) as aside:
+                aside.write_bytes(
+                    original.read_bytes() if original.exists() else edit.after.encode()
+                )
                 shutil.copymode(file, aside)
         else:
             made = removed / str(edit.undoes or "new")
-            if not made.is_symlink():
+            if os.path.lexists(original):
+                made.mkdir(exist_ok=True)
+                (made / FILE).unlink(missing_ok=True)
+                shutil.copy2(original, made / FILE, follow_symlinks=False)
+            elif not made.is_symlink():
                 files.write_text(made / FILE, edit.after)
             place.parent.mkdir(parents=True, exist_ok=True)
             made.rename(place)
