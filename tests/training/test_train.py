@@ -246,7 +246,7 @@ def test_a_model_whose_generation_settings_transformers_would_not_save(train, ti
     folder = shutil.copytree(tiny(), tmp_path / "model")
     (folder / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": [3, 4]}')
     exported = train(model={"name": folder}).export(tmp_path / "exported")
-    assert stock(exported).generation_config.eos_token_id == [3, 4]
+    assert stock(exported).generation_config.eos_token_id == [3, 4, 259]  # and the template's
 
 
 def test_a_run_outlives_the_checkpoint_that_it_started_from(train, tmp_path):

@@ -106,17 +106,24 @@ def tournament(
 
 @app.command()
 def export(
-    run: Annotated[str, typer.Argument(help="RUN, RUN@best or RUN@STEP.")],
+    run: Annotated[str, typer.Argument(help="RUN, RUN@best, RUN@STEP or an adapter's folder.")],
     dest: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     adapter: Annotated[bool, typer.Option("--adapter", help="Write a peft adapter.")] = False,
     policy: Annotated[str, typer.Option(help="Which of the run's policies.")] = "default",
 ) -> None:
     """Write a run's model as a folder that transformers loads."""
+    from etude.model.source import Source
     from etude.runs.folder import split_run_name
     from etude.training.run import Run
 
     path, which = split_run_name(run)
-    print(f"Wrote {Run(path).export(dest, checkpoint=which, adapter=adapter, policy=policy)}")
+    if Source(str(path)).adapter and not which:
+        from etude.training.export import export as export_folder
+
+        written = export_folder(path, dest, adapter)
+    else:
+        written = Run(path).export(dest, checkpoint=which, adapter=adapter, policy=policy)
+    print(f"Wrote {written}")
 
 
 @app.command()

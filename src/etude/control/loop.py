@@ -56,7 +56,7 @@ def run_training(
         step = 0
         if resume.holds_steps(folder, CONTROL):
             stored = validate(read_table(folder.recipe_file), Recipe)
-            resume.check_same(folder, differences(stored, recipe), recipe.steps)
+            resume.check_same(folder, differences(stored, recipe, out), recipe.steps)
             step = resume.last_whole(folder)
             if folder.about()["environment"] != source.version:
                 log.warning("The environment's code or files have changed since this run last ran.")

@@ -18,7 +18,7 @@ from etude.learner.config import LearnerConfig
 from etude.learner.offload import offloading
 from etude.learner.packing import MicroBatch, pack
 from etude.learner.transfers import PassResults, split_scores, upload_inputs
-from etude.model import experts, lora, value_head, weights
+from etude.model import experts, lora, processor_files, value_head, weights
 from etude.model.language_model import LanguageModel, Scored
 from etude.model.source import VALUE_FILE, Source
 from etude.optim.config import OptimizerConfig
@@ -184,6 +184,7 @@ class LocalLearner:
                 lora.save(held.outline, self._source.base, folder, own)
             else:
                 weights.save_net(held.outline, folder, own)
+                processor_files.write(self.model.processor_files, folder)
         return whole
 
     def _pass(

@@ -51,6 +51,8 @@ class LanguageModel(nn.Module):
     """Why it has no `vision`."""
     split: Callable[..., Scored] | None = None
     """Scores a tree together with other ranks."""
+    processor_files: Mapping[str, bytes] = {}
+    """Those of a multimodal architecture, without which vLLM does not load its weights."""
 
     def __init__(self, net: Any, backend: Backend | None = None) -> None:
         super().__init__()

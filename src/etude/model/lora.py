@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,12 +14,14 @@ from transformers.pytorch_utils import Conv1D
 
 from etude.core.errors import InputError, suggest
 from etude.model.language_model import body_of
-from etude.model.source import ADAPTER_CONFIG, Source
+from etude.model.peft_config import ADAPTER_CONFIG, read_lora_config, refuse
+from etude.model.source import Source, base_digest, record_base
 
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
-UNREAD = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
-"""peft options that change what the stored weights mean."""
+FACTORS = (".lora_A", ".lora_B")
+BASE_COPY = ".base_layer"
+"""Beside an adapter of the output head, peft stores the head itself."""
 
 
 class LoRA(nn.Module):
@@ -46,7 +49,7 @@ class LoRA(nn.Module):
 
     @property
     def _matrix(self) -> Tensor:
-        return self.weight.T if isinstance(self.base, Conv1D) else self.weight
+        return _matrix_of(self.base)
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.base(x)
@@ -78,22 +81,52 @@ class Adapter:
     rank: int
     alpha: float
     weights: dict[str, Tensor]
+    base_digest: str | None = None
+    """That of the weights that it was trained on, where it is known."""
+    residual_init: str | None = None
+    """PiSSA or OLoRA. `weights` then have half of `rank`, and `plain` supplies the rest."""
 
     @classmethod
     def read(cls, folder: Path) -> "Adapter":
-        config = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+        rank, alpha, init = read_lora_config(folder)
         if not (folder / WEIGHTS).exists():
             raise InputError(f"{folder} has no {WEIGHTS}.")
         stored = load_file(folder / WEIGHTS)
-        unread = [key for key in UNREAD if config.get(key)]
-        unread += [k for k in stored if not k.endswith((".lora_A.weight", ".lora_B.weight"))]
-        if unread:
-            raise InputError(
-                f"{folder} is not a plain LoRA adapter: it has {unread[0]}. "
-                "Merge it with peft's merge_and_unload, and name the merged folder."
-            )
         weights = {k.removeprefix(PREFIX).removesuffix(".weight"): v for k, v in stored.items()}
-        return cls(config["r"], config["lora_alpha"], weights)
+        if others := [name for name in weights if not name.endswith((*FACTORS, BASE_COPY))]:
+            refuse(folder, others[0])
+        if init:
+            rank, alpha = 2 * rank, 2 * alpha
+        return cls(rank, alpha, weights, base_digest(folder), init)
+
+    @property
+    def layers(self) -> list[str]:
+        return sorted({name.rpartition(".")[0] for name in self.weights})
+
+    @torch.no_grad()
+    def plain(self, net: nn.Module) -> "Adapter":
+        """The same function, as nothing but pairs of factors over `net`'s unchanged weights.
+
+        Where peft computes (W - s B0 A0) + s B A, this is W + s [B, -B0] [A; A0].
+        """
+        layers, weights = dict(net.named_modules()), {}
+        for name in self.layers:
+            layer = own.base if isinstance(own := layers.get(name), LoRA) else own
+            a, b, copy = (self.weights.get(name + part) for part in (*FACTORS, BASE_COPY))
+            if not isinstance(layer, nn.Linear | Conv1D) or a is None or b is None:
+                raise InputError(f"The adapter has {name}, which is not this model's.")
+            matrix = _matrix_of(layer)
+            if (len(b), a.shape[1]) != matrix.shape:
+                raise InputError(f"The adapter's {name} has another shape than this model's.")
+            if copy is not None and not torch.equal(copy.bfloat16(), matrix.cpu().bfloat16()):
+                refuse("The adapter", f"weights of its own for {name}")
+            if self.residual_init:
+                a0, b0 = _first_factors(self.residual_init, matrix, len(a), self.alpha / self.rank)
+                a, b = torch.cat([a.float(), a0]), torch.cat([b.float(), -b0], dim=1)
+            if (len(a), b.shape[1]) != (self.rank, self.rank):
+                raise InputError(f"The adapter's {name} has another rank than its settings give.")
+            weights |= {f"{name}.lora_A": a, f"{name}.lora_B": b}
+        return Adapter(self.rank, self.alpha, weights, self.base_digest)
 
     def write(self, folder: Path, base: Source, transposed: bool = False) -> None:
         config = {
@@ -103,25 +136,50 @@ class Adapter:
             "revision": base.revision,
             "r": self.rank,
             "lora_alpha": self.alpha,
-            "target_modules": sorted({name.rpartition(".")[0] for name in self.weights}),
+            "target_modules": self.layers,
             "fan_in_fan_out": transposed,
         }
         weights = {f"{PREFIX}{k}.weight": v.detach().contiguous() for k, v in self.weights.items()}
         (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
         save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
+        record_base(folder, self.base_digest or base.digest)
 
     def attach_to(self, net: nn.Module) -> None:
-        attach(net, self.rank, self.alpha, sorted({k.rsplit(".", 1)[0] for k in self.weights}))
+        weights = self.plain(net).weights
+        attach(net, self.rank, self.alpha, self.layers)
         with torch.no_grad():
-            for name, weight in self.weights.items():
+            for name, weight in weights.items():
                 net.get_parameter(name).copy_(weight)
 
 
-def attach(
-    net: nn.Module, rank: int, alpha: float, targets: Sequence[str] | None, seed: int = 0
-) -> None:
-    """Freeze `net`, and adapt the layers whose names end in one of `targets`."""
+def _matrix_of(layer: nn.Linear | Conv1D) -> Tensor:
+    """[outputs, inputs]."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+def _first_factors(init: str, matrix: Tensor, rank: int, scale: float) -> tuple[Tensor, Tensor]:
+    """The A and B that PiSSA or OLoRA began with, and took out of `matrix`."""
+    matrix = matrix.cpu().float()
+    if init == "olora":
+        q, r = torch.linalg.qr(matrix)
+        a, b = r[:rank], q[:, :rank]
+    else:
+        u, s, vh = torch.linalg.svd(matrix, full_matrices=False)
+        root = (s[:rank] / scale).sqrt()
+        a, b = root[:, None] * vh[:rank], u[:, :rank] * root
+    # A decomposition's signs are the library's choice, and ranks on any machine must agree.
+    signs = b.gather(0, b.abs().argmax(0, keepdim=True)).sign()
+    return a * signs.T, b * signs
+
+
+def attach(net: Any, rank: int, alpha: float, targets: Sequence[str] | None, seed: int = 0) -> None:
+    """Freeze `net`, and adapt the layers whose names end in one of `targets`.
+
+    With no targets, that is every linear layer of the language model but its output head.
+    """
     inside = set(body_of(net).modules())
+    if targets:
+        inside.add(net.get_output_embeddings())
     layers = {
         name: layer
         for name, layer in net.named_modules()
@@ -143,8 +201,12 @@ def layers_of(net: nn.Module) -> dict[str, LoRA]:
     return {name: layer for name, layer in net.named_modules() if isinstance(layer, LoRA)}
 
 
-def merge(net: nn.Module) -> None:
+def merge(net: Any) -> None:
     """Fold the adapter into the weights, which become trainable again."""
+    head = net.get_output_embeddings()
+    if isinstance(head, LoRA) and head.weight is net.get_input_embeddings().weight:
+        head.base.weight = nn.Parameter(head.weight.detach().clone())  # only the head changes
+        net.config.tie_word_embeddings = net.config.get_text_config().tie_word_embeddings = False
     for name, layer in layers_of(net).items():
         net.set_submodule(name, layer.merged())
     net.requires_grad_(True)

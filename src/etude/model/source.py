@@ -3,16 +3,22 @@
 import json
 import re
 import shutil
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from etude.core.errors import InputError
 from etude.model.config import DEFAULT_POLICY
+from etude.model.digest import weights_digest
+from etude.model.peft_config import ADAPTER_CONFIG, read_config
 from etude.runs import files
 from etude.runs.checksums import check_weights
 from etude.runs.folder import PAST, START, RunFolder, split_run_name
 
-ADAPTER_CONFIG = "adapter_config.json"
+BASE_RECORD = "base_model.json"
+"""Beside an adapter, the digest of the weights that it was trained on."""
 OPTIMIZER_FILES = "optimizer*.safetensors"
 VALUE_FILE = "value_head.safetensors"
 TRAINING_FILES = (OPTIMIZER_FILES, VALUE_FILE)
@@ -45,6 +51,37 @@ class Source:
             raise InputError(f"There is no model folder or run at {path}.")
         return cls(name, revision)
 
+    @classmethod
+    def locate(cls, name: str, digest: str, near: Path, first: Iterable[Path] = ()) -> "Source":
+        """The folder with these weights, which was at `name` and may have moved with `near`."""
+        places = list(dict.fromkeys([*first, Path(name)]))
+        for place in (*places, *_moved_with(Path(name), near)):
+            if weights_digest(place) == digest:
+                return cls(str(place.resolve()))
+        if other := next(filter(weights_digest, places), None):
+            raise InputError(
+                f"{other} holds other weights than those that {near} was trained from. "
+                "Put the original ones back."
+            )
+        raise InputError(
+            f"The model that {near} was trained from is missing. Put it, or a link to it, "
+            f"at {name}."
+        )
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_absolute()
+
+    @cached_property
+    def digest(self) -> str | None:
+        """Of its weights when it was first asked. A hub model has none: its revision is a hash."""
+        return weights_digest(Path(self.name)) if self.is_local else None
+
+    def record(self) -> dict[str, Any]:
+        """For run.json: where its weights were, and what they were."""
+        own: dict[str, Any] = {"name": self.name, "revision": self.revision, "digest": self.digest}
+        return own | {"base": self.base.record()} if self.adapter else own
+
     @property
     def adapter(self) -> Path | None:
         """The folder, if it holds an adapter."""
@@ -59,31 +96,76 @@ class Source:
 
     @property
     def base(self) -> "Source":
-        """Where the full weights are."""
+        """Where the full weights are. Others than an adapter was trained on are refused."""
         if self.over or self.adapter is None:
             return self.over or self
-        if (self.adapter / KEPT_BASE).exists():
-            return Source(str(self.adapter / KEPT_BASE))
-        if self.run and (start := self.run / START / self.adapter.name).exists():
-            return Source(str(start)).base  # wherever the run has been moved to
-        config = json.loads((self.adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+        config, facts = read_config(self.adapter), self._base_in_run()
+        name = config.get("base_model_name_or_path") or ""
+        kept = [self.adapter / KEPT_BASE]
+        if self.run:
+            start = self.run / START / self.adapter.name
+            kept += [start / KEPT_BASE, start]
+        kept = [place for place in kept if (place / "config.json").exists()]
+        if digest := base_digest(self.adapter) or facts.get("digest"):
+            latest = [Path(facts["name"])] if facts else []
+            return Source.locate(name, digest, self.adapter, [*kept, *latest])
+        if kept:
+            return Source(str(kept[0]))
         try:
-            return Source.find(config["base_model_name_or_path"] or "", config.get("revision"))
-        except (InputError, KeyError) as error:
+            return Source.find(name, config.get("revision"))
+        except InputError as error:
             raise InputError(f"The base model of {self.adapter} is missing. {error}") from error
+
+    def _base_in_run(self) -> dict[str, Any]:
+        """What a checkpoint's run recorded of its base, when it last started."""
+        policies = RunFolder(self.run).about().get("policies", {}) if self.run else {}
+        facts = policies.get(Path(self.name).name, {})
+        return dict(facts.get("base", facts))
 
     def keep(self, place: Path) -> "Source":
         """Link a run's weights elsewhere, since that run may prune them, or be deleted.
 
         An adapter takes its base along, if that lies in a run too.
         """
-        base = Path(self.base.name)
-        in_a_run = base.is_absolute() and any(RunFolder(path).exists() for path in base.parents)
+        base = self.base
+        in_a_run = base.is_local and any(RunFolder(p).exists() for p in Path(base.name).parents)
         with files.aside(place) as aside:
             _link(Path(self.name), aside)
+            if self.adapter:
+                point_at_base(aside, base)
             if self.adapter and in_a_run:
-                _link(base, aside / KEPT_BASE)
+                _link(Path(base.name), aside / KEPT_BASE)
         return Source(str(place.resolve()))
+
+
+def base_digest(adapter: Path) -> str | None:
+    """That of the weights that it was trained on, if it records them."""
+    if not (path := adapter / BASE_RECORD).exists():
+        return None
+    try:
+        return str(json.loads(path.read_bytes())["digest"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}).") from error
+
+
+def record_base(adapter: Path, digest: str | None) -> None:
+    if digest:
+        files.write_text(adapter / BASE_RECORD, json.dumps({"digest": digest}) + "\n")
+
+
+def point_at_base(adapter: Path, base: Source) -> None:
+    """Have a copy of an adapter name its base where that is now."""
+    place = {"base_model_name_or_path": base.name, "revision": base.revision}
+    files.write_text(adapter / ADAPTER_CONFIG, json.dumps(read_config(adapter) | place, indent=2))
+    record_base(adapter, base.digest)
+
+
+def _moved_with(path: Path, near: Path) -> Iterator[Path]:
+    """Where `path` may be now, if a folder that held both it and `near` was moved or renamed."""
+    for root in (near.absolute(), *near.absolute().parents):
+        yield root
+        for start in range(1, len(path.parts)):
+            yield root.joinpath(*path.parts[start:])
 
 
 def _link(folder: Path, place: Path) -> None:

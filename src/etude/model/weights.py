@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,13 @@ from transformers import (
     AutoProcessor,
     AutoTokenizer,
     GenerationConfig,
+    ProcessorMixin,
 )
+from transformers.utils import GENERATION_CONFIG_NAME
 from transformers.utils import logging as transformers_logging
 
 from etude.core.errors import InputError, describe, suggest
-from etude.model import lora, parity
+from etude.model import lora, parity, processor_files, serving
 from etude.model.backend import Backend
 from etude.model.backends import backend_for
 from etude.model.config import ModelConfig
@@ -32,6 +35,9 @@ from etude.model.source import Source
 from etude.optim import devices
 
 log = logging.getLogger(__name__)
+
+DEQUANTISED = ("mxfp4", "fp8")
+"""The formats that transformers can turn into full weights as it loads them."""
 
 
 @contextmanager
@@ -51,7 +57,9 @@ def _reading(source: Source) -> Iterator[None]:
     try:
         with _no_progress_bars():
             yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except InputError:
+        raise
+    except (ImportError, OSError, ValueError, SafetensorError) as error:
         raise InputError(
             f"Could not load the model {source.name!r}: {str(error).strip().splitlines()[0]}\n"
             "Name a causal language model on the hub, a model folder or a run."
@@ -59,12 +67,37 @@ def _reading(source: Source) -> Iterator[None]:
 
 
 def load_tokenizer(source: Source) -> Any:
+    """With its processor's chat template, if it has none of its own."""
     if not (Path(source.name) / "tokenizer_config.json").exists():
         source = source.base
     with _reading(source):
-        return AutoTokenizer.from_pretrained(
-            source.name, revision=source.revision, trust_remote_code=False
+        # Where vLLM is installed, Mistral's would otherwise be a class that has no template.
+        tokenizer = AutoTokenizer.from_pretrained(
+            source.name, revision=source.revision, trust_remote_code=False, mistral_format=False
         )
+        if not tokenizer.chat_template:
+            settings, _ = ProcessorMixin.get_processor_dict(source.name, revision=source.revision)
+            tokenizer.chat_template = settings.get("chat_template")
+    return tokenizer
+
+
+def load_generation_config(source: Source) -> GenerationConfig:
+    """An adapter's own, or else what transformers gives its base."""
+    if not (Path(source.name) / GENERATION_CONFIG_NAME).exists():
+        source = source.base
+    with _reading(source), suppress(OSError):  # many models have none
+        return GenerationConfig.from_pretrained(source.name, revision=source.revision)
+    return GenerationConfig.from_model_config(_load_config(source))
+
+
+def read_processor_files(source: Source) -> dict[str, bytes]:
+    config = _load_config(source)
+    with _reading(source):
+        return processor_files.read(source, download=_is_multimodal(config))
+
+
+def _is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config
 
 
 def load_processor(source: Source, net: Any, kwargs: Mapping[str, Any] | None = None) -> Any:
@@ -81,7 +114,7 @@ def read_processor(source: Source, kwargs: Mapping[str, Any] | None) -> Any:
         source = source.base
     try:
         processor = AutoProcessor.from_pretrained(
-            source.name, revision=source.revision, trust_remote_code=False
+            source.name, revision=source.revision, trust_remote_code=False, mistral_format=False
         )
         settings = processor.image_processor.to_dict()
     except (ImportError, OSError, ValueError, AttributeError) as error:
@@ -114,33 +147,57 @@ def _loader(config: Any) -> Any:
     return AutoModelForCausalLM if textual else AutoModelForImageTextToText
 
 
-def load_outline(source: Source) -> LanguageModel:
-    """The model's shape, with no weights."""
+def _load_config(source: Source) -> Any:
+    """The base's. A format that cannot be trained is refused here, before any weight is fetched."""
     base = source.base
-    with _reading(source), torch.device("meta"):
+    with _reading(source):
         config = AutoConfig.from_pretrained(
             base.name, revision=base.revision, trust_remote_code=False
         )
+    text = config.get_text_config()
+    for own in (config, text):
+        if quantisation := getattr(own, "quantization_config", None):
+            if (method := quantisation.get("quant_method")) not in DEQUANTISED:
+                raise InputError(
+                    f"The model {base.name!r} is quantised ({method or 'in an unnamed format'}). "
+                    "Name a model with full weights, or with MXFP4 or FP8 ones."
+                )
+            quantisation["dequantize"] = True
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        # Model cards say to add the factor alone. vLLM, like Etude, reads only the limit.
+        stretched = int(rope["factor"] * rope["original_max_position_embeddings"])
+        text.max_position_embeddings = max(text.max_position_embeddings, stretched)
+    return config
+
+
+def load_outline(source: Source) -> LanguageModel:
+    """The model's shape, with no weights."""
+    config = _load_config(source)
+    with _reading(source), torch.device("meta"):
         return LanguageModel(_loader(config).from_config(config, trust_remote_code=False))
 
 
 def load_net(source: Source, dtype: torch.dtype) -> Any:
     """A transformers model on the CPU, without any adapter."""
+    base, config = source.base, _load_config(source)
     with _reading(source):
-        where = {"revision": source.base.revision, "trust_remote_code": False}
-        loader = _loader(AutoConfig.from_pretrained(source.base.name, **where))
-        net, report = loader.from_pretrained(
-            source.base.name, dtype=dtype, output_loading_info=True, **where
+        net, report = _loader(config).from_pretrained(
+            base.name,
+            revision=base.revision,
+            config=config,
+            dtype=dtype,
+            output_loading_info=True,
+            trust_remote_code=False,
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"The model {source.name!r} lacks {len(missing)} weights, such as {missing[0]}. "
             "They would be random, so it cannot be used as a causal language model."
         )
-    if getattr(net, "peft_config", None) or getattr(net, "is_quantized", False):
+    if getattr(net, "peft_config", None):
         raise InputError(
-            f"The model {source.name!r} is quantised, or is an adapter on the hub. Name a model "
-            "with full weights; an adapter can be named once it is downloaded to a folder."
+            f"The model {source.name!r} is an adapter on the hub. Download it, and name the folder."
         )
     return net
 
@@ -155,13 +212,7 @@ def load_model(
     """
     adapter = lora.Adapter.read(source.adapter) if source.adapter else None
     if adapter and config.lora_rank:
-        asked = (config.lora_rank, config.lora_alpha or adapter.alpha, config.lora_targets)
-        if asked != (adapter.rank, adapter.alpha, None):
-            raise InputError(
-                f"{config.name} is an adapter of rank {adapter.rank}. To train it further set "
-                f"lora_rank = {adapter.rank} and no other lora key; for a new adapter on top, "
-                "`etude export` it first."
-            )
+        _check_continues(adapter, config)
     device, dtype = devices.choose(config.device, config.dtype)
     net = load_net(source, dtype)
     if not to_shard:
@@ -174,6 +225,7 @@ def load_model(
     backend = Backend(net.device) if waits else backend_for(net.device, config.compile)
     if adapter:
         adapter.attach_to(net)
+        net.generation_config = load_generation_config(source)
         if not config.lora_rank and not config.frozen:
             lora.merge(net)
     elif config.lora_rank:
@@ -183,14 +235,31 @@ def load_model(
     for parameter in net.parameters():  # an image's features are kept, so its encoder is frozen
         parameter.requires_grad &= parameter in language and not config.frozen
     model = LanguageModel(net, backend)
+    if _is_multimodal(net.config):
+        model.processor_files = read_processor_files(source)
     parity.enable_sharing(model, load_processor(source, net, config.image_kwargs))
     backend.prepare(model, to_shard)
     return model
 
 
+def _check_continues(adapter: lora.Adapter, config: ModelConfig) -> None:
+    """A PiSSA or OLoRA adapter may be named by its stored rank, or by that of its plain form."""
+    ranks = [adapter.rank // 2, adapter.rank] if adapter.residual_init else [adapter.rank]
+    scale = adapter.alpha / adapter.rank
+    rescaled = config.lora_alpha and config.lora_alpha / config.lora_rank != scale
+    if config.lora_rank not in ranks or rescaled or config.lora_targets:
+        raise InputError(
+            f"{config.name} is an adapter of rank {ranks[0]}. To train it further set "
+            f"lora_rank = {ranks[0]} and no other lora key; for a new adapter on top, "
+            "`etude export` it first."
+        )
+
+
 def pinned(source: Source) -> Source:
     """A source that has been loaded, with the commit that a hub model came from."""
-    if Path(source.name).is_absolute():
+    if source.adapter:
+        return replace(source, over=pinned(source.base))
+    if source.is_local:
         return source
     config = try_to_load_from_cache(source.name, "config.json", revision=source.revision)
     return Source(source.name, Path(config).parent.name) if isinstance(config, str) else source
@@ -200,13 +269,8 @@ def save_net(net: Any, folder: Path, masters: Mapping[str, Tensor] | None = None
     """Write a folder that transformers loads. `masters` stand in for the weights that they name."""
     state = net.state_dict(keep_vars=True)
     stand_in = {id(net.get_parameter(name)): master for name, master in (masters or {}).items()}
-    try:
-        net.generation_config.validate(strict=True)
-    except (
-        ValueError
-    ):  # as many published ones are: transformers loads them, but will not save them
-        ids = {k: v for k, v in net.generation_config.to_dict().items() if k.endswith("_token_id")}
-        net.generation_config = GenerationConfig(**ids)
+    # Many published settings are ones that transformers loads, but will not save.
+    net.generation_config = GenerationConfig(**serving.token_ids(net.generation_config))
     with _no_progress_bars():
         net.save_pretrained(
             folder, state_dict={k: stand_in.get(id(v), v).detach() for k, v in state.items()}

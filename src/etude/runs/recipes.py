@@ -1,5 +1,6 @@
 """Recipes as nested tables: reading them, overriding keys, checking them, and comparing two."""
 
+import operator
 import re
 import tomllib
 import types
@@ -17,6 +18,8 @@ from etude.core.settings import MOVABLE, OPERATIONAL, explain
 from etude.core.signatures import is_none
 from etude.data import limits
 from etude.data.encoding import read_text
+from etude.runs.folder import RunFolder
+from etude.runs.moves import Move
 
 Table = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)
@@ -38,6 +41,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_table(path: Path) -> Table:
+    """The paths in a run's own recipe follow the run, if its project has moved."""
     if path.suffix.lower() not in ENDINGS:
         raise InputError(f"{path} is not a recipe: its name should end in {', '.join(ENDINGS)}.")
     if path.stat().st_size > MAX_RECIPE_BYTES:
@@ -52,6 +56,8 @@ def read_table(path: Path) -> Table:
     if not isinstance(table, dict):
         raise InputError(f"{path} holds no settings.")
     limits.check_row(table, str(path))
+    if path == (run := RunFolder(path.parent)).recipe_file and run.exists():
+        return dict(Move.of(run.path).follow(table))
     return table
 
 
@@ -97,13 +103,17 @@ def fixed_settings(settings: BaseModel) -> Table:
     return dict(_fixed(settings))
 
 
-def differences(old: BaseModel, new: BaseModel) -> list[str]:
-    """The settings that differ and are not operational, as lines to show."""
+def differences(old: BaseModel, new: BaseModel, run: Path | None = None) -> list[str]:
+    """The settings that differ and are not operational, as lines to show.
+
+    With `run`, the folder that stored `old`, a file that has only moved is no difference.
+    """
     before, after = fixed_settings(old), fixed_settings(new)
+    same = Move.of(run).explains if run else operator.eq
     return [
         f"{key}: {before.get(key)!r} -> {after.get(key)!r}"
         for key in before | after
-        if before.get(key) != after.get(key)
+        if not same(before.get(key), after.get(key))
     ]
 
 

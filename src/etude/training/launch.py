@@ -120,6 +120,8 @@ class _Launch:
 
         sources = sources_for_run(recipe, folder, self.carries_on)
         blueprints = blueprints_of(recipe, workload, sources, self.trained)
+        # Hashed before they are loaded, and only here: the workers are sent the digests.
+        records = {name: blueprint.source.record() for name, blueprint in blueprints.items()}
         if not self.begun:
             show_memory(recipe, blueprints, self.site, display.say)
         policies = load_policies(recipe, workload, blueprints, self.site, stack)
@@ -133,7 +135,8 @@ class _Launch:
         )
         if step:
             display.say(f"Carrying on from step {step}.")
-        facts = self.work | {"policies": {name: policy.facts for name, policy in policies.items()}}
+        about = {name: records[name] | policy.facts for name, policy in policies.items()}
+        facts = self.work | {"policies": about}
         resume.begin(
             folder,
             recipe,

@@ -18,11 +18,13 @@ from etude.core.errors import InputError
 from etude.core.seeds import derive_seed
 from etude.data.encoding import read_text
 from etude.envs.workload import Workload
-from etude.model import weights
+from etude.model import lora, serving, weights
 from etude.model.config import DEFAULT_POLICY, ModelConfig
-from etude.model.source import Source
+from etude.model.peft_config import read_config
+from etude.model.source import KEPT_BASE, Source
 from etude.model.vision import Vision
 from etude.optim import devices
+from etude.rollout.config import RolloutConfig
 from etude.rollout.template import ChatTemplate
 from etude.runs import files
 from etude.runs.folder import START, RunFolder
@@ -44,6 +46,8 @@ class LoadedPolicy:
     vision: Vision | None
     facts: dict[str, Any]
     """For run.json."""
+    serving_files: serving.ServingFiles | None
+    """Only a policy that is trained has them."""
 
     @property
     def sampler(self) -> Sampler:
@@ -55,7 +59,8 @@ class LoadedPolicy:
 
     def save(self, folder: Path, weights_only: bool = False) -> None:
         (self.learner.export if weights_only else self.learner.save)(folder)
-        (self.vision.processor if self.vision else self.tokenizer).save_pretrained(folder)
+        if self.serving_files:
+            self.serving_files.write(folder)
 
 
 def find_sources(recipe: Recipe) -> dict[str, Source]:
@@ -79,11 +84,30 @@ def sources_for_run(recipe: Recipe, folder: RunFolder, carries_on: bool) -> dict
         kept, facts = folder.path / START / name, known.get(name)
         if facts is None:  # it was an endpoint
             sources[name] = Source.find(config.name, config.revision, config.past or name)
-        elif kept.exists() or Path(facts["name"]).is_absolute():
-            sources[name] = Source.find(str(kept) if kept.exists() else facts["name"])
+        elif facts.get("digest"):
+            sources[name] = _recorded(facts, folder, [kept, *_named(config)])
+        elif kept.exists():
+            sources[name] = Source.find(str(kept))
+        elif Path(facts["name"]).is_absolute() and not Path(facts["name"]).exists():
+            sources[name] = Source.find(config.name)
         else:
             sources[name] = Source(facts["name"], facts["revision"])
     return sources
+
+
+def _named(config: ModelConfig) -> list[Path]:
+    return [Path(config.name)] if Path(config.name).is_absolute() else []
+
+
+def _recorded(facts: Mapping[str, Any], folder: RunFolder, places: list[Path]) -> Source:
+    """The source that run.json describes, looked for in `places` first."""
+    if not facts["digest"]:
+        return Source(facts["name"], facts["revision"])
+    source = Source.locate(facts["name"], facts["digest"], folder.path, places)
+    if "base" not in facts:
+        return source
+    named = Path(read_config(Path(source.name)).get("base_model_name_or_path") or "")
+    return replace(source, over=_recorded(facts["base"], folder, [places[0] / KEPT_BASE, named]))
 
 
 def blueprints_of(
@@ -125,7 +149,7 @@ def load_policies(
     policies = {}
     for name, engines in site.deploy(blueprints, stack).items():
         _check_images(recipe, workload, name, engines.facts)
-        policies[name] = _policy(blueprints[name], engines)
+        policies[name] = _policy(blueprints[name], engines, recipe.rollout)
     for name in _students(recipe, workload):
         _check_teacher(policies[name], policies[TEACHER])
     return policies
@@ -195,16 +219,16 @@ def _blueprint(recipe: Recipe, name: str, source: Source, trained: Collection[st
         read_text(Path(config.chat_template))  # to refuse it before anything loads
     if name != DEFAULT_POLICY or algorithm.imitates:
         sampler = SamplerConfig(cache_gb=sampler.cache_gb, max_batch=sampler.max_batch)
-    weights.load_outline(
-        source
-    )  # which fetches its configuration, so that every worker gets one commit
+    outline = weights.load_outline(source)  # which fetches the configuration of one commit
     source = weights.pinned(source)
+    if sampler.backend == "vllm":
+        config = _for_vllm(config, source, outline.net)
     only_teaches = algorithm.distils and name == TEACHER and name not in recipe.roles.values()
     is_scored = algorithm.imitates or (algorithm.distils and name == TEACHER)
     scores = trains or is_scored or sampler.backend == "vllm" or not recipe.cluster.address
     return Blueprint(
         name,
-        replace(source, over=source.base) if source.adapter else source,
+        source,
         config,
         derive_seed(recipe.seed, "lora", name),
         recipe.learner,
@@ -220,7 +244,26 @@ def _blueprint(recipe: Recipe, name: str, source: Source, trained: Collection[st
     )
 
 
-def _policy(blueprint: Blueprint, engines: Deployed) -> LoadedPolicy:
+def _for_vllm(config: ModelConfig, source: Source, net: Any) -> ModelConfig:
+    """With the rank that vLLM must make room for."""
+    if source.adapter and (config.lora_rank or config.frozen):
+        adapter = lora.Adapter.read(source.adapter)
+        targets = adapter.layers
+        if adapter.residual_init and 2 * config.lora_rank == adapter.rank:
+            alpha = config.lora_alpha and 2 * config.lora_alpha
+            config = config.model_copy(update={"lora_rank": adapter.rank, "lora_alpha": alpha})
+    else:
+        targets = config.lora_targets or []
+    head = next(name for name, layer in net.named_modules() if layer is net.get_output_embeddings())
+    if head in targets:
+        raise InputError(
+            f"The adapter has the output head, {head}, which vLLM would sample without. Use the "
+            "built-in sampler, or merge the adapter with `etude export`."
+        )
+    return config
+
+
+def _policy(blueprint: Blueprint, engines: Deployed, rollout: RolloutConfig) -> LoadedPolicy:
     config, source, facts, vision = blueprint.model, blueprint.source, engines.facts, None
     template_text = read_text(Path(config.chat_template)) if config.chat_template else None
     tokenizer = weights.load_tokenizer(source)  # the rollouts' own: one is not safe across threads
@@ -236,11 +279,30 @@ def _policy(blueprint: Blueprint, engines: Deployed) -> LoadedPolicy:
         )
     if template_text is not None:
         tokenizer.chat_template = template_text
-    template = ChatTemplate(tokenizer, facts.stop_ids, config.chat_template_kwargs, vision)
+    template = ChatTemplate(
+        tokenizer, facts.stop_ids, config.chat_template_kwargs, vision, facts.vocabulary
+    )
+    serving_files = None
+    if blueprint.trains:
+        published = weights.load_generation_config(source)
+        serving_files = serving.ServingFiles(
+            tokenizer,
+            template.jinja,
+            serving.generation_config(
+                published, template.stop_ids, rollout.stop, rollout.temperature
+            ),
+            weights.read_processor_files(source),
+            vision.processor if vision and config.image_kwargs else None,
+        )
     stored = ("device", "dtype", "vocabulary", "shares_prefixes", "trained_parameters", "kernels")
-    about = {"name": source.name, "revision": source.revision} | {
-        k: getattr(facts, k) for k in stored
-    }
+    about = {key: getattr(facts, key) for key in stored}
     return LoadedPolicy(
-        tokenizer, template, facts.max_context, engines, blueprint.trains, vision, about
+        tokenizer,
+        template,
+        facts.max_context,
+        engines,
+        blueprint.trains,
+        vision,
+        about,
+        serving_files,
     )

@@ -9,6 +9,8 @@ from etude.algorithms.own import Function
 from etude.core.code import version_of
 from etude.data.tasks import fingerprint
 from etude.envs.workload import Workload
+from etude.model.config import DEFAULT_POLICY
+from etude.model.source import Source
 from etude.runs.folder import LANGUAGE, RunFolder
 from etude.runs.recipes import differences, read_table, validate
 from etude.runs.resume import check_same, holds_steps, record, storable
@@ -18,6 +20,8 @@ log = logging.getLogger(__name__)
 
 MOVED_SERVER = re.compile(r"env\.\S*?(name: 'wss?://\S*' -> 'wss?://\S*'|token_env: .*)")
 """A server is known by its tasks and its version, wherever it listens."""
+UNSTORED = re.compile(r"env\.\S*: '<(u?int\d+|float\d+|bool_?)>' -> .*")
+"""A numpy number that a run recorded only by its type cannot be compared."""
 
 
 def resolved(recipe: Recipe, workload: Workload) -> Recipe:
@@ -46,7 +50,8 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
         return False
     about, fresh = folder.about(), not folder.checkpoints() and not folder.metrics()
     stored = validate(read_table(folder.recipe_file), Recipe)
-    changes = [c for c in differences(stored, recipe) if not MOVED_SERVER.fullmatch(c)]
+    changes = differences(_with_moved_models(stored, recipe, about), recipe, folder.path)
+    changes = [c for c in changes if not (MOVED_SERVER.fullmatch(c) or UNSTORED.fullmatch(c))]
     for split, label in (("train", "training"), ("eval", "evaluation")):
         if about["data"][split] != work["data"][split]:
             changes.append(f"the {label} tasks are not the same")
@@ -71,6 +76,17 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
             stored.steps,
         )
     return True
+
+
+def _with_moved_models(stored: Recipe, recipe: Recipe, about: Mapping[str, Any]) -> Recipe:
+    """The stored recipe, with the new name of each model folder that has the same weights."""
+    table = stored.model_dump()
+    for name, config in recipe.local_models.items():
+        digest = about["policies"].get(name, {}).get("digest")
+        if digest and not config.past and digest == Source(config.name).digest:
+            own = table["model"] if name == DEFAULT_POLICY else table["policies"][name]
+            own["name"] = config.name
+    return validate(table, Recipe)
 
 
 def begin(folder: RunFolder, recipe: Recipe, facts: Mapping[str, Any], step: int | None) -> None:

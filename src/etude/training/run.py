@@ -44,6 +44,6 @@ class Run(Reader):
         """
         source = self._folder.policy_folder(None if checkpoint is None else str(checkpoint), policy)
         check_weights(source)
-        from etude.model.export import export
+        from etude.training.export import export
 
         return export(source, expanded(dest), adapter)

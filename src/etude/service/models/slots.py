@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from etude.core.errors import InputError
 from etude.model import lora
 from etude.model.language_model import LanguageModel
+from etude.model.source import Source
 
 ALPHA = 32.0
 """Tinker's, whatever the rank."""
@@ -22,6 +23,7 @@ class Slots:
 
     def __init__(self, model: LanguageModel) -> None:
         self._layers, self._device = lora.layers_of(model.net), model.device
+        self._net, self._digest = model.net, Source(model.net.name_or_path).digest
         self._head = model.net.get_output_embeddings()
         self._empty = nn.Parameter(self._head.weight.new_empty(0, 0), requires_grad=False)
         self._held: Any = self
@@ -45,13 +47,16 @@ class Slots:
                 weights[f"{name}.lora_A"], weights[f"{name}.lora_B"] = pair
         if not weights:
             raise InputError("The adapter would train no layer of this model.")
-        return lora.Adapter(settings["rank"], ALPHA, weights)
+        return lora.Adapter(settings["rank"], ALPHA, weights, self._digest)
 
     def placed(self, adapter: lora.Adapter, trains: bool) -> lora.Adapter:
         """A stored one, with its own copy of its weights on the model's device."""
-        for name in (k for k in adapter.weights if k.rpartition(".")[0] not in self._layers):
-            raise InputError(f"The adapter has {name}, which is not this model's.")
-        own = {k: v.to(self._device, copy=True) for k, v in adapter.weights.items()}
-        return lora.Adapter(
-            adapter.rank, adapter.alpha, {k: nn.Parameter(v, trains) for k, v in own.items()}
-        )
+        if self._digest and adapter.base_digest not in (None, self._digest):
+            raise InputError("The adapter was trained on other weights than this model now has.")
+        if others := [name for name in adapter.layers if name not in self._layers]:
+            raise InputError(f"The adapter has {others[0]}, which is not this model's.")
+        own = {
+            name: nn.Parameter(weight.to(self._device, copy=True), trains)
+            for name, weight in adapter.plain(self._net).weights.items()
+        }
+        return lora.Adapter(adapter.rank, adapter.alpha, {**own}, self._digest)

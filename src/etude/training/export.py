@@ -1,0 +1,63 @@
+"""From a checkpoint, or an adapter's folder, to a folder that other tools load."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from etude.core.errors import InputError
+from etude.model import lora, processor_files, serving, weights
+from etude.model.config import ModelConfig
+from etude.model.source import TRAINING_FILES, Source, point_at_base
+from etude.rollout.config import RolloutConfig
+from etude.rollout.template import ChatTemplate
+from etude.runs.files import filling
+from etude.runs.folder import RunFolder
+from etude.runs.recipes import read_table, validate
+from etude.training.config import Recipe
+
+
+def export(checkpoint: Path, dest: Path, adapter: bool) -> Path:
+    source = Source(str(checkpoint.resolve()))
+    if adapter and not source.adapter:
+        raise InputError("This run trained every weight, so it has no adapter. Drop --adapter.")
+    with filling(dest) as folder:
+        if source.adapter and not adapter:
+            _write_merged(source, source.adapter, folder)
+        else:
+            ignore = shutil.ignore_patterns(*TRAINING_FILES)
+            shutil.copytree(checkpoint, folder, ignore=ignore, dirs_exist_ok=True)
+        if adapter:
+            point_at_base(folder, source.base)
+        if not hasattr(weights.load_generation_config(source), serving.MARK):
+            _serving_files(source).write(folder)
+    return dest
+
+
+def _write_merged(source: Source, adapter: Path, folder: Path) -> None:
+    stored = lora.Adapter.read(adapter)
+    net = weights.load_net(source, torch.float32)  # bf16 would round a small update away
+    stored.attach_to(net)
+    lora.merge(net)
+    weights.save_net(net, folder)
+    if (adapter / GENERATION_CONFIG_NAME).exists():
+        shutil.copyfile(adapter / GENERATION_CONFIG_NAME, folder / GENERATION_CONFIG_NAME)
+    processor_files.write(weights.read_processor_files(source), folder)
+    if isinstance(jinja := weights.load_tokenizer(source).chat_template, str):
+        processor_files.set_template(jinja, folder)
+
+
+def _serving_files(source: Source) -> serving.ServingFiles:
+    """For weights that were saved without them, such as an adapter from the Tinker API."""
+    config, rollout = ModelConfig(), RolloutConfig()
+    if source.run:
+        recipe = validate(read_table(RunFolder(source.run).recipe_file), Recipe)
+        config, rollout = recipe.models[Path(source.name).name], recipe.rollout
+    tokenizer, published = weights.load_tokenizer(source), weights.load_generation_config(source)
+    template = ChatTemplate(tokenizer, (), config.chat_template_kwargs)
+    generation = serving.generation_config(
+        published, template.stop_ids, rollout.stop, rollout.temperature
+    )
+    verbatim = weights.read_processor_files(source)
+    return serving.ServingFiles(tokenizer, template.jinja, generation, verbatim)
