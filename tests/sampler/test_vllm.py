@@ -11,6 +11,7 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 import etude
 from etude.core.engines import Request, Sampling
@@ -194,16 +195,20 @@ def test_a_missing_vllm_and_a_bad_argument_are_named(models, tmp_path, cli):
     assert not etude.Run(tmp_path / "run").metrics
 
 
-def test_an_existing_server_is_held_to_its_own_limits(models):
-    served = replace(server_for(models[0]).served, lora_rank=8)
-    server = VllmServer(SamplerConfig(backend="vllm", venv=VENV, cache_gb=1), served)
-    if DEVICE == "cuda":
-        server.served = replace(served, dtype="float16")
-    try:
-        server.start(models[0])
+def test_an_adapter_on_the_head_is_served_and_an_existing_servers_rank_is_checked(models, tmp_path):
+    targets = ["q_proj", "lm_head"]
+    config = LoraConfig(r=4, lora_alpha=1, target_modules=targets, init_lora_weights=False)
+    net = get_peft_model(stock(models[0]), config)
+    net.save_pretrained(tmp_path, save_embedding_layers=False)
+    server = server_for(models[0])
+    dtype, tolerance = ("float16", 2e-2) if DEVICE == "cuda" else ("float32", 2e-4)
+    server.served = replace(server.served, dtype=dtype, lora_rank=4, lora_layers=frozenset(targets))
+    with closing(VllmSampler(server, letters)) as sampler:
+        sampler.update(0, tmp_path)
+        (found,) = sample(sampler, Request([5, 6, 7], Sampling(8)))
         existing = SamplerConfig(backend="vllm", base_url=server.url)
-        assert VllmServer(existing, served).most_stops == 4
+        assert VllmServer(existing, server.served).most_stops == 4
         with pytest.raises(etude.InputError, match=r"started with: --max-lora-rank 32\."):
-            VllmServer(existing, replace(served, lora_rank=24))
-    finally:
-        server.stop()
+            VllmServer(existing, replace(server.served, lora_rank=24))
+    expected = plain_scores(net, [5, 6, 7, *found.tokens], range(3, 11))[0].tolist()
+    assert found.logprobs == pytest.approx(expected, abs=tolerance)

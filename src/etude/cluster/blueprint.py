@@ -172,9 +172,10 @@ class Blueprint:
 
         device, dtype = devices.choose(self.model.device, self.model.dtype)
         outline = weights.load_outline(source)
-        rank = self.model.lora_rank or (
-            Adapter.read(source.adapter).rank if source.adapter and self.model.frozen else 0
-        )
+        rank, layers = self.model.lora_rank, self.model.lora_targets or []
+        if source.adapter and (rank or self.model.frozen):
+            adapter = Adapter.read(source.adapter)
+            rank, layers = adapter.rank, [name.rpartition(".")[0] for name in adapter.weights]
         if needs_half(device, dtype, rank):
             native = torch.cuda.is_bf16_supported(including_emulation=False)
             dtype = torch.bfloat16 if native else torch.float16
@@ -191,6 +192,7 @@ class Blueprint:
             sleeps and device.type == "cuda",
             outline.head.weight is outline.net.get_input_embeddings().weight,
             token_bytes(outline, dtype.itemsize),
+            frozenset(name.rpartition(".")[2] for name in layers),
         )
 
     def _source_here(self, files: Files) -> Source:

@@ -73,7 +73,7 @@ class Engine:
         return other
 
     @property
-    def cache_limits(self) -> tuple[int, int]:
+    def cache_limits(self) -> tuple[float, float]:
         """The fewest bytes that the KV cache can work with, and the most that it would take."""
         least, most = self._capacity(0), self._capacity(math.inf)
         return least * self.twin.cache_bytes, most * self.twin.cache_bytes

@@ -24,6 +24,7 @@ from etude.sampler.config import SamplerConfig
 
 NAME = "etude"
 ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"
+HEAD = "lm_head"
 START_SECONDS = 1800.0
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 MOST_MEMORY = 0.85
@@ -59,6 +60,8 @@ class Served:
     tied: bool = False
     token_bytes: int = 0
     """What the KV cache holds for one token."""
+    lora_layers: frozenset[str] = frozenset()
+    """The last parts of the adapted layers' names, where they are not the default ones."""
 
 
 def needs_half(device: torch.device, dtype: torch.dtype, lora_rank: int) -> bool:
@@ -215,6 +218,8 @@ class VllmServer:
         arguments += ["--seed", str(secrets.randbits(31))]
         if served.lora_rank:
             arguments += ["--enable-lora", "--max-lora-rank", str(self._max_rank)]
+        if HEAD in served.lora_layers:  # or vLLM would ignore the adapter's part for it
+            arguments += ["--lora-target-modules", *sorted(served.lora_layers)]
         if served.device.type != "cuda":
             return [*arguments, "--enforce-eager"]
         share = min(self.room / devices.total_memory(served.device), MOST_MEMORY)
@@ -265,6 +270,9 @@ class VllmServer:
             < served.max_context,
             "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": served.lora_rank and not lora,
             f"--max-lora-rank {self._max_rank}": lora.get("max_lora_rank", 0) < served.lora_rank,
+            "--enable-lora-embedding-modules": HEAD in served.lora_layers
+            and lora.get("enable_embedding_modules") is False
+            and HEAD not in (lora.get("target_modules") or ()),
             untied: served.tied
             and not served.lora_rank
             and not re.search(r"tie_word_embeddings\W+[Ff]alse", str(model)),
