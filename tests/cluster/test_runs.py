@@ -3,6 +3,9 @@
 import ipaddress
 import re
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -206,3 +209,15 @@ def test_sandboxes_and_images_work_on_workers(tmp_path, cli, tiny, isolation):
 def test_a_cluster_that_is_not_there_is_named(cli):
     said = cli(*TRAIN, "cluster.address=127.0.0.1:9", status=2).stderr
     assert "No Ray cluster could be used at cluster.address = '127.0.0.1:9'" in said
+
+
+@slow
+def test_under_uv_run_the_working_folder_is_not_uploaded(tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", raising=False)
+    with (tmp_path / "weights.bin").open("wb") as file:
+        file.truncate(600 << 20)  # Ray would refuse to upload so much
+    uv = [Path(sys.executable).with_name("uv"), "run", "--offline", "--no-project"]
+    command = [*uv, sys.executable, "-m", "etude", *TRAIN, "steps=1", "cluster.address=local"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(etude.Run(tmp_path / "run").metrics) == 1

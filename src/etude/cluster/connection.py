@@ -40,6 +40,8 @@ def import_ray(address: str) -> Any:
         )
     if on_loopback:
         os.environ[NO_PROBE] = "0"
+    # Or under `uv run` Ray would upload the working folder, runs and all, and install it anew.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     return need("ray", "ray")
 
 
