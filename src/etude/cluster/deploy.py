@@ -185,7 +185,7 @@ def _build(
         device = devices.choose(next(iter(blueprints.values())).model.device)[0]
         device = torch.device("cuda", 0) if device.type == "cuda" else torch.device("cpu")
         meeting.join_default(rank, device, seconds)
-        mesh = Mesh(layout, device)
+        mesh = Mesh(layout, device, seconds)
     for name, blueprint in blueprints.items():
         engines = blueprint.build(rank is not None, samples, bases, mesh, worker.files)
         if engines.sampler:

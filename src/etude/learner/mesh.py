@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -31,9 +32,9 @@ class Layout:
 
 
 class Mesh:
-    """The default process group must be there."""
+    """The default process group must be there. `seconds` is how long a rank waits for another."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: Layout, device: torch.device, seconds: float = 3600.0) -> None:
         self.layout, self.device = layout, device
         shape = layout.replicas, layout.ranks // (layout.replicas * layout.tensor), layout.tensor
         weights = init_device_mesh(
@@ -45,6 +46,9 @@ class Mesh:
         shape = layout.ways, layout.context, layout.tensor
         data = init_device_mesh(device.type, shape, mesh_dim_names=("way", "context", "tensor"))
         self.context = data["context"].get_group()
+        # A mesh's groups have torch's default timeout, and not that of the default group.
+        for group in (*weights.get_all_groups(), *data.get_all_groups()):
+            group.set_timeout(timedelta(seconds=seconds))
 
     def agree(self, value: int, op: Any) -> int:
         tensor = torch.tensor(value, device=self.device)
