@@ -14,7 +14,8 @@ from etude.data.chats import ChatColumns
 from etude.data.columns import Columns
 from etude.data.tasks import fingerprint
 from etude.envs.workload import read_tasks
-from etude.rollout.formats import NATIVE, split_thinking
+from etude.rollout.formats import NATIVE
+from etude.rollout.thinking import split_thinking
 from etude.runs.recipes import fixed_settings, parse_overrides, to_toml
 from etude.skills.skill import BadEdit, Skill
 from etude.training.config import Recipe

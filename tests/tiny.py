@@ -32,6 +32,11 @@ PARTS_CHATML = CHATML.replace(
     "{% endfor %}",
 )
 """Like SmolVLM's, it reads only lists of parts."""
+TRL_TEMPLATES = (
+    Path(spec.origin).parent / "chat_templates" if (spec := find_spec("trl")) else Path()
+)
+"""The trl package ships the models' own templates, and variants of its own for training."""
+REAL_TEMPLATES = sorted(p.stem for p in TRL_TEMPLATES.glob("*.jinja") if "_training" not in p.stem)
 VOCABULARY = 272
 """Wider than the tokenizer, as real output layers are."""
 SHAPE = {
@@ -102,9 +107,7 @@ def make_tokenizer(template=CHATML, special=("<|im_start|>",), eos="<|im_end|>",
 
 
 def real_template(name):
-    """The trl package ships the models' own templates."""
-    folder = Path(find_spec("trl").origin).parent / "chat_templates"
-    return (folder / f"{name}.jinja").read_text(encoding="utf-8")
+    return (TRL_TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def save_model(folder, family="llama", seed=0, **changes):

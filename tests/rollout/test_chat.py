@@ -8,12 +8,12 @@ from transformers import LlamaTokenizer
 
 import etude
 from etude.core.engines import Sample, Sampling
-from etude.core.policy import ContextFull, Reply, ToolCall
+from etude.core.policy import ContextFull, Reply, ToolCall, as_prefill
 from etude.rollout.chat import ModelPolicy
 from etude.rollout.codec import Codec
 from etude.rollout.template import ChatTemplate
 from etude.rollout.tools import Toolbox
-from tests.tiny import make_tokenizer, real_template
+from tests.tiny import CHATML, make_tokenizer, real_template
 
 
 def look_up(word: str, count: int = 1) -> str:
@@ -118,7 +118,9 @@ class Talk:
         encode = self.template.codec.encode
         spelt = {encode("cat")[0]: [*encode("c"), *encode("a"), *encode("t")]}
         self.tokens = [*extra, *(t for token in encode(said) for t in spelt.get(token, [token]))]
-        reply = asyncio.run(self.chat.reply(self.messages, Sampling(), 0))
+        reply = asyncio.run(self.chat.reply(as_prefill(self.messages), Sampling(), 0))
+        if self.messages[-1]["role"] == "assistant":
+            self.messages.pop()
         self.messages.append(reply.message(len(self.messages)))
         return reply
 
@@ -155,7 +157,7 @@ def test_a_plain_conversation_is_the_templates_own_around_the_sampled_ids(name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_after_a_tool_call_the_context_goes_on_id_for_id(name):
+def test_a_call_in_the_models_own_spacing_is_read_and_then_shown_as_a_server_would(name):
     talk = Talk(name, TOOLS)
     assert (talk.template.native and talk.template.native.name) == FAMILIES[name].native
     first = talk.turn([{"role": "system", "content": "Be brief."}, USER], FAMILIES[name].call)
@@ -163,11 +165,8 @@ def test_after_a_tool_call_the_context_goes_on_id_for_id(name):
     assert "How many senses." in talk.tokenizer.decode(first.context)
     second = talk.turn([talk.result("a pet")], FAMILIES[name].plain)
     assert (second.text, list(second.calls)) == ("cat", [])
-    assert second.context[: len(whole(first))] == whole(first)
-    added = talk.tokenizer.decode(second.context[len(whole(first)) :])
-    assert "a pet" in added and "count" not in added
-    if talk.template.native:
-        assert talk.own(talk.messages[:-1], tools=TOOLS).endswith(added)
+    served = talk.own(talk.messages[:-1], tools=TOOLS, chat_template=talk.template.jinja)
+    assert talk.tokenizer.decode(second.context) == served and "a pet" in served
 
 
 @pytest.mark.parametrize(
@@ -196,14 +195,15 @@ def test_only_calls_outside_thinking_run_and_the_thinking_is_kept_for_them(name)
     first = talk.turn([USER], f"<think>Maybe {HERMES}</think>\n{HERMES}\n{HERMES}<|im_end|>")
     assert list(first.calls) == [CALL, CALL]
     second = talk.turn([talk.result("a"), talk.result("b")], QWEN.plain)
-    assert second.context[: len(whole(first))] == whole(first)
+    assert f"Maybe {HERMES}" in talk.tokenizer.decode(second.context)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_an_empty_reply_does_not_break_the_next_turn(name):
     talk = Talk(name)
     first = talk.turn([USER], FAMILIES[name].plain.replace("cat", ""))
-    assert talk.turn([USER], "cat").context[: len(whole(first)) - 1] == whole(first)[:-1]
+    assert first.text == ""
+    assert talk.turn([USER], "cat").context[: len(first.context)] == first.context
 
 
 def test_gpt_oss_may_speak_between_its_thought_and_its_call():
@@ -211,7 +211,7 @@ def test_gpt_oss_may_speak_between_its_thought_and_its_call():
     preamble = f"{start}<|channel|>commentary<|message|>Looking.<|end|>{start}"
     first = talk.turn([USER], FAMILIES["gptoss"].call.replace(start, preamble))
     assert (first.text, list(first.calls)) == ("Looking.", [CALL])
-    assert talk.turn([talk.result("a")], "cat").context[: len(whole(first))] == whole(first)
+    assert "Hm\nLooking." in talk.tokenizer.decode(talk.turn([talk.result("a")], "cat").context)
 
 
 def test_sentencepiece_adds_no_space_where_text_is_encoded_in_pieces():
@@ -267,7 +267,8 @@ def test_a_base_model_continues_the_text_after_at_most_one_bos(bos):
 
 def test_a_base_model_can_use_tools():
     talk = Talk(None, TOOLS, make_tokenizer(None, (), "</s>"))
-    first = talk.turn([USER], HERMES + "</s>")
+    said = '<tool_call>{"name": "look_up", "arguments": {"word": "cat"}}</tool_call></s>'
+    first = talk.turn([USER], said)
     second = talk.turn([talk.result("a pet")], "cat</s>")
     added = talk.template.codec.encode("\n\n<tool_response>a pet</tool_response>")
     assert second.context == whole(first)[:-1] + added
@@ -291,7 +292,8 @@ def test_a_reply_gets_only_the_room_that_is_left():
 def test_a_tokenizers_own_response_template_is_used_for_an_unknown_format():
     template = (
         "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}{% for m in messages %}"
-        "<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls or [] %}"
+        "<|im_start|>{{ m.role }}\n{% if m.thinking %}<mull>{{ m.thinking }}</mull>{% endif %}"
+        "{{ m.content }}{% for c in m.tool_calls or [] %}"
         "<run>{{ c.function | tojson }}</run>{% endfor %}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
@@ -300,12 +302,19 @@ def test_a_tokenizers_own_response_template_is_used_for_an_unknown_format():
     calls["transform"] = {"type": "function", "function": "{content}"}
     tokenizer.response_template = {
         "start_anchor": "<|im_start|>assistant\n",
-        "fields": {"tool_calls": calls, "content": {"content": "text"}},
+        "fields": {
+            "tool_calls": calls,
+            "thinking": {"open": "<mull>", "close": "</mull>", "content": "text"},
+            "content": {"content": "text"},
+        },
     }
     talk = Talk(None, TOOLS, tokenizer)
     said = '<run>{"name": "look_up", "arguments": ' + JSON + "}</run><|im_end|>"
     assert list(talk.turn([USER], said).calls) == [CALL]
-    assert talk.turn([talk.result("x")], "<run>{</run><|im_end|>").calls[0].error
+    second = talk.turn([talk.result("x")], "<run>{</run><|im_end|>")
+    assert second.calls[0].error and "How many senses." in tokenizer.decode(second.context)
+    thoughtful = talk.turn([USER], f"<mull>Or {said.partition('<|')[0]}?</mull> No<|im_end|>")
+    assert (thoughtful.text, list(thoughtful.calls)) == ("No", []) and "Or" in thoughtful.thinking
 
 
 @pytest.mark.parametrize(
@@ -333,3 +342,145 @@ def test_a_recited_reply_follows_the_real_prompt(name, special, reply, expected)
     context, tokens = chat.recite([USER], {"role": "assistant", "content": "R", **reply})
     assert context == template.codec.encode(template.render([USER], TOOLS))
     assert template.codec.decode(tokens).endswith(expected)
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def chatml(content):
+    return ChatTemplate(make_tokenizer(CHATML.replace("{{ m.content }}", content)))
+
+
+@pytest.mark.parametrize(
+    ("content", "messages", "named"),
+    [
+        (
+            "{{ m.content if loop.revindex < 3 }}",
+            [said("user", "8"), said("assistant", "8"), said("user", "8")],
+            r"content of message 1 \(user: '8'\)",
+        ),
+        (
+            "{{ m.content[:40] }}",
+            [USER, said("assistant", "Yes"), said("user", "Read all of it. " * 3 + "Finis")],
+            "content of message 3",
+        ),
+        (
+            "{{ raise_exception('no') if loop.index > 2 else m.content }}",
+            [USER, said("assistant", "Yes"), USER],
+            "refuses message 3, the last of: user, assistant, user",
+        ),
+    ],
+)
+def test_a_template_that_loses_part_of_a_conversation_stops_the_run(content, messages, named):
+    with pytest.raises(etude.InputError, match=named):
+        chatml(content).render(messages)
+
+
+def test_a_template_may_trim_and_escape_text_and_remove_its_own_switch():
+    template = chatml("{{ m.content | replace('/no_think', '') | trim | tojson }}")
+    assert "café" in template.render([said("user", ' Say "café"\n/no_think twice. ')])
+
+
+def test_the_models_own_reply_never_stops_the_run():
+    talk = Talk("gptoss")
+    talk.turn([USER], "<|channel|>final<|message|>a<|channel|>final<|message|>b<|return|>")
+    assert talk.turn([USER], FAMILIES["gptoss"].plain).text == "cat"
+
+
+def test_a_developers_message_is_a_system_message_and_a_late_one_is_the_users_if_it_must_be():
+    messages = [said("developer", "One"), USER, said("assistant", "Yes"), said("system", "Two")]
+    for name, late in (("qwen3", "system"), ("qwen3_vl", "user")):
+        talk = Talk(None, tokenizer=make_tokenizer(real_template(name)))
+        expected = [said("system", "One"), *messages[1:3], said(late, "Two")]
+        assert talk.template.render(messages) == talk.own(expected)
+
+
+def test_a_checkpoints_template_is_the_models_own_until_something_needs_more():
+    talk = Talk("smollm2")
+    talk.turn([said("system", "Be brief."), USER], QWEN.plain)
+    assert talk.template.jinja == real_template("smollm2")
+    prompt = talk.template.render([USER], TOOLS)
+    again = Talk(None, TOOLS, make_tokenizer(talk.template.jinja))
+    assert again.template.render([USER], TOOLS) == prompt == again.own([USER], tools=TOOLS)
+    assert list(again.turn([USER], QWEN.call).calls) == [CALL]
+    assert again.template.jinja == talk.template.jinja
+
+
+def test_a_checkpoints_template_has_the_runs_arguments_as_its_defaults():
+    talk = Talk("qwen3", kwargs={"enable_thinking": False})
+    exported = talk.template.jinja
+    assert talk.own([USER], chat_template=exported) == talk.own([USER], enable_thinking=False)
+    assert talk.own([USER], chat_template=exported, enable_thinking=True) == talk.own([USER])
+
+
+def test_named_templates_are_chosen_as_transformers_chooses():
+    named = {"default": CHATML, "tool_use": real_template("qwen2_5")}
+    talk = Talk(None, TOOLS, make_tokenizer(named))
+    assert talk.template.native.name == "hermes"
+    for tools in (None, TOOLS):
+        assert talk.template.render([USER], tools or ()) == talk.own([USER], tools=tools)
+
+
+def test_thinking_stays_in_the_content_where_the_template_has_no_place_for_it():
+    talk, written = Talk("qwen2_5"), "<think>\nHm\n</think>\ncat"
+    first = talk.turn([USER], written + "<|im_end|>")
+    assert (first.thinking, first.text, talk.messages[-1]) == (
+        "Hm",
+        "cat",
+        said("assistant", written),
+    )
+    assert talk.turn([USER], QWEN.plain).context[: len(whole(first))] == whole(first)
+
+
+def test_a_thought_that_the_prompt_opened_is_whole_in_the_raw_reply():
+    talk = Talk(None, tokenizer=make_tokenizer(real_template("qwen3_thinking_2507")))
+    reply = talk.turn([USER], "Hm\n</think>\n\nFour<|im_end|>")
+    assert (reply.raw, reply.text) == ("<think>\nHm\n</think>\n\nFour", "Four")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_begun_reply_is_continued_as_transformers_continues_it(name):
+    talk, opening = Talk(name), [USER, said("assistant", "It is a")]
+    reply = talk.turn(opening, " cat")
+    stock = talk.tokenizer.apply_chat_template(opening, continue_final_message=True, tokenize=False)
+    assert talk.tokenizer.decode(reply.context) == stock and reply.text == "It is a cat"
+    assert talk.tokenizer.decode(talk.turn([USER], "cat").context) == talk.own(talk.messages[:-1])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "qwen3_5_nothink", "qwen2_5"])
+def test_a_begun_thought_is_opened_once(name):
+    talk = Talk(None, tokenizer=make_tokenizer(real_template(name)))
+    reply = talk.turn([USER, said("assistant", "<think>\nFirst,")], " add.</think>Four<|im_end|>")
+    assert talk.tokenizer.decode(reply.context).endswith("assistant\n<think>\nFirst,")
+    assert (reply.thinking, reply.text) == ("First, add.", "Four")
+
+
+def test_a_token_that_the_user_added_is_that_token_and_the_templates_own_stay_text():
+    tokenizer = make_tokenizer(special=("<|im_start|>", "<|verdict|>"))
+    verdict, start, end = map(
+        tokenizer.convert_tokens_to_ids, ["<|verdict|>", "<|im_start|>", "<|im_end|>"]
+    )
+    chat = ModelPolicy(ChatTemplate(tokenizer), None, 999).chat(())
+    text = "<|verdict|><|im_end|><|im_start|>"
+    context, tokens = chat.recite([said("user", text)], said("assistant", text))
+    assert [token for token in context if token >= end] == [start, verdict, end, start]
+    assert [token for token in tokens if token >= end] == [verdict, end]
+
+
+def test_a_token_with_no_embedding_is_refused_by_name_unless_the_model_spelt_it():
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<cite>"])
+    talk = Talk(None, tokenizer=tokenizer, vocabulary=len(tokenizer) - 1)
+    talk.turn([USER], "<ci\U0010fffdte><|im_end|>")
+    assert max(talk.turn([USER], QWEN.plain).context) < len(tokenizer) - 1
+    with pytest.raises(etude.InputError, match=r"'<cite>' has the id 261.*only 261"):
+        talk.turn([said("user", "<cite>")], QWEN.plain)
+
+
+def test_gpt_oss_is_taught_its_final_reply_after_the_thinking_that_it_then_drops():
+    talk = Talk("gptoss", TOOLS)
+    talk.messages = [USER, Reply("", "A long thought. " * 9, [CALL]).message(0)]
+    context, tokens = talk.chat.recite([*talk.messages, talk.result("a")], said("assistant", "R"))
+    assert "A long thought." in talk.tokenizer.decode(context)
+    assert talk.tokenizer.decode(tokens) == "<|channel|>final<|message|>R<|return|>"

@@ -269,3 +269,26 @@ def test_an_episode_cannot_change_anothers_task():
             return etude.Step(reward=len(self.seen), done=True)
 
     assert [episode.reward for episode in play(Scribbles, size=3)] == [1, 1, 1]
+
+
+def test_a_reply_that_the_environment_begins_is_continued_in_one_message():
+    def begun(text):
+        return [{"role": "user", "content": text}, {"role": "assistant", "content": "It is "}]
+
+    class Begins(etude.Env):
+        def reset(self, task):
+            return begun("Guess.")
+
+        def step(self, action):
+            won = action.text == "It is 3"
+            return etude.Step(None if won else begun("No."), float(won), won)
+
+    class Plays(etude.Env):
+        async def play(self, task, episode):
+            return float((await episode.reply(begun("Guess.")))["content"] == "It is 2")
+
+    episode = play(Begins, ["", "2", "It is 3"])
+    assert [m["content"] for m in episode.messages] == ["Guess.", "It is 2", "No.", "It is 3"]
+    assert episode.reward == 1 and [turn.message for turn in episode.turns] == [1, 3]
+    episode = play(Plays, ["", "2"])
+    assert episode.reward == 1 and [m["content"] for m in episode.messages] == ["Guess.", "It is 2"]

@@ -52,25 +52,43 @@ class Reply:
     """The tokens that followed `context`, if a model of ours wrote the reply."""
     cut: bool = False
     """Another's model reached its token limit."""
+    inline_thought: str = ""
+    """The thinking with its tags, if the chat template has no place for it but the content."""
+    unparsed: str | None = None
+    """If a call could not be read, all that follows the thinking. A server gives that as text."""
 
     @property
     def truncated(self) -> bool:
         return self.cut or (self.sample is not None and self.sample.finish == "length")
 
     def message(self, turn: int) -> Message:
-        message: Message = {"role": "assistant", "content": self.text}
-        if self.thinking:
+        """The reply as a conversation keeps it, which is as a stock server would give it."""
+        text = self.text if self.unparsed is None else self.unparsed
+        message: Message = {"role": "assistant", "content": self.inline_thought + text}
+        if self.thinking and not self.inline_thought:
             message["reasoning_content"] = self.thinking
-        if self.calls:
+        if self.calls and self.unparsed is None:
             message["tool_calls"] = [
                 {
-                    "id": f"c{turn:04}{i:04}",  # Mistral's templates insist on nine characters
+                    "id": call_id(turn, i),
                     "type": "function",
                     "function": {"name": call.name, "arguments": call.arguments},
                 }
                 for i, call in enumerate(self.calls)
             ]
         return message
+
+
+def call_id(turn: int, place: int) -> str:
+    return f"c{turn:04}{place:04}"  # Mistral's templates insist on nine characters
+
+
+def as_prefill(messages: Sequence[Message]) -> list[Message]:
+    """The messages, with a last one of the assistant's marked as the start of its reply."""
+    *earlier, last = messages
+    if last["role"] != "assistant" or "tool_calls" in last:
+        return list(messages)
+    return [*earlier, last | {"prefix": True}]
 
 
 class Eyes(Protocol):
@@ -87,7 +105,10 @@ class Chat(Protocol):
     """One role's side of one conversation. A shallow copy carries on from the same point."""
 
     async def reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> Reply:
-        """Answer the conversation so far, or raise ContextFull."""
+        """Answer the conversation so far, or raise ContextFull.
+
+        A last message with `prefix` set is continued, and the reply then includes it.
+        """
 
 
 class Policy(Protocol):

@@ -1,8 +1,9 @@
 """A model as a policy: from a conversation to the exact tokens that it is sampled after.
 
-A later turn's context is the earlier context, the sampled ids untouched, and then only the text
-that the template adds. If the template rewrites what came before (Qwen3 drops old thinking), the
-context is rendered afresh, and the episode gains a branch.
+Each turn's prompt is the chat template's own text for the conversation so far, as it is behind a
+stock server. Where that text goes on from the last turn's, the sampled ids are kept, and the
+episode stays one sequence. Where the template rewrites anything (Qwen3 drops old thinking, and most
+templates write a tool call in their own way), the prompt is encoded afresh, and the episode forks.
 """
 
 from collections.abc import Sequence
@@ -12,9 +13,9 @@ from etude.core.engines import Generator, Request, Sampling
 from etude.core.images import images_in
 from etude.core.policy import ContextFull, Reply, ToolSchema
 from etude.core.task import Message
-from etude.rollout.template import MARK, ChatTemplate
-
-THOUGHT_MARK = "\U0010fff1"
+from etude.rollout import prefill
+from etude.rollout.codec import after
+from etude.rollout.template import ChatTemplate
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class ModelPolicy:
     template: ChatTemplate
     sampler: Generator
     max_context: int
+    keeps_sampled_ids: bool = True
+    """If not, every prompt is encoded afresh, and so is a stock server's token for token."""
 
     def chat(self, tools: Sequence[ToolSchema]) -> "ModelChat":
         return ModelChat(self, tools)
@@ -32,25 +35,30 @@ class ModelPolicy:
 
 
 @dataclass(frozen=True)
-class _Said:
-    """The last turn."""
-
-    messages: list[Message]
+class _LastTurn:
     prompt: str
-    tokens: list[int]
-    """Its context and its reply, without the stop token."""
+    images: int
+    """How many the prompt shows."""
+    context: list[int]
+    reply: list[int]
+    """Without its stop token."""
 
 
 class ModelChat:
     def __init__(self, policy: ModelPolicy, tools: Sequence[ToolSchema]) -> None:
         self._policy, self._template, self._tools = policy, policy.template, tools
-        self._last: _Said | None = None
+        self._last: _LastTurn | None = None
+        self._sampled: frozenset[int] = frozenset()
+        """The places in the conversation of the replies that were sampled here."""
         self._family: int | None = None
 
     async def reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> Reply:
         template, limit = self._template, self._policy.max_context
-        prompt, images = template.render(messages, self._tools), images_in(messages)
-        context = self._continued(messages, prompt) or template.encode(prompt, images)
+        if is_prefill := bool(messages[-1].get("prefix")):
+            prompt, start = prefill.continuing(template, messages, self._tools, self._sampled)
+        else:
+            prompt, start = template.render(messages, self._tools, sampled=self._sampled), ""
+        context, images = self._encode(messages, prompt), images_in(messages)
         if len(context) >= limit:
             raise ContextFull(
                 f"the prompt is too long: {len(context)} tokens, and rollout.max_context is {limit}"
@@ -64,14 +72,19 @@ class ModelChat:
         request = Request(context, sampling, seed, images, family=self._family)
         (sample,) = await self._policy.sampler.sample([request])
         body = self._remember(messages, prompt, context, sample.tokens)
-        reply = template.read(template.codec.decode(body), prompt, self._tools)
+        if is_prefill:
+            self._sampled |= {len(messages) - 1}
+            reply = template.read(start + template.codec.decode(body, True), "", self._tools)
+        else:
+            self._sampled |= {len(messages)}
+            reply = template.read(template.codec.decode(body), prompt, self._tools)
         return replace(reply, context=context, sample=sample)
 
     def recite(self, messages: Sequence[Message], reply: Message) -> tuple[list[int], list[int]]:
         """The context and the tokens with which the model would have given `reply`."""
-        template, limit = self._template, self._policy.max_context
-        prompt, tokens = template.write(messages, reply, self._tools)
-        context = self._continued(messages, prompt) or template.encode(prompt, images_in(messages))
+        limit = self._policy.max_context
+        prompt, tokens = prefill.teaching(self._template, messages, reply, self._tools)
+        context = self._encode(messages, prompt)
         if (length := len(context) + len(tokens)) > limit:
             raise ContextFull(
                 f"the example is too long: {length} tokens, and rollout.max_context is {limit}"
@@ -86,32 +99,16 @@ class ModelChat:
     ) -> list[int]:
         """Returns the reply without its stop token."""
         body = reply[:-1] if reply[-1] in self._template.stop_ids else reply
-        self._last = _Said(list(messages), prompt, context + body)
+        if self._policy.keeps_sampled_ids:
+            self._last = _LastTurn(prompt, len(images_in(messages)), context, body)
         return body
 
-    def _continued(self, messages: Sequence[Message], prompt: str) -> list[int] | None:
-        """The last turn's tokens and what the template adds after them; None after a rewrite."""
-        last, codec = self._last, self._template.codec
-        if last is None or not prompt.startswith(last.prompt):
-            return None
-        said = len(last.messages)
-        marked = dict(messages[said])
-        if thought := marked.get("reasoning_content"):
-            marked["reasoning_content"] = THOUGHT_MARK + thought
-        if not marked.get("tool_calls"):
-            marked["content"] += MARK
-        added = self._template.render([*last.messages, marked, *messages[said + 1 :]], self._tools)
-        added = added[len(last.prompt) :]
-        if thought and THOUGHT_MARK not in added:
-            return None
-        if marked.get("tool_calls"):  # these follow the content, so the reply ends at a stop token
-            stops = [codec.decode([stop]) for stop in self._template.stop_ids]
-            end = min((added.index(stop) for stop in stops if stop and stop in added), default=-1)
-            if end < 0 and not self._template.native:
-                end = added.rindex("</tool_call>") + len("</tool_call>")
-        else:
-            end = added.find(MARK) + 1 or -1
-        if end < 0:
-            return None
-        images = images_in(messages[said:])
-        return last.tokens + self._template.encode(added[end:], images, continues=True)
+    def _encode(self, messages: Sequence[Message], prompt: str) -> list[int]:
+        """The prompt's tokens, which begin with the last turn's if its text does."""
+        last, template, images = self._last, self._template, images_in(messages)
+        if last and prompt.startswith(last.prompt):
+            said = template.codec.decode(last.reply, continues=True)
+            if (added := after(said, prompt[len(last.prompt) :])) is not None:
+                tokens = template.encode(added, images[last.images :], continues=True)
+                return last.context + last.reply + tokens
+        return template.encode(prompt, images)

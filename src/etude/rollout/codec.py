@@ -1,63 +1,89 @@
 """Between text and token ids, in a way that keeps people's and tools' text from being markup."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from etude.core.errors import InputError
 
 BREAK = "\U0010fffd"
 """A private-use character. Text is encoded in pieces that end at it, so no token spans it."""
 
 
 class Codec:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, vocabulary: int | None = None) -> None:
+        """`vocabulary` is how many tokens the model has embeddings for."""
         self._tokenizer = tokenizer
         self._size = max(tokenizer.get_vocab().values()) + 1
+        self._embedded = vocabulary or self._size
         added = tokenizer.added_tokens_decoder
         marked = set(tokenizer.all_special_ids)
         self.added: dict[str, int] = {token.content: i for i, token in added.items()}
         self.special = {t.content for i, t in added.items() if t.special or i in marked}
-        self._special = _any_of([token for token in self.special if len(token) > 1])
+        self.unembedded = {text for text, i in self.added.items() if i >= self._embedded}
+        self._special = any_of(self.special)
         # SentencePiece puts a space before any text. In mid-text, a throwaway character takes it.
         adds_space = self.decode(self._encode("a") * 2) == "a a"
-        self._anchor = len(self._encode(BREAK)) if adds_space else 0
+        self._anchor = self._encode(BREAK) if adds_space else []
 
-    def protect(self, value: Any) -> Any:
-        """`value`, with each control token that its strings spell out broken up."""
+    def protect(self, value: Any, tokens: re.Pattern[str] | None = None) -> Any:
+        """`value`, with the `tokens` that its strings spell out broken up. By default, all."""
         if isinstance(value, str):
             text = value.encode(errors="replace").decode().replace(BREAK, "")  # lone surrogates
-            return self._special.sub(lambda found: found[0][0] + BREAK + found[0][1:], text)
+            return (tokens or self._special).sub(lambda t: t[0][0] + BREAK + t[0][1:], text)
         if isinstance(value, dict):
-            return {self.protect(key): self.protect(item) for key, item in value.items()}
-        return [self.protect(item) for item in value] if isinstance(value, list) else value
+            return {self.protect(k, tokens): self.protect(v, tokens) for k, v in value.items()}
+        return [self.protect(item, tokens) for item in value] if isinstance(value, list) else value
 
     def encode(self, text: str, continues: bool = False) -> list[int]:
         """`continues` says that the tokens will follow others."""
         tokens: list[int] = []
         for i, piece in enumerate(text.split(BREAK)):
             if self._anchor and (i or continues):
-                tokens += self._encode(BREAK + piece)[self._anchor :]
+                tokens += self._encode(BREAK + piece)[len(self._anchor) :]
             else:
                 tokens += self._encode(piece)
-        return tokens
+        return self._embeddable(tokens)
 
     def encode_plain(self, text: str) -> list[int]:
         """A whole prompt, as the tokenizer itself reads it."""
-        return list(self._tokenizer.encode(text.encode(errors="replace").decode(), verbose=False))
+        text = text.encode(errors="replace").decode()
+        return self._embeddable(list(self._tokenizer.encode(text, verbose=False)))
 
-    def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-    def decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int], continues: bool = False) -> str:
         """An image's patch has no text. Nor has an id past the vocabulary, which can be sampled."""
+        if continues and self._anchor:
+            first = self._encode("a")
+            return self.decode([*first, *tokens])[len(self.decode(first)) :]
         known = [token for token in tokens if 0 <= token < self._size]
         text: str = self._tokenizer.decode(known, clean_up_tokenization_spaces=False)
         return text
 
-    def first_special(self, text: str) -> str | None:
-        found = self._special.search(text)
-        return found[0] if found else None
+    def specials_in(self, text: str) -> list[str]:
+        return self._special.findall(text)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _embeddable(self, tokens: list[int]) -> list[int]:
+        if (highest := max(tokens, default=0)) >= self._embedded:
+            raise InputError(
+                f"The token {self.decode([highest])!r} has the id {highest:,}, and the model has "
+                f"embeddings for only {self._embedded:,} tokens. After adding a token, call "
+                "resize_token_embeddings on the model and save it."
+            )
+        return tokens
 
 
-def _any_of(tokens: list[str]) -> re.Pattern[str]:
-    longest_first = sorted(tokens, key=len, reverse=True)
+def after(start: str, text: str) -> str | None:
+    """What follows `start` in `text`, whose breaks do not count. None if it begins otherwise."""
+    end = len(start)
+    while (breaks := text.count(BREAK, 0, end)) > end - len(start):
+        end = len(start) + breaks
+    return text[end:] if text[:end].replace(BREAK, "") == start else None
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches those that are long enough to be broken up."""
+    longest_first = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or r"(?!)")

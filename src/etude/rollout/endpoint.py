@@ -10,8 +10,9 @@ from etude.core.errors import EtudeError, InputError
 from etude.core.network import secret
 from etude.core.policy import Reply, ToolSchema
 from etude.core.task import Message
-from etude.rollout.formats import make_call, split_thinking
+from etude.rollout.formats import make_call
 from etude.rollout.openai_format import outgoing
+from etude.rollout.thinking import split_thinking
 
 if TYPE_CHECKING:
     from etude.rollout.endpoint_client import EndpointClient
@@ -78,6 +79,11 @@ class _Chat:
     def _request(
         self, messages: Sequence[Message], sampling: Sampling, seed: int
     ) -> dict[str, Any]:
+        if messages[-1].get("prefix"):
+            raise InputError(
+                "The conversation ends with the start of the assistant's reply, which an "
+                "OpenAI-compatible endpoint cannot be asked to continue."
+            )
         if sampling.top_k:
             raise InputError("eval.top_k cannot be sent to an OpenAI-compatible endpoint.")
         request: dict[str, Any] = {

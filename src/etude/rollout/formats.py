@@ -1,144 +1,209 @@
-"""Reading a reply: its thinking, its text and its tool calls, in each family's own format.
+"""Tool parsers: reading the calls in a reply, in each family's own format.
 
-A reader never raises. A call that it cannot read carries an error, which the model is shown.
+A parser never raises. A call that it cannot read carries an error, which the model is shown. A
+value may hold the tags that end it, so a call ends where its syntax does, not at the first tag.
 """
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from etude.core.errors import InputError
 from etude.core.policy import ToolCall, ToolSchema
-from etude.data import limits
+from etude.rollout import arguments
+from etude.rollout.thinking import INKLING_CALL, split_thinking
 
-Reader = Callable[[str, Sequence[ToolSchema]], tuple[str, list[ToolCall]]]
+Parser = Callable[[str, Sequence[ToolSchema]], tuple[str, list[ToolCall]]]
 """From a reply without its thinking to its text and its calls."""
+BlockParser = Callable[[str, int, Sequence[ToolSchema]], tuple[list[ToolCall], int]]
+"""From a reply and the place after an opening tag to the calls there, and where they end."""
 
-TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.S)
-CHANNEL = re.compile(r"(.*?)<\|message\|>(.*?)(?:<\|end\|>|<\|call\|>|<\|return\|>|\Z)", re.S)
-THINKING_TAGS = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<|channel>thought", "<channel|>"),
-)
 UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
-    read: Reader
+    read: Parser
     stops: tuple[str, ...] = ()
     """Tokens that end a reply with a call, besides the template's usual one."""
 
 
-def split_thinking(reply: str, prompt: str = "") -> tuple[str, str]:
-    """The thinking, and the rest. The prompt may have opened the thought."""
-    if "<|channel|>" in reply.partition("<|message|>")[0]:
-        return _split_channels(reply)
-    for opening, closing in THINKING_TAGS:
-        if reply.lstrip().startswith(opening) or prompt.rstrip().endswith(opening):
-            thinking, _, rest = reply.lstrip().removeprefix(opening).partition(closing)
-            return thinking.strip(), rest.lstrip()
-    return "", reply
-
-
-def open_thought(prompt: str) -> str | None:
-    """The tag that closes the thought that a prompt ends by opening."""
-    return next((end for start, end in THINKING_TAGS if prompt.rstrip().endswith(start)), None)
-
-
-def _split_channels(reply: str) -> tuple[str, str]:
-    """gpt-oss writes a row of messages, each with a header that names its channel."""
-    thoughts: list[str] = []
-    rest: list[str] = []
-    for message in CHANNEL.finditer(reply if "<|message|>" in reply else ""):
-        header, body = message.groups()
-        if " to=" in header:
-            rest.append(message[0])
-            break
-        (thoughts if "analysis" in header else rest).append(body)
-    return "\n".join(thoughts), "\n".join(rest)
-
-
-def _json(text: str) -> Any:
-    try:
-        value = json.loads(text, strict=False)
-        limits.check_row(value, "it")
-    except (ValueError, RecursionError, InputError) as error:
-        raise ValueError(f"the call is not valid JSON ({error})") from None
-    return value
-
-
-def make_call(name: Any, arguments: Any) -> ToolCall:
+def make_call(name: Any, given: Any) -> ToolCall:
     if not isinstance(name, str) or not name.strip():
         return ToolCall(UNKNOWN, error='a call is a JSON object with "name" and "arguments"')
     try:
-        arguments = _json(arguments) if isinstance(arguments, str) else arguments
+        given = arguments.read_json(given) if isinstance(given, str) else given
     except ValueError as error:
         return ToolCall(name, error=str(error))
-    if not isinstance(arguments, dict):
+    if not isinstance(given, dict):
         return ToolCall(name, error="the arguments must be a JSON object")
-    return ToolCall(name.strip(), arguments)
+    return ToolCall(name.strip(), given)
 
 
 def _from_object(value: Any) -> ToolCall:
     fields = value if isinstance(value, dict) else {}
-    return make_call(fields.get("name"), fields.get("arguments", fields.get("parameters", {})))
+    given = (fields[key] for key in ("arguments", "parameters", "args") if key in fields)
+    return make_call(fields.get("name"), next(given, {}))
 
 
-def _from_json(text: str) -> ToolCall:
-    try:
-        return _from_object(_json(text))
-    except ValueError as error:
-        return ToolCall(UNKNOWN, error=str(error))
+def _blocks(opening: str, closing: str, read_block: BlockParser, wrapper: str = "") -> Parser:
+    """Calls stand between two tags. `wrapper` matches any further markup around them all."""
+    end_of_block = re.compile(rf"\s*(?:{re.escape(closing)}|\Z)" if closing else "")
 
-
-def _tagged(read_call: Callable[[str, Sequence[ToolSchema]], ToolCall]) -> Reader:
     def read(reply: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
-        calls = [read_call(body, tools) for body in TAGGED.findall(reply)]
-        return (TAGGED.sub("", reply).strip() if calls else reply), calls
+        text, calls, place = "", [], 0
+        while (start := reply.find(opening, place)) >= 0:
+            text += reply[place:start]
+            place = start + len(opening)
+            try:
+                found, end = read_block(reply, place, tools)
+                if not (closed := end_of_block.match(reply, end)):
+                    raise ValueError(f"the call is not followed by {closing}")
+                calls += found
+                place = closed.end()
+            except ValueError as error:
+                calls.append(ToolCall(UNKNOWN, error=str(error)))
+                end = reply.find(closing, place) if closing else -1
+                place = len(reply) if end < 0 else end + len(closing)
+        if not calls:
+            return reply, []
+        return re.sub(wrapper, "", text + reply[place:]).strip(), calls
 
     return read
 
 
-def _xml(name_pattern: str, opening: str, argument_pattern: str) -> Reader:
-    """Values are bare text, so only the tool's schema tells the string 007 from a number."""
+def _json_block(reply: str, start: int, tools: Sequence[ToolSchema]) -> tuple[list[ToolCall], int]:
+    value, end = arguments.read_json_at(reply, start)
+    return [_from_object(value)], end
 
-    def read_call(body: str, tools: Sequence[ToolSchema]) -> ToolCall:
-        name = re.match(name_pattern, body)
-        pairs = re.findall(argument_pattern, body, re.S)
-        if not name or len(pairs) != body.count(opening):
-            return ToolCall(name[1] if name else UNKNOWN, error="the call's tags are not complete")
+
+@dataclass(frozen=True)
+class _Xml:
+    """A format in which a call's name is followed by each argument between tags of its own."""
+
+    opening: str
+    closing: str
+    name: str
+    """A pattern for what follows `opening`, with the tool's name as its group."""
+    argument: str
+    """A pattern for what comes before a value, with the group `key`."""
+    argument_end: str
+    end: str = ""
+    """A pattern for what stands between the last argument and `closing`."""
+    padded: bool = False
+    """A value is on lines of its own."""
+
+    def parser(self, wrapper: str = "") -> Parser:
+        return _blocks(self.opening, self.closing, self._read, wrapper)
+
+    def _read(
+        self, reply: str, start: int, tools: Sequence[ToolSchema]
+    ) -> tuple[list[ToolCall], int]:
+        if not (name := re.compile(self.name).match(reply, start)):
+            raise ValueError("the call names no tool")
         known = (tool["function"] for tool in tools if tool["function"]["name"] == name[1])
-        schemas: dict[str, Any] = next(
-            (function.get("parameters", {}).get("properties", {}) for function in known), {}
-        )
-        return ToolCall(name[1], {key: _typed(text, schemas.get(key, {})) for key, text in pairs})
+        schema = next((function.get("parameters") or {} for function in known), {})
+        values: dict[str, Any] = {}
+        place = name.end()
+        while argument := re.compile(rf"\s*{self.argument}").match(reply, place):
+            key, end = argument["key"], self._value_end(reply, argument.end(), schema)
+            if key in values:
+                raise ValueError(f"the argument {key} is given twice")
+            text = reply[argument.end() : end]
+            if self.padded:
+                text = text.removeprefix("\n").removesuffix("\n")
+            own = arguments.property_of(schema, key, schema)
+            if argument.groupdict().get("string") == "true" and not own["anyOf"]:
+                own = {"type": "string"}
+            values[key] = arguments.from_bare_text(text, own, schema)
+            place = end + len(self.argument_end)
+        if not (last := re.compile(self.end).match(reply, place)):
+            raise ValueError("the call's tags are not complete")
+        return [ToolCall(name[1], values)], last.end()
 
-    return _tagged(read_call)
+    def _value_end(self, reply: str, start: int, schema: arguments.Schema) -> int:
+        """The first closing tag that has the rest of a call after it, and no open tag before it."""
+        tags = re.compile(rf"{self.argument}|{re.escape(self.argument_end)}")
+        unclosed: list[str] = []
+        fallback = None
+        for tag in tags.finditer(reply, start):
+            if tag["key"]:
+                unclosed.append(tag["key"])
+                continue
+            if self._goes_on(reply, tag.end()):
+                if not unclosed:
+                    return tag.start()
+                # A tag of the tool's own that is left open is a mistake. Any other is mere text.
+                if fallback is None and not set(unclosed) & set(schema.get("properties") or ()):
+                    fallback = tag.start()
+            del unclosed[-1:]
+        if fallback is None:
+            raise ValueError("the call's tags are not complete")
+        return fallback
+
+    def _goes_on(self, reply: str, place: int) -> bool:
+        """Whether another argument begins here, or the call ends with no stray tag after it."""
+        if re.compile(rf"\s*{self.argument}").match(reply, place):
+            return True
+        ending = re.compile(rf"{self.end}\s*(?:{re.escape(self.closing)}|\Z)").match(reply, place)
+        if not ending:
+            return False
+        return self.argument_end not in reply[ending.end() :].partition(self.opening)[0]
 
 
-def _typed(text: str, schema: dict[str, Any]) -> Any:
-    types = (option.get("type") for option in schema.get("anyOf", [schema]))
-    kinds = [kind for own in types for kind in (own if isinstance(own, list) else [own])]
-    if "null" in kinds and text in ("null", "None"):
-        return None
-    try:
-        return text if "string" in kinds else _json(text)
-    except ValueError:
-        return text
+def _python_block(
+    reply: str, start: int, tools: Sequence[ToolSchema]
+) -> tuple[list[ToolCall], int]:
+    """`f(a=1), g(b='x')`, on one line or several, perhaps in square brackets."""
+    calls: list[ToolCall] = []
+    place = start
+    while name := re.compile(r"[\s,\[]*([\w.-]+)\(").match(reply, place):
+        place = _bracket_end(reply, name.end(), arguments.PYTHON_STRING, "()")
+        inside = reply[name.end() : place - 1]
+        calls.append(make_call(name[1], arguments.read_python(f"{{{inside}}}")))
+    if not calls:
+        raise ValueError("a call is written as NAME(KEY=VALUE, ...)")
+    return calls, len(reply) - len(reply[place:].lstrip().removeprefix("]"))
+
+
+def _gemma_block(reply: str, start: int, tools: Sequence[ToolSchema]) -> tuple[list[ToolCall], int]:
+    if not (name := re.compile(r"\s*call:([^\s{]+)\{").match(reply, start)):
+        raise ValueError("a call is written as call:NAME{KEY:VALUE,...}")
+    end = _bracket_end(reply, name.end(), arguments.GEMMA_STRING, "{}")
+    return [make_call(name[1], arguments.read_gemma(reply[name.end() - 1 : end]))], end
+
+
+def _bracket_end(reply: str, start: int, string: str, brackets: str) -> int:
+    """The place after the bracket that closes one opened before `start`, passing over strings."""
+    depth = 1
+    for token in re.compile(rf"{string}|[{brackets}]", re.S).finditer(reply, start):
+        depth += {brackets[0]: 1, brackets[1]: -1}.get(token[0], 0)
+        if not depth:
+            return token.end()
+    raise ValueError(f"the call has no closing {brackets[1]}")
+
+
+def _mistral_block(
+    reply: str, start: int, tools: Sequence[ToolSchema]
+) -> tuple[list[ToolCall], int]:
+    named = re.compile(r"([^\[{]+)(?:\[CALL_ID\]\w*)?\[ARGS\]").match(reply, start)
+    value, end = arguments.read_json_at(reply, named.end() if named else start)
+    if named:
+        return [make_call(named[1], value)], end
+    return list(map(_from_object, value if isinstance(value, list) and value else [value])), end
 
 
 def _read_llama(reply: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
     body = reply.strip().removeprefix("<|python_tag|>")
-    if body != reply.strip() or re.match(
-        r'\{\s*"(name"\s*:.*"parameters|type"\s*:\s*"function)"', body, re.S
-    ):
-        return "", [_from_json(body)]
-    return reply, []
+    looks_like_call = r'\{\s*"(name"\s*:.*"parameters|type"\s*:\s*"function)"'
+    if body == reply.strip() and not re.match(looks_like_call, body, re.S):
+        return reply, []
+    try:
+        return "", [_from_object(arguments.read_json(body))]
+    except ValueError as error:
+        return "", [ToolCall(UNKNOWN, error=str(error))]
 
 
 def _read_harmony(reply: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
@@ -149,59 +214,83 @@ def _read_harmony(reply: str, tools: Sequence[ToolSchema]) -> tuple[str, list[To
     return text, [make_call(target[1], body.removesuffix("<|end|>"))]
 
 
-def _read_mistral(reply: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
-    text, *parts = reply.split("[TOOL_CALLS]")
-    calls = []
-    for part in parts:
-        name, found, arguments = part.partition("[ARGS]")
-        if found:
-            calls.append(make_call(name.partition("[CALL_ID]")[0], arguments))
-            continue
-        try:
-            listed = _json(part)
-            calls += map(_from_object, listed if isinstance(listed, list) and listed else [listed])
-        except ValueError as error:
-            calls.append(ToolCall(UNKNOWN, error=str(error)))
-    return text, calls
-
-
-HERMES = Format("hermes", _tagged(lambda body, _: _from_json(body)))
+HERMES = Format("hermes", _blocks("<tool_call>", "</tool_call>", _json_block))
 """Qwen's format, and the one that is prompted where a template has none."""
+
+_GLM = _Xml(
+    "<tool_call>",
+    "</tool_call>",
+    name=r"\s*([^\s<{]+)",
+    argument=r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>",
+    argument_end="</arg_value>",
+)
+_QWEN = _Xml(
+    "<tool_call>",
+    "</tool_call>",
+    name=r"\s*<function=([^>\s]+)>",
+    argument=r"<parameter=(?P<key>[^<>\n]+)>",
+    argument_end="</parameter>",
+    end=r"\s*(?:</function>)?",
+    padded=True,
+)
+_DEEPSEEK = _Xml(
+    "<｜DSML｜ invoke ",
+    "</｜DSML｜ invoke>",
+    name=r'name="([^"]+)">',
+    argument=r'<｜DSML｜ parameter name="(?P<key>[^"]+)" string="(?P<string>\w+)">',
+    argument_end="</｜DSML｜ parameter>",
+)
+_MUSE = _Xml(
+    "<atem:invoke ",
+    "</atem:invoke>",
+    name=r'name="([^"]+)">',
+    argument=r'<atem:parameter name="(?P<key>[^"]+)">',
+    argument_end="</atem:parameter>",
+)
 
 NATIVE = (
     HERMES,
-    Format(
-        "glm",
-        _xml(
-            r"\s*([^\s<{]+)",
-            "<arg_key>",
-            r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>",
-        ),
-        ("<|observation|>",),
-    ),
-    Format(
-        "qwen-xml",
-        _xml(
-            r"\s*<function=([^>\s]+)>",
-            "<parameter=",
-            r"<parameter=([^>\s]+)>\n?(.*?)\n?</parameter>",
-        ),
-    ),
+    Format("glm", _GLM.parser(), ("<|observation|>",)),
+    Format("qwen-xml", _QWEN.parser()),
     Format("llama", _read_llama, ("<|eom_id|>",)),
     Format("harmony", _read_harmony, ("<|call|>",)),
-    Format("mistral", _read_mistral),
+    Format("mistral", _blocks("[TOOL_CALLS]", "", _mistral_block)),
+    Format("gemma", _blocks("<|tool_call>", "<tool_call|>", _gemma_block), ("<|tool_response>",)),
+    Format("lfm", _blocks("<|tool_call_start|>", "<|tool_call_end|>", _python_block)),
+    Format("olmo", _blocks("<function_calls>", "</function_calls>", _python_block)),
+    Format("deepseek", _DEEPSEEK.parser(wrapper="</?｜DSML｜ calls>")),
+    Format("muse", _MUSE.parser(wrapper="</?atem:function_calls>")),
+    Format("inkling", _blocks(INKLING_CALL, "", _json_block)),
 )
 
 
-def declared_by(tokenizer: Any) -> list[Format]:
+def declared_format(tokenizer: Any) -> Format | None:
     """The format that a tokenizer describes in its own `response_template`, if it has one."""
+    if not getattr(tokenizer, "response_template", None):
+        return None
+    return Format("declared", partial(_read_declared, tokenizer))
 
-    def read(reply: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
-        try:
-            message = tokenizer.parse_response(reply, prefix="", tools=list(tools))
-        except Exception as error:  # its parsers raise whatever their libraries do
-            return reply, [ToolCall(UNKNOWN, error=f"the call could not be read ({error})")]
-        calls = [_from_object(call.get("function")) for call in message.get("tool_calls") or ()]
-        return (message.get("content") or "") if calls else reply, calls
 
-    return [Format("declared", read)] if getattr(tokenizer, "response_template", None) else []
+def _read_declared(
+    tokenizer: Any, reply: str, tools: Sequence[ToolSchema]
+) -> tuple[str, list[ToolCall]]:
+    try:
+        message = tokenizer.parse_response(reply, prefix="", tools=list(tools))
+    except Exception as error:  # its parsers raise whatever their libraries do
+        return reply, [ToolCall(UNKNOWN, error=f"the call could not be read ({error})")]
+    calls = [_from_object(call.get("function")) for call in message.get("tool_calls") or ()]
+    return (message.get("content") or "") if calls else reply, calls
+
+
+def split_declared_thinking(tokenizer: Any, reply: str) -> tuple[str, str]:
+    """As `split_thinking`, for markup that only the tokenizer's `response_template` describes."""
+    fields = tokenizer.response_template.get("fields", {})
+    kept = {key: fields[key] for key in fields.keys() & {"reasoning_content", "thinking"}}
+    rest = {"content": {"content": "text", "content_args": {"strip": False}}}
+    try:
+        schema = {**tokenizer.response_template, "fields": kept | rest}
+        message = tokenizer.parse_response(reply, schema, prefix="")
+    except Exception:  # as above
+        return split_thinking(reply)
+    thinking = message.get("reasoning_content") or message.get("thinking")
+    return (thinking, (message.get("content") or "").lstrip()) if thinking else ("", reply)

@@ -65,7 +65,9 @@ class LiveEpisode:
         self, messages: Observation, *, role: str | None = None, tools: Sequence[ToolSchema] = ()
     ) -> Message:
         """The assistant's next message, with no client. At a limit it raises."""
-        exchange = await self.exchange(role or self.record.role, as_messages(messages), tools)
+        role, asked = role or self.record.role, as_messages(messages)
+        exchange = await self._generate(role, asked, tools, (), lambda reply: (reply, True))
+        self._transcript.record(exchange)
         return as_messages(exchange.messages[-1])[0]
 
     def add_reward(self, reward: float | None, role: str | None = None) -> None:

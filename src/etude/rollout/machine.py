@@ -14,7 +14,7 @@ from functools import partial
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode, Turn
 from etude.core.errors import EtudeError, InputError, Overdue, describe, locate
-from etude.core.policy import Chat, ContextFull, Reply
+from etude.core.policy import Chat, ContextFull, Reply, as_prefill, call_id
 from etude.core.seeds import derive_seed
 from etude.core.task import Message, Task
 from etude.data.messages import as_messages
@@ -61,6 +61,8 @@ class Rollout:
         self._episode.conversations = {role: [] for role in roles}
         self._chats: dict[str, Chat] = {}
         self._turns: Counter[str] = Counter()
+        self._replied: Counter[str] = Counter()
+        """How long each role's conversation was after its last reply."""
         self._tools: dict[str, Toolbox] = {}
         self._acting: Sequence[str] = roles[:1]
         self._replies: dict[str, tuple[Reply, Turn]] = {}
@@ -124,7 +126,7 @@ class Rollout:
                 self._episode.truncated = True
                 return State.TERMINATED
             messages = self._episode.conversations[role]
-            if not messages or (self._turns[role] and messages[-1]["role"] == "assistant"):
+            if len(messages) == self._replied[role]:
                 raise ValueError(
                     f"the role {role!r} is to act but was shown nothing new: "
                     "return an observation, or a Step with done=True"
@@ -137,10 +139,11 @@ class Rollout:
 
     async def _generate(self) -> State:
         episode, stage, roles = self._episode, self._stage, self._awaited
+        shown = {role: as_prefill(episode.conversations[role]) for role in roles}
 
         async def reply(place: int, role: str) -> Reply:
             seed = derive_seed(self._seed, place)
-            return await self._chats[role].reply(episode.conversations[role], stage.sampling, seed)
+            return await self._chats[role].reply(shown[role], stage.sampling, seed)
 
         asked = list(enumerate(roles, len(episode.turns)))
         try:
@@ -156,7 +159,11 @@ class Rollout:
                 episode.unscore(str(error))
             return State.TERMINATED
         for role, given in zip(roles, replies, strict=True):  # in this order, whoever was quickest
-            (messages := episode.conversations[role]).append(given.message(len(episode.turns)))
+            messages = episode.conversations[role]
+            if shown[role][-1].get("prefix"):
+                messages.pop()
+            messages.append(given.message(len(episode.turns)))
+            self._replied[role] = len(messages)
             turn = add_reply(episode, role, stage.cast(role)[0], given, len(messages) - 1)
             self._replies[role] = given, turn
             self._turns[role] += 1
@@ -184,7 +191,8 @@ class Rollout:
 
     async def _call_tools(self, role: str, reply: Reply, turn: Turn, caller: Caller) -> State:
         messages = self._episode.conversations[role]
-        for call, written in zip(reply.calls, messages[turn.message]["tool_calls"], strict=True):
+        number = next(i for i, other in enumerate(self._episode.turns) if other is turn)
+        for place, call in enumerate(reply.calls):
             given = None
             try:
                 given = await caller.call(self._tools[role].bind(call), call.name)
@@ -197,7 +205,7 @@ class Rollout:
                 text = f"Error: {error if isinstance(error, BadCall) else describe(error)}"
                 result = result_message(text)
                 turn.tool_errors += 1
-            messages.append(result | {"name": call.name, "tool_call_id": written["id"]})
+            messages.append(result | {"name": call.name, "tool_call_id": call_id(number, place)})
             if isinstance(given, Step):
                 if given.next_role and len(self._acting) > 1:
                     raise ValueError("a tool cannot set next_role while several roles act at once")

@@ -11,7 +11,6 @@ from etude.core.images import MARKER
 from etude.core.policy import Reply, ToolSchema, tool_schema
 from etude.core.task import Message
 from etude.data.messages import from_outside
-from etude.rollout.formats import split_thinking
 
 READ = {
     "messages",
@@ -122,8 +121,7 @@ class ChatRequest:
     def shown(self, reply: Reply) -> tuple[Reply, bool]:
         """What the client gets of a reply, and whether that is all of it."""
         if any(call.error for call in reply.calls):  # as other servers give an unreadable call
-            thought, text = split_thinking(reply.raw, "<think>" if reply.thinking else "")
-            reply = replace(reply, text=text if thought else reply.raw, calls=())
+            reply = replace(reply, text=reply.unparsed or reply.text, calls=(), unparsed=None)
         ends = [reply.text.index(stop) for stop in self.stop if stop in reply.text]
         text, calls = reply.text[: min(ends, default=None)], reply.calls[: self.one_call or None]
         return replace(reply, text=text, calls=calls), not ends and len(calls) == len(reply.calls)

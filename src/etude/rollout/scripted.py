@@ -12,7 +12,8 @@ from etude.core.engines import Sampling
 from etude.core.policy import ContextFull, Reply, ToolSchema
 from etude.core.task import Message
 from etude.rollout.calls import Caller
-from etude.rollout.formats import HERMES, split_thinking
+from etude.rollout.formats import HERMES
+from etude.rollout.thinking import split_thinking
 
 Speaker = Callable[[Sequence[Message], Sequence[ToolSchema]], Awaitable[str | None]]
 """From the conversation and its tools to the next reply, or None to give up."""
@@ -32,7 +33,7 @@ class TextPolicy:
         written = await self.speak(messages, self.tools)
         if written is None:
             raise ContextFull("there was no reply")
-        return read_text(written, self.tools)
+        return read_text(_after_prefill(messages, written), self.tools)
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,20 @@ class Script:
             written = await caller.call(call, "the script")
         if not isinstance(written, str):
             raise TypeError(f"a script must return text, not {written!r:.60}")
-        return read_text(written, self.tools)
+        return read_text(_after_prefill(messages, written), self.tools)
+
+
+def _after_prefill(messages: Sequence[Message], written: str) -> str:
+    """A reply that was begun for it may be given whole, or from where it was left."""
+    start: str = messages[-1]["content"] if messages[-1].get("prefix") else ""
+    return start + written.removeprefix(start)
 
 
 def read_text(written: str, tools: Sequence[ToolSchema]) -> Reply:
-    thinking, text = split_thinking(written)
-    text, calls = HERMES.read(text, tools) if tools else (text, [])
-    return Reply(text, thinking, calls, written)
+    thinking, rest = split_thinking(written)
+    text, calls = HERMES.read(rest, tools) if tools else (rest, [])
+    unparsed = rest if any(call.error for call in calls) else None
+    return Reply(text, thinking, calls, written, unparsed=unparsed)
 
 
 def recorded(replies: Iterable[str]) -> TextPolicy:

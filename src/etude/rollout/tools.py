@@ -16,6 +16,7 @@ from etude.core.policy import Tool, ToolCall, ToolSchema, tool_schema
 from etude.core.signatures import parameters_model
 from etude.core.task import Message
 from etude.data.messages import as_messages
+from etude.rollout.arguments import Schema, inline_references, with_types
 
 SECTION = re.compile(r"^\s*(Args|Arguments|Parameters|Returns|Raises|Examples?):\s*$", re.M)
 
@@ -26,7 +27,7 @@ class BadCall(Exception):
 
 class Toolbox:
     def __init__(self, functions: Tools) -> None:
-        self._tools: dict[str, tuple[Callable[..., Any], type[BaseModel] | None]] = {}
+        self._tools: dict[str, tuple[Callable[..., Any], type[BaseModel] | None, Schema]] = {}
         self.schemas: list[ToolSchema] = []
         for function in functions:
             if isinstance(function, Tool):
@@ -39,7 +40,7 @@ class Toolbox:
             name = schema["function"]["name"]
             if name in self._tools:
                 raise InputError(f"Two tools are called {name!r}. Rename one.")
-            self._tools[name] = function, arguments
+            self._tools[name] = function, arguments, schema["function"]["parameters"]
             self.schemas.append(schema)
 
     def bind(self, call: ToolCall) -> Callable[[], Any]:
@@ -50,11 +51,17 @@ class Toolbox:
             raise BadCall(
                 f"there is no tool {call.name!r}. The tools are: {', '.join(self._tools)}"
             )
-        function, arguments = self._tools[call.name]
-        if arguments is None:
-            return partial(function, call.arguments)
+        function, arguments, schema = self._tools[call.name]
         try:
-            checked = arguments.model_validate(call.arguments)
+            typed = with_types(call.arguments, schema, schema)
+        except ValueError as error:
+            if arguments is None:
+                raise BadCall(f"wrong arguments for {call.name}. {error}") from None
+            typed = call.arguments  # pydantic converts more, and names every fault
+        if arguments is None:
+            return partial(function, typed)
+        try:
+            checked = arguments.model_validate(typed)
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise BadCall(f"wrong arguments for {call.name}. {'; '.join(faults)}") from None
@@ -105,6 +112,11 @@ def _describe(function: Callable[..., Any], bound: bool) -> tuple[type[BaseModel
     listed = dict(zip(sections[::2], sections[1::2], strict=True))
     notes = listed.get("Args") or listed.get("Arguments") or listed.get("Parameters") or ""
     del parameters["title"], parameters["additionalProperties"]
+    if "$defs" in parameters:  # many templates do not follow references
+        inlined = inline_references(parameters["properties"], parameters)
+        parameters["properties"] = inlined
+        if '"$ref"' not in json.dumps(inlined):
+            del parameters["$defs"]
     for key, schema in parameters["properties"].items():
         schema.pop("title", None)
         if note := re.search(rf"^( *){key}(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", notes, re.M):

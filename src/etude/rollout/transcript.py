@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from etude.core.episode import Episode, Turn, thread_name
 from etude.core.errors import EtudeError
-from etude.core.policy import Chat, ContextFull, Reply, ToolSchema
+from etude.core.policy import Chat, ContextFull, Reply, ToolSchema, as_prefill
 from etude.core.seeds import derive_seed
 from etude.core.task import Message
 from etude.rollout.ledger import add_reply
@@ -22,6 +22,8 @@ from etude.rollout.stage import Stage
 MOST_FROZEN_TURNS = 1000
 Brief = Callable[[str, list[Message]], None]
 """May add to a role's messages."""
+Shown = Callable[[Reply], tuple[Reply, bool]]
+"""Gives what an agent gets of a reply, and whether that is all of it."""
 
 
 class OutOfTurns(ContextFull):
@@ -62,9 +64,9 @@ class Transcript:
         messages: Sequence[Message],
         tools: Sequence[ToolSchema] = (),
         stop: Sequence[str] = (),
-        shown: Callable[[Reply], tuple[Reply, bool]] = lambda reply: (reply, True),
+        shown: Shown | None = None,
     ) -> Exchange:
-        """`shown` gives what the asker gets of a reply, and whether that is all of it."""
+        """Without `shown`, the asker keeps each reply as the rollout machine does."""
         stage, messages = self._stage, self._with_system(role, list(messages))
         if role not in self._episode.rewards and self._turns[role] >= MOST_FROZEN_TURNS:
             raise EtudeError(f"the role {role!r} was asked over {MOST_FROZEN_TURNS:,} times")
@@ -74,20 +76,24 @@ class Transcript:
         gists = list(map(_gist, messages))
         earlier = [e for e in self._recorded if e.role == role and gists[: len(e.gists)] == e.gists]
         earlier.sort(key=lambda exchange: len(exchange.gists))
-        whole = [e.chat for e in earlier if e.chat and e.tools == tools and _thought(e, messages)]
+        whole = [e.chat for e in earlier if e.chat and e.tools == tools]
         chat = copy.copy(whole[-1]) if whole else stage.cast(role)[1].chat(tools)
         # By what is asked and not by when, since an agent's requests may overtake each other.
         asked = derive_seed(self._seed, role, *gists)
         self._repeats[asked] += 1
         seed = derive_seed(asked, self._repeats[asked])
         sampling = replace(stage.sampling, stop=(*stage.sampling.stop, *stop))
+        if role in self._episode.rewards:
+            messages = as_prefill(messages)
         self._turns[role] += 1
         try:
             reply = await chat.reply(messages, sampling, seed)
         except ContextFull:
             self._turns[role] -= 1
             raise
-        given, is_whole = shown(reply)
+        if messages[-1].get("prefix"):
+            del messages[-1], gists[-1]
+        given, is_whole = shown(_for_agent(reply)) if shown else (reply, True)
         messages.append(given.message(self._numbered))
         self._numbered += 1
         gists.append(_gist(messages[-1]))
@@ -133,7 +139,8 @@ def _gist(message: Message) -> str:
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
-def _thought(exchange: Exchange, messages: Sequence[Message]) -> bool:
-    """An agent that drops a reply's thinking will not show it to the deployed model either."""
-    ours, theirs = exchange.messages[-1], messages[len(exchange.messages) - 1]
-    return bool(ours.get("reasoning_content", "") == theirs.get("reasoning_content", ""))
+def _for_agent(reply: Reply) -> Reply:
+    """An agent is given thinking apart under any template, and an unreadable call as text."""
+    if reply.unparsed is not None:
+        reply = replace(reply, text=reply.unparsed, calls=(), unparsed=None)
+    return replace(reply, inline_thought="")

@@ -9,8 +9,10 @@ import numpy as np
 from etude.algorithms.traces import traces_of
 from etude.core.episode import Group
 from etude.core.errors import NothingScored
+from etude.core.policy import Policy
 from etude.core.seeds import derive_seed
 from etude.data.tasks import sample_of
+from etude.rollout.chat import ModelPolicy
 from etude.rollout.groups import Ticket
 from etude.rollout.stage import Stage
 from etude.training.config import TEACHER, Recipe
@@ -75,7 +77,14 @@ class Evaluation:
         )
         # Evaluation reports the environment's own reward: `on_truncation` is a device for training.
         unshaped = stage.config.model_copy(update={"on_truncation": "keep"})
-        return replace(stage, sampling=shaped, config=unshaped, evaluates=True)
+
+        def as_served(role: str) -> tuple[str, Policy]:
+            name, policy = stage.cast(role)
+            if isinstance(policy, ModelPolicy):
+                policy = replace(policy, keeps_sampled_ids=False)
+            return name, policy
+
+        return replace(stage, cast=as_served, sampling=shaped, config=unshaped, evaluates=True)
 
     def _token_measure(self, groups: Sequence[Group]) -> tuple[str, dict[int, list[float]]]:
         """The name of the algorithm's own measure, and each group's sum of it and its tokens."""
