@@ -38,6 +38,20 @@ def test_risk_ages_spreads_and_falls_with_a_service(graph):
     assert float(one.reward + two.reward) == pytest.approx(100 * (first - mean), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("separator", "written", "weights"),
+    [
+        (";", ["0,5", "2.300", "2,300", "1.000.000", "1.200,5"], [0.5, 2300, 2.3, 1e6, 1200.5]),
+        (",", ["0.5", "2.300", "2,300", "1,200.5", "1 200"], [0.5, 2.3, 2300, 1200.5, 1200]),
+        (",", ["1.125", "2"], [1.125, 2]),
+    ],
+)
+def test_a_graphs_numbers_follow_its_decimal_mark(tmp_path, separator, written, weights):
+    rows = [f'c{i}{separator}"{text}"' for i, text in enumerate(written)]
+    (path := tmp_path / "graph.csv").write_text("\n".join([f"component{separator}weight", *rows]))
+    assert read_graph(path).weights == weights
+
+
 def test_spread_takes_the_strongest_path_even_round_a_cycle(tmp_path):
     rows = "component,depends_on,strength\n1,2,0.5\n2,3,0.5\n3,1,1\n1,3,0.1\n"
     (path := tmp_path / "graph.csv").write_text(rows)
@@ -52,11 +66,12 @@ def test_spread_takes_the_strongest_path_even_round_a_cycle(tmp_path):
         ("component,weight\na,1\na,2\n", "different weight"),
         ("component,wieght\na,1\n", "Did you mean 'weight'"),
         ('component,weight\na,"1,500"\n', "plain number"),
+        ("component;weight\na;1.500\n", "may have thousands or a fraction"),
         ("component,depends_on,strength\na,,\nb,a,30\n", "from 0 to 1"),
         ("name,weight\na,1\n", "no `component`"),
         ("component\n" + "".join(f"c{i}\n" for i in range(5001)), "over the limit"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_graph_is_named(tmp_path, rows, said):
     (path := tmp_path / "graph.csv").write_text(rows)

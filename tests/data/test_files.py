@@ -1,5 +1,7 @@
 import datetime
+import gzip
 import json
+import zipfile
 
 import datasets
 import openpyxl
@@ -43,6 +45,53 @@ def saved(folder, name, content):
 )
 def test_any_usual_encoding_and_line_end(tmp_path, name, text, encoding, newline):
     assert read(saved(tmp_path, name, text.replace("\n", newline).encode(encoding))) == TASKS
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "3 × 4?"),
+        ("cp1251", "Сколько будет дважды два?"),
+        ("cp1250", "Kolik měsíců má přestupný rok?"),
+        ("mac_roman", "Où est la forêt?"),
+        ("gbk", "一加一等于几"),
+        ("shift_jis", "日本の首都はどこですか"),
+    ],
+)
+def test_a_code_page_is_read_and_named_in_a_notice(tmp_path, caplog, encoding, text):
+    path = saved(tmp_path, "a.csv", f"prompt,answer\n{text},2\n".encode(encoding))
+    assert read(path) == [(0, text, "2")] and text[:3] in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["1+AGE-2 +ZeVnLIqe-", "~{<:Ky2;S{#~}", "\x1b$B$3$s\x1b(B \\ ~", "a " * 150_000 + "é"],
+    ids=["like utf-7", "like hz", "like iso-2022", "late accent"],
+)
+def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path, caplog, text):
+    assert read(saved(tmp_path, "a.csv", f"prompt,answer\n{text},2\n")) == [(0, text, "2")]
+    assert not caplog.text
+
+
+def test_the_user_may_name_the_encoding(tmp_path, caplog):
+    data = str(saved(tmp_path, "a.csv", "prompt,answer\nGröße?,½\n".encode("cp850")))
+    workload = load_workload(EnvConfig(name="qa", data=data, eval_data=data, encoding="cp850"))
+    assert [(t.prompt, t.answer) for t in workload.train + workload.eval] == [("Größe?", "½")] * 2
+    assert "UTF-8" not in caplog.text
+    with pytest.raises(etude.InputError, match="not text in utf-8"):
+        load_workload(EnvConfig(name="qa", data=data, encoding="utf-8"))
+    with pytest.raises(ValueError, match="'hex' is not an encoding"):
+        EnvConfig(name="qa", encoding="hex")
+
+
+def test_a_gzip_file_is_unpacked_within_the_limit(tmp_path, monkeypatch):
+    path = saved(tmp_path, "a.csv.gz", gzip.compress((CSV + "\n" * 999).encode()))
+    assert read(path) == read(tmp_path) == TASKS
+    saved(tmp_path, "a.csv", CSV)
+    assert read(tmp_path) == TASKS
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 500)
+    with pytest.raises(etude.InputError, match="unpacked, is"):
+        read(path)
 
 
 LAYOUTS = {
@@ -96,8 +145,7 @@ FAULTS = {
     "role.jsonl": ('{"prompt": [{"role": "robot", "content": "a"}], "answer": 1}', "'robot'"),
     "deep.jsonl": ("[" * 200_000, "nested deeper than the limit of 32"),
     "deepish.jsonl": ('{"prompt": "a", "answer": ' + "[" * 40 + "]" * 40 + "}", "nested deeper"),
-    "cyrillic.csv": ("prompt,answer\nПривет,1\n".encode("cp1251"), "line 2: the text is not utf-8"),
-    "damaged.csv": (CSV.encode() + b"\xff,1\n", "line 5: the text is not utf-8"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "not a whole gzip file"),
     "binary.csv": (b"PK\x03\x04" + bytes(40) + b"a", "not a text file|is not utf"),
     "nul.csv": (CSV + "a\0b,1\n", "line 5 holds a NUL byte"),
     "fake.xlsx": (CSV, "not a readable xlsx"),
@@ -158,6 +206,29 @@ def test_a_spreadsheets_cells_are_read_as_typed(tmp_path):
         "1:00": (datetime.time(1), "h:mm"),
     }
     assert [answer for _, _, answer in read(workbook(tmp_path, shown.values()))] == list(shown)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "answer"),
+    [
+        ("other.xml", (b"", b""), "7%"),
+        ("styles.xml", (b"<patternFill", b'<patternFill glow="1"'), "7%"),
+        (None, (b"", b""), "0.07"),
+    ],
+    ids=["moved", "unknown attribute", "missing"],
+)
+def test_a_workbook_with_styles_that_openpyxl_does_not_expect(tmp_path, name, change, answer):
+    with (
+        zipfile.ZipFile(workbook(tmp_path, [(0.07, "0.0000%")])) as given,
+        zipfile.ZipFile(tmp_path / "b.xlsx", "w") as changed,
+    ):
+        for entry in given.namelist():
+            data = given.read(entry)
+            if entry != "xl/styles.xml":
+                changed.writestr(entry, data.replace(b"styles.xml", str(name).encode()))
+            elif name:
+                changed.writestr(f"xl/{name}", data.replace(*change))
+    assert read(tmp_path / "b.xlsx") == [(0, "q", answer)]
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,22 @@ def test_a_reply_of_weight_zero_is_only_context(sft):
     assert taught(sft(data=[{"messages": chat}]).episodes(1)[0]) == ["Two.<|im_end|>"]
 
 
+def test_a_fractional_weight_multiplies_its_messages_loss(sft, tiny):
+    chat = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "bb", "loss_weight": 0.25},
+        {"role": "user", "content": "c"},
+        {"role": "assistant", "content": "dddd"},
+    ]
+    net, sums = stock(tiny()), []
+    for messages in (chat[:2], chat):
+        tokens = make_tokenizer().apply_chat_template(messages)["input_ids"][:-1]
+        reply = range(len(tokens) - len(messages[-1]["content"]) - 1, len(tokens))
+        sums.append(plain_scores(net, tokens, reply)[0].sum().item())
+    loss = sft(data=[{"messages": chat}]).metrics[0]["loss"]
+    assert loss == pytest.approx(-(0.25 * sums[0] + sums[1]) / (3 + 5), abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("row", "context", "expected"),
     [
@@ -92,6 +108,14 @@ def test_a_reply_of_weight_zero_is_only_context(sft):
             },
             "Two.",
             "C",
+        ),
+        (
+            {
+                "prompt": [TOOL_CHAT[0], {"role": "assistant", "content": "It is"}],
+                "completion": [{"role": "assistant", "content": " two."}],
+            },
+            "assistant\nIt is",
+            " two.",
         ),
         ({"instruction": "When?", "context": "In 1999.", "response": "1999"}, "In 1999.", "1999"),
         ({"system_prompt": "Be kind.", "question": "Hi", "response": "Yo"}, "Be kind.", "Yo"),

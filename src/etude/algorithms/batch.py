@@ -30,5 +30,6 @@ def weigh(groups: Groups, aggregation: str, max_tokens: int) -> list[Trace]:
                 "task": len(spoken) * of_task,
                 "constant": len(traces) * max_tokens,
             }
-            trace.put("weights", 1 / denominators[aggregation])
+            own = 1.0 if trace.loss_weights is None else trace.loss_weights
+            trace.put("weights", own / denominators[aggregation])
     return traces

@@ -22,6 +22,8 @@ class Trace:
     length_costs: Doubles = field(default_factory=lambda: np.empty(0))
     """One for each turn. They are kept apart from what the environment gave."""
     inputs: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    loss_weights: Doubles | None = None
+    """For SFT: what each token's loss is multiplied by, which is its message's weight."""
 
     @classmethod
     def of(cls, episode: Episode, role: str) -> "Trace":
@@ -79,7 +81,12 @@ def usable(episode: Episode, role: str, config: AlgorithmConfig) -> bool:
 
 def traces_of(group: Group, role: str, config: AlgorithmConfig) -> list[Trace]:
     """Of the episodes that can be learned from."""
-    return [Trace.of(episode, role) for episode in group if usable(episode, role, config)]
+    traces = [Trace.of(episode, role) for episode in group if usable(episode, role, config)]
+    if config.imitates:
+        for trace in traces:
+            weights = [turn.info.get("weight", 1.0) for turn in trace.turns]
+            trace.loss_weights = np.repeat(np.array(weights, np.float64), trace.sizes)
+    return traces
 
 
 def has_signal(group: Group, roles: Sequence[str], config: AlgorithmConfig) -> bool:

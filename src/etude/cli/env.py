@@ -34,16 +34,18 @@ def tasks(
     env: EnvName,
     file: TaskFile = None,
     overrides: Overrides = None,
+    opened: Annotated[
+        bool, typer.Option("--opened", help="Also run the environment's reset, and show its text.")
+    ] = False,
 ) -> None:
-    """Print the tasks as they are read, one JSON object a line."""
-    from etude.envs.workload import Given, load_workload
+    """Print the tasks as RL or SFT reads them, as JSON lines."""
     from etude.runs.files import to_json
+    from etude.training.preview import preview
 
-    with redirect_stdout(sys.stderr):
-        workload = load_workload(_recipe(env, _with_file(file, overrides)).env, Given(plays=False))
-    for task in workload.train:
-        images = {"images": [image.name for image in task.images]} if task.images else {}
-        print(to_json({"id": task.id, "prompt": task.prompt, "answer": task.answer, **images}))
+    out = sys.stdout
+    with redirect_stdout(sys.stderr):  # what an environment prints is not the result
+        for record in preview(_recipe(env, _with_file(file, overrides)), opened):
+            print(to_json(record), file=out)
 
 
 @app.command()

@@ -82,6 +82,8 @@ class Env:
     """Columns, `prompt` and `answer` among them, that every task must have."""
     column_names: ClassVar[Mapping[str, Sequence[str]]] = {}
     """More names for the `prompt`, `answer` or `id` column, tried before the usual ones."""
+    reads: ClassVar[Sequence[str]] = ()
+    """Columns that it shows or hides itself, besides those that its code names. "*" is all."""
     needs_sandbox: bool = False
     """Refuse to start where there is no isolation. It may be a property."""
     asks: Sequence[str] = ()

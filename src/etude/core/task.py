@@ -22,6 +22,10 @@ class Task(Mapping[str, Any]):
     answer: Any = None
     row: Mapping[str, Any] = field(default_factory=dict)
     images: tuple[Image, ...] = ()
+    history: list[Message] = field(default_factory=list)
+    """What comes before a prompt that is plain text: a system message, and earlier turns."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """The schemas of the row's tools, in OpenAI's shape."""
 
     @property
     def messages(self) -> list[Message]:
@@ -31,13 +35,14 @@ class Task(Mapping[str, Any]):
         return [dict(message) for message in self.prompt or []]
 
     def asking(self, text: str) -> list[Message]:
-        """A conversation in which the user shows the task's images, and says `text`."""
-        return [showing({"role": "user", "content": text}, self.images)]
+        """The task's history, after which the user shows its images and says `text`."""
+        return [*map(dict, self.history), showing({"role": "user", "content": text}, self.images)]
 
     def copy(self) -> "Task":
         """With its own lists and dicts. Other objects, which may not be copyable, are shared."""
         prompt, answer, row = map(_copied, (self.prompt, self.answer, self.row))
-        return Task(self.id, prompt, answer, row, self.images)
+        history, tools = _copied(self.history), _copied(self.tools)
+        return Task(self.id, prompt, answer, row, self.images, history, tools)
 
     def __getitem__(self, name: str) -> Any:
         if name in self.row:

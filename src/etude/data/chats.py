@@ -1,104 +1,187 @@
 """Rows to imitate. A whole chat becomes a task with no answer; any other has its reply as text."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
-from etude.core.policy import ToolSchema
 from etude.core.task import Message
-from etude.data.cells import listed, nested
-from etude.data.columns import USUAL, Columns, as_prompt
-from etude.data.messages import as_messages, parsed
-from etude.data.names import Row, find, is_blank
+from etude.data import choices, parts
+from etude.data.blocks import as_text, is_block
+from etude.data.cells import nested
+from etude.data.columns import REPLIES, USUAL, Columns
+from etude.data.conversations import CHATS, as_prompt, from_transcript
+from etude.data.draft import Draft
+from etude.data.messages import as_messages, is_message, parsed
+from etude.data.names import Row, find, is_blank, key_of, plain
+from etude.data.tool_schemas import calls_in
+from etude.data.weights import is_taught, untaught, with_weights
 
-REPLIES = ("completion", "response", "output", "reply")
+WHOLE_REPLIES = (*REPLIES, "reply", "chosen", "preferred_output", "chosen_response")
+"""Columns that hold all that is said, so that a list in one is no list of right answers."""
+THOUGHTS = (
+    *("reasoning_content", "reasoning", "reasoning_trace", "thinking", "thought"),
+    *("chain_of_thought", "cot", "complex_cot"),
+)
 
 
 class ChatColumns(Columns):
     usual = USUAL | {
-        "prompt": ("messages", "conversations", "conversation", *USUAL["prompt"]),
-        "answer": (*REPLIES, "solution", *USUAL["answer"]),
+        "prompt": (*CHATS[:3], *USUAL["prompt"]),
+        "answer": (*WHOLE_REPLIES, "solution", *USUAL["answer"]),
     }
+    teaches = True
 
-    def _exchange(self, found: Row, row: Row, folder: Path) -> tuple[Any, Any]:
-        prompt, answer = as_prompt(found["prompt"], folder), parsed(found["answer"])
-        if prompt is None:
-            raise ValueError(f"it {self._missing(row, 'prompt').rstrip('.')}")
-        tools_of(row)
-        if prompt == find(row, ["instruction"]) and isinstance(more := find(row, ["input"]), str):
-            prompt = f"{prompt}\n\n{more}"  # Alpaca's layout
-        prompt = _with_opening(prompt, row)
-        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-            if find(row, ["completion"]) is not None:
-                raise ValueError("it has a completion, and its prompt already ends with a reply")
-        elif _is_chat(answer):
-            prompt = [*map(_untaught, as_messages(prompt)), *as_messages(answer, folder)]
-        elif not is_blank(text := _reply(answer, whole=found["answer"] is find(row, REPLIES))):
-            return prompt, text
-        if not isinstance(prompt, list) or not any(map(is_taught, prompt[1:])):
+    def _read_answer(self, draft: Draft, row: Row) -> bool:
+        if draft.prompt is None:
+            advice = ""
+            if find(row, ["text"]) is not None:
+                advice = " SFT teaches replies, so split `text` into `prompt` and `completion`."
+            raise ValueError(f"it {self._missing(row, 'prompt')}{advice}".rstrip("."))
+        key = key_of(draft.row, self._names("answer")) or ""
+        if plain(key) != "label" and _is_undesirable(draft):
+            return False
+        answer, draft.answer = draft.answer, None
+        draft.history = untaught(draft.history)
+        reply = _reply(draft, answer, plain(key))
+        if isinstance(draft.prompt, list) and draft.prompt[-1]["role"] == "assistant":
+            chat = _ending_in_a_reply(draft, reply, key)
+        elif isinstance(reply, list):
+            chat = _followed_by(draft, reply)
+        elif not is_blank(reply):
+            thought = _thought(draft, reply)
+            draft.answer = f"<think>\n{thought}\n</think>\n\n{reply}" if thought else reply
+            return True
+        else:
+            chat = draft.conversation()
+        draft.prompt, draft.history = with_weights(chat), []
+        if not any(map(is_taught, draft.prompt[1:])):
             raise ValueError(
                 "it has no assistant turn to learn from. A row for SFT is a chat with an "
                 "assistant's reply, or a prompt and an answer (env.columns.answer names its column)"
             )
-        return prompt, None
+        return True
 
 
-def _with_opening(prompt: str | list[Message], row: Row) -> str | list[Message]:
-    """With a system prompt or Alpaca's `history`, where these have columns of their own."""
-    opening: list[Message] = []
-    has_system = isinstance(prompt, list) and prompt[0]["role"] == "system"
-    if isinstance(system := find(row, ["system", "system_prompt"]), str) and not has_system:
-        opening.append({"role": "system", "content": system})
-    for pair in listed(find(row, ["history"])):
-        if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise ValueError("its `history` is not a list of [question, reply] pairs")
-        opening.append({"role": "user", "content": str(pair[0])})
-        opening.append(_untaught({"role": "assistant", "content": str(pair[1])}))
-    return [*opening, *as_messages(prompt)] if opening else prompt
+def _is_undesirable(draft: Draft) -> bool:
+    """Whether the row shows what not to say, as KTO's data does."""
+    label = str(draft.take(["kto_tag", "label"])).strip().lower()
+    if label not in ("false", "0", "0.0"):
+        return False
+    is_kto = draft.prompt_key in CHATS or find(draft.row, ["kto_tag", "completion"]) is not None
+    if is_kto and label == "false":
+        draft.notices.append("The reply is labelled false, as in KTO's data, so it is not taught")
+        return True
+    draft.notices.append(
+        f"The label is {label}, which is taken for a class, so the reply is taught. KTO's data has "
+        "a `completion`, and a label of false"
+    )
+    return False
 
 
-def _untaught(message: Message) -> Message:
-    return message | {"weight": 0} if message["role"] == "assistant" else message
+def _reply(draft: Draft, answer: Any, column: str) -> str | list[Message]:
+    """The row's reply: text, or messages where it is more than text."""
+    value = nested(answer)
+    with suppress(LookupError, TypeError):
+        value = value["choices"][0]["message"]  # a logged response of OpenAI's API
+    items = value if isinstance(value, list) and value else [value]
+    if all(map(is_message, items)) or (isinstance(parsed(answer), list) and is_message(items[0])):
+        return as_messages(items, draft.folder)
+    if column == "chosen" and (chat := from_transcript(answer)):
+        return chat
+    if all(map(is_block, items)):
+        return as_messages({"role": "assistant", "content": items}, draft.folder)
+    if calls := calls_in(value, draft.tools):
+        return [{"role": "assistant", "content": "", "tool_calls": calls}]
+    if column in WHOLE_REPLIES:
+        text = "" if is_blank(answer) else as_text(answer)
+    else:
+        text = _first_answer(value if column == "answers" and value else answer)
+        text = _as_letter(draft, answer) or text
+    if calls := nested(draft.take(["tool_calls", "function_call"])):
+        return as_messages({"role": "assistant", "content": text, "tool_calls": calls})
+    return text
 
 
-def is_taught(message: Message) -> bool:
-    """As in OpenAI's files, `"weight": 0` makes an assistant's message mere context."""
-    said = not is_blank(message["content"]) or "tool_calls" in message
-    return message["role"] == "assistant" and said and message.get("weight", 1) != 0
-
-
-def tools_of(row: Row) -> list[ToolSchema]:
-    """The schemas in the row's `tools` column."""
-    tools = nested(find(row, ["tools"])) or []
-    try:
-        functions = [_without_nulls(tool.get("function") or tool) for tool in tools]
-        if all(isinstance(function["name"], str) for function in functions):
-            return [{"type": "function", "function": function} for function in functions]
-    except (ValueError, RecursionError, TypeError, AttributeError, KeyError):
-        pass
-    raise ValueError("its `tools` is not a list of tool schemas, each with a name")
-
-
-def _is_chat(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, Mapping) and find(first, ["role", "from"]) is not None
-
-
-def _reply(answer: Any, whole: bool = False) -> str:
-    """Of several right answers, the first. With `whole`, a list or an object is the reply."""
-    if whole and isinstance(answer, Mapping | list | tuple):
-        return json.dumps(answer, ensure_ascii=False, default=str)
+def _first_answer(answer: Any) -> str:
+    """Of several right answers, the first."""
     if isinstance(answer, Mapping):
         text = find(answer, ["text"])
-        return json.dumps(answer, ensure_ascii=False, default=str) if text is None else _reply(text)
+        return as_text(answer) if text is None else _first_answer(text)
     if isinstance(answer, list | tuple):
-        return _reply(answer[0]) if answer else ""
+        return _first_answer(answer[0]) if answer else ""
     return "" if is_blank(answer) else str(answer)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each schema the keys of all the others."""
-    if not isinstance(value, Mapping):
-        return value
-    return {k: _without_nulls(v) for k, v in value.items() if v is not None or k == "default"}
+def _as_letter(draft: Draft, answer: Any) -> str | None:
+    """Options are shown with letters, so an answer that is a place must be taught as one."""
+    if not str(answer).isdecimal() or not isinstance(draft.prompt, str):
+        return None
+    options = parts.options_of(draft.row)
+    if not options or not (draft.env.has("choices") or choices.shown(options) in draft.prompt):
+        return None
+    is_an_option = str(answer) in options.values()
+    if is_an_option and (isinstance(answer, str) or int(answer) >= len(options)):
+        return None
+    return choices.right_letter(draft.row, options, answer)
+
+
+def _thought(draft: Draft, reply: str) -> str:
+    """Thinking that has a column of its own, unless the reply already holds it."""
+    names = list(filter(draft.is_unused, THOUGHTS))
+    thought = find(draft.row, names)
+    # One word is a setting, such as an effort of "high".
+    if not isinstance(thought, str) or (thought.strip().isascii() and thought.strip().isalpha()):
+        return ""
+    if reply.lstrip().startswith("<think>"):
+        return ""
+    draft.take(names)
+    thought = thought.strip().removeprefix("<think>").removesuffix("</think>").strip()
+    return "" if thought in reply else thought
+
+
+def _followed_by(draft: Draft, reply: list[Message]) -> list[Message]:
+    """The prompt as context, and then the reply. A `chosen` chat may repeat the prompt."""
+    if reply[0]["role"] in ("assistant", "tool"):
+        if "reasoning_content" not in reply[0] and (
+            thought := _thought(draft, reply[0]["content"])
+        ):
+            reply[0]["reasoning_content"] = thought
+        return [*untaught(draft.conversation()), *reply]
+    asked = [m for m in draft.conversation() if m["role"] != "system"]
+    said = [m for m in reply if m["role"] != "system"]
+    if [m["content"] for m in asked[:1]] != [m["content"] for m in said[:1]]:
+        return [*untaught(draft.conversation()), *reply]
+    draft.prompt = _without_shared_turns(draft, reply)
+    return draft.conversation()
+
+
+def _ending_in_a_reply(draft: Draft, reply: str | list[Message], key: str) -> list[Message]:
+    """A worked chat, or a prompt that begins the reply which its completion ends, as in TRL."""
+    if draft.prompt_key == "chosen" and isinstance(draft.prompt, list):
+        draft.prompt = _without_shared_turns(draft, draft.prompt)
+        return draft.conversation()
+    *before, begun = draft.conversation()
+    first, *rest = reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]
+    continues = plain(key) in WHOLE_REPLIES and first["content"] != begun["content"]
+    if continues and draft.prompt_key == "prompt" and first["role"] == "assistant":
+        if "tool_calls" in begun:
+            raise ValueError("its prompt ends with a tool call, which its reply cannot continue")
+        whole = begun | first | {"content": begun["content"] + first["content"]}
+        return [*untaught(before), whole | {"prefill": begun["content"]}, *rest]
+    if continues and plain(key) == "completion":
+        raise ValueError("it has a completion, and its chat already ends with a reply")
+    draft.used.discard(key)  # it is not taught, which a notice says if it matters
+    return [*before, begun]
+
+
+def _without_shared_turns(draft: Draft, chosen: list[Message]) -> list[Message]:
+    """What `chosen` and `rejected` have in common is their prompt."""
+    given = find(draft.row, ["rejected"])
+    rejected = from_transcript(given) or as_prompt(given, draft.folder)
+    if not isinstance(rejected, list):
+        return chosen
+    pairs = zip(chosen[:-1], rejected, strict=False)
+    shared = next(
+        (i for i, (a, b) in enumerate(pairs) if a != b), min(len(chosen) - 1, len(rejected))
+    )
+    return [*untaught(chosen[:shared]), *chosen[shared:]]

@@ -1,63 +1,70 @@
 """The text of a file, whichever encoding it was saved in."""
 
-import codecs
+import gzip
 import logging
-import re
+import zlib
 from pathlib import Path
 
+import chardet
+
 from etude.core.errors import InputError
+from etude.data import limits
 
 log = logging.getLogger(__name__)
 
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
+# What editors and spreadsheets save. chardet's other candidates include UTF-7, HZ, ISO-2022 and
+# EBCDIC, which it can find in plain ASCII, and rare code pages that win on a few accents.
+CANDIDATES = (
+    *("ascii", "utf-8", "utf-8-sig"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258"),
+    *("cp874", "cp932", "cp949", "gb18030", "big5hkscs", "euc_jis_2004", "mac-roman"),
 )
-UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
-NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}")
-"""Four accented letters in a row: Cyrillic, Greek or an East Asian code page."""
+MEND = "Save it as UTF-8 or, for a task file, set env.encoding."
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends turned into newlines."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The file's text, with any line ends turned into newlines. A `.gz` file is unpacked."""
+    data = _read_bytes(path)
+    detected = None if encoding else _detect(data)
+    encoding = encoding or detected or "utf-8"
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    encoding = next((name for mark, name in MARKS if data.startswith(mark)), None)
-    head = data[:4096]
-    if encoding is None and head.count(0) > len(head) / 10:  # UTF-16 with no mark
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        text = _windows_text(data, path) if encoding is None else ""
-        if not text:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise InputError(
-                f"{path}, line {line}: the text is not {encoding or 'utf-8'}, and its encoding "
-                "cannot be told for sure. Save the file as UTF-8."
-            ) from error
-    text = text.lstrip("\ufeff").rstrip("\0\x1a")
+        text = data.decode(encoding)
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is damaged, or not text in {encoding} ({error}). {MEND}"
+        ) from error
+    text = text.lstrip("\ufeff").rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(
             f"{path}, line {line} holds a NUL byte: it is damaged, or not a text file."
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _windows_text(data: bytes, path: Path) -> str:
-    """Empty if the bytes look like damaged UTF-8 or another code page, which would be misread."""
-    stray = len(re.findall(rb"[\x80-\xff]", data))
-    if 4 * len(UTF8_SEQUENCE.findall(data)) > stray or NOT_WESTERN.search(data):
-        return ""
-    try:
-        text = data.decode("cp1252")
-    except UnicodeDecodeError:
-        return ""
-    log.warning("%s is not UTF-8; reading it as Windows-1252.", path)
+    if detected and not detected.lower().startswith("utf") and not text.isascii():
+        at = next(i for i, character in enumerate(text) if not character.isascii())
+        sample = text[max(at - 20, 0) : at + 20]
+        log.warning(
+            "%s is not UTF-8. It is read as %s, as in %r. Is that wrong? %s",
+            *(path, detected, sample, MEND),
+        )
     return text
+
+
+def _detect(data: bytes) -> str | None:
+    data = data.replace(b"\r", b"\n")  # or a bare CR would count for more than the letters do
+    found = chardet.detect(data, max_bytes=max(len(data), 1), include_encodings=CANDIDATES)
+    return found["encoding"]
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        if path.suffix.lower() != ".gz":
+            return path.read_bytes()
+        with gzip.open(path) as file:
+            data = file.read(limits.MAX_FILE_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file ({error}).") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    limits.check_size(len(data), f"{path}, unpacked,")
+    return data

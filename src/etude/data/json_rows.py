@@ -15,9 +15,9 @@ GAP = re.compile(r"[\s\ufeff]*")
 WRAPPERS = ("data", "tasks", "rows", "examples", "items", "records", "questions", "problems")
 
 
-def read_json(path: Path) -> Iterator[tuple[str, Any]]:
+def read_json(path: Path, encoding: str | None = None) -> Iterator[tuple[str, Any]]:
     """Each row, and where it is."""
-    values = _values(read_text(path), path)
+    values = _values(read_text(path, encoding), path)
     first, second = next(values, None), next(values, None)
     if first is not None and second is None and (rows := _unwrap(first[1])) is not None:
         yield from ((f"{path}, item {number}", row) for number, row in enumerate(rows, 1))

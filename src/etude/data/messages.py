@@ -3,29 +3,34 @@
 In that shape `content` is always text. A message's `images`, if any, stand at its `<image>` marks.
 """
 
-import base64
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from etude.core.images import MARKER, Image, is_picture, showing
-from etude.core.paths import expanded
+from etude.core.images import is_picture, showing
 from etude.core.task import Message
+from etude.data import blocks
 from etude.data.cells import nested
-from etude.data.names import find, is_blank, plain
+from etude.data.images import as_images
+from etude.data.names import plain
+from etude.data.tool_schemas import as_call, from_json
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-SHARE_GPT_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "function_call": "assistant",
-    "observation": "tool",
-    "function": "tool",
+CALLERS = ("function_call", "tool_call")
+"""Roles whose text is a call, in LLaMA-Factory and ms-swift."""
+OTHER_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(
+        ("gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", *CALLERS), "assistant"
+    ),
+    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("tool_response", "tool_result"), "tool"),
 }
-IMAGE_NAME = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)\s*$", re.I)
-CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+CONTENT_KEYS = ("content", "value", "parts", "text", "refusal")
+CALL_KEYS = ("tool_calls", "function_call", "function_calls")
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+CHAT_IN_A_CELL = re.compile(r"""\s*\[[\s\[]*\{\s*["'](role|content|from)["']\s*:""")
 
 
 def from_outside(value: Any) -> list[Message]:
@@ -43,129 +48,112 @@ def as_messages(value: Any, folder: Path | None = Path()) -> list[Message]:
     items = list(value) if isinstance(value, list | tuple) else [value]
     if (len(items) == 1 and isinstance(items[0], str)) or any(map(is_picture, items)):
         items = [{"role": "user", "content": items}]
-    return [_message(item, folder) for item in items]
+    messages: list[Message] = []
+    reply_is_open = False
+    for item in items:
+        given = _with_role(item)
+        is_piece = given is not item or plain(given.get("role")) == "tool_call"
+        for message in _read(given, folder, messages):
+            follows_reply = bool(messages) and messages[-1]["role"] == "assistant"
+            if message["role"] == "assistant" and follows_reply and (is_piece or reply_is_open):
+                message = _joined(messages.pop(), message)
+            messages.append(message)
+        reply_is_open = given is not item and "tool_calls" not in messages[-1]
+    return messages
 
 
 def parsed(value: Any) -> Any:
     """A conversation that a table's cell holds as text. Any other value is left as it is."""
-    if isinstance(value, str) and CHAT_IN_A_CELL.match(value):
-        found = nested(value)
-        return found if isinstance(found, list) else _json(value, "its conversation")
-    return value
+    if not isinstance(value, str) or not value.lstrip().startswith("["):
+        return value
+    found = nested(value)
+    if CHAT_IN_A_CELL.match(value):
+        return found if isinstance(found, list) else from_json(value, "its conversation")
+    return found if isinstance(found, list) and found and all(map(is_message, found)) else value
 
 
-def as_images(value: Any, folder: Path | None) -> list[Image]:
-    """One image or a list: paths, data URLs, bytes, or the records that `datasets` writes."""
-    if isinstance(value, str) and value.lstrip().startswith(('["', "['")):
-        value = nested(value)
-    if isinstance(value, list | tuple):
-        return [image for item in value for image in as_images(item, folder)]
-    if isinstance(value, Mapping):
-        return as_images(find(value, ["bytes", "image", "image_url", "url", "path"]), folder)
-    if isinstance(value, Image):
-        return [value]
-    if is_blank(value):
-        return []
-    if not isinstance(value, str):
-        return [Image(value)]
-    if value.startswith("data:"):
-        return [Image(base64.b64decode(value.partition(",")[2]))]
-    if folder is None:
-        raise ValueError("an image must be sent as a data URL")
-    if re.match(r"https?://", value):
-        raise ValueError(f"images are not fetched: download {value:.80}, and give its path")
-    path = folder / expanded(value.strip().removeprefix("file://"))
-    return [Image(path if path.exists() else str(path).replace("\\", "/"))]
+def is_message(value: Any) -> bool:
+    """Whether a value is a message, or an item of OpenAI's Responses API."""
+    if not isinstance(value, Mapping):
+        return False
+    keys = {plain(key): item for key, item in value.items() if item is not None}
+    role = plain(keys.get("role", keys.get("from")))
+    if role in ROLES or role in OTHER_ROLES:
+        return bool({*CONTENT_KEYS, *CALL_KEYS} & set(map(plain, value)))
+    return keys.get("type") in ("reasoning", "function_call", "function_call_output")
 
 
-def holds_images(value: Any) -> bool:
-    """A column called `image` may well name a container."""
-    if isinstance(value, list | tuple):
-        return any(map(holds_images, value))
-    if isinstance(value, Mapping):
-        return any(map(holds_images, value.values()))
-    if isinstance(value, str):
-        return bool(IMAGE_NAME.search(value.rstrip("\"'] ")))
-    return isinstance(value, bytes) or is_picture(value)
+def _with_role(item: Any) -> Mapping[str, Any]:
+    """A thought, a call or a result that stands alone among messages, as a message."""
+    if not isinstance(item, Mapping):
+        raise ValueError(f"expected text or messages with role and content, not {item!r:.60}")
+    if item.get("role") == "assistant" and item.get("channel") == "analysis":  # gpt-oss
+        return {"role": "assistant", "content": [{**item, "type": "reasoning"}]}
+    if item.get("role") is None and item.get("type") in (*blocks.THOUGHTS, *blocks.CALLS):
+        return {"role": "assistant", "content": [item]}
+    if item.get("role") is None and item.get("type") in blocks.RESULTS:
+        return {"role": "user", "content": [item]}
+    return item
 
 
-def with_images(messages: Sequence[Message], images: Sequence[Image]) -> list[Message]:
-    """A row's images fill its conversation's marks in order. The rest go to the first question."""
-    free = [
-        0 if "images" in m or m["role"] == "assistant" else m["content"].count(MARKER)
-        for m in messages
-    ]
-    first = next((i for i, m in enumerate(messages) if m["role"] == "user"), 0)
-    free[first] += max(len(images) - sum(free), 0)
-    left, filled = list(images), []
-    for message, count in zip(messages, free, strict=True):
-        filled.append(showing(message, [*left[:count], *message.get("images", ())]))
-        del left[:count]
-    return filled
-
-
-def _message(given: Any, folder: Path | None) -> Message:
-    if not isinstance(given, Mapping):
-        raise ValueError(f"expected text or messages with role and content, not {given!r:.60}")
+def _read(given: Mapping[str, Any], folder: Path | None, before: list[Message]) -> list[Message]:
+    """One message, after a message for each tool's result that it holds."""
     fields = {plain(key): value for key, value in given.items() if value is not None}
     named = fields.get("role", fields.get("from"))
-    role = SHARE_GPT_ROLES.get(plain(named), plain(named))
+    role = OTHER_ROLES.get(plain(named), plain(named))
     if role not in ROLES:
         raise ValueError(f"a message's role is {named!r}, not one of {', '.join(ROLES)}")
-    if not {"content", "value", "tool_calls", "function_call"} & set(map(plain, given)):
+    if not {*CONTENT_KEYS, *CALL_KEYS, *THOUGHT_KEYS} & set(map(plain, given)):
         raise ValueError(f"a {role} message has no content")
-    text, images = _content(fields.get("content", fields.get("value", "")), folder)
-    images += as_images(fields.get("images"), folder)
-    if images and role == "assistant":
+    source = next((key for key in CONTENT_KEYS if fields.get(key, "") != ""), "content")
+    content = blocks.read_content(fields.get(source, ""), folder, of_tool=role == "tool")
+    content.images += as_images(fields.get("images"), folder)
+    if content.images and role == "assistant":
         raise ValueError("an assistant message holds an image, which a model cannot write")
-    read = ("role", "from", "content", "value", "images")
-    rest = {k: v for k, v in given.items() if v is not None and plain(k) not in read}
-    for key in ("thinking", "reasoning"):
-        if isinstance(rest.get(key), str):
-            rest.setdefault("reasoning_content", rest.pop(key))
-    if plain(named) == "function_call":  # ShareGPT's: the text is the call
-        text, rest["function_call"] = "", _json(text, "a function_call")
-    if call := rest.pop("function_call", None):
-        rest["tool_calls"] = call if isinstance(call, list) else [call]
-    if calls := rest.pop("tool_calls", None):
-        rest["tool_calls"] = [_tool_call(call) for call in calls]
-    return showing({"role": role, "content": text, **rest}, images)
+    if plain(named) in CALLERS and content.text:
+        content.calls += _calls(content.text)
+        content.text = ""
+    if calls := next((fields[key] for key in CALL_KEYS if fields.get(key)), None):
+        content.calls += _calls(calls)
+    thoughts = [fields[key] for key in THOUGHT_KEYS if isinstance(fields.get(key), str)]
+    read = {"role", "from", "content", "value", source, "images", *CALL_KEYS}
+    read |= {key for key in THOUGHT_KEYS if isinstance(fields.get(key), str)}
+    message: Message = {"role": role, "content": content.text}
+    message |= {k: v for k, v in given.items() if v is not None and plain(k) not in read}
+    if thought := "\n\n".join(dict.fromkeys(filter(None, [*thoughts, *content.thoughts]))):
+        message["reasoning_content"] = thought
+    if content.calls:
+        message["tool_calls"] = content.calls
+    results = [
+        read_result
+        for result in content.results
+        for read_result in _read(_with_name(result, [*before, message]), folder, before)
+    ]
+    if results and not (content.text or content.calls):
+        return results
+    message = showing(message, content.images)
+    return [message, *results] if role == "assistant" else [*results, message]
 
 
-def _content(content: Any, folder: Path | None) -> tuple[str, list[Image]]:
-    if not isinstance(content, list | tuple) and not is_picture(content):
-        return str(content), []
-    text = ""
-    images: list[Image] = []
-    for part in content if isinstance(content, list | tuple) else [content]:
-        fields = part if isinstance(part, Mapping) else {}
-        if is_picture(part) or fields.get("type") in ("image", "image_url", "input_image"):
-            text, images = text + MARKER, images + as_images(part, folder)
-        elif isinstance(written := fields.get("text", part), str):
-            text += written
-        else:
-            raise ValueError("a message has a part that is neither text nor an image")
-    return text, images
+def _calls(given: Any) -> list[dict[str, Any]]:
+    calls = from_json(given, "a tool call") if isinstance(given, str) else given
+    return [as_call(nested(call)) for call in (calls if isinstance(calls, list) else [calls])]
 
 
-def _json(text: str, what: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{what} must be valid JSON ({error})") from error
+def _with_name(result: Message, before: list[Message]) -> Message:
+    """A tool's result with the name of the call that it answers, which some templates write."""
+    calls = (call for message in reversed(before) for call in message.get("tool_calls", ()))
+    answered = next((c for c in calls if c.get("id", "") == result.get("tool_call_id")), None)
+    return result | {"name": answered["function"]["name"]} if answered else result
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    """OpenAI writes a call's arguments as JSON text. Templates want the object."""
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or "name" not in function:
-        raise ValueError(f"a tool call has no name: {call!r:.60}")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = _json(arguments, "a tool call's arguments")
-    named = {"id": call["id"]} if call.get("id") else {}
-    return {
-        **named,
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
+def _joined(first: Message, second: Message) -> Message:
+    """Two pieces of one reply."""
+    joined = first | second | {"content": first["content"] + second["content"]}
+    if "reasoning_content" in first and "reasoning_content" in second:
+        joined["reasoning_content"] = (
+            f"{first['reasoning_content']}\n\n{second['reasoning_content']}"
+        )
+    if "tool_calls" in first and "tool_calls" in second:
+        joined["tool_calls"] = [*first["tool_calls"], *second["tool_calls"]]
+    return joined

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+from etude.data import cells
+
 Row = Mapping[str, Any]
 
 
@@ -22,13 +24,23 @@ def is_blank(value: Any) -> bool:
 
 def find(row: Row, names: Iterable[str]) -> Any:
     """The first value under one of `names` that is not blank. A dot reaches into an object."""
+    return _first(row, names)[1]
+
+
+def key_of(row: Row, names: Iterable[str]) -> str | None:
+    """The row's own key for the value that `find` gives."""
+    return _first(row, names)[0]
+
+
+def _first(row: Row, names: Iterable[str]) -> tuple[str | None, Any]:
     keys = {plain(key): key for key in reversed(list(row))}
     for name in names:
         key = name if name in row else keys.get(plain(name))
         value = None if key is None else row[key]
         outer, _, inner = name.partition(".")
-        if key is None and inner and isinstance(nested := find(row, [outer]), Mapping):
-            value = find(nested, [inner])
+        if key is None and inner and (key := keys.get(plain(outer))) is not None:
+            within = cells.nested(row[key])
+            value = find(within, [inner]) if isinstance(within, Mapping) else None
         if not is_blank(value):
-            return value
-    return None
+            return key, value
+    return None, None

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from etude.core.errors import InputError, describe
 from etude.core.paths import expanded
-from etude.data import limits
+from etude.data import arrow, limits
 from etude.data.json_rows import read_json
 from etude.data.spreadsheets import read_workbook
 from etude.data.tables import read_delimited
@@ -17,23 +18,39 @@ Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 Rows = Iterable[tuple[str, Any]]
 """Rows, each after the words that say where it is."""
 
-ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
+TEXTS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+ENDINGS = (*TEXTS, ".parquet", ".xlsx", *(f"{ending}.gz" for ending in TEXTS))
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]*))?(?::([\w.\[\]%+:-]+))?")
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 
 
 class Place(str):
-    """Where in a file a row is."""
+    """Where a row is, and what its source knows about it."""
 
-    folder: Path
+    folder = Path()
     """The file's folder, which the row's own paths are relative to."""
+    unpad: Callable[[Any], Any] | None = None
+    """For a row that Arrow has stored: gives it back without the nulls that Arrow added."""
+
+
+def _padded(where: str, unpad: Callable[[Any], Any] | None) -> Place:
+    place = Place(where)
+    place.unpad = unpad
+    return place
+
+
+def _unpadder(schema: Any) -> Callable[[Any], Any] | None:
+    kind = arrow.row_type(schema)
+    return None if kind is None else partial(arrow.unpadded, kind=kind)
 
 
 def is_hub_name(name: str) -> bool:
     return bool(HUB_NAME.fullmatch(name)) and not name.lower().endswith(ENDINGS)
 
 
-def open_splits(data: Data, words: set[str]) -> tuple[Rows, Rows | None]:
+def open_splits(
+    data: Data, words: set[str], encoding: str | None = None
+) -> tuple[Rows, Rows | None]:
     """The source's rows, and its evaluation rows if it keeps some apart. Both are read lazily."""
     if isinstance(data, Mapping):  # a datasets.DatasetDict, or the like
         return _pick({name: _in_memory(rows, f"split {name!r}") for name, rows in data.items()})
@@ -41,11 +58,11 @@ def open_splits(data: Data, words: set[str]) -> tuple[Rows, Rows | None]:
         return _in_memory(data, "the data"), None
     path = expanded(data)
     if path.is_dir():
-        return _folder(path, words)
+        return _folder(path, words, encoding)
     if path.exists():
-        return _file(path, words), None
+        return _file(path, words, encoding), None
     if isinstance(data, str) and is_hub_name(data):
-        return open_splits(_hub(data), words)
+        return open_splits(_hub(data), words, encoding)
     raise InputError(f"There is no file or folder at {path}.")
 
 
@@ -58,12 +75,18 @@ def _pick(splits: Mapping[str, Rows]) -> tuple[Rows, Rows | None]:
 
 
 def _in_memory(rows: Any, name: str) -> Rows:
+    unpad: Callable[[Any], Any] | None = None
     if hasattr(rows, "to_dict") and hasattr(rows, "iloc"):  # pandas iterates over column names
-        rows = map(_without_arrays, rows.to_dict("records"))
+        records = rows.to_dict("records")
+        if any(hasattr(cell, "flat") for record in records for cell in record.values()):
+            unpad = arrow.without_nulls  # lists become arrays on their way out of Arrow
+        rows = map(_without_arrays, records)
+    elif (schema := getattr(getattr(rows, "features", None), "arrow_schema", None)) is not None:
+        unpad = _unpadder(schema)
     if isinstance(rows, str) or not isinstance(rows, Iterable):
         raise InputError(f"Expected rows in {name}, not a {type(rows).__name__}.")
     for number, row in enumerate(rows, 1):
-        yield f"Row {number} of {name}", row
+        yield _padded(f"Row {number} of {name}", unpad), row
 
 
 def _without_arrays(value: Any) -> Any:
@@ -74,17 +97,18 @@ def _without_arrays(value: Any) -> Any:
     return list(map(_without_arrays, value)) if isinstance(value, list) else value
 
 
-def _folder(folder: Path, words: set[str]) -> tuple[Rows, Rows | None]:
+def _folder(folder: Path, words: set[str], encoding: str | None) -> tuple[Rows, Rows | None]:
     if (folder / "dataset_dict.json").exists() or (folder / "dataset_info.json").exists():
         import datasets
 
         if any(folder.rglob("*.arrow")):
-            return open_splits(datasets.load_from_disk(str(folder)), words)
+            return open_splits(datasets.load_from_disk(str(folder)), words, encoding)
     files = [
         path
         for path in sorted(folder.rglob("*"))
         if path.is_file()
-        and path.suffix.lower() in ENDINGS
+        and path.name.lower().endswith(ENDINGS)
+        and not (path.suffix.lower() == ".gz" and path.with_suffix("").exists())
         and not any(part.startswith((".", "~$", "__")) for part in path.relative_to(folder).parts)
     ]
     if not files:
@@ -96,29 +120,30 @@ def _folder(folder: Path, words: set[str]) -> tuple[Rows, Rows | None]:
         splits.setdefault(split, []).append(path)
     if "train" not in splits:  # then whatever is not held out is for training
         splits = {name or "train": paths for name, paths in splits.items()}
-    return _pick({name: _files(paths, words) for name, paths in splits.items()})
+    return _pick({name: _files(paths, words, encoding) for name, paths in splits.items()})
 
 
-def _files(paths: list[Path], words: set[str]) -> Rows:
+def _files(paths: list[Path], words: set[str], encoding: str | None) -> Rows:
     for path in paths:
-        yield from _file(path, words)
+        yield from _file(path, words, encoding)
 
 
-def _file(path: Path, words: set[str]) -> Rows:
+def _file(path: Path, words: set[str], encoding: str | None) -> Rows:
     folder = path.parent
-    for where, row in _rows(path, words):
-        place = Place(where)
+    for where, row in _rows(path, words, encoding):
+        place = where if isinstance(where, Place) else Place(where)
         place.folder = folder
         yield place, row
 
 
-def _rows(path: Path, words: set[str]) -> Rows:
+def _rows(path: Path, words: set[str], encoding: str | None) -> Rows:
     limits.check_size(path.stat().st_size, str(path))
-    ending = path.suffix.lower()
+    name = path.name.lower()
+    ending = Path(name.removesuffix(".gz") if name.endswith(ENDINGS) else name).suffix
     if ending in (".jsonl", ".ndjson", ".json"):
-        return read_json(path)
+        return read_json(path, encoding)
     if ending in (".csv", ".tsv"):
-        return read_delimited(path, words)
+        return read_delimited(path, words, encoding)
     if ending == ".xlsx":
         return read_workbook(path, words)
     if ending == ".parquet":
@@ -138,7 +163,9 @@ def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
             unpacked = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
             limits.check_size(unpacked, f"{path}, unpacked,")
             rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+            unpad = _unpadder(file.schema_arrow)
+            for number, row in enumerate(rows, 1):
+                yield _padded(f"{path}, row {number}", unpad), row
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file ({error}).") from error
 

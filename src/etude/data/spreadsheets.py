@@ -1,7 +1,9 @@
 """Rows from an xlsx workbook. A cell becomes the text that was typed into it."""
 
 import datetime
+import io
 import logging
+import posixpath
 import re
 import warnings
 import zipfile
@@ -9,12 +11,16 @@ from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from etude.core.errors import InputError
 from etude.data import limits
 from etude.data.tables import HEADER_WITHIN, known_names, table_rows
 
 log = logging.getLogger(__name__)
+
+STYLES = "xl/styles.xml"
+"""The only place where openpyxl looks for them."""
 
 
 def read_workbook(path: Path, words: set[str]) -> Iterator[tuple[str, dict[str, str]]]:
@@ -25,7 +31,9 @@ def read_workbook(path: Path, words: set[str]) -> Iterator[tuple[str, dict[str, 
                 sum(entry.file_size for entry in archive.infolist()), f"{path}, unpacked,"
             )
         sheets = _read_sheets(path)
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
+    except InputError:
+        raise
+    except Exception as error:  # zipfile, zlib, the XML parser and openpyxl each have their own
         raise InputError(f"{path} is not a readable xlsx workbook ({error}).") from error
     if not sheets:
         return iter(())
@@ -50,10 +58,11 @@ def _read_sheets(path: Path) -> dict[str, list[list[tuple[Any, str, Any]]]]:
     from openpyxl import load_workbook
 
     sheets = {}
-    with warnings.catch_warnings(), path.open("rb") as first, path.open("rb") as second:
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and extensions, which are not read
-        values = load_workbook(first, read_only=True, data_only=True)
-        formulas = load_workbook(second, read_only=True)
+        data = _with_plain_styles(path.read_bytes())
+        values = load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+        formulas = load_workbook(io.BytesIO(data), read_only=True)
         for sheet, twin in zip(values.worksheets, formulas.worksheets, strict=True):
             for copy in (sheet, twin):
                 copy.reset_dimensions()  # some programs store wrong ones
@@ -61,7 +70,7 @@ def _read_sheets(path: Path) -> dict[str, list[list[tuple[Any, str, Any]]]]:
                 [
                     (
                         cell.value,
-                        cell.number_format or "",
+                        _number_format(cell),
                         other.value if _lost(cell, other) else None,
                     )
                     for cell, other in zip(*pair, strict=True)
@@ -71,6 +80,43 @@ def _read_sheets(path: Path) -> dict[str, list[list[tuple[Any, str, Any]]]]:
             if sheet.sheet_state == "visible" and any(v is not None for r in rows for v, _, _ in r):
                 sheets[sheet.title] = rows
     return sheets
+
+
+def _with_plain_styles(data: bytes) -> bytes:
+    """The workbook with only its number formats as styles, under the name STYLES.
+
+    Other programs keep styles under other names, and write fonts and fills that openpyxl refuses.
+    """
+    file = io.BytesIO(data)
+    with zipfile.ZipFile(file, "a") as archive:
+        names = [name.lstrip("/") for name in (*_linked_styles(archive), STYLES)]
+        name = next((name for name in names if name in archive.namelist()), None)
+        if name is None:
+            return data
+        given = ElementTree.fromstring(archive.read(name))
+        styles = ElementTree.Element("styleSheet")
+        styles.extend(given.findall("{*}numFmts"))
+        formats = ElementTree.SubElement(styles, "cellXfs")
+        for style in given.findall("{*}cellXfs/{*}xf"):
+            ElementTree.SubElement(formats, "xf", numFmtId=style.get("numFmtId", "0"))
+        archive.writestr(STYLES, ElementTree.tostring(styles))  # the last of one name is read
+    return file.getvalue()
+
+
+def _linked_styles(archive: zipfile.ZipFile) -> Iterator[str]:
+    for name in archive.namelist():
+        if name.endswith("_rels/workbook.xml.rels"):
+            for link in ElementTree.fromstring(archive.read(name)):
+                if link.get("Type", "").endswith("/styles"):
+                    folder = name.partition("_rels/")[0]
+                    yield posixpath.normpath(posixpath.join(folder, link.get("Target", "")))
+
+
+def _number_format(cell: Any) -> str:
+    try:
+        return cell.number_format or ""
+    except IndexError:  # it names a style that the workbook lacks
+        return ""
 
 
 def _lost(cell: Any, formula: Any) -> bool:

@@ -19,12 +19,14 @@ HEADER_WITHIN = 30
 Lines = Iterable[tuple[int, list[str]]]
 
 
-def read_delimited(path: Path, words: set[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    text = read_text(path)
+def read_delimited(
+    path: Path, words: set[str], encoding: str | None = None
+) -> Iterator[tuple[str, dict[str, str]]]:
+    text = read_text(path, encoding)
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's own hint
         text, candidates = text[declared.end() - 1 :], declared[1]
     else:
-        candidates = "\t" + DELIMITERS if path.suffix.lower() == ".tsv" else DELIMITERS
+        candidates = "\t" + DELIMITERS if ".tsv" in path.name.lower() else DELIMITERS
     delimiter = max(candidates, key=lambda d: _fit(text[: 1 << 16], d, words))
     try:
         lines = list(_split(text, delimiter, path, csv.QUOTE_MINIMAL))

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import logging
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 
 from etude.core.errors import InputError
 from etude.core.seeds import derive_seed
@@ -12,21 +13,31 @@ from etude.core.task import Task
 from etude.data import limits
 from etude.data.columns import Columns
 from etude.data.names import is_blank
+from etude.data.parts import without_context
 from etude.data.sources import Place, Rows
+
+log = logging.getLogger(__name__)
 
 
 def to_tasks(rows: Rows, columns: Columns, name: str) -> list[Task]:
-    """A task with no id of its own gets its place among the tasks, from 0."""
+    """A task with no id of its own gets its place among the rows, from 0."""
     tasks: list[Task] = []
+    count = 0
+    columns.notices.clear()
     for where, row in rows:
         if not isinstance(row, Mapping):
             raise InputError(f"{where} should be an object with named fields, not {row!r:.60}.")
         limits.check_row(row, where)
         if not all(map(is_blank, row.values())):
-            folder = where.folder if isinstance(where, Place) else Path()
-            tasks.append(columns.task(row, len(tasks), where, folder))
-        if len(tasks) > limits.MAX_ROWS:
+            place = where if isinstance(where, Place) else Place(where)
+            written = place.unpad(row) if place.unpad else None
+            if (task := columns.task(row, count, where, place.folder, written)) is not None:
+                tasks.append(task)
+            count += 1
+        if count > limits.MAX_ROWS:
             raise limits.too_many_rows(name)
+    for notice, rows_with_it in columns.notices.items():
+        log.warning("In %s, %d of %d rows: %s.", name, rows_with_it, count, notice)
     if not tasks:
         raise InputError(f"There are no tasks in {name}.")
     return tasks
@@ -49,7 +60,10 @@ def hold_out(tasks: Sequence[Task], fraction: float) -> tuple[list[Task], list[T
     train: list[Task] = []
     held: list[Task] = []
     for task in tasks:
-        (held if derive_seed(question(task)) < fraction * 2**63 else train).append(task)
+        bare = task
+        if isinstance(task.prompt, str):  # a question stays on one side, whatever its passage
+            bare = replace(task, prompt=without_context(task.prompt, task.row))
+        (held if derive_seed(question(bare)) < fraction * 2**63 else train).append(task)
     if not train or not held:
         raise InputError(
             f"env.eval_fraction = {fraction} leaves no {'evaluation' if train else 'training'} "

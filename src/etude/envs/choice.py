@@ -1,14 +1,13 @@
 """Multiple-choice questions, as MMLU, MMLU-Pro, ARC and GPQA give them."""
 
-from collections.abc import Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Sequence
 from string import ascii_uppercase
 
 from etude.core.env import Action, Env, Step
 from etude.core.seeds import derive_seed
 from etude.core.task import Message, Task
-from etude.data.cells import nested
-from etude.data.names import Row, find, is_blank, plain
+from etude.data.choices import COLUMNS, choices_of, lettered, right_letter, shown
+from etude.data.names import is_blank, plain
 from etude.graders.choices import chosen
 
 
@@ -17,6 +16,7 @@ class Choice(Env):
 
     requires = ("prompt", "answer")
     column_names = {"answer": ("correct_answer", "answerkey", "answer", "answer_index")}
+    reads = COLUMNS
 
     def __init__(self, instruction: str = 'End your reply with "Answer:" and the letter.') -> None:
         self.instruction = instruction
@@ -30,10 +30,15 @@ class Choice(Env):
 
     def reset(self, task: Task) -> list[Message]:
         self.choices, self.gold = _read(task)
-        if not isinstance(task.prompt, str):
-            return task.messages
-        listed = "\n".join(f"{letter}. {choice}" for letter, choice in self.choices.items())
-        return task.asking(f"{task.prompt}\n\n{listed}\n\n{self.instruction}".rstrip())
+        ending = f"\n\n{shown(self.choices)}\n\n{self.instruction}".rstrip()
+        if isinstance(task.prompt, str):
+            return task.asking(task.prompt + ending)
+        messages = task.messages
+        said = "\n".join(message["content"] for message in messages)
+        asked = [message for message in messages if message["role"] == "user"]
+        if asked and not all(choice in said for choice in self.choices.values()):
+            asked[-1]["content"] += ending
+        return messages
 
     def solution(self, task: Task) -> str:
         return f"Answer: {_read(task)[1]}"
@@ -45,26 +50,7 @@ class Choice(Env):
         )
 
 
-def choices_of(row: Row) -> dict[str, str]:
-    """By letter: from a list, ARC's object, or columns called A, B and so on."""
-    listed = find(row, ["choices", "options"]) or [
-        *takewhile(lambda value: value is not None, (find(row, [c]) for c in ascii_uppercase))
-    ]
-    if isinstance(listed := nested(listed), str):
-        raise ValueError(f"its choices are not a list: {listed!r:.60}")
-    if isinstance(listed, Mapping):
-        listed = listed.get("text") or list(listed.values())
-    return _lettered(listed)
-
-
-def _lettered(choices: Sequence[object]) -> dict[str, str]:
-    if len(choices) > len(ascii_uppercase):
-        raise ValueError("it has more choices than there are letters")
-    return {ascii_uppercase[i]: str(choice).strip() for i, choice in enumerate(choices)}
-
-
 def _read(task: Task) -> tuple[dict[str, str], str]:
-    answer = str(task.answer).strip()
     wrong = [
         v
         for k, v in task.row.items()
@@ -72,17 +58,7 @@ def _read(task: Task) -> tuple[dict[str, str], str]:
     ]
     if wrong:  # GPQA: the right one has a column of its own, so its place is drawn
         place = derive_seed(str(task.prompt)) % (len(wrong) + 1)
-        return _lettered([*wrong[:place], answer, *wrong[place:]]), ascii_uppercase[place]
+        return lettered([*wrong[:place], task.answer, *wrong[place:]]), ascii_uppercase[place]
     if len(choices := choices_of(task.row)) < 2:
         raise ValueError("it needs a list of `choices` or `options`, or columns A, B, C")
-    labels = list(map(str, find(task.row, ["choices.label"]) or choices))
-    if answer.upper() in labels:
-        return choices, ascii_uppercase[labels.index(answer.upper())]
-    meant = {letter for letter, choice in choices.items() if choice == answer}
-    if answer.isdecimal() and int(answer) < len(choices):
-        meant = {ascii_uppercase[int(answer)], *(() if isinstance(task.answer, int) else meant)}
-    if len(meant) != 1:
-        raise ValueError(
-            f"its answer {answer!r} is not clearly one of its choices. Give the letter"
-        )
-    return choices, meant.pop()
+    return choices, right_letter(task.row, choices, task.answer)

@@ -23,6 +23,19 @@ class Code(Env):
         "prompt": ("text", "question_content", "description"),
         "answer": ("canonical_solution", "code"),
     }
+    reads = (
+        "starter_code",
+        "code",
+        "input",
+        "input_output",
+        "test_list",
+        "challenge_test_list",
+        "test_setup_code",
+        "test_imports",
+        "test_cases",
+        "public_test_cases",
+        "private_test_cases",
+    )
     needs_sandbox = True
 
     def __init__(self, attempts: PositiveInt = 1, partial_credit: bool = False) -> None:

@@ -40,8 +40,13 @@ class OneEnv(Settings):
     """Tasks for evaluation. By default, the validation or test split of `data`, if it has one."""
     eval_fraction: float | None = Field(None, gt=0, lt=1)
     """Hold this share of `data` out for evaluation, by a hash of each prompt."""
-    columns: dict[Literal["prompt", "answer", "id", "image"], str] = {}
-    """The columns to read, where their names are not usual ones. `""` reads none."""
+    columns: dict[Literal["prompt", "answer", "id", "image", "context"], str | list[str]] = {}
+    """The columns to read, where their names are not usual ones. `""` reads none.
+
+    `context` is one column or a list, which go before the prompt in place of the usual ones.
+    """
+    encoding: Annotated[str | None, OPERATIONAL] = None
+    """The encoding of the task files, such as `cp1252`. By default it is detected."""
     system_prompt: str | None = None
     """Replaces the system message. With several roles, it goes before each one's own."""
     mcp: dict[str, McpServer] = {}
@@ -54,6 +59,19 @@ class OneEnv(Settings):
         if parts := getattr(self, "parts", None):
             own["parts"] = {name: part.uncurated() for name, part in parts.items()}
         return self.model_copy(update=own)
+
+    @model_validator(mode="after")
+    def _can_be_read(self) -> Self:
+        for field, name in self.columns.items():
+            if field != "context" and not isinstance(name, str):
+                raise ValueError(f"env.columns.{field} is one column. Put the others in `context`.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(
+                f"env.encoding = {self.encoding!r} is not an encoding, such as 'utf-8' or 'cp1252'."
+            ) from None
+        return self
 
     @model_validator(mode="after")
     def _one_evaluation_set(self) -> Self:

@@ -8,8 +8,8 @@ from typing import Any
 from etude.core.env import Action, Env, Step
 from etude.core.images import MARKER, Image
 from etude.core.task import Message, Task
+from etude.data.choices import COLUMNS, choices_of
 from etude.envs.calculator import DECIMAL, compute
-from etude.envs.choice import choices_of
 from etude.graders.choices import chosen
 from etude.graders.math import shared_grader
 from etude.graders.math_answers import BOX
@@ -23,6 +23,7 @@ class Geometry(Env):
     """Questions about a diagram, with or without a calculator. It can draw its own tasks."""
 
     requires = ("prompt", "answer")
+    reads = (*COLUMNS, "annotat_text")  # Geometry3K's is the question again
 
     def __init__(self, tool: bool = False, train_tasks: int = 512, eval_tasks: int = 128) -> None:
         if min(train_tasks, eval_tasks) < 0 or train_tasks + eval_tasks > 100_000:

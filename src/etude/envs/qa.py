@@ -26,8 +26,7 @@ class QA(Env):
             raise ValueError(f"task {task.id} has no answer")
         if not isinstance(task.prompt, str):
             return task.messages
-        parts = (find(task.row, ["context", "passage"]), task.prompt, self.instruction)
-        return task.asking("\n\n".join(part for part in parts if part and isinstance(part, str)))
+        return task.asking("\n\n".join(filter(None, [task.prompt, self.instruction])))
 
     def step(self, action: Action) -> Step:
         scores = {

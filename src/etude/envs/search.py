@@ -9,8 +9,9 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from etude.core.env import Action, Step
-from etude.core.task import Message, Task
+from etude.core.task import Task
 from etude.data.names import Row, find
+from etude.data.parts import PASSAGES
 from etude.envs.corpus import load_corpus
 from etude.envs.qa import QA
 
@@ -19,6 +20,8 @@ INSTRUCTION = "Search until you know. Then answer in a few words, between <answe
 
 class Search(QA):
     """Short-answer questions with a BM25 search over a file of passages, scored as `qa` is."""
+
+    reads = (*PASSAGES, "paragraphs")  # a row's own passage would give the answer away
 
     def __init__(
         self,
@@ -33,9 +36,6 @@ class Search(QA):
 
     def validate(self, tasks: Sequence[Task]) -> None:
         load_corpus(self.passages, _passage)
-
-    def reset(self, task: Task) -> list[Message]:
-        return super().reset(replace(task, row={}))  # its own `context` would give the answer away
 
     def tools(self) -> list[Callable[..., Any]]:
         return [self.search]

@@ -71,6 +71,13 @@ class Shop(Env):
     """Find and buy the product that an instruction describes, in WebShop's format."""
 
     requires = ("prompt", "asin")
+    reads = (
+        "attributes",
+        "options",
+        "instruction_attributes",
+        "instruction_options",
+        "goal_options",
+    )
 
     def __init__(self, products: Path) -> None:
         self.catalogue = load_corpus(products, Product.of)

@@ -23,6 +23,7 @@ class SQL(Env):
 
     requires = ("prompt", "answer")
     column_names = {"prompt": ("question",), "answer": ("query", "sql", "gold_sql")}
+    reads = ("evidence", "database_sql", "query", "sql", "query_toks", "question_toks")
 
     def __init__(
         self,

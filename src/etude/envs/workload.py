@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from etude.core.env import Env
@@ -11,9 +12,11 @@ from etude.core.errors import InputError, locate
 from etude.core.task import Task
 from etude.data.chats import ChatColumns
 from etude.data.columns import Columns
+from etude.data.draft import EVERY, EnvColumns
 from etude.data.sources import Data, open_splits
 from etude.data.tasks import hold_out, question, to_tasks
 from etude.envs.config import EnvConfig, OneEnv
+from etude.envs.reads import env_columns
 from etude.envs.registry import Definition, Environment, explained, load_environment
 from etude.rollout.commons import Commons
 from etude.rollout.stage import Stage
@@ -121,18 +124,17 @@ def _load_tasks(
     data = config.data if given.data is None else given.data
     if chats and data is None:
         raise InputError("sft learns from examples. Name a file of chats or answers in env.data.")
-    columns = (
-        ChatColumns(_named(config), (), env.cls.column_names) if chats else columns_for(env, config)
-    )
+    columns = columns_for(env, config, chats, generated=data is None)
+    opened = partial(open_splits, words=columns.header_words(), encoding=config.encoding)
     eval_data = config.eval_data if given.eval_data is None else given.eval_data
     if config.eval_fraction and eval_data is not None:
         raise InputError("Set env.eval_data or env.eval_fraction, not both.")
-    rows, held_rows = open_splits(_generated(env) if data is None else data, columns.header_words())
+    rows, held_rows = opened(_generated(env) if data is None else data)
     train = to_tasks(rows, columns, _label(data))
     if config.eval_fraction:
         return hold_out(train, config.eval_fraction)
     if eval_data is not None:
-        whole, held_rows = open_splits(eval_data, columns.header_words())
+        whole, held_rows = opened(eval_data)
         held_rows = whole if held_rows is None else held_rows
     held = [] if held_rows is None else to_tasks(held_rows, columns, _label(eval_data, data))
     return train, held
@@ -144,18 +146,22 @@ def validate_tasks(part: Part) -> None:
             part.env.make().validate([*part.train, *part.eval])
 
 
-def read_tasks(data: Data, columns: Columns) -> list[Task]:
+def read_tasks(data: Data, columns: Columns, encoding: str | None = None) -> list[Task]:
     """One source's tasks, or those of its training split."""
-    return to_tasks(open_splits(data, columns.header_words())[0], columns, _label(data))
+    rows, _ = open_splits(data, columns.header_words(), encoding)
+    return to_tasks(rows, columns, _label(data))
 
 
-def columns_for(env: Environment, config: OneEnv) -> Columns:
+def columns_for(
+    env: Environment, config: OneEnv, chats: bool = False, generated: bool = False
+) -> Columns:
+    """Rows that the environment `generated` are its own business."""
+    named = {str(field): name for field, name in config.columns.items()}
+    own = EnvColumns(frozenset([EVERY])) if generated else env_columns(env)
+    if chats:
+        return ChatColumns(named, (), env.cls.column_names, own)
     prompt = ["prompt"] if env.cls.reset is Env.reset and env.cls.play is Env.play else []
-    return Columns(_named(config), [*prompt, *env.cls.requires], env.cls.column_names)
-
-
-def _named(config: OneEnv) -> dict[str, str]:
-    return {str(field): name for field, name in config.columns.items()}
+    return Columns(named, [*prompt, *env.cls.requires], env.cls.column_names, own)
 
 
 def _generated(env: Environment) -> Data:

@@ -1,5 +1,9 @@
 """An episode read from a worked example, with the tokens that sampling it would have given."""
 
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from etude.core.env import Step
@@ -7,12 +11,22 @@ from etude.core.episode import Episode, Turn
 from etude.core.errors import InputError, locate
 from etude.core.policy import ContextFull, ToolSchema
 from etude.core.task import Message, Task
-from etude.data.chats import is_taught, tools_of
 from etude.data.messages import as_messages
+from etude.data.weights import is_taught
 from etude.rollout.chat import ModelPolicy
-from etude.rollout.formats import split_thinking
 from etude.rollout.stage import Stage, open_env
+from etude.rollout.thinking import split_thinking
 from etude.rollout.tools import toolboxes
+
+
+@dataclass(frozen=True)
+class Example:
+    """All that SFT reads of a task, before any template."""
+
+    messages: list[Message]
+    tools: list[ToolSchema]
+    taught: list[int]
+    """The places of the messages that the loss covers."""
 
 
 async def recite(stage: Stage, task: Task, seed: int) -> Episode:
@@ -22,16 +36,19 @@ async def recite(stage: Stage, task: Task, seed: int) -> Episode:
     name, policy = stage.cast(role)
     assert isinstance(policy, ModelPolicy)
     try:
-        messages, episode.tools = await _example(stage, task, seed)
-        stage.put_system(messages)
-        episode.conversations[role] = messages = list(map(_with_thought_apart, messages))
+        example = await example_of(stage, task, seed)
+        episode.conversations[role] = messages = example.messages
+        episode.tools = example.tools
         chat = policy.chat(episode.tools)
-        first = 1 if task.answer is None else len(messages) - 1  # an opening's replies are context
-        for i in range(first, len(messages)):
-            if is_taught(message := messages[i]):
-                turn = Turn(role, name, message["content"], "stop", message=i)
-                turn.tool_calls = len(message.get("tool_calls", ()))
-                episode.add_turn(turn, *chat.recite(messages[:i], message))
+        for i in example.taught:
+            message = messages[i]
+            turn = Turn(role, name, message["content"], "stop", message=i)
+            turn.tool_calls = len(message.get("tool_calls", ()))
+            if message.get("weight", 1) != 1:
+                turn.info["weight"] = message["weight"]
+            context, tokens = chat.recite(messages[:i], message)
+            given = _prefilled(message.get("prefill", ""), tokens, policy.template.codec.decode)
+            episode.add_turn(turn, [*context, *tokens[:given]], tokens[given:])
     except ContextFull as error:
         episode.skipped, episode.error = True, str(error)
     except InputError:
@@ -41,22 +58,59 @@ async def recite(stage: Stage, task: Task, seed: int) -> Episode:
     return episode
 
 
+async def example_of(stage: Stage, task: Task, seed: int) -> Example:
+    """A whole chat stands as it is. A prompt is opened by the environment, as it is in RL."""
+    messages, tools = task.messages, task.tools
+    if task.answer is not None:
+        messages, offered = await opening_of(stage, task, seed)
+        own = {tool["function"]["name"] for tool in tools}
+        tools = [*(tool for tool in offered if tool["function"]["name"] not in own), *tools]
+        reply = {"role": "assistant", "content": task.answer}
+        if len(messages) > 1 and messages[-1]["role"] == "assistant":
+            begun = messages.pop()["content"]
+            if not task.answer.startswith(begun):
+                reply["content"] = begun + task.answer
+            reply["prefill"] = begun
+        messages.append(reply)
+    else:
+        stage.put_system(messages)
+    messages = list(map(_with_thought_apart, messages))
+    first = 1 if task.answer is None else len(messages) - 1  # an opening's replies are context
+    return Example(
+        messages, tools, [i for i in range(first, len(messages)) if is_taught(messages[i])]
+    )
+
+
+async def opening_of(stage: Stage, task: Task, seed: int) -> tuple[list[Message], list[ToolSchema]]:
+    """The conversation and the tools with which the environment begins the task."""
+    role = stage.env_class.roles[0]
+    async with open_env(stage, seed) as (env, caller):
+        first = await caller.call(partial(env.reset, task.copy()), "reset")
+        tools = toolboxes(await caller.call(env.tools, "tools"), stage.env_class.roles)[role]
+    if isinstance(first, Step):
+        first = first.observations.get(role, first.observation)
+    messages = task.messages if first is None else as_messages(first)
+    if messages:
+        stage.put_system(messages)
+    return messages, tools.schemas
+
+
 def _with_thought_apart(message: Message) -> Message:
     """As a sampled reply is kept, so that each template treats its thinking in its own way."""
     thought, text = split_thinking(message["content"])
-    if message["role"] != "assistant" or not thought or not text:
+    if message["role"] != "assistant" or not thought or not (text or "tool_calls" in message):
         return message
-    return message | {"reasoning_content": thought, "content": text}
+    thoughts = dict.fromkeys(filter(None, [message.get("reasoning_content"), thought]))
+    return message | {"reasoning_content": "\n\n".join(thoughts), "content": text}
 
 
-async def _example(stage: Stage, task: Task, seed: int) -> tuple[list[Message], list[ToolSchema]]:
-    """A whole chat stands as it is. A prompt is opened by the environment, as it is in RL."""
-    if task.answer is None:
-        return task.messages, tools_of(task.row)
-    async with open_env(stage, seed) as (env, caller):
-        first = await caller.call(partial(env.reset, task), "reset")
-        roles = stage.env_class.roles
-        tools = toolboxes(await caller.call(env.tools, "tools"), roles)[roles[0]].schemas
-    first = first.observation if isinstance(first, Step) else first
-    opening = task.messages if first is None else as_messages(first)
-    return [*opening, {"role": "assistant", "content": task.answer}], tools or tools_of(task.row)
+def _prefilled(prefill: str, tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> int:
+    """How many of a reply's tokens lie wholly within the beginning that its prompt gave."""
+    text, end = decode(tokens) if prefill else "", 0
+    # Piece by piece, since a template puts its own white space around a thought's tags.
+    for piece in re.split(r"(</?think>)", prefill):
+        if (found := text.find(piece.strip(), end)) >= 0:
+            end = found + len(piece if text.startswith(piece, found) else piece.strip())
+    if not end:
+        return 0
+    return bisect_right(range(1, len(tokens)), end, key=lambda n: len(decode(tokens[:n])))

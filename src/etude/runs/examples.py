@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from etude.core.errors import InputError
-from etude.data.chats import is_taught
+from etude.data.weights import is_taught
 from etude.runs import files
 from etude.runs.folder import RunFolder
 

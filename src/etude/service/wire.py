@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from etude.core.errors import InputError
@@ -11,6 +12,8 @@ from etude.core.images import Image, is_picture
 from etude.core.settings import Settings
 from etude.core.task import Task
 from etude.data.messages import as_messages
+from etude.data.names import find
+from etude.data.tool_schemas import as_tools
 
 IMAGE = "etude:image"
 MAX_MESSAGE_BYTES = 64 << 20
@@ -35,15 +38,20 @@ def check_messages(messages: Iterable[Any]) -> None:
 
 def read_task(line: bytes, where: str) -> Task:
     try:
-        task = Task(**loads(line))
+        task = Task(**(fields := loads(line)))
+        check_messages(task.history and as_messages(task.history, None) and task.history)
         check_messages([{"content": "", "images": task.images}])
         if not (isinstance(task.id, int | str) and isinstance(task.row, dict)):
             raise ValueError("its id must be text or a number, and its row an object")
         if not isinstance(task.prompt, str | None):
             check_messages(as_messages(task.prompt, None) and task.prompt)
+        tools = as_tools(task.tools)
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{where} is not a task: {error}.") from error
-    return dataclasses.replace(task, images=tuple(task.images))
+    if "tools" not in fields:  # an upload need not list them apart from its row
+        with suppress(ValueError):
+            tools = as_tools(find(task.row, ["tools"]) or [])
+    return dataclasses.replace(task, images=tuple(task.images), tools=tools)
 
 
 def _plain(value: Any) -> Any:

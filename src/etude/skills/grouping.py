@@ -26,6 +26,8 @@ BLOCK = 20_000
 
 def stream_of(tasks: Sequence[Task]) -> Task:
     rows = [{field.name: getattr(task, field.name) for field in fields(task)} for task in tasks]
+    # The rows are a run's fingerprint, which fields that a task lacks must not change.
+    rows = [{k: v for k, v in row.items() if v or k not in ("history", "tools")} for row in rows]
     return Task(f"stream-{tasks[0].id}", row={"tasks": rows})
 
 
@@ -38,7 +40,9 @@ def tasks_of(stream: Task) -> list[Task]:
         prompt = (
             row["prompt"] if isinstance(row["prompt"], str | None) else from_outside(row["prompt"])
         )
-        tasks.append(Task(**row | {"prompt": prompt, "images": tuple(row["images"])}))
+        history = from_outside(row["history"]) if row.get("history") else []
+        read = {"prompt": prompt, "images": tuple(row["images"]), "history": history}
+        tasks.append(Task(**row | read))
     return tasks
 
 

@@ -4,8 +4,10 @@ import logging
 from difflib import get_close_matches
 
 from etude.core.errors import InputError
+from etude.data.conversations import template_kwargs
 from etude.envs.chat import Chat
 from etude.envs.workload import Workload, validate_tasks
+from etude.model.config import DEFAULT_POLICY
 from etude.rollout.config import RolloutConfig
 from etude.sandbox.pool import require_isolation
 from etude.skills.config import EXECUTOR, JUDGE
@@ -18,6 +20,7 @@ SAMPLING_KEYS = ("group_size", "max_tokens", "max_turns", "on_truncation", "temp
 
 def check_playing(recipe: Recipe, workload: Workload, casts: bool = True) -> None:
     """For anything that plays episodes. With `casts`, each role that is asked needs a policy."""
+    check_template_kwargs(recipe, workload)
     if recipe.algorithm.imitates:
         return
     for part in workload.parts:
@@ -38,6 +41,22 @@ def check_playing(recipe: Recipe, workload: Workload, casts: bool = True) -> Non
         log.warning(
             "sandbox.backend = 'unisolated': the model's code runs with all of your rights."
         )
+
+
+def check_template_kwargs(recipe: Recipe, workload: Workload) -> None:
+    """A run has one chat template, so a row may ask only for the settings that the recipe gives."""
+    for part in workload.parts:
+        roles = part.env.cls.roles  # still a property, if the environment is not to be played
+        policy = DEFAULT_POLICY if isinstance(roles, property) else recipe.policy_of(roles[0])
+        given = recipe.models[policy].chat_template_kwargs
+        for task in (*part.train, *part.eval):
+            for key, value in template_kwargs(task.row).items():
+                if given.get(key) != value:
+                    raise InputError(
+                        f"Task {task.id} asks its chat template for {key} = {value!r:.60}, and a "
+                        f"run has one setting for all. Set model.chat_template_kwargs.{key} to "
+                        "that, with other rows in a run of their own, or remove the column."
+                    )
 
 
 def check_training(recipe: Recipe, workload: Workload) -> None:

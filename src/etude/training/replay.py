@@ -78,7 +78,7 @@ async def play_with(
 def grade_file(recipe: Recipe) -> list[Episode]:
     env = load_environment(recipe.env.uncurated())
     columns = columns_for(env, recipe.env)
-    tasks = read_tasks(str(recipe.env.data), columns)
+    tasks = read_tasks(str(recipe.env.data), columns, recipe.env.encoding)
     part = Part(None, env, tasks, [], system_prompt=recipe.env.system_prompt)
     check_playing(recipe, Workload([part]))
     shared = Shared(recipe)

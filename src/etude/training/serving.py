@@ -14,6 +14,7 @@ from etude.core.errors import InputError
 from etude.core.network import BACKLOG, address_of, listen
 from etude.core.seeds import derive_seed
 from etude.data.tasks import fingerprint
+from etude.envs.reads import env_columns
 from etude.envs.registry import load_environment
 from etude.envs.remote.server import EnvServer
 from etude.envs.workload import Part, Workload, load_workload
@@ -61,6 +62,7 @@ def serve_env(recipe: Recipe, hosting: Hosting, announce: Callable[[str, Part], 
         hosting.token,
         hosting.max_episodes,
         hosting.idle_seconds,
+        sorted(env_columns(part.env).reads),
     )
     config = uvicorn.Config(
         server.app(),

@@ -2,8 +2,9 @@
 
 import logging
 import math
+import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from etude.core.errors import InputError, suggest
+from etude.data.encoding import read_text
 from etude.data.sources import open_splits
 
 log = logging.getLogger(__name__)
@@ -20,6 +22,12 @@ log = logging.getLogger(__name__)
 MOST_COMPONENTS, MOST_EDGES = 5000, 50_000
 STRENGTH = 0.3
 COLUMNS = {"component", "weight", "depends_on", "strength"}
+GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
+"""1,400 and 1.400 are each a whole number in some countries, and a fraction in the others."""
+GROUPED_WITH_FRACTION = re.compile(
+    r"(?P<whole>[1-9]\d{0,2}(?P<group>[., '’])\d{3}((?P=group)\d{3})*)"
+    r"(?P<fraction>(?!(?P=group))[.,]\d+)?"
+)
 
 
 @dataclass(frozen=True)
@@ -66,21 +74,20 @@ def read_graph(path: Path) -> Graph:
     weights: dict[str, float | None] = {}
     edges: dict[tuple[str, str], tuple[float, str]] = {}
     unread: set[str] = set()
-    for where, found in open_splits(path, COLUMNS)[0]:
-        if not isinstance(found, Mapping):
-            raise InputError(f"{where} is not a row with named columns.")
-        row = {"_".join(str(key).lower().split()): value for key, value in found.items()}
+    rows = [(where, _named(found, where)) for where, found in open_splits(path, COLUMNS)[0]]
+    mark = _decimal_mark(path, [row for _, row in rows])
+    for where, row in rows:
         for key in row.keys() - COLUMNS - unread:  # the user's own, unless mistyped
             unread.add(key)
             if (hint := suggest(key, COLUMNS - row.keys())).startswith("Did"):
                 raise InputError(f"{where} has the column {key!r}. {hint}")
         if not (name := _text(row.get("component"))):
-            raise InputError(f"{where} has no `component`. Its columns are {list(found)}.")
-        weight = _number(row, "weight", math.inf, where)
+            raise InputError(f"{where} has no `component`. Its columns are {list(row)}.")
+        weight = _number(row, "weight", math.inf, mark, where)
         if None not in (weight, weights.get(name)) and weight != weights[name]:
             raise InputError(f"{where} gives {name!r} a second, different weight.")
         weights[name] = weights.get(name) if weight is None else weight
-        strength, named = _number(row, "strength", 1, where), row.get("depends_on")
+        strength, named = _number(row, "strength", 1, mark, where), row.get("depends_on")
         for parent in filter(None, map(_text, named if isinstance(named, list) else [named])):
             if parent == name or (name, parent) in edges:
                 raise InputError(f"{where}: {name!r} depends on {parent!r} twice, or on itself.")
@@ -124,13 +131,42 @@ def _text(value: Any) -> str:
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
-def _number(row: Mapping[str, Any], key: str, most: float, where: str) -> float | None:
+def _named(row: Any, where: str) -> dict[str, Any]:
+    if not isinstance(row, Mapping):
+        raise InputError(f"{where} is not a row with named columns.")
+    return {"_".join(str(key).lower().split()): value for key, value in row.items()}
+
+
+def _decimal_mark(path: Path, rows: Sequence[Mapping[str, Any]]) -> str | None:
+    """The mark before a fraction, going by the numbers that can be read in only one way."""
+    cells = (row.get(key) for row in rows for key in ("weight", "strength"))
+    texts = [_text(cell) for cell in cells if isinstance(cell, str)]
+    fractions = (re.search(r"([.,])\d+$", text) for text in texts if not GROUPED.fullmatch(text))
+    if marks := {fraction[1] for fraction in fractions if fraction}:
+        return marks.pop() if len(marks) == 1 else None
+    # Spreadsheets separate cells by semicolons where the comma is the decimal mark.
+    has_semicolons = ".csv" in path.name.lower() and path.is_file() and ";" in read_text(path)
+    return None if has_semicolons or any("," in text for text in texts) else "."
+
+
+def _number(
+    row: Mapping[str, Any], key: str, most: float, mark: str | None, where: str
+) -> float | None:
     if not (text := _text(row.get(key))):
         return None
-    whole, comma, part = text.partition(",")
-    is_decimal = comma and (len(part) != 3 or whole == "0")  # 1,500 could be either
+    written = text
+    if isinstance(row[key], str) and GROUPED.fullmatch(text):
+        if mark is None and text.count(".") + text.count(",") == 1:
+            raise InputError(
+                f"{where}: the {key} {text!r} may have thousands or a fraction. Write a plain "
+                "number, such as 1400 or 1.4."
+            )
+        if mark is None or mark not in text or text.count(mark) > 1:
+            written = re.sub(r"[.,]", "", text)
+    elif parts := GROUPED_WITH_FRACTION.fullmatch(text):
+        written = re.sub(r"\D", "", parts["whole"]) + (parts["fraction"] or "")
     try:
-        value = float(f"{whole}.{part}" if is_decimal else text)
+        value = float(written.replace(",", "."))
     except ValueError:
         value = math.nan
     if not (0 <= value <= most and math.isfinite(value)):

@@ -79,6 +79,7 @@ class ServedInGroups(Served):
 
 def served_env(server: Server, about: Mapping[str, Any]) -> type[Env]:
     declared = {name: about[name] for name in ("roles", "asks", "column_names", "version")}
+    declared["reads"] = about.get("reads", ["*"])
     base = ServedInGroups if about["scores_groups"] else Served
     return type(
         "Served", (base,), {"server": server, "about": about, "__module__": __name__, **declared}

@@ -5,7 +5,8 @@ import random
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from starlette.applications import Starlette
@@ -20,7 +21,9 @@ from etude.core.network import is_loopback
 from etude.core.policy import Policy
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
+from etude.data.draft import Draft, EnvColumns
 from etude.data.names import find, is_blank
+from etude.data.parts import join_usual
 from etude.envs.remote import wire
 from etude.envs.remote.game import Game
 from etude.rollout.stage import Stage
@@ -65,6 +68,8 @@ class EnvServer:
     token: str | None
     max_episodes: int
     idle_seconds: float
+    reads: Sequence[str] = ()
+    """The columns that the environment reads by itself."""
     open: int = field(default=0, init=False)
 
     def app(self) -> Starlette:
@@ -98,6 +103,7 @@ class EnvServer:
             "roles": list(cls.roles),
             "asks": [role for role in self.asks if role not in self.own],
             "column_names": cls.column_names,
+            "reads": self.reads,
             "scores_groups": cls.score_group is not Env.score_group,
             "version": self.version,
             "idle_seconds": self.idle_seconds,
@@ -171,6 +177,9 @@ class EnvServer:
     def _task(self, reset: Mapping[str, Any]) -> Task:
         if "task" in reset:
             task = wire.read_task(reset["task"])
+            if "row" not in reset["task"] and isinstance(task.prompt, str):  # it is a bare row
+                draft = Draft(task.row, Path(), EnvColumns(frozenset(self.reads)), "prompt")
+                task = replace(task, prompt=join_usual(draft, task.prompt, may_repeat=True))
             for name in self.stage.env_class.requires:
                 if is_blank(
                     getattr(task, name) if name in ("prompt", "answer") else find(task.row, [name])

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ from etude.core.episode import Episode
 from etude.core.images import Image
 from etude.core.policy import Reply, ToolCall
 from etude.core.task import Task
-from etude.data.messages import as_images, from_outside
+from etude.data.images import as_images
+from etude.data.messages import from_outside
+from etude.data.tool_schemas import as_tools
 from etude.rollout.formats import make_call
 from etude.runs.files import to_json
 
@@ -40,7 +43,8 @@ def unpack(text: str | bytes) -> tuple[Any, dict[str, Any]]:
 
 
 def task_fields(task: Task) -> dict[str, Any]:
-    return {name: getattr(task, name) for name in ("id", "prompt", "answer", "row", "images")}
+    names = ("id", "prompt", "answer", "row", "images", "history", "tools")
+    return {name: getattr(task, name) for name in names}
 
 
 def read_task(fields: Mapping[str, Any]) -> Task:
@@ -48,9 +52,13 @@ def read_task(fields: Mapping[str, Any]) -> Task:
     prompt = fields.get("prompt")
     prompt = prompt if prompt is None or isinstance(prompt, str) else from_outside(prompt)
     images = tuple(as_images(fields.get("images"), None))
-    return Task(
+    task = Task(
         fields.get("id", 0), prompt, fields.get("answer"), dict(fields.get("row", fields)), images
     )
+    if "row" not in fields:
+        return task
+    history = from_outside(fields["history"]) if fields.get("history") else []
+    return replace(task, history=history, tools=as_tools(fields.get("tools") or []))
 
 
 def reply_fields(reply: Reply) -> dict[str, Any]:
@@ -60,6 +68,8 @@ def reply_fields(reply: Reply) -> dict[str, Any]:
             "text": reply.text,
             "thinking": reply.thinking,
             "calls": list(map(vars, reply.calls)),
+            "inline_thought": reply.inline_thought,
+            "unparsed": reply.unparsed,
         },
         "truncated": reply.truncated,
     }
@@ -75,7 +85,15 @@ def read_reply(action: Mapping[str, Any]) -> Reply:
         for c in parsed.get("calls", ())
     ]
     text, thinking = str(parsed["text"]), str(parsed.get("thinking", ""))
-    return Reply(text, thinking, calls, action["message"], cut=bool(action.get("truncated")))
+    return Reply(
+        text,
+        thinking,
+        calls,
+        action["message"],
+        cut=bool(action.get("truncated")),
+        inline_thought=str(parsed.get("inline_thought", "")),
+        unparsed=None if parsed.get("unparsed") is None else str(parsed["unparsed"]),
+    )
 
 
 def episode_fields(episode: Episode) -> dict[str, Any]:

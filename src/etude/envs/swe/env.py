@@ -33,6 +33,7 @@ class SWE(Env):
 
     requires = ("prompt", "test_patch", "FAIL_TO_PASS")
     column_names = {"prompt": ("problem_statement",), "answer": ("patch",), "id": ("instance_id",)}
+    reads = ("files", "patch", "PASS_TO_PASS", "hints_text")  # SWE-bench forbids the hints
     needs_sandbox = True
 
     def __init__(

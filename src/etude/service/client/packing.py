@@ -21,7 +21,7 @@ from etude.service.jobs import bundle
 from etude.service.schemas import ON_CLIENT, ClientEnv
 from etude.training.config import Recipe
 
-READ_HERE = ("data", "eval_data", "eval_fraction", "columns")
+READ_HERE = ("data", "eval_data", "eval_fraction", "columns", "encoding")
 
 
 def described(recipe: Recipe, workload: Workload) -> list[ClientEnv]:

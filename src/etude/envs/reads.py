@@ -1,0 +1,100 @@
+"""Which columns of a row an environment reads by itself, so that Etude leaves them alone."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType
+from typing import Any
+
+from etude.core import code
+from etude.core.env import Env
+from etude.data.draft import EVERY, EnvColumns
+from etude.data.names import plain
+from etude.envs.adapters.reasoning_gym import ReasoningGym
+from etude.envs.adapters.skyrl import SkyRL
+from etude.envs.adapters.trl import TRL
+from etude.envs.adapters.verifiers import Verifiers
+from etude.envs.agent import is_agent
+from etude.envs.registry import Environment
+from etude.envs.rubric import Rubric
+
+TAKE_WHOLE_ROWS = (ReasoningGym, SkyRL, Verifiers)
+
+
+def env_columns(env: Environment) -> EnvColumns:
+    """Those that its class declares, and those that the user's code names in a string."""
+    cls, definition = env.cls, env.origin[1]
+    if issubclass(cls, TAKE_WHOLE_ROWS):
+        return EnvColumns(frozenset([EVERY]))
+    roots = [definition]
+    if issubclass(cls, TRL):
+        functions = env.settings.get("functions", ())
+        roots += [code.cached(f) if isinstance(f, str) else f for f in functions]
+    named = {name for root in roots for name in _strings(root, set())} - {EVERY}
+    if isinstance(definition, type):
+        opens = cls.reset is not Env.reset or cls.play is not Env.play
+    else:
+        opens = definition is None or (callable(definition) and is_agent(definition))
+    return EnvColumns(frozenset(map(plain, [*cls.reads, *cls.requires, *named])), opens)
+
+
+def _strings(value: Any, seen: set[int]) -> Iterator[str]:
+    """The strings in a class or a function, and in the helpers and constants that it uses."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, str):
+        yield value
+        yield from re.findall(r"\{(\w+)[}:!]", value)  # a template, for `format(**task)`
+    elif isinstance(value, CodeType):
+        if {"completions", "completion_ids"} & set(value.co_varnames):  # TRL passes columns by name
+            yield from value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+        if "tools" in value.co_names:
+            yield "tools"
+    for inner in _within(value):
+        yield from _strings(inner, seen)
+
+
+def _within(value: Any) -> list[Any]:
+    if isinstance(value, tuple | frozenset):
+        return list(value)
+    if isinstance(value, CodeType):
+        return list(value.co_consts)
+    if isinstance(value, Rubric):
+        return [part for part, _ in value.parts.values()]
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, staticmethod | classmethod) or inspect.ismethod(value):
+        return [value.__func__]
+    if isinstance(value, type):
+        own = (base for base in value.__mro__[:-1] if not _is_ours(base))
+        return [item for base in own for name, item in vars(base).items() if name != "__doc__"]
+    if inspect.isfunction(value) and not _is_ours(value):
+        return [value.__code__, value.__defaults__, *_used_by(value)]
+    if callable(value) and not inspect.isroutine(value):
+        return [type(value).__call__]
+    return []
+
+
+def _used_by(function: Any) -> list[Any]:
+    """The constants, and the helpers of its own package, that a function refers to."""
+    codes, names = [function.__code__], set()
+    while codes:
+        names.update((current := codes.pop()).co_names)
+        codes += [const for const in current.co_consts if isinstance(const, CodeType)]
+    used = [function.__globals__.get(name) for name in names]
+    used = [v for v in used if not callable(v) or _package(v) == _package(function)]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that is not set yet
+            used.append(cell.cell_contents)
+    return used
+
+
+def _package(value: Any) -> str:
+    return str(getattr(value, "__module__", "")).partition(".")[0]
+
+
+def _is_ours(value: Any) -> bool:
+    return _package(value) == "etude"
