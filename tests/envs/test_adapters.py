@@ -227,10 +227,10 @@ def test_a_trl_function_is_read_once_and_may_not_hide_math_verifys_errors(tmp_pa
         graded(tmp_path, f"{tmp_path}/other.py:score", rows)
 
 
-def test_another_function_that_may_use_math_verify_is_warned(tmp_path, caplog):
-    (tmp_path / "own.py").write_text("import math_" + "verify\nscore = lambda reply, task: 1\n")
-    assert rewards(tmp_path, f"{tmp_path}/own.py:score", [{"prompt": "Go", "reply": ""}]) == [1]
-    assert "parsing_timeout=None" in caplog.text
+def test_any_reward_whose_math_verify_would_always_fail_is_refused(tmp_path):
+    (tmp_path / "own.py").write_text("def score(reply):\n    import math_" + "verify\n")
+    with pytest.raises(etude.InputError, match=r"own\.py uses math-verify"):
+        graded(tmp_path, f"{tmp_path}/own.py:score", [{"prompt": "Go", "reply": ""}])
 
 
 def test_trl_functions_get_ids_and_columns_and_may_pass(tiny, tmp_path):

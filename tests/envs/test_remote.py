@@ -243,3 +243,11 @@ def test_tls(tmp_path, monkeypatch):
 def test_a_malformed_address(address):
     with pytest.raises(etude.InputError, match="ws://HOST:PORT"):
         etude.evaluate(env=address)
+
+
+def test_the_usual_token_goes_only_to_a_server_that_asks_for_one(monkeypatch):
+    monkeypatch.setenv("OTHER", "named")
+    with serving("calculator", "--no-token") as open_one, serving("calculator") as guarded:
+        assert line.Server.at(open_one.url, "ETUDE_ENV_TOKEN").token == ""
+        assert line.Server.at(open_one.url, "OTHER").token == "named"
+        assert line.Server.at(guarded.url, "ETUDE_ENV_TOKEN").token == "a-secret"

@@ -9,14 +9,17 @@ import subprocess
 import sys
 import tempfile
 import uuid
+import venv
 from pathlib import Path
 
 import psutil
 import pytest
 
 import etude
+from etude.envs.config import OneEnv
+from etude.envs.private import task_files
 from etude.sandbox.config import SandboxConfig
-from etude.sandbox.pool import require_isolation
+from etude.sandbox.pool import Sandboxes, require_isolation
 
 ISOLATING = ["bubblewrap", "gvisor"]
 
@@ -315,3 +318,16 @@ asyncio.run(main())
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     user, forks = said.stdout.split() or pytest.fail(said.stderr)
     assert user == "12345" and 0 < int(forks) <= 8
+
+
+@on(*ISOLATING)
+async def test_tasks_that_lie_inside_the_python_environment_cannot_be_read(pool, tmp_path):
+    venv.create(system := tmp_path / "venv", symlinks=True)
+    for name in ("tasks.csv", "pip.conf", "other.txt"):
+        (system / name).write_text(f"the text of {name}\n")
+    private = task_files([OneEnv(name="code", data=str(system / "tasks.csv"))])
+    async with Sandboxes(private, **dict(pool._config) | {"system": str(system)}) as own:
+        seen = await (await own.open()).run(f"cat {system}/*.*")
+    assert [line for line in seen.stdout.splitlines() if "text of" in line] == [
+        "the text of other.txt"
+    ]

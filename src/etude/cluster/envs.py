@@ -24,6 +24,7 @@ from etude.core.episode import Episode
 from etude.core.errors import Lost
 from etude.core.task import Task
 from etude.envs.config import OneEnv
+from etude.envs.private import task_files
 from etude.envs.registry import Definition, load_environment
 from etude.envs.workload import Part
 from etude.model.config import DEFAULT_POLICY
@@ -130,7 +131,8 @@ def _set_up(worker: Worker, parcel: Parcel) -> None:
     for path in setting.files:
         worker.files.pull(path)
     os.chdir(worker.files.place_of(setting.folder))
-    sandboxes, commons, stages = Sandboxes((), **dict(setting.sandbox)), Commons(), {}
+    private = task_files([config for config, _ in setting.parts.values()])
+    sandboxes, commons, stages = Sandboxes(private, **dict(setting.sandbox)), Commons(), {}
     for name, (config, definition) in setting.parts.items():
         env = load_environment(_here(config, worker.files), definition)
         if env.declared("needs_sandbox"):

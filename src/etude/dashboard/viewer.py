@@ -1,5 +1,6 @@
-"""`etude view`: the dashboard on loopback, for whoever is at this machine."""
+"""`etude view`: the dashboard on loopback, for the user who starts it."""
 
+import secrets
 import signal
 import threading
 import webbrowser
@@ -12,6 +13,7 @@ from starlette.responses import Response
 
 from etude.core.errors import EtudeError, InputError
 from etude.core.network import LOOPBACK, address_of, listen
+from etude.dashboard.access import OwnUserOnly, tells_owners
 from etude.dashboard.pages import Memory, Pages
 from etude.dashboard.routes import make_router
 from etude.dashboard.shelf import Shelf
@@ -45,6 +47,10 @@ def view(folder: Path, port: int | None, opens: bool) -> None:
         listener = listen(LOOPBACK, 0)
     with listener:
         url = f"http://{address_of(listener)}"
+        app, key = make_app(folder), secrets.token_urlsafe(24)
+        app.add_middleware(OwnUserOnly, key=key, port=listener.getsockname()[1])
+        if not tells_owners(listener):
+            url += f"/?key={key}"
         print(f"Showing {folder} at {url}", flush=True)
         if opens:
             webbrowser.open(url)
@@ -53,7 +59,5 @@ def view(folder: Path, port: int | None, opens: bool) -> None:
             signal.SIGTERM,
         ):  # uvicorn raises it again once it has stopped
             signal.signal(number, lambda *_: None)
-        settings = uvicorn.Config(
-            make_app(folder), log_level="warning", timeout_graceful_shutdown=1
-        )
+        settings = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
         uvicorn.Server(settings).run([listener])

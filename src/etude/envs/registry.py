@@ -1,7 +1,5 @@
 """Finding an environment by name, and checking its settings."""
 
-import logging
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -42,12 +40,11 @@ from etude.envs.remote.wire import TOKEN_NAME, is_address
 from etude.envs.rubric import Judged, Rubric, env_of
 from etude.envs.search import Search
 from etude.envs.shop import Shop
+from etude.envs.signals import check_math_verify
 from etude.envs.skilled import briefed, curated
 from etude.envs.sql import SQL
 from etude.envs.swe.env import SWE
 from etude.skills.config import SkillsConfig
-
-log = logging.getLogger(__name__)
 
 BUILT_IN: dict[str, type[Env]] = {
     "alfworld": ALFWorld,
@@ -121,11 +118,9 @@ def load_environment(
     named = definition or find(config.name, token_name)
     cls, model = _class_of(named), settings_of(named)
     settings = _checked(model, config, plays)
-    if "math_verify" in sys.modules and cls.score_group is not TRL.score_group:
-        log.warning(
-            "Environments run off the main thread, where math-verify's timeouts raise an error. "
-            "Pass it parsing_timeout=None and timeout_seconds=None, or use env.name = 'math'."
-        )
+    for part, _ in named.parts.values() if isinstance(named, Rubric) else [(named, 1.0)]:
+        if callable(part):
+            check_math_verify(part)
     paths = {key: value for key, value in settings.items() if isinstance(value, Path)}
     origin = config.model_copy(update=paths), None if is_address(config.name) else named
     defaults = {field.alias: field.default for field in model.model_fields.values()}

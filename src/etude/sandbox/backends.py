@@ -13,7 +13,7 @@ from etude.sandbox.config import SandboxConfig
 from etude.sandbox.inside.confine import NOBODY, SNAPSHOT, WORKSPACE
 from etude.sandbox.scratch import Scratch
 from etude.sandbox.snapshot import Snapshot
-from etude.sandbox.system import System
+from etude.sandbox.system import HIDING, System
 
 BOOT = """\
 import marshal, sys
@@ -118,7 +118,7 @@ def _gvisor(
 def _unisolated(
     config: SandboxConfig, system: System, snapshot: Snapshot | None, python: list[str]
 ) -> Launch:
-    if not os.path.exists(system.python) or any(h not in ("", i) for h, i in system.binds):
+    if not os.path.exists(system.python) or any(h not in (*HIDING, i) for h, i in system.binds):
         raise SandboxError("a root filesystem in sandbox.system needs isolation")
     scratch = Scratch()
     settings = {"isolated": False, "workspace": str(scratch.path)}

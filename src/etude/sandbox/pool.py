@@ -32,7 +32,7 @@ class Sandboxes:
     """Takes the keys of `[sandbox]`. Use it on one event loop, and close it."""
 
     def __init__(self, private: Sequence[Path] = (), **settings: Any) -> None:
-        """`private` folders stay hidden even if they lie inside the system."""
+        """`private` files and folders stay hidden even if they lie inside the system."""
         self._config, self._private = _checked(settings), private
         self._slots, self._waiting = asyncio.Semaphore(self._config.concurrency or cores()), 0
         self._systems: dict[str | None, System] = {}

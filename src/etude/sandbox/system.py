@@ -13,19 +13,21 @@ USUAL_PATH = ["/usr/local/bin", "/usr/bin", "/bin"]
 HOST_FOLDERS = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"]
 HOST_SETTINGS = ["/etc/alternatives", "/etc/ld.so.cache"]
 OWN_FOLDERS = {"proc", "sys", "dev", "tmp", "workspace", ".snapshot"}
+HIDING = ("", os.devnull)
+"""What is mounted over a folder, and over a file."""
 
 
 @dataclass
 class System:
     python: str
     binds: list[tuple[str, str]] = field(default_factory=list)
-    """The host's path and the sandbox's, in order. An empty host path hides what is there."""
+    """The host's path and the sandbox's, in order. A host path in HIDING hides what is there."""
     links: list[tuple[str, str]] = field(default_factory=list)
 
     @property
     def is_own_python(self) -> bool:
         return os.path.realpath(self.python) == os.path.realpath(sys.executable) and all(
-            host in ("", inside) for host, inside in self.binds
+            host in (*HIDING, inside) for host, inside in self.binds
         )
 
     def show(self, host: Path, inside: str) -> None:
@@ -48,7 +50,7 @@ class System:
 
 
 def find_system(name: str | None, private: Sequence[Path] = ()) -> System:
-    """The `private` folders are hidden, wherever they lie."""
+    """The `private` files and folders are hidden, wherever they lie."""
     if name is None:
         return _python(Path(sys.executable), [Path(sys.base_prefix), Path(sys.prefix)], private)
     folder = expanded(name).absolute()
@@ -77,9 +79,11 @@ def _python(python: Path, prefixes: list[Path], private: Sequence[Path]) -> Syst
         if not any(python.is_relative_to(path) for path in (*needed, *map(Path, HOST_FOLDERS))):
             needed.append(python)
     shown = [Path("/usr"), *needed]
-    inner = [p for p in hidden if p.is_dir() and any(top in p.parents for top in shown)]
+    hidden |= {prefix / "pip.conf" for prefix in prefixes}  # an index's address may hold a password
+    inner = [p for p in hidden if p.exists() and any(top in p.parents for top in shown)]
     mounts = [(str(path), path) for path in dict.fromkeys(needed)]
-    mounts += [("", path) for path in inner if not _is_system(path, shown)]
+    mounts += [("", path) for path in inner if path.is_dir() and not _is_system(path, shown)]
+    mounts += [(os.devnull, path) for path in inner if path.is_file()]
     system.binds += [
         (host, str(path)) for host, path in sorted(mounts, key=lambda m: len(m[1].parts))
     ]

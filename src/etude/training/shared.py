@@ -8,6 +8,7 @@ from typing import Any
 from etude.core import code
 from etude.core.errors import InputError
 from etude.core.policy import Policy
+from etude.envs.private import task_files
 from etude.rollout.commons import Commons
 from etude.rollout.endpoint import Endpoint
 from etude.rollout.scripted import Script
@@ -28,7 +29,9 @@ class Shared:
         for name, config in recipe.models.items():
             if config.script:
                 self.policies[name] = Script(_function(config.script), seconds)
-        self.sandboxes = Sandboxes(private, **dict(recipe.sandbox))
+        self.sandboxes = Sandboxes(
+            [*private, *task_files(recipe.env.each())], **dict(recipe.sandbox)
+        )
         self.commons = Commons()
 
     async def close(self) -> None:

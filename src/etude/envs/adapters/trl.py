@@ -2,9 +2,7 @@
 
 import inspect
 import math
-import re
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
 
@@ -14,6 +12,7 @@ from etude.core import code
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode
 from etude.core.task import Task
+from etude.envs.signals import check_math_verify
 from etude.rollout.ledger import as_metrics, as_reward
 
 GIVEN = {"prompts", "completions", "completion_ids", "log_metric", "log_extra"}
@@ -51,7 +50,7 @@ class TRL(Env):
         for function in self.functions:
             if not is_batch_function(function):
                 raise ValueError(f"{_name(function)} takes no `completions`")
-            _check_math_verify(function)
+            check_math_verify(function)
             for p in inspect.signature(function).parameters.values():
                 needed = p.default is p.empty and p.kind in (
                     p.POSITIONAL_OR_KEYWORD,
@@ -116,21 +115,6 @@ def batch_env(function: Callable[..., Any]) -> type[Env]:
             super().__init__([function], None, conversational)
 
     return Batched
-
-
-def _check_math_verify(function: Callable[..., Any]) -> None:
-    """Such functions usually catch every error, and would then give every reply 0."""
-    module = inspect.getmodule(function.func if isinstance(function, partial) else function)
-    if module is None or module.__name__.startswith("trl."):
-        return
-    with suppress(OSError, TypeError):
-        source = inspect.getsource(module)
-        if re.search(r"(from|import) math_verify", source) and "timeout_seconds" not in source:
-            raise ValueError(
-                f"{_name(function)} uses math-verify, whose timeouts raise an error off the main "
-                "thread, where rewards are computed. Pass parse parsing_timeout=None and verify "
-                "timeout_seconds=None, or use trl.rewards:accuracy_reward"
-            )
 
 
 def _call(function: Callable[..., Any], batch: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ import random
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -36,6 +36,10 @@ class ServerError(EtudeError):
         self.code, self.data = data.get("code"), data
 
 
+class TokenRefused(InputError):
+    """The server needs a token, or another one."""
+
+
 @dataclass(frozen=True)
 class Server:
     url: str
@@ -54,9 +58,19 @@ class Server:
                 "A server's address is ws://HOST:PORT or wss://HOST/PATH. A token goes in the "
                 f"environment variable {wire.TOKEN_NAME}, and not in the address."
             )
-        optional = token_name == wire.TOKEN_NAME and not os.environ.get(token_name, "").strip()
-        token = "" if optional else secret(token_name, "env.token_env")
-        return cls(name.rstrip("/").removesuffix("/ws"), token_name, token)
+        server = cls(name.rstrip("/").removesuffix("/ws"), token_name, "")
+        # The usual variable may have been set for another server, so only one that asks gets it.
+        is_usual = token_name == wire.TOKEN_NAME
+        if is_usual and not (os.environ.get(token_name, "").strip() and server._asks_for_token()):
+            return server
+        return replace(server, token=secret(token_name, "env.token_env"))
+
+    def _asks_for_token(self) -> bool:
+        try:
+            self.fetch("schema")
+        except TokenRefused:
+            return True
+        return False
 
     @property
     def headers(self) -> dict[str, str]:
@@ -79,7 +93,7 @@ class Server:
                 verify=ssl.create_default_context(),  # the same roots as the WebSocket's
             )
             if response.status_code in (401, 403):
-                raise InputError(
+                raise TokenRefused(
                     f"The server {self.url} refused {'the' if self.token else 'to answer with no'} "
                     f"token. Put its token in the environment variable {self.token_name}."
                 )

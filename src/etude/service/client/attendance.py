@@ -14,6 +14,7 @@ from etude.core.episode import Episode
 from etude.core.errors import InputError, RunError
 from etude.core.link import Link
 from etude.core.policy import Reply
+from etude.envs.private import task_files
 from etude.envs.workload import Workload
 from etude.rollout.away import Order, play_away
 from etude.rollout.commons import Commons
@@ -33,7 +34,8 @@ ANSWER = TypeAdapter(tuple[Reply, int])
 class Attendance:
     def __init__(self, connection: Connection, id: str, recipe: Recipe, workload: Workload) -> None:
         self._connection, self._id, self._recipe = connection, id, recipe
-        self._sandboxes, self._commons = Sandboxes((), **dict(recipe.sandbox)), Commons()
+        self._sandboxes = Sandboxes(task_files(recipe.env.each()), **dict(recipe.sandbox))
+        self._commons = Commons()
         self._tasks = {part.name: [*part.train, *part.eval] for part in workload.parts}
         self._stages = {
             part.name: part.stage_away(self._sandboxes, self._commons, recipe.deterministic)
