@@ -108,6 +108,27 @@ def test_the_tokenizer_and_the_processor_write_trainings_prompt(train, tiny, tmp
         assert text == "Mine. <|im_start|>user\nGo.<|im_end|>\n"
 
 
+def test_the_template_writes_the_prompted_tools_of_training(tiny, tmp_path):
+    def add(a: int, b: int) -> int:
+        """Add two numbers."""
+        return a + b
+
+    class Sums(etude.Env):
+        def tools(self):
+            return [add]
+
+        def step(self, action):
+            return etude.Step(reward=len(action.text), done=True)
+
+    rollout = QUICK["rollout"] | {"max_tokens": 2}
+    settings = {"data": [{"prompt": "Go."}], "rollout": rollout, "steps": 1, "quiet": True}
+    run = etude.train(model=tiny(), env=Sums, out=tmp_path / "run", **settings)
+    episode = run.episodes(1)[0]
+    tokenizer = AutoTokenizer.from_pretrained(run.export(tmp_path / "model"))
+    prompt = tokenizer.apply_chat_template(USER, tools=episode["tools"], add_generation_prompt=True)
+    assert prompt["input_ids"] == episode["branches"][0][: episode["turns"][0]["start"]]
+
+
 def test_an_empty_folder_is_filled_and_not_replaced(train, tmp_path, monkeypatch):
     run = train(**QUICK)
     (tmp_path / "volume/lost+found").mkdir(parents=True)

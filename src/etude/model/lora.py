@@ -109,7 +109,8 @@ class Adapter:
 
         Where peft computes (W - s B0 A0) + s B A, this is W + s [B, -B0] [A; A0].
         """
-        layers, weights = dict(net.named_modules()), {}
+        layers = dict(net.named_modules())
+        weights: dict[str, Tensor] = {}
         for name in self.layers:
             layer = own.base if isinstance(own := layers.get(name), LoRA) else own
             a, b, copy = (self.weights.get(name + part) for part in (*FACTORS, BASE_COPY))

@@ -36,7 +36,7 @@ def read(source: Source, download: bool = False) -> dict[str, bytes]:
 
     Of a hub model they are those in the cache, which `download` first completes.
     """
-    found = {}
+    found: dict[str, bytes] = {}
     for own in (source.base, source):
         if folder := _folder_of(own, download):
             paths = (path for pattern in PATTERNS for path in folder.glob(pattern))

@@ -17,17 +17,16 @@ MARK = "etude_version"
 @dataclass(frozen=True)
 class ServingFiles:
     tokenizer: Any
-    jinja: str
     generation: GenerationConfig
     verbatim: Mapping[str, bytes]
     """The source's own files."""
     processor: Any = None
     """One whose settings are no longer those of its files."""
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, jinja: str) -> None:
         processor_files.write(self.verbatim, folder)
         (self.processor or self.tokenizer).save_pretrained(folder)
-        processor_files.set_template(self.jinja, folder)
+        processor_files.set_template(jinja, folder)
         self.generation.save_pretrained(folder)
 
 

@@ -31,7 +31,7 @@ def export(checkpoint: Path, dest: Path, adapter: bool) -> Path:
         if adapter:
             point_at_base(folder, source.base)
         if not hasattr(weights.load_generation_config(source), serving.MARK):
-            _serving_files(source).write(folder)
+            _write_serving_files(source, folder)
     return dest
 
 
@@ -48,7 +48,7 @@ def _write_merged(source: Source, adapter: Path, folder: Path) -> None:
         processor_files.set_template(jinja, folder)
 
 
-def _serving_files(source: Source) -> serving.ServingFiles:
+def _write_serving_files(source: Source, folder: Path) -> None:
     """For weights that were saved without them, such as an adapter from the Tinker API."""
     config, rollout = ModelConfig(), RolloutConfig()
     if source.run:
@@ -60,4 +60,4 @@ def _serving_files(source: Source) -> serving.ServingFiles:
         published, template.stop_ids, rollout.stop, rollout.temperature
     )
     verbatim = weights.read_processor_files(source)
-    return serving.ServingFiles(tokenizer, template.jinja, generation, verbatim)
+    serving.ServingFiles(tokenizer, generation, verbatim).write(folder, template.jinja)

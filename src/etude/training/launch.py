@@ -129,7 +129,7 @@ class _Launch:
         for name, policy in policies.items():
             display.say(_introduce(recipe.models[name].name, policy.facts))
             if step and policy.trains:
-                policy.learner.load(folder.checkpoints()[step] / name)
+                policy.load(folder.checkpoints()[step] / name)
         display.say(
             f"{len(workload.train):,} training tasks, {len(workload.eval):,} for evaluation"
         )

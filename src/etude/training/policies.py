@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from transformers.utils import CHAT_TEMPLATE_FILE
 
 from etude.cluster.blueprint import Blueprint, Facts
 from etude.cluster.deploy import Deployed
@@ -60,7 +61,13 @@ class LoadedPolicy:
     def save(self, folder: Path, weights_only: bool = False) -> None:
         (self.learner.export if weights_only else self.learner.save)(folder)
         if self.serving_files:
-            self.serving_files.write(folder)
+            self.serving_files.write(folder, self.template.jinja)
+
+    def load(self, folder: Path) -> None:
+        """Carry on from a checkpoint, whose template may cover conversations that do not recur."""
+        self.learner.load(folder)
+        if (saved := folder / CHAT_TEMPLATE_FILE).exists():
+            self.template.adapted |= saved.read_bytes() != self.template.jinja.encode()
 
 
 def find_sources(recipe: Recipe) -> dict[str, Source]:
@@ -287,7 +294,6 @@ def _policy(blueprint: Blueprint, engines: Deployed, rollout: RolloutConfig) -> 
         published = weights.load_generation_config(source)
         serving_files = serving.ServingFiles(
             tokenizer,
-            template.jinja,
             serving.generation_config(
                 published, template.stop_ids, rollout.stop, rollout.temperature
             ),
