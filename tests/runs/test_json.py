@@ -15,7 +15,7 @@ VALUES = [
     (np.array([[1.5, np.nan]]), [[1.5, None]]),
     (torch.tensor([1, 2], dtype=torch.bfloat16), [1.0, 2.0]),
     (torch.tensor(2.0, requires_grad=True), 2.0),
-    ({np.int64(7): (np.str_("a"), {np.int8(1)})}, {"7": ["a", [1]]}),
+    ({np.int64(7): (np.str_("a"), [np.int8(1)])}, {"7": ["a", [1]]}),
     ({True: 1, None: 2, (1, 2): 3}, {"true": 1, "null": 2, "(1, 2)": 3}),
 ]
 

@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
 from pathlib import Path
@@ -144,8 +144,6 @@ def _plain(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, Mapping):
         return {_plain_key(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, Set):
-        value = sorted(value, key=repr)
     if isinstance(value, list | tuple | deque):
         return [_plain(item) for item in value]
     if value is None or isinstance(value, str | int):

@@ -66,8 +66,9 @@ class LoadedPolicy:
     def load(self, folder: Path) -> None:
         """Carry on from a checkpoint, whose template may cover conversations that do not recur."""
         self.learner.load(folder)
-        if (saved := folder / CHAT_TEMPLATE_FILE).exists():
-            self.template.adapted |= saved.read_bytes() != self.template.jinja.encode()
+        saved = folder / CHAT_TEMPLATE_FILE
+        if saved.exists() and saved.read_bytes() != self.template.jinja.encode():
+            self.template.adapted = True
 
 
 def find_sources(recipe: Recipe) -> dict[str, Source]:
