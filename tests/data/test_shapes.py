@@ -77,6 +77,7 @@ OPENINGS = {
     ),
     "mmlu": ({"question": "Pet?", "choices": ["cat", "oak"]}, [user("Pet?\n\nA. cat\nB. oak")]),
     "aqua": ({"question": "Sum?", "options": ["A)1", "B)2"]}, [user("Sum?\n\nA. 1\nB. 2")]),
+    "mathqa": ({"Problem": "Sum?", "options": "a ) 1 , b ) 2"}, [user("Sum?\n\na ) 1 , b ) 2")]),
     "operands": ({"question": "Sum?", "a": 1, "b": 2, "c": 3}, [user("Sum?")]),
     "already joined": ({"prompt": "In May. When?", "context": "In May."}, [user("In May. When?")]),
     "alpaca's formatted copy": (
@@ -332,6 +333,7 @@ def test_any_flag_keeps_a_message_from_being_taught(shown, flag):
         ({"messages": [user("a"), reply("b", train_detail=[{}])]}, "only whole messages"),
         ({"messages": [user([{"type": "input_audio"}]), reply("b")]}, "'input_audio'"),
         ({"question": [[user("a")], [user("b")]], "answer": "c"}, "2 turns with no replies"),
+        ({"prompt": "a", "completion": [{"role": "asistant", "content": "b"}]}, "'asistant'"),
         ({"text": "A story."}, "split `text` into"),
         ({"messages": TWICE, "enable_thinking": False}, "chat_template_kwargs.enable_thinking"),
     ],
@@ -406,6 +408,16 @@ def test_text_that_the_model_never_sees_is_named(caplog):
     assert task.prompt == "Al broke the vase last night.\n\nWho?"
     (task,) = tasks([FACTS | {"context": "Hidden."}], name="qa", columns={"context": ""})
     assert task.prompt == "Who?" and not caplog.text
+
+
+def test_sft_names_a_solution_or_a_weight_that_it_does_not_use(shown, caplog):
+    row = {"prompt": [user("2+2?")], "reward_model": {"ground_truth": "4"}, "sample_weight": 0.5}
+    row["extra_info"] = {"answer": "Two and two make four.", "index": 0}
+    shown([row], "distill")
+    assert not caplog.text
+    assert shown([row])[0]["answer"] == "4"
+    assert "'extra_info.answer' holds text that is not taught" in caplog.text
+    assert "'sample_weight' is not read" in caplog.text
 
 
 def facts_of(task):

@@ -11,7 +11,7 @@ from etude.data.cells import nested
 from etude.data.columns import REPLIES, USUAL, Columns
 from etude.data.conversations import CHATS, as_prompt, from_transcript
 from etude.data.draft import Draft
-from etude.data.messages import as_messages, is_message, parsed
+from etude.data.messages import as_messages, is_message
 from etude.data.names import Row, find, is_blank, key_of, plain
 from etude.data.tool_schemas import calls_in
 from etude.data.weights import is_taught, untaught, with_weights
@@ -22,6 +22,7 @@ THOUGHTS = (
     *("reasoning_content", "reasoning", "reasoning_trace", "thinking", "thought"),
     *("chain_of_thought", "cot", "complex_cot"),
 )
+ROW_WEIGHTS = ("weight", "weights", "loss_weight", "sample_weight", "loss_mask")
 
 
 class ChatColumns(Columns):
@@ -40,6 +41,11 @@ class ChatColumns(Columns):
         key = key_of(draft.row, self._names("answer")) or ""
         if plain(key) != "label" and _is_undesirable(draft):
             return False
+        for name in filter(draft.is_unused, ROW_WEIGHTS):
+            if str(draft.take([name])).lower() not in ("1", "1.0", "true"):
+                draft.notices.append(
+                    f"{name!r} is not read. Give a `weight` to each reply's message"
+                )
         answer, draft.answer = draft.answer, None
         draft.history = untaught(draft.history)
         reply = _reply(draft, answer, plain(key))
@@ -84,7 +90,7 @@ def _reply(draft: Draft, answer: Any, column: str) -> str | list[Message]:
     with suppress(LookupError, TypeError):
         value = value["choices"][0]["message"]  # a logged response of OpenAI's API
     items = value if isinstance(value, list) and value else [value]
-    if all(map(is_message, items)) or (isinstance(parsed(answer), list) and is_message(items[0])):
+    if is_message(items[0]) or _has_speaker(items[0]):
         return as_messages(items, draft.folder)
     if column == "chosen" and (chat := from_transcript(answer)):
         return chat
@@ -100,6 +106,12 @@ def _reply(draft: Draft, answer: Any, column: str) -> str | list[Message]:
     if calls := nested(draft.take(["tool_calls", "function_call"])):
         return as_messages({"role": "assistant", "content": text, "tool_calls": calls})
     return text
+
+
+def _has_speaker(item: Any) -> bool:
+    """Whether it is meant as a message, though its role may be mistyped."""
+    shapes = {"role", "content"}, {"from", "value"}
+    return isinstance(item, Mapping) and any(keys == item.keys() for keys in shapes)
 
 
 def _first_answer(answer: Any) -> str:

@@ -14,7 +14,7 @@ from etude.data.conversations import CHATS, as_prompt, from_transcript, unwrappe
 from etude.data.draft import Draft, EnvColumns
 from etude.data.images import as_images, holds_images, with_images
 from etude.data.names import Row, find, is_blank, key_of, plain
-from etude.data.unread import unread_text
+from etude.data.unread import unread_notices
 
 USUAL = {
     "prompt": (
@@ -104,15 +104,13 @@ class Columns:
         if isinstance(prompt, list):
             prompt, history = with_images(draft.conversation(), images), []
             images = images_in(prompt)
+        if isinstance(id_, float) and id_.is_integer():  # as pandas makes a column with gaps
+            id_ = int(id_)
         if not isinstance(id_, int | str):
             id_ = index if id_ is None else str(id_)
         task = Task(id_, prompt, draft.answer, row, tuple(images), history, draft.tools)
         if prompt is not None and self._context != [""]:
-            self.notices.update(
-                f"{name!r} holds text that the model never sees. env.columns.context names the "
-                "columns to put before the prompt, or with '', none"
-                for name in unread_text(draft, task, self.teaches)
-            )
+            self.notices.update(unread_notices(draft, task, self.teaches))
         return task
 
     def _has(self, draft: Draft, name: str) -> bool:

@@ -1,5 +1,6 @@
 """The parts of a task that a row keeps beside its prompt: passages, options, history and tools."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -36,6 +37,11 @@ def join_usual(draft: Draft, prompt: str, may_repeat: bool) -> str:
         draft.used |= {key for key in draft.row if plain(key) in map(plain, choices.COLUMNS)}
         if not (may_repeat and all(option in prompt for option in options.values())):
             pieces.append(choices.shown(options))
+    for name in filter(draft.is_free, choices.LISTS):  # they may be written out, as in MathQA
+        if isinstance(text := find(draft.row, [name]), str) and re.match(
+            r"\s*\(?[aA] ?[).:]", text
+        ):
+            pieces += texts([name])
     return "\n\n".join(pieces)
 
 

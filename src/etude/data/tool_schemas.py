@@ -25,6 +25,8 @@ ANNOTATION = re.compile(r"\s*(\w+)\s*(?:\[(.*)\])?\s*(?:,\s*(?:optional|default)
 def as_tools(value: Any) -> list[ToolSchema]:
     """A list of tools in the shape of OpenAI, Anthropic, Gemini, MCP, BFCL or xLAM."""
     value = nested(value)
+    if value in ("null", "None"):  # a table's cell, for a row that has none
+        return []
     tools = []
     for tool in map(nested, value if isinstance(value, list | tuple) else [value]):
         if not isinstance(tool, Mapping):

@@ -8,7 +8,7 @@ from typing import Any
 from etude.core.task import Task
 from etude.data.cells import nested
 from etude.data.draft import Draft
-from etude.data.names import is_blank, plain
+from etude.data.names import find, is_blank, plain
 
 TASK_TEXT = re.compile(
     r"contexts?|passages?|body|instructions?|inputs?|choices|options|history|system|system_prompt"
@@ -30,12 +30,26 @@ REPLY_TEXT = re.compile(
     r"|equation|formula|summary|highlights|facts|support)(_.*)?"
 )
 """Names of what RL keeps from the model on purpose, and SFT may be meant to teach."""
+WORKED = ("extra_info.answer", "extra_info.solution")
 MESSAGE_KEYS = ("role", "content", "reasoning_content", "tool_calls", "images", "prefill")
 
 
-def unread_text(draft: Draft, task: Task, teaches: bool) -> list[str]:
+def unread_notices(draft: Draft, task: Task, teaches: bool) -> Iterator[str]:
+    for name in _unread_text(draft, task, teaches):
+        if _kind(str(name).rpartition(".")[2]) == "reply":
+            yield f"{name!r} holds text that is not taught. env.columns.answer names the reply"
+        else:
+            yield (
+                f"{name!r} holds text that the model never sees. env.columns.context names the "
+                "columns to put before the prompt, or with '', none"
+            )
+
+
+def _unread_text(draft: Draft, task: Task, teaches: bool) -> list[str]:
     """The columns, and the keys of messages, whose text would be lost."""
     unread = {key: value for key, value in draft.row.items() if key not in draft.used}
+    if "extra_info" in unread:  # verl's, which may have the worked solution of a bare answer
+        unread |= {name: find(draft.row, [name]) for name in WORKED}
     if not (teaches and task.answer is None):  # a whole chat is taught without the environment
         unread = {key: value for key, value in unread.items() if not draft.env.has(key)}
     messages = task.messages
@@ -54,7 +68,7 @@ def unread_text(draft: Draft, task: Task, teaches: bool) -> list[str]:
 
 def _holds_unshown_text(name: str, value: Any, shown: str, with_replies: bool) -> bool:
     """Whether a column looks like part of the task, by its name or as prose, and is not `shown`."""
-    kind = _kind(name)
+    kind = _kind(name.rpartition(".")[2])
     if kind == "metadata" or (kind == "reply" and not with_replies) or is_blank(value):
         return False
     value = nested(value)
