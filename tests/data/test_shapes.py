@@ -441,8 +441,9 @@ def test_columns_that_the_users_code_reads_are_left_to_it(caplog):
     assert tasks([{"question": "Who?", "context": "Al did."}], Own)[0].prompt == "Who?"
     assert tasks([{"prompt": "Who?", "context": "Al did."}], batch)[0].prompt == "Who?"
     assert tasks([FACTS | {"context": "Al did."}], reward)[0].prompt == "Al did.\n\nWho?"
-    assert not caplog.text
     tasks([{"prompt": "Wet?", "tools": TOOLS}], reward)
+    assert not caplog.text
+    tasks([{"prompt": "Wet?", "tools": TOOLS}], Own)
     assert "not shown the tools in 'tools'" in caplog.text
 
 

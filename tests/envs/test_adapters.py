@@ -266,3 +266,17 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch, module, extra, e
         etude.InputError, match=rf"not installed. Run: pip install 'etude\[{extra}\]'$"
     ):
         etude.evaluate(env=env)
+
+
+def test_a_reward_function_scores_a_call_of_its_rows_tools(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def plain(reply): return float('Oslo' in reply)\n"
+        "def batch(completions):\n"
+        "    return [len(c[0]['tool_calls'][0]['function']['arguments']) for c in completions]\n"
+    )
+    reply = '<tool_call>{"name": "rain", "arguments": {"city": "Oslo"}}</tool_call>'
+    tools = [{"name": "rain", "parameters": {"properties": {"city": {"type": "string"}}}}]
+    rows = [{"prompt": [{"role": "user", "content": "Wet?"}], "tools": tools, "reply": reply}]
+    for name in ("plain", "batch"):
+        (episode,) = graded(tmp_path, f"{tmp_path}/own.py:{name}", rows)
+        assert episode.reward == 1 and episode.tools[0]["function"]["name"] == "rain"

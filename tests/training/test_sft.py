@@ -137,6 +137,11 @@ def test_a_fractional_weight_multiplies_its_messages_loss(sft, tiny):
             "Sum?",
             "<think>Hm</think>2",
         ),
+        (
+            {"prompt": "Sum?", "completion": "<think>\nHm\n</think>\n2"},
+            "Sum?",
+            "<think>\nHm\n</think>\n2",
+        ),
     ],
 )
 def test_usual_shapes_of_rows(sft, row, context, expected):

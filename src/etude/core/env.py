@@ -91,6 +91,8 @@ class Env:
     version: str | None = None
     """Recorded in a run beside the hash of its source. It may be a property."""
 
+    _shows_task_tools: ClassVar[bool] = False
+    """It has one turn, in which the row's tools are offered. A call is scored, and never run."""
     _host: Host | None = None
     _brief: Callable[[list[Message]], bool] | None = None
     """Adds skills to the first role's conversation, and says whether it found any."""

@@ -20,6 +20,8 @@ class EnvColumns:
     """The columns that it reads, as `plain` spells them, or EVERY."""
     opens: bool = True
     """Whether it can show them to the model. A reward function cannot."""
+    shows_tools: bool = False
+    """Whether the row's tools are offered for it."""
 
     def has(self, name: str) -> bool:
         return EVERY in self.reads or plain(name) in self.reads

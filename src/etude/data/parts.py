@@ -88,9 +88,8 @@ def read_tools(draft: Draft, teaches: bool) -> None:
         draft.take([name])
         if not draft.tools:
             continue
-        if not teaches and not (
-            draft.env.opens and (draft.env.has(name) or draft.env.has("tools"))
-        ):
+        offers = draft.env.opens and (draft.env.has(name) or draft.env.has("tools"))
+        if not (teaches or offers or draft.env.shows_tools):
             draft.notices.append(
                 f"The model is not shown the tools in {name!r}, but only those that the "
                 "environment offers. Your own can offer task.tools"

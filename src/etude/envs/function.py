@@ -39,6 +39,7 @@ def arity(function: Callable[..., Any]) -> int:
 
 class _FunctionEnv(Env):
     requires = ("prompt",)
+    _shows_task_tools = True
 
     def __init__(self, **settings: Any) -> None:
         self.settings = settings

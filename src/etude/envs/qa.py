@@ -14,6 +14,8 @@ class QA(Env):
     """Short-answer questions, scored by token F1 or exact match against one answer or a list."""
 
     requires = ("prompt", "answer")
+    version = "1b275cf98c84af86"
+    """To be changed whenever a reply would earn another reward."""
 
     def __init__(
         self, metric: Literal["f1", "exact"] = "f1", instruction: str = "Answer in a few words."

@@ -37,7 +37,8 @@ def env_columns(env: Environment) -> EnvColumns:
         opens = cls.reset is not Env.reset or cls.play is not Env.play
     else:
         opens = definition is None or (callable(definition) and is_agent(definition))
-    return EnvColumns(frozenset(map(plain, [*cls.reads, *cls.requires, *named])), opens)
+    reads = frozenset(map(plain, [*cls.reads, *cls.requires, *named]))
+    return EnvColumns(reads, opens, cls._shows_task_tools)
 
 
 def _strings(value: Any, seen: set[int]) -> Iterator[str]:

@@ -70,12 +70,6 @@ BUILT_IN: dict[str, type[Env]] = {
     "verifiers": Verifiers,
 }
 
-SAME_EPISODES = {"3a6e2452012a47f9": "1b275cf98c84af86"}  # qa
-"""Source hashes of built-in environments, each with an earlier one that plays the same episodes.
-
-A stored run keeps its pending episodes only while its environment's version stays the same.
-"""
-
 Definition = type[Env] | Callable[..., Any] | Rubric
 """An Env class, a reward function, an agent or a rubric."""
 
@@ -137,7 +131,10 @@ def load_environment(
     if isinstance(roles := env.declared("roles"), str) or not roles:
         raise InputError(f"{cls.__name__}.roles must be a tuple of names, as in ('agent',).")
     source = code.version_of(cls if isinstance(named, Rubric) else named)
-    source = SAME_EPISODES.get(source or "", source)
+    if cls in BUILT_IN.values() and isinstance(cls.version, str):
+        source = (
+            None  # an upgrade that leaves its rewards alone then keeps a run's pending episodes
+        )
     versions = [package and package.version, env.declared("version"), source]
     if isinstance(cls.roles, property):
         cls = type(cls.__name__, (cls,), {"roles": tuple(roles)})

@@ -87,6 +87,7 @@ class Rubric:
 
 class _RubricEnv(Env):
     requires = ("prompt",)
+    _shows_task_tools = True
     rubric: Rubric
 
     @property

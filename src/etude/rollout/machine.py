@@ -105,7 +105,8 @@ class Rollout:
             await live.conduct(self._task)
             return State.TERMINATED
         first = await caller.call(partial(env.reset, self._task), "reset")
-        self._tools = toolboxes(await caller.call(env.tools, "tools"), self._stage.env_class.roles)
+        offered = await caller.call(env.tools, "tools")
+        self._tools = toolboxes(offered, self._stage.env_class, self._task)
         self._episode.tools = self._tools[self._episode.role].schemas
         if first is None:
             first = self._task.messages
@@ -170,7 +171,8 @@ class Rollout:
         return State.INTERACTING
 
     async def _interact(self, env: Env, caller: Caller) -> State:
-        for role in [role for role, (reply, _) in self._replies.items() if reply.calls]:
+        calling = [role for role, (reply, _) in self._replies.items() if reply.calls]
+        for role in [role for role in calling if self._tools[role].runs]:
             if await self._call_tools(role, *self._replies.pop(role), caller) is State.TERMINATED:
                 return State.TERMINATED
         if self._awaited:

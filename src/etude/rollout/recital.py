@@ -36,7 +36,7 @@ async def recite(stage: Stage, task: Task, seed: int) -> Episode:
     name, policy = stage.cast(role)
     assert isinstance(policy, ModelPolicy)
     try:
-        example = await example_of(stage, task, seed)
+        example = await example_of(stage, task, seed, policy.template.traits.inlines_thinking)
         episode.conversations[role] = messages = example.messages
         episode.tools = example.tools
         chat = policy.chat(episode.tools)
@@ -58,7 +58,9 @@ async def recite(stage: Stage, task: Task, seed: int) -> Episode:
     return episode
 
 
-async def example_of(stage: Stage, task: Task, seed: int) -> Example:
+async def example_of(
+    stage: Stage, task: Task, seed: int, inlines_thinking: bool = False
+) -> Example:
     """A whole chat stands as it is. A prompt is opened by the environment, as it is in RL."""
     messages, tools = task.messages, task.tools
     if task.answer is not None:
@@ -74,7 +76,8 @@ async def example_of(stage: Stage, task: Task, seed: int) -> Example:
         messages.append(reply)
     else:
         stage.put_system(messages)
-    messages = list(map(_with_thought_apart, messages))
+    if not inlines_thinking:
+        messages = list(map(_with_thought_apart, messages))
     first = 1 if task.answer is None else len(messages) - 1  # an opening's replies are context
     return Example(
         messages, tools, [i for i in range(first, len(messages)) if is_taught(messages[i])]
@@ -86,7 +89,7 @@ async def opening_of(stage: Stage, task: Task, seed: int) -> tuple[list[Message]
     role = stage.env_class.roles[0]
     async with open_env(stage, seed) as (env, caller):
         first = await caller.call(partial(env.reset, task.copy()), "reset")
-        tools = toolboxes(await caller.call(env.tools, "tools"), stage.env_class.roles)[role]
+        tools = toolboxes(await caller.call(env.tools, "tools"), stage.env_class, task)[role]
     if isinstance(first, Step):
         first = first.observations.get(role, first.observation)
     messages = task.messages if first is None else as_messages(first)

@@ -9,12 +9,12 @@ from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
 
-from etude.core.env import Tools
+from etude.core.env import Env, Tools
 from etude.core.errors import InputError
 from etude.core.images import is_picture
 from etude.core.policy import Tool, ToolCall, ToolSchema, tool_schema
 from etude.core.signatures import parameters_model
-from etude.core.task import Message
+from etude.core.task import Message, Task
 from etude.data.messages import as_messages
 from etude.rollout.arguments import Schema, inline_references, with_types
 
@@ -26,9 +26,10 @@ class BadCall(Exception):
 
 
 class Toolbox:
-    def __init__(self, functions: Tools) -> None:
+    def __init__(self, functions: Tools, only_shown: Sequence[ToolSchema] = ()) -> None:
         self._tools: dict[str, tuple[Callable[..., Any], type[BaseModel] | None, Schema]] = {}
-        self.schemas: list[ToolSchema] = []
+        self.schemas: list[ToolSchema] = list(only_shown)
+        self.runs = not only_shown
         for function in functions:
             if isinstance(function, Tool):
                 schema = tool_schema(function.name, function.description, function.parameters)
@@ -69,12 +70,24 @@ class Toolbox:
         return partial(function, **{str(fields[name].alias): value for name, value in checked})
 
 
-def toolboxes(offered: Tools | Mapping[str, Tools], roles: Sequence[str]) -> dict[str, Toolbox]:
+def toolboxes(
+    offered: Tools | Mapping[str, Tools], env_class: type[Env], task: Task
+) -> dict[str, Toolbox]:
+    """Each role's tools."""
+    roles = env_class.roles
+    if env_class._shows_task_tools and not offered and not _lists_its_tools(task):
+        return dict.fromkeys(roles, Toolbox((), task.tools))
     if not isinstance(offered, Mapping):
         return dict.fromkeys(roles, Toolbox(offered))
     for role in offered.keys() - set(roles):
         raise InputError(f"tools names the role {role!r}, which is not in `roles`.")
     return {role: Toolbox(offered.get(role, ())) for role in roles}
+
+
+def _lists_its_tools(task: Task) -> bool:
+    """Some data sets write the schemas into the system prompt, with a call format of their own."""
+    system = "".join(m["content"] for m in task.messages if m["role"] == "system")
+    return all(tool["function"]["name"] in system for tool in task.tools)
 
 
 def result_message(result: Any) -> Message:

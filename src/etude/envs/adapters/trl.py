@@ -11,7 +11,7 @@ from pydantic import Field
 from etude.core import code
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode
-from etude.core.task import Task
+from etude.core.task import Message, Task
 from etude.envs.signals import check_math_verify
 from etude.rollout.ledger import as_metrics, as_reward
 
@@ -26,6 +26,7 @@ class TRL(Env):
     """One reply, scored by the weighted sum of TRL-style functions of `completions`."""
 
     requires = ("prompt",)
+    _shows_task_tools = True
 
     def __init__(
         self,
@@ -74,7 +75,8 @@ class TRL(Env):
         texts: list[Any] = [turn.info.get("raw", turn.text) for turn in turns]
         prompt = task.prompt
         if isinstance(prompt, list) if self.conversational is None else self.conversational:
-            prompt, texts = task.messages, [[{"role": "assistant", "content": t}] for t in texts]
+            prompt = task.messages
+            texts = [[_completion(e, text)] for e, text in zip(episodes, texts, strict=True)]
 
         def log_metric(name: str, value: float) -> None:
             for episode in episodes:
@@ -115,6 +117,13 @@ def batch_env(function: Callable[..., Any]) -> type[Env]:
             super().__init__([function], None, conversational)
 
     return Batched
+
+
+def _completion(episode: Episode, raw: str) -> Message:
+    """With tools, TRL gives a reward function the reply as it was parsed."""
+    if episode.turns[-1].tool_calls:
+        return episode.messages[episode.turns[-1].message]
+    return {"role": "assistant", "content": raw}
 
 
 def _call(function: Callable[..., Any], batch: dict[str, Any]) -> Any:
