@@ -105,6 +105,13 @@ class Env:
         """Answer a reply that holds no tool call."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
 
+    def finish(self, limit: str) -> MaybeAsync[Step | float | None]:
+        """Judge an episode that a limit has cut: "turns", "context" or "time".
+
+        What it returns is added to the rewards so far. With None, it gets the worst ending of any.
+        """
+        return None
+
     def play(self, task: Task, episode: "LiveEpisode") -> Any:
         """Conduct the whole episode, in place of `reset` and `step`, and return its reward."""
         raise NotImplementedError

@@ -8,6 +8,9 @@ from typing import Any
 from etude.core.images import Image, images_in
 from etude.core.task import Message
 
+OPTIONAL = ("tools", "part", "outage", "unjudged")
+"""The fields of an episode that its record has only where they are set."""
+
 
 @dataclass
 class Turn:
@@ -59,6 +62,10 @@ class Episode:
     skipped: bool = False
     """The prompt left no room for a reply, so nothing was played."""
     error: str | None = None
+    outage: bool = False
+    """The error is the machinery's, such as a sandbox's or a hosted model's."""
+    unjudged: bool = False
+    """A limit cut it, and its environment gave no verdict on that."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     """The schemas of the tools that were offered."""
     part: str | None = None
@@ -116,7 +123,7 @@ class Episode:
         }
         if len(self.conversations) > 1:
             record |= {"rewards": self.rewards, "conversations": self.conversations}
-        return record | {k: v for k, v in (("tools", self.tools), ("part", self.part)) if v}
+        return record | {key: value for key in OPTIONAL if (value := getattr(self, key))}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], role: str, folder: Path) -> "Episode":
@@ -125,7 +132,7 @@ class Episode:
         for message in (m for messages in conversations.values() for m in messages):
             if "images" in message:
                 message["images"] = [Image(folder / name) for name in message["images"]]
-        plain = ("branches", "metrics", "truncated", "skipped", "error", "tools", "part")
+        plain = ("branches", "metrics", "truncated", "skipped", "error", *OPTIONAL)
         return cls(
             record["task_id"],
             record.get("rewards") or {role: record["reward"]},
