@@ -97,6 +97,18 @@ def test_a_simulated_user_is_logged_and_never_trained(tiny, tmp_path):
         assert len(episode["branches"]) == 1 and own["logprobs"]
 
 
+def test_a_judge_is_sampled_as_it_asks(tiny, tmp_path, caplog):
+    async def agent(task, episode):
+        await ask(episode)
+        await ask(episode.role("judge"), temperature=0, max_completion_tokens=30)
+        return 0
+
+    stops = [chr(code) for code in range(32, 127)]
+    run = trained(tiny, tmp_path, agent, TASKS, {"max_tokens": 2, "stop": stops})
+    (verdict,) = {episode["turns"][1]["text"] for episode in run.episodes(1)}
+    assert len(verdict) > 15 and "The agent asks for" not in caplog.text
+
+
 def test_the_recipes_settings_win_with_one_notice(tiny, tmp_path, caplog):
     async def agent(task, episode):
         await ask(episode, model="gpt-4o", temperature=0, top_p=0.1, max_tokens=1)

@@ -15,6 +15,7 @@ from peft import LoraConfig, get_peft_model
 
 import etude
 from etude.core.engines import Request, Sampling
+from etude.core.network import LOOPBACK, listen
 from etude.sampler.config import SamplerConfig
 from etude.sampler.vllm import VllmSampler
 from etude.sampler.vllm_server import ENTRY_POINT, Served, VllmServer
@@ -38,7 +39,20 @@ def models(tmp_path_factory):
     return [*untied, save_model(root / "tied", **WIDE)]
 
 
-def server_for(folder, **settings):
+class OnPort(VllmServer):
+    """Stands for a server that its user has started."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        with listen() as listener:
+            self.port = listener.getsockname()[1]
+        self.socket, self.url = None, f"http://{LOOPBACK}:{self.port}"
+
+    def _address(self):
+        return ["--host", LOOPBACK, "--port", str(self.port)]
+
+
+def server_for(folder, kind=VllmServer, **settings):
     served = Served(
         str(folder),
         None,
@@ -49,7 +63,7 @@ def server_for(folder, **settings):
         0,
         sleeps=DEVICE == "cuda",
     )
-    return VllmServer(SamplerConfig(backend="vllm", venv=VENV, cache_gb=1, **settings), served)
+    return kind(SamplerConfig(backend="vllm", venv=VENV, cache_gb=1, **settings), served)
 
 
 def letters(tokens):
@@ -131,6 +145,8 @@ def test_a_server_that_dies_is_started_again_on_the_newest_weights(sampler, mode
     (server,) = servers_under(os.getpid())
     server.kill()
     (found,) = sample(sampler, request := Request([5, 6, 7], Sampling(8)))
+    (server,) = servers_under(os.getpid())
+    assert not [s for s in server.net_connections("tcp") if s.status == psutil.CONN_LISTEN]
     assert_logprobs_of_its_versions(request, found, {1: stock(models[1])})
 
 
@@ -155,10 +171,19 @@ def test_a_model_with_tied_embeddings_trains(models, tmp_path, cli, settings):
     assert_every_update_was_checked(tmp_path)
 
 
+@pytest.mark.parametrize("index", [0, 2], ids=["untied", "tied"])
+def test_an_adapter_on_the_head_trains(models, tmp_path, cli, index):
+    set_up(tmp_path, models[index])
+    targets = ["model.lora_rank=4", 'model.lora_targets=["q_proj", "lm_head"]']
+    cli(*TRAIN, *OURS, *targets, "optimizer.lr=0.01")
+    rows = assert_every_update_was_checked(tmp_path)
+    assert max(row["logprob_gap"] for row in rows) < (5e-2 if DEVICE == "cuda" else 2e-4)
+
+
 def test_an_existing_server_is_used_if_it_would_serve_what_it_is_given(models, tmp_path, cli):
     for model, status in ((models[2], 2), (models[0], 0)):
         set_up(tmp_path, model)
-        server = server_for(model)
+        server = server_for(model, OnPort)
         try:
             server.start(model)
             done = cli(
@@ -200,7 +225,7 @@ def test_an_adapter_on_the_head_is_served_and_an_existing_servers_rank_is_checke
     config = LoraConfig(r=4, lora_alpha=1, target_modules=targets, init_lora_weights=False)
     net = get_peft_model(stock(models[0]), config)
     net.save_pretrained(tmp_path, save_embedding_layers=False)
-    server = server_for(models[0])
+    server = server_for(models[0], OnPort)
     dtype, tolerance = ("float16", 2e-2) if DEVICE == "cuda" else ("float32", 2e-4)
     server.served = replace(server.served, dtype=dtype, lora_rank=4, lora_layers=frozenset(targets))
     with closing(VllmSampler(server, letters)) as sampler:

@@ -10,6 +10,8 @@ import pytest
 from etude import control
 from etude.dashboard.logs import Logs
 from etude.dashboard.shelf import Shelf
+from etude.runs.columns import Columns
+from etude.runs.health import Checkup
 from etude.sampler.engine import Engine
 from tests.control.toys import QUICK, Faulty
 from tests.training.toys import TASKS, lower_case
@@ -104,3 +106,11 @@ def test_a_control_run(signs, tmp_path):
     assert not signs(run("healthy", 1e-3))
     assert "entropy" in signs(run("collapsed", 0.3))
     assert "kl" in signs(run("jumpy", 0.03, lambda num_envs: Faulty(num_envs, lambda _: None), 6))
+
+
+@pytest.mark.parametrize(("device", "kinds"), [("cuda:0", []), ("cpu", ["gap"])])
+def test_an_adapter_that_vllm_serves_at_16_bits_may_differ_as_much(device, kinds):
+    about = {"policies": {"default": {"device": device, "dtype": "float32"}}}
+    recipe = {"sampler": {"backend": "vllm"}, "model": {"lora_rank": 8}}
+    checkup = Checkup(Columns([{"step": 1, "logprob_gap": 0.03}]), [], about, recipe)
+    assert [sign.kind for sign in checkup.signs()] == kinds

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import etude
 from etude.training import policies
 from etude.training.api import recipe_of
+from etude.training.inference import run_evaluation
 from etude.training.launch import workload_of
 from etude.training.pools import members
 from etude.training.site import Site
@@ -109,6 +110,24 @@ def test_a_pool_plays_past_weights_and_a_resume_meets_the_same(train, settings):
     episode = whole.episodes(met.index(max(met)) + 1)[0]
     assert later(episode) < 1e-4 < start(episode)
     assert start(whole.episodes(7, evaluation=True)[0]) < 1e-4
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_run_is_evaluated_against_the_opponent_that_it_met(train, rank):
+    own = {"env": Pair, "eval_data": [{"prompt": "Other"}], "eval": {"temperature": 1.0}} | POOL
+    run = train(model={"lora_rank": rank}, **own)
+    data, settings = own.pop("eval_data"), {"rollout": {"max_tokens": 6}}
+    recipe, given = recipe_of(None, run, own.pop("env"), data, data, own | settings)
+    _, ((episode,),) = run_evaluation(recipe, workload_of(recipe, given), quiet=True)
+    assert sampled_by(run, 0)(episode.record()) < 1e-4 < sampled_by(run, 2)(episode.record())
+
+
+def test_a_runs_reward_is_that_of_its_first_trained_role(train, tmp_path):
+    (tmp_path / "own.py").write_text("def echo(messages, rng):\n    return 'x' * 6\n")
+    script = {"policies": {"s": {"script": f"{tmp_path}/own.py:echo"}}, "roles": {"a": "s"}}
+    run = train(env=Pair, steps=1, eval_data=[{"prompt": "Other"}], **script)
+    for row in run.metrics + run.evals:
+        assert row["reward"] == row["reward/b"] < row["reward/a"] == 1
 
 
 def test_a_pool_holds_the_start_and_the_newest():

@@ -305,8 +305,8 @@ def test_a_changed_reward_is_noticed_on_resume(train, caplog, rewards):
     train(env=rewards[0], steps=1)
     train(env=rewards[0], steps=1)
     assert "code has changed" not in caplog.text
-    train(env=rewards[1], steps=1)
-    assert "code has changed" in caplog.text
+    with pytest.raises(etude.InputError, match="code has changed"):
+        train(env=rewards[1], steps=1)
 
 
 def test_a_rubric_with_other_weights_is_another_run(train):

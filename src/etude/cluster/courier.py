@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from etude.cluster.ignored import Ignored
 from etude.core.errors import InputError
 from etude.sandbox.scratch import Scratch
 
@@ -33,8 +34,12 @@ def stamp(path: Path) -> list[tuple[str, int, int]] | None:
 def walk(path: Path, code: bool) -> Iterator[Path]:
     if path.is_file():
         yield path
+    ignored = Ignored(path) if code else None
     for folder, inner, names in os.walk(path, followlinks=not code):
-        if code:
+        if ignored:
+            ignored.read(Path(folder))
+            inner[:] = [name for name in inner if Path(folder, name) not in ignored]
+            names = [name for name in names if Path(folder, name) not in ignored]
             kept = (
                 name for name in inner if not name.startswith((".", "__pycache__", "node_modules"))
             )

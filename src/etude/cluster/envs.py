@@ -88,7 +88,7 @@ class EnvWorkers:
             Episode(task.id, dict.fromkeys(stage.env_class.roles), part=stage.part)
         ]
         for episode in episodes:
-            episode.unscore(cause)
+            episode.fail(Lost(cause))
         return episodes
 
     async def _choose(self) -> Member:
@@ -167,6 +167,7 @@ def _here(config: OneEnv, files: Files) -> OneEnv:
         if isinstance(value, Path):
             return files.pull(value)
         if isinstance(value, str) and (parts := code.split_name(value)) and os.path.isabs(parts[0]):
+            files.pull(Path(parts[0]))  # even if git ignores it
             folder = Path(parts[0]).parent
             return str(files.pull(folder, code=True)) + value.removeprefix(str(folder))
         return value

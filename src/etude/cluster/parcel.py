@@ -48,6 +48,7 @@ class Parcel:
         for name, file, folder in self.modules:
             if str(here := files.pull(folder, code=True)) not in sys.path:
                 sys.path.append(str(here))
+            files.pull(file)  # even if git ignores it
             if name.startswith(code.PREFIX) and name not in sys.modules:
                 code.import_file(here / file.relative_to(folder), name)
         try:

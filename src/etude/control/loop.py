@@ -21,7 +21,7 @@ from etude.control.seeds import seed_all
 from etude.control.spaces import joined, layout_of
 from etude.optim.allocator import retained_memory
 from etude.optim.devices import choose
-from etude.runs import files, resume
+from etude.runs import files, resume, versions
 from etude.runs.folder import CONTROL, RunFolder
 from etude.runs.interrupts import Interrupts
 from etude.runs.keeper import Keeper
@@ -58,8 +58,7 @@ def run_training(
             stored = validate(read_table(folder.recipe_file), Recipe)
             resume.check_same(folder, differences(stored, recipe, out), recipe.steps)
             step = resume.last_whole(folder)
-            if folder.about()["environment"] != source.version:
-                log.warning("The environment's code or files have changed since this run last ran.")
+            versions.check_code(folder, {"environment": source.version}, step == recipe.steps)
             if stored.steps != recipe.steps and recipe.optimizer.schedule == "linear":
                 log.warning("The learning rate now falls over %d steps.", recipe.steps)
         say = (lambda _: None) if quiet else lambda text: print(text, file=sys.stderr, flush=True)
@@ -105,6 +104,7 @@ class Loop:
             say(f"Carrying on from step {step}, with new episodes.")
         folder.cut_back(step or -1)
         facts = {"kind": CONTROL, "environment": source.version, "device": str(device)}
+        facts |= versions.changes_on_resume(folder, facts, step)
         resume.record(folder, recipe, facts, ("torch", "gymnasium"))
         self._loggers = stack.enter_context(Loggers(recipe.logging, folder))
         cadence = recipe.steps, recipe.checkpoint, recipe.eval.every

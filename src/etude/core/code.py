@@ -13,6 +13,7 @@ from typing import Any
 
 from etude.core.errors import InputError, describe, locate, suggest
 from etude.core.paths import expanded
+from etude.core.scripts import before_training
 
 PREFIX = "etude_user_"
 """Of the name of a module that was imported from a file."""
@@ -77,7 +78,11 @@ def name_of(definition: Callable[..., Any]) -> str:
 
 
 def version_of(definition: Callable[..., Any]) -> str | None:
-    """From its whole file, for the helpers there, and from the plain values that it holds."""
+    """From its whole file, for the helpers there, and from the plain values that it holds.
+
+    A training script has a second hash after a dash, which stays the same if only its `steps=` or
+    what follows its training is edited.
+    """
     held: list[Any] = []
     if isinstance(definition, partial):
         held, definition = [*definition.args], definition.func
@@ -92,7 +97,11 @@ def version_of(definition: Callable[..., Any]) -> str | None:
     except (OSError, TypeError, ValueError, AttributeError):
         return None
     values = [value for value in held if isinstance(value, str | int | float)]
-    return hashlib.sha256(code + repr(values).encode()).hexdigest()[:16]
+    script = before_training(code)
+    return "-".join(
+        hashlib.sha256(text + repr(values).encode()).hexdigest()[:16]
+        for text in ([code, script] if script else [code])
+    )
 
 
 def import_file(path: Path, name: str | None = None) -> Any:

@@ -13,8 +13,9 @@ import numpy as np
 from etude.core.errors import InputError, describe
 from etude.dashboard.shelf import Missing, Place
 from etude.runs.columns import Columns, Numbers, number
-from etude.runs.folder import CONTROL, FORMAT, INTERVALS, LOCK, measure_of, sound
+from etude.runs.folder import CONTROL, FORMAT, INTERVALS, LOCK, measure_of
 from etude.runs.health import Checkup
+from etude.runs.masking import masked
 
 MOST_POINTS = 500
 
@@ -104,13 +105,15 @@ class Logs:
     def _read(self, place: Place) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         notes = [*self._metrics.follow(place), *self._evals.follow(place)]
         about, recipe = (_table(place, name, notes) for name in ("run.json", "recipe.toml"))
+        recipe = masked(recipe)
         if (number(about.get("format")) or 0) > FORMAT:
             notes.append("A newer Etude wrote this run, so some of it may not show.")
         metrics, evals, settings = self._metrics.columns, self._evals.rows, dict(_flat(recipe))
         judged = self._evals.columns
         try:
-            judged = Columns(sound(evals))
-            signs = [sign._asdict() for sign in Checkup(metrics, evals, about, recipe).signs()]
+            checkup = Checkup(metrics, evals, about, recipe)
+            judged = Columns(checkup.comparable())
+            signs = [sign._asdict() for sign in checkup.signs()]
         except (TypeError, ValueError, AttributeError) as error:
             signs, notes = [], [*notes, f"Its health could not be checked: {describe(error)}."]
         state = place.state or str(about.get("state", "damaged"))
@@ -123,7 +126,7 @@ class Logs:
             "title": place.title,
             "control": about.get("kind") == CONTROL,
             "state": state,
-            "error": about.get("error") and str(about["error"]),
+            "error": about.get("error") and masked(str(about["error"])),
             "environment": _last_part(settings.get("env.name")),
             "model": _last_part(settings.get("model.name")),
             "step": int(steps[-1]) if len(steps) else 0,

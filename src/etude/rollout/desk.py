@@ -36,7 +36,10 @@ class RoleDesk:
         transcript: Transcript,
         generate: Callable[..., Awaitable[Exchange]],
         fail: Callable[[Exception], None],
+        rewarded: bool,
     ) -> None:
+        """A role that is not `rewarded`, such as a judge, chooses its own sampling settings."""
+        self._rewarded = rewarded
         self._stage, self._transcript, self._generate, self._fail = (
             stage,
             transcript,
@@ -62,12 +65,13 @@ class RoleDesk:
             raise asyncio.CancelledError
         try:
             request = ChatRequest.read(json.loads(body))
+            settings = {} if self._rewarded else request.settings()
         except Refused as error:
             return self.refuse(str(error), error.parameter)
         except (ValueError, RecursionError):
             return self.refuse("the body is not JSON")
         self._notice(request)
-        attempt = self._attempt(request, body, headers)
+        attempt = self._attempt(request, settings, body, headers)
         try:
             exchange = await asyncio.shield(attempt.task)
         except asyncio.CancelledError:
@@ -89,7 +93,13 @@ class RoleDesk:
         events = openai_format.events(whole, request.stream_usage)
         return Answer(200, "".join(events), "text/event-stream")
 
-    def _attempt(self, request: ChatRequest, body: bytes, headers: Mapping[str, str]) -> _Attempt:
+    def _attempt(
+        self,
+        request: ChatRequest,
+        settings: Mapping[str, Any],
+        body: bytes,
+        headers: Mapping[str, str],
+    ) -> _Attempt:
         """The same request twice is two samples, unless the first was lost or this says retry."""
         key = headers.get("idempotency-key", "")
         same = self._attempts[hashlib.sha256(key.encode() + body).digest()]
@@ -97,7 +107,9 @@ class RoleDesk:
         if same and (key or headers.get("x-stainless-retry-count", "0") != "0"):
             found = found or same[-1]
         if found is None:
-            asking = self._generate(request.messages, request.tools, request.stop, request.shown)
+            asking = self._generate(
+                request.messages, request.tools, request.stop, request.shown, settings
+            )
             same.append(found := _Attempt(asyncio.ensure_future(asking)))
         found.abandoned = False
         return found
@@ -107,11 +119,13 @@ class RoleDesk:
         ours: dict[str, Any] = {"model": MODEL, "temperature": config.temperature, "top_p": 1}
         ours |= dict.fromkeys(["max_tokens", "max_completion_tokens"], config.max_tokens)
         ours |= {"frequency_penalty": 0, "presence_penalty": 0}
+        if not self._rewarded:
+            ours |= {key: request.sampling.get(key) for key in openai_format.SETTINGS}
         if differing := [k for k, value in request.sampling.items() if value != ours.get(k)]:
             asked = ", ".join(f"{key}={request.sampling[key]!r:.60}" for key in differing)
             self._stage.commons.notice(
                 "overridden",
-                f"The agent asks for {asked}. The recipe's model and sampling settings are used.",
+                f"The agent asks for {asked}. The recipe's settings are used instead.",
             )
         if request.strict:
             self._stage.commons.notice(

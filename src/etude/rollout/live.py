@@ -17,7 +17,7 @@ from etude.rollout.desk import MODEL, RoleDesk
 from etude.rollout.ledger import as_metrics, pay
 from etude.rollout.proxy import Access
 from etude.rollout.stage import Stage
-from etude.rollout.transcript import Brief, Exchange, Transcript
+from etude.rollout.transcript import Brief, Exchange, OutOfTurns, Transcript
 
 
 class LiveEpisode:
@@ -57,7 +57,8 @@ class LiveEpisode:
                 raise RuntimeError("the episode has ended")
             if name not in self._desks:
                 generate = partial(self._generate, name)
-                desk = RoleDesk(self.stage, self._transcript, generate, self._fail)
+                rewarded = name in self.record.rewards
+                desk = RoleDesk(self.stage, self._transcript, generate, self._fail, rewarded)
                 self._desks[name] = desk, self.stage.commons.proxy.open(desk, self._loop)
             return self._desks[name][1]
 
@@ -104,15 +105,16 @@ class LiveEpisode:
     def _fail(self, error: Exception) -> None:
         self._fault = self._fault or error
 
-    async def conduct(self, task: Task) -> None:
-        episode, result = self.record, None
+    async def conduct(self, task: Task) -> str | None:
+        """Returns the limit that ended the agent, if one did."""
+        episode, result, cut_by = self.record, None, None
         try:
             result = await self._caller.call(partial(self._env.play, task, self), "play")
         except Exception as error:
             # Left unscored, an agent that runs into a limit would never learn not to.
             if not self._fault and not (self._limit and _comes_from(error, self._limit)):
                 raise
-            result = Step()
+            result, cut_by = Step(), "turns" if isinstance(self._limit, OutOfTurns) else "context"
         finally:
             self._end()
         if self._fault:
@@ -122,6 +124,7 @@ class LiveEpisode:
             raise EtudeError(str(self._limit or "the agent asked its episode for no reply"))
         episode.truncated |= bool(self._limit)
         self._settle(result)
+        return cut_by
 
     def _end(self) -> None:
         with self._lock:

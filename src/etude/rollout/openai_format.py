@@ -34,6 +34,14 @@ SAMPLING = {
     "presence_penalty",
     "repetition_penalty",
 }
+SETTINGS: dict[str, tuple[tuple[type, ...], float, float]] = {
+    "max_tokens": ((int,), 1, 1 << 31),
+    "max_completion_tokens": ((int,), 1, 1 << 31),
+    "temperature": ((int, float), 0, 100),
+    "top_p": ((int, float), 1e-9, 1),
+    "top_k": ((int,), -1, 1 << 31),
+}
+"""Those that a role which is never trained may choose, with their types and ranges."""
 LABELS = {
     "user",
     "metadata",
@@ -117,6 +125,19 @@ class ChatRequest:
             bool(body.get("stream")),
             isinstance(options, dict) and bool(options.get("include_usage")),
         )
+
+    def settings(self) -> dict[str, Any]:
+        """Those of its sampling settings that a sampler has, by the names of `Sampling`."""
+        found = {}
+        for key, (kinds, least, most) in SETTINGS.items():
+            if (value := self.sampling.get(key)) is None:
+                continue
+            if type(value) not in kinds or not least <= value <= most:
+                raise Refused(key, f"{value!r:.60} is not a valid value")
+            found["max_tokens" if key == "max_completion_tokens" else key] = value
+        if found.get("top_k") == -1:  # vLLM's older word for no limit
+            found["top_k"] = 0
+        return found
 
     def shown(self, reply: Reply) -> tuple[Reply, bool]:
         """What the client gets of a reply, and whether that is all of it."""

@@ -8,8 +8,9 @@ import copy
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from etude.core.episode import Episode, Turn, thread_name
 from etude.core.errors import EtudeError
@@ -65,6 +66,7 @@ class Transcript:
         tools: Sequence[ToolSchema] = (),
         stop: Sequence[str] = (),
         shown: Shown | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> Exchange:
         """Without `shown`, the asker keeps each reply as the rollout machine does."""
         stage, messages = self._stage, self._with_system(role, list(messages))
@@ -82,9 +84,11 @@ class Transcript:
         asked = derive_seed(self._seed, role, *gists)
         self._repeats[asked] += 1
         seed = derive_seed(asked, self._repeats[asked])
-        sampling = replace(stage.sampling, stop=(*stage.sampling.stop, *stop))
         if role in self._episode.rewards:
+            sampling = replace(stage.sampling, stop=(*stage.sampling.stop, *stop))
             messages = as_prefill(messages)
+        else:  # rollout.stop is for those who are trained
+            sampling = replace(stage.sampling, stop=tuple(stop), **(settings or {}))
         self._turns[role] += 1
         try:
             reply = await chat.reply(messages, sampling, seed)

@@ -1,11 +1,13 @@
 """The run folder. It is valid at every moment; docs/runs.md describes each file."""
 
 import json
+import math
 import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -23,6 +25,8 @@ LOCK = ".lock"
 START = "start"
 PAST = "past"
 TOKENIZERS = "tokenizers"
+CHANGES = "scoring_changed_after"
+"""In run.json, the steps after which a resume scored by other code. Scores compare between them."""
 LANGUAGE, CONTROL = "language", "control"
 KINDS = {
     LANGUAGE: "a language model's run, which `etude control` does not take",
@@ -201,13 +205,17 @@ class RunFolder:
         return self.path / PAST / f"step-{step:06}"
 
     def best(self, steps: Iterable[int]) -> int | None:
-        return best_of(list(steps), self.evals(), self.metrics)
+        found = bests_of(list(steps), self.evals(), self.metrics, self.changes())
+        return max(found, default=None)
 
-    def prune(self, keep: int, best: int | None) -> None:
+    def changes(self) -> list[int]:
+        return list(self.about().get(CHANGES, ())) if self.exists() else []
+
+    def prune(self, keep: int, *best: int | None) -> None:
         """Keep the newest `keep` checkpoints, and the best."""
         checkpoints = self.checkpoints()
         for step in list(checkpoints)[:-keep]:
-            if step != best:
+            if step not in best:
                 files.remove(checkpoints[step])
 
     def policy_folder(
@@ -256,6 +264,23 @@ def sound(evals: Rows) -> Rows:
         for row in evals
         if row.get("unscored", 0) <= least + UNSCORED_MARGIN * row.get("episodes", 0)
     ]
+
+
+def between(rows: Rows, after: float, until: float = math.inf) -> Rows:
+    return [row for row in rows if after < row["step"] <= until]
+
+
+def bests_of(
+    steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows], changes: Sequence[int]
+) -> list[int]:
+    """Of `steps`, the best in each stretch that was scored by the same code."""
+
+    def best_between(after: float, until: float) -> int | None:
+        own = [step for step in steps if after < step <= until]
+        return best_of(own, between(evals, after, until), lambda: between(metrics(), after, until))
+
+    found = (best_between(*ends) for ends in pairwise([-1, *changes, math.inf]))
+    return [step for step in found if step is not None]
 
 
 def best_of(steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows]) -> int | None:

@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from etude.runs.columns import Columns, Numbers, number
-from etude.runs.folder import CONTROL, INTERVALS, Rows, RunFolder, measure_of, sound
+from etude.runs.folder import (
+    CHANGES,
+    CONTROL,
+    INTERVALS,
+    Rows,
+    RunFolder,
+    between,
+    measure_of,
+    sound,
+)
 from etude.runs.recipes import read_table
 
 log = logging.getLogger(__name__)
@@ -56,11 +65,21 @@ class Checkup:
         found += [*self._shares(), *self._idle()]
         for name, facts in self.about.get("policies", {}).items():
             suffix = "" if name == "default" else f"/{name}"
-            for kind, seen, advice in self._policy(
-                name, suffix, GAP_LIMITS.get(facts.get("dtype"), 0.1)
-            ):
+            for kind, seen, advice in self._policy(name, suffix, self._gap_limit(name, facts)):
                 found.append(Sign(kind + suffix, f"Policy {name}: " * bool(suffix) + seen, advice))
         return found
+
+    def comparable(self) -> Rows:
+        """The sound evaluations since the scoring last changed."""
+        return sound(between(self.evals, max(self.about.get(CHANGES, ()), default=-1)))
+
+    def _gap_limit(self, policy: str, facts: Mapping[str, Any]) -> float:
+        """On a GPU, vLLM serves an adapter at 16 bits, whatever the learner's type."""
+        by_vllm = policy == "default" and self.recipe.get("sampler", {}).get("backend") == "vllm"
+        adapts = self.recipe.get("model", {}).get("lora_rank")
+        if by_vllm and adapts and str(facts.get("device")).startswith("cuda"):
+            return GAP_LIMITS["bfloat16"]
+        return GAP_LIMITS.get(facts.get("dtype", ""), 0.1)
 
     def _roles_of(self, policy: str) -> list[str]:
         """Empty unless there are several."""
@@ -151,7 +170,7 @@ class Checkup:
     def _evaluation(self) -> Iterator[Sign]:
         name = measure_of(self.evals)
         sign = 1 if name == "reward" else -1
-        rows = [row for row in sound(self.evals) if number(row.get(name)) is not None]
+        rows = [row for row in self.comparable() if number(row.get(name)) is not None]
         if len(rows) < 2:
             return
         best, last = max(rows, key=lambda row: sign * row[name]), rows[-1]

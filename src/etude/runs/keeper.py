@@ -7,7 +7,7 @@ from typing import Any
 
 from etude.runs.config import CheckpointConfig
 from etude.runs.curve import draw_curve
-from etude.runs.folder import RECENT_STEPS, RunFolder, best_of
+from etude.runs.folder import RECENT_STEPS, RunFolder, bests_of
 from etude.runs.health import Monitor
 
 Row = Mapping[str, Any]
@@ -29,6 +29,7 @@ class Keeper:
         self._evals: list[Row] = [*self.folder.evals()]
         self._rows: list[Row] = [*self.folder.metrics()]
         self._monitor = Monitor(self.folder, self._rows, self._evals)
+        self._changes = self.folder.changes()
         self._draw_after = 0.0
 
     def note(self, row: Row, check: bool = True) -> None:
@@ -44,7 +45,7 @@ class Keeper:
         if due and not (self._evals and self._evals[-1]["step"] == step):
             self._evals.append(self.evaluate())
             self._monitor.check()
-            if step and self._best([*self.folder.checkpoints(), step]) == step:
+            if step and step in self._bests([*self.folder.checkpoints(), step]):
                 saves = True
                 self.save()
         if saves:
@@ -52,7 +53,7 @@ class Keeper:
         return saves
 
     def tidy(self, final: bool = True) -> None:
-        self.folder.prune(self.checkpoint.keep, self._best(list(self.folder.checkpoints())))
+        self.folder.prune(self.checkpoint.keep, *self._bests(list(self.folder.checkpoints())))
         kept = [*self.folder.checkpoints(), self._rows[-1]["step"] if self._rows else 0]
         near = {step - back for step in kept for back in range(RECENT_STEPS)}
         self._rows = [row for row in self._rows if row["step"] in near]
@@ -61,5 +62,5 @@ class Keeper:
             draw_curve(self.folder)
             self._draw_after = started + (time.monotonic() - started) / DRAWING_SHARE
 
-    def _best(self, steps: list[int]) -> int | None:
-        return best_of(steps, self._evals, lambda: self._rows)
+    def _bests(self, steps: list[int]) -> list[int]:
+        return bests_of(steps, self._evals, lambda: self._rows, self._changes)

@@ -16,6 +16,7 @@ from pathlib import Path
 from etude.core.errors import describe
 from etude.runs.folder import RunFolder
 from etude.runs.loggers import CLOSING_SECONDS
+from etude.runs.masking import masked
 
 Write = Callable[[int, dict[str, float]], None]
 
@@ -52,7 +53,7 @@ def wandb(folder: RunFolder, target: str) -> Iterator[Write]:
         name=name,
         group=name,
         dir=folder.path,
-        config=tomllib.loads(folder.recipe_file.read_text(encoding="utf-8")),
+        config=masked(tomllib.loads(folder.recipe_file.read_text(encoding="utf-8"))),
         settings=wandb.Settings(console="off", silent=True, disable_git=True, x_disable_meta=True),
     )
     run.define_metric("*", step_metric="step")

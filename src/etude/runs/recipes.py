@@ -19,6 +19,7 @@ from etude.core.signatures import is_none
 from etude.data import limits
 from etude.data.encoding import read_text
 from etude.runs.folder import RunFolder
+from etude.runs.masking import masked
 from etude.runs.moves import Move
 
 Table = dict[str, Any]
@@ -111,7 +112,7 @@ def differences(old: BaseModel, new: BaseModel, run: Path | None = None) -> list
     before, after = fixed_settings(old), fixed_settings(new)
     same = Move.of(run).explains if run else operator.eq
     return [
-        f"{key}: {before.get(key)!r} -> {after.get(key)!r}"
+        f"{key}: {masked(before.get(key), key)!r} -> {masked(after.get(key), key)!r}"
         for key in before | after
         if not same(before.get(key), after.get(key))
     ]

@@ -15,6 +15,7 @@ from etude.core.code import name_of
 from etude.core.errors import EtudeError, InputError, describe
 from etude.runs import checksums, files
 from etude.runs.folder import RunFolder
+from etude.runs.masking import masked
 from etude.runs.recipes import to_toml
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,10 @@ def last_whole(folder: RunFolder) -> int:
 def record(
     folder: RunFolder, recipe: BaseModel, facts: Mapping[str, Any], libraries: Sequence[str]
 ) -> None:
-    files.write_text(folder.recipe_file, to_toml(recipe))
+    table = recipe.model_dump(mode="json")
+    with files.aside(folder.recipe_file) as partial:
+        partial.touch(0o666 if masked(table) == table else 0o600)
+        partial.write_text(to_toml(recipe), encoding="utf-8")
     versions = {name: version(name) for name in libraries}
     versions |= {"etude": __version__, "python": platform.python_version()}
     here = os.path.abspath(folder.path)
@@ -87,7 +91,7 @@ def ending(
                 step = max(folder.checkpoints(), default=0)
                 say(f"Stopped. The same command carries on from step {step}.")
             elif begun():
-                folder.note(state="failed", error=describe(error))
+                folder.note(state="failed", error=masked(describe(error)))
         raise
     folder.note(state="finished")
 

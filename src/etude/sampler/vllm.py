@@ -44,9 +44,14 @@ class VllmSampler:
         self.wake = threading.Event()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="etude-vllm", daemon=True).start()
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        transport = None
+        if server.socket:
+            transport = httpx.AsyncHTTPTransport(uds=server.socket, limits=limits)
         self._client = httpx.AsyncClient(
             headers=server.headers,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            limits=limits,
+            transport=transport,
             trust_env=not server.is_local,
         )
         self._places = asyncio.Semaphore(2 * server.config.max_batch)
@@ -305,4 +310,5 @@ class VllmSampler:
             if self._server.is_ours
             else "It must be running, and see the run's folder."
         )
-        return RunError(f"vLLM at {self._server.url} failed ({cause}). {mend}")
+        where = self._server.socket or self._server.url
+        return RunError(f"vLLM at {where} failed ({cause}). {mend}")

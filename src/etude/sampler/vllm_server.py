@@ -1,4 +1,4 @@
-"""A vLLM server: one that is started here on loopback, or one that is already there."""
+"""A vLLM server: one that is started here on a private socket, or one that is already there."""
 
 import math
 import os
@@ -18,9 +18,10 @@ import torch
 
 from etude.core.children import tethered
 from etude.core.errors import InputError, describe
-from etude.core.network import LOOPBACK, interface_of, is_loopback, listen, secret
+from etude.core.network import LOOPBACK, interface_of, is_loopback, secret
 from etude.optim import devices
 from etude.sampler.config import SamplerConfig
+from etude.sandbox.scratch import Scratch
 
 NAME = "etude"
 ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"
@@ -97,7 +98,7 @@ def python_of(config: SamplerConfig) -> str:
 class VllmServer:
     def __init__(self, config: SamplerConfig, served: Served) -> None:
         self.config, self.served = config, served
-        self.url = (config.base_url or "").rstrip("/").removesuffix("/v1")
+        self.url = (config.base_url or "http://localhost").rstrip("/").removesuffix("/v1")
         key = secret(config.api_key_env, "sampler.api_key_env")
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.is_local = not config.base_url or is_loopback(httpx.URL(config.base_url).host)
@@ -108,8 +109,13 @@ class VllmServer:
         self._python = None if config.base_url else python_of(config)
         self._process: subprocess.Popen[bytes] | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.socket: str | None = None
+        """Where one that is started here listens. Its control routes have no authentication."""
         if config.base_url:
             self._inspect()
+        else:
+            self._folder = Scratch()  # which only this user can enter
+            self.socket = str(self._folder.path / "vllm")
 
     @property
     def is_ours(self) -> bool:
@@ -131,18 +137,8 @@ class VllmServer:
     def start(self, weights: Path) -> None:
         """On a model's folder; with LoRA, on its base."""
         self.stop()
-        with listen() as listener:
-            port = listener.getsockname()[1]
-        self.url = f"http://{LOOPBACK}:{port}"
         command = [str(self._python), "-P", "-m", ENTRY_POINT]
-        command += [
-            *self._arguments(weights),
-            *self.config.vllm_args,
-            "--host",
-            LOOPBACK,
-            "--port",
-            str(port),
-        ]
+        command += [*self._arguments(weights), *self.config.vllm_args, *self._address()]
         self._process = subprocess.Popen(
             tethered(command),
             stdin=subprocess.DEVNULL,
@@ -168,6 +164,8 @@ class VllmServer:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             self._process = None
+        if self.socket:
+            Path(self.socket).unlink(missing_ok=True)
 
     def last_words(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
@@ -186,6 +184,9 @@ class VllmServer:
         """The lowest of vLLM's ranks that holds the adapter."""
         rank = self.served.lora_rank
         return next((allowed for allowed in LORA_RANKS if allowed >= rank), rank)
+
+    def _address(self) -> list[str]:
+        return ["--uds", str(self.socket)]
 
     def _arguments(self, weights: Path) -> list[str]:
         served = self.served
@@ -283,6 +284,6 @@ class VllmServer:
             )
 
     def _get(self, path: str) -> httpx.Response:
-        return httpx.get(
-            self.url + path, headers=self.headers, timeout=120, trust_env=not self.is_local
-        )
+        transport = httpx.HTTPTransport(uds=self.socket) if self.socket else None
+        with httpx.Client(transport=transport, trust_env=not self.is_local) as client:
+            return client.get(self.url + path, headers=self.headers, timeout=120)

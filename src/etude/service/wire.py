@@ -1,4 +1,4 @@
-"""Tasks and episodes as JSON, between a client and its job. Images go inline, never as paths."""
+"""Tasks and episodes as JSON, between a client and its job. Images and bytes go inline."""
 
 import base64
 import dataclasses
@@ -15,12 +15,22 @@ from etude.data.messages import as_messages
 from etude.data.names import find
 from etude.data.tool_schemas import as_tools
 
-IMAGE = "etude:image"
+IMAGE, BYTES = "etude:image", "etude:bytes"
 MAX_MESSAGE_BYTES = 64 << 20
 
 
-def dumps(value: Any) -> bytes:
-    return json.dumps(value, default=_plain, skipkeys=True, separators=(",", ":")).encode()
+def dumps(value: Any, with_bytes: bool = True) -> bytes:
+    """The file of a task's image goes once, as the image, and is null in the task's row."""
+    images = value.images if isinstance(value, Task) else ()
+
+    def plain(inner: Any) -> Any:
+        if not isinstance(inner, bytes):
+            return _plain(inner)
+        if not with_bytes or any(inner == image.data() for image in images):
+            return None
+        return {BYTES: base64.b64encode(inner).decode()}
+
+    return json.dumps(value, default=plain, skipkeys=True, separators=(",", ":")).encode()
 
 
 def loads(data: bytes | str) -> Any:
@@ -64,10 +74,10 @@ def _plain(value: Any) -> Any:
         return value.model_dump(exclude_defaults=True)  # an older client knows fewer keys
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
-    if isinstance(value, bytes):  # an image's file, which its task has as an Image too
-        return None
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _revived(table: dict[str, Any]) -> Any:
+    if table.keys() == {BYTES}:
+        return base64.b64decode(table[BYTES])
     return Image(base64.b64decode(table[IMAGE])) if table.keys() == {IMAGE} else table

@@ -114,14 +114,8 @@ def trained_policies(recipe: Recipe, workload: Workload) -> set[str]:
         )
     if any(part.env.wrapped for part in workload.parts) and recipe.policy_of(EXECUTOR) in trained:
         raise InputError("The executor must be frozen. Give roles.executor a policy of its own.")
-    if recipe.policy_of(first := next(iter(roles))) not in trained:
-        if recipe.curriculum.thins:
-            raise InputError(
-                f"[curriculum] goes by the first role's reward, and {first} is not trained."
-            )
-        log.warning(
-            "The first role, %s, is not trained, but `reward`, the warnings and RUN@best go by it. "
-            "Watch reward/ROLE, and name a step.",
-            first,
+    if recipe.curriculum.thins and recipe.policy_of(roles[0]) not in trained:
+        raise InputError(
+            f"[curriculum] goes by the first role's reward, and {roles[0]} is not trained."
         )
     return trained

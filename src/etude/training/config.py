@@ -229,5 +229,8 @@ class Recipe(Settings):
         own = {name: getattr(self, name).model_copy(update=keys) for name, keys in tables.items()}
         return self.model_copy(update=own)
 
+    def trained_roles(self, roles: list[str]) -> list[str]:
+        return [role for role in roles if self.models[self.policy_of(role)].is_trainable]
+
     def policy_of(self, role: str) -> str:
         return self.roles.get(role, DEFAULT_POLICY)

@@ -56,9 +56,11 @@ class Evaluation:
     def summary_of(self, groups: Sequence[Group]) -> dict[str, Any]:
         algorithm = self.recipe.algorithm
         name, totals = self._token_measure(groups)
+        roles = [role for part in self.player.parts for role in part.env.cls.roles]
+        trained, solved = self.recipe.trained_roles(roles), self.recipe.rollout.solved
 
         def summarise(chosen: Sequence[Group]) -> dict[str, Any]:
-            summary = summarise_evaluation(chosen, self.recipe.rollout.solved, algorithm.rewarded)
+            summary = summarise_evaluation(chosen, solved, algorithm.rewarded, trained)
             return summary | (per_token(name, [totals[id(g)] for g in chosen]) if name else {})
 
         summary = by_part(groups, summarise)

@@ -118,9 +118,9 @@ def _loaded(
 
         from etude.training.evaluation import Evaluation
         from etude.training.player import Player
-        from etude.training.policies import blueprints_of, find_sources, load_policies
+        from etude.training.policies import blueprints_of, load_policies, sources_for_evaluation
 
-        blueprints = blueprints_of(recipe, workload, find_sources(recipe))
+        blueprints = blueprints_of(recipe, workload, sources_for_evaluation(recipe))
         policies = load_policies(recipe, workload, blueprints, site, stack)
         venue = site.venue(workload, stack)
         for policy in policies.values():

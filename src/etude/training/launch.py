@@ -44,7 +44,7 @@ def run_training(
     checks.check_playing(recipe, workload)
     trained = checks.trained_policies(recipe, workload)
     measure = "loss" if algorithm.imitates else "teacher_kl" if algorithm.distils else "reward"
-    recipe, work = resume.resolved(recipe, workload), resume.describe_work(workload, own)
+    recipe = resume.resolved(recipe, workload)
     folder = RunFolder(out)
     # Kept memory is quicker, but on a long episode its gaps come to gigabytes.
     keeps = not (recipe.learner.activation_offload or recipe.cluster.address)
@@ -52,8 +52,12 @@ def run_training(
         stack.enter_context(folder.lock())
         stack.enter_context(retained_memory() if keeps else nullcontext())
         display = stack.enter_context(Display(recipe.steps, quiet, measure))
+        workload = resume.as_begun(folder, workload)
+        work = resume.describe_work(recipe, workload, own)
         carries_on = resume.carries_on(folder, recipe, work)
         step = last_whole(folder) if carries_on else 0
+        if carries_on:
+            resume.check_code(folder, workload, work, finished=step == recipe.steps)
         if step == recipe.steps and folder.about()["state"] == "finished":
             display.say(f"{out} has finished its {step} steps. Raise steps to go on.")
         else:

@@ -109,7 +109,8 @@ class Loop:
         tick = self.display.phase("sampling", recipe.rollout.tasks_per_step * recipe.group_size)
         batch = self._feed.take(step, tick)
         row: dict[str, Any] = {"step": step}
-        row |= by_part(batch.groups, partial(summarise, rewarded=recipe.algorithm.rewarded))
+        rewarded, trained = recipe.algorithm.rewarded, recipe.trained_roles(self.workload.roles)
+        row |= by_part(batch.groups, partial(summarise, rewarded=rewarded, trained=trained))
         dropped = self._feed.dropped(batch)
         row |= {"dropped": sum(dropped.values()), "dropped_tasks": dropped}
         self._guard.check_scores(batch.groups, step, last=step == recipe.steps)

@@ -1,16 +1,15 @@
 """What a step's or an evaluation's episodes add up to."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from etude.core.episode import Episode, Group
 from etude.core.intervals import interval
+from etude.core.scores import Outcome, scores_of
 from etude.rollout.machine import WITHOUT_SKILLS
 from etude.skills.config import CURATOR
-
-"""An episode passes, for pass@k, if it earns at least this."""
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -34,13 +33,21 @@ def is_unscored(episode: Episode, rewarded: bool) -> bool:
     return episode.reward is None if rewarded else episode.error is not None
 
 
-def summarise(groups: Sequence[Group], rewarded: bool = True) -> dict[str, Any]:
+def reward_of(episode: Episode, trained: Collection[str]) -> float | None:
+    """That of its first role among `trained`, or else of its first role."""
+    return episode.rewards[next((r for r in episode.rewards if r in trained), episode.role)]
+
+
+def summarise(
+    groups: Sequence[Group], rewarded: bool = True, trained: Collection[str] = ()
+) -> dict[str, Any]:
     episodes = [episode for group in groups for episode in group]
+    rewards = [reward_of(episode, trained) for episode in episodes]
     played = [episode for episode in episodes if not episode.skipped]
     turns = [turn for episode in played for turn in episode.turns]
     summary = {
-        "reward": mean(episode.reward for episode in episodes),
-        "reward_max": max((e.reward for e in episodes if e.reward is not None), default=None),
+        "reward": mean(rewards),
+        "reward_max": max((reward for reward in rewards if reward is not None), default=None),
         "episodes": len(episodes),
         "unscored": sum(is_unscored(episode, rewarded) for episode in episodes),
         "errors": sum(episode.error is not None for episode in played),
@@ -61,19 +68,59 @@ def summarise(groups: Sequence[Group], rewarded: bool = True) -> dict[str, Any]:
 def summarise_evaluation(
     groups: Sequence[Group], solved: float, rewarded: bool = True
 ) -> dict[str, Any]:
-    """The task is the unit: its samples are not independent of each other."""
-    scored = [[e.reward for e in group if e.reward is not None] for group in groups]
-    means = [fmean(rewards) for rewards in scored if rewards]
+    """An episode that failed counts as the worst. The task is the unit of every mean."""
+    episodes = [episode for group in groups for episode in group]
+    scores = _scores(episodes)
+    failed = {id(e) for e in episodes if e.reward is None and scores[id(e)] is not None}
+    if not rewarded and all(episode.reward is None for episode in episodes):
+        scores = dict.fromkeys(scores)
+    means = _task_means(groups, scores)
     summary = summarise(groups, rewarded)
     summary |= {"reward": mean(means), "reward_interval": interval(means), "tasks": len(groups)}
+    summary |= {"failed": len(failed), "missing": summary["unscored"] - len(failed)}
+    for role in [key.removeprefix("reward/") for key in summary if key.startswith("reward/")]:
+        own = _scores([episode for episode in episodes if role in episode.rewards], role)
+        summary[f"reward/{role}"] = mean(_task_means(groups, own))
+    if failed:
+        summary |= _rates(episodes, failed)
     summary |= _paired(groups)
     if groups[0][0].role == CURATOR and "env/first_success" in summary:  # its reward is no pass
-        shares = (mean(e.metrics.get("success") for e in group) for group in groups)
-        return summary | {"success_interval": interval([s for s in shares if s is not None])}
-    size, passes = len(groups[0]), [[reward >= solved for reward in own] for own in scored]
+        shares = {id(e): 0.0 if id(e) in failed else e.metrics.get("success") for e in episodes}
+        return summary | {"success_interval": interval(_task_means(groups, shares))}
+    passes = [
+        [id(e) not in failed and score >= solved for e in g if (score := scores[id(e)]) is not None]
+        for g in groups
+    ]
+    size = len(groups[0])
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-        summary[f"pass@{k}"] = mean(pass_at(k, own) for own in passes if len(own) >= k)
+        summary[f"pass@{k}"] = mean(pass_at(min(k, len(own)), own) for own in passes if own)
     return summary
+
+
+def _scores(episodes: Sequence[Episode], role: str | None = None) -> dict[int, float | None]:
+    """By each episode's `id`."""
+    scores = scores_of([Outcome.of(episode, role) for episode in episodes])
+    return dict(zip(map(id, episodes), scores, strict=True))
+
+
+def _task_means(groups: Sequence[Group], scores: Mapping[int, float | None]) -> list[float]:
+    means = (mean(scores.get(id(episode)) for episode in group) for group in groups)
+    return [value for value in means if value is not None]
+
+
+def _rates(episodes: Sequence[Episode], failed: Collection[int]) -> dict[str, float]:
+    """An environment's metrics that lie between 0 and 1, with 0 for each episode that failed."""
+    rates = {}
+    for name in {name for episode in episodes for name in episode.metrics}:
+        parts = {episode.part for episode in episodes if name in episode.metrics}
+        values = [
+            episode.metrics.get(name, 0.0)
+            for episode in episodes
+            if name in episode.metrics or (id(episode) in failed and episode.part in parts)
+        ]
+        if all(0 <= value <= 1 for value in values):
+            rates[f"env/{name}"] = fmean(values)
+    return rates
 
 
 def _paired(groups: Sequence[Group]) -> dict[str, Any]:

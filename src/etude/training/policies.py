@@ -18,6 +18,7 @@ from etude.core.engines import Learner, Sampler
 from etude.core.errors import InputError
 from etude.core.seeds import derive_seed
 from etude.data.encoding import read_text
+from etude.data.tasks import guess_tokens
 from etude.envs.workload import Workload
 from etude.model import lora, serving, weights
 from etude.model.config import DEFAULT_POLICY, ModelConfig
@@ -30,6 +31,7 @@ from etude.rollout.template import ChatTemplate
 from etude.runs import files
 from etude.runs.folder import START, RunFolder
 from etude.sampler.config import SamplerConfig
+from etude.sampler.vllm_server import HEAD
 from etude.training.config import TEACHER, Recipe
 from etude.training.site import Site
 
@@ -74,6 +76,17 @@ class LoadedPolicy:
 def find_sources(recipe: Recipe) -> dict[str, Source]:
     models = recipe.local_models.items()
     return {name: Source.find(c.name, c.revision, c.past or name) for name, c in models}
+
+
+def sources_for_evaluation(recipe: Recipe) -> dict[str, Source]:
+    """A run's past self is the one that its own evaluations met: the weights that it began with."""
+    sources = find_sources(recipe)
+    for name, source in sources.items():
+        if recipe.models[name].past and source.run:
+            start = RunFolder(source.run).past_path(0) / Path(source.name).name
+            if start.exists():
+                sources[name] = Source(str(start))
+    return sources
 
 
 def sources_for_run(recipe: Recipe, folder: RunFolder, carries_on: bool) -> dict[str, Source]:
@@ -123,7 +136,13 @@ def blueprints_of(
 ) -> dict[str, Blueprint]:
     for name in _students(recipe, workload):
         _check_tokenizers(sources[name], sources[TEACHER])
-    return {name: _blueprint(recipe, name, source, trained) for name, source in sources.items()}
+    longest = None
+    if recipe.algorithm.imitates:
+        longest = max(map(guess_tokens, [*workload.train, *workload.eval]), default=0)
+    return {
+        name: replace(_blueprint(recipe, name, source, trained), longest_example=longest)
+        for name, source in sources.items()
+    }
 
 
 def show_memory(
@@ -263,7 +282,7 @@ def _for_vllm(config: ModelConfig, source: Source, net: Any) -> ModelConfig:
     else:
         targets = config.lora_targets or []
     head = next(name for name, layer in net.named_modules() if layer is net.get_output_embeddings())
-    if head in targets:
+    if head in targets and head != HEAD:
         raise InputError(
             f"The adapter has the output head, {head}, which vLLM would sample without. Use the "
             "built-in sampler, or merge the adapter with `etude export`."

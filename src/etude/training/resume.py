@@ -8,9 +8,11 @@ from typing import Any
 from etude.algorithms.own import Function
 from etude.core.code import version_of
 from etude.data.tasks import fingerprint
+from etude.envs.registry import BUILT_IN
 from etude.envs.workload import Workload
 from etude.model.config import DEFAULT_POLICY
 from etude.model.source import Source
+from etude.runs import versions
 from etude.runs.folder import LANGUAGE, RunFolder
 from etude.runs.recipes import differences, read_table, validate
 from etude.runs.resume import check_same, holds_steps, record, storable
@@ -35,13 +37,46 @@ def resolved(recipe: Recipe, workload: Workload) -> Recipe:
     return validate(table, Recipe)
 
 
-def describe_work(workload: Workload, own: Mapping[str, Function]) -> dict[str, Any]:
-    versions = {part.name: part.env.version for part in workload.parts}
+def describe_work(
+    recipe: Recipe, workload: Workload, own: Mapping[str, Function]
+) -> dict[str, Any]:
+    parts = {part.name: part.env.version for part in workload.parts}
+    trained = recipe.trained_roles(workload.roles)
     return {
         "data": {"train": fingerprint(workload.train), "eval": fingerprint(workload.eval)},
-        "environment": versions.get(None, versions),
+        "environment": parts.get(None, parts),
         "algorithm": {key: version_of(function) for key, function in own.items()},
+        "reward_role": None if workload.roles[0] in trained else next(iter(trained), None),
     }
+
+
+def check_code(
+    folder: RunFolder, workload: Workload, work: Mapping[str, Any], finished: bool
+) -> None:
+    """A finished run still opens after an upgrade has changed its built-in environment."""
+    classes = [own for part in workload.parts for own in (part.env.cls, part.env.origin[1])]
+    built_in = [
+        version_of(cls)
+        for cls in classes
+        if isinstance(cls, type) and cls.__module__.startswith("etude.")
+    ]
+    built_in += [cls.version for cls in BUILT_IN.values() if isinstance(cls.version, str)]
+    code = {name: work[name] for name in ("environment", "algorithm")}
+    versions.check_code(folder, code, finished, built_in)
+
+
+def as_begun(folder: RunFolder, workload: Workload) -> Workload:
+    """A run that began with evaluation tasks in training keeps them: its order counts on them."""
+    if not any(part.with_repeats for part in workload.parts) or not holds_steps(folder, LANGUAGE):
+        return workload
+    whole, has_trained = workload.whole(), folder.checkpoints() or folder.metrics()
+    if not has_trained or folder.about()["data"]["train"] != fingerprint(whole.train):
+        return workload
+    log.warning(
+        "This run has been training on evaluation tasks, and carries on with them after all, so "
+        "its score is not on unseen tasks. A new run leaves them out."
+    )
+    return whole
 
 
 def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bool:
@@ -59,10 +94,6 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
         return False
     advice = f"With model.name={folder.path}, a new run starts from this one's weights."
     check_same(folder, changes, recipe.steps, advice)
-    for name in ("environment", "algorithm"):
-        if about[name] != work[name]:
-            change = f"from {about[name]} to {work[name]}"
-            log.warning("The %s's code has changed since this run last ran: %s.", name, change)
     optimizer = recipe.optimizer
     if (
         stored.steps != recipe.steps
@@ -92,7 +123,8 @@ def _with_moved_models(stored: Recipe, recipe: Recipe, about: Mapping[str, Any])
 def begin(folder: RunFolder, recipe: Recipe, facts: Mapping[str, Any], step: int | None) -> None:
     """Record the run, and cut its logs back to `step`; with None, to nothing."""
     folder.cut_back(-1 if step is None else step)
-    if step is None or folder.about()["environment"] != facts["environment"]:
+    if step is None or not versions.same(folder.about()["environment"], facts["environment"]):
         for path in folder.pending().values():
             path.unlink()
-    record(folder, recipe, {"kind": LANGUAGE, **facts}, ("torch", "transformers"))
+    changes = versions.changes_on_resume(folder, facts, step or 0)
+    record(folder, recipe, {"kind": LANGUAGE, **facts, **changes}, ("torch", "transformers"))

@@ -59,12 +59,14 @@ class Source:
     def version(self) -> str:
         """Of the user's own code, and of the files that its keys name."""
         own = code.is_code(self._recipe.env.name) and code.version_of(self._make)
-        digest = hashlib.sha256(str(own).encode())
+        digests = [hashlib.sha256(part.encode()) for part in str(own).split("-")]
         for path in self.keys.values():
             if isinstance(path, Path) and path.is_file():
                 with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()[:16]
+                    content = hashlib.file_digest(file, "sha256").digest()
+                for digest in digests:
+                    digest.update(content)
+        return "-".join(digest.hexdigest()[:16] for digest in digests)
 
     def resolved(self) -> Recipe:
         """The recipe as it is stored: with the environment's own defaults."""

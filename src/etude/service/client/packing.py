@@ -36,7 +36,9 @@ def _described(config: OneEnv, part: Part) -> ClientEnv:
     plain = {k: own for k, v in sorted(fixed.items()) if (own := _portable(v)) is not None}
     digest = hashlib.sha256(wire.dumps([plain, part.env.cls.roles, len(part.train)]))
     for task in (*part.train, *part.eval):
-        digest.update(wire.dumps([task.id, task.prompt, task.answer, task.row, task.images]))
+        content = [task.id, task.prompt, task.answer, task.row, task.images]
+        # A stored job's digest covers no bytes, and its client must still be able to attach.
+        digest.update(wire.dumps(content, with_bytes=False))
     return ClientEnv(
         roles=list(part.env.cls.roles),
         asks=list(part.env.declared("asks")),
@@ -63,6 +65,8 @@ class Files:
 
     runs_code: bool
     _places: dict[tuple[Path, bool], str] = field(default_factory=dict, init=False)
+    _named: set[Path] = field(default_factory=set, init=False)
+    """Code files that the recipe names, which are sent even if git ignores them."""
 
     def write(self, file: IO[bytes], most_bytes: float) -> None:
         """After `table`. The same input gives the same bytes, so a job can be sent twice."""
@@ -84,7 +88,8 @@ class Files:
             for name, chunks in self._made():
                 add(name, chunks)
             for (root, is_code), place in self._places.items():
-                for path in sorted(walk(root, is_code)):
+                named = {file for file in self._named if is_code and file.parent == root}
+                for path in sorted({*walk(root, is_code), *filter(Path.is_file, named)}):
                     with path.open("rb") as data:
                         add(
                             str(place / path.relative_to(root)),
@@ -102,6 +107,7 @@ class Files:
             return value
         if not (file := Path(parts[0])).is_absolute():
             return value
+        self._named.add(file)
         return f"{self._place(file.parent, is_code=True)}/{file.name}:{parts[1]}"
 
     def _place(self, path: Path, is_code: bool = False) -> str:

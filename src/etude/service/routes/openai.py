@@ -58,7 +58,7 @@ def model(service: Parts, caller: Who, name: str) -> dict[str, Any]:
 
 @router.post("/chat/completions")
 async def chat(service: Parts, caller: Who, body: bodies.Chat, request: Request) -> Response:
-    base, adapter = _locate(service, caller.name, body.model)
+    base, adapter = await asyncio.to_thread(_locate, service, caller.name, body.model)
     given = {"messages": body.messages, "tools": body.tools, "stop": body.stop}
     limits.check_row(given := given | (body.model_extra or {}), "The request")
     if body.top_logprobs and not body.logprobs:
@@ -74,7 +74,7 @@ async def chat(service: Parts, caller: Who, body: bodies.Chat, request: Request)
 
 @router.post("/completions")
 async def completions(service: Parts, caller: Who, body: bodies.Text, request: Request) -> Response:
-    base, adapter = _locate(service, caller.name, body.model)
+    base, adapter = await asyncio.to_thread(_locate, service, caller.name, body.model)
     draws = body.draws(adapter, body.max_tokens, body.logprobs or 0)
     order = Completion(draws, body.prompts, body.logprobs is not None, body.echo, None)
     return await _answer(service, caller.name, base, order, body, request)
