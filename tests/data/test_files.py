@@ -297,12 +297,12 @@ def test_a_folder_is_its_files_in_order_and_its_test_file_is_never_trained_on(tm
     assert [task.prompt for task in workload.eval] == ["test.csv"]
 
 
-def test_a_data_sets_own_splits_are_used_and_an_overlap_is_reported(caplog):
+def test_a_data_sets_own_splits_are_used_and_an_overlap_is_not_trained_on(caplog):
     splits = {"train": ROWS, "validation": ROWS[:1], "test": ROWS[1:]}
     splits = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in splits.items()})
     workload = load_workload(EnvConfig(name="qa"), Given(data=splits))
-    assert (len(workload.train), [task.answer for task in workload.eval]) == (2, ["007"])
-    assert "1 of the 1 evaluation prompts are also trained on" in caplog.text
+    assert (len(workload.train), [task.answer for task in workload.eval]) == (1, ["007"])
+    assert "1 of the 2 training tasks are also evaluation tasks" in caplog.text
 
 
 def test_a_hub_name_goes_to_the_datasets_library(tmp_path, monkeypatch):

@@ -13,6 +13,8 @@ from reasoning_gym.utils import extract_answer
 from trl import rewards as trl_rewards
 
 import etude
+from etude.envs.config import EnvConfig
+from etude.envs.workload import load_workload
 from tests.envs.grading import graded, rewards, trained
 
 CHAT = [{"role": "user", "content": "What is 6 times 7?"}]
@@ -81,7 +83,14 @@ def test_reasoning_gym_trains_on_splits_that_share_nothing(tiny, tmp_path, isola
     options = {"min_digits": 4, "max_digits": 4}
     env = {"name": "reasoning-gym", "id": "chain_sum", "options": options, "train_tasks": 64}
     trained(tiny, tmp_path, env)
-    assert "also trained on" not in caplog.text
+    assert "evaluation task" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["prime_factorization", "tower_of_hanoi"])
+def test_reasoning_gym_evaluates_on_unseen_questions_though_its_generator_repeats(name):
+    workload = load_workload(EnvConfig(name="reasoning-gym", id=name, train_tasks=200))
+    trained_on, held = ({t.prompt for t in tasks} for tasks in (workload.train, workload.eval))
+    assert len(workload.eval) == 128 and trained_on and not trained_on & held
 
 
 def arena(name, players, seed, replies):

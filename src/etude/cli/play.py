@@ -25,7 +25,7 @@ from etude.training.shared import Shared
 
 
 def play_episode(recipe: Recipe, task_id: str | None, by_model: bool) -> None:
-    workload = load_workload(recipe.env)
+    workload = load_workload(recipe.env, whole=True)
     tasks = [(part, task) for part in workload.parts for task in (*part.train, *part.eval)]
     found = next((pair for pair in tasks if task_id in (None, str(pair[1].id))), None)
     if found is None:

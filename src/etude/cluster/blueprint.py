@@ -1,5 +1,6 @@
 """All that it takes to build one policy's engines, in this process or in a worker."""
 
+import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -110,6 +111,8 @@ class Blueprint:
     samples: bool
     recalls: bool = False
     """Its weights come from files, as another policy's past ones."""
+    longest_example: int | None = None
+    """For SFT: a guess at the longest example's tokens, for the estimate of memory."""
 
     @property
     def trains(self) -> bool:
@@ -225,4 +228,6 @@ class Blueprint:
             raise InputError(
                 f"rollout.max_context = {asked} is more than {whose} can take: {limit}."
             )
+        if not asked and self.longest_example is not None:  # no cache has to hold it
+            return limit or sys.maxsize
         return asked or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)

@@ -60,7 +60,8 @@ def estimate(blueprint: Blueprint, cluster: ClusterConfig, width: int) -> Estima
         state += (total - layer * len(layers) + 2 * layer) * (
             width + 4 * bool(trained and not frozen)
         )
-    tokens = blueprint.max_context or min(DEFAULT_CONTEXT, model.context_limit or DEFAULT_CONTEXT)
+    usual = max(DEFAULT_CONTEXT, blueprint.longest_example or 0)
+    tokens = blueprint.max_context or min(usual, model.context_limit or usual)
     inner = getattr(text, "intermediate_size", None)
     values = (len(layers) + 14) * text.hidden_size + 4 * (
         inner if isinstance(inner, int) else 4 * text.hidden_size

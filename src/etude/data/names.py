@@ -19,7 +19,11 @@ def plain(name: object) -> str:
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
-    return value is None or value != value or (isinstance(value, list) and not value)
+    if isinstance(value, list):
+        return not value
+    if getattr(value, "ndim", 0):  # an array compares item by item
+        return 0 in value.shape
+    return value is None or bool(value != value)
 
 
 def find(row: Row, names: Iterable[str]) -> Any:

@@ -1,27 +1,34 @@
 """Where rows come from: a file, a folder, a hub data set, or objects in memory."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from etude.core.errors import InputError, describe
 from etude.core.paths import expanded
 from etude.data import arrow, limits
 from etude.data.json_rows import read_json
+from etude.data.splits import EVAL_SPLITS, TRAIN, splits_named, splits_of
 from etude.data.spreadsheets import read_workbook
 from etude.data.tables import read_delimited
+
+log = logging.getLogger(__name__)
 
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 Rows = Iterable[tuple[str, Any]]
 """Rows, each after the words that say where it is."""
+Use = Literal["train", "eval", "both"]
+Tables = dict[tuple[str, ...], Rows]
+"""Files' rows by the parts of their paths. A sheet's title is one more part."""
 
 TEXTS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 ENDINGS = (*TEXTS, ".parquet", ".xlsx", *(f"{ending}.gz" for ending in TEXTS))
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]*))?(?::([\w.\[\]%+:-]+))?")
-EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 
 
 class Place(str):
@@ -49,29 +56,65 @@ def is_hub_name(name: str) -> bool:
 
 
 def open_splits(
-    data: Data, words: set[str], encoding: str | None = None
+    data: Data, words: set[str], encoding: str | None = None, use: Use = "both"
 ) -> tuple[Rows, Rows | None]:
-    """The source's rows, and its evaluation rows if it keeps some apart. Both are read lazily."""
+    """The source's rows, and its evaluation rows if it keeps some apart. Both are read lazily.
+
+    A notice names the files and sheets that are in no split that the caller will `use`.
+    """
     if isinstance(data, Mapping):  # a datasets.DatasetDict, or the like
-        return _pick({name: _in_memory(rows, f"split {name!r}") for name, rows in data.items()})
+        return _named_splits(data)
     if not isinstance(data, str | os.PathLike):
         return _in_memory(data, "the data"), None
     path = expanded(data)
     if path.is_dir():
-        return _folder(path, words, encoding)
+        return _folder(path, words, encoding, use)
     if path.exists():
-        return _file(path, words, encoding), None
+        return _split(path, _tables(path, (), words, encoding), use)
     if isinstance(data, str) and is_hub_name(data):
         return open_splits(_hub(data), words, encoding)
     raise InputError(f"There is no file or folder at {path}.")
 
 
-def _pick(splits: Mapping[str, Rows]) -> tuple[Rows, Rows | None]:
+def _choose(splits: list[str]) -> tuple[str, str | None]:
+    """The split to train on, and the one to evaluate on."""
     if len(splits) == 1:
-        return next(iter(splits.values())), None
-    if "train" not in splits:
+        return splits[0], None
+    if TRAIN not in splits:
         raise InputError(f"The data has the splits {', '.join(splits)}, and no 'train'. Name one.")
-    return splits["train"], next((splits[name] for name in EVAL_SPLITS if name in splits), None)
+    return TRAIN, next((name for name in EVAL_SPLITS if name in splits), None)
+
+
+def _named_splits(data: Mapping[Any, Any]) -> tuple[Rows, Rows | None]:
+    """A split may go by a synonym, such as `training`, if no other has the same meaning."""
+    meanings = {name: (splits_named(str(name)) or [str(name)])[-1] for name in data}
+    usual = list(meanings.values())
+    names = {split if usual.count(split) == 1 else name: name for name, split in meanings.items()}
+    train, held = _choose(list(names))
+    if unread := [str(name) for split, name in names.items() if split not in (train, held)]:
+        log.warning("These splits of the data are not read: %s.", ", ".join(unread))
+    rows = {split: _in_memory(data[name], f"split {name!r}") for split, name in names.items()}
+    return rows[train], None if held is None else rows[held]
+
+
+def _split(source: Path, tables: Tables, use: Use) -> tuple[Rows, Rows | None]:
+    if not tables:
+        return (), None
+    splits = dict(zip(tables, splits_of(list(tables)), strict=True))
+    train, held = _choose(list(dict.fromkeys(splits.values())))
+    used = {"train": [train], "eval": [held or train], "both": [train, held]}[use]
+    if unread := ["/".join(parts) for parts, split in splits.items() if split not in used]:
+        log.warning(
+            "In %s, only what is named as %s is read, and not: %s.",
+            source,
+            " or ".join(filter(None, used)),
+            ", ".join(unread),
+        )
+
+    def rows_of(split: str) -> Rows:
+        return chain.from_iterable(tables[parts] for parts in tables if splits[parts] == split)
+
+    return rows_of(train), None if held is None else rows_of(held)
 
 
 def _in_memory(rows: Any, name: str) -> Rows:
@@ -86,7 +129,16 @@ def _in_memory(rows: Any, name: str) -> Rows:
     if isinstance(rows, str) or not isinstance(rows, Iterable):
         raise InputError(f"Expected rows in {name}, not a {type(rows).__name__}.")
     for number, row in enumerate(rows, 1):
-        yield _padded(f"Row {number} of {name}", unpad), row
+        where = f"Row {number} of {name}"
+        if isinstance(row, dict) and any(map(_is_list_from_arrow, row.values())):
+            yield _padded(where, arrow.without_nulls), _without_arrays(row)
+        else:
+            yield _padded(where, unpad), row
+
+
+def _is_list_from_arrow(cell: Any) -> bool:
+    """A frame's records hold messages and strings in arrays of objects."""
+    return type(cell).__module__ == "numpy" and getattr(cell, "dtype", None) == "object"
 
 
 def _without_arrays(value: Any) -> Any:
@@ -97,7 +149,9 @@ def _without_arrays(value: Any) -> Any:
     return list(map(_without_arrays, value)) if isinstance(value, list) else value
 
 
-def _folder(folder: Path, words: set[str], encoding: str | None) -> tuple[Rows, Rows | None]:
+def _folder(
+    folder: Path, words: set[str], encoding: str | None, use: Use
+) -> tuple[Rows, Rows | None]:
     if (folder / "dataset_dict.json").exists() or (folder / "dataset_info.json").exists():
         import datasets
 
@@ -113,24 +167,26 @@ def _folder(folder: Path, words: set[str], encoding: str | None) -> tuple[Rows, 
     ]
     if not files:
         raise InputError(f"{folder} holds no task files ({', '.join(ENDINGS)}).")
-    splits: dict[str, list[Path]] = {}
+    tables: Tables = {}
     for path in files:
-        parts = re.split(r"[^a-z]+", str(path.relative_to(folder)).lower())
-        split = next((name for name in ("train", *EVAL_SPLITS) if name in parts), "")
-        splits.setdefault(split, []).append(path)
-    if "train" not in splits:  # then whatever is not held out is for training
-        splits = {name or "train": paths for name, paths in splits.items()}
-    return _pick({name: _files(paths, words, encoding) for name, paths in splits.items()})
+        tables |= _tables(path, path.relative_to(folder).parts, words, encoding)
+    return _split(folder, tables, use)
 
 
-def _files(paths: list[Path], words: set[str], encoding: str | None) -> Rows:
-    for path in paths:
-        yield from _file(path, words, encoding)
+def _tables(path: Path, parts: tuple[str, ...], words: set[str], encoding: str | None) -> Tables:
+    if path.suffix.lower() != ".xlsx":
+        return {parts: _placed(path, _rows(path, words, encoding))}
+    limits.check_size(path.stat().st_size, str(path))
+    sheets = read_workbook(path, words)
+    return {
+        (*parts, title) if len(sheets) > 1 else parts: _placed(path, rows)
+        for title, rows in sheets.items()
+    }
 
 
-def _file(path: Path, words: set[str], encoding: str | None) -> Rows:
+def _placed(path: Path, rows: Rows) -> Rows:
     folder = path.parent
-    for where, row in _rows(path, words, encoding):
+    for where, row in rows:
         place = where if isinstance(where, Place) else Place(where)
         place.folder = folder
         yield place, row
@@ -141,14 +197,13 @@ def _rows(path: Path, words: set[str], encoding: str | None) -> Rows:
     name = path.name.lower()
     ending = Path(name.removesuffix(".gz") if name.endswith(ENDINGS) else name).suffix
     if ending in (".jsonl", ".ndjson", ".json"):
-        return read_json(path, encoding)
-    if ending in (".csv", ".tsv"):
-        return read_delimited(path, words, encoding)
-    if ending == ".xlsx":
-        return read_workbook(path, words)
-    if ending == ".parquet":
-        return _parquet(path)
-    raise InputError(f"{path} is not a kind of file that Etude reads: {', '.join(ENDINGS)}.")
+        yield from read_json(path, encoding)
+    elif ending in (".csv", ".tsv"):
+        yield from read_delimited(path, words, encoding)
+    elif ending == ".parquet":
+        yield from _parquet(path)
+    else:
+        raise InputError(f"{path} is not a kind of file that Etude reads: {', '.join(ENDINGS)}.")
 
 
 def _parquet(path: Path) -> Iterator[tuple[str, Any]]:

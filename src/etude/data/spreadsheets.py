@@ -9,22 +9,27 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from etude.core.errors import InputError
 from etude.data import limits
-from etude.data.tables import HEADER_WITHIN, known_names, table_rows
+from etude.data.splits import splits_named
+from etude.data.tables import HEADER_WITHIN, find_header, known_names, table_rows
 
 log = logging.getLogger(__name__)
 
 STYLES = "xl/styles.xml"
 """The only place where openpyxl looks for them."""
 
+Sheet = list[list[tuple[Any, str, Any]]]
+"""Each cell's stored value, number format and formula."""
 
-def read_workbook(path: Path, words: set[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """The first visible sheet with a usual column name near its top, or else the first of all."""
+
+def read_workbook(path: Path, words: set[str]) -> dict[str, Iterator[tuple[str, dict[str, str]]]]:
+    """The rows of each visible sheet that holds tasks, by title. A notice names the others."""
     try:
         with zipfile.ZipFile(path) as archive:
             limits.check_size(
@@ -35,26 +40,37 @@ def read_workbook(path: Path, words: set[str]) -> Iterator[tuple[str, dict[str, 
         raise
     except Exception as error:  # zipfile, zlib, the XML parser and openpyxl each have their own
         raise InputError(f"{path} is not a readable xlsx workbook ({error}).") from error
-    if not sheets:
-        return iter(())
-    likely = [
-        title
-        for title, rows in sheets.items()
-        if any(known_names([str(v) for v, _, _ in row], words) for row in rows[:HEADER_WITHIN])
-    ]
-    title = likely[0] if likely else next(iter(sheets))
-    if len(likely) > 1:
-        log.warning("%s has tasks on several sheets; reading only %r.", path, title)
-    place = f"{path}, sheet {title!r}, row"
+    titles = _task_sheets(sheets, words)
+    if others := [repr(title) for title in sheets if title not in titles]:
+        log.warning("In %s, sheets with no task columns are not read: %s.", path, ", ".join(others))
+    return {title: _rows(sheets[title], words, f"{path}, sheet {title!r}, row") for title in titles}
+
+
+def _task_sheets(sheets: dict[str, Sheet], words: set[str]) -> list[str]:
+    """Those with a usual column name. Failing any: those like the first, or named as a split."""
+    headers = {title: _header(sheet, words) for title, sheet in sheets.items()}
+    # A table to look things up in has ids too.
+    if likely := [title for title in sheets if known_names(headers[title], words - {"id"})]:
+        return likely
+    model = next(filter(splits_named, sheets), next(iter(sheets), ""))
+    return [title for title in sheets if splits_named(title) or headers[title] == headers[model]]
+
+
+def _header(sheet: Sheet, words: set[str]) -> list[str]:
+    filled = ([str(value) for value, _, _ in row if value is not None] for row in sheet)
+    top = list(islice(filter(None, filled), HEADER_WITHIN))
+    return top[find_header(top, words)]
+
+
+def _rows(sheet: Sheet, words: set[str], place: str) -> Iterator[tuple[str, dict[str, str]]]:
     lines = (
         (number, [_text(*cell, where=f"{place} {number}") for cell in row])
-        for number, row in enumerate(sheets[title], 1)
+        for number, row in enumerate(sheet, 1)
     )
     return table_rows(lines, words, place)
 
 
-def _read_sheets(path: Path) -> dict[str, list[list[tuple[Any, str, Any]]]]:
-    """Each cell's stored value, number format and formula."""
+def _read_sheets(path: Path) -> dict[str, Sheet]:
     from openpyxl import load_workbook
 
     sheets = {}

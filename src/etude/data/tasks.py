@@ -10,6 +10,7 @@ from dataclasses import replace
 from etude.core.errors import InputError
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
+from etude.core.text import BYTES_A_TOKEN
 from etude.data import limits
 from etude.data.columns import Columns
 from etude.data.names import is_blank
@@ -53,6 +54,13 @@ def question(task: Task) -> str:
     ends_in_reply = len(messages) > 1 and messages[-1]["role"] == "assistant"
     asked = messages[: next(taught, len(messages) - ends_in_reply)]
     return json.dumps([{k: v for k, v in m.items() if k != "weight"} for m in asked], default=str)
+
+
+def guess_tokens(task: Task) -> int:
+    """Roughly how long an example is, images apart, with no tokenizer."""
+    reply = None if any(m.get("weight") for m in task.messages) else task.answer
+    text = json.dumps([task.messages, task.tools, reply], default=str, ensure_ascii=False)
+    return len(text.encode(errors="replace")) // BYTES_A_TOKEN
 
 
 def hold_out(tasks: Sequence[Task], fraction: float) -> tuple[list[Task], list[Task]]:

@@ -58,7 +58,7 @@ def _unread_text(draft: Draft, task: Task, teaches: bool) -> list[str]:
     if not unread:
         return []
     said = [m[key] for m in messages for key in ("content", "reasoning_content") if key in m]
-    shown = "\n".join(map(str, [*said, task.answer or ""]))
+    shown = "\n".join(map(str, [*said, "" if task.answer is None else task.answer]))
     asked = next((m["content"] for m in messages if m["role"] == "user"), "").split("\n\n")
     if len(max(asked, key=len)) >= 20:  # a column that holds the whole prompt is a copy of it
         copies = [k for k, v in unread.items() if isinstance(v, str) and all(a in v for a in asked)]

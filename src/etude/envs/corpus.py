@@ -42,7 +42,7 @@ def load_corpus(path: Path, read: Callable[[Row], T]) -> Corpus[T]:
 @lru_cache(maxsize=4)
 def _load(path: Path, read: Callable[[Row], T], changed: int) -> Corpus[T]:
     items = []
-    for where, row in open_splits(path, HEADERS)[0]:
+    for where, row in open_splits(path, HEADERS, use="train")[0]:
         try:
             items.append(read(row))
         except (ValueError, TypeError, AttributeError) as error:

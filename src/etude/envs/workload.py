@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,9 +14,10 @@ from etude.core.task import Task
 from etude.data.chats import ChatColumns
 from etude.data.columns import Columns
 from etude.data.draft import EVERY, EnvColumns
-from etude.data.sources import Data, open_splits
-from etude.data.tasks import hold_out, question, to_tasks
+from etude.data.sources import Data, Use, open_splits
+from etude.data.tasks import hold_out, to_tasks
 from etude.envs.config import EnvConfig, OneEnv
+from etude.envs.overlap import Overlap
 from etude.envs.reads import env_columns
 from etude.envs.registry import Definition, Environment, explained, load_environment
 from etude.rollout.commons import Commons
@@ -50,6 +52,8 @@ class Part:
     eval: list[Task]
     weight: float = 1.0
     system_prompt: str | None = None
+    with_repeats: list[Task] | None = None
+    """The training tasks as they were read, if some were left out for being evaluation tasks."""
 
     def stage_away(self, sandboxes: Sandboxes, commons: Commons, in_waves: bool) -> Stage:
         """For `play_away`, where each order brings its own cast and settings."""
@@ -74,19 +78,69 @@ class Workload:
     def roles(self) -> list[str]:
         return list(dict.fromkeys(role for part in self.parts for role in part.env.cls.roles))
 
+    def whole(self) -> "Workload":
+        """With the training tasks that repeat evaluation tasks put back."""
+        return Workload([replace(p, train=p.with_repeats or p.train) for p in self.parts])
+
 
 def load_workload(
-    config: EnvConfig, given: Given | None = None, chats: bool = False, warns: bool = True
+    config: EnvConfig, given: Given | None = None, chats: bool = False, whole: bool = False
 ) -> Workload:
-    """With `chats`, the rows are examples to imitate."""
-    workload = _load_parts(config, given or Given(), chats)
-    for part in workload.parts if warns else ():
-        held = set(map(question, part.eval))
-        if shared := len(held.intersection(map(question, part.train if held else ()))):
-            log.warning(
-                "%d of the %d evaluation prompts are also trained on.", shared, len(part.eval)
-            )
-    return workload
+    """With `chats`, the rows are examples to imitate.
+
+    Training tasks that repeat evaluation tasks are left out, unless the `whole` data is wanted.
+    """
+    given = given or Given()
+    read = _load_parts(config, given, chats)
+    parts = []
+    for own, part in zip(config.each(), read.parts, strict=True):
+        if (given if part.name is None else given.parts.get(part.name, Given())).tasks:
+            parts.append(part)
+            continue
+        with _naming(part.name):
+            kept = part if whole else _without_repeats(part, read, chats)
+            parts.append(_in_streams(kept, own) if part.env.wrapped else kept)
+    return Workload(parts)
+
+
+def _without_repeats(part: Part, workload: Workload, chats: bool) -> Part:
+    # A prompt is the same in any part of a mix, while a seed means something only in its own.
+    others = [t for other in workload.parts if other is not part for t in other.eval if t.prompt]
+    overlap = Overlap(part.env.wrapped or part.env, chats)
+    unseen = overlap.unseen(part.train, [*part.eval, *others])
+    if len(unseen) == len(part.train):
+        return part
+    where = f" of env.parts.{part.name}" if part.name else ""
+    if not unseen:
+        log.warning(
+            "Every training task%s is an evaluation task, so the score is not on unseen tasks.",
+            where,
+        )
+        return part
+    log.warning(
+        "%d of the %d training tasks%s are also evaluation tasks, and are left out of training.",
+        len(part.train) - len(unseen),
+        len(part.train),
+        where,
+    )
+    return replace(part, train=unseen, with_repeats=part.train)
+
+
+def _in_streams(part: Part, config: OneEnv) -> Part:
+    train, held = streams(part.train, config.skills), streams(part.eval, config.skills)
+    with_repeats = part.with_repeats and streams(part.with_repeats, config.skills)
+    return replace(part, train=train, eval=held, with_repeats=with_repeats)
+
+
+@contextmanager
+def _naming(part: str | None) -> Iterator[None]:
+    """Says which part of a mix an error is about."""
+    try:
+        yield
+    except InputError as error:
+        if part is None:
+            raise
+        raise InputError(f"In env.parts.{part}: {error}") from error
 
 
 def _load_parts(config: EnvConfig, given: Given, chats: bool) -> Workload:
@@ -96,10 +150,8 @@ def _load_parts(config: EnvConfig, given: Given, chats: bool) -> Workload:
         raise InputError("A mix has no data of its own. Give each part its data.")
     parts = []
     for name, part in config.parts.items():
-        try:
+        with _naming(name):
             parts.append(_load_part(name, part, given.parts.get(name, Given()), chats, part.weight))
-        except InputError as error:
-            raise InputError(f"In env.parts.{name}: {error}") from error
     return Workload(parts)
 
 
@@ -113,8 +165,7 @@ def _load_part(
         raise InputError(
             "sft plays nothing, so it takes no [env.skills]. See `etude skills examples`."
         )
-    splits = _load_tasks(env.wrapped or env, config, given, chats)
-    train, held = (streams(tasks, config.skills) if env.wrapped else tasks for tasks in splits)
+    train, held = _load_tasks(env.wrapped or env, config, given, chats)
     return Part(name, env, train, held, weight, config.system_prompt)
 
 
@@ -129,12 +180,13 @@ def _load_tasks(
     eval_data = config.eval_data if given.eval_data is None else given.eval_data
     if config.eval_fraction and eval_data is not None:
         raise InputError("Set env.eval_data or env.eval_fraction, not both.")
-    rows, held_rows = opened(_generated(env) if data is None else data)
+    use: Use = "train" if config.eval_fraction or eval_data is not None else "both"
+    rows, held_rows = opened(_generated(env) if data is None else data, use=use)
     train = to_tasks(rows, columns, _label(data))
     if config.eval_fraction:
         return hold_out(train, config.eval_fraction)
     if eval_data is not None:
-        whole, held_rows = opened(eval_data)
+        whole, held_rows = opened(eval_data, use="eval")
         held_rows = whole if held_rows is None else held_rows
     held = [] if held_rows is None else to_tasks(held_rows, columns, _label(eval_data, data))
     return train, held
@@ -148,7 +200,7 @@ def validate_tasks(part: Part) -> None:
 
 def read_tasks(data: Data, columns: Columns, encoding: str | None = None) -> list[Task]:
     """One source's tasks, or those of its training split."""
-    rows, _ = open_splits(data, columns.header_words(), encoding)
+    rows, _ = open_splits(data, columns.header_words(), encoding, use="train")
     return to_tasks(rows, columns, _label(data))
 
 

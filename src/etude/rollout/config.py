@@ -19,7 +19,7 @@ class RolloutConfig(Settings):
     max_turns: int = Field(8, ge=1)
     """Replies that one role may give, tool calls included. The episode is then truncated."""
     max_context: int | None = Field(None, ge=2)
-    """The longest conversation, in tokens. By default 4,096, or the model's limit if lower."""
+    """The longest conversation, in tokens. By default the model's limit, up to 4,096 unless SFT."""
     on_truncation: Literal["keep", "zero", "unscored"] = "keep"
     """What a truncated training episode earns: what the environment gave it, 0, or no score."""
     solved: float = 1.0

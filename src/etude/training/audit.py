@@ -17,6 +17,7 @@ from etude.core.text import BYTES_A_TOKEN
 from etude.data.columns import USUAL
 from etude.data.names import plain
 from etude.data.tasks import question, sample_of
+from etude.envs.overlap import loose
 from etude.envs.registry import explained
 from etude.envs.workload import Part, load_workload
 from etude.rollout.background import Background
@@ -34,7 +35,7 @@ KINDS = {
     "junk": "Empty or nonsense replies that score. The model may learn to give them",
     "wrong": "Another task's answer scores as well as the gold one. Being right would not pay",
     "repeat": "Rewards that differ on a repeat. The model would learn from the noise",
-    "shared": "Evaluation tasks that are also trained on. They would flatter the evaluation",
+    "shared": "Evaluation tasks that are also in the training data. Keep each in one set only",
     "long": "Prompts that are too long. Raise rollout.max_context, or shorten them",
     "endless": "Episodes that never end. Only rollout.max_turns would stop them",
 }
@@ -60,7 +61,7 @@ def audit(recipe: Recipe, most: int) -> Audit:
     result = Audit()
     if "timeout" not in recipe.rollout.model_fields_set:
         recipe = recipe.changed(rollout={"timeout": SECONDS})
-    workload = load_workload(recipe.env.uncurated(), warns=False)
+    workload = load_workload(recipe.env.uncurated(), whole=True)
     check_playing(recipe, workload, casts=False)
     shared, measure = Shared(recipe), _measure(recipe, result)
     with Background(recipe.rollout.timeout) as background:
@@ -145,14 +146,16 @@ class _PartAudit:
         async with self._places:
             for trial in trials:
                 await trial.run(())
-        if _loose(trials[0].openings) != _loose(trials[1].openings):
+        if loose(trials[0].openings) != loose(trials[1].openings):
             return False
         asked = " ".join(message["content"] for message in task.messages).strip()
         shown = any(asked in m["content"] for messages, _ in trials[0].openings for m in messages)
-        return (bool(asked) and shown) or _loose(task.answer) == _loose(twin.answer)
+        return (bool(asked) and shown) or loose(task.answer) == loose(twin.answer)
 
     def _too_long(self, trial: Trial) -> list[tuple[str, str]]:
         rollout = self.recipe.rollout
+        if self.recipe.algorithm.imitates and rollout.max_context is None:
+            return []  # only the model limits an example
         tokens, about = self.measure(trial.openings[0]) if trial.openings else (0, "")
         limit = rollout.max_context or DEFAULT_CONTEXT
         if tokens + min(rollout.max_tokens, limit // 2) <= limit:
@@ -192,20 +195,12 @@ class _PartAudit:
         ]
 
 
-def _loose(value: Any) -> str:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return "\n".join(map(_loose, value))
-    return " ".join(str(value).casefold().split())
-
-
 def _key(task: Task) -> str:
     if task.prompt is None and not task.images:
-        return _loose(
+        return loose(
             [v for k, v in sorted(task.row.items(), key=str) if plain(k) not in USUAL["id"]]
         )
-    return _loose(json.loads(question(task)))
+    return loose(json.loads(question(task)))
 
 
 def _measure(recipe: Recipe, result: Audit) -> Callable[[Opening], tuple[int, str]]:

@@ -67,7 +67,7 @@ def write_labels(recipe: Recipe, dest: Path) -> int:
     if recipe.env.parts:
         raise InputError("Label one environment's tasks at a time, and not a mix's.")
     config = recipe.env.model_copy(update={"skills": SkillsConfig(), "eval_fraction": None})
-    tasks = load_workload(config, warns=False).train
+    tasks = load_workload(config, whole=True).train
     if bare := next((task for task in tasks if not task.prompt), None):
         raise InputError(f"Task {bare.id} has no prompt to label.")
     episodes = _play(_only_for(recipe, []), [_part(_Labelling, tasks)])

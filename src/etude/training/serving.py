@@ -111,4 +111,4 @@ def _part(recipe: Recipe) -> Part:
         raise InputError("A server has one environment. Serve each part, and mix their addresses.")
     if recipe.env.data is None and (env := load_environment(recipe.env)).cls.tasks is Env.tasks:
         return Part(None, env, [], [], system_prompt=recipe.env.system_prompt)
-    return load_workload(recipe.env).parts[0]
+    return load_workload(recipe.env, whole=True).parts[0]

@@ -8,7 +8,7 @@ from etude.core.env import Env
 from etude.core.errors import EtudeError, InputError
 from etude.core.policy import ToolSchema, tool_schema
 from etude.core.task import Message, Task
-from etude.data.sources import EVAL_SPLITS
+from etude.data.splits import EVAL_SPLITS
 from etude.envs.remote import wire
 from etude.envs.remote.line import Connection, Line, Server, ServerError
 from etude.envs.remote.served import served_env

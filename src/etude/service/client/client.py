@@ -69,7 +69,10 @@ class Client:
         if kind == "control":
             packing = ControlPacking(upload, _control_recipe(recipe, settings, here))
         else:
-            own, workload = played = local.load(recipe, settings)
+            own, workload = local.load(recipe, settings)
+            if kind == "infer":  # every row gets a reply
+                workload = workload.whole()
+            played = own, workload
             offered = all(c.name in about["environments"] and not c.mcp for c in own.env.each())
             packing = Packing(upload, own, workload, on_client=here or not (offered or upload))
             _check(packing, kind)

@@ -106,6 +106,7 @@ class Job:
         own, workload = (
             local.load(recipe, settings) if given else self._local or local.recall(self.id)
         )
+        workload = local.as_sent(status, own, workload)
         local.check_same(status, own, workload)
         self.resume()
         attendance = Attendance(self._connection, self.id, own, workload)

@@ -42,6 +42,13 @@ def recall(id: str) -> tuple[Recipe, Workload]:
     return load(_path(id), {})
 
 
+def as_sent(status: Mapping[str, Any], recipe: Recipe, workload: Workload) -> Workload:
+    """A job names its tasks by place, and may have been sent with repeats of evaluation tasks."""
+    whole = workload.whole()
+    digests = [own.digest for own in described(recipe, whole)]
+    return whole if digests == [own["digest"] for own in status["client"]] else workload
+
+
 def check_same(status: Mapping[str, Any], recipe: Recipe, workload: Workload) -> None:
     ours, theirs = described(recipe, workload), status["client"]
     if [own.digest for own in ours] != [own["digest"] for own in theirs]:
