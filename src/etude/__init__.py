@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from etude.skills.api import Skills
     from etude.skills.library import Conflict
     from etude.skills.skill import Skill
-    from etude.training.api import Run, evaluate, train
+    from etude.training.api import Run, compare, evaluate, train
 
 __all__ = [
     "Action",
@@ -59,6 +59,7 @@ __all__ = [
     "Task",
     "Tool",
     "Turn",
+    "compare",
     "evaluate",
     "orders_rows",
     "same_rows",
@@ -78,7 +79,7 @@ _LAZY = {
     "skills.api": ("Skills",),
     "skills.library": ("Conflict",),
     "skills.skill": ("Skill",),
-    "training.api": ("Run", "evaluate", "train"),
+    "training.api": ("Run", "compare", "evaluate", "train"),
 }
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import etude
-from etude.cli import control, env, jobs, service, skills
+from etude.cli import control, env, experiments, jobs, service, skills
 from etude.cli.arguments import Overrides, RecipeName, is_override, recipe_from
 from etude.core.paths import expanded
 from etude.core.text import printable
@@ -25,6 +25,7 @@ app = typer.Typer(
 app.add_typer(env.app, name="env")
 app.add_typer(skills.app, name="skills")
 app.add_typer(control.app, name="control")
+app.add_typer(experiments.app)
 app.add_typer(jobs.app)
 app.add_typer(service.app)
 
@@ -61,6 +62,9 @@ def train(
 def evaluate(
     recipe: RecipeName,
     overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Keep it as a run, or carry on an unfinished one.")
+    ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print every figure, as JSON.")] = False,
 ) -> None:
     """Score a model on a recipe's evaluation tasks. For a trained one, add model.name=RUN."""
@@ -68,12 +72,15 @@ def evaluate(
 
     from etude.runs.files import to_json
     from etude.training.display import show_evaluation
-    from etude.training.inference import run_evaluation
+    from etude.training.inference import evaluate_into, run_evaluation
     from etude.training.launch import workload_of
 
     checked = recipe_from(recipe, overrides)
     with redirect_stdout(sys.stderr):  # what an environment prints is not the result
-        summary, _ = run_evaluation(checked, workload_of(checked))
+        if out:
+            summary = evaluate_into(expanded(out), checked, workload_of(checked))
+        else:
+            summary, _ = run_evaluation(checked, workload_of(checked))
     print(to_json(summary) if json else show_evaluation(summary))
 
 

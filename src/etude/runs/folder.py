@@ -25,12 +25,15 @@ LOCK = ".lock"
 START = "start"
 PAST = "past"
 TOKENIZERS = "tokenizers"
+EPISODES = "episodes.jsonl"
+"""Where a service's evaluation and inference jobs leave their episodes."""
 CHANGES = "scoring_changed_after"
 """In run.json, the steps after which a resume scored by other code. Scores compare between them."""
-LANGUAGE, CONTROL = "language", "control"
+LANGUAGE, CONTROL, EVALUATION = "language", "control", "evaluation"
 KINDS = {
     LANGUAGE: "a language model's run, which `etude control` does not take",
     CONTROL: "a control run, which only `etude control` takes",
+    EVALUATION: "an evaluation, which has no weights and cannot be trained",
 }
 UNSCORED_MARGIN = 0.1
 RECENT_STEPS = 5
@@ -72,6 +75,7 @@ class RunFolder:
         self.recipe_file = path / "recipe.toml"
         self.metrics_file = path / "metrics.jsonl"
         self.evals_file = path / "evals.jsonl"
+        self.eval_tasks_file = path / "eval_tasks.jsonl"
         self.curve_file = path / "curve.png"
         self._copying = threading.Lock()
 
@@ -82,11 +86,8 @@ class RunFolder:
     def lock(self) -> Iterator[None]:
         """Be the only writer. The system drops the lock with the process, however that ends."""
         if self.path.exists() and not self.exists():
-            first = (
-                self.recipe_file,
-                self.metrics_file,
-                self.evals_file,
-            )  # written before run.json
+            # These are written before run.json.
+            first = (self.recipe_file, self.metrics_file, self.evals_file, self.eval_tasks_file)
             ours = (LOCK, START, *(p.name for p in first)) if (self.path / LOCK).exists() else ()
             entries = self.path.iterdir() if self.path.is_dir() else [self.path]
             if any(e.name not in ours and e.suffix != files.ASIDE for e in entries):
@@ -257,13 +258,14 @@ class RunFolder:
 
 
 def sound(evals: Rows) -> Rows:
-    """A mean over the few episodes that did not fail says little."""
-    least = min((row.get("unscored", 0) for row in evals), default=0)
-    return [
-        row
-        for row in evals
-        if row.get("unscored", 0) <= least + UNSCORED_MARGIN * row.get("episodes", 0)
-    ]
+    """A mean says little where many of its episodes are missing."""
+
+    def missing(row: Mapping[str, Any]) -> int:
+        """A loss has no worst value to give an episode that failed."""
+        return int(row.get("missing" if "missing" in row and "loss" not in row else "unscored", 0))
+
+    least = min(map(missing, evals), default=0)
+    return [r for r in evals if missing(r) <= least + UNSCORED_MARGIN * r.get("episodes", 0)]
 
 
 def between(rows: Rows, after: float, until: float = math.inf) -> Rows:
@@ -296,8 +298,20 @@ def best_of(steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows]) -> i
 
 def _scores(rows: Rows) -> dict[int, float]:
     name = measure_of(rows)
-    sign = 1 if name == "reward" else -1
-    return {row["step"]: sign * row[name] for row in rows if row.get(name) is not None}
+    if name != "reward":
+        return {row["step"]: -row[name] for row in rows if row.get(name) is not None}
+    lowest = min([0.0, *(row["reward"] for row in rows if row.get("reward") is not None)])
+    scores = {}
+    for row in rows:
+        # Only an evaluation's reward counts the episodes that failed, and it then has `failed`.
+        failed = 0 if "failed" in row else row.get("errors", 0)
+        if failed:
+            scored = row["episodes"] - row["unscored"]
+            total = (row["reward"] or 0.0) * scored + lowest * failed
+            scores[row["step"]] = total / (scored + failed)
+        elif row.get("reward") is not None:
+            scores[row["step"]] = row["reward"]
+    return scores
 
 
 def _by_step(folder: Path) -> dict[int, Path]:

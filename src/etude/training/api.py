@@ -1,4 +1,4 @@
-"""`etude.train` and `etude.evaluate`: recipes as keyword arguments."""
+"""`etude.train`, `etude.evaluate` and `etude.compare`: recipes as keyword arguments."""
 
 import os
 from collections.abc import Mapping
@@ -11,14 +11,16 @@ from etude.data.sources import Data
 from etude.envs.registry import Definition
 from etude.envs.rubric import Rubric, recipe_name
 from etude.envs.workload import Given
+from etude.runs import compare as comparing
 from etude.runs.folder import default_out
+from etude.runs.reader import Reader
 from etude.training.config import Recipe
-from etude.training.inference import run_evaluation
+from etude.training.inference import evaluate_into, run_evaluation
 from etude.training.launch import run_training, workload_of
 from etude.training.recipe import load_recipe
 from etude.training.run import Run
 
-__all__ = ["Run", "evaluate", "train"]
+__all__ = ["Run", "compare", "evaluate", "train"]
 
 PathName = str | os.PathLike[str]
 
@@ -59,12 +61,24 @@ def evaluate(
     env: str | Definition | list[Any] | Mapping[str, Any] | None = None,
     data: Data | None = None,
     eval_data: Data | None = None,
+    out: PathName | None = None,
     quiet: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Score a model, with the arguments of `train`. Returns a row like those of evals.jsonl."""
+    """Score a model, with the arguments of `train`. Returns a row like those of evals.jsonl.
+
+    With `out`, the evaluation is kept in that folder as a run, and an unfinished one carries on.
+    """
     checked, given = recipe_of(recipe, model, env, data, eval_data, settings)
+    if out:
+        return evaluate_into(expanded(out), checked, workload_of(checked, given), quiet=quiet)
     return run_evaluation(checked, workload_of(checked, given), quiet)[0]
+
+
+def compare(a: PathName | Reader, b: PathName | Reader) -> dict[str, Any]:
+    """B minus A, task by task. Each is an evaluation's folder, RUN, RUN@STEP or RUN@best."""
+    first, second = (os.fspath(run.path if isinstance(run, Reader) else run) for run in (a, b))
+    return comparing.compare(first, second)
 
 
 def recipe_of(

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -16,52 +17,80 @@ from etude.rollout.background import Background
 from etude.rollout.stage import Venue
 from etude.runs import files
 from etude.runs.folder import RunFolder
-from etude.training import checks
+from etude.runs.interrupts import Interrupts
+from etude.runs.resume import ending
+from etude.training import checks, resume, stored_evaluation
 from etude.training.config import Recipe
 from etude.training.display import Display
-from etude.training.guard import Guard
+from etude.training.guard import BARREN_TASKS, Guard
 from etude.training.metrics import first_error, mean
 from etude.training.shared import Shared
 from etude.training.site import Site
 
 if TYPE_CHECKING:
-    from etude.training.evaluation import Evaluation
+    from etude.cluster.blueprint import Blueprint
+    from etude.training.streamed import StreamedEvaluation
 
 log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 10
 
 
 def run_evaluation(
     recipe: Recipe, workload: Workload, quiet: bool = False
 ) -> tuple[dict[str, Any], list[Group]]:
-    with Display(quiet=quiet) as display, _loaded(recipe, _to_score(workload)) as evaluation:
+    workload = _to_score(workload)
+    checks.check_playing(recipe, workload)
+    with Display(quiet=quiet) as display, _loaded(recipe, workload) as evaluation:
         summary, groups = evaluation.run(display.phase("evaluating", evaluation.episodes))
     Guard(len(groups), has_scored=True).show_errors(groups)
     return summary, groups
 
 
 def evaluate_into(
-    path: Path, recipe: Recipe, workload: Workload, venue: Venue | None
+    out: Path, recipe: Recipe, workload: Workload, venue: Venue | None = None, quiet: bool = False
 ) -> dict[str, Any]:
-    """An evaluation that keeps its episodes, and carries on from those already in `path`."""
-    roles = {part.name: part.env.cls.roles[0] for part in workload.parts}
-    with _loaded(recipe, _to_score(workload), venue) as evaluation:
-        _play_into(path, evaluation)
-        episodes = (
-            Episode.from_record(r, roles[r.get("part")], path.parent)
-            for r in files.read_lines(path)
-        )
-        groups = list(map(list, zip(*[episodes] * evaluation.samples, strict=True)))
-        Guard(len(groups), has_scored=True).show_errors(groups)
-        return evaluation.summary_of(groups)
+    """Keep an evaluation as a run folder, or carry on the one in `out`. Returns its row."""
+    workload, folder = _to_score(workload), RunFolder(out)
+    checks.check_playing(recipe, workload)
+    recipe = resume.resolved(recipe, workload)
+    work = resume.describe_work(recipe, workload, {})
+    with folder.lock(), Display(quiet=quiet) as display:
+        stored_evaluation.check_work(folder, recipe, work)
+        blueprints = _blueprints(recipe, workload)
+        models = {name: blueprint.source.record() for name, blueprint in blueprints.items()}
+        stored_evaluation.check_models(folder, models)
+        if folder.evals():
+            folder.note(state="finished")
+            display.say(f"{out} already holds this evaluation.")
+            return folder.evals()[0]
+        with _loaded(recipe, workload, venue, blueprints) as evaluation, Interrupts():
+            policies = evaluation.policies
+            facts = {name: models[name] | policy.facts for name, policy in policies.items()}
+            stored_evaluation.begin(folder, recipe, work | {"policies": facts})
+            for name, policy in policies.items():
+                folder.keep_tokenizer(name, policy.tokenizer)
+            with ending(folder, lambda _: display.say("Stopped. The same command carries on.")):
+                _evaluate(folder, evaluation, display)
+        display.say(f"Run folder: {out}")
+        return folder.evals()[0]
 
 
 def infer_into(
     path: Path, recipe: Recipe, workload: Workload, venue: Venue | None
 ) -> dict[str, Any]:
-    """The same for every task, with no need of rewards."""
+    """Write every task's episodes to `path`, after those already there. No reward is needed."""
     workload = Workload([replace(part, eval=part.train + part.eval) for part in workload.parts])
+    checks.check_playing(recipe, workload)
+    folder = RunFolder(path.parent)
     with _loaded(recipe, workload, venue) as evaluation:
-        tasks = _play_into(path, evaluation)
+        tasks, failed = evaluation.episodes // evaluation.samples, 0
+        for number, group in _play_into(folder, path, evaluation, Display()):
+            if failed == number and all(e.error and not e.skipped for e in group):
+                failed += 1
+            if failed == min(tasks, BARREN_TASKS):
+                path.unlink()
+                raise NothingScored(f"Every episode failed: {first_error([group])}.")
     with path.open("rb") as lines:
         rows = [(row["reward"], bool(row["error"])) for row in map(json.loads, lines)]
     rewards, errors = zip(*rows, strict=True)
@@ -69,33 +98,57 @@ def infer_into(
 
 
 def _to_score(workload: Workload) -> Workload:
+    """A workload with no evaluation tasks is scored on its training tasks."""
     if workload.eval:
         return workload
     log.warning("No tasks are kept apart for evaluation, so this scores those of env.data.")
     return Workload([replace(part, eval=part.train) for part in workload.parts])
 
 
-def _play_into(path: Path, evaluation: "Evaluation") -> int:
-    """In the order of the tasks, whose number it returns."""
-    samples, display = evaluation.samples, Display()
-    tasks = evaluation.episodes // samples
-    at_once = max(evaluation.recipe.rollout.concurrency // samples, 1)
-    for start in range(_cut_to_whole_groups(path, samples), tasks, at_once):
-        groups = evaluation.play(lambda: None, start, start + at_once)
-        if not start and all(e.error and not e.skipped for group in groups for e in group):
-            raise NothingScored(f"Every episode failed: {first_error(groups)}.")
-        _append(path, groups)
-        display.say(f"{start + len(groups):,} of {tasks:,} tasks")
-    return tasks
+def _evaluate(folder: RunFolder, evaluation: "StreamedEvaluation", display: Display) -> None:
+    path, started = folder.episodes_file(0, evaluation=True), time.perf_counter()
+    guard = Guard(evaluation.episodes, has_scored=True)
+    for _, group in _play_into(folder, path, evaluation, display):
+        guard.show_errors([group])
+    roles = {part.name: part.env.cls.roles[0] for part in evaluation.player.parts}
+    episodes = [
+        Episode.from_record(record, roles[record.get("part")], folder.path)
+        for record in files.read_lines(path)
+    ]
+    size = evaluation.samples
+    groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
+    guard.show_errors(groups)
+    try:
+        summary = evaluation.summary_of(groups)
+    except NothingScored:
+        path.unlink()  # so that the command begins afresh once the fault is mended
+        raise
+    row = {"step": 0, **summary, "seconds": time.perf_counter() - started}
+    files.write_lines(folder.evals_file, [row])
 
 
-def _append(path: Path, groups: Sequence[Group]) -> None:
-    episodes = [episode for group in groups for episode in group]
-    RunFolder(path.parent).keep_images(episodes)
+def _play_into(
+    folder: RunFolder, path: Path, evaluation: "StreamedEvaluation", display: Display
+) -> Iterator[tuple[int, Group]]:
+    """Play the tasks that `path` lacks. Yields each one's place and group, once that is stored."""
+    samples = evaluation.samples
+    tasks, done = evaluation.episodes // samples, _cut_to_whole_groups(path, samples)
+    if done:
+        display.say(f"{done:,} of {tasks:,} tasks had finished, and are not played again.")
+    tick, shown = display.phase("evaluating", (tasks - done) * samples), time.monotonic()
+    for number, group in enumerate(evaluation.stream(tick, done), done):
+        folder.keep_images(group)
+        records = ({"step": 0, "group": number, **episode.record()} for episode in group)
+        with files.writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a", encoding="utf-8") as file:
+                file.writelines(files.to_json(record) + "\n" for record in records)
+        if number + 1 == tasks or time.monotonic() > shown + PROGRESS_SECONDS:
+            display.say(f"{number + 1:,} of {tasks:,} tasks")
+            shown = time.monotonic()
+        yield number, group
     with files.writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as file:
-            file.writelines(files.to_json(episode.record()) + "\n" for episode in episodes)
+        files.sync(path)
 
 
 def _cut_to_whole_groups(path: Path, size: int) -> int:
@@ -107,24 +160,32 @@ def _cut_to_whole_groups(path: Path, size: int) -> int:
     return len(lengths) // size
 
 
+def _blueprints(recipe: Recipe, workload: Workload) -> dict[str, "Blueprint"]:
+    from etude.training.policies import blueprints_of, sources_for_evaluation
+
+    return blueprints_of(recipe, workload, sources_for_evaluation(recipe))
+
+
 @contextmanager
 def _loaded(
-    recipe: Recipe, workload: Workload, venue: Venue | None = None
-) -> Iterator["Evaluation"]:
-    checks.check_playing(recipe, workload)
+    recipe: Recipe,
+    workload: Workload,
+    venue: Venue | None = None,
+    blueprints: Mapping[str, "Blueprint"] | None = None,
+) -> Iterator["StreamedEvaluation"]:
     shared = Shared(recipe)
     with ExitStack() as stack:
         site = Site(recipe, stack, venue=venue)
 
-        from etude.training.evaluation import Evaluation
         from etude.training.player import Player
-        from etude.training.policies import blueprints_of, load_policies, sources_for_evaluation
+        from etude.training.policies import load_policies
+        from etude.training.streamed import StreamedEvaluation
 
-        blueprints = blueprints_of(recipe, workload, sources_for_evaluation(recipe))
+        blueprints = blueprints or _blueprints(recipe, workload)
         policies = load_policies(recipe, workload, blueprints, site, stack)
         venue = site.venue(workload, stack)
         for policy in policies.values():
             policy.sampler.update(0)
         background = stack.enter_context(Background(recipe.rollout.timeout))
         player = Player(recipe, workload, policies, shared, background, venue, site.tend)
-        yield Evaluation(recipe, player, policies)
+        yield StreamedEvaluation(recipe, player, policies)

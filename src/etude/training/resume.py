@@ -7,13 +7,14 @@ from typing import Any
 
 from etude.algorithms.own import Function
 from etude.core.code import version_of
-from etude.data.tasks import fingerprint
+from etude.data.tasks import fingerprint, sample_of
 from etude.envs.registry import BUILT_IN
 from etude.envs.workload import Workload
 from etude.model.config import DEFAULT_POLICY
 from etude.model.source import Source
-from etude.runs import versions
+from etude.runs import files, versions
 from etude.runs.folder import LANGUAGE, RunFolder
+from etude.runs.pairing import task_identity
 from etude.runs.recipes import differences, read_table, validate
 from etude.runs.resume import check_same, holds_steps, record, storable
 from etude.training.config import Recipe
@@ -44,6 +45,11 @@ def describe_work(
     trained = recipe.trained_roles(workload.roles)
     return {
         "data": {"train": fingerprint(workload.train), "eval": fingerprint(workload.eval)},
+        "eval_tasks": [
+            task_identity(task)
+            for part in workload.parts
+            for task in sample_of(part.eval, recipe.eval.tasks)
+        ],
         "environment": parts.get(None, parts),
         "algorithm": {key: version_of(function) for key, function in own.items()},
         "reward_role": None if workload.roles[0] in trained else next(iter(trained), None),
@@ -85,8 +91,7 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
         return False
     about, fresh = folder.about(), not folder.checkpoints() and not folder.metrics()
     stored = validate(read_table(folder.recipe_file), Recipe)
-    changes = differences(_with_moved_models(stored, recipe, about), recipe, folder.path)
-    changes = [c for c in changes if not (MOVED_SERVER.fullmatch(c) or UNSTORED.fullmatch(c))]
+    changes = changed_settings(folder, recipe)
     for split, label in (("train", "training"), ("eval", "evaluation")):
         if about["data"][split] != work["data"][split]:
             changes.append(f"the {label} tasks are not the same")
@@ -109,6 +114,13 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
     return True
 
 
+def changed_settings(folder: RunFolder, recipe: Recipe) -> list[str]:
+    """The settings that differ from the folder's and that a resume may not change."""
+    stored = validate(read_table(folder.recipe_file), Recipe)
+    changes = differences(_with_moved_models(stored, recipe, folder.about()), recipe, folder.path)
+    return [c for c in changes if not (MOVED_SERVER.fullmatch(c) or UNSTORED.fullmatch(c))]
+
+
 def _with_moved_models(stored: Recipe, recipe: Recipe, about: Mapping[str, Any]) -> Recipe:
     """The stored recipe, with the new name of each model folder that has the same weights."""
     table = stored.model_dump()
@@ -126,5 +138,13 @@ def begin(folder: RunFolder, recipe: Recipe, facts: Mapping[str, Any], step: int
     if step is None or not versions.same(folder.about()["environment"], facts["environment"]):
         for path in folder.pending().values():
             path.unlink()
+    facts = keep_eval_tasks(folder, facts)
     changes = versions.changes_on_resume(folder, facts, step or 0)
     record(folder, recipe, {"kind": LANGUAGE, **facts, **changes}, ("torch", "transformers"))
+
+
+def keep_eval_tasks(folder: RunFolder, facts: Mapping[str, Any]) -> dict[str, Any]:
+    """Write the evaluation tasks' identities to their own file. Returns the rest, for run.json."""
+    rest = dict(facts)
+    files.write_lines(folder.eval_tasks_file, rest.pop("eval_tasks"))
+    return rest

@@ -1,0 +1,116 @@
+"""Reading one stored evaluation, named as a folder, RUN@STEP or RUN@best."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple, Self
+
+from etude.core.errors import InputError
+from etude.core.scores import Outcome, scores_of
+from etude.runs import files
+from etude.runs.folder import EPISODES, EVALUATION, RunFolder, measure_of, split_run_name
+from etude.runs.pairing import ScoredTask, digest
+
+
+class _Line(NamedTuple):
+    number: int
+    task: tuple[int | None, int | str, str | None]
+    """Its group's number, its task's id and its part."""
+    opening: str | None
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    folder: RunFolder
+    about: Mapping[str, Any]
+    row: Mapping[str, Any]
+    """Its line of evals.jsonl."""
+    episodes_file: Path
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        """A run alone means its last evaluation."""
+        path, which = split_run_name(name)
+        folder = RunFolder(path)
+        if not folder.exists() and not which and (path / EPISODES).is_file():
+            return cls(folder, {}, {"step": 0}, path / EPISODES)
+        if not path.exists():
+            raise InputError(f"There is no run or evaluation at {path}.")
+        about, rows = folder.about(), {row["step"]: row for row in folder.evals()}
+        if not rows and about.get("kind") == EVALUATION:
+            raise InputError(f"The evaluation {path} has not finished. Its command carries it on.")
+        if not rows:
+            raise InputError(
+                f"The run {path} has no evaluation. Make one with `etude eval RECIPE "
+                f"model.name={path} --out DIR`, and compare that."
+            )
+        step: int | None = max(rows)
+        if which == "best":
+            step = folder.best([step for step in rows if step] or rows)
+        elif which and which != "last":
+            step = int(which) if which.isdecimal() else None
+        if step is None or step not in rows:
+            steps = ", ".join(map(str, rows))
+            raise InputError(f"{path} has no evaluation at {which!r}. It has: best, {steps}.")
+        return cls(folder, about, rows[step], folder.episodes_file(step, evaluation=True))
+
+    @property
+    def step(self) -> int:
+        return int(self.row["step"])
+
+    @property
+    def measure(self) -> str:
+        return measure_of([self.row])
+
+    @property
+    def data(self) -> str | None:
+        """The hash of its evaluation tasks."""
+        return self.about["data"]["eval"] if "data" in self.about else None
+
+    def tasks(self) -> tuple[list[ScoredTask], dict[str, int]]:
+        """Each task with its score, and the counts of episodes, `failed` and `missing`."""
+        lines = list(self._lines())
+        scores = scores_of([line.outcome for line in lines])
+        identities = files.read_lines(self.folder.eval_tasks_file)
+        tasks = []
+        for (group, task_id, part), members in groupby(lines, lambda line: line.task):
+            own = list(members)
+            known = [score for line in own if (score := scores[line.number]) is not None]
+            opening = next((line.opening for line in own if line.opening), None)
+            numbers = [line.number for line in own]
+            task = ScoredTask(task_id, part, numbers, fmean(known) if known else None, opening)
+            if group is not None and group < len(identities):
+                task.row, task.question = identities[group]["row"], identities[group]["question"]
+            tasks.append(task)
+        failed = sum(line.outcome.failed and line.outcome.reward is None for line in lines)
+        return tasks, {"episodes": len(lines), "failed": failed, "missing": scores.count(None)}
+
+    def _lines(self) -> Iterator[_Line]:
+        """One at a time, since the tokens of all the episodes may not fit in memory."""
+        with self.episodes_file.open("rb") as file:
+            for number, text in enumerate(file):
+                try:
+                    record = json.loads(text)
+                    task = (record.get("group"), record["task_id"], record.get("part"))
+                    yield _Line(number, task, _opening(record), self._outcome(record))
+                except (ValueError, LookupError, TypeError, AttributeError) as error:
+                    raise InputError(
+                        f"{self.episodes_file}, line {number + 1} is damaged."
+                    ) from error
+
+    def _outcome(self, record: Mapping[str, Any]) -> Outcome:
+        """That of the role whose reward the run reports."""
+        role, rewards = self.about.get("reward_role"), record.get("rewards", {})
+        if role in rewards:
+            record = {**record, "reward": rewards[role], "rewards": {role: rewards[role]}}
+        return Outcome.of_record(record)
+
+
+def _opening(record: Mapping[str, Any]) -> str | None:
+    first_reply = record["turns"][0]["message"] if record.get("turns") else None
+    said = [m for m in record["messages"][:first_reply] if m["role"] != "system"]
+    return digest(said) if said else None
