@@ -3,9 +3,11 @@
 import pytest
 
 import etude
+from etude import control
 from etude.core.code import find, version_of
 from etude.runs import versions
 from etude.runs.folder import RunFolder
+from tests.control.toys import QUICK
 from tests.training.toys import TASKS
 
 SCRIPT = """import etude
@@ -15,6 +17,10 @@ def main():
     run = etude.train(env=reward, steps=1)
     run.export("a")
 SIGN = 1
+"""
+CART = """import gymnasium
+def make():
+    return gymnasium.make("CartPole-v1", max_episode_steps={})
 """
 
 
@@ -58,3 +64,15 @@ def test_a_finished_run_opens_after_its_built_in_environment_has_changed(train, 
     folder.note(environment=versions.HASH.sub("0" * 16, folder.about()["environment"]))
     assert len(train(env="qa", data=TASKS, steps=1).metrics) == 1
     assert "code has changed" in caplog.text
+
+
+def test_a_finished_control_run_refuses_an_edited_environment(tmp_path):
+    def train_on(horizon, steps):
+        (tmp_path / "own.py").write_text(CART.format(horizon))
+        env = f"{tmp_path}/own.py:make"
+        return control.train(env=env, out=tmp_path / "run", steps=steps, **QUICK)
+
+    train_on(5, steps=1)
+    with pytest.raises(etude.InputError, match="would train nothing"):
+        train_on(50, steps=1)
+    assert RunFolder(train_on(50, steps=2).path).changes() == [1]
