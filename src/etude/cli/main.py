@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import etude
-from etude.cli import control, env, experiments, jobs, service, skills
+from etude.cli import compare, control, env, jobs, service, skills, sweep
 from etude.cli.arguments import Overrides, RecipeName, is_override, recipe_from
 from etude.core.paths import expanded
 from etude.core.text import printable
@@ -25,7 +25,8 @@ app = typer.Typer(
 app.add_typer(env.app, name="env")
 app.add_typer(skills.app, name="skills")
 app.add_typer(control.app, name="control")
-app.add_typer(experiments.app)
+app.add_typer(compare.app)
+app.add_typer(sweep.app)
 app.add_typer(jobs.app)
 app.add_typer(service.app)
 

@@ -39,7 +39,7 @@ PROGRESS_SECONDS = 10
 def run_evaluation(
     recipe: Recipe, workload: Workload, quiet: bool = False
 ) -> tuple[dict[str, Any], list[Group]]:
-    workload = _to_score(workload)
+    workload = to_score(workload)
     checks.check_playing(recipe, workload)
     with Display(quiet=quiet) as display, _loaded(recipe, workload) as evaluation:
         summary, groups = evaluation.run(display.phase("evaluating", evaluation.episodes))
@@ -51,7 +51,7 @@ def evaluate_into(
     out: Path, recipe: Recipe, workload: Workload, venue: Venue | None = None, quiet: bool = False
 ) -> dict[str, Any]:
     """Keep an evaluation as a run folder, or carry on the one in `out`. Returns its row."""
-    workload, folder = _to_score(workload), RunFolder(out)
+    workload, folder = to_score(workload), RunFolder(out)
     checks.check_playing(recipe, workload)
     recipe = resume.resolved(recipe, workload)
     work = resume.describe_work(recipe, workload, {})
@@ -97,7 +97,7 @@ def infer_into(
     return {"tasks": tasks, "episodes": len(rows), "errors": sum(errors), "reward": mean(rewards)}
 
 
-def _to_score(workload: Workload) -> Workload:
+def to_score(workload: Workload) -> Workload:
     """A workload with no evaluation tasks is scored on its training tasks."""
     if workload.eval:
         return workload

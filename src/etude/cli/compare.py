@@ -1,4 +1,4 @@
-"""`etude compare` and `etude sweep`."""
+"""`etude compare`."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any

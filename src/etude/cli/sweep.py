@@ -1,0 +1,171 @@
+"""`etude sweep`."""
+
+import enum
+import logging
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import etude
+from etude.cli import control
+from etude.cli.arguments import RecipeName, recipe_from, table_from
+from etude.cli.compare import AsJson
+from etude.cli.jobs import show_table
+from etude.core.paths import expanded
+from etude.core.text import printable
+
+if TYPE_CHECKING:
+    from etude.runs.sweep import Runner
+    from etude.runs.sweep_grid import Point
+
+app = typer.Typer()
+
+JOBS_AT_ONCE = 4
+
+
+class Kind(enum.StrEnum):
+    train = enum.auto()
+    eval = enum.auto()
+    control = enum.auto()
+
+
+@app.command()
+def sweep(
+    recipe: RecipeName,
+    grid: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="KEY=A,B...", help="As in optimizer.lr=1e-5,3e-5 seed=1,2,3 steps=20."
+        ),
+    ],
+    out: Annotated[Path | None, typer.Option(help="Default: runs/RECIPE-sweep.")] = None,
+    kind: Annotated[Kind, typer.Option(help="What each point does.")] = Kind.train,
+    service: Annotated[
+        bool, typer.Option("--service", help="Run the points as jobs, at ETUDE_URL.")
+    ] = False,
+    upload: Annotated[bool, typer.Option("--upload", help="Run your code on the service.")] = False,
+    parallel: Annotated[
+        int | None, typer.Option(min=1, help="Points at once. Default: 1, or 4 on a service.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a grid of settings, or carry it on, and average over seeds."""
+    from etude.runs import files, sweep_table
+    from etude.runs.folder import default_out
+    from etude.runs.sweep import locked, run_points
+    from etude.runs.sweep_grid import grid_of
+
+    if upload and not service:
+        raise etude.InputError("--upload is for a sweep on a service. Add --service.")
+    points = grid_of(grid)
+    folder = expanded(out) if out else Path("runs", f"{default_out(recipe).name}-sweep")
+    with redirect_stdout(sys.stderr), _each_notice_once():
+        runner = _checked_runner(recipe, points, folder, kind, service, upload)
+        with locked(folder):
+            _say(f"{len(points):,} points, in {folder}")
+            at_once = parallel or (JOBS_AT_ONCE if service else 1)
+            errors = run_points(points, folder, runner, at_once, _say)
+            rows = sweep_table.tabulate(points, folder, errors)
+            result = files.to_json({"folder": str(folder), "rows": rows})
+            files.write_text(folder / sweep_table.JSON, result + "\n")
+            sweep_table.write_csv(folder / sweep_table.CSV, rows)
+
+            from etude.runs.sweep_plot import draw_sweep
+
+            draw_sweep(folder / sweep_table.PLOT, rows)
+    if as_json:
+        print(result)
+    else:
+        _show(rows)
+    _say(f"Table: {folder / sweep_table.CSV}\nPlot:  {folder / sweep_table.PLOT}")
+    if failed := sum(row["failed"] for row in rows):
+        raise etude.RunError(
+            f"{failed} of {len(points)} points failed. The same command tries them again."
+        )
+
+
+def _checked_runner(
+    name: str, points: Sequence["Point"], out: Path, kind: Kind, service: bool, upload: bool
+) -> "Runner":
+    """What will run the points, once none of them is refused."""
+    from etude.control.recipe import load_recipe
+    from etude.runs.sweep import Processes, check_distinct, naming
+    from etude.service.client.sweep import Jobs
+    from etude.training.resume import describe_work
+    from etude.training.sweep import check_point, workloads_of
+
+    tables, recipes = [], list[Any]()
+    for point in points:
+        with naming(point):
+            if kind == Kind.control:
+                tables.append(control.table_from([*point.overrides]))
+                recipes.append(load_recipe(name, tables[-1]))
+            else:
+                tables.append(table_from([*point.overrides], name))
+                recipes.append(recipe_from(name, [*point.overrides]))
+    check_distinct(points, recipes)
+    trains = kind == Kind.train
+    workloads = [] if kind == Kind.control else workloads_of(points, recipes, trains)
+    if service:
+        jobs = Jobs(etude.Client(), name, kind.value, upload)
+        jobs.client.about()  # so that a wrong address or key is one error
+        for i, point in enumerate(points):
+            work = describe_work(recipes[i], workloads[i], {}) if workloads else None
+            jobs.add(point, out / point.name, tables[i], [recipes[i].model_dump(), work])
+        return jobs
+    if kind == Kind.control:
+        return Processes(["control", "train", name])
+    for point, recipe, workload in zip(points, recipes, workloads, strict=True):
+        with naming(point):
+            check_point(out / point.name, recipe, workload, trains)
+    return Processes([kind.value, name])
+
+
+def _show(rows: Sequence[Mapping[str, Any]]) -> None:
+    def figure(value: float | None) -> str:
+        return "" if value is None else f"{value:.3f}"
+
+    lines = [
+        row["settings"]
+        | {
+            "measure": row["measure"],
+            "start": figure(row["start"]),
+            "mean": figure(row["mean"]) or "failed",
+            "95% interval": " to ".join(map(figure, row["interval"] or ())),
+            "seeds": f"{row['seeds']}, {row['failed']} failed" if row["failed"] else row["seeds"],
+        }
+        for row in rows
+    ]
+    show_table(lines, list(lines[0]))
+    for run in (run for row in rows for run in row["runs"] if run["error"]):
+        print(printable(f"{run['folder']} failed: {run['error']}"))
+
+
+def _say(text: str) -> None:
+    sys.stderr.write(f"{printable(text)}\n")  # one write, since several threads share the stream
+    sys.stderr.flush()
+
+
+@contextmanager
+def _each_notice_once() -> Iterator[None]:
+    """Every point is checked, and most give the same notices."""
+    seen = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if (message := record.getMessage()) in seen:
+            return False
+        seen.add(message)
+        return True
+
+    handlers = list(logging.getLogger("etude").handlers)
+    for handler in handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)

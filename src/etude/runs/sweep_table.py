@@ -1,0 +1,91 @@
+"""A sweep's result: one row for each setting, with its mean and interval over seeds."""
+
+import csv
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from etude.core.text import cell
+from etude.runs import files
+from etude.runs.folder import RECENT_STEPS, RunFolder, measure_of
+from etude.runs.sweep_grid import SEED, Point
+from etude.runs.uncertainty import t_interval
+
+CSV, JSON, PLOT = "sweep.csv", "sweep.json", "sweep.png"
+
+
+def tabulate(points: Sequence[Point], out: Path, errors: Mapping[str, str]) -> list[dict[str, Any]]:
+    """docs/experiments.md describes the rows. A point in `errors` has no score."""
+    by_setting = defaultdict(list)
+    for point in points:
+        setting = tuple(o for o in point.overrides if o.partition("=")[0] != SEED)
+        by_setting[setting].append(point)
+    return [_row(own, out, errors) for own in by_setting.values()]
+
+
+def label_of(row: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in row["settings"].items()) or "the recipe"
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    figures = ["measure", "mean", "low", "high", "start", "seeds", "failed", "errors"]
+    with (
+        files.aside(path) as partial,
+        partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
+    ):
+        table = csv.writer(file)
+        table.writerow([*map(cell, rows[0]["settings"]), *figures])
+        for row in rows:
+            low, high = row["interval"] or (None, None)
+            errors = "\n".join(dict.fromkeys(run["error"] for run in row["runs"] if run["error"]))
+            own = {**row, "low": low, "high": high, "errors": cell(errors)}
+            table.writerow([*map(cell, row["settings"].values()), *(own[key] for key in figures)])
+
+
+def _row(points: Sequence[Point], out: Path, errors: Mapping[str, str]) -> dict[str, Any]:
+    runs, curves, measure = [], [], None
+    for point in points:
+        folder, error, score = out / point.name, errors.get(point.name), None
+        if error is None:
+            name, curve = _curve(RunFolder(folder))
+            if curve:
+                measure, score = name, curve[max(curve)]
+                curves.append(curve)
+            else:
+                error = "It finished with no score."
+        seed, state = point.settings.get(SEED), "failed" if error else "finished"
+        runs.append(
+            {"seed": seed, "folder": str(folder), "state": state, "score": score, "error": error}
+        )
+    scores = [curve[max(curve)] for curve in curves]
+    steps = sorted(set.intersection(*map(set, curves))) if curves else []
+    over_seeds = {step: [curve[step] for curve in curves] for step in steps}
+    return {
+        "settings": {key: value for key, value in points[0].settings.items() if key != SEED},
+        "measure": measure,
+        "mean": fmean(scores) if scores else None,
+        "interval": t_interval(scores),
+        "start": fmean(over_seeds[0]) if 0 in over_seeds and len(steps) > 1 else None,
+        "seeds": len(scores),
+        "failed": len(runs) - len(scores),
+        "runs": runs,
+        "curve": [
+            {"step": step, "mean": fmean(values), "interval": t_interval(values)}
+            for step, values in over_seeds.items()
+        ],
+    }
+
+
+def _curve(folder: RunFolder) -> tuple[str, dict[int, float]]:
+    """What the run is judged by, and that by step: its evaluations, or else its training."""
+    if evals := folder.evals():
+        name = measure_of(evals)
+        return name, {row["step"]: row[name] for row in evals if row.get(name) is not None}
+    name = measure_of(metrics := folder.metrics())
+    scored = [row for row in metrics if row.get(name) is not None]
+    return f"training {name}", {
+        row["step"]: fmean(own[name] for own in scored[max(i - RECENT_STEPS, 0) : i])
+        for i, row in enumerate(scored, 1)
+    }
