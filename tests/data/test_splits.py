@@ -123,6 +123,11 @@ def test_one_prompt_may_hide_different_tasks(column):
     assert kept(rows, rows[1:2], Library) == [0, 2]
 
 
+def test_a_question_of_one_database_is_a_repeat_whatever_its_gold_query():
+    rows = [{"question": "How many?", "db_id": name, "sql": "select 1"} for name in "ab"]
+    assert kept(rows, [rows[0] | {"sql": "SELECT 2 - 1"}], name="sql") == [1]
+
+
 def test_tasks_with_no_prompt_are_compared_by_their_rows():
     rows = [{"id": "a", "seed": 1}, {"id": "b", "seed": 2}]
     assert kept(rows, [{"id": "c", "seed": "2"}], Library) == ["a"]

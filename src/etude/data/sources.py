@@ -102,12 +102,12 @@ def _split(source: Path, tables: Tables, use: Use) -> tuple[Rows, Rows | None]:
         return (), None
     splits = dict(zip(tables, splits_of(list(tables)), strict=True))
     train, held = _choose(list(dict.fromkeys(splits.values())))
-    used = {"train": [train], "eval": [held or train], "both": [train, held]}[use]
+    used = {"train": [train], "eval": [held or train], "both": [train, held or train]}[use]
     if unread := ["/".join(parts) for parts, split in splits.items() if split not in used]:
         log.warning(
             "In %s, only what is named as %s is read, and not: %s.",
             source,
-            " or ".join(filter(None, used)),
+            " or ".join(dict.fromkeys(used)),
             ", ".join(unread),
         )
 

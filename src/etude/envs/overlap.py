@@ -27,7 +27,8 @@ class Overlap:
     def __init__(self, env: Environment, chats: bool) -> None:
         columns = env_columns(env)
         self._chats, self._opens = chats, columns.opens
-        self._reads = columns.reads - USUAL_NAMES - {EVERY}
+        own_names = {plain(name) for names in env.cls.column_names.values() for name in names}
+        self._reads = columns.reads - USUAL_NAMES - own_names - {EVERY}
         self._shown = self._reads | SCENES if columns.opens else SCENES
         # These have several right replies to one question, and hide nothing.
         self._has_secrets = not (chats or issubclass(env.cls, ReasoningGym))
