@@ -460,3 +460,41 @@ def test_the_command_shows_sfts_reading_without_torch(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["messages"] == [user("2+2?\n\nBox it."), reply("4")]
     assert " torch\n" not in done.stderr and " pydantic\n" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"type": "text", "text": "hi", "lang": "en"}',
+        '{"type": "image", "pages": 3}',
+        '[{"type": "document", "pages": 3}]',
+        '{"role": "engineer", "content": "hi"}',
+    ],
+)
+def test_a_reply_that_is_json_text_is_taught_as_written(shown, text):
+    assert shown([{"prompt": "Go.", "output": text}])[0]["messages"][-1] == reply(text)
+
+
+def test_a_short_input_is_joined_even_if_the_prompt_has_it_by_chance():
+    assert tasks([{"prompt": "Add 15.", "input": "5"}])[0].prompt == "Add 15.\n\n5"
+
+
+def test_results_stay_whole_and_each_belongs_to_its_call(shown):
+    hits = [{"type": "document", "text": "Wet", "score": 0.5}]
+    results = [
+        ["a", "b"],
+        hits,
+        "<tool_response>c</tool_response>\n<tool_response>d</tool_response>",
+    ]
+    messages = [
+        system("Hi") | {"functions": json.dumps(TOOLS)},
+        user([{"type": "text", "text": text} for text in "AB"]),
+        reply("", function_calls='rain(city="Oslo", now=true)\n' + "rain()\n" * 3),
+        *({"role": "environment", "content": result} for result in results),
+    ]
+    (example,) = shown([{"messages": messages}])
+    opening, asked, called, *answers = example["messages"]
+    assert (example["tools"], opening, asked) == (TOOLS, system("Hi"), user("A\nB"))
+    assert called["tool_calls"][0]["function"]["arguments"] == {"city": "Oslo", "now": True}
+    assert [m["content"] for m in answers] == ['["a", "b"]', json.dumps(hits), "c", "d"]
+    assert [m["tool_call_id"] for m in answers] == [call["id"] for call in called["tool_calls"]]

@@ -285,7 +285,8 @@ def test_a_reward_function_scores_a_call_of_its_rows_tools(tmp_path):
     )
     reply = '<tool_call>{"name": "rain", "arguments": {"city": "Oslo"}}</tool_call>'
     tools = [{"name": "rain", "parameters": {"properties": {"city": {"type": "string"}}}}]
-    rows = [{"prompt": [{"role": "user", "content": "Wet?"}], "tools": tools, "reply": reply}]
+    prompt = [{"role": "system", "content": "Mind the rain."}, {"role": "user", "content": "Wet?"}]
+    rows = [{"prompt": prompt, "tools": tools, "reply": reply}]
     for name in ("plain", "batch"):
         (episode,) = graded(tmp_path, f"{tmp_path}/own.py:{name}", rows)
         assert episode.reward == 1 and episode.tools[0]["function"]["name"] == "rain"

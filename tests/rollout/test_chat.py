@@ -484,3 +484,19 @@ def test_gpt_oss_is_taught_its_final_reply_after_the_thinking_that_it_then_drops
     context, tokens = talk.chat.recite([*talk.messages, talk.result("a")], said("assistant", "R"))
     assert "A long thought." in talk.tokenizer.decode(context)
     assert talk.tokenizer.decode(tokens) == "<|channel|>final<|message|>R<|return|>"
+
+
+@pytest.mark.parametrize("name", ["smollm2", "gemma3"])
+def test_an_exported_template_is_read_back_as_it_was_trained(name):
+    first = Talk(name).template
+    first.render([USER], TOOLS)
+    again = ChatTemplate(make_tokenizer(first.jinja))
+    assert (again.traits, again.jinja, again.native) == (first.traits, first.jinja, None)
+
+
+def test_sft_teaches_a_reply_as_written_beside_thinking_tags_or_after_another_reply():
+    talk, text = Talk("qwen3"), "Use <think> and </think> tags."
+    tokens = talk.chat.recite([USER, said("assistant", "Yes, ok")], said("assistant", text))[1]
+    assert talk.tokenizer.decode(tokens) == f"<think>\n\n</think>\n\n{text}<|im_end|>"
+    prompt = talk.template.render([USER, said("assistant", text), USER])
+    assert text in talk.tokenizer.decode(talk.template.encode(prompt, ()))

@@ -173,3 +173,5 @@ def test_a_tool_with_a_schema_gets_its_types_or_the_model_is_told():
     assert box.bind(call)() == "{'force': False, 'codes': ['7'], 'other': '1'}"
     with pytest.raises(BadCall, match="force: it must be of type boolean"):
         box.bind(ToolCall("wipe", {"force": "perhaps"}))
+    with pytest.raises(BadCall, match="code: it must be of type string"):
+        BOX.bind(ToolCall("order", {"code": 3.10, "sizes": []}))

@@ -16,6 +16,10 @@ IMAGES = ("image", "image_url", "input_image")
 CALLS = ("tool_use", "tool_call", "function_call")
 RESULTS = ("tool_result", "function_call_output")
 TYPES = (*TEXTS, *THOUGHTS, *IMAGES, *CALLS, *RESULTS, "redacted_thinking", "document")
+PAYLOAD_KEYS = {"text", "value", "content", "refusal", "thinking", "summary", "data", "source"}
+PAYLOAD_KEYS |= {"image", "image_url", "url", "path", "input", "arguments", "function", "output"}
+OTHER_KEYS = {"id", "call_id", "tool_use_id", "name", "signature", "is_error", "status", "detail"}
+OTHER_KEYS |= {"cache_control", "citations", "annotations", "logprobs", "title", "context", "index"}
 
 
 @dataclass
@@ -32,6 +36,14 @@ def is_block(value: Any) -> bool:
     return isinstance(value, Mapping) and value.get("type") in TYPES
 
 
+def is_surely_block(value: Any) -> bool:
+    """For where data may also stand, such as a search hit that has a `type` and a `text`."""
+    if not is_block(value):
+        return False
+    keys = {key for key, item in value.items() if item is not None} - {"type"}
+    return bool(keys & PAYLOAD_KEYS) and keys <= PAYLOAD_KEYS | OTHER_KEYS
+
+
 def read_content(content: Any, folder: Path | None, of_tool: bool = False) -> Content:
     """Reads the blocks of OpenAI, Anthropic and Gemini. Structured data becomes JSON text."""
     if isinstance(content, Mapping) and not is_block(content):
@@ -39,10 +51,12 @@ def read_content(content: Any, folder: Path | None, of_tool: bool = False) -> Co
     if not isinstance(content, list | tuple | Mapping) and not is_picture(content):
         return Content(str(content))
     parts = content if isinstance(content, list | tuple) else [content]
-    if of_tool and not all(isinstance(p, str) or is_picture(p) or _is_part(p) for p in parts):
+    if of_tool and not (any(map(is_picture, parts)) or (parts and all(map(_is_part, parts)))):
         return Content(as_text(content))
     found = Content()
-    for part in parts:
+    for i, part in enumerate(parts):
+        if i and _is_text_block(part) and _is_text_block(parts[i - 1]) and found.text:
+            found.text += "\n"  # as vLLM joins them
         if isinstance(part, str):
             found.text += part
         elif is_picture(part):
@@ -63,7 +77,11 @@ def as_text(value: Any) -> str:
 
 
 def _is_part(value: Any) -> bool:
-    return is_block(value) or (isinstance(value, Mapping) and value.keys() == {"text"})
+    return is_surely_block(value) or (isinstance(value, Mapping) and value.keys() == {"text"})
+
+
+def _is_text_block(value: Any) -> bool:
+    return is_block(value) and value["type"] in TEXTS
 
 
 def _add_block(found: Content, block: Mapping[str, Any], folder: Path | None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from etude.core.task import Message
 from etude.data import choices, parts
-from etude.data.blocks import as_text, is_block
+from etude.data.blocks import as_text, is_surely_block
 from etude.data.cells import nested
 from etude.data.columns import REPLIES, USUAL, Columns
 from etude.data.conversations import CHATS, as_prompt, from_transcript
@@ -90,11 +90,14 @@ def _reply(draft: Draft, answer: Any, column: str) -> str | list[Message]:
     with suppress(LookupError, TypeError):
         value = value["choices"][0]["message"]  # a logged response of OpenAI's API
     items = value if isinstance(value, list) and value else [value]
-    if is_message(items[0]) or _has_speaker(items[0]):
+    # A reply may well be JSON text, and then one object is no block, nor any other message.
+    is_text = isinstance(answer, str)
+    may_be_parts = not is_text or isinstance(value, list) or _is_reply(value)
+    if may_be_parts and (is_message(items[0]) or (_has_speaker(items[0]) and not is_text)):
         return as_messages(items, draft.folder)
     if column == "chosen" and (chat := from_transcript(answer)):
         return chat
-    if all(map(is_block, items)):
+    if may_be_parts and all(map(is_surely_block, items)):
         return as_messages({"role": "assistant", "content": items}, draft.folder)
     if calls := calls_in(value, draft.tools):
         return [{"role": "assistant", "content": "", "tool_calls": calls}]
@@ -106,6 +109,10 @@ def _reply(draft: Draft, answer: Any, column: str) -> str | list[Message]:
     if calls := nested(draft.take(["tool_calls", "function_call"])):
         return as_messages({"role": "assistant", "content": text, "tool_calls": calls})
     return text
+
+
+def _is_reply(value: Any) -> bool:
+    return is_message(value) and value.get("role") == "assistant"
 
 
 def _has_speaker(item: Any) -> bool:

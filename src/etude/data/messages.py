@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.images import is_picture, showing
+from etude.core.policy import call_id
 from etude.core.task import Message
 from etude.data import blocks
 from etude.data.cells import nested
 from etude.data.images import as_images
 from etude.data.names import plain
-from etude.data.tool_schemas import as_call, from_json
+from etude.data.tool_schemas import as_call, from_json, python_calls
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 CALLERS = ("function_call", "tool_call")
@@ -25,11 +26,12 @@ OTHER_ROLES = {
         ("gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", *CALLERS), "assistant"
     ),
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
-    **dict.fromkeys(("tool_response", "tool_result"), "tool"),
+    **dict.fromkeys(("tool_response", "tool_result", "environment"), "tool"),
 }
 CONTENT_KEYS = ("content", "value", "parts", "text", "refusal")
 CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+WRAPPED_RESULT = re.compile(r"<tool_response>(.*?)</tool_response>", re.S)
 CHAT_IN_A_CELL = re.compile(r"""\s*\[[\s\[]*\{\s*["'](role|content|from)["']\s*:""")
 
 
@@ -59,7 +61,32 @@ def as_messages(value: Any, folder: Path | None = Path()) -> list[Message]:
                 message = _joined(messages.pop(), message)
             messages.append(message)
         reply_is_open = given is not item and "tool_calls" not in messages[-1]
+    if folder is not None:
+        messages = [part for message in messages for part in _unwrapped(message)]
+    _pair_results(messages)
     return messages
+
+
+def _unwrapped(message: Message) -> list[Message]:
+    """Hermes's data has the tags around each result that a chat template would add again."""
+    results = WRAPPED_RESULT.findall(message["content"]) if message["role"] == "tool" else []
+    if not results or "images" in message or WRAPPED_RESULT.sub("", message["content"]).strip():
+        return [message]
+    return [message | {"content": result.strip()} for result in results]
+
+
+def _pair_results(messages: list[Message]) -> None:
+    """Give ids to calls that are made at once, by which some templates find each one's result."""
+    unanswered: list[str] = []
+    for i, message in enumerate(messages):
+        calls = message.get("tool_calls", ())
+        if len(calls) > 1 and not any("id" in call for call in calls):
+            unanswered = [call_id(i, place) for place in range(len(calls))]
+            message["tool_calls"] = [{"id": a, **c} for a, c in zip(unanswered, calls, strict=True)]
+        elif message["role"] == "tool" and unanswered:
+            message.setdefault("tool_call_id", unanswered.pop(0))
+        elif message["role"] == "assistant":
+            unanswered = []
 
 
 def parsed(value: Any) -> Any:
@@ -136,6 +163,8 @@ def _read(given: Mapping[str, Any], folder: Path | None, before: list[Message]) 
 
 
 def _calls(given: Any) -> list[dict[str, Any]]:
+    if isinstance(given, str) and re.match(r"\s*[\w.]+\(", given):
+        return python_calls(given)
     calls = from_json(given, "a tool call") if isinstance(given, str) else given
     return [as_call(nested(call)) for call in (calls if isinstance(calls, list) else [calls])]
 

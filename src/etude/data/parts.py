@@ -30,7 +30,7 @@ def join_usual(draft: Draft, prompt: str, may_repeat: bool) -> str:
 
     def texts(names: Iterable[str]) -> list[str]:
         found = [part_text(draft.take([name])) for name in names if draft.is_free(name)]
-        return [t for t in found if t != prompt and not (may_repeat and t.strip() in prompt)]
+        return [t for t in found if t != prompt and not (may_repeat and _holds(prompt, t.strip()))]
 
     pieces = [*texts(BEFORE), prompt, *texts(AFTER)]
     if any(map(draft.is_free, OPTIONS)) and (options := options_of(draft.row)):
@@ -43,6 +43,13 @@ def join_usual(draft: Draft, prompt: str, may_repeat: bool) -> str:
         ):
             pieces += texts([name])
     return "\n\n".join(pieces)
+
+
+def _holds(prompt: str, part: str) -> bool:
+    """A word or a number may be in a prompt by chance, so it must have a line of its own."""
+    if len(part.split()) > 1 or len(part) > 20:
+        return part in prompt
+    return part in map(str.strip, prompt.splitlines())
 
 
 def join_named(draft: Draft, prompt: str, names: Sequence[str]) -> str:
@@ -78,9 +85,14 @@ def read_history(draft: Draft, teaches: bool) -> None:
 
 def read_tools(draft: Draft, teaches: bool) -> None:
     """These names have other meanings too, so only SFT's `tools` must hold schemas."""
-    for name in filter(draft.is_unused, TOOLS):
+    given = {name: find(draft.row, [name]) for name in filter(draft.is_unused, TOOLS)}
+    for message in draft.prompt if isinstance(draft.prompt, list) else ():
+        for name in message.keys() & {"tools", "functions"}:  # as OLMo's and Phi's templates read
+            own = message.pop(name)
+            given[name] = given.get(name) or own
+    for name, value in given.items():
         try:
-            draft.tools = as_tools(find(draft.row, [name]))
+            draft.tools = as_tools(value)
         except ValueError as error:
             if teaches and name == "tools":
                 raise ValueError(f"its `tools` {error}") from error

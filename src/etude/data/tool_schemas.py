@@ -1,11 +1,14 @@
 """Tools and calls as data sets write them, turned into OpenAI's shape. A fault is a ValueError."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from etude.core.policy import ToolSchema
+from etude.core.syntax import parse_python
 from etude.data.cells import nested
 
 PARAMETERS = ("parameters", "input_schema", "inputSchema")
@@ -136,6 +139,26 @@ def as_call(call: Any) -> dict[str, Any]:
         "type": "function",
         "function": {"name": function["name"], "arguments": arguments},
     }
+
+
+def python_calls(text: str) -> list[dict[str, Any]]:
+    """Calls that are written as `name(key=value)`, one a line, as in OLMo's data."""
+    calls = []
+    try:
+        for line in parse_python(text.strip()).body:
+            if line.value.args:
+                raise ValueError("an argument has no name")
+            arguments = {word.arg: _literal(word.value) for word in line.value.keywords}
+            calls.append(as_call({"name": ast.unparse(line.value.func), "arguments": arguments}))
+    except (SyntaxError, AttributeError, ValueError, TypeError) as error:
+        raise ValueError(f"a tool call is not NAME(KEY=VALUE, ...) ({error})") from error
+    return calls
+
+
+def _literal(node: ast.expr) -> Any:
+    with suppress(ValueError):
+        return ast.literal_eval(node)
+    return json.loads(ast.unparse(node).replace("'", '"'))  # it has JSON's true, false or null
 
 
 def calls_in(answer: Any, tools: Sequence[ToolSchema]) -> list[dict[str, Any]]:

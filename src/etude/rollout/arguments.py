@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from etude.core.errors import InputError
 from etude.core.syntax import parse_python
 from etude.data import limits
@@ -167,10 +169,12 @@ def _literal(text: str) -> Any:
 def _converted(value: Any, types: set[str], path: str) -> Any:
     if isinstance(value, str) and _has_type(parsed := _literal(value), types):
         return parsed
-    if "string" in types and isinstance(value, int | float):
+    if "string" in types and isinstance(value, int):  # a float's text is lost: 3.10 is now 3.1
         return json.dumps(value)
-    if "boolean" in types and value in (0, 1):
-        return bool(value)
+    for kind, python_type in (("boolean", bool), ("integer", int), ("number", float)):
+        if kind in types:
+            with suppress(ValidationError):  # such as "yes", "007" or ".5"
+                return TypeAdapter(python_type).validate_python(value)
     raise ValueError(f"{path or 'the arguments'}: it must be of type {' or '.join(sorted(types))}")
 
 

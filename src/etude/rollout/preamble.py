@@ -11,12 +11,22 @@ from typing import Any
 
 from etude.rollout.template_traits import Traits
 
+BEGINNING, END = "{%- set etude = ", "{{- '' }}{#- The model's own template follows. #}{{- '' }}"
+
 
 def adapting(traits: Traits, prompts_tools: bool, reads_parts: bool) -> str:
     """Gives a template only the roles that it knows, and tools in a form that it shows whole."""
     settings = asdict(traits) | {"prompts_tools": prompts_tools, "reads_parts": reads_parts}
     body = files("etude.rollout").joinpath("preamble.jinja").read_text(encoding="utf-8")
-    return f"{{%- set etude = {settings!r} %}}\n{body.rstrip()}"
+    return f"{BEGINNING}{settings!r} %}}\n{body}{END}"
+
+
+def without_adapting(source: str) -> tuple[str, bool]:
+    """An exported template without what `adapting` put before it, and whether it had that."""
+    before, found, rest = source.partition(BEGINNING)
+    if not found or END not in rest:
+        return source, False
+    return before + rest.partition(END)[2], True
 
 
 def with_defaults(kwargs: Mapping[str, Any]) -> str:

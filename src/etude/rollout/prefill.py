@@ -72,7 +72,8 @@ def _prompt_and_reply(
     if thinks and not thinking.opened_thought(prompt):
         prompt = _before_thought(prompt, template)
     shared = shared_start(prompt, whole)
-    if len(prompt) - len(shared) > LONGEST_OPENING:
+    lacking = prompt[len(shared) :]
+    if len(lacking) > LONGEST_OPENING or template.stop_ids & set(template.codec.encode(lacking)):
         return prompt, None
     return prompt, whole[len(shared) :]
 

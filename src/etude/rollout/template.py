@@ -37,7 +37,8 @@ class ChatTemplate:
         """`vocabulary` is how many tokens the model has embeddings for."""
         self.eyes, self.codec = eyes, Codec(tokenizer, vocabulary)
         self._tokenizer, self._kwargs = tokenizer, dict(kwargs or {})
-        self._source = _source(tokenizer)
+        self._source, self.adapted = preamble.without_adapting(_source(tokenizer))
+        """Whether any conversation so far has needed the preamble."""
         self._words = set(guard.WORD.findall(self._source))
         for key in self._kwargs:
             if key not in self._words:
@@ -67,8 +68,8 @@ class ChatTemplate:
         self.split_thinking = self._thinking_parser() if declared else thinking.split_thinking
 
         self._preamble = preamble.adapting(self.traits, not self.native, self._reads_parts)
-        self.adapted = False
-        """Whether any conversation so far has needed the preamble."""
+        drops_thoughts = self.traits.thinking_tags[1] in self._source
+        self._tags_in_replies = any_of(self.traits.thinking_tags if drops_thoughts else ())
         self._check_shape = lru_cache(4096)(self._check_shape_anew)
         self._check_tools = lru_cache(256)(self._check_tools_anew)
         self._in_samples, self._in_prompts, self._in_results = self._control_tokens()
@@ -160,6 +161,11 @@ class ChatTemplate:
         shown: Message = self.codec.protect(
             pictures.with_places(message), self._in_samples if sampled else controls
         )
+        if shown["role"] == "assistant" and not sampled:
+            # A template would take tags in the middle of a reply for a thought, and drop that.
+            rest = thinking.after_thought(shown["content"])
+            thought = shown["content"].removesuffix(rest)
+            shown["content"] = thought + self._tags_in_replies.sub(_broken, rest)
         if self.traits.thinking_key and shown.get("reasoning_content"):
             shown[self.traits.thinking_key] = shown["reasoning_content"]
         is_empty_reply = shown["role"] == "assistant" and not shown["content"]
@@ -304,6 +310,10 @@ def _source(tokenizer: Any) -> str:
         return plain
     plain, with_tools = plain.removesuffix("\n"), with_tools.removesuffix("\n")
     return "{% if tools %}" + with_tools + "{% else %}" + plain + "{% endif %}"
+
+
+def _broken(tag: re.Match[str]) -> str:
+    return tag[0][0] + BREAK + tag[0][1:]
 
 
 def _named(messages: Sequence[Message], place: int) -> str:

@@ -14,7 +14,7 @@ from etude.core.policy import ToolSchema, call_id
 from etude.core.task import Message
 from etude.rollout.pictures import PLACE
 from etude.rollout.template_traits import MARK
-from etude.rollout.thinking import outside_thoughts
+from etude.rollout.thinking import after_thought
 
 WORD = re.compile(r"\w+")
 
@@ -73,7 +73,7 @@ def pieces_of(messages: Sequence[Message], call_text_is_thought: bool) -> Iterat
     for i, message in enumerate(messages):
         content, calls = message["content"], message.get("tool_calls", ())
         if message["role"] == "assistant":
-            content = "" if calls and call_text_is_thought else outside_thoughts(content)
+            content = "" if calls and call_text_is_thought else after_thought(content)
         for part in content.split(PLACE):
             yield Piece(i, "content", part)
         for number, call in enumerate(calls, 1):

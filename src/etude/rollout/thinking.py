@@ -44,10 +44,12 @@ def closing_tag(thought: str) -> str | None:
     return next((closing for opening, closing in THINKING_TAGS if start.startswith(opening)), None)
 
 
-def outside_thoughts(content: str) -> str:
-    """The part of a reply that no template takes for thinking."""
+def after_thought(content: str) -> str:
+    """A reply without the thought that it begins with, whose opening tag may be the prompt's."""
     for opening, closing in THINKING_TAGS:
-        content = content.rpartition(closing)[2].partition(opening)[0]
+        before, found, rest = content.partition(closing)
+        if content.lstrip().startswith(opening) or (found and opening not in before):
+            return rest
     return content
 
 

@@ -56,9 +56,7 @@ class Toolbox:
         try:
             typed = with_types(call.arguments, schema, schema)
         except ValueError as error:
-            if arguments is None:
-                raise BadCall(f"wrong arguments for {call.name}. {error}") from None
-            typed = call.arguments  # pydantic converts more, and names every fault
+            raise BadCall(f"wrong arguments for {call.name}. {error}") from None
         if arguments is None:
             return partial(function, typed)
         try:
@@ -87,7 +85,13 @@ def toolboxes(
 def _lists_its_tools(task: Task) -> bool:
     """Some data sets write the schemas into the system prompt, with a call format of their own."""
     system = "".join(m["content"] for m in task.messages if m["role"] == "system")
-    return all(tool["function"]["name"] in system for tool in task.tools)
+    functions = [tool["function"] for tool in task.tools]
+    return all(
+        re.search(rf"\b{re.escape(function['name'])}\b", system)
+        and (function["description"] or '"parameters"') in system
+        and all(key in system for key in function["parameters"].get("properties") or ())
+        for function in functions
+    )
 
 
 def result_message(result: Any) -> Message:
