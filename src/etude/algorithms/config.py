@@ -100,6 +100,10 @@ class AlgorithmConfig(Settings):
     """`k1` goes into the reward, and the others into the loss."""
     entropy_weight: float = Field(0.0, ge=0)
     """The weight of an entropy bonus."""
+    exploration: float = Field(0.5, ge=0)
+    """The weight of an entropy bonus for groups whose episodes all fail alike. 0 turns it off."""
+    entropy_floor: float = Field(0.3, gt=0)
+    """That bonus fades out as such a group's entropy rises to this many nats a token."""
     length_penalty: float = Field(0.0, ge=0)
     """What a reply of `rollout.max_tokens` costs. The cost rises evenly from `length_free`."""
     length_free: int = Field(0, ge=0)

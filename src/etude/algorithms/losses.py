@@ -39,6 +39,8 @@ class EpisodeLoss:
             terms = terms + config.kl_weight * estimate(logprobs, inputs["reference_logprobs"])
         if config.entropy_weight:
             terms = terms - config.entropy_weight * scores.entropy
+        if "entropy_bonus" in inputs:
+            terms = terms - inputs["entropy_bonus"] * scores.entropy
         if config.has_values:
             assert scores.values is not None
             terms = terms + config.value_weight * (scores.values - inputs["returns"]).square()

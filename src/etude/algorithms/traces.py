@@ -52,6 +52,11 @@ class Trace:
     def versions(self) -> NDArray[np.int64]:
         return np.array([version for turn in self.turns for version in turn.versions], np.int64)
 
+    @property
+    def has_gradient(self) -> bool:
+        """Whether its advantages or its own entropy bonus give it one."""
+        return bool(self.inputs["advantages"].any()) or "entropy_bonus" in self.inputs
+
     def put(self, name: str, values: ArrayLike) -> None:
         """One value, or one for each token."""
         self.inputs[name] = np.full(self.size, values, dtype=np.float32)

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from etude.core.errors import Lost, Outage, locate
 from etude.core.images import Image, images_in
 from etude.core.task import Message
 
@@ -107,6 +108,11 @@ class Episode:
     def unscore(self, error: str | None = None) -> None:
         self.rewards = dict.fromkeys(self.rewards)
         self.error = self.error or error
+
+    def fail(self, error: BaseException) -> None:
+        if self.error is None:
+            self.outage = isinstance(error, Outage | Lost)
+        self.unscore(locate(error))
 
     def record(self) -> dict[str, Any]:
         """The episode as a line of a run folder."""

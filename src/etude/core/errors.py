@@ -32,7 +32,11 @@ class LearnerLost(Lost):
     """The run can begin again from its last checkpoint."""
 
 
-class SandboxError(EtudeError):
+class Outage(EtudeError):
+    """The machinery failed an episode, through no fault of its own. Evaluation retries it."""
+
+
+class SandboxError(Outage):
     """A sandbox itself failed, through no fault of the code in it. Its episode is unscored."""
 
 

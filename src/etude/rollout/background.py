@@ -6,29 +6,54 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from etude.core import watchdog
 from etude.core.errors import RunError
 
 T = TypeVar("T")
 
 CLOSING_SECONDS = 3.0
+TICK_SECONDS, LONGEST_GAP = 0.1, 0.5
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """Its clock stops while it cannot run, so one episode's stall is not another's timeout."""
+
+    def __init__(self) -> None:
+        self._seen, self._lost = time.monotonic(), 0.0
+        super().__init__()
+        self._tick()
+
+    def time(self) -> float:
+        now = time.monotonic()
+        self._lost += max(now - self._seen - LONGEST_GAP, 0.0)
+        self._seen = now
+        return now - self._lost
+
+    def _tick(self) -> None:
+        self.call_later(TICK_SECONDS, self._tick)
 
 
 class Background:
     def __init__(self, patience: float) -> None:
         """`patience` is how many seconds async code may block the loop."""
         self._patience = patience
-        self._loop = asyncio.new_event_loop()
+        self._loop = _Loop()
         self._thread = threading.Thread(target=self._run, name="etude-rollouts", daemon=True)
-        self._asked_at: float | None = None
+        self._watch = ExitStack()
+        self._checked_at: float | None = None
+        """Of the last check, unless the loop has run since."""
+        self._blocked = 0.0
         self._submitted: list[Future[Any]] = []
         self._running: set[asyncio.Task[Any]] = set()
         self.closers: list[Callable[[], Awaitable[None]]] = []
         """Awaited last, for what episodes share."""
 
     def __enter__(self) -> Self:
+        self._watch.enter_context(watchdog.watching(self._patience))
         self._thread.start()
         return self
 
@@ -37,12 +62,13 @@ class Background:
         for future in self._submitted:
             future.cancel()
         asyncio.run_coroutine_threadsafe(self._finish(), self._loop)
-        self._thread.join(2 * CLOSING_SECONDS + 1)
+        with self._watch:
+            self._thread.join(2 * CLOSING_SECONDS + 1)
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         future = asyncio.run_coroutine_threadsafe(self._watched(coroutine), self._loop)
         self._submitted = [*(f for f in self._submitted if not f.done()), future]
-        self._asked_at = None
+        self._checked_at = None
         return future
 
     def wait(self, future: Future[T]) -> T:
@@ -52,11 +78,12 @@ class Background:
 
     def check(self) -> None:
         """Call this now and then. No deadline on the loop can fire while the loop is blocked."""
-        asked_at = self._asked_at
-        if asked_at is None:
-            self._asked_at = time.monotonic()
-            self._loop.call_soon_threadsafe(setattr, self, "_asked_at", None)
-        elif time.monotonic() - asked_at > self._patience:
+        checked_at, now = self._checked_at, time.monotonic()
+        self._checked_at = now
+        self._loop.call_soon_threadsafe(setattr, self, "_checked_at", None)
+        # A long gap means that this thread could not run either, which is the watchdog's matter.
+        self._blocked = 0.0 if checked_at is None else self._blocked + min(now - checked_at, 1.5)
+        if self._blocked > max(self._patience, 1.5):
             frame = sys._current_frames()[self._thread.ident or 0]
             raise RunError(
                 f"Async code has blocked every episode for over {self._patience:g} s, in "
@@ -65,8 +92,12 @@ class Background:
             )
 
     def _run(self) -> None:
-        self._loop.run_forever()
-        self._loop.close()
+        watchdog.watch_this_thread()
+        while not self._loop.is_closed():
+            # Either leaves `run_forever` when a task of an environment's own raises it.
+            with suppress(KeyboardInterrupt, SystemExit):
+                self._loop.run_forever()
+                self._loop.close()
 
     async def _watched(self, coroutine: Coroutine[Any, Any, T]) -> T:
         task = asyncio.current_task()

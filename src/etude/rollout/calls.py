@@ -6,9 +6,10 @@ import queue
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+from etude.core import watchdog
 from etude.core.errors import Overdue, describe
 
 T = TypeVar("T")
@@ -25,6 +26,8 @@ class Caller:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._jobs: queue.SimpleQueue[Job | None] | None = None
+        self._thread: threading.Thread | None = None
+        self._running: Future[Any] | None = None
         self._deadline: asyncio.Timeout | None = None
         self._pauses = 0
         self._left = timeout
@@ -41,11 +44,20 @@ class Caller:
             raise RuntimeError(f"{name} awaited something that was cancelled") from error
         except SystemExit as error:
             raise RuntimeError(f"{name} called sys.exit") from error
-        except TimeoutError:
-            if not (self._deadline and self._deadline.expired()):
+        except (TimeoutError, watchdog.Interrupted) as error:
+            expired = self._deadline and self._deadline.expired()
+            if isinstance(error, TimeoutError) and not expired:
                 raise
+            if self._running and self._running.running() and self._thread:
+                watchdog.interrupt(self._thread)  # or a loop with no end would slow the whole run
             self.close()  # its thread may be stuck, so the next call gets a new one
             raise Overdue(f"{name} took over {self._timeout:g} s (rollout.timeout)") from None
+        except Exception:
+            raise
+        except BaseException as error:  # it would end the event loop
+            if isinstance(error, GeneratorExit) and not _is_running():
+                raise  # this coroutine is being closed
+            raise _carried(error) from None
         finally:
             self._deadline = None
 
@@ -82,23 +94,50 @@ class Caller:
     def _send(self, function: Callable[[], Any]) -> Future[Any]:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
-            threading.Thread(target=_work, args=[self._jobs], name="etude-env", daemon=True).start()
-        future: Future[Any] = Future()
-        self._jobs.put((function, future))
-        return future
+            self._thread = threading.Thread(
+                target=_work, args=[self._jobs], name="etude-env", daemon=True
+            )
+            self._thread.start()
+        self._running = Future()
+        self._jobs.put((function, self._running))
+        return self._running
 
 
 def _work(jobs: "queue.SimpleQueue[Job | None]") -> None:
-    while job := jobs.get():
-        function, future = job
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function())
-            except (StopIteration, SystemExit) as error:  # asyncio cannot carry either
-                carried = RuntimeError(f"raised {describe(error)}")
-                future.set_exception(carried.with_traceback(error.__traceback__))
-            except BaseException as error:
-                future.set_exception(error)
+    watchdog.watch_this_thread()
+    with suppress(watchdog.Interrupted):  # it may come just as a call ends
+        while job := jobs.get():
+            _run(*job)
+
+
+def _run(function: Callable[[], Any], future: Future[Any]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        result = function()
+    except StopIteration as error:  # asyncio cannot carry it
+        future.set_exception(_carried(error))
+    except (Exception, watchdog.Interrupted) as error:
+        future.set_exception(error)
+    except BaseException as error:
+        future.set_exception(_carried(error))
+    else:
+        future.set_result(result)
+
+
+def _is_running() -> bool:
+    try:
+        return asyncio.current_task() is not None
+    except RuntimeError:
+        return False
+
+
+def _carried(error: BaseException) -> BaseException:
+    """An ordinary exception, which costs only its episode."""
+    return RuntimeError(f"raised {describe(error)}").with_traceback(error.__traceback__)
+
+
+watchdog.INTERRUPTIBLE.update([_run.__code__, Caller.call.__code__])
 
 
 async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

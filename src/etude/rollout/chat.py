@@ -6,6 +6,7 @@ episode stays one sequence. Where the template rewrites anything (Qwen3 drops ol
 templates write a tool call in their own way), the prompt is encoded afresh, and the episode forks.
 """
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,11 @@ from etude.core.task import Message
 from etude.rollout import prefill
 from etude.rollout.codec import after
 from etude.rollout.template import ChatTemplate
+
+LONG_TEXT, CHARACTERS_A_TOKEN = 20_000, 6
+"""A message of more characters than either allows for is unlikely to fit."""
+CUT_TOKENS = 16
+"""Cutting a text in the middle of a word adds fewer tokens than this."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,10 @@ class ModelChat:
 
     async def reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> Reply:
         template, limit = self._template, self._policy.max_context
+        for message in messages:
+            is_long = len(message["content"]) > max(limit * CHARACTERS_A_TOKEN, LONG_TEXT)
+            if is_long and message["role"] != "assistant":  # whose thinking may be dropped
+                await asyncio.to_thread(self._check_fits, message["content"])
         if is_prefill := bool(messages[-1].get("prefix")):
             prompt, start = prefill.continuing(template, messages, self._tools, self._sampled)
         else:
@@ -93,6 +103,18 @@ class ModelChat:
             raise ValueError("the chat template writes nothing for a reply, or before it")
         self._remember(messages, prompt, context, tokens)
         return context, tokens
+
+    def _check_fits(self, text: str) -> None:
+        """Tokenises only as much of a long text as it takes to fill the context."""
+        limit, codec = self._policy.max_context, self._template.codec
+        length = limit * CHARACTERS_A_TOKEN
+        while length < len(text):
+            if len(codec.encode(codec.protect(text[:length]))) > limit + CUT_TOKENS:
+                raise ContextFull(
+                    f"the prompt is too long: a message has {len(text):,} characters, and "
+                    f"rollout.max_context is {limit}"
+                )
+            length *= 2
 
     def _remember(
         self, messages: Sequence[Message], prompt: str, context: list[int], reply: list[int]

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import openai
 
-from etude.core.errors import EtudeError, InputError, describe
+from etude.core.errors import InputError, Outage, describe
 from etude.core.network import is_loopback
 from etude.core.policy import ContextFull
 
@@ -51,7 +51,7 @@ BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
 """The finish reasons of a reply that the host failed to complete."""
 
 
-class EndpointError(EtudeError):
+class EndpointError(Outage):
     """The host gave no usable reply, so the episode is unscored."""
 
 

@@ -9,15 +9,18 @@ from typing import Any
 
 from etude.core.env import Env
 from etude.core.episode import Episode, Group
-from etude.core.errors import InputError, locate
+from etude.core.errors import InputError
+from etude.core.scores import Outcome, worst_ending
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
 from etude.rollout.calls import all_of
-from etude.rollout.ledger import as_reward, check_role
+from etude.rollout.ledger import as_reward, check_role, pay
 from etude.rollout.lockstep import Lockstep
 from etude.rollout.machine import play_episode
 from etude.rollout.recital import recite
 from etude.rollout.stage import Stage, open_env
+
+EVALUATION_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,11 @@ async def _play_group(ticket: Ticket, lockstep: Lockstep | None) -> Group:
     async def play(index: int) -> Episode:
         nonlocal unfinished
         if (episode := ticket.finished.get(index)) is None:
-            episode = await _play_one(stage, task, derive_seed(seed, index))
+            for _ in range(_tries(stage)):
+                episode = await _play_one(stage, task, derive_seed(seed, index))
+                if not episode.outage:
+                    break
+            assert episode
             ticket.on_episode(index, episode)
         unfinished -= 1
         if lockstep and unfinished:  # the last one's place goes to the scoring, which may ask
@@ -82,12 +89,40 @@ async def _play_group(ticket: Ticket, lockstep: Lockstep | None) -> Group:
 
     group = await all_of(map(play, range(ticket.size)))
     if stage.env_class.score_group is not Env.score_group and not stage.recites:
-        await score_group(
-            stage, [e for e in group if e.error is None], task, derive_seed(seed, "group")
-        )
+        await _score_through_outages(stage, group, task, derive_seed(seed, "group"))
+    elif not stage.evaluates and stage.config.on_truncation == "keep":
+        _end_the_unjudged(group)
     if lockstep:
         lockstep.leave()
     return group
+
+
+def _tries(stage: Stage) -> int:
+    """Training has other episodes to learn from, and would only wait."""
+    return EVALUATION_TRIES if stage.evaluates else 1
+
+
+async def _score_through_outages(stage: Stage, group: Group, task: Task, seed: int) -> None:
+    episodes = [episode for episode in group if episode.error is None]
+    own = [dict(episode.rewards) for episode in episodes]
+    for _ in range(_tries(stage)):
+        for episode, rewards in zip(episodes, own, strict=True):
+            episode.rewards, episode.error = dict(rewards), None
+            episode.outage = episode.unjudged = False
+        await score_group(stage, episodes, task, seed)
+        if not any(episode.outage for episode in episodes):
+            return
+
+
+def _end_the_unjudged(group: Group) -> None:
+    """An episode that stalled until a limit cut it gets the worst ending of its group."""
+    unjudged = [episode for episode in group if episode.unjudged]
+    for role in group[0].rewards if unjudged else ():
+        ending = worst_ending(Outcome.of(episode, role) for episode in group)
+        for episode in unjudged:
+            pay(episode, role, ending)
+    for episode in unjudged:
+        episode.unjudged = False
 
 
 async def _play_one(stage: Stage, task: Task, seed: int) -> Episode:
@@ -120,7 +155,7 @@ async def score_group(stage: Stage, episodes: list[Episode], task: Task, seed: i
         raise
     except Exception as error:
         for episode in episodes:
-            episode.unscore(locate(error))
+            episode.fail(error)
         return
     for episode, reward in zip(episodes, rewards, strict=True):
         episode.rewards |= reward

@@ -13,13 +13,13 @@ from functools import partial
 
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode, Turn
-from etude.core.errors import EtudeError, InputError, Overdue, describe, locate
+from etude.core.errors import EtudeError, InputError, Overdue, describe
 from etude.core.policy import Chat, ContextFull, Reply, as_prefill, call_id
 from etude.core.seeds import derive_seed
 from etude.core.task import Message, Task
 from etude.data.messages import as_messages
 from etude.rollout.calls import Caller, all_of
-from etude.rollout.ledger import add_reply, as_metrics, check_role, pay
+from etude.rollout.ledger import add_reply, as_metrics, as_reward, check_role, pay
 from etude.rollout.live import LiveEpisode
 from etude.rollout.stage import Stage, open_env
 from etude.rollout.tools import BadCall, Toolbox, result_message, toolboxes
@@ -33,6 +33,8 @@ class State(enum.Enum):
 
 
 WITHOUT_SKILLS = "without_skills"
+LONGEST_UNSEEN = 100_000
+"""The characters that are stored of a message for which the context had no room."""
 
 
 async def play_episode(stage: Stage, task: Task, seed: int) -> Episode:
@@ -67,6 +69,8 @@ class Rollout:
         self._acting: Sequence[str] = roles[:1]
         self._replies: dict[str, tuple[Reply, Turn]] = {}
         """Of those acting. One with no tool call stands until the others have theirs."""
+        self._limit: str | None = None
+        """The limit that cut the episode before its environment had ended it."""
         self.briefed: bool | None = None
         """Whether skills were shown; None if there is no library."""
 
@@ -80,29 +84,68 @@ class Rollout:
         episode = self._episode
         try:
             async with open_env(self._stage, self._seed) as (env, caller):
-                state = await self._begin(env, caller)
-                while state is not State.TERMINATED:
-                    if state is State.PENDING:
-                        state = self._prepare()
-                    elif state is State.GENERATING:
-                        state = await self._generate()
-                    else:
-                        state = await self._interact(env, caller)
+                try:
+                    await self._run(env, caller)
+                except Overdue:
+                    if not (episode.turns and await self._judged_at("time", env, caller)):
+                        raise
+                if self._limit and not await self._judged_at(self._limit, env, caller):
+                    episode.unjudged = not await self._judged_as_silent(env, caller)
         except InputError:
             raise
         except Exception as error:
-            episode.unscore(locate(error))
+            episode.fail(error)
         if episode.truncated and self._stage.config.on_truncation == "unscored":
             episode.unscore()
         elif episode.truncated and self._stage.config.on_truncation == "zero":
             episode.rewards = {k: None if r is None else 0.0 for k, r in episode.rewards.items()}
         return episode
 
+    async def _run(self, env: Env, caller: Caller) -> None:
+        state = await self._begin(env, caller)
+        while state is not State.TERMINATED:
+            if state is State.PENDING:
+                state = self._prepare()
+            elif state is State.GENERATING:
+                state = await self._generate()
+            else:
+                state = await self._interact(env, caller)
+
+    async def _judged_at(self, limit: str, env: Env, caller: Caller) -> bool:
+        """Whether the environment's own hook has judged an episode that `limit` cut."""
+        self._episode.truncated |= limit != "time"
+        if type(env).finish is Env.finish:
+            return False
+        verdict = await caller.call(partial(env.finish, limit), "finish")
+        if verdict is None:
+            return False
+        step = verdict if isinstance(verdict, Step) else Step(reward=verdict)
+        self._episode.turns[-1].info |= step.info
+        self._apply(replace(step, truncated=True), self._acting)
+        return True
+
+    async def _judged_as_silent(self, env: Env, caller: Caller) -> bool:
+        """A role that only ever calls tools pays what an empty answer would cost it."""
+        role, episode = self._acting[0], self._episode
+        last = episode.turns[-1]
+        if not self._tools or len(self._acting) > 1 or last.role != role or not last.tool_calls:
+            return False
+        seen = [*map(dict, episode.conversations[role]), {"role": "assistant", "content": ""}]
+        try:
+            step = await caller.call(partial(env.step, Action("", role, seen, True)), "step")
+            reward = as_reward(step.reward)
+        except Exception:  # it was never written to take one
+            return False
+        if reward is None or not step.done:
+            return False
+        pay(episode, role, min(reward + (step.rewards.get(role) or 0.0), 0.0))
+        return True
+
     async def _begin(self, env: Env, caller: Caller) -> State:
         self._env = env
         if type(env).play is not Env.play:
             live = LiveEpisode(self._stage, self._episode, self._seed, env, caller, self._brief)
-            await live.conduct(self._task)
+            self._limit = await live.conduct(self._task)
             return State.TERMINATED
         first = await caller.call(partial(env.reset, self._task), "reset")
         offered = await caller.call(env.tools, "tools")
@@ -124,7 +167,7 @@ class Rollout:
         stage = self._stage
         for role in self._awaited:
             if self._turns[role] >= stage.config.max_turns:
-                self._episode.truncated = True
+                self._limit = "turns"
                 return State.TERMINATED
             messages = self._episode.conversations[role]
             if len(messages) == self._replied[role]:
@@ -153,8 +196,10 @@ class Rollout:
             else:
                 replies = await all_of(reply(*one) for one in asked)
         except ContextFull as error:
+            for role in roles:
+                _shorten(episode.conversations[role], self._replied[role])
             if episode.turns:
-                episode.truncated = True
+                self._limit = "context"
             else:
                 episode.skipped = True
                 episode.unscore(str(error))
@@ -233,3 +278,10 @@ class Rollout:
         episode.metrics |= as_metrics(step.metrics)
         episode.truncated |= bool(step.truncated)
         return State.TERMINATED if step.done or step.truncated else State.PENDING
+
+
+def _shorten(messages: list[Message], start: int) -> None:
+    for i, message in enumerate(messages[start:], start):
+        if (over := len(message["content"]) - LONGEST_UNSEEN) > 0 and "images" not in message:
+            kept = message["content"][:LONGEST_UNSEEN]
+            messages[i] = message | {"content": f"{kept}\n[{over:,} more characters]"}

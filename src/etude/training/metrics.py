@@ -34,8 +34,12 @@ def is_unscored(episode: Episode, rewarded: bool) -> bool:
 
 
 def reward_of(episode: Episode, trained: Collection[str]) -> float | None:
-    """That of its first role among `trained`, or else of its first role."""
-    return episode.rewards[next((r for r in episode.rewards if r in trained), episode.role)]
+    return episode.rewards[_role_of(episode, trained)]
+
+
+def _role_of(episode: Episode, trained: Collection[str]) -> str:
+    """Its first role among `trained`, or else its first role."""
+    return next((role for role in episode.rewards if role in trained), episode.role)
 
 
 def summarise(
@@ -66,20 +70,21 @@ def summarise(
 
 
 def summarise_evaluation(
-    groups: Sequence[Group], solved: float, rewarded: bool = True
+    groups: Sequence[Group], solved: float, rewarded: bool = True, trained: Collection[str] = ()
 ) -> dict[str, Any]:
     """An episode that failed counts as the worst. The task is the unit of every mean."""
     episodes = [episode for group in groups for episode in group]
-    scores = _scores(episodes)
-    failed = {id(e) for e in episodes if e.reward is None and scores[id(e)] is not None}
-    if not rewarded and all(episode.reward is None for episode in episodes):
+    scores = _scores(episodes, trained)
+    unscored = [episode for episode in episodes if reward_of(episode, trained) is None]
+    failed = {id(episode) for episode in unscored if scores[id(episode)] is not None}
+    if not rewarded and len(unscored) == len(episodes):
         scores = dict.fromkeys(scores)
     means = _task_means(groups, scores)
-    summary = summarise(groups, rewarded)
+    summary = summarise(groups, rewarded, trained)
     summary |= {"reward": mean(means), "reward_interval": interval(means), "tasks": len(groups)}
     summary |= {"failed": len(failed), "missing": summary["unscored"] - len(failed)}
     for role in [key.removeprefix("reward/") for key in summary if key.startswith("reward/")]:
-        own = _scores([episode for episode in episodes if role in episode.rewards], role)
+        own = _scores([episode for episode in episodes if role in episode.rewards], [role])
         summary[f"reward/{role}"] = mean(_task_means(groups, own))
     if failed:
         summary |= _rates(episodes, failed)
@@ -97,9 +102,9 @@ def summarise_evaluation(
     return summary
 
 
-def _scores(episodes: Sequence[Episode], role: str | None = None) -> dict[int, float | None]:
+def _scores(episodes: Sequence[Episode], roles: Collection[str]) -> dict[int, float | None]:
     """By each episode's `id`."""
-    scores = scores_of([Outcome.of(episode, role) for episode in episodes])
+    scores = scores_of([Outcome.of(episode, _role_of(episode, roles)) for episode in episodes])
     return dict(zip(map(id, episodes), scores, strict=True))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from etude.algorithms import credit
 from etude.algorithms.batch import minibatches, weigh
+from etude.algorithms.exploration import entropy_bonus, is_stuck
 from etude.algorithms.losses import EpisodeLoss
 from etude.algorithms.own import Function, OwnAdvantage, OwnLoss
 from etude.algorithms.traces import Trace, traces_of
@@ -13,6 +14,7 @@ from etude.core.engines import Learner, Pass
 from etude.core.episode import Group
 from etude.core.seeds import derive_seed
 from etude.training.config import Recipe
+from etude.training.metrics import mean
 from etude.training.report import Report
 
 
@@ -45,13 +47,13 @@ class Trainer:
         groups = self._credit(kept)
         on_policy = config.epochs * config.minibatches == 1 and not report.metrics["staleness_max"]
         skips = self._loss.needs_only_advantages(on_policy)
-        needed = [
-            t for g in groups for t in g if t.turns and (not skips or t.inputs["advantages"].any())
-        ]
+        needed = [t for g in groups for t in g if t.turns and (not skips or t.has_gradient)]
         if config.anchor == "learner" and (
             config.epochs * config.minibatches > 1 or self._loss.own
         ):
             self._score(self.learner, [t for t in needed if "old_logprobs" not in t.inputs], "old")
+        if config.compares:
+            report.metrics["stuck"] = mean(is_stuck(g, self.recipe.rollout.solved) for g in groups)
         report.note_traces([trace for group in groups for trace in group if trace.turns], needed)
         chosen = set(map(id, needed))
         for trace in (trace for group in groups for trace in group):
@@ -87,6 +89,10 @@ class Trainer:
                     trace.put("old_values", estimates)
             for trace, advantages in zip(traces, list(self._rule(of_role, config)), strict=True):
                 trace.put("advantages", advantages)
+            for group in of_role:
+                if bonus := entropy_bonus(group, config, rollout.solved):
+                    for trace in group:
+                        trace.put("entropy_bonus", bonus)
             groups += of_role
         return groups
 

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from etude.core.children import tethered
 from etude.core.env import Env
-from etude.core.errors import EtudeError, InputError, describe, suggest
+from etude.core.errors import EtudeError, InputError, Outage, describe, suggest
 from etude.core.extras import need
 from etude.core.images import Image
 from etude.core.machine import cores
@@ -47,7 +47,7 @@ class Connection:
             if await self._is_handlers(error):
                 raise BadCall(str(error)) from None
             self.alive = False  # it is not the model's fault, so its episode is unscored
-            raise EtudeError(f"the MCP server {self._name} failed ({describe(error)})") from error
+            raise Outage(f"the MCP server {self._name} failed ({describe(error)})") from error
         parts = [_part(block) for block in result.content]
         text = "\n".join(part for part in parts if isinstance(part, str))
         if result.is_error:

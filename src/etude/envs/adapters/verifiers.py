@@ -16,7 +16,7 @@ from pydantic import PositiveInt
 
 from etude.core.children import tethered
 from etude.core.env import Env, Step
-from etude.core.errors import EtudeError, InputError
+from etude.core.errors import EtudeError, InputError, Outage
 from etude.core.extras import need
 from etude.core.task import Task
 from etude.data.cells import nested
@@ -123,7 +123,7 @@ class _Worker:
 
     async def play(self, order: dict[str, Any]) -> dict[str, Any]:
         if not self.alive:
-            raise EtudeError("the verifiers process ended")
+            raise Outage("the verifiers process ended")
         number = next(self._numbers)
         self._waiting[number] = asyncio.get_running_loop().create_future()
         self._orders.write(to_json(order | {"number": number}).encode() + b"\n")
@@ -143,7 +143,7 @@ class _Worker:
         self.alive = False
         for waiting in self._waiting.values():
             if not waiting.done():
-                waiting.set_exception(EtudeError("the verifiers process ended"))
+                waiting.set_exception(Outage("the verifiers process ended"))
 
 
 def _command(venv: Path, verb: str) -> list[str]:

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from etude.core.env import Env
-from etude.core.errors import EtudeError, InputError, describe
+from etude.core.errors import EtudeError, InputError, Outage, describe
 from etude.core.network import allow_many_descriptors, is_loopback, secret
 from etude.envs.remote import wire
 
@@ -121,7 +121,7 @@ class Connection:
                 await self._socket.send(wire.pack(kind, data or {}))
             answer = await self._socket.recv()
         except ConnectionClosed as error:
-            raise EtudeError(f"the connection to {self._url} was lost ({error})") from None
+            raise Outage(f"the connection to {self._url} was lost ({error})") from None
         kind, result = wire.unpack(answer)
         if kind == "error":
             raise ServerError(self._url, result)
@@ -213,7 +213,7 @@ class Line:
                 )
             except (OSError, InvalidHandshake) as error:
                 if not pauses:
-                    raise EtudeError(
+                    raise Outage(
                         f"{self._server.url} cannot be reached ({describe(error)})"
                     ) from error
                 await asyncio.sleep(pauses.pop(0))
