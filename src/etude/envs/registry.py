@@ -43,6 +43,7 @@ from etude.envs.shop import Shop
 from etude.envs.signals import check_math_verify
 from etude.envs.skilled import briefed, curated
 from etude.envs.sql import SQL
+from etude.envs.support.env import Support
 from etude.envs.swe.env import SWE
 from etude.skills.config import SkillsConfig
 
@@ -61,6 +62,7 @@ BUILT_IN: dict[str, type[Env]] = {
     "search": Search,
     "shop": Shop,
     "sql": SQL,
+    "support": Support,
     "swe": SWE,
     "gymnasium": Gymnasium,
     "reasoning-gym": ReasoningGym,

@@ -34,6 +34,15 @@ def check_playing(recipe: Recipe, workload: Workload, casts: bool = True) -> Non
                 f"own. Set roles.{role} = 'NAME', and name a model or an endpoint in "
                 "[policies.NAME]." + spare
             )
+    # Where `asks` depends on the environment's keys, casting a role without its key does nothing.
+    if all(isinstance(part.env.cls.asks, property) for part in workload.parts):
+        asked = {role for part in workload.parts for role in part.env.declared("asks")}
+        for role in sorted(set(recipe.roles) - asked - set(workload.roles)):
+            log.warning(
+                "roles.%s is cast, but with these [env] keys the environment does not ask it. "
+                "`etude env list` shows its keys.",
+                role,
+            )
     here = not (recipe.cluster.address and recipe.cluster.env_workers)
     if here and any(part.env.declared("needs_sandbox") for part in workload.parts):
         require_isolation(recipe.sandbox)

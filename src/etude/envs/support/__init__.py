@@ -1,0 +1,1 @@
+"""Customer support by a written policy. See docs/support.md."""
