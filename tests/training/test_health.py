@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+import etude
 from etude import control
 from etude.dashboard.logs import Logs
 from etude.dashboard.shelf import Shelf
@@ -114,3 +115,16 @@ def test_an_adapter_that_vllm_serves_at_16_bits_may_differ_as_much(device, kinds
     recipe = {"sampler": {"backend": "vllm"}, "model": {"lora_rank": 8}}
     checkup = Checkup(Columns([{"step": 1, "logprob_gap": 0.03}]), [], about, recipe)
     assert [sign.kind for sign in checkup.signs()] == kinds
+
+
+def test_the_terminal_has_a_health_line_during_a_run_and_at_its_end(tiny, tmp_path, capsys):
+    def reward(reply, task):
+        if task["prompt"].endswith("1"):
+            raise KeyError("answer")
+        return lower_case(reply, task)
+
+    rollout = {"max_tokens": 6, "tasks_per_step": 4, "group_size": 4}
+    etude.train(model=tiny(), env=reward, data=TASKS[:4], steps=2, rollout=rollout, out=tmp_path)
+    said = capsys.readouterr().err
+    assert "health at step 1: errors in 25% of episodes (try " in said
+    assert "Health:       errors in 25% of episodes (try " in said

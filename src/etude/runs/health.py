@@ -5,9 +5,11 @@ The terminal and the dashboard ask the same question of the same logs. docs/heal
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from etude.runs.columns import Columns, Numbers, number
 from etude.runs.folder import (
     CHANGES,
     CONTROL,
+    EVALUATION,
     INTERVALS,
     Rows,
     RunFolder,
@@ -23,32 +26,39 @@ from etude.runs.folder import (
     sound,
 )
 from etude.runs.recipes import read_table
+from etude.runs.trends import LEAST_STEPS, RECENT_STEPS, Level, Trend, noise_of_change
 
 log = logging.getLogger(__name__)
 
-LEAST_STEPS, RECENT_STEPS = 5, 10
 GAP_LIMITS = {"float32": 1e-2, "bfloat16": 0.1}
+MASTERED = 0.9
+STEPS_A_LINE = 25
+_say: ContextVar[Callable[[str], None] | None] = ContextVar("say", default=None)
 
 
 class Sign(NamedTuple):
     kind: str
+    name: str
+    """What is wrong, for the health line."""
+    remedy: str
+    """The setting to try, for the health line."""
     seen: str
     advice: str
 
 
-class Trend(NamedTuple):
-    """Means over the first steps and over the last. NaN, which fails every test, if too few."""
+class Progress(NamedTuple):
+    """How far a policy's training has come."""
 
-    first: float
-    recent: float
-
-    @classmethod
-    def of(cls, values: Numbers, opening: int = LEAST_STEPS) -> "Trend":
-        values = values[np.isfinite(values)]
-        if len(values) < LEAST_STEPS:
-            return cls(math.nan, math.nan)
-        recent = min(max(len(values) - opening, LEAST_STEPS), RECENT_STEPS)
-        return cls(float(values[:opening].mean()), float(values[-recent:].mean()))
+    share: float
+    """Of the way from its first reward to the best that any episode earned."""
+    mastered: bool
+    """Nearly every task is solved, so a sure policy and groups that agree are the aim."""
+    behind: bool
+    """It has come less far than a run of its length should have."""
+    rising: bool
+    """Its last few steps earned clearly more than the few before."""
+    shortfall: float
+    """How far its reward is below the best, as a share of the rewards' range."""
 
 
 @dataclass
@@ -58,16 +68,34 @@ class Checkup:
     about: Mapping[str, Any]
     recipe: Mapping[str, Any]
 
+    @classmethod
+    def of(cls, folder: RunFolder) -> Self:
+        recipe = read_table(folder.recipe_file)
+        return cls(Columns(folder.metrics()), folder.evals(), folder.about(), recipe)
+
     def signs(self) -> list[Sign]:
-        found = [*self._evaluation()]
         if self.about.get("kind") == CONTROL:
-            return [*found, *self._control()]
-        found += [*self._shares(), *self._idle()]
+            return [*self._evaluation(), *self._control()]
+        evaluated = Columns(self.evals[-1:])
+        if self.about.get("kind") == EVALUATION:
+            return [*_errors(evaluated, "its"), *self._truncation(evaluated), *_unscored(evaluated)]
+        errors = [*_errors(self.metrics, "recent"), *_errors(evaluated, "the last evaluation's")]
+        found = [*errors[:1], *self._truncation(self.metrics), *_unscored(self.metrics)]
         for name, facts in self.about.get("policies", {}).items():
             suffix = "" if name == "default" else f"/{name}"
-            for kind, seen, advice in self._policy(name, suffix, self._gap_limit(name, facts)):
-                found.append(Sign(kind + suffix, f"Policy {name}: " * bool(suffix) + seen, advice))
-        return found
+            own = [*self._learning(name, suffix), *self._gap(suffix, self._gap_limit(name, facts))]
+            found += [_of_policy(sign, name) for sign in own] if suffix else own
+        return [*found, *self._evaluation(), *self._idle()]
+
+    def line(self, signs: Sequence[Sign]) -> str:
+        """The health line: "healthy", or each thing that is wrong with the setting to try."""
+        if signs:
+            return "; ".join(f"{sign.name} (try {sign.remedy})" for sign in signs)
+        if self.about.get("kind") == EVALUATION:
+            return "healthy" if self.evals else "not judged until it has finished"
+        if self.metrics.count < LEAST_STEPS:
+            return f"healthy so far; trends show from step {LEAST_STEPS}"
+        return "healthy"
 
     def comparable(self) -> Rows:
         """The sound evaluations since the scoring last changed."""
@@ -87,108 +115,164 @@ class Checkup:
         roles = (key.removeprefix("reward/") for key in keys if key.startswith("reward/"))
         return [role for role in roles if cast.get(role, "default") == policy]
 
-    def _progress(self, roles: Sequence[str]) -> float:
-        """How much of the way the reward has come to the best that any episode earned."""
+    def _progress(self, roles: Sequence[str] = ()) -> Progress:
+        metrics = self.metrics
         if self.recipe.get("algorithm", {}).get("advantage") == "teacher":
-            first, recent = Trend.of(self.metrics["teacher_kl"], opening=3)
-            return float(not recent >= first)
-        rewards = self.metrics[f"reward/{roles[0]}" if roles else "reward"]
+            first, recent = Trend.of(metrics["teacher_kl"], opening=3)
+            if recent >= first:
+                return Progress(0.0, mastered=False, behind=True, rising=False, shortfall=0.0)
+            return Progress(1.0, mastered=True, behind=False, rising=False, shortfall=0.0)
+        rewards = metrics[f"reward/{roles[0]}" if roles else "reward"]
         first, recent = Trend.of(rewards, opening=3)
-        tops = self.metrics["reward_max"]
-        is_first = np.array_equal(rewards, self.metrics["reward"], equal_nan=True)
-        best = np.fmax.reduce(np.fmax(tops, rewards) if is_first else rewards, initial=-np.inf)
-        if recent <= first or math.isclose(recent, first):
-            return 0.0
-        return float((recent - first) / (best - first))
+        is_first = np.array_equal(rewards, metrics["reward"], equal_nan=True)
+        tops = np.fmax(metrics["reward_max"], rewards) if is_first else rewards
+        best, least = np.fmax.reduce(tops, initial=-np.inf), np.fmin.reduce(rewards, initial=0.0)
+        share = 0.0
+        if recent > first and not math.isclose(recent, first):
+            share = float((recent - first) / (best - first))
+        # Where rewards go beyond rollout.solved, reaching it says nothing.
+        solved = self.recipe.get("rollout", {}).get("solved", 1.0)
+        solves = math.isclose(best, solved) and recent >= best - (1 - MASTERED) * (best - least)
+        mastered = bool(share >= MASTERED or solves)
+        steps = metrics["step"][np.isfinite(rewards)]
+        before = steps[-LEAST_STEPS - 1] if len(steps) > LEAST_STEPS else 0
+        now, then = (Level.at(metrics["step"], rewards, step) for step in (math.inf, before))
+        return Progress(
+            share,
+            mastered,
+            behind=not mastered and share < min(max(metrics.count / 40, 0.2), 0.8),
+            rising=now.is_above(then),
+            shortfall=float((best - recent) / (best - least)) if best > least else 1.0,
+        )
 
-    def _policy(self, name: str, suffix: str, gap_limit: float) -> Iterator[Sign]:
-        metrics, roles = self.metrics, self._roles_of(name)
-        progress = self._progress(roles)
-        # Far enough on, a sure policy and groups that agree are the aim.
-        stuck = progress < min(max(metrics.count / 40, 0.2), 0.8)
-        first, recent = Trend.of(metrics["entropy" + suffix], opening=1)
-        if stuck and len(roles) < 2 and recent < min(0.1 * first, 0.1):  # self-play may draw
+    def _learning(self, policy: str, suffix: str) -> Iterator[Sign]:
+        metrics, roles = self.metrics, self._roles_of(policy)
+        progress, steps = self._progress(roles), metrics["step"]
+        silent = Trend.of(metrics["no_signal" + suffix]).recent
+        stuck = Trend.of(metrics["stuck" + suffix]).recent
+        if math.isnan(stuck):  # it is logged only where groups are compared
+            stuck = silent * progress.shortfall
+        stalled = stuck >= 0.12 and not progress.mastered and not progress.rising
+        entropies = metrics["entropy" + suffix]
+        first, now = Trend.of(entropies, opening=1).first, Level.at(steps, entropies).mean
+        collapsed = now < min(first / 4, 0.1) if stalled else now < min(first / 10, 0.1)
+        if collapsed and (stalled or progress.behind) and len(roles) < 2:  # self-play may draw
+            alike = f"{stuck:.0%} of groups fail alike" if stalled else "the task is unlearned"
             yield Sign(
                 "entropy",
-                f"Entropy has collapsed from {first:.3g} to {recent:.3g}, with the task unlearned.",
-                "Lower optimizer.lr, set algorithm.entropy_weight or kl_weight, and start again "
-                "from an earlier checkpoint.",
+                "collapsed entropy",
+                "a higher algorithm.exploration, or a lower optimizer.lr",
+                f"Entropy has collapsed from {first:.3g} to {now:.3g}, and {alike}.",
+                "Raise algorithm.exploration or algorithm.refill, or lower optimizer.lr, and start "
+                "again from an earlier checkpoint.",
             )
-        if stuck and (silent := Trend.of(metrics["no_signal" + suffix]).recent) > 0.8:
-            yield Sign(
-                "no_signal",
-                f"In {silent:.0%} of recent groups every episode earned the same reward, so there "
-                "is nothing to learn from.",
-                "The tasks may be too hard or too easy. Read some episodes, or raise "
-                "rollout.group_size or rollout.temperature.",
-            )
+        never_any = not (metrics["no_signal" + suffix] < 1).any()
+        if silent > 0.8 and (stalled or progress.behind or never_any):
+            yield _no_signal(silent, too_easy=progress.mastered)
         kls = (kls := metrics["kl" + suffix])[np.isfinite(kls)][-RECENT_STEPS:]
         kl = np.median(kls) if len(kls) >= LEAST_STEPS else 0  # one rare token can swamp a mean
-        if kl > (1 if progress < 0.2 else 3):
+        if kl > (1 if progress.share < 0.2 else 3):
             yield Sign(
                 "kl",
+                "KL drift",
+                "a higher algorithm.kl_weight",
                 f"The policy has drifted {kl:.3g} nats a token from the one it started as.",
                 "Read episodes for a trick that pays, and raise algorithm.kl_weight.",
             )
         if (drift := Trend.of(metrics["drift" + suffix]).recent) > 0.5:
             yield Sign(
                 "drift",
+                "stale tokens",
+                "a lower rollout.max_staleness",
                 f"Between sampling and learning, a token's log-prob moves by {drift:.3g}.",
                 "Lower rollout.max_staleness or optimizer.lr.",
             )
-        gaps = (gaps := metrics["logprob_gap" + suffix])[np.isfinite(gaps)]
+
+    def _gap(self, suffix: str, limit: float) -> Iterator[Sign]:
+        gaps = (gaps := self.metrics["logprob_gap" + suffix])[np.isfinite(gaps)]
         first, recent = Trend.of(gaps, opening=1)
-        grows = recent > max(10 * first, 0.1 * gap_limit)
-        if grows or (worst := gaps[-RECENT_STEPS:].max(initial=0)) > gap_limit:
+        grows = recent > max(10 * first, 0.1 * limit)
+        if grows or (worst := gaps[-RECENT_STEPS:].max(initial=0)) > limit:
             amount = f"{recent:.3g}, up from {first:.3g}" if grows else f"{worst:.3g}"
             yield Sign(
                 "gap",
+                f"a {'growing' if grows else 'wide'} sampler-learner gap",
+                "model.dtype = 'float32' and sampler.backend = 'builtin'",
                 f"At the same weights, the sampler's and learner's log-probs differ by {amount}.",
                 "They should agree, so do not trust this run yet. Try model.dtype = 'float32' and "
                 "sampler.backend = 'builtin' to find the cause.",
             )
 
-    def _shares(self) -> Iterator[Sign]:
-        episodes = np.maximum(self.metrics["episodes"], 1)
-        first, recent = Trend.of(self.metrics["truncated"] / episodes)
-        if recent > first + max(0.25, 3 * _doubt(self.metrics["truncated"] / episodes)):
-            yield Sign(
-                "truncated",
-                f"The share of truncated episodes has risen from {first:.0%} to {recent:.0%}.",
-                "Read some. Raise rollout.max_tokens or max_turns, or set "
-                "algorithm.length_penalty.",
-            )
-        first, recent = Trend.of(self.metrics["unscored"] / episodes)
-        if recent > min(first + max(0.15, 3 * _doubt(self.metrics["unscored"] / episodes)), 0.5):
-            yield Sign(
-                "unscored",
-                f"{recent:.0%} of recent episodes are unscored, against {first:.0%} at first.",
-                "Nothing is learned from them, so a policy can escape a low reward that way. Read "
-                "their errors, and give a reward to those that are the model's fault.",
-            )
+    def _truncation(self, rows: Columns) -> Iterator[Sign]:
+        shares = rows["truncated"] / np.maximum(rows["episodes"], 1)
+        first, recent = Trend.of(shares)
+        share = _recent_share(rows, rows["truncated"])
+        if recent > first + max(0.25, 3 * noise_of_change(shares)):
+            seen = f"The share of truncated episodes has risen from {first:.0%} to {recent:.0%}."
+        elif share >= 0.2 and self._truncation_costs(rows, share):
+            seen = f"{share:.0%} of episodes are truncated by a limit on tokens or turns."
+        else:
+            return
+        yield Sign(
+            "truncated",
+            "truncation",
+            "a higher rollout.max_tokens or max_turns",
+            seen,
+            "Read some. Raise rollout.max_tokens, max_turns or max_context, or set "
+            "algorithm.length_penalty.",
+        )
+
+    def _truncation_costs(self, rows: Columns, share: float) -> bool:
+        """It does not if cut episodes are paid and the reward rises, as with a one-word answer."""
+        if self.recipe.get("algorithm", {}).get("name") == "sft":  # its replies are not sampled
+            return False
+        rewards = (rewards := rows["reward"])[np.isfinite(rewards)]
+        if not len(rewards):
+            return False
+        best, least = np.fmax.reduce(rows["reward_max"], initial=rewards.max()), min(0, *rewards)
+        recent = rewards[-RECENT_STEPS:].mean()
+        if recent - least <= (1 - share) * (best - least) + 1e-9:  # the others earn all there is
+            return True
+        if self.about.get("kind") == EVALUATION:
+            return bool(recent < MASTERED * best)
+        progress = self._progress()
+        return rows.count >= RECENT_STEPS and progress.share < 0.1 and not progress.mastered
 
     def _evaluation(self) -> Iterator[Sign]:
+        """Training has improved since an earlier evaluation, and the last one has not."""
         name = measure_of(self.evals)
         sign = 1 if name == "reward" else -1
         rows = [row for row in self.comparable() if number(row.get(name)) is not None]
         if len(rows) < 2:
             return
         best, last = max(rows, key=lambda row: sign * row[name]), rows[-1]
-        doubt = math.hypot(*(np.ptp(row.get(INTERVALS[name]) or [0]) / 2 for row in (best, last)))
         steps, trained = self.metrics["step"], sign * self.metrics[name]
-        then, now = (_around(steps, trained, row["step"]) for row in (best, last))
-        gained = now[0] - then[0] > 2 * math.hypot(now[1], then[1])
-        spread = np.ptp([row[name] for row in rows])
-        apart = last["step"] - max(best["step"], LEAST_STEPS) >= LEAST_STEPS
-        if apart and gained and sign * (best[name] - last[name]) > max(doubt, 0.25 * spread):
-            yield Sign(
-                "evaluation",
-                f"From step {best['step']} to {last['step']} the training {name} went from "
-                f"{sign * then[0]:.3g} to {sign * now[0]:.3g}, but the evaluation's from "
-                f"{best[name]:.3g} to {last[name]:.3g}.",
-                "It may be memorising its tasks, or gaming the reward. Compare one task before and "
-                "after, train on more tasks, and use RUN@best.",
-            )
+        now, spread = Level.at(steps, trained, last["step"]), np.ptp([row[name] for row in rows])
+        for earlier in (best, rows[0], rows[len(rows) // 2]):
+            then = Level.at(steps, trained, earlier["step"])
+            apart = last["step"] - max(earlier["step"], LEAST_STEPS) >= LEAST_STEPS
+            if not (apart and now.is_above(then)):
+                continue
+            halves = [np.ptp(row.get(INTERVALS[name]) or [0]) / 2 for row in (earlier, last)]
+            doubt, gain = math.hypot(*halves), now.mean - then.mean
+            followed = sign * (last[name] - earlier[name])
+            falls = -followed > max(doubt, 0.25 * spread)
+            # Greedy evaluation may be at its ceiling while sampled training catches up with it.
+            left_behind = now.mean - sign * last[name] > gain / 2
+            flat = followed < gain / 4 and gain - followed > doubt and left_behind
+            if falls or flat:
+                yield Sign(
+                    "evaluation",
+                    f"training {name} improves while evaluation does not",
+                    "more tasks in env.data, or algorithm.kl_weight",
+                    f"From step {earlier['step']} to {last['step']} the training {name} went from "
+                    f"{sign * then.mean:.3g} to {sign * now.mean:.3g}, but the evaluation's from "
+                    f"{earlier[name]:.3g} to {last[name]:.3g}.",
+                    "It may be memorising its tasks, or gaming the reward. Compare one task before "
+                    "and after, put more tasks in env.data or set algorithm.kl_weight, and use "
+                    "RUN@best.",
+                )
+                return
 
     def _idle(self) -> Iterator[Sign]:
         """In a synchronous run on one device, the two sides take turns by design."""
@@ -197,26 +281,35 @@ class Checkup:
             return
         if self.recipe.get("algorithm", {}).get("name") == "sft":  # it has no sampler
             return
-        for side, advice in (
-            ("learner", "Raise rollout.max_staleness or rollout.concurrency, or add samplers."),
-            ("sampler", "Move devices from cluster.samplers to cluster.learners."),
+        for side, remedy, advice in (
+            (
+                "learner",
+                "a higher rollout.max_staleness",
+                "Raise rollout.max_staleness or rollout.concurrency, or add samplers.",
+            ),
+            (
+                "sampler",
+                "more cluster.learners",
+                "Move devices from cluster.samplers to cluster.learners.",
+            ),
         ):
             waited, whole = (Trend.of(self.metrics[k]).recent for k in (f"{side}_wait", "seconds"))
             if waited > 0.85 * whole:
-                yield Sign(
-                    f"idle_{side}", f"The {side} is idle {waited / whole:.0%} of the time.", advice
-                )
+                seen = f"The {side} is idle {waited / whole:.0%} of the time."
+                yield Sign(f"idle_{side}", f"an idle {side}", remedy, seen, advice)
 
     def _control(self) -> Iterator[Sign]:
         metrics = self.metrics
         key = "action_std" if "action_std" in metrics.keys() else "entropy"  # noqa: SIM118
         first, recent = Trend.of(metrics[key], opening=1)
         steps, rewards = metrics["step"], metrics["reward"]
-        then, now = _around(steps, rewards, 0), _around(steps, rewards, metrics.count)
-        least = max(0.05 * first, 0.01 * (key == "entropy"))  # it may go within the first update
-        if recent < least and now[0] - then[0] <= 2 * math.hypot(now[1], then[1]):
+        then, now = Level.at(steps, rewards, 0), Level.at(steps, rewards)
+        least = max(0.05 * first, 0.01 if key == "entropy" else 0)  # it may go in one update
+        if recent < least and math.isfinite(now.mean) and not now.is_above(then):
             yield Sign(
                 "entropy",
+                "collapsed entropy",
+                "a lower optimizer.lr, or a higher algorithm.entropy_weight",
                 f"The policy's {key} has collapsed from {first:.3g} to {recent:.3g}, and the "
                 "reward has not risen.",
                 "Lower optimizer.lr, or raise algorithm.entropy_weight.",
@@ -224,17 +317,109 @@ class Checkup:
         if (kl := Trend.of(metrics["update_kl"]).recent) > 0.25:
             yield Sign(
                 "kl",
+                "updates that are too large",
+                "a lower optimizer.lr",
                 f"Each update moves the policy by a KL of {kl:.3g}; 0.01 is usual.",
                 "Lower optimizer.lr or algorithm.epochs, or set optimizer.schedule = 'adaptive'.",
             )
 
 
+def _no_signal(share: float, too_easy: bool) -> Sign:
+    seen = (
+        f"In {share:.0%} of recent groups every episode earned the same reward, so there is "
+        "nothing to learn from."
+    )
+    if too_easy:
+        remedy = "harder tasks in env.data"
+        advice = "Every task was solved from the first step. Check the reward, or use harder ones."
+    else:
+        remedy = "algorithm.refill, or a higher rollout.group_size"
+        advice = (
+            "The tasks may be too hard or too easy. Read some episodes, set algorithm.refill, or "
+            "raise rollout.group_size or rollout.temperature."
+        )
+    return Sign("no_signal", "groups without signal", remedy, seen, advice)
+
+
+def _errors(rows: Columns, whose: str) -> Iterator[Sign]:
+    errors, skipped = (_recent_share(rows, rows[key]) for key in ("errors", "skipped"))
+    if errors >= 0.05:
+        yield Sign(
+            "errors",
+            f"errors in {errors:.0%} of episodes",
+            "mending the error that they show, or a higher rollout.timeout",
+            f"{errors:.0%} of {whose} episodes ended in an error.",
+            "Nothing is learned from them, and an evaluation counts them as failed. Read their "
+            "errors; if they timed out, raise rollout.timeout.",
+        )
+    elif skipped >= 0.05:
+        yield Sign(
+            "skipped",
+            f"prompts that are too long in {skipped:.0%} of episodes",
+            "a higher rollout.max_context",
+            f"{skipped:.0%} of {whose} episodes were skipped, since their prompts did not fit.",
+            "Raise rollout.max_context, or shorten the prompts.",
+        )
+
+
+def _unscored(rows: Columns) -> Iterator[Sign]:
+    """Episodes that had no error, and still no reward."""
+    counts = rows["unscored"] - np.nan_to_num(rows["errors"]) - np.nan_to_num(rows["skipped"])
+    shares = counts / np.maximum(rows["episodes"], 1)
+    first, recent = Trend.of(shares)
+    if recent > first + max(0.15, 3 * noise_of_change(shares)):
+        seen = f"{recent:.0%} of recent episodes are unscored, against {first:.0%} at first."
+    elif (share := _recent_share(rows, counts)) > 0.5:
+        seen = f"{share:.0%} of episodes are unscored."
+    else:
+        return
+    yield Sign(
+        "unscored",
+        "unscored episodes",
+        "a reward in place of None, or rollout.on_truncation = 'zero'",
+        seen,
+        "Nothing is learned from them, so a policy can escape a low reward that way. Give a "
+        "reward to those that are the model's fault.",
+    )
+
+
+def _recent_share(rows: Columns, counts: Numbers) -> float:
+    """Of the last steps' episodes."""
+    episodes = np.nansum(rows["episodes"][-RECENT_STEPS:])
+    return float(np.nansum(counts[-RECENT_STEPS:]) / max(episodes, 1))
+
+
+def _of_policy(sign: Sign, policy: str) -> Sign:
+    return sign._replace(
+        kind=f"{sign.kind}/{policy}",
+        name=f"{sign.name} in policy {policy}",
+        seen=f"Policy {policy}: {sign.seen}",
+    )
+
+
+def health_line(folder: RunFolder) -> str:
+    checkup = Checkup.of(folder)
+    return checkup.line(checkup.signs())
+
+
+@contextmanager
+def telling(say: Callable[[str], None]) -> Iterator[None]:
+    """Within this, a run gives its health line to `say` as it trains."""
+    token = _say.set(say)
+    try:
+        yield
+    finally:
+        _say.reset(token)
+
+
 class Monitor:
-    """Tells each sign once, while a run trains."""
+    """Warns of each sign once while a run trains, and says its health line now and then."""
 
     def __init__(self, folder: RunFolder, metrics: Rows, evals: Rows) -> None:
         """`evals` is the caller's to add to."""
         self._told: set[str] = set()
+        self._said: list[str] | None = None
+        self._said_at = 0
         self._checkup = Checkup(
             Columns(metrics), evals, folder.about(), read_table(folder.recipe_file)
         )
@@ -245,24 +430,13 @@ class Monitor:
             self.check()
 
     def check(self) -> None:
-        for kind, seen, advice in self._checkup.signs():
-            if kind not in self._told:
-                self._told.add(kind)
-                log.warning("%s %s", seen, advice)
-
-
-def _doubt(values: Numbers) -> float:
-    """The standard error of a `Trend`'s change. A fault tends to take a whole group."""
-    moves = np.diff(values[np.isfinite(values)])
-    return float(moves.std()) * math.sqrt(1 / LEAST_STEPS) if len(moves) else 0.0
-
-
-def _around(steps: Numbers, values: Numbers, step: int) -> tuple[float, float]:
-    """The mean of the few values nearest to a step, and its standard error."""
-    known = np.isfinite(values)
-    end = max(int(np.searchsorted(steps[known], step, "right")), LEAST_STEPS)
-    near = values[known][end - LEAST_STEPS : end]
-    if len(near) < LEAST_STEPS:
-        return math.nan, math.nan
-    # By differences, so that a steady rise does not count as noise.
-    return float(near.mean()), float(np.diff(near).std(ddof=1) / math.sqrt(2 * LEAST_STEPS))
+        signs, steps = self._checkup.signs(), self._checkup.metrics.count
+        for sign in signs:
+            if sign.kind not in self._told:
+                self._told.add(sign.kind)
+                log.warning("%s %s", sign.seen, sign.advice)
+        kinds = [sign.kind for sign in signs]
+        due = kinds != self._said or steps >= self._said_at + STEPS_A_LINE
+        if due and (self._told or steps >= LEAST_STEPS) and (say := _say.get()):
+            self._said, self._said_at = kinds, steps
+            say(f"health at step {steps}: {self._checkup.line(signs)}")

@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -17,10 +17,12 @@ from etude.core import progress
 from etude.core.intervals import with_interval
 from etude.core.task import Message
 from etude.core.text import printable
+from etude.runs import health
 from etude.runs.examples import own_replies
 from etude.runs.folder import INTERVALS, RunFolder
 
 SHOWN_CHARACTERS = 400
+COUNTS = ("truncated", "unscored", "skipped")
 
 
 def show_message(message: Message, most: int | None = None) -> str:
@@ -40,7 +42,8 @@ def show_evaluation(row: Mapping[str, Any]) -> str:
         for name, key in INTERVALS.items()
         if row.get(name) is not None
     ]
-    text = f"{', '.join(figures) or 'no reward'} on {row['tasks']} tasks"
+    text = f"{', '.join(figures) or 'no reward'} on {_count(row['tasks'], 'task')}"
+    text += "".join(f", {row[key]:,} {key}" for key in ("failed", "missing") if row.get(key))
     parts = {k.split("/")[1]: v for k, v in row.items() if re.fullmatch("parts/[^/]+/reward", k)}
     text += "".join(f", {name} {value:.3f}" for name, value in parts.items() if value is not None)
     if "success_interval" in row:
@@ -54,7 +57,8 @@ def show_evaluation(row: Mapping[str, Any]) -> str:
         text += "".join(
             f", {k} {v:.3f}" for k, v in row.items() if k.startswith("pass@") and v is not None
         )
-    return text + _counts(row)
+    # Where there are `failed` and `missing`, they add up to the unscored episodes.
+    return text + _counts(row, ("truncated", "skipped") if "failed" in row else COUNTS)
 
 
 def show_tournament(result: Mapping[str, Any]) -> str:
@@ -88,15 +92,17 @@ class Display:
         )
         self._task = self._progress.add_task("loading", total=None)
         self._first: tuple[int, float] | None = None  # the first step's start, for the time left
-        self._waits = _Waits(self)
+        self._waits, self._stack = _Waits(self), ExitStack()
 
     def __enter__(self) -> Self:
         self._progress.start()
+        self._stack.enter_context(health.telling(self.say))
         progress.log.addHandler(self._waits)
         progress.log.propagate = False
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._stack.close()
         progress.log.removeHandler(self._waits)
         progress.log.propagate = True
         if not self._progress.disable:
@@ -142,7 +148,9 @@ class Display:
             self._sample(folder, metrics[-1]["step"], evaluation=False)
         if len(evals) > 1:
             self.say(f"\nBefore: {show_evaluation(evals[0])}\nAfter:  {show_evaluation(evals[-1])}")
-        self.say(f"\n{_savings(metrics)}\nRun folder:   {folder.path}")
+        self.say(f"\n{_savings(metrics)}")
+        self.say(f"Health:       {health.health_line(folder)}")
+        self.say(f"Run folder:   {folder.path}")
         self.say(f"Curve:        {folder.curve_file}")
 
     def _sample(self, folder: RunFolder, step: int, evaluation: bool) -> None:
@@ -170,10 +178,12 @@ class _Waits(logging.Handler):
         self._display.phase("preparing")
 
 
-def _counts(row: Mapping[str, Any]) -> str:
-    return "".join(
-        f"  {row[key]} {key}" for key in ("truncated", "unscored", "skipped") if row[key]
-    )
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def _counts(row: Mapping[str, Any], keys: Sequence[str] = COUNTS) -> str:
+    return "".join(f"  {row[key]} {key}" for key in keys if row[key])
 
 
 def _savings(metrics: Sequence[Mapping[str, Any]]) -> str:
