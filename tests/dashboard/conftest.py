@@ -7,6 +7,7 @@ import pytest
 
 import etude
 from etude import control
+from tests.browser import chromium
 from tests.dashboard.toys import SCRIPT, TASKS, Pair, Teller, train
 from tests.servers import running
 from tests.training.toys import lower_case
@@ -38,6 +39,12 @@ def runs(tiny, tmp_path_factory):
     skills.insert("old", "Gone.")
     skills.delete("old")
     return root
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as own:
+        yield own
 
 
 @pytest.fixture(scope="session")

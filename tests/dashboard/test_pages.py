@@ -8,14 +8,8 @@ import pytest
 from playwright.sync_api import expect
 
 import etude
-from tests.browser import chromium, curves_of, follow, watched
+from tests.browser import curves_of, follow, watched
 from tests.dashboard.toys import SCRIPT, TASKS, train
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as own:
-        yield own
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +29,7 @@ def test_the_list_a_runs_curves_and_two_runs_overlaid(page, runs):
     run = etude.Run(runs / "slow")
     row = page.get_by_role("row").filter(has_text="slow")
     expect(row).to_contain_text("finished")
+    expect(row).to_contain_text("evaluation reward")
     expect(row).to_contain_text(f"{max(own['reward'] for own in run.evals):.3g}")
     follow(page, "slow")
     trained, low, high, scored = curves_of(page, "Reward")
@@ -74,7 +69,7 @@ def test_an_episode_with_script_tags_is_found_and_read_as_text(page, runs):
     with page.expect_download() as download:
         page.get_by_role("button", name="As CSV").click()
     with open(download.value.path(), encoding="utf-8-sig", newline="") as file:
-        assert [row["text"][:5] for row in csv.DictReader(file)] == ["'=1+1"] * 4
+        assert [row["text"][:10] for row in csv.DictReader(file)] == ["user: =1+1"] * 4
 
     page.locator("a.preview").first.click()
     episode = [e for e in etude.Run(runs / "slow").episodes(2) if e["task_id"] == TASKS[0]["id"]][
@@ -117,8 +112,13 @@ def test_images_roles_and_skills(page, url):
         view = page.locator("section").filter(has=page.get_by_role("heading", name=role))
         expect(view).to_contain_text(f"secret of {role}")
         expect(view).not_to_contain_text(f"secret of {other}")
+    page.get_by_role("heading", name="ann").get_by_role("link", name="tree").click()
+    expect(page.locator(".segment").first).to_contain_text("secret of ann")
+    page.go_back()
     follow(page, "Its group")
-    follow(page, "bob")
+    expect(page.locator(".segment").first).to_contain_text("secret of bob")
+    page.goto(f"{url}/#episodes?run=duel&role=bob")
+    follow(page, "tree")
     expect(page.locator(".segment").first).to_contain_text("secret of bob")
 
     follow(page, "Etude")
@@ -139,7 +139,8 @@ def test_a_page_follows_a_run_as_it_trains_and_shows_its_health(browser, viewing
         follow(page, "flat")
         assert curves_of(page, "Reward") == [[0, 0]]
         train(tmp_path / "flat", tiny(), steps=5, **own)
-        expect(page.locator(".warning")).to_contain_text("nothing to learn from")
+        expect(page.locator(".warning").last).to_contain_text("nothing to learn from")
+        expect(page.locator(".health")).to_contain_text("groups without signal (try algorithm.")
         page.wait_for_function("() => document.querySelector('.plot').data[0].y.length === 5")
 
         with (tmp_path / "flat/metrics.jsonl").open("a") as file:

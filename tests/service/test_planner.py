@@ -33,11 +33,11 @@ def test_one_round_is_dealt_by_share():
 def test_a_job_that_waits_says_why():
     users = USERS | {"a": Standing(quota=Size(1, 9, 0))}
     waiting = [claim("a1"), claim("b1", gpus=2), *(claim(f"b{i}", 4, since=i) for i in (2, 3))]
-    outside = " Outside processes are using 1 GPUs."
+    outside = " Outside processes are using 1 GPU."
     assert plan(waiting, [claim("a0")], users, outside_gpus=1)[2] == {
-        "a1": "Your quota is 1 CPUs, 9 GB, 0 GPUs, and your jobs hold 1 CPUs, 1 GB, 0 GPUs.",
-        "b1": "It needs 1 CPUs, 1 GB, 2 GPUs. There are 4 CPUs, 100 GB, 1 GPUs." + outside,
-        "b2": "It is next. It needs 4 CPUs, 1 GB, 0 GPUs, and 3 CPUs, 99 GB, 1 GPUs are free."
+        "a1": "Your quota is 1 CPU, 9 GB, 0 GPUs, and your jobs hold 1 CPU, 1 GB, 0 GPUs.",
+        "b1": "It needs 1 CPU, 1 GB, 2 GPUs. There are 4 CPUs, 100 GB, 1 GPU." + outside,
+        "b2": "It is next. It needs 4 CPUs, 1 GB, 0 GPUs, and 3 CPUs, 99 GB, 1 GPU are free."
         + outside,
         "b3": "It is behind 1, by priority and fair share.",
     }

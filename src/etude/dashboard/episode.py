@@ -11,7 +11,7 @@ import PIL.Image
 
 from etude.core.images import FORMATS, MAX_BYTES, MAX_PIXELS
 from etude.dashboard.library import changes
-from etude.dashboard.records import Record, text_of, written
+from etude.dashboard.records import Record, laid_out, text_of
 from etude.dashboard.shelf import Missing, Place
 from etude.dashboard.tokens import speller
 
@@ -40,7 +40,7 @@ def describe(place: Place, record: Record) -> dict[str, Any]:
                 "role": str(message.get("role")),
                 "text": str(message.get("content") or ""),
                 "thought": str(message.get("reasoning_content") or ""),
-                "calls": [written(call) for call in _listed(message.get("tool_calls"))],
+                "calls": [laid_out(call) for call in _listed(message.get("tool_calls"))],
                 "images": [str(name) for name in _listed(message.get("images"))],
                 "turn": turn_at(turns[i]) if i in turns else None,
             }

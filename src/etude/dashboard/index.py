@@ -13,14 +13,14 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, Field
 
 from etude.core.errors import describe
 from etude.core.paths import expanded
 from etude.dashboard import records
+from etude.dashboard.filters import Filter
 from etude.dashboard.shelf import Missing, Place
 from etude.runs.files import to_json
 
@@ -30,7 +30,7 @@ SCHEMA = """
 create table if not exists files (place integer primary key, stamp text, damaged integer);
 create table if not exists episodes (
     id integer primary key autoincrement, place integer, line integer, offset integer,
-    task text, reward real, roles text, rewards text
+    task text, reward real, roles text, rewards text, advantage real, advantages text
 );
 create index if not exists by_place on episodes (place);
 create index if not exists by_task on episodes (task);
@@ -42,24 +42,12 @@ create virtual table if not exists words using fts5 (
 """
 """A file's place is twice its step, plus 1 for an evaluation. Ids rise with it, and are never used
 twice, since words cannot be deleted."""
-VERSION = 1
+VERSION = 2
 NAME = re.compile(r"step-(\d{1,15})\.jsonl")
 ALONE = re.compile(r"([^\w\s]|[_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff])")
 """Signs, and the letters of scripts that are written without spaces, are each a word."""
 PATIENCE_SECONDS, COMMIT_SECONDS, FEW = 0.4, 2.0, 2000
 KEPT_DAYS = 30
-
-
-class Filter(BaseModel):
-    step: int | None = Field(None, ge=0, lt=1 << 50)
-    kind: Literal["training", "evaluation"] | None = None
-    task: str | None = Field(None, max_length=1000)
-    least: float | None = None
-    most: float | None = None
-    unscored: bool = False
-    role: str | None = Field(None, max_length=200)
-    text: str | None = Field(None, max_length=200)
-    before: int | None = Field(None, ge=0, lt=1 << 62)
 
 
 class Index:
@@ -84,30 +72,18 @@ class Index:
         return self._thread.is_alive() or bool(self.left and not self.fault)
 
     def find(self, wanted: Filter, limit: int) -> list[sqlite3.Row]:
-        """Newest first."""
-        own = (
-            "iif(rewards is null, reward, (select value from json_each(rewards) where key = :role))"
-        )
-        reward = own if wanted.role else "reward"
-        tests = {
-            "instr(roles, char(10) || :role || char(10))": wanted.role,
-            "place in (2 * :step, 2 * :step + 1)": wanted.step is not None,
-            "place % 2 = (:kind = 'evaluation')": wanted.kind,
-            "task = :task": wanted.task,
-            f"{reward} >= :least": wanted.least is not None,
-            f"{reward} <= :most": wanted.most is not None,
-            f"{reward} is null": wanted.unscored,
-            "id < :before": wanted.before is not None,
-        }
-        where = " and ".join(["true", *(test for test, used in tests.items() if used)])
-        words = spaced(wanted.text or "").replace('"', '""').strip()
-        values = wanted.model_dump() | {"phrase": f'"{words}"', "limit": limit}
+        """One page."""
+        where, (source, values) = wanted.where(), _source(wanted)
+        words, values["limit"] = values["words"], limit
         with self._connect() as db:
             if (
                 wanted.role
                 and not db.execute("select 1 from roles where name = :role", values).fetchone()
             ):
                 return []
+            if wanted.offset or not wanted.newest_first:
+                query = f"select episodes.* from {source} order by {wanted.order()}"
+                return db.execute(f"{query} limit :limit offset :offset", values).fetchall()
             # Few that pass are best found by an index. Many are best met by going back in order.
             few = db.execute(f"select * from episodes where {where} limit {FEW}", values).fetchall()
             if len(few) < FEW:
@@ -122,15 +98,29 @@ class Index:
                 return rows[:limit]
             query = f"select * from episodes not indexed where {where} order by id desc"
             if words:
-                query = (
-                    "select episodes.* from words(:phrase) cross join episodes on id = words.rowid "
-                    f"where {where} order by words.rowid desc"
-                )
+                query = f"select episodes.* from {source} order by words.rowid desc"
             return db.execute(f"{query} limit :limit", values).fetchall()
+
+    def every(self, wanted: Filter) -> Iterator[sqlite3.Row]:
+        """The rows of all pages."""
+        source, values = _source(wanted.unpaged())
+        with self._connect() as db:
+            yield from db.execute(
+                f"select place, line, offset from {source} order by {wanted.order()}", values
+            )
+
+    def count(self, wanted: Filter) -> int:
+        """Over all pages."""
+        source, values = _source(wanted.unpaged())
+        with self._connect() as db:
+            return int(db.execute(f"select count(*) from {source}", values).fetchone()[0])
 
     def history(self, task: str) -> list[sqlite3.Row]:
         """Each time that a task was played: the mean reward, and the first episode's line."""
-        query = "select place, min(line) line, avg(reward) reward from episodes where task = ?"
+        query = (
+            "select place, min(line) line, avg(reward) reward, count(*) - count(reward) unscored "
+            "from episodes where task = ?"
+        )
         with self._connect() as db:
             return db.execute(f"{query} group by place order by place", (task,)).fetchall()
 
@@ -140,11 +130,13 @@ class Index:
             damaged, first = db.execute(
                 "select sum(damaged), min(place) from files where damaged"
             ).fetchone()
-        notes = [f"Episodes could not be indexed: {self.fault}."] * bool(self.fault)
+            (newest,) = db.execute("select coalesce(max(id), 0) from episodes").fetchone()
+        notes = [f"Episodes could not be indexed: {self.fault}."] if self.fault else []
         if damaged:
             where = records.file_of(first // 2, first % 2)
             notes.append(f"Damaged episodes are left out: {damaged:,}, the first in {where}.")
-        return {"roles": roles, "notes": notes, "indexing": self.left if self.busy else 0}
+        indexing = self.left if self.busy else 0
+        return {"roles": roles, "notes": notes, "indexing": indexing, "newest": newest}
 
     @contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:
@@ -228,10 +220,14 @@ class Index:
                 except records.DAMAGE:
                     damaged += bool(line.strip())
                     continue
-                rewards = to_json(one.rewards) if len(one.rewards) > 1 else None
-                row = place, number, offset, one.task, one.reward, roles, rewards
+                rewards = advantages = None
+                if len(one.rewards) > 1:
+                    rewards = to_json(one.rewards)
+                    advantages = to_json({role: one.advantage_of(role) for role in one.rewards})
+                row = (place, number, offset, one.task, one.reward, roles, rewards)
                 id = db.execute(
-                    "insert into episodes values (null, ?, ?, ?, ?, ?, ?, ?)", row
+                    "insert into episodes values (null, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    (*row, one.advantage_of(one.role), advantages),
                 ).lastrowid
                 texts.append((id, "\n".join(map(_spaced_line, one.text().split("\n")))))
                 names.update(roles.split("\n"))
@@ -240,6 +236,14 @@ class Index:
             "insert or ignore into roles values (?)", [(name,) for name in names if name]
         )
         return damaged
+
+
+def _source(wanted: Filter) -> tuple[str, dict[str, Any]]:
+    """What follows `from` in a query for all that match, and the values that it names."""
+    words = spaced(wanted.text or "").replace('"', '""').strip()
+    tables = "words(:phrase) cross join episodes on id = words.rowid" if words else "episodes"
+    values = wanted.values() | {"words": words, "phrase": f'"{words}"'}
+    return f"{tables} where {wanted.where()}", values
 
 
 def spaced(text: str) -> str:

@@ -8,37 +8,46 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from etude.core.errors import InputError
+from etude.dashboard.series import extremes
 from etude.dashboard.shelf import Missing, Place, subfolders
 from etude.data.encoding import read_text
 from etude.skills.folder import DEPTH, OWN
 from etude.skills.history import Edit
 from etude.skills.skill import FILE, MOST_BYTES
 
-PAGE, MOST_POINTS = 100, 500
+PAGE = 100
 
 
-def describe(place: Place, text: str = "", before: int | None = None) -> dict[str, Any]:
-    """The skills whose names hold `text`, and their newest edits before that number."""
+def describe(
+    place: Place, text: str = "", before: int | None = None, most: int | None = PAGE
+) -> dict[str, Any]:
+    """The skills whose names hold `text`, and their newest edits before that number.
+
+    It gives at most `most` of each, or all if that is None.
+    """
     notes: list[str] = []
     names = dict(_skills(place))
     wanted = [name for name in sorted(names) if text.lower() in name.lower()]
-    edits, sizes, size = deque[Edit](maxlen=PAGE + 1), [], 0
+    edits, sizes, size = deque[Edit](maxlen=most), [], 0
+    matching = 0
     for edit in _history(place, notes):
         size += (edit.before is None) - (edit.after is None)
         sizes.append(size)
         if text.lower() in edit.name.lower() and (before is None or edit.number < before):
             edits.append(edit)
-    stride = len(sizes) // MOST_POINTS + 1
-    shown = list(islice(reversed(edits), PAGE))
+            matching += 1
+    shown = list(reversed(edits))
     return {
         "title": place.title,
         "count": len(names),
         "matching": len(wanted),
-        "skills": [{"name": name, "text": _text(place, names[name])} for name in wanted[:PAGE]],
+        "skills": [{"name": name, "text": _text(place, names[name])} for name in wanted[:most]],
         # Skills that were not made by an edit are counted from the start.
-        "sizes": [(i + 1, len(names) - size + sizes[i]) for i in range(len(sizes))[::-stride]][
-            ::-1
+        "sizes": [
+            (i + 1, len(names) - size + sizes[i]) for i in extremes(np.array(sizes)).tolist()
         ],
         "edits": [
             {
@@ -48,7 +57,7 @@ def describe(place: Place, text: str = "", before: int | None = None) -> dict[st
             | {"lines": changes(edit.before, edit.after)}
             for edit in shown
         ],
-        "before": shown[-1].number if len(edits) > PAGE else None,
+        "before": shown[-1].number if matching > len(shown) else None,
         "notes": notes[:3],
     }
 

@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from etude.core.errors import InputError, describe
+from etude.dashboard.series import MOST_POINTS, extremes
 from etude.dashboard.shelf import Missing, Place
 from etude.runs.columns import Columns, Numbers, number
-from etude.runs.folder import CONTROL, FORMAT, INTERVALS, LOCK, measure_of
+from etude.runs.folder import CONTROL, EVALUATION, FORMAT, INTERVALS, LOCK, Rows, measure_of
 from etude.runs.health import Checkup
 from etude.runs.masking import masked
 
-MOST_POINTS = 500
+SPARK_POINTS = 96
+POLICY_FACTS = ("revision", "digest", "device", "dtype")
 
 
 class Tail:
@@ -85,22 +87,17 @@ class Logs:
             for ends in INTERVALS.values():
                 pairs = np.array([_pair(row.get(ends)) for row in self._evals.rows]).reshape(-1, 2)
                 scored |= {f"{ends}/low": pairs[:, 0], f"{ends}/high": pairs[:, 1]}
+            scores = [_score(row, summary["measure"]) for row in self._evals.rows]
         columns |= _derived(columns)
+        drawn, steps = _thinned(columns)
         return summary | {
             "recipe": dict(_flat(recipe)),
-            "versions": about.get("versions"),
-            "metrics": _thinned(columns),
-            "evals": _thinned(scored),
-            "thinned": -(-len(columns.get("step", ())) // MOST_POINTS),
+            "facts": dict(_flat(_facts(about))),
+            "metrics": drawn,
+            "metric_steps": steps,
+            "evals": _known(scored),
+            "scores": scores,
         }
-
-    def table(self, place: Place) -> tuple[list[str], Iterator[list[float]]]:
-        with self._lock:
-            self._metrics.follow(place)
-            keys = self._metrics.columns.keys()
-            return keys, map(
-                list, zip(*(self._metrics.columns[k].tolist() for k in keys), strict=True)
-            )
 
     def _read(self, place: Place) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         notes = [*self._metrics.follow(place), *self._evals.follow(place)]
@@ -109,36 +106,48 @@ class Logs:
         if (number(about.get("format")) or 0) > FORMAT:
             notes.append("A newer Etude wrote this run, so some of it may not show.")
         metrics, evals, settings = self._metrics.columns, self._evals.rows, dict(_flat(recipe))
-        judged = self._evals.columns
+        judged: Rows = evals
         try:
             checkup = Checkup(metrics, evals, about, recipe)
-            judged = Columns(checkup.comparable())
-            signs = [sign._asdict() for sign in checkup.signs()]
+            judged = checkup.comparable()
+            line = checkup.line(signs := checkup.signs())
         except (TypeError, ValueError, AttributeError) as error:
-            signs, notes = [], [*notes, f"Its health could not be checked: {describe(error)}."]
+            signs, line = [], "not checked"
+            notes.append(f"Its health could not be checked: {describe(error)}.")
         state = place.state or str(about.get("state", "damaged"))
         if state == "running" and not (place.state or _is_locked(place)):
             state = "interrupted"
+        if state in ("failed", "damaged") and not signs:
+            line = f"the run is {state}" if state == "damaged" else "the run failed"
+        error = place.error or about.get("error")
         keys = metrics.keys()
         measure = measure_of(evals or [dict.fromkeys(keys, 0)])
         steps, log = metrics["step"], place.find("metrics.jsonl") or place.path
+        trained = metrics[measure]
         summary = {
             "title": place.title,
             "control": about.get("kind") == CONTROL,
+            "evaluation": about.get("kind") == EVALUATION,
             "state": state,
-            "error": about.get("error") and masked(str(about["error"])),
+            "error": error and masked(str(error)),
             "environment": _last_part(settings.get("env.name")),
             "model": _last_part(settings.get("model.name")),
             "step": int(steps[-1]) if len(steps) else 0,
             "steps": number(recipe.get("steps")),
             "measure": measure,
-            "best": _best(judged if evals else metrics, measure, bool(evals)),
-            "spark": _means(metrics[measure], 40),
+            "best": _best_evaluation(judged, measure) if evals else _best_step(metrics, measure),
+            "spark": [(i, trained[i]) for i in extremes(trained, SPARK_POINTS).tolist()],
             "updated": os.path.getmtime(log) if os.path.exists(log) else None,
-            "health": signs,
+            "health": [sign._asdict() for sign in signs],
+            "health_line": line,
             "notes": notes,
         }
         return summary, about, recipe
+
+
+def is_evaluation(place: Place) -> bool:
+    """Whether it is a kept evaluation, which has no steps."""
+    return bool(_table(place, "run.json", []).get("kind") == EVALUATION)
 
 
 def _table(place: Place, name: str, notes: list[str]) -> dict[str, Any]:
@@ -164,12 +173,50 @@ def _is_locked(place: Place) -> bool:
     return False
 
 
-def _best(columns: Columns, measure: str, evaluated: bool) -> dict[str, Any] | None:
-    values = columns[measure]
+def _best_at(values: Numbers, measure: str) -> int | None:
+    """The latest of equals."""
     if not np.isfinite(values).any():
         return None
-    at = (np.nanargmax if measure == "reward" else np.nanargmin)(values[::-1])
-    return {"value": values[~at], "step": int(columns["step"][~at]), "evaluated": evaluated}
+    pick = np.nanargmax if measure == "reward" else np.nanargmin
+    return len(values) - 1 - int(pick(values[::-1]))
+
+
+def _best_evaluation(evals: Rows, measure: str) -> dict[str, Any] | None:
+    at = _best_at(np.array([number(row.get(measure)) for row in evals], float), measure)
+    return None if at is None else _score(evals[at], measure) | {"evaluated": True}
+
+
+def _best_step(metrics: Columns, measure: str) -> dict[str, Any] | None:
+    if (at := _best_at(metrics[measure], measure)) is None:
+        return None
+    return {"value": metrics[measure][at], "step": int(metrics["step"][at]), "evaluated": False}
+
+
+def _score(row: Mapping[str, Any], measure: str) -> dict[str, Any]:
+    """An evaluation's score, and what must be shown beside it."""
+    ends = _pair(row.get(INTERVALS[measure]))
+    counts = ("tasks", "episodes", "failed", "missing", "unscored", "truncated")
+    return {
+        "step": row["step"],
+        "value": number(row.get(measure)),
+        "interval": ends if np.isfinite(ends).all() else None,
+        **{key: number(row.get(key)) for key in counts},
+    }
+
+
+def _facts(about: Mapping[str, Any]) -> dict[str, Any]:
+    """What sets runs apart besides their recipes."""
+    facts = {
+        "hash of the data": about.get("data"),
+        "version of the environment": about.get("environment"),
+        "version of the algorithm": about.get("algorithm"),
+        "version": about.get("versions"),
+    }
+    policies = about.get("policies")
+    for name, own in policies.items() if isinstance(policies, dict) else ():
+        if isinstance(own, dict):
+            facts[f"policy {name}"] = {k: own[k] for k in POLICY_FACTS if own.get(k)}
+    return {key: value for key, value in facts.items() if value}
 
 
 def _derived(columns: Mapping[str, Numbers]) -> dict[str, Numbers]:
@@ -187,21 +234,24 @@ def _derived(columns: Mapping[str, Numbers]) -> dict[str, Numbers]:
     return made
 
 
-def _thinned(columns: Mapping[str, Numbers]) -> dict[str, list[float | None]]:
-    kept = (key for key, values in columns.items() if key == "step" or np.isfinite(values).any())
-    return {key: _means(columns[key], MOST_POINTS) for key in kept}
+def _known(columns: Mapping[str, Numbers]) -> dict[str, list[float | None]]:
+    return {
+        key: np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]
+        for key, values in columns.items()
+        if key == "step" or np.isfinite(values).any()
+    }
 
 
-def _means(values: Numbers, most: int) -> list[float | None]:
-    """Of equal stretches, each over the values that it has."""
-    if not len(values):
-        return []
-    starts, known = np.arange(0, len(values), -(-len(values) // most)), np.isfinite(values)
-    sums, counts = (np.add.reduceat(x, starts) for x in (np.where(known, values, 0), known * 1))
-    return [
-        float(f"{s / n:.7g}") if n else None
-        for s, n in zip(sums.tolist(), counts.tolist(), strict=True)
-    ]
+def _thinned(columns: Mapping[str, Numbers]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values to draw. In a long run each key keeps steps of its own, which come second."""
+    if len(columns.get("step", ())) <= MOST_POINTS:
+        return _known(columns), {}
+    kept = {key: at for key, values in columns.items() if len(at := extremes(values))}
+    steps = columns["step"].astype(int)
+    return (
+        {key: columns[key][at].tolist() for key, at in kept.items()},
+        {key: steps[at].tolist() for key, at in kept.items()},
+    )
 
 
 def _pair(ends: Any) -> list[float]:

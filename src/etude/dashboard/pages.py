@@ -1,22 +1,19 @@
 """What each page asks for, as plain data. The viewer, the service and a report all use it."""
 
-import csv
-import io
-import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from etude.core.text import cell
-from etude.dashboard import episode, library, records, tree
-from etude.dashboard.index import Filter, Index, remove_index
-from etude.dashboard.logs import Logs
+from etude.core.errors import InputError
+from etude.dashboard import episode, exports, library, records, tree
+from etude.dashboard.filters import Filter
+from etude.dashboard.index import Index, remove_index
+from etude.dashboard.logs import Logs, is_evaluation
 from etude.dashboard.shelf import Missing, Place, Shelf
+from etude.runs.compare import compare
 
-PAGE, MOST_EXPORTED, MOST_VISITS = 50, 10_000, 400
+PAGE, MOST_VISITS = 50, 400
 
 
 class Memory:
@@ -76,12 +73,50 @@ class Pages:
     def run(self, run: str) -> dict[str, Any]:
         return self.memory.logs(place := self.shelf.run(run)).detail(place) | {"run": run}
 
+    def comparison(
+        self, a: str, b: str, a_step: int | None = None, b_step: int | None = None
+    ) -> dict[str, Any]:
+        """Two runs' evaluations, task by task. By default each run's last."""
+        places = [self.shelf.run(name) for name in (a, b)]
+        names = []
+        for place, step in zip(places, (a_step, b_step), strict=True):
+            place.check_links("", records.FOLDERS[1])
+            names.append(str(place.path) if step is None else f"{place.path}@{step}")
+        try:
+            result = compare(*names)
+        except InputError as error:  # a service's users are not shown its paths
+            said = str(error)
+            for place in sorted(places, key=lambda place: -len(str(place.path))):
+                said = said.replace(str(place.path), place.title)
+            raise InputError(said) from None
+        result["a"]["folder"], result["b"]["folder"] = a, b
+        return result
+
     def episodes(self, run: str, wanted: Filter) -> dict[str, Any]:
         (index := self.memory.index(place := self.shelf.run(run))).refresh()
         found = index.find(wanted, PAGE + 1)
-        rows = [where | record.row(wanted.role) for where, record in _read(place, found[:PAGE])]
-        before = found[PAGE - 1]["id"] if len(found) > PAGE else None
-        return index.facts() | {"title": place.title, "rows": rows, "before": before}
+        rows = [
+            where | record.row(wanted.role)
+            for where, record in records.read(place, found[:PAGE])
+            if record
+        ]
+        facts, before, offset = index.facts(), None, None
+        if len(found) > PAGE and wanted.newest_first:
+            before = found[PAGE - 1]["id"]
+        elif len(found) > PAGE:
+            before, offset = wanted.before or facts["newest"] + 1, wanted.offset + PAGE
+        return facts | {
+            "title": place.title,
+            "evaluation": is_evaluation(place),
+            "rows": rows,
+            "before": before,
+            "offset": offset,
+        }
+
+    def matches(self, run: str, wanted: Filter) -> dict[str, Any]:
+        """It is asked apart from the list, since counting a long run takes longer than a page."""
+        index = self.memory.index(self.shelf.run(run))
+        return {"matching": index.count(wanted), "total": index.count(Filter())}
 
     def episode(self, run: str, step: int, evaluation: bool, line: int) -> dict[str, Any]:
         record = records.record_at(place := self.shelf.run(run), step, evaluation, line)
@@ -98,7 +133,10 @@ class Pages:
     def task(self, run: str, task: str, evaluation: bool) -> dict[str, Any]:
         """Each time that it was played. A task of the other split may have the same id."""
         (index := self.memory.index(place := self.shelf.run(run))).refresh()
-        visits = [_address(row) | {"reward": row["reward"]} for row in index.history(task)]
+        visits = [
+            records.address_of(row) | {"reward": row["reward"], "unscored": row["unscored"]}
+            for row in index.history(task)
+        ]
         visits = [visit for visit in visits if visit["evaluation"] == evaluation]
         thinned = visits[: -1 : len(visits) // MOST_VISITS + 1] + visits[-1:]
         return index.facts() | {"title": place.title, "visits": thinned}
@@ -109,48 +147,9 @@ class Pages:
     def library(self, name: str, text: str = "", before: int | None = None) -> dict[str, Any]:
         return library.describe(self.shelf.library(name), text, before)
 
-    def metrics_csv(self, run: str) -> bytes:
-        return _csv(*self.memory.logs(place := self.shelf.run(run)).table(place))
+    def metrics_csv(self, run: str, out: IO[bytes]) -> None:
+        exports.write_metrics(self.shelf.run(run), out)
 
-    def episodes_csv(self, run: str, wanted: Filter) -> bytes:
-        (index := self.memory.index(place := self.shelf.run(run))).refresh()
-        if index.busy:
-            raise Missing("The episodes are still being indexed, so the file would lack some.")
-        keys = ["step", "evaluation", "group", "task", "reward", "advantage", "truncated", "error"]
-        rows = (
-            [*map((where | record.row(wanted.role)).get, keys), record.text().rstrip()]
-            for where, record in _read(place, index.find(wanted, MOST_EXPORTED))
-        )
-        return _csv([*keys, "text"], rows)
-
-
-def _address(row: Any) -> dict[str, Any]:
-    return {"step": row["place"] // 2, "evaluation": row["place"] % 2, "line": row["line"]}
-
-
-def _read(place: Place, rows: Iterable[Any]) -> Iterator[tuple[dict[str, Any], records.Record]]:
-    """A file may have changed since it was indexed. Its rows are then left out for now."""
-    for at, own in groupby(rows, lambda row: row["place"]):
-        try:
-            file = place.open(records.file_of(at // 2, at % 2))
-        except Missing:
-            continue
-        with file:
-            for row in own:
-                file.seek(row["offset"])
-                try:
-                    yield _address(row), records.parse(file.readline())
-                except records.DAMAGE:
-                    continue
-
-
-def _csv(keys: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
-    def plain(value: Any) -> Any:
-        if isinstance(value, float):
-            return "" if math.isnan(value) else int(value) if value.is_integer() else value
-        return cell(value) if isinstance(value, str) else value
-
-    table = csv.writer(text := io.StringIO())
-    table.writerow(map(plain, keys))
-    table.writerows(map(plain, row) for row in rows)
-    return text.getvalue().encode("utf-8-sig", "backslashreplace")
+    def episodes_csv(self, run: str, wanted: Filter, out: IO[bytes]) -> None:
+        place = self.shelf.run(run)
+        exports.write_episodes(place, self.memory.index(place), wanted, out)

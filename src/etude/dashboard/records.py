@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby, islice
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -15,11 +16,16 @@ FOLDERS = ("episodes", "eval_episodes")
 GROUP = re.compile(rb'\{"step": \d+, "group": (\d+),')
 FIRST = "agent"
 """The role of an episode in which nobody spoke."""
+SHORT = 80
+"""A tool's argument that is longer than this gets lines of its own."""
 DAMAGE = (ValueError, LookupError, TypeError, RecursionError, OverflowError)
 
 
 class Speaker(BaseModel):
     role: str = FIRST
+    start: int = 0
+    end: int = 0
+    advantage: float | None = None
 
 
 class Turn(Speaker):
@@ -28,11 +34,8 @@ class Turn(Speaker):
     policy: str = "default"
     text: str = ""
     branch: int = 0
-    start: int = 0
-    end: int = 0
     logprobs: list[float | None] = []
     reward: float | None = 0
-    advantage: float | None = None
     trained: bool = False
     message: int = 0
     thread: int = 0
@@ -61,6 +64,16 @@ class Heading(BaseModel):
         """Those that spoke."""
         return list(dict.fromkeys(turn.role for turn in self.turns))
 
+    @property
+    def role(self) -> str:
+        return next(iter(self.rewards), self.turns[0].role if self.turns else FIRST)
+
+    def advantage_of(self, role: str) -> float | None:
+        """The mean over the role's tokens."""
+        pairs = [(t.advantage, t.end - t.start) for t in self.turns if t.role == role]
+        sized = [(value, size) for value, size in pairs if value is not None and size > 0]
+        return sum(v * n for v, n in sized) / sum(n for _, n in sized) if sized else None
+
     def text(self) -> str:
         threads = self.conversations.values() or [self.messages]
         return "\n".join([*(_whole(m) for thread in threads for m in thread), self.error or ""])
@@ -74,10 +87,6 @@ class Record(Heading):
     skipped: bool = False
     tools: list[dict[str, Any]] = []
 
-    @property
-    def role(self) -> str:
-        return next(iter(self.rewards), self.turns[0].role if self.turns else FIRST)
-
     def threads(self) -> dict[str, list[dict[str, Any]]]:
         return self.conversations or {self.role: self.messages}
 
@@ -89,11 +98,14 @@ class Record(Heading):
     def reward_of(self, role: str) -> float | None:
         return self.rewards.get(role, self.reward if role == self.role else None)
 
-    def advantage_of(self, role: str) -> float | None:
-        """The mean over the role's tokens."""
-        pairs = [(t.advantage, t.end - t.start) for t in self.turns if t.role == role]
-        sized = [(value, size) for value, size in pairs if value is not None and size > 0]
-        return sum(v * n for v, n in sized) / sum(n for _, n in sized) if sized else None
+    def transcript(self) -> str:
+        """Each message after who spoke it. Several conversations each come under their name."""
+        threads, lines = self.threads(), []
+        for name, messages in threads.items():
+            if len(threads) > 1:
+                lines.append(f"[{name}]")
+            lines += [f"{message.get('role')}: {_whole(message)}" for message in messages]
+        return "\n".join(lines)
 
     def row(self, role: str | None = None) -> dict[str, Any]:
         """For a list, as one role saw it."""
@@ -104,6 +116,7 @@ class Record(Heading):
         return {
             "task": self.task,
             "group": self.group,
+            "role": role,
             "reward": self.reward_of(role),
             "advantage": self.advantage_of(role),
             "turns": len(self.turns),
@@ -116,10 +129,11 @@ class Record(Heading):
 
 def _whole(message: dict[str, Any]) -> str:
     """With its thinking, and with a call's lines as lines and not as escapes."""
-    text = text_of(message)
-    if message.get("tool_calls"):
-        text = re.sub(r"(?<!\\)\\[nt]", "\n", text)
-    return f"{thought}\n{text}" if (thought := message.get("reasoning_content")) else text
+    parts = [message.get("reasoning_content"), message.get("content")]
+    calls = message.get("tool_calls")
+    for head, blocks in map(laid_out, calls if isinstance(calls, list) else ()):
+        parts += [head, *(f"{name}:\n{text}" for name, text in blocks)]
+    return "\n".join(str(part) for part in parts if part)
 
 
 def text_of(message: dict[str, Any]) -> str:
@@ -134,6 +148,36 @@ def written(call: Any) -> str:
     return f"{function.get('name')}({json.dumps(function.get('arguments'), ensure_ascii=False)})"
 
 
+def laid_out(call: Any) -> tuple[str, list[tuple[str, str]]]:
+    """A call on one line; or, if it holds code or long text, its name and each argument as text."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        return str(call), []
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):  # as OpenAI's API has them
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    if not _holds_text(arguments):
+        return f"{function.get('name')}({json.dumps(arguments, ensure_ascii=False)})", []
+    return str(function.get("name")), list(_blocks(arguments, ""))
+
+
+def _holds_text(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and (len(value) > SHORT or bool(re.search(r'[\n\t"\\]', value)))
+
+
+def _blocks(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield path or "arguments", value
+    elif not _holds_text(value):
+        yield path, json.dumps(value, ensure_ascii=False)
+    else:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _blocks(item, f"{path}.{key}" if path else str(key))
+
+
 def file_of(step: int, evaluation: bool) -> str:
     return f"{FOLDERS[evaluation]}/step-{step:06}.jsonl"
 
@@ -141,6 +185,29 @@ def file_of(step: int, evaluation: bool) -> str:
 def parse(line: bytes) -> Record:
     """Through `json`, which unlike pydantic's parser takes half of a character."""
     return Record.model_validate(json.loads(line))
+
+
+def address_of(row: Any) -> dict[str, Any]:
+    """Of a row of the index."""
+    return {"step": row["place"] // 2, "evaluation": row["place"] % 2, "line": row["line"]}
+
+
+def read(place: Place, rows: Iterable[Any]) -> Iterator[tuple[dict[str, Any], Record | None]]:
+    """The episodes at rows of the index, with None where a file has changed since it was read."""
+    for at, own in groupby(rows, lambda row: row["place"]):
+        try:
+            file = place.open(file_of(at // 2, at % 2))
+        except Missing:
+            yield from ((address_of(row), None) for row in own)
+            continue
+        with file:
+            for row in own:
+                file.seek(row["offset"])
+                try:
+                    record = parse(file.readline())
+                except DAMAGE:
+                    record = None
+                yield address_of(row), record
 
 
 def record_at(place: Place, step: int, evaluation: bool, line: int) -> Record:

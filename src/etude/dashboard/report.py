@@ -1,20 +1,23 @@
 """One HTML file that needs no server: the same page, with the answers to its questions inside."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 from etude.core.errors import InputError
-from etude.dashboard import site
-from etude.dashboard.index import Filter
+from etude.dashboard import library, records, site
+from etude.dashboard.filters import Filter
 from etude.dashboard.pages import Memory, Pages
 from etude.dashboard.shelf import Missing, Shelf
 from etude.runs import files
 
 MOST_RUNS, GROUPS = 20, 3
 """The newest runs are shown; and of each, this many groups from training and from evaluation."""
+MOST_COMPARED = 6
+"""Each pair among this many of the newest evaluated runs is compared task by task."""
 
 
 def write_report(folder: Path, dest: Path) -> None:
@@ -47,19 +50,23 @@ class _Answers:
             self._ask(self._pages.run, run=summary["run"])
             if not summary["control"]:
                 self._sample(summary["run"])
+        evaluated = [run["run"] for run in home["runs"] if (run["best"] or {}).get("evaluated")]
+        for a, b in permutations(evaluated[:MOST_COMPARED], 2):
+            try:
+                self._ask(self._pages.comparison, a=a, b=b)
+            except InputError as error:
+                self.known[_key("comparison", {"a": a, "b": b})] = {"error": str(error)}
         for name in home["libraries"]:
-            self._ask(self._pages.library, name=name)["before"] = None
+            whole = library.describe(self._pages.shelf.library(name), most=None)
+            self.known[_key("library", {"name": name})] = whole
 
     def _sample(self, run: str) -> None:
-        pages, rows = self._pages, []
+        pages = self._pages
         pages.memory.index(pages.shelf.run(run)).refresh(None)
-        for kind in ("evaluation", "training"):
-            listing = pages.episodes(run, Filter(kind=kind))
-            groups = list(dict.fromkeys((row["step"], row["group"]) for row in listing["rows"]))
-            rows += [
-                row for row in listing["rows"] if (row["step"], row["group"]) in groups[:GROUPS]
-            ]
-        self.known[_key("episodes", {"run": run})] = listing | {"rows": rows, "before": None}
+        rows = [*self._last_groups(run, evaluation=True), *self._last_groups(run, evaluation=False)]
+        listing = pages.episodes(run, Filter()) | {"rows": rows, "before": None}
+        self.known[_key("episodes", {"run": run})] = listing
+        self.known[_key("matches", {"run": run})] = pages.matches(run, Filter())
         for task, evaluation in dict.fromkeys((row["task"], row["evaluation"]) for row in rows):
             played = self._ask(pages.task, run=run, task=task, evaluation=evaluation)
             del played["visits"][1:-1]
@@ -70,6 +77,20 @@ class _Answers:
             where = {"run": run} | {key: row[key] for key in ("step", "evaluation", "group")}
             for role in self._ask(pages.group, **where)["roles"]:
                 self._ask(pages.group, **where, role=role)
+
+    def _last_groups(self, run: str, evaluation: bool) -> Iterator[dict[str, Any]]:
+        """The rows of the newest groups, each of them whole."""
+        place, kind = self._pages.shelf.run(run), "evaluation" if evaluation else "training"
+        wanted = Filter.model_validate({"kind": kind})
+        groups: list[tuple[int, int]] = []
+        for where, record in records.read(place, self._pages.memory.index(place).every(wanted)):
+            if record and (where["step"], record.group) not in groups:
+                groups.append((where["step"], record.group))
+                members = records.group_at(place, where["step"], evaluation, record.group)
+                for line, member in reversed(list(members)):
+                    yield where | {"line": line} | member.row()
+                if len(groups) == GROUPS:
+                    return
 
     def _episode(self, run: str, row: dict[str, Any]) -> None:
         with suppress(Missing):

@@ -1,16 +1,20 @@
 """The dashboard's routes. Whoever mounts them says which shelf a request may see."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import IO, Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from etude.core.errors import InputError
 from etude.core.settings import explain
 from etude.dashboard import site
-from etude.dashboard.index import Filter
+from etude.dashboard.filters import Filter
 from etude.dashboard.pages import Memory, Pages
 from etude.dashboard.shelf import Shelf
 from etude.runs.files import to_json
@@ -59,9 +63,19 @@ def make_router(shelf_of: Callable[[Request], Shelf], mode: str, memory: Memory)
     def run(request: Request, run: str) -> Response:
         return _json(pages_of(request).run(run))
 
+    @router.get("/view/api/comparison")
+    def comparison(
+        request: Request, a: str, b: str, a_step: int | None = None, b_step: int | None = None
+    ) -> Response:
+        return _json(pages_of(request).comparison(a, b, a_step, b_step))
+
     @router.get("/view/api/episodes")
     def episodes(request: Request, run: str) -> Response:
         return _json(pages_of(request).episodes(run, _filter(request)))
+
+    @router.get("/view/api/matches")
+    def matches(request: Request, run: str) -> Response:
+        return _json(pages_of(request).matches(run, _filter(request)))
 
     @router.get("/view/api/episode")
     def episode(
@@ -94,12 +108,11 @@ def make_router(shelf_of: Callable[[Request], Shelf], mode: str, memory: Memory)
 
     @router.get("/view/api/metrics.csv")
     def metrics_csv(request: Request, run: str) -> Response:
-        return Response(pages_of(request).metrics_csv(run), media_type="text/csv", headers=HEADERS)
+        return _csv(partial(pages_of(request).metrics_csv, run))
 
     @router.get("/view/api/episodes.csv")
     def episodes_csv(request: Request, run: str) -> Response:
-        table = pages_of(request).episodes_csv(run, _filter(request))
-        return Response(table, media_type="text/csv", headers=HEADERS)
+        return _csv(partial(pages_of(request).episodes_csv, run, _filter(request)))
 
     return router
 
@@ -109,6 +122,21 @@ def _filter(request: Request) -> Filter:
         return Filter.model_validate(dict(request.query_params))
     except ValidationError as error:
         raise InputError(explain(error, {})) from None
+
+
+def _csv(write: Callable[[IO[bytes]], None]) -> Response:
+    """The file is made whole on disk first, so that a failure is an error and not a short file."""
+    with ExitStack() as stack:
+        write(file := stack.enter_context(tempfile.TemporaryFile()))
+        stack.pop_all()
+
+    def chunks() -> Iterator[bytes]:
+        with file:
+            file.seek(0)
+            yield from iter(partial(file.read, 1 << 20), b"")
+
+    headers = HEADERS | {"Content-Length": str(file.tell())}
+    return StreamingResponse(chunks(), media_type="text/csv", headers=headers)
 
 
 def _json(content: Any) -> Response:

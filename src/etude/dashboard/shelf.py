@@ -10,7 +10,7 @@ from etude.core.errors import InputError
 from etude.skills.folder import OWN
 from etude.skills.skill import FILE
 
-DEPTH, MOST_FOLDERS = 5, 20_000
+DEPTH, MOST_FOLDERS, MOST_LINKS = 5, 20_000, 20
 PASSED_OVER = ("node_modules", "site-packages", "__pycache__")
 
 
@@ -25,6 +25,8 @@ class Place:
     title: str
     state: str | None = None
     """If someone knows it better than the folder does."""
+    error: str | None = None
+    """Why it failed, likewise. A run that was killed cannot say."""
 
     def find(self, name: str) -> Path | None:
         """None if it is not there, or if links lead out of the root."""
@@ -33,6 +35,14 @@ class Place:
         except (OSError, ValueError, RuntimeError):
             return None
         return path if path.is_relative_to(self.root) else None
+
+    def check_links(self, *folders: str) -> None:
+        """Refuse if a file in these leads out of the root. For code that opens files by path."""
+        for folder in folders:
+            for path in (self.path / folder, *(self.path / folder).glob("*.*")):
+                name = str(path.relative_to(self.path))
+                if path.is_symlink() and not self.find(name):
+                    raise Missing(f"{name} of {self.title} is a link that is not followed.")
 
     def open(self, name: str) -> IO[bytes]:
         try:
@@ -58,15 +68,27 @@ class Shelf:
 
     @classmethod
     def under(cls, folder: Path) -> "Shelf":
-        root, found, notes = folder.resolve(), {"runs": {}, "libraries": {}}, []  # type: ignore[var-annotated]
+        root, notes = folder.resolve(), []
+        found: dict[str, dict[str, Place]] = {"runs": {}, "libraries": {}, "links": {}}
+        searched = set()
         for count, (kind, path) in enumerate(_walk(root)):
             if count == MOST_FOLDERS:
                 notes.append(f"Only the first {MOST_FOLDERS:,} folders were searched for runs.")
                 break
+            searched.add(path)
             if kind:
                 name = str(path.relative_to(root)) if path != root else root.name
                 name = name.encode(errors="backslashreplace").decode()
                 found[kind][name] = Place(path, root, name)
+        left_out = []
+        for name, link in found["links"].items():
+            target = link.find(".")
+            if target and os.path.lexists(target / "run.json"):
+                found["runs"][name] = link
+            elif target not in searched:
+                left_out.append(name)
+        if left_out:
+            notes.append(_about_links(left_out, root))
         return cls(root.name, found["runs"], found["libraries"], tuple(notes))
 
     def run(self, name: str) -> Place:
@@ -90,6 +112,26 @@ def subfolders(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names) if name[0] != "." and name not in PASSED_OVER]
 
 
+def _links(folder: Path) -> list[Path]:
+    """The symbolic links in a folder, but for those that lead to a file."""
+    try:
+        with os.scandir(folder) as entries:
+            names = [e.name for e in entries if e.is_symlink() and not os.path.isfile(e.path)]
+    except OSError:
+        return []
+    return [folder / name for name in sorted(names) if name[0] != "." and name not in PASSED_OVER]
+
+
+def _about_links(names: list[str], root: Path) -> str:
+    listed = ", ".join(names[:MOST_LINKS])
+    if len(names) > MOST_LINKS:
+        listed += f" and {len(names) - MOST_LINKS:,} more"
+    return (
+        f"Symbolic links that are broken, or lead out of the folders searched in {root.name}, are "
+        f"not followed: {listed}. `etude view LINK` shows the runs behind one."
+    )
+
+
 def _walk(root: Path) -> Iterator[tuple[str | None, Path]]:
     """Breadth first, so that a limit costs the deepest."""
     level, libraries = [root], set[Path]()
@@ -105,5 +147,6 @@ def _walk(root: Path) -> Iterator[tuple[str | None, Path]]:
                 libraries.add(path)
             else:
                 yield None, path
+            yield from (("links", link) for link in _links(path))
             below += [one for one in inner if not os.path.lexists(one / FILE)]
         level = below

@@ -8,7 +8,10 @@ from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 
-SCRIPTS = ("dom", "source", "charts", "runs", "episodes", "tree", "skills", "jobs", "app")
+SCRIPTS = (
+    *("dom", "numbers", "patch", "source", "charts"),
+    *("runs", "compare", "episodes", "tree", "skills", "jobs", "app"),
+)
 POLICY = (
     "default-src 'none'; style-src 'self' 'unsafe-inline'; img-src data:; base-uri 'none'; "
     "form-action 'none'; script-src "

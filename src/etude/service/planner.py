@@ -30,8 +30,13 @@ class Size(NamedTuple):
         return max(own / has for own, has in zip(self, whole, strict=True) if has)
 
     def __str__(self) -> str:
-        named = zip(self, ("CPUs", "GB", "GPUs"), strict=True)
-        return ", ".join(f"{max(n, 0):.4g} {unit}" for n, unit in named if n < math.inf)
+        named = zip(self, ("CPU", "GB", "GPU"), strict=True)
+        return ", ".join(_amount(max(n, 0), unit) for n, unit in named if n < math.inf)
+
+
+def _amount(number: float, unit: str) -> str:
+    shown = f"{number:.4g}"
+    return f"{shown} {unit}" if shown == "1" or unit == "GB" else f"{shown} {unit}s"
 
 
 UNLIMITED = Size(math.inf, math.inf, math.inf)
@@ -95,7 +100,9 @@ class Planner:
         usable = self.capacity.plus([Size(gpus=outside_gpus)], -1)
         kept: dict[str, Size] = {}  # by user, the first claim that its quota holds back
         before, self.reserved, ahead = self.reserved, None, 0
-        outside = f" Outside processes are using {outside_gpus} GPUs." * bool(outside_gpus)
+        outside = ""
+        if outside_gpus:
+            outside = f" Outside processes are using {_amount(outside_gpus, 'GPU')}."
         for claim in _in_order(waiting, scores, before):
             own, quota = held[claim.user], users[claim.user].quota
             quota = UNLIMITED if claim.shared else quota

@@ -1,28 +1,56 @@
-// Curves, by Plotly. It reads markup in any text that it is given, so it is given only numbers.
+// Curves, by Plotly. It reads markup in any text that it is given, so a name is escaped first.
 
+const PALETTE = 8; // the colours that style.css has
+const RETRY_MS = 2000;
+const dark = matchMedia("(prefers-color-scheme: dark)");
 let plotly;
 
 function loadPlotly() {
-  plotly ??= window.Plotly ?? new Promise((onload, onerror) => {
+  plotly ??= new Promise((onload, reject) => {
+    if (window.Plotly) return onload();
+    const onerror = ({ target }) => {
+      target.remove();
+      plotly = undefined;
+      reject(new Error("The chart library did not load."));
+    };
     document.head.append(h("script", { src: "view/plotly.js", onload, onerror }));
   });
   return plotly;
 }
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const hue = (index) => `c${index % 8}`;
+const escaped = (text) => text.replace(/[&<>%$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 
-// A series is {label, hue, x, y}, and perhaps low and high, dots, dashed, or stacked.
-function traces(series) {
+// Past the palette, hues go round by the golden angle, which never repeats, in two shades.
+function hueColour(index) {
+  if (index < PALETTE) return colour(`c${index}`);
+  const [angle, light] = [(index * 137.508) % 360, (dark.matches ? [0.8, 0.48] : [0.28, 0.62])[index % 2]];
+  const channel = (n) => {
+    const k = (n + angle / 30) % 12;
+    const level = light - 0.7 * Math.min(light, 1 - light) * Math.max(-1, Math.min(k - 3, 9 - k, 1));
+    return Math.round(255 * level).toString(16).padStart(2, "0");
+  };
+  return `#${channel(0)}${channel(8)}${channel(4)}`;
+}
+
+// A series is {name, label, hue, x, y}, and perhaps low and high, dots, dashed, or stacked.
+// Its name shows on hover, and its label in the legend.
+function traces(series, share) {
+  const digits = Math.max(4, digitsFor(series.flatMap((one) => one.y)));
   return series.flatMap((one) => {
     const kept = one.y.flatMap((y, i) => (y === null ? [] : [i]));
     const [x, y] = [one.x, one.y].map((values) => kept.map((i) => values[i]));
-    const color = colour(one.hue);
+    const color = hueColour(one.hue);
     const line = { color, width: one.faint ? 1.2 : 1.8, dash: one.dashed ? "dot" : "solid" };
     const main = { x, y, line, mode: x.length < 2 || (one.dots && x.length < 60) ? "lines+markers" : "lines" };
-    Object.assign(main, { marker: { size: 6 }, hovertemplate: "%{y:.4~g}<extra></extra>", opacity: one.faint ? 0.6 : 1 });
-    if (one.stacked) Object.assign(main, { stackgroup: "all", fillcolor: `${color}99`, line: { ...line, width: 0.5 } });
-    const bounded = kept.filter((i) => (one.low?.[i] ?? null) !== null);
+    const bounded = kept.filter((i) => isKnown(one.low?.[i]));
+    const said = (i) => [
+      one.name && `${escaped(one.name)}: `,
+      share ? `${figure(100 * one.y[i], digits)}%` : figure(one.y[i], digits),
+      isKnown(one.low?.[i]) ? ` (${range([one.low[i], one.high[i]], digits)})` : "",
+    ].join("");
+    Object.assign(main, { marker: { size: 6 }, hovertext: kept.map(said), hovertemplate: "%{hovertext}<extra></extra>", opacity: one.faint ? 0.6 : 1 });
+    if (one.stacked) Object.assign(main, { stackgroup: "all", stackgaps: "interpolate", fillcolor: `${color}99`, line: { ...line, width: 0.5 } });
     const edge = (ends) => ({ x: bounded.map((i) => one.x[i]), y: bounded.map((i) => ends[i]), mode: "lines", line: { width: 0 }, hoverinfo: "skip" });
     if (bounded.length === 1) {
       main.error_y = { array: kept.map((i) => one.high[i] - one.y[i]), arrayminus: kept.map((i) => one.y[i] - one.low[i]), color };
@@ -32,9 +60,18 @@ function traces(series) {
 }
 
 async function plot(node) {
-  await loadPlotly();
-  if (!node.isConnected || !node.stale) return;
-  node.stale = false;
+  try {
+    await loadPlotly();
+  } catch (error) {
+    node.dataset.trouble = `${error.message} Trying again.`;
+    clearTimeout(node.retry);
+    node.retry = setTimeout(() => node.seen && plot(node), RETRY_MS);
+    return;
+  }
+  delete node.dataset.trouble;
+  const wanted = JSON.stringify([node.spec, dark.matches, node.clientWidth]);
+  if (!node.isConnected || node.drawn === wanted) return;
+  node.drawn = wanted;
   const axis = { gridcolor: colour("line"), zeroline: false, automargin: true, nticks: 6, ticklabelstandoff: 4 };
   const short = node.spec.series.every((one) => one.x.at(-1) <= 6);
   const layout = {
@@ -47,9 +84,9 @@ async function plot(node) {
     showlegend: false,
     uirevision: true,
     xaxis: { ...axis, showgrid: false, ...(short && { dtick: 1 }) },
-    yaxis: { ...axis, exponentformat: "SI", ...(node.spec.share && { tickformat: ".0%" }), ...(node.spec.zero && { rangemode: "tozero" }) },
+    yaxis: { ...axis, exponentformat: "SI", ...(node.spec.share && { tickformat: ".6~%" }), ...(node.spec.zero && { rangemode: "tozero" }) },
   };
-  await Plotly.react(node, traces(node.spec.series), layout, { displayModeBar: false, responsive: true });
+  await Plotly.react(node, traces(node.spec.series, node.spec.share), layout, { displayModeBar: false, responsive: true });
 }
 
 // Only what is in sight is drawn.
@@ -58,38 +95,33 @@ const inSight = new IntersectionObserver((entries) => {
 }, { rootMargin: "100px" });
 
 function legend(series) {
-  const swatch = (one) => h(one.dashed ? "i.dashed" : "i", { style: { color: `var(--${one.hue})` } });
+  const swatch = (one) => h(one.dashed ? "i.dashed" : "i", { style: { color: one.hue < PALETTE ? `var(--c${one.hue})` : hueColour(one.hue) } });
   return h(".legend", series.map((one) => one.label && h("span", swatch(one), one.label)));
 }
 
-// Shows charts in `grid`. One that is already there keeps its node, and so its zoom.
-function showCharts(grid, specs) {
-  const old = new Map([...grid.children].map((card) => [card.key, card]));
-  const cards = specs.filter((spec) => spec.series.length).map((spec) => {
-    const card = old.get(spec.title) ?? Object.assign(h(spec.wide ? "section.card.wide" : "section.card", h(".top"), h(".plot")), { key: spec.title });
-    const [top, node] = card.children;
-    fill(top, h("h3", spec.title), legend(spec.series));
-    Object.assign(node, { spec, stale: true });
-    old.has(spec.title) ? node.seen && plot(node) : inSight.observe(node);
-    return card;
-  });
-  if (cards.length !== old.size || cards.some((card, i) => card !== grid.children[i])) fill(grid, cards);
-  return grid;
+function charts(specs) {
+  const card = (spec) => h(spec.wide ? "section.card.wide" : "section.card", { key: spec.title },
+    h(".top", h("h3", spec.title), legend(spec.series)), h(".plot", { spec }));
+  return h(".grid", specs.filter((spec) => spec.series.length).map(card));
 }
 
-function dropCharts() {
-  inSight.disconnect();
-  for (const node of document.querySelectorAll(".js-plotly-plot")) Plotly.purge(node);
+function watchCharts(root) {
+  for (const node of root.querySelectorAll(".plot")) node.seen ? plot(node) : inSight.observe(node);
 }
 
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
-  for (const node of document.querySelectorAll(".plot")) if ((node.stale = true) && node.seen) plot(node);
-});
+function dropCharts(roots) {
+  for (const node of roots.flatMap((root) => [...root.querySelectorAll(".plot")])) {
+    inSight.unobserve(node);
+    if (node.drawn) Plotly.purge(node);
+  }
+}
 
-function sparkline(values) {
-  const known = values.flatMap((y, x) => (y === null ? [] : [[x, y]]));
-  const [low, high] = [Math.min, Math.max].map((pick) => pick(...known.map(([, y]) => y)));
-  const points = known.map(([x, y]) => `${(96 * x) / (values.length - 1 || 1)},${22 - (20 * (y - low)) / (high - low || 1)}`);
+dark.addEventListener("change", () => redraw());
+
+// Of [x, y] pairs.
+function sparkline(pairs) {
+  const [low, high] = [Math.min, Math.max].map((pick) => pick(...pairs.map(([, y]) => y)));
+  const points = pairs.map(([x, y]) => `${(96 * x) / (pairs.at(-1)[0] || 1)},${22 - (20 * (y - low)) / (high - low || 1)}`);
   const [svg, line] = ["svg", "polyline"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
   svg.setAttribute("viewBox", "0 0 96 24");
   svg.classList.add("spark");

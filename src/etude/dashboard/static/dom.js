@@ -7,7 +7,7 @@ function h(spec, ...children) {
   node.classList.add(...classes);
   if (children[0]?.constructor === Object) {
     const { style, ...properties } = children.shift();
-    Object.assign(node, properties);
+    Object.assign(node, properties, { given: properties });
     for (const [name, value] of Object.entries(style ?? {})) node.style.setProperty(name, value);
   }
   return fill(node, children);
@@ -25,21 +25,12 @@ function present(query) {
 }
 
 const address = (page, query = {}) => `#${page}?${new URLSearchParams(present(query))}`;
-const link = (page, query, ...children) => h("a", { href: address(page, query) }, ...children);
+// What a report does not hold is not a link in it.
+const link = (page, query, ...children) => (canShow(page, query) ? h("a", { href: address(page, query) }, ...children) : h("span.unlinked", ...children));
 const button = (label, onclick) => h("button", { type: "button", onclick }, label);
 const field = (label, control) => h("label.field", h("span", label), control);
 const notes = (texts) => texts.map((text) => h("p.note", text));
 const badge = (text, tone) => Object.assign(h("span", text), { className: `badge ${tone ?? ""}` });
-const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
-
-function figure(value) {
-  if (value === null || value === undefined) return "–";
-  if (Math.abs(value) >= 1000) return Math.round(value).toLocaleString("en");
-  if (value && Math.abs(value) < 0.001) return value.toExponential(1);
-  return String(Number(value.toPrecision(3)));
-}
-
-const signed = (value) => (value > 0 ? "+" : "") + figure(Math.abs(value) < 1e-9 && value ? 0 : value);
 
 function ago(seconds) {
   if (!seconds) return "";
@@ -48,22 +39,38 @@ function ago(seconds) {
   return gone < 90 ? "just now" : gone < 5400 ? `${Math.round(gone / 60)} min ago` : `${Math.round(gone / 3600)} h ago`;
 }
 
-// Each column is [heading, row => content, classes].
-function table(columns, rows) {
+// Each column is [heading, row => content, classes]. By its key a row stays itself while others come and go.
+function table(columns, rows, keyOf = () => undefined) {
   const classes = (column) => (column[2] ? `.${column[2]}` : "");
-  const line = (row) => h("tr", columns.map((column) => h(`td${classes(column)}`, [column[1](row)])));
-  const head = h("tr", columns.map((column) => h(`th${classes(column)}`, column[0])));
+  const line = (row) => h("tr", { key: keyOf(row) }, columns.map((column) => h(`td${classes(column)}`, [column[1](row)])));
+  const head = h("tr", columns.map((column) => h(`th${classes(column)}`, [column[0]])));
   return h(".sheet", h("table", h("thead", head), h("tbody", rows.map(line))));
 }
 
 function choice(options, value, properties = {}) {
-  const own = options.map(([key, label]) => h("option", { value: key }, label));
-  return Object.assign(h("select", own), { value: value ?? options[0][0] }, properties);
+  const option = ([key, label]) => h("option", { key, value: key, defaultSelected: String(key) === String(value) }, label);
+  return h("select", properties, options.map(option));
 }
 
+// A choice that leads to another address. It is put back, to be right when Back returns to it.
+function chooser(options, value, ariaLabel, addressOf) {
+  const onchange = ({ target }) => {
+    location.hash = addressOf(target.value);
+    target.value = value;
+  };
+  return choice(options, value, { ariaLabel, onchange });
+}
+
+// Each is [label, page, query, whether it is the current one].
 function tabs(items) {
-  const mark = ([label, href, current]) => h("a", { href, ariaCurrent: current ? "page" : null }, label);
+  const mark = ([label, page, query, current]) => canShow(page, query) && h("a", { href: address(page, query), ariaCurrent: current ? "page" : null }, label);
   return h("nav.tabs", items.map(mark));
+}
+
+// A button that gives way to `content`.
+function fold(tag, label, content) {
+  const onclick = ({ target }) => fill(Object.assign(target.parentNode, { unfolded: true }), content);
+  return h(`${tag}.fold`, h("button.more", { type: "button", onclick }, `… ${label} …`));
 }
 
 const meter = (part, whole) => h("progress", { value: part ?? 0, max: whole || 1 });
@@ -75,15 +82,14 @@ function folded(text, most = 1200) {
   const [head, tail] = [most / 2, text.length - most / 2];
   const [from, to] = [near(text.lastIndexOf(" ", head), head), near(text.indexOf("\n", tail), near(text.indexOf(" ", tail), tail))];
   const rest = text.slice(from, to);
-  const more = button(`… ${count(rest.length, "character")} …`, () => more.replaceWith(rest));
-  more.className = "more";
-  return [text.slice(0, from), more, text.slice(to)];
+  return [text.slice(0, from), fold("span", count(rest.length, "character"), rest), text.slice(to)];
 }
 
 function filters(page, fixed, fields) {
   const onsubmit = (event) => {
     event.preventDefault();
     location.hash = address(page, { ...fixed, ...Object.fromEntries(new FormData(event.target)) });
+    event.target.reset(); // to be right when Back returns to it
   };
   return MODE !== "report" && h("form.filters", { onsubmit }, fields, h("button.primary", "Filter"));
 }

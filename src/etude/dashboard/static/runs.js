@@ -1,4 +1,4 @@
-// The list of runs, one run, and several overlaid.
+// The list of runs, and one run.
 
 const TONES = { running: "live", finished: "good", failed: "bad", damaged: "bad", interrupted: "warn" };
 const stateBadge = (state) => badge(state, Object.hasOwn(TONES, state) ? TONES[state] : "");
@@ -10,7 +10,7 @@ const CURVES = [
   ["KL", { zero: true }, { kl: "", update_kl: "of one update", teacher_kl: "from the teacher", drift: "drift of stale tokens" }],
   ["Reply length, in tokens", { zero: true }, { reply_tokens: "" }],
   ["Episode length", { zero: true }, { length: "" }],
-  ["Groups with no signal", { share: true, zero: true }, { no_signal: "" }],
+  ["Groups with no signal", { share: true, zero: true }, { no_signal: "all", stuck: "that fail alike" }],
   ["Seconds a step", { stacked: true }, { env_seconds: "environment", "time/sampling": "sampling", "time/learning": "learning" }, "seconds"],
   ["Tokens a step", { stacked: true }, { tokens_computed: "computed", tokens_saved: "saved by the tree", tokens_skipped: "no signal" }, "tokens_saved"],
   ["Staleness, in steps", { zero: true }, { staleness: "mean", staleness_max: "most" }, "staleness"],
@@ -28,17 +28,19 @@ function chartsOf(runs) {
     const keys = Object.keys(labels).flatMap((key) => ["", ...new Set(key === "reward" ? [] : policies)].map((own) => [own ? `${key}/${own}` : key, [labels[key], own].join(" ").trim()]));
     return keys.filter(([key]) => Object.hasOwn(run[log], key)).map(([key, label], k) => {
       if (log === "metrics") used.add(key);
-      const look = several ? { hue: hue(r), dashed: k > 0, label: r ? "" : label } : { hue: hue(k), stacked: options.stacked, label };
-      return { x: run[log].step, y: run[log][key], ...look };
+      const look = several ? { hue: r, dashed: k > 0, label: r ? "" : label } : { hue: k, stacked: options.stacked, label };
+      const name = [several && run.title, label].filter(Boolean).join(", ");
+      const own = log === "metrics" && Object.hasOwn(run.metric_steps, key);
+      return { x: own ? run.metric_steps[key] : run[log].step, y: run[log][key], name, ...look };
     });
   });
   const headline = [...new Set(runs.map((run) => run.measure))].flatMap((measure) => {
     const title = { reward: "Reward", loss: "Loss", teacher_kl: "KL from the teacher" }[measure];
     const ends = `${measure}_interval`;
-    const trained = lines({ [measure]: "" }).map((one) => (several ? one : { ...one, label: one.label || "training" }));
-    const scored = runs.flatMap(({ evals }, r) => !evals[measure] ? [] : [{
+    const trained = lines({ [measure]: "" }).map((one) => (several ? one : { ...one, label: one.label || "training", name: one.name || "training" }));
+    const scored = runs.flatMap(({ evals, title }, r) => !evals[measure] ? [] : [{
       x: evals.step, y: evals[measure], low: evals[`${ends}/low`], high: evals[`${ends}/high`], dots: true,
-      hue: hue(several ? r : 1), label: several ? "" : "evaluation, with its 95% interval",
+      hue: several ? r : 1, name: several ? title : "evaluation", label: several ? "" : "evaluation, with its 95% interval",
     }]);
     if (several) return [{ title: `${title} in training`, series: trained, wide: true }, { title: `${title} in evaluation`, series: scored, wide: true }];
     return [{ title, series: [...trained.map((one) => ({ ...one, faint: scored.length > 0 })), ...scored], wide: true }];
@@ -58,98 +60,129 @@ function chartsOf(runs) {
 }
 
 function warnings(run, named) {
-  const sign = (one) => h(".warning", h("strong", named && `${run.title}: `, one.seen), h("p", one.advice));
+  const sign = (one) => h(".warning", { key: `${run.run} ${one.kind}` }, h("strong", named && `${run.title}: `, one.seen), h("p", one.advice));
   const prefix = (text) => (named ? `${run.title}: ${text}` : text);
   return [run.error && h(".warning.bad", h("strong", prefix(run.error))), run.health.map(sign), notes(run.notes.map(prefix))];
 }
 
-const runTabs = (run, current, control) => tabs([
-  ["Curves", address("run", { run }), current === "run"],
-  ...(control ? [] : [["Episodes", address("episodes", { run }), current === "episodes"]]),
-  ["Recipe", address("recipe", { run }), current === "recipe"],
+function healthLine(run) {
+  const tone = run.health.length ? "warn" : run.health_line.startsWith("healthy") ? "good" : "";
+  return h("span.health", { className: `health ${tone}` }, run.health_line);
+}
+
+const runTabs = (run, current, about) => tabs([
+  [about.evaluation ? "Score" : "Curves", "run", { run }, current === "run"],
+  ...(about.control ? [] : [["Episodes", "episodes", { run }, current === "episodes"]]),
+  ["Recipe", "recipe", { run }, current === "recipe"],
 ]);
 
+const measured = (run) => `${run.best.evaluated ? "evaluation" : "training"} ${run.measure}`;
+
 function runHeading(run, current) {
-  const best = run.best && `best ${run.measure} ${figure(run.best.value)} at step ${figure(run.best.step)}`;
-  const step = `step ${figure(run.step)}${run.steps ? ` of ${figure(run.steps)}` : ""}`;
-  const healthy = !run.health.length && run.step >= 5 && "no health warnings";
+  const step = run.evaluation ? "an evaluation" : `step ${figure(run.step)}${run.steps ? ` of ${figure(run.steps)}` : ""}`;
+  const best = run.best && (run.evaluation ? `Evaluation ${run.measure}: ` : `Best ${measured(run)}, at step ${figure(run.best.step)}: `);
   return [
     h("h1", run.title, stateBadge(run.state)),
-    h("p.quiet", [run.environment, run.model, step, best, healthy].filter(Boolean).join("  ·  ")),
-    runTabs(run.run, current, run.control),
+    h("p.quiet.about", [run.environment, run.model, step].filter(Boolean).join("  ·  ")),
+    h("p.standing", run.best && h(".score", best, scoreText(run.best)), h("", "Health: ", healthLine(run))),
+    runTabs(run.run, current, run),
   ];
 }
 
-function curves(heading) {
-  const [top, first, rest, foot] = [h(""), h(".grid"), h(".grid"), h(".actions")];
-  const body = [top, first, h("details", h("summary", "Every other metric"), rest), foot];
-  return (runs) => {
-    fill(top, heading(runs), runs.map((run) => warnings(run, runs.length > 1)));
-    chartsOf(runs).forEach((specs, i) => showCharts([first, rest][i], specs));
-    const stride = Math.max(...runs.map((run) => run.thinned));
-    fill(foot, runs.length === 1 && download("Metrics as CSV", "metrics.csv", { run: runs[0].run }), h("span.quiet",
-      !runs.some((run) => run.step) ? "No step has been made yet." : stride > 1 ? `A point is the mean of up to ${stride} steps.` : ""));
-    return body;
-  };
+function evaluations(run) {
+  const digits = digitsFor(run.scores.flatMap((score) => [score.value, ...(score.interval ?? [])]));
+  const episodes = (score) => (run.control ? figure(score.episodes) : link("episodes", { run: run.run, step: score.step, kind: "evaluation" }, count(score.episodes ?? 0, "episode")));
+  return run.scores.length > 0 && h("section.evaluations", h("h2", "Evaluations"), table([
+    ["Step", (score) => figure(score.step), "tight"],
+    [`Mean ${run.measure}`, (score) => [figure(score.value, digits), " ", lacks(score)]],
+    ["95% interval", (score) => (score.interval ? range(score.interval, digits) : "–")],
+    ["Tasks", (score) => figure(score.tasks), "number.roomy"],
+    ["Episodes", episodes, "number"],
+  ], run.scores.toReversed(), (score) => score.step));
+}
+
+// An evaluation alone has no curves, so its figures are listed.
+function figuresOf(run) {
+  if (!run.scores.length) return h("p.empty", "It has no score until it has finished. Its episodes show as they come.");
+  const rows = Object.entries(run.evals).filter(([key]) => key !== "step");
+  return table([["Figure", ([key]) => key, "mono"], ["Value", ([, values]) => figure(values.at(-1), 4), "number"]], rows);
+}
+
+function curves(runs, between) {
+  if (runs.every((run) => run.evaluation)) return null;
+  const [first, rest] = chartsOf(runs).map(charts);
+  const thinned = runs.some((run) => Object.keys(run.metric_steps).length);
+  return [
+    !runs.some((run) => run.step) && h("p.quiet", { key: "unbegun" }, "No step has been made yet."),
+    first,
+    thinned && h("p.quiet.small", { key: "thinned" }, "A long run is drawn by the lowest and highest value of each stretch of steps."),
+    between,
+    h("details", h("summary", "Every other metric"), rest),
+  ];
 }
 
 PAGES.runs = () => {
   const chosen = new Set();
-  const compare = button("Compare", () => (location.hash = address("compare", [...chosen].map((run) => ["run", run]))));
+  let order = [];
   const tick = (run) => h("input", {
     type: "checkbox", checked: chosen.has(run.run), ariaLabel: `Compare ${run.title}`,
-    onchange: (event) => { event.target.checked ? chosen.add(run.run) : chosen.delete(run.run); compare.disabled = chosen.size < 2; },
+    onchange: ({ target }) => {
+      target.checked ? chosen.add(run.run) : chosen.delete(run.run);
+      main.querySelector(".compare").disabled = chosen.size < 2;
+    },
   });
-  compare.disabled = true;
-  const flags = (run) => [
-    run.health.length > 0 && badge(count(run.health.length, "warning"), "warn"),
-    run.notes.length > 0 && badge(count(run.notes.length, "note")),
+  const compare = () => (location.hash = address("compare", [...chosen].map((run) => ["run", run])));
+  const score = (run, digits) => run.best && [
+    figure(run.best.value, digits), lacks(run.best),
+    run.best.interval && h(".quiet.small", range(run.best.interval, digitsFor(run.best.interval))),
+    h(".quiet.small", measured(run)),
   ];
-  const columns = [
+  const columns = (digits) => [
     ["", tick, "tight"],
     ["Run", (run) => [link("run", { run: run.run }, run.title), h(".quiet.small", [run.environment, run.model].filter(Boolean).join(" · "))]],
-    ["State", (run) => [stateBadge(run.state), flags(run)]],
-    ["Step", (run) => [`${figure(run.step)} / ${figure(run.steps)}`, meter(run.step, run.steps)], "roomy"],
+    ["State", (run) => [stateBadge(run.state), run.notes.length > 0 && badge(count(run.notes.length, "note"))]],
+    ["Health", (run) => h(".small.diagnosis", healthLine(run), run.error && h(".clamp.quiet", run.error))],
+    ["Step", (run) => (run.evaluation ? h("span.quiet", "evaluation") : [`${figure(run.step)} / ${figure(run.steps)}`, meter(run.step, run.steps)]), "roomy.whole"],
     ["Training", (run) => sparkline(run.spark), "roomy"],
-    ["Best", (run) => run.best && [figure(run.best.value), h(".quiet.small", `${run.best.evaluated ? "evaluation" : "training"}${run.measure === "reward" ? "" : ` ${run.measure}`}`)], "number"],
+    ["Best score", (run) => score(run, digits), "number"],
     ["Updated", (run) => ago(run.updated), "roomy.number.quiet"],
   ];
   return {
     live: true,
     load: () => ask("home"),
-    show: (home) => [
-      h(".top", h("h1", "Runs"), home.runs.length > 1 && compare),
-      notes(home.notes),
-      home.runs.length ? table(columns, home.runs) : h("p.empty", `There is no run in ${home.title} yet. One shows here as soon as it starts.`),
-      home.libraries.length > 0 && [h("h2", "Skill libraries"), table([["Library", (name) => link("library", { name }, name)]], home.libraries)],
-    ],
+    show: (home) => {
+      // Runs that train side by side would keep changing places. New ones come first.
+      const runs = home.runs.toSorted((a, b) => order.indexOf(a.run) - order.indexOf(b.run));
+      order = runs.map((run) => run.run);
+      for (const run of chosen) if (!order.includes(run)) chosen.delete(run);
+      const digits = digitsFor(runs.map((run) => run.best?.value));
+      return [
+        h(".top", h("h1", "Runs"), runs.length > 1 && h("button.compare", { type: "button", onclick: compare, disabled: chosen.size < 2 }, "Compare")),
+        notes(home.notes),
+        runs.length ? table(columns(digits), runs, (run) => run.run) : h("p.empty", `There is no run in ${home.title} yet. One shows here as soon as it starts.`),
+        home.libraries.length > 0 && h("section", h("h2", "Skill libraries"), table([["Library", (name) => link("library", { name }, name)]], home.libraries, (name) => name)),
+      ];
+    },
   };
 };
 
 PAGES.run = ({ run }) => ({
   live: true,
-  load: async () => [await ask("run", { run })],
-  crumbs: ([one]) => [one.title],
-  show: curves(([one]) => runHeading(one, "run")),
+  load: () => ask("run", { run }),
+  crumbs: (one) => [one.title],
+  show: (one) => [
+    runHeading(one, "run"),
+    warnings(one, false),
+    one.evaluation ? figuresOf(one) : curves([one], evaluations(one)),
+    h(".actions", download("Metrics as CSV", "metrics", one.title, { run })),
+  ],
 });
 
 PAGES.recipe = ({ run }) => ({
   load: () => ask("run", { run }),
   crumbs: (one) => [link("run", { run }, one.title), "Recipe"],
   show: (one) => {
-    const rows = [...Object.entries(one.recipe), ...Object.entries(one.versions ?? {}).map(([name, version]) => [`version of ${name}`, String(version)])];
+    const rows = Object.entries({ ...one.recipe, ...one.facts });
     return [runHeading(one, "recipe"), notes(one.notes), table([["Setting", ([key]) => key, "mono"], ["Value", ([, value]) => value, "mono.text"]], rows)];
   },
-});
-
-PAGES.compare = (_, query) => ({
-  live: true,
-  load: () => Promise.all(query.getAll("run").map((run) => ask("run", { run }))),
-  crumbs: () => ["Compare"],
-  show: curves((runs) => {
-    const keys = [...new Set(runs.flatMap((run) => Object.keys(run.recipe)))];
-    const differing = keys.filter((key) => new Set(runs.map((run) => run.recipe[key])).size > 1);
-    const columns = runs.map((run, r) => [legend([{ label: link("run", { run: run.run }, run.title), hue: hue(r) }]), (key) => run.recipe[key] ?? "–", "mono.text"]);
-    return [h("h1", `${runs.length} runs`), h("p.quiet", differing.length ? "Their recipes differ in:" : "Their recipes are the same."), h(".differences", table([["Setting", (key) => key, "mono"], ...columns], differing))];
-  }),
 });

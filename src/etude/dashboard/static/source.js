@@ -4,6 +4,9 @@ const MODE = document.documentElement.dataset.mode;
 const ANSWERS = MODE === "report" && JSON.parse(document.getElementById("answers").textContent);
 
 class SignedOut extends Error {}
+class Refused extends Error {} // asking again would not help
+
+let user; // who is signed in to a service
 
 async function request(path, query = {}, method = "GET") {
   const key = MODE === "service" && sessionStorage.getItem("key");
@@ -15,24 +18,44 @@ async function request(path, query = {}, method = "GET") {
   if (response.status === 401) throw new SignedOut("That key is wrong or revoked.");
   if (response.ok) return response;
   const detail = (await response.json().catch(() => ({}))).detail;
-  throw new Error(typeof detail === "string" ? detail : `The request failed (${response.status}).`);
+  throw typeof detail === "string" && response.status < 500 ? new Refused(detail) : new Error(`The request failed (${response.status}).`);
+}
+
+function reported(name, query) {
+  const pairs = present(query).map(([key, value]) => [key, String(value)]);
+  return ANSWERS[JSON.stringify([name, ...pairs.sort(([a], [b]) => (a < b ? -1 : 1))])];
 }
 
 async function ask(name, query = {}) {
   if (!ANSWERS) return (await request(`view/api/${name}`, query)).json();
-  const pairs = present(query).map(([key, value]) => [key, String(value)]);
-  const answer = ANSWERS[JSON.stringify([name, ...pairs.sort(([a], [b]) => (a < b ? -1 : 1))])];
-  if (!answer) throw new Error("This report holds only a sample of the run, and this is not in it.");
+  const answer = reported(name, query);
+  if (!answer) throw new Refused("This report holds only a sample of the run, and this is not in it.");
   return answer;
 }
 
-function download(label, name, query) {
-  const save = async () => {
-    const href = URL.createObjectURL(await (await request(`view/api/${name}`, query)).blob());
-    h("a", { href, download: name }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60000);
+// Whether there is an answer to the question that a page begins with.
+function canShow(page, query) {
+  if (!ANSWERS || ["runs", "run", "recipe", "compare"].includes(page)) return true;
+  const { run, step, evaluation, line } = query;
+  return Boolean(reported(page, page === "episode" ? { run, step, evaluation, line } : query));
+}
+
+// The file is named after its run and its filters.
+function download(label, name, title, query) {
+  const { run, ...filter } = query;
+  const words = [title, name, ...present(filter).flat()].map((word) => String(word).replace(/[^\p{L}\p{N}._-]+/gu, "-").replace(/^\.+|-+$/g, "").slice(0, 60));
+  const onclick = async ({ target }) => {
+    target.disabled = true;
+    try {
+      const href = URL.createObjectURL(await (await request(`view/api/${name}.csv`, query)).blob());
+      h("a", { href, download: `${words.filter(Boolean).join("-").slice(0, 200)}.csv` }).click();
+      setTimeout(() => URL.revokeObjectURL(href), 60000);
+    } catch (error) {
+      complain(error);
+    }
+    target.disabled = false;
   };
-  return !ANSWERS && button(label, () => save().catch(complain));
+  return !ANSWERS && button(label, onclick);
 }
 
 function complain(error) {
