@@ -11,6 +11,10 @@ import pytest
 import etude
 from etude.dashboard.pages import Memory, Pages
 from etude.dashboard.shelf import Shelf
+from etude.service.jobs.runner import JobWork
+from etude.service.schemas import JobSpec
+from etude.training.recipe import load_recipe
+from tests.runs.test_compare import RELEASED
 from tests.service.running import until
 from tests.training.toys import TASKS, lower_case
 
@@ -99,6 +103,30 @@ def test_other_settings_data_code_or_weights_are_refused_by_name(evaluate, tiny,
     with pytest.raises(etude.InputError, match="has other weights"):
         evaluate(model=model)
     assert etude.Run(tmp_path / "kept").evals == [row]
+
+
+def test_an_edited_skill_library_is_refused(evaluate, tmp_path):
+    library = shutil.copytree(RELEASED / "skills", tmp_path / "skills")
+    env = {"name": noted, "skills": {"library": library}}
+    assert evaluate(env=env) == evaluate(env=env)
+    with (library / "tea/SKILL.md").open("a") as file:
+        file.write("Warm the pot.")
+    with pytest.raises(etude.InputError, match="skill library"):
+        evaluate(env=env)
+
+
+def test_an_evaluation_job_that_the_release_began_carries_on(tmp_path):
+    job = shutil.copytree(RELEASED / "service/jobs/456cbfc17d", tmp_path / "job")
+    path = job / "run/episodes.jsonl"
+    first = json.loads(path.read_text().splitlines()[0]) | {"reward": 1.0}
+    path.write_text(json.dumps(first) + '\n{"task')
+    table = {"model": {"name": str(RELEASED / "model")}, "rollout": {"max_tokens": 3}}
+    spec = JobSpec(kind="eval", recipe=table)
+    work = JobWork(spec, load_recipe("qa", table), None, job / "run", job / "socket")
+    assert work()["reward"] == work()["reward"] == 0.5
+    episodes = etude.Run(job / "run").episodes(0, evaluation=True)
+    assert [(e["group"], e["reward"]) for e in episodes] == [(0, 1), (1, 0)]
+    assert list(map(json.loads, path.read_text().splitlines())) == episodes
 
 
 def test_a_run_and_an_evaluation_keep_out_of_each_others_folder(evaluate, train):

@@ -134,8 +134,8 @@ def _differs(a: Evaluated, b: Evaluated) -> list[dict[str, Any]]:
     before, after = _setup(a), _setup(b)
     if versions.same(a.about.get("environment"), b.about.get("environment")):
         del before["environment"], after["environment"]
-    # A run that recorded no hash of its weights may well have had the same ones.
-    unknown = {key for key in before.keys() ^ after.keys() if key.startswith("weights.")}
+    # Where only one recorded a hash, the other may well have had the same.
+    unknown = {k for k in before.keys() ^ after.keys() if k.startswith(("weights.", "contents."))}
     return [
         {"key": key, "a": masked(before.get(key), key), "b": masked(after.get(key), key)}
         for key in before | after
@@ -156,6 +156,7 @@ def _setup(evaluated: Evaluated) -> dict[str, Any]:
     for name, facts in about.get("policies", {}).items():
         if weights := facts.get("digest") or facts.get("revision"):
             setup[f"weights.{name}"] = weights
+    setup |= {f"contents.{key}": value for key, value in about.get("contents", {}).items()}
     return setup | {"environment": about.get("environment")}
 
 

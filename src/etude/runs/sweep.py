@@ -147,11 +147,13 @@ class Processes:
             process.wait()
 
     def _start(self, words: Sequence[str], output: BinaryIO) -> subprocess.Popen[bytes]:
+        # It may import from the working directory only if this process may.
+        flags = [] if os.getcwd() in sys.path else ["-P"]
         with self._lock:
             if self._stopped:
                 raise RunError("The sweep was stopped.")
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "etude", *words],
+                [sys.executable, *flags, "-m", "etude", *words],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

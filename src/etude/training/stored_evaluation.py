@@ -1,6 +1,8 @@
 """Starting an evaluation in a folder, or deciding that the one already there may carry on."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from etude.core.errors import InputError
@@ -22,6 +24,11 @@ def check_work(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> No
         changes.append("the data: the evaluation tasks are not the same")
     if not versions.same(about["environment"], work["environment"]):
         changes.append(f"the environment's code: {about['environment']} -> {work['environment']}")
+    changes += [
+        f"{key}: its content has changed"
+        for key, content in _contents(recipe).items()
+        if about["contents"].get(key, content) != content
+    ]
     _refuse(folder, changes)
 
 
@@ -42,12 +49,31 @@ def begin(folder: RunFolder, recipe: Recipe, facts: Mapping[str, Any]) -> None:
     files.write_lines(folder.metrics_file, [])
     files.write_lines(folder.evals_file, [])
     facts = resume.keep_eval_tasks(folder, facts)
-    record(folder, recipe, {"kind": EVALUATION, **facts}, ("torch", "transformers"))
+    own = {"kind": EVALUATION, "contents": _contents(recipe)}
+    record(folder, recipe, own | facts, ("torch", "transformers"))
+
+
+def _contents(recipe: Recipe) -> dict[str, str]:
+    """A hash of each chat template and skill library, which shape the prompts."""
+    named = {f"the chat template of {name}": c.chat_template for name, c in recipe.models.items()}
+    for part, config in (recipe.env.parts or {"env": recipe.env}).items():
+        named[f"the skill library of {part}"] = config.skills.library
+    return {key: _hash(Path(name)) for key, name in named.items() if name}
+
+
+def _hash(path: Path) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+        inner = file.relative_to(path)
+        if file.is_file() and not any(part.startswith(".") for part in inner.parts):
+            digest.update(bytes(inner) + file.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def _holds_episodes(folder: RunFolder) -> bool:
     path = folder.episodes_file(0, evaluation=True)
-    return folder.recipe_file.exists() and path.exists() and path.stat().st_size > 0
+    is_recorded = folder.exists() and "policies" in folder.about()
+    return is_recorded and path.exists() and path.stat().st_size > 0
 
 
 def _weights(model: Mapping[str, Any]) -> list[str | None]:
