@@ -76,7 +76,7 @@ class Support(Env):
 
     def reset(self, task: Task) -> list[Message]:
         self.case, self.gold = Case.of(task), self._gold_state(task)
-        self.db: Database = json.loads(self.start)
+        self.db = self._new_database()
         self.said: list[str] = []
         self.customer = (
             ModelCustomer(self.case, self) if self.ask_customer else ScriptedCustomer(self.case)
@@ -145,7 +145,7 @@ class Support(Env):
 
     def _gold_state(self, task: Task) -> Database:
         """Runs the task's gold actions on a new `self.db`."""
-        self.db = json.loads(self.start)
+        self.db = self._new_database()
         tools = {tool.__name__: tool for tool in self.tools()}
         for call in Case.of(task).actions:
             if call.name not in tools:
@@ -157,6 +157,10 @@ class Support(Env):
             except Exception as error:
                 raise ValueError(f"task {task.id}: its gold {call.name} fails: {error}") from error
         return self.db
+
+    def _new_database(self) -> Database:
+        db: Database = json.loads(self.start)
+        return db
 
     def _rows(self, table: str, *names: str) -> list[Row]:
         """A table's rows, after checking that it has these fields. An empty table has any."""
