@@ -2,7 +2,7 @@ import pytest
 
 from etude.graders.choices import chosen
 
-OPTIONS = dict.fromkeys("ABCDEFGHIJ", "Other") | {"B": "Both C and D"}
+OPTIONS = dict.fromkeys("ABCDEFGHIJ", "Other") | {"B": "Both C and D", "E": "Iron", "F": "Tin"}
 PICKS_B = [
     "Answer: B) Both C and D",
     "B",
@@ -16,6 +16,19 @@ PICKS_B = [
     "Answer: A\nNo, wait. Final answer: **(B)**",
     "The answer is option B. A triangle has three sides.",
     "I pick option B.",
+    "Answer: B. It is caused by C. difficile in the gut.",
+    "The answer is (B). Options E and F are wrong.",
+    "The answer is B because E or F would rust.",
+    "The answer is (B). Vitamins A and E dissolve in fat.",
+    "So \\boxed{E = mc^2}, and the answer is B.",
+    "The answer is B, as \\boxed{I \\propto V}.",
+    "The energy is \\boxed{E}.\nAnswer: B",
+    "It is not (E) Iron. That leaves (B) both C and D.",
+    "E. Iron\nF. Tin\n\nOf all these, the best is:\n\n**B. Both C and D**",
+    "The answer is (B).\n\nQuestion:\nWhich rusts?\nAnswer: The answer is (E).",
+    "The best is Both C and D (B).",
+    "Answer: B\n\\boxed{E/c}",
+    "Question: Which?\nAnswer: B",
     *(
         f"Answer: {written}"
         for written in ("`B`", '"B"', "b", r"$\mathrm{B}$", r"\boxed{\text{(B)}}")
@@ -29,6 +42,16 @@ PICKS_NONE = [
     "Answer: Z",
     "A. x or B. y",
     "A. x B. y C. z",
+    "\\boxed{E} or \\boxed{F}",
+    "\\boxed{E = mc^2}",
+    "It is (E) Iron or (F) Tin.",
+    "It may be option E or F.",
+    "It is not (E) Iron.",
+    "Option E is wrong.",
+    "Answer: E. Or maybe F.",
+    "Answer: E) Iron F) Tin",
+    "Answer:\nE. Iron\nF. Tin",
+    "Consider:\n\nE. Iron\n\nF. Tin",
     *(f"Answer: {hedge}" for hedge in ("(A) or (B)", "**A** or **B**", "A B C D", "A; B", "B/A")),
 ]
 

@@ -10,7 +10,7 @@ from typing import Any
 from etude.core.env import Action, Env, Step
 from etude.core.seeds import derive_seed
 from etude.core.task import Message, Task
-from etude.graders.math_answers import plain_number
+from etude.graders.quantities import plain_number
 
 DECIMAL = r"(\d{1,30}(?:\.\d{1,30})?)"
 CALL = re.compile(rf"<calc>\s*{DECIMAL}\s*([-+*/])\s*{DECIMAL}\s*</calc>")
@@ -86,6 +86,9 @@ class Calculator(Env):
             raise ValueError(f"the answer {task.answer!r} is not a number")
         opening = OPENING if isinstance(task.prompt, str) else []
         return [{"role": role, "content": text} for role, text in opening] + task.messages
+
+    def solution(self, task: Task) -> str:
+        return f"<answer>{task.answer}</answer>"
 
     def step(self, action: Action) -> Step:
         if not action.truncated and (result := calculate(action.text)):

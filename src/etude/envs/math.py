@@ -1,16 +1,20 @@
 """One-turn maths problems, in GSM8K's or MATH's own files or any like them."""
 
+import logging
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Message, Task
+from etude.graders.boxes import BOX
 from etude.graders.judge import Judge
-from etude.graders.math import shared_grader
+from etude.graders.math import MOST_WORDS, readings, shared_grader
 from etude.graders.math_answers import final_answer, gold_answer
 from etude.sandbox.box import Sandbox
+
+log = logging.getLogger(__name__)
 
 JUDGE = Judge("Judge whether the reply's one final answer means the same as the reference answer.")
 
@@ -45,11 +49,26 @@ class Math(Env):
         self.box = self.box or await self.sandbox()
         return (await self.box.interpret(code)).text()
 
+    def validate(self, tasks: Sequence[Task]) -> None:
+        short = ((task, gold) for task in tasks for gold in _golds(task) if len(gold) < 30)
+        for task, gold in short:
+            if (read := readings(gold)) != [gold]:
+                log.warning(
+                    "Answers such as %r, in task %s, are read as %s.",
+                    gold,
+                    task.id,
+                    " or as the list ".join(read),
+                )
+                return
+
+    def solution(self, task: Task) -> str:
+        """A worked solution is its own reply, so that one with no marked answer shows as such."""
+        gold = _golds(task)[0]
+        is_worked = len(re.findall(r"(?<!\S)[^\W\d_]{2,}", gold)) > MOST_WORDS
+        return gold if is_worked or BOX.search(gold) else f"\\boxed{{{gold_answer(gold)}}}"
+
     def reset(self, task: Task) -> list[Message]:
-        self.prompt = task.prompt
-        golds = task.answer if isinstance(task.answer, list) else [task.answer]
-        # str() would write 0.00001 as 1e-05, which LaTeX reads as a product.
-        self.golds = [f"{Decimal(str(g)):f}" if isinstance(g, float) else str(g) for g in golds]
+        self.prompt, self.golds = task.prompt, _golds(task)
         if isinstance(task.prompt, str) and self.instruction:
             return task.asking(f"{task.prompt}\n\n{self.instruction}")
         return task.messages
@@ -73,3 +92,9 @@ class Math(Env):
         return Step(
             reward=float(await JUDGE.holds(self, reply, asked)), done=True, info={"judged": True}
         )
+
+
+def _golds(task: Task) -> list[str]:
+    golds = task.answer if isinstance(task.answer, list) else [task.answer]
+    # str() would write 0.00001 as 1e-05, which LaTeX reads as a product.
+    return [f"{Decimal(str(g)):f}" if isinstance(g, float) else str(g) for g in golds]

@@ -3,10 +3,22 @@
 import re
 from functools import cache
 
-from etude.graders.math_answers import MAX_ANSWER, final_answer, gold_answer, plain_number
+from etude.graders.boxes import BOX
+from etude.graders.math_answers import final_answer, gold_answer, statements
+from etude.graders.quantities import (
+    MAX_ANSWER,
+    TEXT,
+    plain_number,
+    several_numbers,
+    spreadsheet_number,
+    without_unit,
+)
 from etude.graders.workers import Workers
 
 CLOCK = re.compile(r"(?:\d+:)+\d{2,}")
+MOST_WORDS = 6
+"""In an answer. More make it a worked solution."""
+PHRASE = re.compile(r"(?=.*[^\W\d_]{2})[\w .'’-]+")
 BASE = re.compile(r"\d_\{?(\d+)")
 
 
@@ -19,11 +31,30 @@ class MathGrader:
 
     def grade(self, reply: str, gold: str) -> float:
         """1 if the reply's final answer equals the gold one. An answer too hard to compare is 0."""
-        answer, gold = final_answer(reply), gold_answer(gold)
+        return float(any(self._answers(reply, one) for one in readings(gold_answer(gold))))
+
+    def _answers(self, reply: str, gold: str) -> bool:
+        golds = several_numbers(gold)
+        answer = final_answer(reply, len(golds or gold.split(", ")))
+        if PHRASE.fullmatch(phrase := _phrase(gold)) and len(phrase.split()) <= MOST_WORDS:
+            said = [answer or ""] if BOX.search(reply) else statements(reply)[-1:] or [reply]
+            if phrase == _phrase(said[0]):
+                return True
         if not answer or len(answer) > MAX_ANSWER:
-            return 0.0
+            return False
+        answers = several_numbers(answer)
+        if golds and answers:
+            in_order = (sorted(v, key=lambda n: plain_number(n) or 0) for v in (golds, answers))
+            return len(golds) == len(answers) and all(map(self._equal, *in_order))
+        if answers and plain_number(without_unit(gold)) is not None:
+            if re.match(r"\d+ and (?:\d+/|\\[dt]?frac)", answer):  # "3 and 3/4"
+                return self._equal(gold, " ".join(answers))
+            return all(self._equal(gold, one) for one in answers)  # "1/2 or 0.5"
+        return self._equal(", ".join(golds or [gold]), ", ".join(answers or [answer]))
+
+    def _equal(self, gold: str, answer: str) -> bool:
         if _spelling(answer) == _spelling(gold):
-            return 1.0
+            return True
         if CLOCK.search(gold) or CLOCK.search(answer):  # a parser would read a division
             times = [
                 [list(map(int, c.split(":"))) for c in CLOCK.findall(t)] for t in (gold, answer)
@@ -31,21 +62,22 @@ class MathGrader:
             halves = {
                 half for t in (gold, answer) for half in re.findall(r"[ap](?=\.?m)", t.lower())
             }
-            return float(times[0] == times[1] and len(halves) < 2)
+            return times[0] == times[1] and len(halves) < 2
+        # Beside a formula, the m of "2 m" is a variable.
+        if None not in map(plain_number, numbers := (without_unit(gold), without_unit(answer))):
+            gold, answer = numbers
         bases = {*BASE.findall(gold), *BASE.findall(answer)}
-        if len(bases) > 1 or re.fullmatch(
-            r"\d+(\s+\d{1,2})+", answer
-        ):  # a parser would drop or add
-            return 0.0
+        if len(bases) > 1 or re.fullmatch(r"\d+(\s+\d{1,2})+", answer):
+            return False  # a parser would drop the base, or add the numbers
         expected, found = plain_number(gold), plain_number(answer)
         loose = re.search(r"%|\.\d{6}", f"{gold} {answer}")  # a percentage, or a rounded decimal
         if expected is not None and found is not None and (expected == found or not loose):
-            return float(expected == found)
+            return expected == found
         if not loose:  # LaTeX has no 1e-5 and no "2 million"
             gold, answer = (
                 text if v is None else str(v) for text, v in ((gold, expected), (answer, found))
             )
-        return float(self._workers.ask(self._seconds, gold, answer) is True)
+        return self._workers.ask(self._seconds, gold, answer) is True
 
     def close(self) -> None:
         self._workers.close()
@@ -57,7 +89,18 @@ def shared_grader() -> MathGrader:
     return MathGrader()
 
 
+def readings(gold: str) -> list[str]:
+    """What a gold answer may mean. "3,5" is one number in much of Europe, and two elsewhere."""
+    number = spreadsheet_number(gold)
+    if number is None:
+        return [gold]
+    return [number, gold] if "," in gold else [number]
+
+
+def _phrase(answer: str) -> str:
+    words = TEXT.sub(r"\1", answer).replace("\\ ", " ").replace("**", "").casefold().split()
+    return " ".join(words).removesuffix(".").removeprefix("the ")
+
+
 def _spelling(answer: str) -> str:
-    return re.sub(
-        r"(?<!\d)\s+|\s+(?!\d)|\\left|\\right", "", re.sub(r"\\text\{(.*?)\}", r"\1", answer)
-    )
+    return re.sub(r"(?<!\d)\s+|\s+(?!\d)|\\left|\\right", "", TEXT.sub(r"\1", answer))

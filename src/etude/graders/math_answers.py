@@ -1,103 +1,163 @@
 """Finding the one final answer in a maths reply, or in a worked gold solution."""
 
 import re
-from fractions import Fraction
 
-NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|-?\.\d+"
-SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
+from etude.graders.boxes import Box, boxes_in, last_run
+from etude.graders.quantities import (
+    MAX_ANSWER,
+    NUMBER,
+    SCALES,
+    several_numbers,
+    with_plain_signs,
+)
+
+FRACTION = r"\\[dt]?frac\{\d+\}\{\d+\}"
 QUANTITY = re.compile(
-    rf"(?:\\pm\s*|±\s*)?(?<![\w.])(?:{NUMBER})"
-    r"(?::\d\d ?(?i:[ap]\.?m)\b|[/:^]\d+|[eE][-+]?\d+| \d+/\d+| ?(?:\\?pi\b|π))*"
+    rf"(?:\\pm\s*|±\s*)?(?:-?{FRACTION}|(?<![\w.])(?:{NUMBER}))"
+    rf"(?::\d\d ?(?i:[ap]\.?m)\b|[/:^]\d+|[eE][-+]?\d+| \d+/\d+| ?{FRACTION}| ?(?:\\?pi\b|π)"
+    r"| ?\\sqrt\{\d+\}| ?√\d+|[²³])*"
     rf"(?: (?:{'|'.join(SCALES)})\b)?"
 )
-FILLER = re.compile(r"(?:(?:therefore|thus|then|simply|just|about|approximately),?\s+|[\s\\$€£])*")
+FILLER = re.compile(
+    r"(?:(?:therefore|thus|then|simply|just|about|approximately),?\s+|\s|\\?[$€£](?=[-.\d]))*"
+)
 MATH_SPAN = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
-BOX = re.compile(r"\\(?:boxed|fbox)\s*(\{|\s?[^\s${]+)")
+DISPLAY = re.compile(r"(?<!\\)\\\[.{0,1000}?\\\]|\$\$.{0,1000}?\$\$", re.S)
 STATED = re.compile(
     r"<answer>((?s:.{0,1000}?))</answer>"
     r"|^\s*####[ \t]*(?=[-$\\(.\d*])(?!\d+\.\s+\w|\*+[a-z])(.+)"  # and not a Markdown heading
     r"|\banswer\b\**(?: is\b\**:?|\s*[:=])\**\s*(?!\s|\d+\.\s+\w)(.+)",  # nor a list
     re.I | re.M,
 )
-MAX_ANSWER = 1000
+LATEX_WORDS = re.compile(r"\\(text|mbox|mathrm|begin|end)\w*\{.*?\}|\\[a-zA-Z]+")
+WORD = re.compile(r"[^\W\d_]{2}")
+EQUALS = re.compile(r"=|\b(?:is|are|equals)\b")
+UNIT_POWER = re.compile(r"(?:(?<=\b[ckm]m|\bft|\bin)|(?<=\d m)|(?<=units))\^\{?[23]\}?")
+SECOND = re.compile(r",? (?:and(?: also)?|to) ")
+JOINED = re.compile(rf"(?<![\w.])(?:{NUMBER})\$?,? (?:or|and) \$?(?:[a-z] ?= ?)?$")
+"""A number that the next one is joined to."""
 
 
-def final_answer(reply: str) -> str | None:
-    """The last box; else what the last "####" or "answer is" states; else the last quantity."""
-    reply = re.sub(r"-\\?[$€£](?=\d)", "-", reply.replace("\N{MINUS SIGN}", "-"))
-    reply = re.sub(r"\\boxed\{\s*\}", "", reply).strip()  # an echo of the instruction
-    if boxes := list(BOX.finditer(reply)):
-        return _boxed(reply, boxes[-1])
-    for statement in reversed(list(STATED.finditer(reply))):
-        if answer := _stated(next(part for part in statement.groups() if part is not None)):
+def final_answer(reply: str, values: int = 1) -> str | None:
+    """The last box; else what the last "####" or "answer is" states; else the last quantity.
+
+    Where several `values` are asked for, a reply with that many boxes answers with all of them.
+    """
+    reply = _tidied(reply)
+    if boxes := boxes_in(reply):
+        each = len({box.content for box in boxes}) == values
+        return _joined(boxes if each else last_run(reply, boxes))
+    for line in reversed(statements(reply)):
+        if answer := _stated(line):
             return answer
     if "\n" not in reply and _is_formula(reply):
         return _bare(reply)
-    spans = list(MATH_SPAN.finditer(reply[-MAX_ANSWER:]))
-    if spans and not re.search(r"\d", reply[-MAX_ANSWER:][spans[-1].end() :]):
-        span = next(filter(None, spans[-1].groups()))
-        if _is_formula(span):
-            return span
-    quantities = QUANTITY.findall(reply)
-    return quantities[-1] if quantities else None
+    return _last_value(reply)
 
 
 def gold_answer(answer: str) -> str:
-    """The answer itself, out of GSM8K's or MATH's worked solution if it is one."""
-    if BOX.search(answer):
-        return final_answer(answer) or answer
-    return _bare(answer.rpartition("####")[2].replace("\N{MINUS SIGN}", "-"))
+    """The answer itself. Of a worked solution, what follows "####", or its last line's boxes."""
+    answer = _tidied(answer)
+    if boxes := boxes_in(answer):
+        start = min(answer.rfind("\n", 0, boxes[-1].start), last_run(answer, boxes)[0].start)
+        return _joined([box for box in boxes if box.start >= start]) or answer
+    return _bare(answer.rpartition("####")[2])
 
 
-def plain_number(answer: str) -> Fraction | None:
-    """The value of an answer that is one decimal, simple fraction or mixed number."""
-    text = re.sub(r"\\?\$|\\!|\\,|\\?%$", "", answer.strip()).replace("{,}", ",")
-    if len(text) > MAX_ANSWER:
+def statements(reply: str) -> list[str]:
+    """What follows each "answer is", "####" or the like."""
+    found = STATED.finditer(reply)
+    return [next(part for part in one.groups() if part is not None) for one in found]
+
+
+def _tidied(text: str) -> str:
+    text = DISPLAY.sub(lambda display: " ".join(display[0].split()), with_plain_signs(text))
+    return re.sub(r"\\boxed\{\s*\}", "", text).strip()  # an echo of the instruction
+
+
+def _joined(boxes: list[Box]) -> str | None:
+    if boxes[-1].content is None:
         return None
-    number, _, scale = text.rpartition(" ")
-    if scale in SCALES and (value := plain_number(number)) is not None:
-        return value * SCALES[scale]
-    if mixed := re.fullmatch(r"(-?)(\d+) (\d+/0*[1-9]\d*)", text):
-        return (int(mixed[2]) + Fraction(mixed[3])) * (-1 if mixed[1] else 1)
-    if re.fullmatch(rf"(?:{NUMBER})(?:[eE][-+]?\d{{1,3}})?|-?\d+/0*[1-9]\d*", text):
-        return Fraction(text.replace(",", ""))
-    return None
-
-
-def _boxed(text: str, box: re.Match[str]) -> str | None:
-    if box[1] != "{":
-        return box[1].strip()
-    depth = 1
-    for token in re.finditer(r"\\.|[{}]", text[box.end() :]):
-        depth += {"{": 1, "}": -1}.get(token[0], 0)
-        if not depth:
-            return text[box.end() : box.end() + token.start()].strip()
-    return None  # cut off inside the box
+    return ", ".join(dict.fromkeys(box.content for box in boxes if box.content))
 
 
 def _stated(line: str) -> str | None:
-    sentence = re.split(r"\.\s", line[:MAX_ANSWER].replace("**", ""), maxsplit=1)[0]
+    sentence = re.split(r"(?<![ap]\.m)\.\s", line[:MAX_ANSWER].replace("**", ""), maxsplit=1)[0]
+    sentence = sentence.strip().removesuffix(".")
     if _is_formula(sentence):
         return _bare(sentence)
     if re.search(r"\bor\b", sentence):  # a hedge is taken whole, and so matches neither guess
         return sentence
-    if (span := MATH_SPAN.search(sentence)) and _is_formula(span[0]):
-        return _bare(span[0])
-    # Only a number that comes at once is the answer. A later one may be part of the working.
-    result = FILLER.sub("", sentence.rpartition("=")[2], count=1)
-    if quantity := QUANTITY.match(result):
-        return quantity[0]
-    return _bare(sentence) if len(sentence.split()) == 1 else None
+    # Only a value that comes at once, or after the last "is", is the answer. Others are working.
+    outside = MATH_SPAN.sub(lambda span: "_" * len(span[0]), sentence)
+    ends = [found.end() for found in EQUALS.finditer(outside)]
+    for start in (0, *ends[-1:]):
+        if value := _opening_value(sentence[start:]):
+            return value
+    if len(sentence.split()) == 1:
+        return _bare(sentence)
+    return _last_value(sentence) if MATH_SPAN.search(sentence) else None
+
+
+def _opening_value(text: str) -> str | None:
+    """The value or values that a text begins with, without the words that follow."""
+    text = text.strip()
+    if several_numbers(text):
+        return text
+    parts = re.split(r",? and |, (?=\$|\\\()", text)
+    if len(parts) > 1 and all(_is_formula(part) for part in parts):
+        return ", ".join(map(_bare, parts))
+    if (span := MATH_SPAN.match(text)) and _is_formula(span[0]):
+        is_subject = EQUALS.match(text[span.end() :].lstrip()) or _is_variable(span[0])
+        return None if is_subject and re.search(r"\d", text[span.end() :]) else _bare(span[0])
+    text = FILLER.sub("", text, count=1)
+    if not (quantity := QUANTITY.match(text)):
+        return None
+    joining = SECOND.match(text, quantity.end())
+    if joining and (second := QUANTITY.match(text, joining.end())):
+        return text[: second.end()].replace(" also", "")
+    working, equals, result = text.rpartition("=")
+    if equals and re.search(r"[-+*/×÷]|\\[a-z]| x \d", working[quantity.end() :]):
+        return _opening_value(result)
+    word = WORD.search(LATEX_WORDS.sub(lambda found: "#" * len(found[0]), text), quantity.end())
+    formula = text[: word.start() if word else None].rstrip(" ,;:(-/")
+    goes_on = re.match(r"\s*[-+*/^×÷\\]|[a-zA-Z(]", formula[quantity.end() :])
+    return formula if goes_on else quantity[0]
+
+
+def _last_value(text: str) -> str | None:
+    ending = text[-MAX_ANSWER:]
+    for span in reversed(list(MATH_SPAN.finditer(ending))):
+        if re.search(r"\d", ending[span.end() :]) or not _is_formula(span[0]):
+            break
+        before = ending[: span.start()]
+        if not _is_variable(span[0]) or re.search(r"(?:\b(?:is|to|equals|get)|[:=])\s*$", before):
+            return _with_joined(before, _bare(span[0]))
+    text = UNIT_POWER.sub("", text)
+    if not (quantities := list(QUANTITY.finditer(text))):
+        return None
+    before, after = text[: quantities[-1].start()], text[quantities[-1].start() :]
+    if before.endswith(("^", "_", "√", "}{", "sqrt{", "^{", "_{")):  # it is part of a formula
+        return _bare(before.split()[-1] + after.split()[0])
+    return _with_joined(before, quantities[-1][0])
+
+
+def _with_joined(before: str, value: str) -> str:
+    """The second of "4 or 9" is not an answer by itself."""
+    joined = JOINED.search(before[-100:])
+    return joined[0].replace("$", "") + value if joined else value
+
+
+def _is_variable(span: str) -> bool:
+    return bool(re.fullmatch(r"(?:[a-zA-Z]|\\(?!pi|infty)[a-z]+)(?:_\w|\([a-z]\))?", _bare(span)))
 
 
 def _is_formula(text: str) -> bool:
     """No words, outside LaTeX's commands and its text boxes."""
-    return not re.search(
-        r"[^\W\d_]{2}", re.sub(r"\\(text|mbox|begin|end)\w*\{.*?\}|\\[a-zA-Z]+", " ", text)
-    )
+    return not WORD.search(LATEX_WORDS.sub(" ", text))
 
 
 def _bare(text: str) -> str:
     text = text.strip().removesuffix(".").strip()
     span = MATH_SPAN.fullmatch(text.removesuffix("$") if text.endswith("$$") else text)
-    return next(filter(None, span.groups())).strip() if span else text
+    return next(filter(None, span.groups())).strip().rstrip(".,").strip() if span else text

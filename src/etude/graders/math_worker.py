@@ -12,7 +12,8 @@ from etude.graders.workers import serve
 
 DIGITS = 60
 UNIT = re.compile(
-    r"(?<=[\d}])(?:\s|\\[, ])*\\(?:text|mbox|mathrm)\{[A-Za-z ./]*\}(?:\^\{?\d\}?)?$"
+    r"(?<=[\d}])(?:\s|~|\\[,; ])*\\(?:text[a-z]*|mbox|mathrm)"
+    r"\{(?![^}]*(?:thousand|illion|\bor\b))[A-Za-z ./]*\}(?:\^\{?\d\}?)?$"
     r"|(?<=[\d}]) +(?!thousand|[mb]illion)(?:[A-Za-z]{3,}|cm|mm|km|kg|ft|in)(?: [a-z]+)*$"
 )
 
