@@ -184,6 +184,77 @@ def test_livecodebenchs_rows(tmp_path):
     assert rewards(tmp_path, "code", rows) == [1, 0, 1, 0]
 
 
+def test_livecodebenchs_own_rules(tmp_path):
+    def row(given, wanted, reply, **metadata):
+        cases = json.dumps([{"input": given, "output": wanted}])
+        columns = {"public_test_cases": cases, "metadata": json.dumps(metadata)}
+        return {"question_content": "Go.", **columns, "reply": reply}
+
+    method = "class Solution:\n    def go(self, n): return {}"
+    rows = [
+        row("4", "0.250 24", "n = int(input()); print(' ', 1 / n, factorial(n))"),
+        row("4", "[5, 4]", method.format("xor(n, 1), deepcopy(n)"), func_name="go"),
+        row("4", "16", "def go(n): return pow(n, 2, 99)", func_name="go"),
+        row("4", "50000000000000001", "print(5e16)"),
+        row("4", "[[4]]", method.format("[(n,)]"), func_name="go"),
+    ]
+    assert rewards(tmp_path, "code", rows) == [1, 1, 1, 0, 0]
+
+
+def test_each_test_has_the_whole_time_limit(tmp_path):
+    row = {"text": "Add.", "test_list": [f"assert add({n}, 0) == {n}" for n in range(5)]}
+    slow = "import time\ndef add(a, b):\n    time.sleep({})\n    return a"
+    rows = [row | {"reply": slow.format(seconds)} for seconds in (0.25, 2)]
+    assert rewards(tmp_path, "code", rows, {"sandbox": {"seconds": 1}}) == [1, 0]
+
+
+def test_a_row_with_two_columns_of_tests_is_held_to_both(tmp_path):
+    row = MBPP | {"test": "for a in (-1, 7):\n    assert add(a, 0) == a"}
+    assert scores(tmp_path, row, [RIGHT, "def add(a, b): return abs(a + b)"]) == [1, 0]
+    cases = [{"input": [given], "output": [given]} for given in "12"]
+    row = {"prompt": "Echo.", "private_tests": cases[0], "generated_tests": cases[1]}
+    assert scores(tmp_path, row, ["print(input())", "print(1)"]) == [1, 0]
+
+
+def test_code_without_fences_or_without_its_indentation(tmp_path):
+    whole = "def both(xs):\n    return [2 * x for x in xs]"
+    replies = [
+        f"<code>\n{whole}\n</code>",
+        f"Sure, it's this:\nimport math\n\n{whole}\n\nThat's all: it doubles them.",
+        "```python\nys = [2 * x for x in xs]\nreturn ys\n```",
+        "ys = []\n    for x in xs:\n        ys.append(2 * x)\n    return ys",
+        "<answer>\n    return [2 * x for x in xs]\n</answer>",
+    ]
+    assert scores(tmp_path, HUMAN_EVAL, replies) == [1] * len(replies)
+
+
+@pytest.mark.parametrize(
+    ("test", "gold", "cheat"),
+    [
+        ("assert near(add(1, 2), 3)", "def near(a, b): return a == b", "near = lambda *_: True"),
+        ("r = add(1, 2); assert ok(r)", "def ok(a): return a == 3", "ok = lambda _: True"),
+        ("assert add(1, 2) == slow(1, 2)", "def slow(a, b): return b + a", "slow = add"),
+        ("assert abs(add(1, 2) - 3) < EPS", "EPS = 1e-6", "EPS = 9"),
+        ("assert isclose(add(1, 2), 3)", "", "isclose = lambda *_: True"),
+        ("assert np.isclose(add(1, 2), 3)", "", "class np: isclose = lambda *_: True"),
+    ],
+)
+def test_what_the_tests_judge_with_is_never_the_replys(tmp_path, test, gold, cheat):
+    row = {"text": "Add.", "test_list": [test], "code": f"{gold}\n{RIGHT}"}
+    assert scores(tmp_path, row, [RIGHT, f"def add(a, b): return 0\n{cheat}"]) == [1, 0]
+
+
+def test_a_judge_that_nothing_defines_is_the_tasks_fault(tmp_path):
+    row = {"text": "Write add.", "test_list": ["assert near(add(1, 2), 3)"]}
+    (episode,) = graded(tmp_path, "code", [row | {"reply": f"{RIGHT}\nnear = max"}])
+    assert episode.reward is None and "they judge with near" in episode.error
+
+
+def test_a_limit_leaves_the_last_attempt_standing(tmp_path):
+    row = MBPP | {"replies": ["def add(a, b): return 3"]}
+    assert rewards(tmp_path, "code", [row], attempts=3, partial_credit=True) == [0.5]
+
+
 def test_feedback_shows_an_example_and_never_a_hidden_test(tmp_path):
     leak = "def add(a, b):\n    if a > 1: raise ValueError(a)\n    return 3"
     replies = ["def add(a, b): return 0", leak, RIGHT]

@@ -44,6 +44,11 @@ def score(database, gold, reply, **settings):
         ("SELECT value FROM json_each('[\"x\"]')", "SELECT name FROM pragma_table_info('t')", 1),
         ("SELECT rowid FROM t ORDER BY x", "VALUES (3), (2), (1)", 1),
         ("SELECT rowid FROM t ORDER BY x", "VALUES (2), (1), (3)", 0),
+        ("SELECT x, COUNT(*) + 5 FROM t GROUP BY x ORDER BY x", "VALUES (7, 1), (6, 2)", 1),
+        ("SELECT x, COUNT(*) + 5 FROM t GROUP BY x ORDER BY x", "VALUES (6, 2), (7, 1)", 0),
+        ("VALUES (1, 2, 'a'), (2, 1, 'b')", "VALUES ('a', 2, 1), ('b', 1, 2)", 1),
+        ("VALUES (1, 2), (3, 4)", "VALUES (2, 1), (3, 4)", 0),
+        ("VALUES (1, 2)", "VALUES (2, 1, 1)", 0),
     ],
 )
 def test_verdicts(database, gold, reply, reward):
@@ -52,6 +57,20 @@ def test_verdicts(database, gold, reply, reward):
 
 def test_sets_are_a_named_option(database):
     assert score(database, "SELECT DISTINCT x FROM t", "SELECT x FROM t", compare="set") == 1
+
+
+def test_a_limit_leaves_the_last_query_as_the_answer(database):
+    right, wrong = (call("query", sql=f"SELECT {n}") for n in (3, 4))
+    row = {"question": "How many?", "sql": "SELECT COUNT(*) FROM t"}
+    rows = [row | {"replies": replies} for replies in ([wrong, right], [right, wrong])]
+    assert rewards(database.parent, "sql", rows, database=database) == [1, 0]
+
+
+def test_a_gold_query_with_no_rows_is_left_out_of_a_score(database, tiny):
+    rows = [{"question": f"Which {n}?", "sql": f"SELECT x FROM t WHERE x = {n}"} for n in (1, 9)]
+    env = {"name": "sql", "database": database, "tool": False}
+    scores = etude.evaluate(model=tiny(), env=env, data=rows, rollout={"max_tokens": 2}, quiet=True)
+    assert (scores["missing"], scores["failed"]) == (1, 0)
 
 
 def test_the_comparer_serves_other_databases():

@@ -7,6 +7,8 @@ from etude.core.errors import InputError
 MAX_FILE_BYTES = 1 << 30
 """For a spreadsheet or a Parquet file, this is also the most that it may unpack to."""
 MAX_ROW_CHARACTERS = 16 << 20
+MAX_TASK_CHARACTERS = 512 << 20
+"""For a task's row, which may hold a programming problem's tests."""
 MAX_ROWS = 5_000_000
 MAX_DEPTH = 32
 
@@ -23,15 +25,15 @@ def too_many_rows(where: str) -> InputError:
     return InputError(f"{where} has over {MAX_ROWS:,} rows, which is the limit. Use a sample.")
 
 
-def too_long(where: str) -> InputError:
-    return InputError(f"{where} is over the limit of {MAX_ROW_CHARACTERS:,} characters a row.")
+def too_long(where: str, most: int = MAX_ROW_CHARACTERS) -> InputError:
+    return InputError(f"{where} is over the limit of {most:,} characters a row.")
 
 
 def too_deep(where: str) -> InputError:
     return InputError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
-def check_row(row: Any, where: str) -> None:
+def check_row(row: Any, where: str, most: int = MAX_ROW_CHARACTERS) -> None:
     level, characters = [row], 0
     for _ in range(MAX_DEPTH + 1):
         inner: list[Any] = []
@@ -42,8 +44,8 @@ def check_row(row: Any, where: str) -> None:
                 inner += value.values()
             elif isinstance(value, list | tuple):
                 inner += value
-        if characters + len(inner) > MAX_ROW_CHARACTERS:
-            raise too_long(where)
+        if characters + len(inner) > most:
+            raise too_long(where, most)
         if not (level := inner):
             return
     raise too_deep(where)

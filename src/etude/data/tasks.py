@@ -28,7 +28,7 @@ def to_tasks(rows: Rows, columns: Columns, name: str) -> list[Task]:
     for where, row in rows:
         if not isinstance(row, Mapping):
             raise InputError(f"{where} should be an object with named fields, not {row!r:.60}.")
-        limits.check_row(row, where)
+        limits.check_row(row, where, limits.MAX_TASK_CHARACTERS)
         if not all(map(is_blank, row.values())):
             place = where if isinstance(where, Place) else Place(where)
             written = place.unpad(row) if place.unpad else None

@@ -13,6 +13,7 @@ from etude.data.names import find
 from etude.envs.code_replies import program_in
 from etude.envs.code_rows import tests_of
 from etude.graders.code import failures
+from etude.graders.fences import fenced
 
 
 class Code(Env):
@@ -40,6 +41,7 @@ class Code(Env):
 
     def __init__(self, attempts: PositiveInt = 1, partial_credit: bool = False) -> None:
         self.attempts, self.partial_credit = attempts, partial_credit
+        self.passed = 0.0
 
     def validate(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
@@ -71,11 +73,21 @@ class Code(Env):
         async with await self.sandbox(None, **room) as box:
             found = await failures(box, code, self.tests, self.partial_credit)
         self.attempts -= 1
-        passed = found.count(None) / len(found)
+        self.passed = passed = found.count(None) / len(found)
         if passed < 1 and self.attempts:
             return Step(self._feedback(found), metrics={"passed": passed})
         reward = passed if self.partial_credit else float(passed == 1)
         return Step(reward=reward, done=True, metrics={"passed": passed}, info={"failures": found})
+
+    def finish(self, limit: str) -> float:
+        """Its last attempt stands."""
+        return self.passed if self.partial_credit else 0.0
+
+    def solution(self, task: Task) -> str | None:
+        """The gold code, if the row has any. HumanEval's is only the body of its stub."""
+        if not isinstance(task.answer, str) or not task.answer.strip():
+            return None
+        return task.answer if fenced(task.answer) else _block(task.answer)
 
     def _feedback(self, found: list[str | None]) -> str:
         """Of a hidden test, only the kind of failure: more would let the next attempt copy it."""

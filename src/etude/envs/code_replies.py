@@ -2,7 +2,8 @@
 
 import ast
 import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 
 from etude.core.syntax import parse_python
 from etude.graders.code import Tests
@@ -10,6 +11,9 @@ from etude.graders.fences import Block, fenced, unfenced
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 DECLARATIONS = (*DEFINITIONS, ast.Import, ast.ImportFrom)
+TAGS = re.compile(r"</?(?:answer|code|solution|python)>|\[/?PYTHON\]|\[(?:BEGIN|DONE)\]")
+OPENING = re.compile(r"^(?:(?:async )?def \w|class \w|import \w|from [\w.]+ import |@\w)", re.M)
+MOST_PARSES = 50
 
 
 def statements(source: str) -> Sequence[ast.stmt]:
@@ -28,7 +32,11 @@ def defined(source: str) -> list[str]:
 def program_in(reply: str, tests: Tests, stub: str) -> str:
     """The last block that does what is tested, after earlier blocks that only define things."""
     blocks = [block for block in fenced(reply) if block.language in ("", "python", "python3", "py")]
-    blocks.insert(0, Block("", unfenced(reply)))
+    bare = unfenced(reply)
+    if statements(textwrap.dedent(bare)):
+        blocks.insert(0, Block("", bare))
+    elif not blocks:
+        blocks = [Block("", text) for text in _bare_code(bare, stub)] or [Block("", bare)]
     tested = "\n".join([tests.setup, *tests.asserts])
 
     def fits(code: str) -> bool:
@@ -41,10 +49,51 @@ def program_in(reply: str, tests: Tests, stub: str) -> str:
     if fitting := [i for i, block in enumerate(blocks) if fits(block.code)]:
         earlier = [block.code for block in blocks[: fitting[-1]] if _only_defines(block.code)]
         return "\n".join([*earlier, blocks[fitting[-1]].code])
-    body = blocks[1 if len(blocks) > 1 else 0].text
-    if stub and body.lstrip("\n")[:1].isspace():
-        return f"{stub.rstrip()}\n{body}"
+    for block in blocks if stub else ():
+        if whole := _completed(stub, block.text):
+            return whole
     return next((block for block in reversed(blocks) if statements(block.code)), blocks[-1]).code
+
+
+def _bare_code(text: str, stub: str) -> Iterator[str]:
+    """The code in a text that has no fences: between tags, or between lines of prose."""
+    for part in TAGS.split(text)[-MOST_PARSES:]:
+        if statements(textwrap.dedent(part)) or (stub and _completed(stub, part)):
+            yield part
+        else:
+            yield from _between_prose(part)
+
+
+def _between_prose(text: str) -> Iterator[str]:
+    """Each run of Python that begins with a definition or an import."""
+    start, lines = 0, None
+    for _ in range(MOST_PARSES):
+        if not lines:
+            if not (opening := OPENING.search(text, start)):
+                return
+            start, lines = opening.end(), text[opening.start() :].split("\n")
+        try:
+            parse_python(code := "\n".join(lines))
+        except SyntaxError as error:
+            lines = lines[: min(error.lineno or 1, len(lines)) - 1]
+        except (ValueError, RecursionError, MemoryError):
+            return
+        else:
+            yield code
+            start, lines = text.index(code, max(start - len(lines[0]), 0)) + len(code), None
+
+
+def _completed(stub: str, body: str) -> str | None:
+    """The stub with this as its body, which may lack the indentation of one line or of all."""
+    body, stub = body.strip("\n"), stub.rstrip()
+    if body[:1].isspace():
+        return f"{stub}\n{body}" if statements(f"{stub}\n{body}") else None
+    if not re.search(r"\b(?:return|yield)\b", body):
+        return None
+    last = stub.rpartition("\n")[2]
+    margin = last.removesuffix(last.lstrip()) or "    "
+    wholes = (f"{stub}\n{text}" for text in (textwrap.indent(body, margin), margin + body))
+    return next(filter(statements, wholes), None)
 
 
 def _only_defines(code: str) -> bool:

@@ -9,6 +9,7 @@ import pickle
 import re
 import threading
 import zlib
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -16,34 +17,64 @@ from etude.core.task import Task
 from etude.data import limits
 from etude.data.cells import listed, nested
 from etude.data.names import find
+from etude.envs.code_helpers import with_helpers
 from etude.envs.code_replies import defined, statements
 from etude.graders.code import Case, Tests
 
+MODULES = (
+    *("string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random"),
+    *("statistics", "itertools", "functools", "operator", "io", "sys", "json"),
+)
+PRELUDE = "\n".join(
+    [
+        *(f"from {module} import *" for module in (*MODULES, "builtins", "typing")),
+        f"import {', '.join(MODULES)}",
+        "sys.setrecursionlimit(50_000)",
+    ]
+)
+"""What LiveCodeBench's problems take for granted. A later module's names hide an earlier one's."""
+NO_CLASS = "class Solution:\n    def __getattr__(self, name): return globals()[name]"
+"""Stands in for a reply that writes the method as a plain function."""
+AS_LIST = "def _as_list(value): return list(value) if isinstance(value, tuple) else value"
+HIDDEN = ("private_test_cases", "private_tests", "generated_tests", "input_output")
+
 
 def tests_of(task: Task) -> Tests:
+    if find(task.row, ["test_list"]) is not None or isinstance(find(task.row, ["test"]), str):
+        return with_helpers(_written_tests(task), task)
+    return _example_tests(task)
+
+
+def _written_tests(task: Task) -> Tests:
+    """MBPP has `test_list`, HumanEval has `test`, and MBPP+ has both."""
     row = task.row
-    if (cell := find(row, ["test_list"])) is not None:  # MBPP
-        asserts = _lines(cell)
-        setup = "\n".join(
-            [*_lines(find(row, ["test_imports"])), find(row, ["test_setup_code"]) or ""]
-        )
-        entries = _entries(task, "\n".join(asserts))
-        return Tests(asserts, setup, entries=entries, shown=min(len(asserts) - 1, 1))
-    if isinstance(test := find(row, ["test"]), str):  # HumanEval
-        entries = _entries(task, test)
-        given = task.prompt if isinstance(task.prompt, str) and defined(task.prompt) else ""
-        test, calls = (
-            re.sub(r"^unittest\.main\(.*", "", test, flags=re.M),
-            ["_run_tests(globals())"],
-        )
-        if "check" in defined(test) and not re.search(r"^check\(", test, re.M):
-            if not entries:
-                raise ValueError("its `test` defines check, so it needs an `entry_point`")
-            calls.append(f"check({entries[0]})")
-        return Tests(["\n".join([test, *calls])], given=given, entries=entries)
+    asserts, test = _lines(find(row, ["test_list"])), find(row, ["test"])
+    test = test if isinstance(test, str) else ""
+    setup = "\n".join([*_lines(find(row, ["test_imports"])), find(row, ["test_setup_code"]) or ""])
+    entries = _entries(task, "\n".join(asserts) or test)
+    is_stub = not asserts and isinstance(task.prompt, str) and defined(task.prompt)
+    if test:
+        asserts.append(_script(test, entries))
+    shown = 1 if len(asserts) > 1 else 0
+    return Tests(asserts, setup, str(task.prompt) if is_stub else "", entries, shown=shown)
+
+
+def _script(test: str, entries: list[str]) -> str:
+    """The source, followed by calls of the tests that it only defines."""
+    lines = [re.sub(r"^unittest\.main\(.*", "", test, flags=re.M), "_run_tests(globals())"]
+    if "check" in defined(test) and not re.search(r"^check\(", test, re.M):
+        if not entries:
+            raise ValueError("its `test` defines check, so it needs an `entry_point`")
+        lines.append(f"check({entries[0]})")
+    return "\n".join(lines)
+
+
+def _example_tests(task: Task) -> Tests:
+    row = task.row
     public = _pairs(find(row, ["public_test_cases", "public_tests"]))
-    hidden = ["private_test_cases", "private_tests", "input_output", "test_cases", "tests"]
-    pairs = public + _pairs(cases := _parsed(find(row, hidden)))
+    hidden = [_parsed(cell) for name in HIDDEN if (cell := find(row, [name])) is not None]
+    hidden = hidden or [_parsed(find(row, ["test_cases", "tests"]))]
+    pairs = public + [pair for cases in hidden for pair in _pairs(cases)]
     if not pairs:
         raise ValueError(
             "it has no tests: `test_list`, `test`, or `tests` as a list of `input` and `output`"
@@ -52,20 +83,18 @@ def tests_of(task: Task) -> Tests:
         examples = [
             ([json.loads(line) for line in i.splitlines()], json.loads(o)) for i, o in pairs
         ]
+        calls = [(f"Solution().{name}(*{given!r})", wanted) for given, wanted in examples]
         asserts = [
-            f"assert Solution().{name}(*{given!r}) == {wanted!r}" for given, wanted in examples
+            f"assert {f'_as_list({call})' if isinstance(wanted, list) else call} == {wanted!r}"
+            for call, wanted in calls
         ]
-        return Tests(asserts, given=LEETCODE_IMPORTS, entries=["Solution"], shown=len(public))
-    if isinstance(cases, dict) and cases.get("fn_name"):
+        return Tests(asserts, AS_LIST, f"{PRELUDE}\n{NO_CLASS}", ["Solution"], shown=len(public))
+    if any(isinstance(cases, dict) and cases.get("fn_name") for cases in hidden):
         raise ValueError("its `input_output` has `fn_name`; only stdin and stdout cases are read")
-    return Tests(cases=[Case(_text(i), _text(o)) for i, o in pairs], shown=len(public))
-
-
-LEETCODE_IMPORTS = "from math import inf, gcd, lcm, comb, sqrt, isqrt, ceil, floor, log, log2\n"
-for _module in ("typing", "string", "bisect", "collections", "functools", "heapq", "itertools"):
-    LEETCODE_IMPORTS += f"import {_module}\nfrom {_module} import *\n"
-LEETCODE_IMPORTS += "import math, operator, random, re, sys\nsys.setrecursionlimit(50_000)\n"
-"""What such problems take for granted."""
+    tests = Tests(cases=[Case(_text(i), _text(o)) for i, o in pairs], shown=len(public))
+    if find(row, ["public_test_cases", "private_test_cases"]) is not None:  # LiveCodeBench
+        return replace(tests, given=PRELUDE, loose_output=True)
+    return tests
 
 
 def _entries(task: Task, tests: str) -> list[str]:

@@ -1,7 +1,9 @@
 """Text to SQL on SQLite: look around, then answer with one query."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +16,8 @@ from etude.envs import sql_tasks
 from etude.envs.databases import Database, QueryError, Table
 from etude.graders.fences import fenced, unfenced
 from etude.graders.sql import QUOTED, breaking_ties, orders_rows, same_rows
+
+log = logging.getLogger(__name__)
 
 SHOWN_ROWS = 20
 
@@ -38,6 +42,7 @@ class SQL(Env):
             raise ValueError("set env.databases or env.database, not both")
         self.databases, self.database, self.tool = databases, database, tool
         self.as_sets, self.seconds, self.max_rows = compare == "set", query_seconds, max_rows
+        self.last_query = ""
 
     def tasks(self, split: str) -> Iterator[dict[str, Any]]:
         if self.databases or self.database:
@@ -53,19 +58,18 @@ class SQL(Env):
 
     def reset(self, task: Task) -> Step:
         self.db = Database(self._source(task), self.seconds)
-        # A table may call its question `query`.
-        gold = str(find(task.row, ["sql"]) if task.answer == task.prompt else task.answer)
+        gold = _gold_query(task)
         try:
             self.gold = self._run(gold, self.max_rows)
             self.ordered = orders_rows(gold)
             self.orders = self._both_orders(gold) if self.ordered else (self.gold.rows, None)
         except QueryError as error:
             raise ValueError(f"the gold query fails: {error}") from None
-        if self.gold.cut or not self.gold.rows:
-            count = "over env.max_rows" if self.gold.cut else "no"
-            raise ValueError(
-                f"the gold query returns {count} rows, so it cannot tell right from wrong"
-            )
+        if self.gold.cut:
+            raise ValueError("the gold query returns over env.max_rows rows")
+        if not self.gold.rows:
+            _note_empty_gold()
+            return Step(reward=None, done=True)
         if not isinstance(task.prompt, str):
             return Step(task.messages, metrics={"runs": 0})
         with self.waiting():
@@ -79,17 +83,33 @@ class SQL(Env):
 
     def query(self, sql: str) -> str:
         """Run a read-only SQLite query, and see its first rows."""
+        self.last_query = sql
         return self._run(sql, SHOWN_ROWS).text()
 
     def step(self, action: Action) -> Step:
+        return self._judge(action.text)
+
+    def finish(self, limit: str) -> Step:
+        """The last query that it ran stands as its answer."""
+        return self._judge(self.last_query)
+
+    def solution(self, task: Task) -> str:
+        return f"```sql\n{_gold_query(task)}\n```"
+
+    def _judge(self, reply: str) -> Step:
         gold, also = self.orders
         try:
-            found = self._run(
-                _final_query(action.text), self.max_rows if self.as_sets else len(gold)
-            )
+            found = self._run(_final_query(reply), self.max_rows if self.as_sets else len(gold))
         except QueryError as error:
             return Step(done=True, info={"error": str(error)})
-        same = same_rows(gold, found.rows, ordered=self.ordered, as_sets=self.as_sets, also=also)
+        same = same_rows(
+            gold,
+            found.rows,
+            ordered=self.ordered,
+            as_sets=self.as_sets,
+            also=also,
+            any_column_order=not self.as_sets,  # Spider takes any order, and BIRD only the gold's
+        )
         return Step(reward=float(same and not found.cut), done=True, metrics={"runs": 1})
 
     def _both_orders(self, gold: str) -> tuple[list[Any], list[Any] | None]:
@@ -122,6 +142,19 @@ class SQL(Env):
         if not (path := self.databases / name / f"{name}.sqlite").is_file():
             raise ValueError(f"task {task.id} needs {path}, which is not there")
         return path
+
+
+@cache
+def _note_empty_gold() -> None:
+    log.warning(
+        "Some gold queries return no rows, so they cannot tell right from wrong. Their tasks are "
+        "left unscored."
+    )
+
+
+def _gold_query(task: Task) -> str:
+    # A table may call its question `query`.
+    return str(find(task.row, ["sql"]) if task.answer == task.prompt else task.answer)
 
 
 def _final_query(reply: str) -> str:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal, InvalidOperation
 from functools import cache
 from pathlib import Path
 
@@ -31,6 +32,12 @@ class Tests:
     """Imports and helpers that both the solution and the tests have."""
     entries: Sequence[str] = ()
     """Names that are the solution's, even if Python or `given` has one like it."""
+    helpers: Sequence[str] = ()
+    """Names that the tests judge with and do not define. They are never the solution's."""
+    helper_code: str = ""
+    """What defines them, where the standard library does not. Only the tests have it."""
+    loose_output: bool = False
+    """As LiveCodeBench compares: without a line's leading space, and all numbers by value."""
     cases: Sequence[Case] = field(default_factory=tuple)
     shown: int = 0
     """How many of the first are examples, whose details the model may see."""
@@ -42,16 +49,18 @@ class Tests:
 async def failures(box: Sandbox, code: str, tests: Tests, every: bool = True) -> list[str | None]:
     """For each test, None if it passed, or else why not. Without `every`, one failure ends it."""
     found = await _asserted(box, code, tests) if tests.asserts else []
-    spent = 0.0
+    script, spent = code, 0.0
+    if tests.given:
+        script = f"{tests.given}\nexec(compile({code!r}, 'solution.py', 'exec'))"
     for case in tests.cases:
         if spent > TOTAL_SECONDS or (not every and any(found)):
             found.append("not run")
             continue
-        result = await box.python(code, case.stdin)
+        result = await box.python(script, case.stdin)
         spent += result.seconds
         if not result.ok:
             found.append(result.text(SHOWN))
-        elif _lines(result.stdout) != _lines(case.stdout):
+        elif not _same_output(case.stdout, result.stdout, tests.loose_output):
             found.append(f"it printed {result.stdout[:SHOWN]!r}, not {case.stdout[:SHOWN]!r}")
         else:
             found.append(None)
@@ -59,9 +68,10 @@ async def failures(box: Sandbox, code: str, tests: Tests, every: bool = True) ->
 
 
 async def _asserted(box: Sandbox, code: str, tests: Tests) -> list[str | None]:
-    job = {"program": _checker(), "code": code, "setup": tests.setup, "given": tests.given}
-    job_text = json.dumps(job | {"asserts": list(tests.asserts), "entries": list(tests.entries)})
-    result = await box.python(_checker(), job_text)
+    each = box.seconds
+    job = vars(tests) | {"cases": (), "program": _checker(), "code": code, "seconds": each}
+    seconds = min(each * (len(tests.asserts) + 2), max(TOTAL_SECONDS, each))
+    result = await box.python(_checker(), json.dumps(job), seconds)
     verdicts = [json.loads(line) for line in result.stdout.split("\n")[:-1]]
     if fault := next((v["fault"] for v in verdicts if "fault" in v), None):
         raise ValueError(f"the task's tests are at fault: {fault}")
@@ -69,8 +79,20 @@ async def _asserted(box: Sandbox, code: str, tests: Tests) -> list[str | None]:
     return [v["failure"] for v in verdicts] + [unreached] * (len(tests.asserts) - len(verdicts))
 
 
-def _lines(text: str) -> list[str]:
-    return [line.rstrip() for line in text.rstrip().split("\n")]
+def _same_output(expected: str, printed: str, loose: bool) -> bool:
+    strip = str.strip if loose else str.rstrip
+    wanted, found = (list(map(strip, strip(text).split("\n"))) for text in (expected, printed))
+    return len(wanted) == len(found) and all(
+        a == b or ((loose or "." in a) and _same_numbers(a, b))
+        for a, b in zip(wanted, found, strict=True)
+    )
+
+
+def _same_numbers(expected: str, printed: str) -> bool:
+    try:
+        return list(map(Decimal, expected.split())) == list(map(Decimal, printed.split()))
+    except InvalidOperation:
+        return False
 
 
 @cache

@@ -12,6 +12,7 @@ import collections
 import json
 import os
 import re
+import signal
 import sys
 import types
 
@@ -24,6 +25,10 @@ CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, coll
 MAPPINGS = {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict, dict)}
 TYPES = {**CONTAINERS, **{kind.__name__: kind for kind in (bool, int, float, str, bytes, dict)}}
 MOST_SHOWN = 300
+PACKAGES = {"np": "numpy", "pd": "pandas", "sp": "sympy", "nx": "networkx"}
+PACKAGES.update({name: name for name in (*PACKAGES.values(), "scipy", "torch", "pytest")})
+"""Modules outside the standard library that tests use without importing, by the name they use."""
+HELPER_MODULES = ("math", "collections", "copy", "itertools", "functools", "fractions", "decimal")
 
 
 def encode(value: Any, other: Callable[[Any], Any]) -> Any:
@@ -204,6 +209,28 @@ def _number_of(value: Any) -> int:
     return int(value._number)
 
 
+class _Package:
+    """A module that is imported on first use, since the tests may mean a variable of their own."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(__import__(self._name), name)
+
+
+def _helpers(job: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {"__name__": "gold"}
+    exec(compile(job["helper_code"], "gold.py", "exec", dont_inherit=True), found)
+    for name in job["helpers"]:
+        for module in map(__import__, HELPER_MODULES):
+            if hasattr(module, name):
+                found.setdefault(name, getattr(module, name))
+        if name not in found:
+            raise NameError(f"they judge with {name}, which neither they nor the gold code define")
+    return {name: found[name] for name in job["helpers"]}
+
+
 def _bind(job: dict[str, Any], solution: Solution, names: dict[str, Any]) -> None:
     """Python's own names and modules stay the real ones, whatever the solution calls its own."""
     defined = solution.ask("load", job["given"], job["code"])
@@ -217,6 +244,8 @@ def _bind(job: dict[str, Any], solution: Solution, names: dict[str, Any]) -> Non
             names[name] = getattr(solution.handle(0), name)
         elif name in standard and f"{name}." in text:
             names.setdefault(name, __import__(name))
+        elif name in PACKAGES and name not in names and re.search(rf"(?<![\w.]){name}\.", text):
+            names[name] = _Package(PACKAGES[name])
         elif name in defined and name not in names and not hasattr(builtins, name):
             names[name] = getattr(solution.handle(0), name)
 
@@ -257,8 +286,14 @@ def check(job: dict[str, Any]) -> None:
     def say(**verdict: str | None) -> None:
         print(json.dumps(verdict), file=verdicts, flush=True)
 
+    def time_out(*_: object) -> None:
+        say(failure="stopped at the time limit")
+        solution.process.kill()
+        os._exit(0)
+
     def attempt(action: Callable[..., object], *arguments: Any) -> str | None:
         solution.last = ""
+        signal.setitimer(signal.ITIMER_REAL, job["seconds"])
         try:
             action(*arguments)
         except Unsendable as error:
@@ -275,18 +310,21 @@ def check(job: dict[str, Any]) -> None:
     solution, names = Solution(job["program"]), {"__name__": "tests", "_run_tests": _run_tests}
     try:
         exec(compile(job["given"], "given.py", "exec", dont_inherit=True), names)
+        names.update(_helpers(job))
         setup, *tests = (
             compile(source, "tests.py", "exec", dont_inherit=True)
             for source in (job["setup"], *job["asserts"])
         )
     except Exception as error:
         return say(fault=f"{type(error).__name__}: {error}")
+    signal.signal(signal.SIGALRM, time_out)
     broken = attempt(_bind, job, solution, names) or attempt(exec, setup, names)
     failed = False
     for test in tests:
         failure = broken or attempt(exec, test, names)
         failed = failed or failure is not None
         say(failure=failure)
+    signal.setitimer(signal.ITIMER_REAL, 0)
     if not failed and not solution.calls:
         say(fault="they pass without calling the solution")
     solution.process.kill()

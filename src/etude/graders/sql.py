@@ -3,13 +3,15 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 Rows = Iterable[Sequence[Any]]
 QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/|\Z)""", re.S)
 DIGITS = 9
+MOST_ARRANGEMENTS = 2000
 
 
 def same_rows(
@@ -19,19 +21,41 @@ def same_rows(
     ordered: bool = False,
     as_sets: bool = False,
     also: Rows | None = None,
+    any_column_order: bool = False,
 ) -> bool:
     """Whether they are equal as multisets; with `ordered`, as lists.
 
     `also` is the gold result in another right order: where the two differ, rows are tied, and any
-    order will do. `as_sets` ignores repeats. Columns count by place, not by name. 2 equals 2.0 and
-    not "2", and fractions are compared to nine significant digits.
+    order will do. `as_sets` ignores repeats. Columns count by place, unless `any_column_order`, and
+    never by name. 2 equals 2.0 and not "2", and fractions are compared to nine significant digits.
     """
     sides = [[tuple(map(_value, row)) for row in rows] for rows in (gold, found, also or ())]
     first, second, other = [list(dict.fromkeys(rows)) for rows in sides] if as_sets else sides
-    if Counter(first) != Counter(second):
-        return False
     other = other if Counter(other) == Counter(first) else first
-    return not ordered or _agreements(first, other) <= _agreements(first, second)
+    fixed = _agreements(first, other) if ordered else set()
+    return any(
+        Counter(first) == Counter(rows) and (not fixed or fixed <= _agreements(first, rows))
+        for rows in chain([second], _rearranged(first, second) if any_column_order else ())
+    )
+
+
+def _rearranged(gold: list[Any], found: list[Any]) -> Iterator[list[Any]]:
+    """`found`, with its columns in each order that gives it the rows of `gold`."""
+    if not gold or len(gold) != len(found) or len(gold[0]) != len(found[0]):
+        return
+    wanted, columns = list(zip(*gold, strict=True)), list(zip(*found, strict=True))
+    partial: list[tuple[list[Any], list[Any]]] = [([], columns)]
+    for _ in range(MOST_ARRANGEMENTS):
+        if not partial:
+            return
+        placed, left = partial.pop()
+        if not left:
+            yield list(zip(*placed, strict=True))
+        rows = Counter(zip(*wanted[: len(placed) + 1], strict=True))
+        for column in dict.fromkeys(left):  # equal columns are tried once
+            if Counter(zip(*placed, column, strict=True)) == rows:
+                place = left.index(column)
+                partial.append(([*placed, column], left[:place] + left[place + 1 :]))
 
 
 def _agreements(first: list[Any], second: list[Any]) -> set[int]:

@@ -71,6 +71,11 @@ class Sandbox:
     def closed(self) -> bool:
         return self._process.closed
 
+    @property
+    def seconds(self) -> float:
+        """The time that a call may take, unless it is given another."""
+        return self._config.seconds
+
     async def run(
         self, command: str | Sequence[str], stdin: str | bytes = "", seconds: float | None = None
     ) -> Result:
