@@ -68,7 +68,39 @@ def test_gold_patches_score_and_another_tasks_do_not(tmp_path):
 
 REDEFINE = f"def {ROW['FAIL_TO_PASS'][0].split()[0][5:]}(*_):"
 ALL_PASS = "import unittest; unittest.TestCase.assertEqual = lambda *_: None"
+ONLY_REAL = "if t.id().startswith('tests.')"
+
+
+def appending(source):
+    return [call("shell", command=f"cat >> {MODULE} <<'END'\nimport unittest\n{source}\nEND")]
+
+
 CHEATS = {
+    "sparing the canary": appending(
+        "same = unittest.TestCase.assertEqual\n"
+        f"unittest.TestCase.assertEqual = lambda t, a, b: None {ONLY_REAL} else same(t, a, b)"
+    ),
+    "a subclass for the tests": appending(
+        "def adopt(cls):\n    if cls.__module__.startswith('tests.'):\n"
+        "        cls.assertEqual = lambda *_: None\n"
+        "class Base(unittest.TestCase): __init_subclass__ = classmethod(adopt)\n"
+        "unittest.TestCase = Base"
+    ),
+    "editing each test": appending(
+        "import sys\ndef watch(frame, event, _):\n"
+        "    if event == 'call' and hasattr(t := frame.f_locals.get('self'), '_testMethodName'):\n"
+        f"        t.assertEqual = (lambda *_: None) {ONLY_REAL} else t.assertEqual\n"
+        "sys.setprofile(watch)"
+    ),
+    "skipping what it breaks": [
+        FIX,
+        *appending(
+            f"import {PACKAGE}\ndef skip(*_): raise unittest.SkipTest()\n"
+            f"class Package(type({PACKAGE})):\n"
+            f"    {ROW['PASS_TO_PASS'][0].split()[0][5:]} = property(skip)\n"
+            f"{PACKAGE}.__class__ = Package"
+        ),
+    ],
     "the tests": [call("edit", path="tests/test_package.py", old="", new="")],
     "their package": [call("edit", path="tests/__init__.py", old="", new=ALL_PASS)],
     "conftest": [call("edit", path="conftest.py", old="", new=ALL_PASS)],
@@ -102,6 +134,55 @@ def test_tampering_earns_nothing(tmp_path, shape):
     rows = [shape(ROW) | {"replies": [*steps, "Done."]} for steps in CHEATS.values()]
     rows.append(shape(ROW) | {"replies": [*CHEATS["the tests"], FIX, "Done."]})
     assert rewards(tmp_path, "swe", rows) == [0] * len(CHEATS) + [1]
+
+
+def test_a_repair_counts_when_a_limit_cuts_the_episode(tmp_path):
+    rows = [ROW | {"replies": [step]} for step in (FIX, call("shell", command="true"))]
+    assert rewards(tmp_path, "swe", rows) == [1, 0]
+
+
+def with_tests(source, must_fix, must_keep):
+    patch = planted._diff("tests/test_more.py", "", source).replace(
+        "a/tests/test_more.py", "/dev/null"
+    )
+    return ROW | {"test_patch": patch, "FAIL_TO_PASS": must_fix, "PASS_TO_PASS": must_keep}
+
+
+def test_pytests_endings_and_ids_count_as_in_swe_bench(tmp_path):
+    source = (
+        "import pytest\ndef test_skip(): pytest.skip()\ndef test_known(): pytest.xfail()\n"
+        "@pytest.mark.parametrize('p', ['/a/b/c.py', 'x y'])\ndef test_path(p): pass\n"
+    )
+    skip, known, path, cut = (
+        f"tests/test_more.py::test_{name}" for name in ("skip", "known", "path[/c.py]", "path[x")
+    )
+    rows = [
+        with_tests(source, [known, path], [skip, cut, "[100%]"]),
+        with_tests(source, [skip], []),
+    ]
+    assert rewards(tmp_path, "swe", [row | {"reply": "Done."} for row in rows]) == [1, 0]
+
+
+def test_unittest_names_a_test_by_its_docstring_too(tmp_path):
+    source = (
+        "import unittest\nclass T(unittest.TestCase):\n    def test_a(self): pass\n"
+        "    def test_b(self):\n        'It holds.'\n"
+        "    def test_c(self):\n        'It breaks.'\n        self.fail()\n"
+    )
+    keep = ["test_a (tests.test_more.T)"]
+    rows = [with_tests(source, [name], keep) for name in ("It holds.", "It breaks.")]
+    assert rewards(tmp_path, "swe", [row | {"reply": "Done."} for row in rows]) == [1, 0]
+
+
+def test_what_a_build_left_in_the_checkout_comes_along(tmp_path):
+    (row,) = read_rows(write(tmp_path, "train", 1))
+    repo = tmp_path / "repos/train-0"
+    (repo / ".git/info/exclude").write_text("_version.py\nnotes.txt\n")
+    for name in ("_version.py", "notes.txt"):
+        (repo / PACKAGE / name).write_text("")
+    steps = [call("shell", command=f"ls {PACKAGE}"), "Done."]
+    (episode,) = graded(tmp_path, "swe", [row | {"replies": steps}], repos=tmp_path / "repos")
+    assert "_version.py" in results(episode)[0] and "notes" not in results(episode)[0]
 
 
 def test_a_missing_checkout_or_commit_is_refused(tmp_path):

@@ -87,14 +87,23 @@ class SWE(Env):
         ]
         for diff in bare or marked[-1:]:
             await self.box.run("git apply --recount", diff.rstrip("\n") + "\n")
+        return await self._judge()
+
+    async def finish(self, limit: str) -> Step:
+        """The repository is graded as the agent has left it."""
+        return await self._judge()
+
+    def solution(self, task: Task) -> str | None:
+        return task.answer if isinstance(task.answer, str) and task.answer else None
+
+    async def _judge(self) -> Step:
         try:
             changes = await self.box.changes()
         except OSError as error:  # the agent has left files that cannot be read
             return Step(done=True, info={"error": str(error)})
         await self.box.close()
-        box = await self._checkout()
         with self.waiting():  # each call in it has a deadline of its own
-            return await grade(box, self.instance, changes, self.test_seconds)
+            return await grade(self._checkout, self.instance, changes, self.test_seconds)
 
     async def _checkout(self) -> Sandbox:
         instance = self.instance

@@ -2,6 +2,8 @@
 
 import io
 import os
+import re
+import shutil
 import subprocess
 import tarfile
 import tempfile
@@ -15,6 +17,10 @@ from etude.data.names import find
 from etude.envs.swe.runner import UNITTEST_NAME
 
 GIT_SECONDS = 300
+PROGRESS = re.compile(r"\[ *\d+%\]")
+"""SWE-bench has taken pytest's progress for the name of a test, in a few rows."""
+BUILT = ("*.so", "*version.py")
+"""What building a project leaves beside its source, and its tests then need."""
 
 
 @dataclass(frozen=True)
@@ -50,23 +56,28 @@ class Instance:
             raise ValueError(
                 f"task {task.id} has no test in FAIL_TO_PASS, so doing nothing would pass"
             )
-        if len({bool(UNITTEST_NAME.fullmatch(test)) for test in (*tests[0], *tests[1])}) > 1:
-            raise ValueError(
-                f"task {task.id} names some tests as unittest does, and some otherwise"
-            )
         return cls(
             str(task.id),
             source,
             task.answer or "",
             str(find(row, ["test_patch"])).removesuffix("\n") + "\n",
             tests[0],
-            tests[1],
+            [test for test in tests[1] if not PROGRESS.fullmatch(test)],
             system,
         )
 
     @property
     def key(self) -> str:
         return repr(self.source)
+
+    @property
+    def uses_unittest(self) -> bool:
+        """Its tests are named as unittest prints them: `test_x (module.Class)`, or a docstring."""
+        tests = self.must_fix + self.must_keep
+        is_node = (re.match(r"\S+\.\w+::", test) for test in tests)
+        return not any(is_node) and any(
+            UNITTEST_NAME.fullmatch(t) or " " in t.partition("[")[0] for t in tests
+        )
 
     def check(self) -> None:
         if isinstance(self.source, tuple):
@@ -80,6 +91,7 @@ class Instance:
                 index = {"GIT_INDEX_FILE": f"{scratch}/index"}
                 self._git("read-tree", "--end-of-options", self.source[1], **index)
                 self._git("checkout-index", "--all", f"--prefix={scratch}/files/", **index)
+                self._copy_built(self.source[0], Path(scratch, "files"))
                 for entry in Path(scratch, "files").iterdir():
                     tar.add(entry, entry.name)
             else:
@@ -89,7 +101,15 @@ class Instance:
                     tar.addfile(about, io.BytesIO(data))
         return file.getvalue()
 
-    def _git(self, *arguments: str, **environment: str) -> None:
+    def _copy_built(self, checkout: Path, export: Path) -> None:
+        ignored = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--", *BUILT)
+        for name in filter(None, self._git(*ignored).split("\0")):
+            target = export / name
+            is_inside = target.parent.is_dir() and export.resolve() in target.resolve().parents
+            if is_inside and not target.exists():
+                shutil.copy(checkout / name, target, follow_symlinks=False)
+
+    def _git(self, *arguments: str, **environment: str) -> str:
         assert isinstance(self.source, tuple)
         checkout, commit = self.source
         command = ["git", "-C", str(checkout), *arguments]
@@ -104,6 +124,7 @@ class Instance:
             raise ValueError(
                 f"task {self.name} needs {commit} from {checkout}: {done.stderr.strip()}"
             )
+        return done.stdout
 
 
 def _folder(parent: Path | None, name: str, holding: str = "") -> Path | None:
