@@ -117,6 +117,12 @@ def test_textarena_for_one_player(tmp_path, name):
     assert longest.messages[2]["content"].removeprefix("[GAME] ") == "The target number is higher."
 
 
+def test_textarena_counts_an_unfinished_game_as_lost(tmp_path):
+    rows = [{"seed": 0, "replies": ["[0]", "[3]"]}]
+    (episode,) = graded(tmp_path, "textarena", rows, id="TicTacToe-v0", players=2)
+    assert list(episode.rewards.values()) == [-1, -1]
+
+
 def test_textarena_for_two_players(tiny, tmp_path):
     scripts = [
         ["[0]", "[3]", "[1]", "[4]", "[2]"],

@@ -11,6 +11,7 @@ from etude.rollout.config import RolloutConfig
 from etude.rollout.groups import play_groups
 from etude.rollout.scripted import Script
 from etude.rollout.stage import Stage
+from tests.envs.grading import rewards
 
 JUNK = ["", "0", "-1", "99", "9" * 5000, "a1", "1 or 2", "\N{ARABIC-INDIC DIGIT THREE}", "<image>"]
 
@@ -66,6 +67,11 @@ def test_whatever_is_said_a_game_ends_and_its_rewards_sum_to_0(size, row, openin
     assert {game.turns[0].role for game in played} == {"agent", "opponent"}
     played += games(careless, opponent="heuristic", **shape)
     assert all(game.error is None and not game.truncated for game in played)
+
+
+def test_running_out_of_turns_is_a_loss(tmp_path):
+    row = {"seed": 0, "replies": ["1", "2"]}
+    assert rewards(tmp_path, "gomoku", [row], opening=0, invalid_reward=0) == [-1]
 
 
 def test_no_opening_is_in_both_splits():

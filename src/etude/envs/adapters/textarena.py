@@ -17,6 +17,7 @@ from etude.core.extras import need
 from etude.core.task import Task
 from etude.envs.seeded import Count, Seeded, seed_of
 
+LOSS = -1.0
 _generator = threading.Lock()
 """Its games seed and draw from Python's global generator."""
 
@@ -76,6 +77,10 @@ class TextArena(Seeded):
             metrics={"invalid_move": any(fact.get("invalid_move") for fact in facts.values())},
             info={"reason": facts[0].get("reason")},
         )
+
+    def finish(self, limit: str) -> Step:
+        """A game that is cut short is lost by all who play it, so that stalling saves no one."""
+        return Step(done=True, rewards=dict.fromkeys(self.roles, LOSS))
 
     def _next(self) -> Step:
         player, shown = self.game.get_observation()
