@@ -87,9 +87,19 @@ def test_the_four_reward_parts_against_values_computed_by_hand():
     )
     parts = {"success": 0.5, "valid": 0.75, "judge": 0.4, "compression": 0.8}
     assert tally.parts() == pytest.approx(parts)
-    assert tally.reward(SkillsConfig()) == pytest.approx(0.5 + 0.75 + 0.04 + 0.04)
+    assert tally.reward(SkillsConfig()) == pytest.approx(0.5 + 0.02 - 0.25 - 0.01)
     weights = {"success_weight": 2, "valid_weight": 0, "judge_weight": 1, "compression_weight": 10}
-    assert tally.reward(SkillsConfig(curate=True, **weights)) == pytest.approx(1 + 0.4 + 8)
+    assert tally.reward(SkillsConfig(curate=True, **weights)) == pytest.approx(1 + 0.2 - 2)
+
+
+@pytest.mark.parametrize("solved", [False, True])
+def test_skills_that_help_no_one_earn_less_than_silence(solved):
+    config = SkillsConfig(curate=True)
+    silent = Tally([solved] * 3, sizes=[(0, 100)] * 2)
+    junk = Tally([solved] * 3, [], [{"tool": "insert_skill"}] * 2, [0.0], [(5, 100), (10, 100)])
+    assert junk.reward(config) < silent.reward(config) == solved
+    praised = Tally([False] * 3, [], junk.edits, [1.0], junk.sizes)
+    assert praised.reward(config) < 0
 
 
 def test_a_stream_pays_the_curator_by_how_later_tasks_go(tmp_path):
@@ -105,7 +115,7 @@ def test_a_stream_pays_the_curator_by_how_later_tasks_go(tmp_path):
         | {"inserts": 1, "updates": 0, "deletes": 1, "invalid_calls": 3, "first_success": 0}
         | {"executor_steps": 1, "library_tokens": 0, "library_skills": 0}
     )
-    assert episode.reward == pytest.approx(0.5 + 0.4 + 0.07 + 0.05 * compression)
+    assert episode.reward == pytest.approx(0.5 + 0.035 - 0.6 - 0.05 * (1 - compression))
     assert [turn.role[0] for turn in episode.turns] == list("ecece")
     assert episode.conversations["executor#1"][3]["content"].startswith(skill + "\n\nWhich")
     assert first[1]["content"].startswith("Attempt:\nuser: Which colour are the labels for " + town)
@@ -116,7 +126,7 @@ def test_a_curator_that_says_nothing_does_not_end_the_stream():
     model = {"script": "etude.skills.scripts:keep_nothing"}
     episode = played(model, {"parcels": 8, "skills": {"stream": 8}}, rollout={"max_turns": 1})
     assert sum(turn.role == "executor" for turn in episode.turns) == 8
-    assert episode.reward == 0.05 and not episode.truncated
+    assert episode.reward == 0 and not episode.truncated
 
 
 def test_any_environment_is_wrapped_with_its_tools_and_its_own_way_of_playing():

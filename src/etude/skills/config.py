@@ -41,11 +41,12 @@ class SkillsConfig(Settings):
     success_weight: float = Field(1.0, ge=0)
     """Of the share of tasks solved, after the first."""
     valid_weight: float = Field(1.0, ge=0)
-    """Of the share of the curator's calls that are valid."""
+    """The cost of the share of the curator's calls that are invalid."""
     judge_weight: float = Field(0.1, ge=0)
-    """Of the role `judge`'s score of what is written. At 0 no judge is needed."""
+    """Of the role `judge`'s score of what is written, times the share solved. At 0 no judge is
+    needed."""
     compression_weight: float = Field(0.05, ge=0)
-    """Of 1 - the library's tokens / the curator's input tokens."""
+    """The cost of the library's tokens / the curator's input tokens."""
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:

@@ -30,7 +30,12 @@ class Tally:
         }
 
     def reward(self, config: SkillsConfig) -> float:
-        return sum(float(getattr(config, f"{k}_weight")) * part for k, part in self.parts().items())
+        """Only solved tasks pay. Invalid calls and a large library cost, and silence is free."""
+        parts = self.parts()
+        invalid = _mean(["error" in edit for edit in self.edits])
+        size = _mean([held / read for held, read in self.sizes])
+        earned = parts["success"] * (config.success_weight + config.judge_weight * parts["judge"])
+        return earned - config.valid_weight * invalid - config.compression_weight * size
 
     def figures(self) -> dict[str, float]:
         made = Counter(edit["tool"] for edit in self.edits if "error" not in edit)
