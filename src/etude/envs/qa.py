@@ -30,6 +30,9 @@ class QA(Env):
             return task.messages
         return task.asking("\n\n".join(filter(None, [task.prompt, self.instruction])))
 
+    def solution(self, task: Task) -> str | None:
+        return next(iter(_answers(task.answer)), None)
+
     def step(self, action: Action) -> Step:
         scores = {
             "f1": token_f1(action.text, self.answers),

@@ -45,6 +45,10 @@ class Search(QA):
         found = load_corpus(self.passages, _passage).search(query, self.top)
         return "\n\n".join(passage[: self.characters] for passage in found) or "Nothing was found."
 
+    def solution(self, task: Task) -> str | None:
+        answer = super().solution(task)
+        return answer and f"<answer>{answer}</answer>"
+
     def step(self, action: Action) -> Step:
         tagged = re.findall(r"<answer>(.*?)</answer>", action.text, re.S)
         return super().step(replace(action, text=tagged[-1]) if tagged else action)

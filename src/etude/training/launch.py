@@ -20,6 +20,7 @@ from etude.runs.resume import ending, last_whole
 from etude.training import checks, resume
 from etude.training.config import Recipe
 from etude.training.display import Display
+from etude.training.gold import check_gold
 from etude.training.shared import Shared
 from etude.training.site import Site
 
@@ -61,6 +62,8 @@ def run_training(
         if step == recipe.steps and folder.about()["state"] == "finished":
             display.say(f"{out} has finished its {step} steps. Raise steps to go on.")
         else:
+            if not step and venue is None:
+                check_gold(recipe, workload)
             site = Site(recipe, stack, out, venue)
             _Launch(recipe, workload, own, work, trained, folder, display, site, carries_on).run()
         display.summary(folder)
