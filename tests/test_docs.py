@@ -59,6 +59,16 @@ def test_the_readmes_commands_and_then_the_tutorial(checkout, monkeypatch):
     assert etude.Run("runs/atlas").metrics[0]["unscored"] == 0
 
 
+@pytest.mark.slow
+def test_the_experiments(checkout):
+    text = (ROOT / "docs/experiments.md").read_text()
+    (checkout / "xquad.toml").write_text(*re.findall(r"```toml\n(.*?)```", text, re.S))
+    for name in ("train", "test"):
+        (checkout / f"{name}.jsonl").write_text(f'{{"prompt": "Why {name}?", "answer": "So."}}\n')
+    run_commands(text.replace("seed=1,2,3", "seed=1"))
+    assert (checkout / "runs/lr/sweep.csv").read_text("utf-8").count("\n") == 3
+
+
 def test_each_recipe_that_is_shown_is_valid():
     text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     tables = map(tomllib.loads, re.findall(r"```toml\n(.*?)```", text, re.S))

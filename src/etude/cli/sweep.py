@@ -53,7 +53,7 @@ def sweep(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a grid of settings, or carry it on, and average over seeds."""
+    """Run a grid of settings, and average over seeds."""
     from etude.runs import files, sweep_table
     from etude.runs.folder import default_out
     from etude.runs.sweep import locked, run_points
@@ -111,7 +111,7 @@ def _checked_runner(
     trains = kind == Kind.train
     workloads = [] if kind == Kind.control else workloads_of(points, recipes, trains)
     if service:
-        jobs = Jobs(etude.Client(), name, kind.value, upload)
+        jobs = Jobs(etude.Client(), name, kind.value, upload)  # type: ignore[arg-type]
         jobs.client.about()  # so that a wrong address or key is one error
         for i, point in enumerate(points):
             work = describe_work(recipes[i], workloads[i], {}) if workloads else None

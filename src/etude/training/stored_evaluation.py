@@ -56,7 +56,7 @@ def begin(folder: RunFolder, recipe: Recipe, facts: Mapping[str, Any]) -> None:
 def _contents(recipe: Recipe) -> dict[str, str]:
     """A hash of each chat template and skill library, which shape the prompts."""
     named = {f"the chat template of {name}": c.chat_template for name, c in recipe.models.items()}
-    for part, config in (recipe.env.parts or {"env": recipe.env}).items():
+    for part, config in zip(recipe.env.parts or ["env"], recipe.env.each(), strict=True):
         named[f"the skill library of {part}"] = config.skills.library
     return {key: _hash(Path(name)) for key, name in named.items() if name}
 
