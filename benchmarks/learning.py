@@ -5,6 +5,7 @@ python benchmarks/learning.py lora ppo muon async distill agent geometry geometr
 """
 
 import argparse
+import time
 from pathlib import Path
 
 from common import HERE, data_folder, measure, print_row
@@ -50,14 +51,16 @@ def main():
         out = args.out / f"{case}-{seed}"
         settings = [s.format(data=data_folder()) if "{" in s else s for s in CASES[case]]
         only_ends = ["eval.every=1000", "checkpoint.every=0"]
+        started = time.perf_counter()
         measure("-m", "etude", "train", *settings, f"seed={seed}", *only_ends, "--out", out)
+        seconds = round(time.perf_counter() - started)
         before, *_, after = etude.Run(out).evals
         name = "teacher_kl" if "teacher_kl" in after else "reward"
         row = {"case": case, "seed": seed, "steps": after["step"], "unseen tasks": after["tasks"]}
         row |= {"measure": name, "before": figure(before, name), "after": figure(after, name)}
         gaps = [step["logprob_gap"] or 0 for step in etude.Run(out).metrics]
         row["largest logprob_gap"] = f"{max(gaps):.1e}"
-        print_row(row, header=i == 0)
+        print_row(row | {"seconds": seconds}, header=i == 0)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Every algorithm, in whole runs of tiny models."""
 
+import itertools
 from statistics import fmean
 
 import pytest
@@ -146,3 +147,18 @@ def test_a_teacher_with_another_tokenizer_is_refused(train, tmp_path):
 def test_an_environment_with_no_reward_is_refused_for_rl(train):
     with pytest.raises(etude.InputError, match="chat gives no reward"):
         train(env="chat", data=TASKS)
+
+
+def test_only_a_task_that_always_fails_in_one_way_is_played_again_and_explored(train):
+    def step(reward, temperature, name, **algorithm):
+        rollout = {"temperature": temperature, "tasks_per_step": 1, "group_size": 4}
+        run = train(env=reward, steps=1, rollout=rollout, algorithm=algorithm, out=name)
+        trained = [episode["turns"][0]["trained"] for episode in run.episodes(1)]
+        return run.metrics[0]["stuck"], run.metrics[0]["retried"], trained
+
+    assert step(lambda reply: 0, 0.001, "sure") == (1, 8, [True] * 4 + [False] * 8)
+    assert step(lambda reply: 0, 1.0, "unsure") == (1, 0, [False] * 4)
+    assert step(lambda reply: 1, 0.001, "solved") == (0, 0, [False] * 4)
+    calls = itertools.count()
+    found = step(lambda reply: next(calls) == 5, 0.001, "found", exploration=0)
+    assert found == (1, 4, [False] * 4 + [True] * 4)

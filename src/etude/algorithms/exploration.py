@@ -2,10 +2,13 @@
 
 A group whose episodes all earn the same has no advantages. If they all fail and the policy is sure
 of them, nothing will ever be sampled that could teach it better, while its other tasks make it
-surer still. So such a group gets an entropy bonus, and no other does.
+surer still. So such a group gets an entropy bonus, and no other does. If its episodes are mostly
+the same tokens, its task is also played again, which costs little since they are computed once.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
+from os.path import commonprefix
 
 import numpy as np
 
@@ -27,3 +30,15 @@ def entropy_bonus(group: Sequence[Trace], config: AlgorithmConfig, solved: float
     sampled = [t.inputs["sampled_logprobs"] for t in group if "sampled_logprobs" in t.inputs]
     entropy = -float(np.concatenate(sampled).mean())
     return config.exploration * max(1 - entropy / config.entropy_floor, 0.0)
+
+
+def is_worth_retrying(group: Sequence[Trace], solved: float) -> bool:
+    """Whether it is stuck, and at most half of the tokens that it sampled are distinct."""
+    if not is_stuck(group, solved):
+        return False
+    sampled = sorted(
+        [token for t in trace.turns for token in trace.episode.branches[t.branch][t.start : t.end]]
+        for trace in group
+    )
+    shared = sum(len(commonprefix(pair)) for pair in pairwise(sampled))
+    return 2 * shared >= sum(map(len, sampled))

@@ -97,7 +97,7 @@ class ModelChat:
         context = self._encode(messages, prompt)
         if (length := len(context) + len(tokens)) > limit:
             raise ContextFull(
-                f"the example is too long: {length} tokens, and rollout.max_context is {limit}"
+                f"the example is too long: {length} tokens, and the limit is {limit}"
             )
         if not context or not tokens:
             raise ValueError("the chat template writes nothing for a reply, or before it")

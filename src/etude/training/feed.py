@@ -10,8 +10,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle, islice
 
-from etude.algorithms.traces import has_signal, usable
+from etude.algorithms.exploration import is_worth_retrying
+from etude.algorithms.traces import has_signal, traces_of, usable
 from etude.core.env import Env
 from etude.core.episode import Episode, Group
 from etude.core.seeds import derive_seed
@@ -29,6 +31,8 @@ class Batch:
     """All that were played."""
     kept: list[Group] = field(default_factory=list)
     """Without those that a refill replaced."""
+    retried: list[Group] = field(default_factory=list)
+    """Further groups of the tasks that were stuck. Those with signal are also in `kept`."""
     played: int = 0
     tick: Callable[[], None] = lambda: None
     finished_at: float | None = None
@@ -88,7 +92,9 @@ class Feed:
 
     async def _fill(self, batch: Batch, picks: list[Pick]) -> None:
         config, rounds = self._recipe.algorithm, 0
+        picked: list[Pick] = []
         while picks:
+            picked += picks
             first = len(batch.groups)
             tickets = [self._ticket(batch, first + i, pick) for i, pick in enumerate(picks)]
             groups = await self._player.seats.play(tickets)
@@ -101,7 +107,30 @@ class Feed:
             picks = self._schedule.picks(
                 batch.step, rounds, max(short, 0) * (rounds <= config.refill)
             )
+        if config.compares and config.retries:
+            await self._retry(batch, picked)
         batch.finished_at = time.perf_counter()
+
+    async def _retry(self, batch: Batch, picks: list[Pick]) -> None:
+        """Play the stuck tasks again, a batch at a time, until each has a group with signal."""
+        config, rollout = self._recipe.algorithm, self._recipe.rollout
+        stuck = [pick for pick, g in zip(picks, batch.groups, strict=True) if self._is_stuck(g)]
+        for _ in range(config.retries):
+            again = list(islice(cycle(stuck), rollout.tasks_per_step))
+            first = len(batch.groups) + len(batch.retried)
+            tickets = [self._ticket(batch, first + i, pick) for i, pick in enumerate(again)]
+            groups = await self._player.seats.play(tickets)
+            batch.retried += groups
+            for pick, group in zip(again, groups, strict=True):
+                if has_signal(group, self._roles, config):
+                    batch.kept.append(group)
+                    stuck = [other for other in stuck if other != pick]
+
+    def _is_stuck(self, group: Group) -> bool:
+        config, solved = self._recipe.algorithm, self._recipe.rollout.solved
+        roles = [role for role in self._roles if role in group[0].rewards]
+        sides = [traces_of(group, role, config) for role in roles]
+        return bool(sides) and all(is_worth_retrying(side, solved) for side in sides)
 
     def _ticket(self, batch: Batch, index: int, pick: Pick) -> Ticket:
         key, recipe = (index, *pick), self._recipe

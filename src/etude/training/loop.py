@@ -113,6 +113,7 @@ class Loop:
         row |= by_part(batch.groups, partial(summarise, rewarded=rewarded, trained=trained))
         dropped = self._feed.dropped(batch)
         row |= {"dropped": sum(dropped.values()), "dropped_tasks": dropped}
+        row["retried"] = sum(map(len, batch.retried))
         self._guard.check_scores(batch.groups, step, last=step == recipe.steps)
 
         self.display.phase("learning")
@@ -133,7 +134,7 @@ class Loop:
                     update["logprob_gap"] = probed.get(name)
                 suffix = "" if name == DEFAULT_POLICY else f"/{name}"
                 row |= {key + suffix: value for key, value in update.items()}
-            self._write_episodes(step, batch.groups)
+            self._write_episodes(step, [*batch.groups, *batch.retried])
             row["sampler_wait"] = self._feed.done_with(step, started)
             row |= {key: count - counted[key] for key, count in self._counters().items()}
             row |= self._schedule.metrics() | {"seconds": time.perf_counter() - started}

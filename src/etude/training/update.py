@@ -53,7 +53,10 @@ class Trainer:
         ):
             self._score(self.learner, [t for t in needed if "old_logprobs" not in t.inputs], "old")
         if config.compares:
-            report.metrics["stuck"] = mean(is_stuck(g, self.recipe.rollout.solved) for g in groups)
+            sides = [
+                traces_of(g, r, config) for g in played for r in self.roles if r in g[0].rewards
+            ]
+            report.metrics["stuck"] = mean(is_stuck(g, self.recipe.rollout.solved) for g in sides)
         report.note_traces([trace for group in groups for trace in group if trace.turns], needed)
         chosen = set(map(id, needed))
         for trace in (trace for group in groups for trace in group):
