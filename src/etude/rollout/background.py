@@ -47,7 +47,7 @@ class Background:
         self._checked_at: float | None = None
         """Of the last check, unless the loop has run since."""
         self._blocked = 0.0
-        self._submitted: list[Future[Any]] = []
+        self._submitted: set[Future[Any]] = set()
         self._running: set[asyncio.Task[Any]] = set()
         self.closers: list[Callable[[], Awaitable[None]]] = []
         """Awaited last, for what episodes share."""
@@ -59,7 +59,7 @@ class Background:
 
     def __exit__(self, *_: object) -> None:
         """Cancel what is left, and give its environments a moment to close."""
-        for future in self._submitted:
+        for future in self._submitted.copy():
             future.cancel()
         asyncio.run_coroutine_threadsafe(self._finish(), self._loop)
         with self._watch:
@@ -67,7 +67,8 @@ class Background:
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         future = asyncio.run_coroutine_threadsafe(self._watched(coroutine), self._loop)
-        self._submitted = [*(f for f in self._submitted if not f.done()), future]
+        self._submitted.add(future)
+        future.add_done_callback(self._submitted.discard)
         self._checked_at = None
         return future
 

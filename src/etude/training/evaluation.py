@@ -1,6 +1,8 @@
 """An evaluation: the same rollouts as in training, with no gradients."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +22,9 @@ from etude.training.metrics import by_part, first_error, per_token, summarise_ev
 from etude.training.player import Player
 from etude.training.policies import LoadedPolicy
 
+LOOKAHEAD = 4
+"""Times `rollout.concurrency`, the episodes that may be played while an earlier task is slow."""
+
 
 @dataclass
 class Evaluation:
@@ -38,19 +43,29 @@ class Evaluation:
         self.samples = 1 if self.recipe.algorithm.imitates else self.recipe.eval.samples
         self.episodes = len(self._tasks) * self.samples
 
-    def play(
-        self, tick: Callable[[], None], start: int = 0, stop: int | None = None
-    ) -> list[Group]:
-        """Every evaluation of a run uses the same seeds."""
-        seed = derive_seed(self.recipe.seed, "eval")
+    def stream(self, tick: Callable[[], None], start: int = 0) -> Iterator[Group]:
+        """Each task's group, in order from the task at `start`, as soon as it has finished."""
+        seed = derive_seed(self.recipe.seed, "eval")  # the same for every evaluation of a run
         tickets = [
             Ticket(stage, task, self.samples, derive_seed(seed, i), on_episode=lambda *_: tick())
-            for i, (stage, task) in enumerate(self._tasks[start:stop], start)
+            for i, (stage, task) in enumerate(self._tasks[start:], start)
         ]
-        return self.player.wait(self.player.submit(self.player.seats.play(tickets)))
+        player, at_once = self.player, max(self.recipe.rollout.concurrency // self.samples, 1)
+        if self.recipe.deterministic:
+            for first in range(0, len(tickets), at_once):
+                wave = player.seats.play(tickets[first : first + at_once])
+                yield from player.wait(player.submit(wave))
+            return
+        playing: deque[Future[list[Group]]] = deque()
+        for ticket in tickets:
+            playing.append(player.submit(player.seats.play([ticket])))
+            if len(playing) >= LOOKAHEAD * at_once:
+                yield from player.wait(playing.popleft())
+        while playing:
+            yield from player.wait(playing.popleft())
 
     def run(self, tick: Callable[[], None]) -> tuple[dict[str, Any], list[Group]]:
-        groups = self.play(tick)
+        groups = list(self.stream(tick))
         return self.summary_of(groups), groups
 
     def summary_of(self, groups: Sequence[Group]) -> dict[str, Any]:

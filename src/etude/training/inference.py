@@ -29,7 +29,7 @@ from etude.training.site import Site
 
 if TYPE_CHECKING:
     from etude.cluster.blueprint import Blueprint
-    from etude.training.streamed import StreamedEvaluation
+    from etude.training.evaluation import Evaluation
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def to_score(workload: Workload) -> Workload:
     return Workload([replace(part, eval=part.train) for part in workload.parts])
 
 
-def _evaluate(folder: RunFolder, evaluation: "StreamedEvaluation", display: Display) -> None:
+def _evaluate(folder: RunFolder, evaluation: "Evaluation", display: Display) -> None:
     path, started = folder.episodes_file(0, evaluation=True), time.perf_counter()
     guard = Guard(evaluation.episodes, has_scored=True)
     for _, group in _play_into(folder, path, evaluation, display):
@@ -128,7 +128,7 @@ def _evaluate(folder: RunFolder, evaluation: "StreamedEvaluation", display: Disp
 
 
 def _play_into(
-    folder: RunFolder, path: Path, evaluation: "StreamedEvaluation", display: Display
+    folder: RunFolder, path: Path, evaluation: "Evaluation", display: Display
 ) -> Iterator[tuple[int, Group]]:
     """Play the tasks that `path` lacks. Yields each one's place and group, once that is stored."""
     samples = evaluation.samples
@@ -172,14 +172,14 @@ def _loaded(
     workload: Workload,
     venue: Venue | None = None,
     blueprints: Mapping[str, "Blueprint"] | None = None,
-) -> Iterator["StreamedEvaluation"]:
+) -> Iterator["Evaluation"]:
     shared = Shared(recipe)
     with ExitStack() as stack:
         site = Site(recipe, stack, venue=venue)
 
+        from etude.training.evaluation import Evaluation
         from etude.training.player import Player
         from etude.training.policies import load_policies
-        from etude.training.streamed import StreamedEvaluation
 
         blueprints = blueprints or _blueprints(recipe, workload)
         policies = load_policies(recipe, workload, blueprints, site, stack)
@@ -188,4 +188,4 @@ def _loaded(
             policy.sampler.update(0)
         background = stack.enter_context(Background(recipe.rollout.timeout))
         player = Player(recipe, workload, policies, shared, background, venue, site.tend)
-        yield StreamedEvaluation(recipe, player, policies)
+        yield Evaluation(recipe, player, policies)
