@@ -201,6 +201,11 @@ def test_livecodebenchs_own_rules(tmp_path):
     assert rewards(tmp_path, "code", rows) == [1, 1, 1, 0, 0]
 
 
+def test_a_rows_tests_may_be_tens_of_megabytes(tmp_path):
+    row = {"prompt": "Count.", "tests": [{"input": "x" * 17_000_000, "output": "17000000"}]}
+    assert scores(tmp_path, row, ["print(len(input()))"]) == [1]
+
+
 def test_each_test_has_the_whole_time_limit(tmp_path):
     row = {"text": "Add.", "test_list": [f"assert add({n}, 0) == {n}" for n in range(5)]}
     slow = "import time\ndef add(a, b):\n    time.sleep({})\n    return a"
