@@ -116,7 +116,7 @@ def test_an_environment_judges_an_episode_that_a_limit_cut(limit, pause):
             """Look."""
             await asyncio.sleep(pause)
 
-        def finish(self, limit):
+        def on_limit(self, limit):
             return etude.Step(reward=0.5, metrics={limit: 1})
 
     episode = play(Judges, [LOOK] * 9, timeout=0.3)

@@ -105,7 +105,7 @@ class Env:
         """Answer a reply that holds no tool call."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
 
-    def finish(self, limit: str) -> MaybeAsync[Step | float | None]:
+    def on_limit(self, limit: str) -> MaybeAsync[Step | float | None]:
         """Judge an episode that a limit has cut: "turns", "context" or "time".
 
         What it returns is added to the rewards so far. With None, it gets the worst ending of any.
@@ -138,7 +138,7 @@ class Env:
         """Raise to refuse a run before its model loads. Called once, on an instance of its own."""
 
     def solution(self, task: Task) -> str | Sequence[str] | None:
-        """For `etude env check`: a reply that solves the task, or one for each turn."""
+        """A reply that solves the task, or one for each turn. Some are played before a run."""
         return None
 
     async def sandbox(self, workspace: "Snapshot | None" = None, **options: Any) -> "Sandbox":

@@ -79,7 +79,7 @@ class Code(Env):
         reward = passed if self.partial_credit else float(passed == 1)
         return Step(reward=reward, done=True, metrics={"passed": passed}, info={"failures": found})
 
-    def finish(self, limit: str) -> float:
+    def on_limit(self, limit: str) -> float:
         """Its last attempt stands."""
         return self.passed if self.partial_credit else 0.0
 

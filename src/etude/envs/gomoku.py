@@ -147,7 +147,7 @@ class Gomoku(Seeded):
             info={"winner": who if won else None},
         )
 
-    def finish(self, limit: str) -> Step:
+    def on_limit(self, limit: str) -> Step:
         """A game that is cut short is lost by all who play it, so that stalling saves no one."""
         return Step(done=True, rewards=dict.fromkeys(self.roles, -1.0), metrics=self._metrics(None))
 

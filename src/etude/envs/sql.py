@@ -89,7 +89,7 @@ class SQL(Env):
     def step(self, action: Action) -> Step:
         return self._judge(action.text)
 
-    def finish(self, limit: str) -> Step:
+    def on_limit(self, limit: str) -> Step:
         """The last query that it ran stands as its answer."""
         return self._judge(self.last_query)
 

@@ -114,9 +114,9 @@ class Rollout:
     async def _judged_at(self, limit: str, env: Env, caller: Caller) -> bool:
         """Whether the environment's own hook has judged an episode that `limit` cut."""
         self._episode.truncated |= limit != "time"
-        if type(env).finish is Env.finish:
+        if type(env).on_limit is Env.on_limit:
             return False
-        verdict = await caller.call(partial(env.finish, limit), "finish")
+        verdict = await caller.call(partial(env.on_limit, limit), "on_limit")
         if verdict is None:
             return False
         step = verdict if isinstance(verdict, Step) else Step(reward=verdict)

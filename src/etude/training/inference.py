@@ -22,6 +22,7 @@ from etude.runs.resume import ending
 from etude.training import checks, resume, stored_evaluation
 from etude.training.config import Recipe
 from etude.training.display import Display
+from etude.training.gold import check_gold
 from etude.training.guard import BARREN_TASKS, Guard
 from etude.training.metrics import first_error, mean
 from etude.training.shared import Shared
@@ -41,6 +42,7 @@ def run_evaluation(
 ) -> tuple[dict[str, Any], list[Group]]:
     workload = to_score(workload)
     checks.check_playing(recipe, workload)
+    check_gold(recipe, workload)
     with Display(quiet=quiet) as display, _loaded(recipe, workload) as evaluation:
         summary, groups = evaluation.run(display.phase("evaluating", evaluation.episodes))
     Guard(len(groups), has_scored=True).show_errors(groups)
@@ -64,6 +66,8 @@ def evaluate_into(
             folder.note(state="finished")
             display.say(f"{out} already holds this evaluation.")
             return folder.evals()[0]
+        if venue is None:
+            check_gold(recipe, workload)
         with _loaded(recipe, workload, venue, blueprints) as evaluation, Interrupts():
             policies = evaluation.policies
             facts = {name: models[name] | policy.facts for name, policy in policies.items()}

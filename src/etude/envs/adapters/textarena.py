@@ -78,7 +78,7 @@ class TextArena(Seeded):
             info={"reason": facts[0].get("reason")},
         )
 
-    def finish(self, limit: str) -> Step:
+    def on_limit(self, limit: str) -> Step:
         """A game that is cut short is lost by all who play it, so that stalling saves no one."""
         return Step(done=True, rewards=dict.fromkeys(self.roles, LOSS))
 

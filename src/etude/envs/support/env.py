@@ -118,7 +118,7 @@ class Support(Env):
             return Step(reply)
         return self._judge(completed=True)
 
-    def finish(self, limit: str) -> Step:
+    def on_limit(self, limit: str) -> Step:
         """A conversation that a limit cuts earns nothing, so stalling never pays."""
         return self._judge(completed=False)
 

@@ -89,7 +89,7 @@ class SWE(Env):
             await self.box.run("git apply --recount", diff.rstrip("\n") + "\n")
         return await self._judge()
 
-    async def finish(self, limit: str) -> Step:
+    async def on_limit(self, limit: str) -> Step:
         """The repository is graded as the agent has left it."""
         return await self._judge()
 
