@@ -26,7 +26,8 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def runs(tiny, tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
-    taught = {"env": Teller, "data": TASKS, "eval_data": TASKS[:2], "eval": {"every": 3}}
+    held_out = [{"id": name, "prompt": f"Spell {name}."} for name in ("one", "two")]
+    taught = {"env": Teller, "data": TASKS, "eval_data": held_out, "eval": {"every": 3}}
     train(root / "slow", tiny(), steps=6, **taught)
     train(root / "lab/fast", tiny(), steps=3, lr=0.03, **taught)
     train(root / "duel", tiny(), env=Pair, data=TASKS)

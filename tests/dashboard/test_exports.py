@@ -9,7 +9,9 @@ import pytest
 from fastapi.testclient import TestClient
 
 import etude
+from etude.dashboard.logs import Logs
 from etude.dashboard.report import write_report
+from etude.dashboard.shelf import Place
 from etude.dashboard.viewer import make_app
 from tests.dashboard.written import episode, groups, steps_of, write_run
 
@@ -152,3 +154,9 @@ def test_a_report_has_whole_groups_and_every_skill_edit(tmp_path):
     assert [row["line"] for row in listed["rows"]] == list(range(255, 63, -1))
     assert sum(name == "episode" for name, _ in answers) == 192
     assert len(library["edits"]) == len(library["skills"]) == 105
+
+
+def test_a_killed_jobs_run_shows_the_reason_that_only_the_service_knows(tmp_path):
+    path = write_run(tmp_path / "run", steps_of([0.5] * 6), state="running").path
+    summary = Logs().summary(Place(path, path, "job", "failed", "It took 3 GB."))
+    assert (summary["error"], summary["health_line"]) == ("It took 3 GB.", "the run failed")

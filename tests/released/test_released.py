@@ -12,7 +12,7 @@ import torch
 
 import etude
 from etude import control
-from etude.dashboard.index import Filter
+from etude.dashboard.filters import Filter
 from etude.dashboard.pages import Memory, Pages
 from etude.dashboard.shelf import Shelf
 from tests.released.store import KEY, PLACE, adapting, moved, settings

@@ -49,11 +49,12 @@ SLOW = {"reward": ramp(0.2, 0.5), "entropy": 0.5, "no_signal": 0.3}
         {"reward": ramp(0.2, 0.97), "truncated": 64},
         {"errors": [1, *[0] * 38, 1], "unscored": [1, *[0] * 38, 1]},
         SLOW | {"stuck": 0.25},
+        {"reward": ramp(0.2, 0.95, 35) + [0.1, -0.1] * 20, "stuck": 0.15, "no_signal": 0.5},
     ],
     ids=[
         *("mastered", "evaluation follows", "evaluation at its ceiling", "few evaluation tasks"),
         *("good from the start", "best is below solved", "cut replies are paid", "a rare error"),
-        "hard tasks with entropy left",
+        *("hard tasks with entropy left", "sure, and still climbing"),
     ],
 )
 def test_healthy(run):

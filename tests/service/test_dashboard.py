@@ -43,7 +43,7 @@ def test_sign_in_the_queue_a_log_cancel_and_resume(service):
         assert [url.rstrip("?").split("/")[-1] for url in posted] == ["cancel", "cancel", "resume"]
 
         scored = client.submit(kind="eval", name="scored", **QA)
-        broken = client.submit(name="broken", steps=2, memory_gb=0.001, **QA)
+        broken = client.submit(name="broken", steps=100_000, memory_gb=0.01, **QA)
         page.goto(f"{service.url}/#job?id={scored.id}")
         reaches(scored, "finished")
         expect(page.locator(".score")).to_contain_text("Evaluation reward: 0 (95% interval 0 to")

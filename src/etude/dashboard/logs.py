@@ -119,7 +119,7 @@ class Logs:
             state = "interrupted"
         if state in ("failed", "damaged") and not signs:
             line = f"the run is {state}" if state == "damaged" else "the run failed"
-        error = place.error or about.get("error")
+        failure = place.error or about.get("error")
         keys = metrics.keys()
         measure = measure_of(evals or [dict.fromkeys(keys, 0)])
         steps, log = metrics["step"], place.find("metrics.jsonl") or place.path
@@ -129,7 +129,7 @@ class Logs:
             "control": about.get("kind") == CONTROL,
             "evaluation": about.get("kind") == EVALUATION,
             "state": state,
-            "error": error and masked(str(error)),
+            "error": failure and masked(str(failure)),
             "environment": _last_part(settings.get("env.name")),
             "model": _last_part(settings.get("model.name")),
             "step": int(steps[-1]) if len(steps) else 0,

@@ -26,7 +26,7 @@ from etude.runs.folder import (
     sound,
 )
 from etude.runs.recipes import read_table
-from etude.runs.trends import LEAST_STEPS, RECENT_STEPS, Level, Trend, noise_of_change
+from etude.runs.trends import LEAST_STEPS, RECENT_STEPS, Level, Trend, is_rising, noise_of_change
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Progress(NamedTuple):
     behind: bool
     """It has come less far than a run of its length should have."""
     rising: bool
-    """Its last few steps earned clearly more than the few before."""
+    """Its last steps earned clearly more than those before."""
     shortfall: float
     """How far its reward is below the best, as a share of the rewards' range."""
 
@@ -134,14 +134,11 @@ class Checkup:
         solved = self.recipe.get("rollout", {}).get("solved", 1.0)
         solves = math.isclose(best, solved) and recent >= best - (1 - MASTERED) * (best - least)
         mastered = bool(share >= MASTERED or solves)
-        steps = metrics["step"][np.isfinite(rewards)]
-        before = steps[-LEAST_STEPS - 1] if len(steps) > LEAST_STEPS else 0
-        now, then = (Level.at(metrics["step"], rewards, step) for step in (math.inf, before))
         return Progress(
             share,
             mastered,
             behind=not mastered and share < min(max(metrics.count / 40, 0.2), 0.8),
-            rising=now.is_above(then),
+            rising=is_rising(rewards),
             shortfall=float((best - recent) / (best - least)) if best > least else 1.0,
         )
 
@@ -229,8 +226,8 @@ class Checkup:
         rewards = (rewards := rows["reward"])[np.isfinite(rewards)]
         if not len(rewards):
             return False
-        best, least = np.fmax.reduce(rows["reward_max"], initial=rewards.max()), min(0, *rewards)
-        recent = rewards[-RECENT_STEPS:].mean()
+        best = np.fmax.reduce(rows["reward_max"], initial=rewards.max())
+        least, recent = rewards.min(initial=0), rewards[-RECENT_STEPS:].mean()
         if recent - least <= (1 - share) * (best - least) + 1e-9:  # the others earn all there is
             return True
         if self.about.get("kind") == EVALUATION:

@@ -47,6 +47,17 @@ class Level(NamedTuple):
         return self.mean - other.mean > 2 * math.hypot(self.error, other.error)
 
 
+def is_rising(values: Numbers) -> bool:
+    """Whether the last values, up to 10, are above as many before them by more than their noise."""
+    values = values[np.isfinite(values)]
+    width = min(len(values) // 2, RECENT_STEPS)
+    if width < 2:
+        return False
+    near = values[-2 * width :]
+    error = np.diff(near).std() / math.sqrt(width)
+    return bool(near[width:].mean() - near[:width].mean() > 2 * error + 1e-12)
+
+
 def noise_of_change(values: Numbers) -> float:
     """The standard error of a `Trend`'s change. A fault tends to take a whole group."""
     moves = np.diff(values[np.isfinite(values)])

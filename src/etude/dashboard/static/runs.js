@@ -139,9 +139,9 @@ PAGES.runs = () => {
   ];
   const columns = (digits) => [
     ["", tick, "tight"],
-    ["Run", (run) => [link("run", { run: run.run }, run.title), h(".quiet.small", [run.environment, run.model].filter(Boolean).join(" · "))]],
+    ["Run", (run) => [link("run", { run: run.run }, run.title), h(".quiet.small", [run.environment, run.model].filter(Boolean).join(" · "))], "name"],
     ["State", (run) => [stateBadge(run.state), run.notes.length > 0 && badge(count(run.notes.length, "note"))]],
-    ["Health", (run) => h(".small.diagnosis", healthLine(run), run.error && h(".clamp.quiet", run.error))],
+    ["Health", (run) => [healthLine(run), run.error && h(".clamp.quiet", run.error)], "diagnosis.small"],
     ["Step", (run) => (run.evaluation ? h("span.quiet", "evaluation") : [`${figure(run.step)} / ${figure(run.steps)}`, meter(run.step, run.steps)]), "roomy.whole"],
     ["Training", (run) => sparkline(run.spark), "roomy"],
     ["Best score", (run) => score(run, digits), "number"],
