@@ -86,6 +86,10 @@ RIGHT = [
     ("18", "The answer is $18 a day."),
 ]
 WRONG = [
+    ("3 (minutes)", r"\boxed{3 \text{ hours}}"),
+    ("5 m", r"\boxed{5 cm}"),
+    ("5", r"\boxed{5 millions}"),
+    ("10:15", r"\boxed{10:15+7}"),
     ("2", "<answer>\n\\frac{1}{2}\n</answer>"),
     (r"\frac{1}{2^{98}}", r"\boxed{\frac{1}{2^{99}}}"),
     (r"\frac{1}{2^{98}}", r"\frac{1}{2^{99}}"),

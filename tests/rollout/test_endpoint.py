@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import sys
 import threading
 import time
@@ -259,7 +260,9 @@ def test_content_may_be_a_list_of_parts(ask):
 )
 def test_a_refused_filtered_or_broken_reply_is_unscored(score, answer):
     result = score(lambda request: "Task 2" in str(request) and answer, data=TASKS[:3])
-    assert (result["reward"], result["unscored"]) == (1, 1)
+    is_outage = result["missing"] == 1
+    assert result["unscored"] == 1 and result["reward"] == (1 if is_outage else 2 / 3)
+    assert is_outage != bool(re.search("refusal|filter", str(answer)))
 
 
 def test_a_failure_is_tried_again_even_if_its_status_is_200(ask, host):

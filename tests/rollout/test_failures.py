@@ -1,6 +1,7 @@
 """Failing, stalling and hanging: none may look like success, or cost more than its episode."""
 
 import asyncio
+import contextlib
 import itertools
 import signal
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 import etude
 from etude.core import watchdog
 from etude.core.errors import SandboxError
-from etude.runs.folder import best_of
+from etude.runs.folder import best_of, rewards_with_failures
 from tests.rollout.test_chat import USER, ContextFull, Talk
 from tests.rollout.test_machine import play
 
@@ -138,6 +139,29 @@ def test_any_exception_costs_only_its_episode(error):
         assert (row["reward"], row["failed"]) == (0.5, 1)
 
 
+def test_async_code_that_swallows_its_cancellation_is_overdue(monkeypatch):
+    monkeypatch.setattr("etude.rollout.calls.CLEAN_UP_SECONDS", 0.2)
+
+    async def reward(reply):
+        for _ in range(int(reply)):
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.to_thread(time.sleep, 1000)
+        return 1
+
+    row = evaluate(reward, ["0", "1", "9"], rollout={"timeout": 0.3})
+    assert (row["reward"], row["failed"]) == (1 / 3, 2)
+
+
+def test_evaluations_are_held_to_the_same_worst_score(tmp_path):
+    def reward(reply):
+        return int(reply)
+
+    honest = evaluate(reward, ["1", "-1", "-1"], out=tmp_path / "honest")
+    failing = evaluate(reward, ["1", "x", "y"]) | {"step": 1}
+    assert failing["reward"] > honest["reward"]
+    assert rewards_with_failures([honest, failing]) == pytest.approx({0: -1 / 3, 1: -1 / 3})
+
+
 def test_a_loop_with_no_end_is_stopped():
     stopped = threading.Event()
 
@@ -159,10 +183,11 @@ def test_this_python_keeps_its_main_thread_where_the_watchdog_looks():
 
 
 HOLDS_THE_GIL = """
-import itertools, re, sys, time
+import itertools, re, signal, sys, time
 import etude
 from tests.rollout.test_machine import play
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may have it ignored
 calls = itertools.count()
 
 class Env(etude.Env):

@@ -242,6 +242,7 @@ def test_one_users_rate_is_not_anothers(tmp_path):
         ).is_success
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(service, tmp_path):
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{service.url}/openapi.json"]
     command += [

@@ -88,7 +88,7 @@ class EnvWorkers:
             Episode(task.id, dict.fromkeys(stage.env_class.roles), part=stage.part)
         ]
         for episode in episodes:
-            episode.fail(Lost(cause))
+            episode.unscore(cause)  # no outage, since it kills each worker that plays it
         return episodes
 
     async def _choose(self) -> Member:

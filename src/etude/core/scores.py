@@ -41,15 +41,17 @@ def worst_ending(outcomes: Iterable[Outcome]) -> float:
     return min([0.0, *(o.ending for o in outcomes if o.reward is not None and not o.unjudged)])
 
 
-def scores_of(outcomes: Sequence[Outcome]) -> list[float | None]:
+def scores_of(outcomes: Sequence[Outcome], beside: Sequence[Outcome] = ()) -> list[float | None]:
     """Each episode's score in an evaluation of them all. None is missing, and is left out.
 
     An episode that a limit cut before its environment judged it gets the worst ending of any. One
     that failed gets the lowest score of any, and at most 0. The parts of a mix are kept apart.
+    Those `beside` them, from an evaluation that they are compared with, also show how low that is.
     """
-    scores: list[float | None] = [None] * len(outcomes)
+    everything = [*outcomes, *beside]
+    scores: list[float | None] = [None] * len(everything)
     for part in {outcome.part for outcome in outcomes}:
-        own = {i: outcome for i, outcome in enumerate(outcomes) if outcome.part == part}
+        own = {i: outcome for i, outcome in enumerate(everything) if outcome.part == part}
         ending, lowest = worst_ending(own.values()), 0.0
         for i, outcome in own.items():
             if outcome.reward is not None:
@@ -58,4 +60,4 @@ def scores_of(outcomes: Sequence[Outcome]) -> list[float | None]:
         for i, outcome in own.items():
             if outcome.reward is None and outcome.failed:
                 scores[i] = lowest
-    return scores
+    return scores[: len(outcomes)]

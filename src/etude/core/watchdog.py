@@ -39,6 +39,16 @@ def watch_this_thread() -> None:
             os.write(pipe, b"\nthread %d\n" % threading.get_ident())
 
 
+def _forget() -> None:
+    """A forked child's signals and threads are not its parent's."""
+    if _pipes:
+        _pipes.clear()
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_forget)
+
+
 def interrupt(thread: threading.Thread) -> None:
     """Raise `Interrupted` in a thread that lets go of the GIL, when it next runs Python."""
     ident = ctypes.c_ulong(thread.ident or 0)

@@ -11,6 +11,7 @@ from etude.graders.quantities import (
     plain_number,
     several_numbers,
     spreadsheet_number,
+    units_conflict,
     without_unit,
 )
 from etude.graders.workers import Workers
@@ -62,9 +63,12 @@ class MathGrader:
             halves = {
                 half for t in (gold, answer) for half in re.findall(r"[ap](?=\.?m)", t.lower())
             }
-            return times[0] == times[1] and len(halves) < 2
+            more = [re.findall(r"\d+", CLOCK.sub("", text)) for text in (gold, answer)]
+            return times[0] == times[1] and len(halves) < 2 and more[0] == more[1]
         # Beside a formula, the m of "2 m" is a variable.
         if None not in map(plain_number, numbers := (without_unit(gold), without_unit(answer))):
+            if units_conflict(gold, answer):
+                return False
             gold, answer = numbers
         bases = {*BASE.findall(gold), *BASE.findall(answer)}
         if len(bases) > 1 or re.fullmatch(r"\d+(\s+\d{1,2})+", answer):

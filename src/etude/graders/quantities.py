@@ -9,8 +9,16 @@ SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10*
 FRACTION = r"\\[dt]?frac\s*(?:\{(\d+)\}|(\d))\s*(?:\{(\d+)\}|(\d))"
 TEXT = re.compile(r"\\(?:text(?:normal|rm|bf|it|sf|tt|up)?|mbox|math(?:rm|bf))\s*\{([^{}]*)\}")
 NOT_UNITS = (
-    *SCALES,
-    *("hundred", "half", "halves", "(?:third|fourth|fifth|tenth)s?(?![ -]grade)", "pi", "sqrt"),
+    *(f"{scale}s?" for scale in SCALES),
+    *(
+        "hundreds?",
+        "dozens?",
+        "half",
+        "halves",
+        "(?:third|fourth|fifth|tenth)s?(?![ -]grade)",
+        "pi",
+        "sqrt",
+    ),
     *("root", "squared", "cubed", "factorial", "plus", "minus", "or", "and", "not", "is", "are"),
 )
 """Words that change a number's value, or say something about it."""
@@ -21,6 +29,16 @@ UNIT_START = (
 )
 """How a unit begins. Other short runs of letters are variables."""
 UNIT = re.compile(rf"(?={UNIT_START}){WORD}(?:[ ./'’-]+{WORD})*\.?(?:\^\{{?[23]\}}?|[²³])?")
+SPELLINGS = """second sec|minute min|hour hr h|day|week|month|year yr|cent|dollar|inch inches
+    |foot feet ft|yard yd|mile mi|meter metre m|centimeter centimetre cm|millimeter millimetre mm
+    |kilometer kilometre km|gram g|kilogram kg|milligram mg|ounce oz|pound lb|liter litre l
+    |milliliter millilitre ml"""
+MEASURES = {
+    word + plural: measure.split()[0]
+    for measure in SPELLINGS.split("|")
+    for word in measure.split()
+    for plural in ("", "s")
+}
 SEPARATOR = re.compile(r"\s*(?:[,;]?\s*\b(?:and|or)\b|;|,(?!\d{3}(?!\d)))\s*")
 MAX_ANSWER = 1000
 
@@ -63,6 +81,19 @@ def without_unit(answer: str) -> str:
         if UNIT.fullmatch(unit) and plain_number(number) is not None:
             return number
     return answer
+
+
+def units_conflict(first: str, second: str) -> bool:
+    """Whether two quantities name different measures, as "5 m" and "5 cm" do."""
+    named = [
+        {
+            MEASURES[word]
+            for word in re.findall(r"[a-z]+", TEXT.sub(r" \1", text))
+            if word in MEASURES
+        }
+        for text in (first.lower(), second.lower())
+    ]
+    return all(named) and named[0].isdisjoint(named[1])
 
 
 def several_numbers(answer: str) -> list[str] | None:

@@ -12,36 +12,18 @@ from typing import Any, Self, TypeVar
 
 from etude.core import watchdog
 from etude.core.errors import RunError
+from etude.rollout.event_loop import EpisodeLoop
 
 T = TypeVar("T")
 
 CLOSING_SECONDS = 3.0
-TICK_SECONDS, LONGEST_GAP = 0.1, 0.5
-
-
-class _Loop(asyncio.SelectorEventLoop):
-    """Its clock stops while it cannot run, so one episode's stall is not another's timeout."""
-
-    def __init__(self) -> None:
-        self._seen, self._lost = time.monotonic(), 0.0
-        super().__init__()
-        self._tick()
-
-    def time(self) -> float:
-        now = time.monotonic()
-        self._lost += max(now - self._seen - LONGEST_GAP, 0.0)
-        self._seen = now
-        return now - self._lost
-
-    def _tick(self) -> None:
-        self.call_later(TICK_SECONDS, self._tick)
 
 
 class Background:
     def __init__(self, patience: float) -> None:
         """`patience` is how many seconds async code may block the loop."""
         self._patience = patience
-        self._loop = _Loop()
+        self._loop = EpisodeLoop()
         self._thread = threading.Thread(target=self._run, name="etude-rollouts", daemon=True)
         self._watch = ExitStack()
         self._checked_at: float | None = None

@@ -4,7 +4,8 @@ import asyncio
 import inspect
 import queue
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from etude.core.errors import Overdue, describe
 
 T = TypeVar("T")
 Job = tuple[Callable[[], Any], Future[Any]]
+CLEAN_UP_SECONDS = 5.0
+"""How long async code has to end once its deadline has cancelled it."""
 
 
 class Caller:
@@ -37,7 +40,11 @@ class Caller:
             async with asyncio.timeout(self._timeout) as self._deadline:
                 direct = inspect.iscoroutinefunction(function)
                 result = function() if direct else await asyncio.wrap_future(self._send(function))
-                return await result if inspect.isawaitable(result) else result
+                if inspect.isawaitable(result):
+                    result = await _until_overdue(result, self._deadline)
+                if self._deadline.expired():  # it swallowed its cancellation
+                    raise TimeoutError
+                return result
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
@@ -101,6 +108,43 @@ class Caller:
         self._running = Future()
         self._jobs.put((function, self._running))
         return self._running
+
+
+@types.coroutine
+def _until_overdue(
+    awaitable: Awaitable[Any], deadline: asyncio.Timeout
+) -> Generator[Any, Any, Any]:
+    """Awaits in the caller's own task, but abandons code that will not end once it is cancelled."""
+    steps, error, give_up = awaitable.__await__(), None, None
+    task = asyncio.current_task()
+    assert task
+    try:
+        while True:
+            try:
+                waited_for = steps.throw(error) if error else next(steps)
+            except StopIteration as end:
+                return end.value
+            error = None
+            try:
+                yield waited_for
+            except BaseException as thrown:
+                error = thrown
+            if isinstance(error, asyncio.CancelledError) and deadline.expired():
+                if give_up:
+                    task.uncancel()
+                    raise error
+                give_up = task.get_loop().call_later(CLEAN_UP_SECONDS, task.cancel)
+    finally:
+        if give_up:
+            give_up.cancel()
+
+
+def on_a_thread(function: Callable[[], Any]) -> Future[Any]:
+    jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    jobs.put((function, future := Future[Any]()))
+    jobs.put(None)
+    threading.Thread(target=_work, args=[jobs], name="etude-env", daemon=True).start()
+    return future
 
 
 def _work(jobs: "queue.SimpleQueue[Job | None]") -> None:

@@ -96,9 +96,7 @@ class ModelChat:
         prompt, tokens = prefill.teaching(self._template, messages, reply, self._tools)
         context = self._encode(messages, prompt)
         if (length := len(context) + len(tokens)) > limit:
-            raise ContextFull(
-                f"the example is too long: {length} tokens, and the limit is {limit}"
-            )
+            raise ContextFull(f"the example is too long: {length} tokens, and the limit is {limit}")
         if not context or not tokens:
             raise ValueError("the chat template writes nothing for a reply, or before it")
         self._remember(messages, prompt, context, tokens)

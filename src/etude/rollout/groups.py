@@ -90,7 +90,7 @@ async def _play_group(ticket: Ticket, lockstep: Lockstep | None) -> Group:
     group = await all_of(map(play, range(ticket.size)))
     if stage.env_class.score_group is not Env.score_group and not stage.recites:
         await _score_through_outages(stage, group, task, derive_seed(seed, "group"))
-    elif not stage.evaluates and stage.config.on_truncation == "keep":
+    if not stage.evaluates and stage.config.on_truncation == "keep":
         _end_the_unjudged(group)
     if lockstep:
         lockstep.leave()
@@ -108,10 +108,12 @@ async def _score_through_outages(stage: Stage, group: Group, task: Task, seed: i
     for _ in range(_tries(stage)):
         for episode, rewards in zip(episodes, own, strict=True):
             episode.rewards, episode.error = dict(rewards), None
-            episode.outage = episode.unjudged = False
+            episode.outage = False
         await score_group(stage, episodes, task, seed)
         if not any(episode.outage for episode in episodes):
-            return
+            break
+    for episode, rewards in zip(episodes, own, strict=True):
+        episode.unjudged &= episode.rewards == rewards
 
 
 def _end_the_unjudged(group: Group) -> None:

@@ -114,7 +114,6 @@ class LiveEpisode:
             # Left unscored, an agent that runs into a limit would never learn not to.
             if not self._fault and not (self._limit and _comes_from(error, self._limit)):
                 raise
-            result, cut_by = Step(), "turns" if isinstance(self._limit, OutOfTurns) else "context"
         finally:
             self._end()
         if self._fault:
@@ -123,6 +122,8 @@ class LiveEpisode:
             episode.skipped = bool(self._limit)
             raise EtudeError(str(self._limit or "the agent asked its episode for no reply"))
         episode.truncated |= bool(self._limit)
+        if result is None and self._limit:  # whether the agent caught the limit or not
+            result, cut_by = Step(), "turns" if isinstance(self._limit, OutOfTurns) else "context"
         self._settle(result)
         return cut_by
 

@@ -43,7 +43,8 @@ async def play_episode(stage: Stage, task: Task, seed: int) -> Episode:
     episode = await (rollout := Rollout(stage, task.copy(), seed)).play()
     if rollout.briefed and episode.skipped:
         episode.error = f"with its skills, {episode.error}"
-    if not stage.evaluates or rollout.briefed is None or episode.reward is None:
+    is_missing = episode.reward is None and (episode.outage or episode.error is None)
+    if not stage.evaluates or rollout.briefed is None or is_missing:
         return episode
     if stage.env_class.score_group is not Env.score_group:
         stage.commons.notice("unpaired", "Groups are scored whole, so no gain of skills is given.")
@@ -136,9 +137,10 @@ class Rollout:
             reward = as_reward(step.reward)
         except Exception:  # it was never written to take one
             return False
-        if reward is None or not step.done:
+        cost = (reward or 0.0) + (step.rewards.get(role) or 0.0)
+        if cost >= 0 or not step.done:
             return False
-        pay(episode, role, min(reward + (step.rewards.get(role) or 0.0), 0.0))
+        pay(episode, role, cost)
         return True
 
     async def _begin(self, env: Env, caller: Caller) -> State:

@@ -41,7 +41,7 @@ def compare(a: str, b: str) -> dict[str, Any]:
 
 
 def _paired(a: Evaluated, b: Evaluated) -> dict[str, Any]:
-    (a_tasks, a_counts), (b_tasks, b_counts) = a.tasks(), b.tasks()
+    (a_tasks, a_counts), (b_tasks, b_counts) = a.tasks(beside=b), b.tasks(beside=a)
     shared = pair_tasks(a_tasks, b_tasks, same_data=a.data is not None and a.data == b.data)
     if not shared:
         raise InputError(

@@ -71,10 +71,12 @@ class Evaluated:
         """The hash of its evaluation tasks."""
         return self.about["data"]["eval"] if "data" in self.about else None
 
-    def tasks(self) -> tuple[list[ScoredTask], dict[str, int]]:
+    def tasks(self, beside: "Evaluated") -> tuple[list[ScoredTask], dict[str, int]]:
         """Each task with its score, and the counts of episodes, `failed` and `missing`."""
         lines = list(self._lines())
-        scores = scores_of([line.outcome for line in lines])
+        scores = scores_of(
+            [line.outcome for line in lines], [line.outcome for line in beside._lines()]
+        )
         identities = files.read_lines(self.folder.eval_tasks_file)
         tasks = []
         for (group, task_id, part), members in groupby(lines, lambda line: line.task):

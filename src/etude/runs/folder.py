@@ -297,21 +297,28 @@ def best_of(steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows]) -> i
 
 
 def _scores(rows: Rows) -> dict[int, float]:
-    name = measure_of(rows)
-    if name != "reward":
-        return {row["step"]: -row[name] for row in rows if row.get(name) is not None}
-    lowest = min([0.0, *(row["reward"] for row in rows if row.get("reward") is not None)])
-    scores = {}
+    if (name := measure_of(rows)) == "reward":
+        return rewards_with_failures(rows)
+    return {row["step"]: -row[name] for row in rows if row.get(name) is not None}
+
+
+def rewards_with_failures(rows: Rows) -> dict[int, float]:
+    """Each step's reward, with every failure counted as the worst that any of the rows has seen."""
+    ending = min([0.0, *(row.get("lowest_ending", 0.0) for row in rows)])
+    lowest = min([ending, *(row.get("lowest", row.get("reward") or 0.0) for row in rows)])
+    rewards = {}
     for row in rows:
-        # Only an evaluation's reward counts the episodes that failed, and it then has `failed`.
-        failed = 0 if "failed" in row else row.get("errors", 0)
-        if failed:
+        reward = row.get("reward")
+        if "failed" in row and reward is not None:  # it counts them already, by its own worst
+            more = row["failed"] * (lowest - row.get("lowest", 0.0))
+            more += row.get("unjudged", 0) * (ending - row.get("lowest_ending", 0.0))
+            reward += more / (row["episodes"] - row["missing"])
+        elif errors := row.get("errors"):
             scored = row["episodes"] - row["unscored"]
-            total = (row["reward"] or 0.0) * scored + lowest * failed
-            scores[row["step"]] = total / (scored + failed)
-        elif row.get("reward") is not None:
-            scores[row["step"]] = row["reward"]
-    return scores
+            reward = ((reward or 0.0) * scored + lowest * errors) / (scored + errors)
+        if reward is not None:
+            rewards[row["step"]] = reward
+    return rewards
 
 
 def _by_step(folder: Path) -> dict[int, Path]:

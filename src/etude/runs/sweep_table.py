@@ -9,7 +9,7 @@ from typing import Any
 
 from etude.core.text import cell
 from etude.runs import files
-from etude.runs.folder import RECENT_STEPS, RunFolder, measure_of
+from etude.runs.folder import RECENT_STEPS, RunFolder, measure_of, rewards_with_failures
 from etude.runs.sweep_grid import SEED, Point
 from etude.runs.uncertainty import t_interval
 
@@ -84,6 +84,8 @@ def _curve(folder: RunFolder) -> tuple[str, dict[int, float]]:
         name = measure_of(evals)
         return name, {row["step"]: row[name] for row in evals if row.get(name) is not None}
     name = measure_of(metrics := folder.metrics())
+    if name == "reward":
+        metrics = [{"step": k, name: v} for k, v in rewards_with_failures(metrics).items()]
     scored = [row for row in metrics if row.get(name) is not None]
     return f"training {name}", {
         row["step"]: fmean(own[name] for own in scored[max(i - RECENT_STEPS, 0) : i])

@@ -17,6 +17,7 @@ from etude.rollout.background import Background
 from etude.rollout.stage import Venue
 from etude.runs import files
 from etude.runs.folder import RunFolder
+from etude.runs.health import health_line
 from etude.runs.interrupts import Interrupts
 from etude.runs.resume import ending
 from etude.training import checks, resume, stored_evaluation
@@ -76,6 +77,7 @@ def evaluate_into(
                 folder.keep_tokenizer(name, policy.tokenizer)
             with ending(folder, lambda _: display.say("Stopped. The same command carries on.")):
                 _evaluate(folder, evaluation, display)
+        display.say(f"Health: {health_line(folder)}")
         display.say(f"Run folder: {out}")
         return folder.evals()[0]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from etude.core.episode import Episode, Group
 from etude.core.intervals import interval
-from etude.core.scores import Outcome, scores_of
+from etude.core.scores import Outcome, scores_of, worst_ending
 from etude.rollout.machine import WITHOUT_SKILLS
 from etude.skills.config import CURATOR
 
@@ -86,9 +86,15 @@ def summarise_evaluation(
     for role in [key.removeprefix("reward/") for key in summary if key.startswith("reward/")]:
         own = _scores([episode for episode in episodes if role in episode.rewards], [role])
         summary[f"reward/{role}"] = mean(_task_means(groups, own))
-    if failed:
-        summary |= _rates(episodes, failed)
-    summary |= _paired(groups)
+    unjudged = {id(episode) for episode in episodes if episode.unjudged} - failed
+    if failed or unjudged:
+        summary |= _rates(episodes, failed | unjudged)
+    # With these, `best_of` can hold all of a run's evaluations to the same worst values.
+    outcomes = [Outcome.of(episode, _role_of(episode, trained)) for episode in episodes]
+    lowest = min([0.0, *(score for score in scores.values() if score is not None)])
+    worst = {"unjudged": len(unjudged), "lowest": lowest, "lowest_ending": worst_ending(outcomes)}
+    summary |= {key: value for key, value in worst.items() if value}
+    summary |= _paired(groups, scores)
     if groups[0][0].role == CURATOR and "env/first_success" in summary:  # its reward is no pass
         shares = {id(e): 0.0 if id(e) in failed else e.metrics.get("success") for e in episodes}
         return summary | {"success_interval": interval(_task_means(groups, shares))}
@@ -114,7 +120,7 @@ def _task_means(groups: Sequence[Group], scores: Mapping[int, float | None]) -> 
 
 
 def _rates(episodes: Sequence[Episode], failed: Collection[int]) -> dict[str, float]:
-    """An environment's metrics that lie between 0 and 1, with 0 for each episode that failed."""
+    """An environment's metrics that lie between 0 and 1, with 0 where a `failed` one has none."""
     rates = {}
     for name in {name for episode in episodes for name in episode.metrics}:
         parts = {episode.part for episode in episodes if name in episode.metrics}
@@ -128,12 +134,12 @@ def _rates(episodes: Sequence[Episode], failed: Collection[int]) -> dict[str, fl
     return rates
 
 
-def _paired(groups: Sequence[Group]) -> dict[str, Any]:
+def _paired(groups: Sequence[Group], scores: Mapping[int, float | None]) -> dict[str, Any]:
     """What a skill library gains, over the episodes that were scored both with it and without."""
 
     def gain(episode: Episode) -> float | None:
-        plain = episode.metrics.get(WITHOUT_SKILLS)
-        return None if plain is None or episode.reward is None else episode.reward - plain
+        plain, score = episode.metrics.get(WITHOUT_SKILLS), scores[id(episode)]
+        return None if plain is None or score is None else score - plain
 
     gains = [own for group in groups if (own := mean(map(gain, group))) is not None]
     return (

@@ -13,11 +13,13 @@ from etude.core.env import Env
 from etude.core.errors import InputError
 from etude.core.network import BACKLOG, address_of, listen
 from etude.core.seeds import derive_seed
+from etude.core.watchdog import watching
 from etude.data.tasks import fingerprint
 from etude.envs.reads import env_columns
 from etude.envs.registry import load_environment
 from etude.envs.remote.server import EnvServer
 from etude.envs.workload import Part, Workload, load_workload
+from etude.rollout.event_loop import EpisodeLoop
 from etude.runs.recipes import fixed_settings
 from etude.training.checks import check_playing
 from etude.training.config import Recipe
@@ -90,7 +92,8 @@ def serve_env(recipe: Recipe, hosting: Hosting, announce: Callable[[str, Part], 
 
     with listen(hosting.host, hosting.port) as listener:
         announce(f"{'wss' if hosting.tls_cert else 'ws'}://{address_of(listener)}", part)
-        asyncio.run(Server(config).serve([listener]))
+        with watching(recipe.rollout.timeout), asyncio.Runner(loop_factory=EpisodeLoop) as runner:
+            runner.run(Server(config).serve([listener]))
 
 
 def _version(recipe: Recipe, part: Part) -> str:

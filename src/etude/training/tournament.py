@@ -60,6 +60,8 @@ def run_tournament(
 def outcome(episode: Episode) -> str:
     """For the first role. Without a `winner` in the last turn's info, it goes by the rewards."""
     first, second = episode.rewards.values()
+    if episode.error and episode.turns and not episode.outage:  # whoever broke the game loses it
+        return "losses" if episode.turns[-1].role == episode.role else "wins"
     if first is None or second is None or not episode.turns:
         return "unscored"
     if "winner" in (last := episode.turns[-1]).info:

@@ -7,7 +7,7 @@ from typing import Any
 
 from etude.core.engines import Sampling
 from etude.core.episode import Episode
-from etude.core.errors import EtudeError
+from etude.core.errors import EtudeError, Outage
 from etude.core.policy import ContextFull, Policy, Reply, ToolSchema
 from etude.core.task import Message, Task
 from etude.envs.remote import wire
@@ -111,8 +111,8 @@ class Game:
     def _outcome(self) -> dict[str, Any]:
         self._job.result()
         episode = self._rollout.episode
-        for error in filter(None, (e.error for e in self._group or [episode])):
-            raise EtudeError(error)
+        if failed := next((e for e in self._group or [episode] if e.error), None):
+            raise (Outage if failed.outage else EtudeError)(failed.error)
         if self._group is not None:
             group = [{"rewards": e.rewards, "metrics": e.metrics} for e in self._group]
             return {"observation": {}, "reward": None, "done": True, "metadata": {"group": group}}
@@ -128,6 +128,7 @@ class Game:
                 "rewards": episode.rewards,
                 "metrics": episode.metrics,
                 "truncated": episode.truncated,
+                "unjudged": episode.unjudged,
                 "turns": [
                     {k: getattr(t, k) for k in ("reward", "info", "tool_errors")} for t in turns
                 ],

@@ -123,6 +123,8 @@ class Connection:
         except ConnectionClosed as error:
             raise Outage(f"the connection to {self._url} was lost ({error})") from None
         kind, result = wire.unpack(answer)
+        if kind == "error" and result.get("outage"):
+            raise Outage(str(ServerError(self._url, result)))
         if kind == "error":
             raise ServerError(self._url, result)
         return result

@@ -33,6 +33,7 @@ class Served(Env):
             outcome = await self._follow(*opened, episode)
         record = episode.record
         record.rewards = {role: as_reward(outcome["rewards"][role]) for role in record.rewards}
+        record.unjudged = bool(outcome.get("unjudged"))
         if len(outcome["turns"]) == len(record.turns):
             for turn, theirs in zip(record.turns, outcome["turns"], strict=True):
                 turn.reward, turn.info = as_reward(theirs["reward"]) or 0.0, dict(theirs["info"])

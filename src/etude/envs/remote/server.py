@@ -16,7 +16,7 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from etude.core.env import Env
-from etude.core.errors import locate
+from etude.core.errors import Outage, locate
 from etude.core.network import is_loopback
 from etude.core.policy import Policy
 from etude.core.seeds import derive_seed
@@ -249,7 +249,8 @@ class _Visit:
         except _Mistake as error:
             return wire.pack("error", {"message": str(error), "code": error.code})
         except Exception as error:
-            return wire.pack("error", {"message": locate(error), "code": wire.FAILED})
+            fields = {"message": locate(error), "code": wire.FAILED}
+            return wire.pack("error", fields | {"outage": isinstance(error, Outage)})
 
     async def _move(self, kind: Any, data: Mapping[str, Any]) -> dict[str, Any]:
         if kind == "reset":
