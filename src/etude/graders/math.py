@@ -63,8 +63,8 @@ class MathGrader:
             halves = {
                 half for t in (gold, answer) for half in re.findall(r"[ap](?=\.?m)", t.lower())
             }
-            more = [re.findall(r"\d+", CLOCK.sub("", text)) for text in (gold, answer)]
-            return times[0] == times[1] and len(halves) < 2 and more[0] == more[1]
+            more = [set(re.findall(r"\d+", CLOCK.sub("", text))) for text in (gold, answer)]
+            return times[0] == times[1] and len(halves) < 2 and more[1] <= more[0]
         # Beside a formula, the m of "2 m" is a variable.
         if None not in map(plain_number, numbers := (without_unit(gold), without_unit(answer))):
             if units_conflict(gold, answer):
