@@ -71,7 +71,6 @@ def write_recipe(workload, steps, seed, folder):
         f"steps = {steps}\nseed = {seed}\nmodel.name = '{MODEL}'\noptimizer.lr = 1e-6\n"
         f"env.name = '{HERE / 'random_rewards.py'}:{workload.env}'\n"
         f"env.data = '{data_folder() / workload.data}'\n"
-        "[algorithm]\nretries = 0\nexploration = 0\n"  # the same episodes and loss as the peer's
         f"[rollout]\ntasks_per_step = {workload.tasks}\ngroup_size = 8\n"
         f"max_tokens = {workload.max_tokens}\nmax_turns = {workload.turns}\n"
     )

@@ -152,7 +152,9 @@ def test_an_environment_with_no_reward_is_refused_for_rl(train):
 def test_only_a_task_that_always_fails_in_one_way_is_played_again_and_explored(train):
     def step(reward, temperature, name, **algorithm):
         rollout = {"temperature": temperature, "tasks_per_step": 1, "group_size": 4}
+        algorithm = {"retries": 2, "exploration": 0.3} | algorithm
         run = train(env=reward, steps=1, rollout=rollout, algorithm=algorithm, out=name)
+        assert run.metrics[0]["tokens_skipped"] >= 0
         trained = [episode["turns"][0]["trained"] for episode in run.episodes(1)]
         return run.metrics[0]["stuck"], run.metrics[0]["retried"], trained
 

@@ -1,13 +1,13 @@
 """The `[algorithm]` table. A name stands for a set of defaults, and any key may override them."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from etude.core.code import split_name
 from etude.core.errors import suggest
-from etude.core.settings import Settings
+from etude.core.settings import OPERATIONAL, Settings
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -30,11 +30,10 @@ LOSS_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 _REWARDED = ("length_penalty", "length_free", "refill")
-_COMPARED = (*_REWARDED, "exploration", "entropy_floor", "retries")
 ADVANTAGE_KEYS = {
-    "grpo": (*_COMPARED, "divide_by_std"),
-    "rloo": _COMPARED,
-    "returns": (*_COMPARED, "divide_by_std", "gamma"),
+    "grpo": (*_REWARDED, "divide_by_std"),
+    "rloo": _REWARDED,
+    "returns": (*_REWARDED, "divide_by_std", "gamma"),
     "reinforce++": (*_REWARDED, "divide_by_std", "gamma"),
     "gae": (*_REWARDED, "divide_by_std", "gamma", "gae_lambda", "value_weight"),
     "teacher": (),
@@ -101,12 +100,12 @@ class AlgorithmConfig(Settings):
     """`k1` goes into the reward, and the others into the loss."""
     entropy_weight: float = Field(0.0, ge=0)
     """The weight of an entropy bonus."""
-    exploration: float = Field(0.3, ge=0)
-    """The weight of an entropy bonus for groups whose episodes all fail alike. 0 turns it off."""
-    entropy_floor: float = Field(0.15, gt=0)
+    exploration: Annotated[float, OPERATIONAL] = Field(0.0, ge=0)
+    """The weight of an entropy bonus for groups whose episodes all fail alike. Try 0.3."""
+    entropy_floor: Annotated[float, OPERATIONAL] = Field(0.15, gt=0)
     """That bonus fades out as such a group's entropy rises to this many nats a token."""
-    retries: int = Field(2, ge=0)
-    """Batches' worth of further groups that a step may play, of tasks on which it is stuck."""
+    retries: Annotated[int, OPERATIONAL] = Field(0, ge=0)
+    """Further batches that a step may play of the tasks on which it is stuck. Try 2."""
     length_penalty: float = Field(0.0, ge=0)
     """What a reply of `rollout.max_tokens` costs. The cost rises evenly from `length_free`."""
     length_free: int = Field(0, ge=0)

@@ -57,6 +57,9 @@ class Trainer:
                 traces_of(g, r, config) for g in played for r in self.roles if r in g[0].rewards
             ]
             report.metrics["stuck"] = mean(is_stuck(g, self.recipe.rollout.solved) for g in sides)
+        first_played = {id(episode) for group in played for episode in group}
+        retried = (trace for g in groups for trace in g if id(trace.episode) not in first_played)
+        report.metrics["tokens_flat"] += sum(trace.length for trace in retried)
         report.note_traces([trace for group in groups for trace in group if trace.turns], needed)
         chosen = set(map(id, needed))
         for trace in (trace for group in groups for trace in group):
