@@ -97,6 +97,8 @@ def _before_thought(prompt: str, template: ChatTemplate) -> str:
 def _with_thought(template: ChatTemplate, prompt: str, reply: str, thought: str) -> str:
     """A template may leave a finished reply's thought out, even one that its prompt opens."""
     opening, closing = template.traits.thinking_tags
+    if reply.lstrip().startswith(closing + opening):  # the template's empty thought, then this one
+        reply = reply.lstrip().removeprefix(closing)
     lost = thought not in (reply.partition(closing)[0] if closing in reply else "")
     if template.traits.thinking_key and closing not in reply:  # it has no tags, as in gpt-oss
         lost = thought not in reply

@@ -64,6 +64,8 @@ def marked_conversation(shapes: Sequence[Shape]) -> list[Message]:
         elif shape.role == "tool" and unanswered:
             call = unanswered.pop(0)
             message |= {"name": call["function"]["name"], "tool_call_id": call["id"]}
+        elif shape.role == "tool":  # it answers a call that could not be read
+            message |= {"name": "unknown", "tool_call_id": call_id(i, 0)}
         messages.append(message)
     return messages
 
