@@ -21,7 +21,7 @@ from etude.control.seeds import seed_all
 from etude.control.spaces import joined, layout_of
 from etude.optim.allocator import retained_memory
 from etude.optim.devices import choose
-from etude.runs import files, health, resume, versions
+from etude.runs import files, health, monitor, resume, versions
 from etude.runs.folder import CONTROL, RunFolder
 from etude.runs.interrupts import Interrupts
 from etude.runs.keeper import Keeper
@@ -66,7 +66,7 @@ def run_training(
             say(f"{out} has finished its {step} steps. Raise steps to go on.")
         else:
             stack.enter_context(retained_memory())
-            stack.enter_context(health.telling(say))
+            stack.enter_context(monitor.telling(say))
             Loop(recipe, source, given or {}, folder, step, say, stack).run()
         say(f"Health:       {health.health_line(folder)}")
         say(f"Run folder:   {folder.path}\nCurve:        {folder.curve_file}")

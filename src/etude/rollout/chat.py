@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from etude.core.engines import Generator, Request, Sampling
-from etude.core.images import images_in
+from etude.core.images import Image, images_in
 from etude.core.policy import ContextFull, Reply, ToolSchema
 from etude.core.task import Message
 from etude.rollout import prefill
@@ -68,7 +68,8 @@ class ModelChat:
             prompt, start = prefill.continuing(template, messages, self._tools, self._sampled)
         else:
             prompt, start = template.render(messages, self._tools, sampled=self._sampled), ""
-        context, images = self._encode(messages, prompt), images_in(messages)
+        images = images_in(messages)
+        context = self._encode(prompt, images)
         if len(context) >= limit:
             raise ContextFull(
                 f"the prompt is too long: {len(context)} tokens, and rollout.max_context is {limit}"
@@ -81,7 +82,7 @@ class ModelChat:
         self._family = self._family or hash(tuple(context))
         request = Request(context, sampling, seed, images, family=self._family)
         (sample,) = await self._policy.sampler.sample([request])
-        body = self._remember(messages, prompt, context, sample.tokens)
+        body = self._remember(prompt, images, context, sample.tokens)
         if is_prefill:
             self._sampled |= {len(messages) - 1}
             reply = template.read(start + template.codec.decode(body, True), "", self._tools)
@@ -94,12 +95,13 @@ class ModelChat:
         """The context and the tokens with which the model would have given `reply`."""
         limit = self._policy.max_context
         prompt, tokens = prefill.teaching(self._template, messages, reply, self._tools)
-        context = self._encode(messages, prompt)
+        images = images_in(messages)
+        context = self._encode(prompt, images)
         if (length := len(context) + len(tokens)) > limit:
             raise ContextFull(f"the example is too long: {length} tokens, and the limit is {limit}")
         if not context or not tokens:
             raise ValueError("the chat template writes nothing for a reply, or before it")
-        self._remember(messages, prompt, context, tokens)
+        self._remember(prompt, images, context, tokens)
         return context, tokens
 
     def _check_fits(self, text: str) -> None:
@@ -115,17 +117,17 @@ class ModelChat:
             length *= 2
 
     def _remember(
-        self, messages: Sequence[Message], prompt: str, context: list[int], reply: list[int]
+        self, prompt: str, images: Sequence[Image], context: list[int], reply: list[int]
     ) -> list[int]:
         """Returns the reply without its stop token."""
         body = reply[:-1] if reply[-1] in self._template.stop_ids else reply
         if self._policy.keeps_sampled_ids:
-            self._last = _LastTurn(prompt, len(images_in(messages)), context, body)
+            self._last = _LastTurn(prompt, len(images), context, body)
         return body
 
-    def _encode(self, messages: Sequence[Message], prompt: str) -> list[int]:
+    def _encode(self, prompt: str, images: Sequence[Image]) -> list[int]:
         """The prompt's tokens, which begin with the last turn's if its text does."""
-        last, template, images = self._last, self._template, images_in(messages)
+        last, template = self._last, self._template
         if last and prompt.startswith(last.prompt):
             said = template.codec.decode(last.reply, continues=True)
             if (added := after(said, prompt[len(last.prompt) :])) is not None:

@@ -30,7 +30,7 @@ class Codec:
         """`value`, with the `tokens` that its strings spell out broken up. By default, all."""
         if isinstance(value, str):
             text = value.encode(errors="replace").decode().replace(BREAK, "")  # lone surrogates
-            return (tokens or self._special).sub(lambda t: t[0][0] + BREAK + t[0][1:], text)
+            return (tokens or self._special).sub(broken_up, text)
         if isinstance(value, dict):
             return {self.protect(k, tokens): self.protect(v, tokens) for k, v in value.items()}
         return [self.protect(item, tokens) for item in value] if isinstance(value, list) else value
@@ -73,6 +73,11 @@ class Codec:
                 "resize_token_embeddings on the model and save it."
             )
         return tokens
+
+
+def broken_up(token: re.Match[str]) -> str:
+    """A token's text with a break in it, so that it is encoded as plain text."""
+    return token[0][0] + BREAK + token[0][1:]
 
 
 def after(start: str, text: str) -> str | None:

@@ -76,11 +76,7 @@ async def _play_group(ticket: Ticket, lockstep: Lockstep | None) -> Group:
     async def play(index: int) -> Episode:
         nonlocal unfinished
         if (episode := ticket.finished.get(index)) is None:
-            for _ in range(_tries(stage)):
-                episode = await _play_one(stage, task, derive_seed(seed, index))
-                if not episode.outage:
-                    break
-            assert episode
+            episode = await _play_through_outages(stage, task, derive_seed(seed, index))
             ticket.on_episode(index, episode)
         unfinished -= 1
         if lockstep and unfinished:  # the last one's place goes to the scoring, which may ask
@@ -102,6 +98,14 @@ def _tries(stage: Stage) -> int:
     return EVALUATION_TRIES if stage.evaluates else 1
 
 
+async def _play_through_outages(stage: Stage, task: Task, seed: int) -> Episode:
+    for _ in range(_tries(stage)):
+        episode = await _play_one(stage, task, seed)
+        if not episode.outage:
+            break
+    return episode
+
+
 async def _score_through_outages(stage: Stage, group: Group, task: Task, seed: int) -> None:
     episodes = [episode for episode in group if episode.error is None]
     own = [dict(episode.rewards) for episode in episodes]
@@ -119,7 +123,9 @@ async def _score_through_outages(stage: Stage, group: Group, task: Task, seed: i
 def _end_the_unjudged(group: Group) -> None:
     """An episode that stalled until a limit cut it gets the worst ending of its group."""
     unjudged = [episode for episode in group if episode.unjudged]
-    for role in group[0].rewards if unjudged else ():
+    if not unjudged:
+        return
+    for role in group[0].rewards:
         ending = worst_ending(Outcome.of(episode, role) for episode in group)
         for episode in unjudged:
             pay(episode, role, ending)

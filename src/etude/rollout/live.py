@@ -17,7 +17,7 @@ from etude.rollout.desk import MODEL, RoleDesk
 from etude.rollout.ledger import as_metrics, pay
 from etude.rollout.proxy import Access
 from etude.rollout.stage import Stage
-from etude.rollout.transcript import Brief, Exchange, OutOfTurns, Transcript
+from etude.rollout.transcript import Brief, Exchange, OutOfTurns, Shown, Transcript
 
 
 class LiveEpisode:
@@ -67,8 +67,7 @@ class LiveEpisode:
     ) -> Message:
         """The assistant's next message, with no client. At a limit it raises."""
         role, asked = role or self.record.role, as_messages(messages)
-        exchange = await self._generate(role, asked, tools, (), lambda reply: (reply, True))
-        self._transcript.record(exchange)
+        exchange = await self.exchange(role, asked, tools, shown=lambda reply: (reply, True))
         return as_messages(exchange.messages[-1])[0]
 
     def add_reward(self, reward: float | None, role: str | None = None) -> None:
@@ -81,8 +80,9 @@ class LiveEpisode:
         messages: Sequence[Message],
         tools: Sequence[ToolSchema],
         stop: Sequence[str] = (),
+        shown: Shown | None = None,
     ) -> Exchange:
-        exchange = await self._generate(role, messages, tools, stop)
+        exchange = await self._generate(role, messages, tools, stop, shown)
         self._transcript.record(exchange)
         return exchange
 

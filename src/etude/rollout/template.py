@@ -13,7 +13,7 @@ from etude.core.task import Message
 from etude.rollout import formats, pictures, preamble, thinking
 from etude.rollout import template_guard as guard
 from etude.rollout import template_traits as trials
-from etude.rollout.codec import BREAK, Codec, any_of
+from etude.rollout.codec import BREAK, Codec, any_of, broken_up
 from etude.rollout.template_traits import ASSISTANT, MARK, OTHER_MARK, TRIAL_TOOL, USER
 
 BASE_TEMPLATE = (
@@ -165,7 +165,7 @@ class ChatTemplate:
             # A template would take tags in the middle of a reply for a thought, and drop that.
             rest = thinking.after_thought(shown["content"])
             thought = shown["content"].removesuffix(rest)
-            shown["content"] = thought + self._tags_in_replies.sub(_broken, rest)
+            shown["content"] = thought + self._tags_in_replies.sub(broken_up, rest)
         if self.traits.thinking_key and shown.get("reasoning_content"):
             shown[self.traits.thinking_key] = shown["reasoning_content"]
         is_empty_reply = shown["role"] == "assistant" and not shown["content"]
@@ -310,10 +310,6 @@ def _source(tokenizer: Any) -> str:
         return plain
     plain, with_tools = plain.removesuffix("\n"), with_tools.removesuffix("\n")
     return "{% if tools %}" + with_tools + "{% else %}" + plain + "{% endif %}"
-
-
-def _broken(tag: re.Match[str]) -> str:
-    return tag[0][0] + BREAK + tag[0][1:]
 
 
 def _named(messages: Sequence[Message], place: int) -> str:

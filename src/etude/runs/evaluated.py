@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
@@ -73,9 +74,9 @@ class Evaluated:
 
     def tasks(self, beside: "Evaluated") -> tuple[list[ScoredTask], dict[str, int]]:
         """Each task with its score, and the counts of episodes, `failed` and `missing`."""
-        lines = list(self._lines())
+        lines = self._lines
         scores = scores_of(
-            [line.outcome for line in lines], [line.outcome for line in beside._lines()]
+            [line.outcome for line in lines], [line.outcome for line in beside._lines]
         )
         identities = files.read_lines(self.folder.eval_tasks_file)
         tasks = []
@@ -91,7 +92,11 @@ class Evaluated:
         failed = sum(line.outcome.failed and line.outcome.reward is None for line in lines)
         return tasks, {"episodes": len(lines), "failed": failed, "missing": scores.count(None)}
 
-    def _lines(self) -> Iterator[_Line]:
+    @cached_property
+    def _lines(self) -> list[_Line]:
+        return list(self._read_lines())
+
+    def _read_lines(self) -> Iterator[_Line]:
         """One at a time, since the tokens of all the episodes may not fit in memory."""
         with self.episodes_file.open("rb") as file:
             for number, text in enumerate(file):

@@ -3,11 +3,8 @@
 The terminal and the dashboard ask the same question of the same logs. docs/health.md has the rules.
 """
 
-import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -28,12 +25,8 @@ from etude.runs.folder import (
 from etude.runs.recipes import read_table
 from etude.runs.trends import LEAST_STEPS, RECENT_STEPS, Level, Trend, is_rising, noise_of_change
 
-log = logging.getLogger(__name__)
-
 GAP_LIMITS = {"float32": 1e-2, "bfloat16": 0.1}
 MASTERED = 0.9
-STEPS_A_LINE = 25
-_say: ContextVar[Callable[[str], None] | None] = ContextVar("say", default=None)
 
 
 class Sign(NamedTuple):
@@ -397,43 +390,3 @@ def _of_policy(sign: Sign, policy: str) -> Sign:
 def health_line(folder: RunFolder) -> str:
     checkup = Checkup.of(folder)
     return checkup.line(checkup.signs())
-
-
-@contextmanager
-def telling(say: Callable[[str], None]) -> Iterator[None]:
-    """Within this, a run gives its health line to `say` as it trains."""
-    token = _say.set(say)
-    try:
-        yield
-    finally:
-        _say.reset(token)
-
-
-class Monitor:
-    """Warns of each sign once while a run trains, and says its health line now and then."""
-
-    def __init__(self, folder: RunFolder, metrics: Rows, evals: Rows) -> None:
-        """`evals` is the caller's to add to."""
-        self._told: set[str] = set()
-        self._said: list[str] | None = None
-        self._said_at = 0
-        self._checkup = Checkup(
-            Columns(metrics), evals, folder.about(), read_table(folder.recipe_file)
-        )
-
-    def step(self, row: Mapping[str, Any], check: bool = True) -> None:
-        self._checkup.metrics.add(row)
-        if check:
-            self.check()
-
-    def check(self) -> None:
-        signs, steps = self._checkup.signs(), self._checkup.metrics.count
-        for sign in signs:
-            if sign.kind not in self._told:
-                self._told.add(sign.kind)
-                log.warning("%s %s", sign.seen, sign.advice)
-        kinds = [sign.kind for sign in signs]
-        due = kinds != self._said or steps >= self._said_at + STEPS_A_LINE
-        if due and (self._told or steps >= LEAST_STEPS) and (say := _say.get()):
-            self._said, self._said_at = kinds, steps
-            say(f"health at step {steps}: {self._checkup.line(signs)}")

@@ -8,7 +8,7 @@ from typing import Any
 from etude.runs.config import CheckpointConfig
 from etude.runs.curve import draw_curve
 from etude.runs.folder import RECENT_STEPS, RunFolder, bests_of
-from etude.runs.health import Monitor
+from etude.runs.monitor import Monitor
 
 Row = Mapping[str, Any]
 DRAWING_SHARE = 0.01

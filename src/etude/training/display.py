@@ -17,7 +17,7 @@ from etude.core import progress
 from etude.core.intervals import with_interval
 from etude.core.task import Message
 from etude.core.text import printable
-from etude.runs import health
+from etude.runs import health, monitor
 from etude.runs.examples import own_replies
 from etude.runs.folder import INTERVALS, RunFolder
 
@@ -96,7 +96,7 @@ class Display:
 
     def __enter__(self) -> Self:
         self._progress.start()
-        self._stack.enter_context(health.telling(self.say))
+        self._stack.enter_context(monitor.telling(self.say))
         progress.log.addHandler(self._waits)
         progress.log.propagate = False
         return self
