@@ -152,7 +152,6 @@ def test_an_environment_with_no_reward_is_refused_for_rl(train):
 def test_only_a_task_that_always_fails_in_one_way_is_played_again_and_explored(train):
     def step(reward, temperature, name, **algorithm):
         rollout = {"temperature": temperature, "tasks_per_step": 1, "group_size": 4}
-        algorithm = {"retries": 2, "exploration": 0.3} | algorithm
         run = train(env=reward, steps=1, rollout=rollout, algorithm=algorithm, out=name)
         assert run.metrics[0]["tokens_skipped"] >= 0
         trained = [episode["turns"][0]["trained"] for episode in run.episodes(1)]
@@ -164,3 +163,14 @@ def test_only_a_task_that_always_fails_in_one_way_is_played_again_and_explored(t
     calls = itertools.count()
     found = step(lambda reply: next(calls) == 5, 0.001, "found", exploration=0)
     assert found == (1, 4, [False] * 4 + [True] * 4)
+
+
+def test_stuck_groups_are_left_alone_where_there_is_partial_credit(train):
+    def step(second, name):
+        data = [{"prompt": "a", "answer": 0}, {"prompt": "b", "answer": second}]
+        rollout = {"temperature": 0.001, "tasks_per_step": 2, "group_size": 2}
+        run = train(env=lambda _, task: task.answer, data=data, steps=1, rollout=rollout, out=name)
+        return run.metrics[0]["retried"], sum(e["turns"][0]["trained"] for e in run.episodes(1))
+
+    assert step(1, "pass-fail") == (8, 2)
+    assert step(0.5, "partial") == (0, 0)

@@ -100,12 +100,12 @@ class AlgorithmConfig(Settings):
     """`k1` goes into the reward, and the others into the loss."""
     entropy_weight: float = Field(0.0, ge=0)
     """The weight of an entropy bonus."""
-    exploration: Annotated[float, OPERATIONAL] = Field(0.0, ge=0)
-    """The weight of an entropy bonus for groups whose episodes all fail alike. Try 0.3."""
+    exploration: Annotated[float, OPERATIONAL] = Field(0.3, ge=0)
+    """The weight of an entropy bonus for groups whose episodes all fail alike."""
     entropy_floor: Annotated[float, OPERATIONAL] = Field(0.15, gt=0)
     """That bonus fades out as such a group's entropy rises to this many nats a token."""
-    retries: Annotated[int, OPERATIONAL] = Field(0, ge=0)
-    """Further batches that a step may play of the tasks on which it is stuck. Try 2."""
+    retries: Annotated[int, OPERATIONAL] = Field(2, ge=0)
+    """Further rounds that a step may play of the tasks on which it is stuck."""
     length_penalty: float = Field(0.0, ge=0)
     """What a reply of `rollout.max_tokens` costs. The cost rises evenly from `length_free`."""
     length_free: int = Field(0, ge=0)

@@ -4,9 +4,12 @@ A group whose episodes all earn the same has no advantages. If they all fail and
 of them, nothing will ever be sampled that could teach it better, while its other tasks make it
 surer still. So such a group gets an entropy bonus, and no other does. If its episodes are mostly
 the same tokens, its task is also played again, which costs little since they are computed once.
+
+Both remedies are for rewards that only pass or fail. Partial credit already leads a policy toward
+what it cannot yet do, and there the remedies were measured to hurt.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from os.path import commonprefix
 
@@ -15,6 +18,11 @@ import numpy as np
 from etude.algorithms.advantages import differ
 from etude.algorithms.config import AlgorithmConfig
 from etude.algorithms.traces import Trace
+
+
+def is_pass_fail(groups: Iterable[Sequence[Trace]], solved: float) -> bool:
+    """Whether all the episodes of a batch that fail earn the same."""
+    return not differ([t.reward for group in groups for t in group if t.reward < solved])
 
 
 def is_stuck(group: Sequence[Trace], solved: float) -> bool:

@@ -10,9 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import cycle, islice
 
-from etude.algorithms.exploration import is_worth_retrying
+from etude.algorithms.exploration import is_pass_fail, is_worth_retrying
 from etude.algorithms.traces import has_signal, traces_of, usable
 from etude.core.env import Env
 from etude.core.episode import Episode, Group
@@ -22,6 +21,9 @@ from etude.runs.pending import Key, Pending, survives
 from etude.training.config import Recipe
 from etude.training.player import Player
 from etude.training.schedule import Pick, Schedule
+
+GROUPS_PER_RETRY = 4
+"""The most groups that one round of `algorithm.retries` plays of a stuck task."""
 
 
 @dataclass
@@ -112,11 +114,15 @@ class Feed:
         batch.finished_at = time.perf_counter()
 
     async def _retry(self, batch: Batch, picks: list[Pick]) -> None:
-        """Play the stuck tasks again, a batch at a time, until each has a group with signal."""
+        """Play the stuck tasks again, a round at a time, until each has a group with signal."""
         config, rollout = self._recipe.algorithm, self._recipe.rollout
+        for role in self._roles:
+            sides = (traces_of(g, role, config) for g in batch.groups if role in g[0].rewards)
+            if not is_pass_fail(sides, rollout.solved):
+                return
         stuck = [pick for pick, g in zip(picks, batch.groups, strict=True) if self._is_stuck(g)]
         for _ in range(config.retries):
-            again = list(islice(cycle(stuck), rollout.tasks_per_step))
+            again = (stuck * GROUPS_PER_RETRY)[: rollout.tasks_per_step]
             first = len(batch.groups) + len(batch.retried)
             tickets = [self._ticket(batch, first + i, pick) for i, pick in enumerate(again)]
             groups = await self._player.seats.play(tickets)

@@ -6,7 +6,7 @@ from typing import Any
 
 from etude.algorithms import credit
 from etude.algorithms.batch import minibatches, weigh
-from etude.algorithms.exploration import entropy_bonus, is_stuck
+from etude.algorithms.exploration import entropy_bonus, is_pass_fail, is_stuck
 from etude.algorithms.losses import EpisodeLoss
 from etude.algorithms.own import Function, OwnAdvantage, OwnLoss
 from etude.algorithms.traces import Trace, traces_of
@@ -95,10 +95,11 @@ class Trainer:
                     trace.put("old_values", estimates)
             for trace, advantages in zip(traces, list(self._rule(of_role, config)), strict=True):
                 trace.put("advantages", advantages)
-            for group in of_role:
-                if bonus := entropy_bonus(group, config, rollout.solved):
-                    for trace in group:
-                        trace.put("entropy_bonus", bonus)
+            if is_pass_fail(of_role, rollout.solved):
+                for group in of_role:
+                    if bonus := entropy_bonus(group, config, rollout.solved):
+                        for trace in group:
+                            trace.put("entropy_bonus", bonus)
             groups += of_role
         return groups
 
