@@ -15,8 +15,8 @@ from common import TUNED_ALLOCATOR, measure, print_row
 from gymnasium.spaces import Box
 
 from etude import control
-from etude.control.config import Recipe
-from etude.control.envs.registry import Source
+from etude.control.config import ControlRecipe
+from etude.control.envs.registry import EnvFactory
 from etude.control.evaluation import play
 from etude.control.recipe import load_recipe
 from etude.runs.recipes import parse_overrides
@@ -64,8 +64,8 @@ class Metered(control.BatchEnv):
 
 
 def trial(system, name, target, *overrides):
-    recipe = load_recipe(name, parse_overrides(overrides, Recipe))
-    source, cpu = Source(recipe), torch.device("cpu")
+    recipe = load_recipe(name, parse_overrides(overrides, ControlRecipe))
+    source, cpu = EnvFactory(recipe), torch.device("cpu")
     env = Metered(source.make(cpu), recipe.rollout.length)
     if system == "etude":
         with tempfile.TemporaryDirectory() as out:

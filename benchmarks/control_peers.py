@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from tensordict import TensorDict
 from torch import nn
 
-from etude.core import code
+from etude.system import user_code
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
 
@@ -71,7 +71,7 @@ def stable_baselines3(env, recipe):
             if network.actor:
                 self.mlp_extractor.policy_net = nn.Identity()
                 outputs = self.action_net.out_features
-                self.action_net = code.find(network.actor)(self.features_dim, outputs)
+                self.action_net = user_code.find(network.actor)(self.features_dim, outputs)
                 self.optimizer = torch.optim.Adam(self.parameters(), schedule(1), eps=1e-5)
 
     model = PPO(

@@ -16,9 +16,9 @@ from common import data_folder, print_row
 import etude
 from etude.core.intervals import interval
 from etude.skills.skill import FILE, Skill
-from etude.training.curating import write_examples
-from etude.training.inference import run_evaluation
+from etude.tools.curate import write_examples
 from etude.training.launch import workload_of
+from etude.training.offline import run_evaluation
 from etude.training.recipe import load_recipe
 
 SCRIPTS = "etude.skills.scripts:"

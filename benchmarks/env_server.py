@@ -18,12 +18,12 @@ import psutil
 from common import print_row
 
 from etude.envs.workload import load_workload
-from etude.rollout.background import Background
+from etude.rollout.event_loop import EventLoopThread
 from etude.rollout.groups import play_groups
-from etude.rollout.scripted import TextPolicy
+from etude.rollout.policies.scripted import TextPolicy
 from etude.training.recipe import load_recipe
 from etude.training.replay import modelless_stage
-from etude.training.shared import Shared
+from etude.training.resources import RunResources
 
 
 def main():
@@ -45,7 +45,7 @@ def main():
 
 def play(url, count, server):
     recipe = load_recipe(None, {"env": {"name": url}, "rollout": {"concurrency": count}})
-    (part,), shared = load_workload(recipe.env).parts, Shared(recipe)
+    (part,), shared = load_workload(recipe.env).parts, RunResources(recipe)
     (home,) = load_workload(load_recipe("calculator", {}).env).parts
     answers = {task.prompt: task.answer for task in home.train}
     everyone, seen = asyncio.Barrier(count), {}
@@ -59,11 +59,11 @@ def play(url, count, server):
             seen["connections"] = sum(c.status == "ESTABLISHED" for c in server.net_connections())
         return f"<calc>{answers[said]}+0</calc>"
 
-    stage = modelless_stage(recipe, shared, part, lambda role: (role, TextPolicy(speak)))
-    with Background(60) as background:
+    ctx = modelless_stage(recipe, shared, part, lambda role: (role, TextPolicy(speak)))
+    with EventLoopThread(60) as background:
         background.closers.append(shared.close)
         started = time.perf_counter()
-        groups = background.wait(background.submit(play_groups(stage, part.train[:count], 1, 0)))
+        groups = background.wait(background.submit(play_groups(ctx, part.train[:count], 1, 0)))
         ended = time.perf_counter()
     time.sleep(1)
     return {

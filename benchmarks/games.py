@@ -11,10 +11,10 @@ from common import MODEL, print_row
 
 import etude
 from etude.core.intervals import interval
+from etude.tools.tournament import run_tournament
 from etude.training.display import show_tournament
 from etude.training.launch import workload_of
 from etude.training.recipe import load_recipe
-from etude.training.tournament import run_tournament
 
 RANDOM = "etude.envs.gomoku:random_player"
 

@@ -29,7 +29,7 @@ from gpu_workloads import DEVICE, GROUP, TASKS, WORKLOADS, result
 from huggingface_hub import try_to_load_from_cache
 
 import etude
-from etude.core.engines import Branch, Datum, Request, Sampling
+from etude.core.engines import Branch, Datum, Request, SamplingParams
 from etude.core.tree import TokenTree
 from etude.engines.memory import share_memory
 from etude.learner.config import LearnerConfig
@@ -40,7 +40,7 @@ from etude.model.source import Source
 from etude.optim.config import OptimizerConfig
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
-from etude.training.loop import Loop
+from etude.training.loop import TrainingLoop
 
 sys.path.append(str(HERE.parent))  # for the tests' tiny models
 
@@ -96,10 +96,10 @@ def engines(args):
     engine, learner = start(args)
     for name, workload in WORKLOADS.items():
         episodes = []
-        engine.update(0)
+        engine.update_weights(0)
         with profiled(args):
             rate = work.time_sampling(workload, partial(generate, engine, episodes))
-        engine.rest()
+        engine.sleep()
         data, sampled = as_batch(episodes[-BATCH * workload.turns :])
         for _ in range(2):  # the first is not timed
             with profiled(args):
@@ -114,7 +114,7 @@ def engines(args):
 
 
 def generate(engine, episodes, contexts, length):
-    futures = engine.submit([Request(c, Sampling(length), random.random()) for c in contexts])
+    futures = engine.submit([Request(c, SamplingParams(length), random.random()) for c in contexts])
     while engine.step():
         pass
     samples = [future.result(0) for future in futures]
@@ -163,7 +163,7 @@ def steps(args):
         rollout = {"tasks_per_step": TASKS, "group_size": GROUP, "max_context": CONTEXT}
         rollout |= {"max_tokens": workload.reply, "max_turns": workload.turns}
         # A checkpoint is no part of a step.
-        with tempfile.TemporaryDirectory() as out, patch.object(Loop, "_save"):
+        with tempfile.TemporaryDirectory() as out, patch.object(TrainingLoop, "_save"):
             run = etude.train(
                 model={"name": args.folder, "lora_rank": args.lora_rank, "dtype": "bfloat16"},
                 env=Noise,

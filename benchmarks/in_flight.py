@@ -19,8 +19,8 @@ import numpy as np
 from common import MODEL, print_row
 
 import etude
-from etude.cluster.blueprint import Blueprint, Engines, Facts
-from etude.core.engines import Pass, Sample
+from etude.core.engines import ForwardOutput, Sample
+from etude.engines.spec import Engines, EngineSpec, ModelInfo
 from etude.training import policies
 
 TURNS, REPLY_TOKENS, GROUP, STALENESS = 3, 64, 8, 4
@@ -37,7 +37,7 @@ class Sampler:
         replies = ([*random.choices(range(300, 9000), k=count - 1), 2] for _ in requests)
         return [Sample(own, [-1.0] * count, [self.version] * count, "stop") for own in replies]
 
-    def update(self, version):
+    def update_weights(self, version):
         self.version = version
 
     def counters(self):
@@ -48,11 +48,11 @@ class Sampler:
 
 
 class Learner:
-    leads = True
+    is_rank0 = True
 
     def forward(self, data, *_):
         sizes = (sum(len(branch.targets) for branch in datum.branches) for datum in data)
-        return Pass([np.full(size, -1.0, np.float32) for size in sizes])
+        return ForwardOutput([np.full(size, -1.0, np.float32) for size in sizes])
 
     forward_backward = forward
 
@@ -66,14 +66,14 @@ class Learner:
 
 
 class NoWeights(Engines):
-    def update(self, version, source=None):
-        self.sampler.update(version)
+    def update_weights(self, version, source=None):
+        self.sampler.update_weights(version)
 
 
 def simulated(seconds):
-    class Simulated(Blueprint):
+    class Simulated(EngineSpec):
         def build(self, learns, samples, *_):
-            facts = Facts("cpu", "float32", 49152, True, 1, 4096, [2], None, "")
+            facts = ModelInfo("cpu", "float32", 49152, True, 1, 4096, [2], None, "")
             return NoWeights(
                 facts, Learner() if learns else None, Sampler(seconds) if samples else None
             )

@@ -20,7 +20,7 @@ import torch
 from common import MODEL, data_folder, print_row
 from huggingface_hub import snapshot_download
 
-from etude.core.engines import Request, Sampling
+from etude.core.engines import Request, SamplingParams
 from etude.model import weights
 from etude.model.config import ModelConfig
 from etude.model.source import Source
@@ -28,7 +28,7 @@ from etude.optim.allocator import retained_memory
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
 from etude.sampler.vllm import VllmSampler
-from etude.sampler.vllm_server import Served, VllmServer
+from etude.sampler.vllm_server import VllmModelSpec, VllmServer
 
 WORKLOADS = {
     "calculator": ("calculator/tasks.jsonl", "prompt", 24),
@@ -46,7 +46,9 @@ def rounds_of(tokenizer, file, column, tokens):
     for start in range(0, TASKS * ROUNDS, TASKS):
         own = chats[start : start + TASKS]
         prompts = tokenizer.apply_chat_template(own, add_generation_prompt=True)["input_ids"]
-        yield [Request(prompts[i // GROUP], Sampling(tokens), i) for i in range(TASKS * GROUP)]
+        yield [
+            Request(prompts[i // GROUP], SamplingParams(tokens), i) for i in range(TASKS * GROUP)
+        ]
 
 
 def rate(rounds, forget, sample):
@@ -70,15 +72,17 @@ def built_in(source, tokenizer, work):
         return [future.result() for future in futures]
 
     with retained_memory():
-        return [rate(rounds, lambda: engine.update(0), sample) for rounds in work]
+        return [rate(rounds, lambda: engine.update_weights(0), sample) for rounds in work]
 
 
 def vllm(venv, arguments, tokenizer, work):
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
-    served = Served(str(folder), None, "float32", torch.device("cpu"), CONTEXT, len(tokenizer), 0)
+    served = VllmModelSpec(
+        str(folder), None, "float32", torch.device("cpu"), CONTEXT, len(tokenizer), 0
+    )
     config = SamplerConfig(backend="vllm", venv=venv, vllm_args=arguments)
     with closing(VllmSampler(VllmServer(config, served), tokenizer.decode)) as sampler:
-        forget = lambda: sampler.update(0, folder)  # noqa: E731
+        forget = lambda: sampler.update_weights(0, folder)  # noqa: E731
         return [rate(rounds, forget, lambda r: asyncio.run(sampler.sample(r))) for rounds in work]
 
 

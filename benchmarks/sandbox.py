@@ -18,7 +18,7 @@ from statistics import median
 import psutil
 
 import etude
-from etude.graders.code import Case, Tests, failures
+from etude.graders.code import CodeTest, Tests, failures
 
 MISBEHAVING = [
     "while True: pass",
@@ -120,7 +120,7 @@ async def soak():
         )
         async with places, await pool.open(snapshot if i % 3 == 0 else None) as box:
             (failure,) = await failures(
-                box, code, Tests(cases=[Case(str(i), str(i * (i - 1) // 2))])
+                box, code, Tests(cases=[CodeTest(str(i), str(i * (i - 1) // 2))])
             )
         if hostile:
             verdicts["misbehaving, failed" if failure else "misbehaving, passed"] += 1

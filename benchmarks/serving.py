@@ -6,7 +6,7 @@ import sys
 
 import httpx
 
-from etude.core.network import listen
+from etude.system.http import listen
 
 
 class Service:

@@ -4,7 +4,7 @@ import json
 import typing
 from pathlib import Path
 
-from etude.control.config import Recipe as ControlRecipe
+from etude.control.config import ControlRecipe
 from etude.core.settings import OPERATIONAL, Settings
 from etude.service.config import ServiceConfig
 from etude.service.schemas import Rights

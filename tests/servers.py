@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from etude.core.network import listen
+from etude.system.http import listen
 
 
 def free_port():

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etude
+from etude.chat.thinking import split_thinking
+from etude.chat.tool_parsers import NATIVE
 from etude.control import recipe as control
-from etude.control.config import Recipe as ControlRecipe
+from etude.control.config import ControlRecipe
 from etude.data.chats import ChatColumns
 from etude.data.columns import Columns
 from etude.data.tasks import fingerprint
 from etude.envs.workload import read_tasks
-from etude.rollout.formats import NATIVE
-from etude.rollout.thinking import split_thinking
 from etude.runs.recipes import fixed_settings, parse_overrides, to_toml
 from etude.skills.skill import BadEdit, Skill
 from etude.training.config import Recipe

@@ -5,7 +5,7 @@ import torch
 import trl
 from datasets import Dataset
 
-from etude.algorithms import credit
+from etude.algorithms import estimators
 from etude.algorithms.batch import weigh
 from etude.algorithms.config import AlgorithmConfig
 from etude.algorithms.losses import EpisodeLoss
@@ -51,7 +51,9 @@ def as_traces(batch, config, rewards=REWARDS):
         episodes[-1].add_turn(Turn("agent", "default", "", "stop"), prompt, reply)
     groups = traces([episodes[:4], episodes[4:]], config)
     flat = [trace for group in groups for trace in group]
-    for trace, values in zip(flat, credit.RULES[config.advantage](groups, config), strict=True):
+    for trace, values in zip(
+        flat, estimators.ESTIMATORS[config.advantage](groups, config), strict=True
+    ):
         trace.put("advantages", values)
     return groups, flat
 

@@ -7,12 +7,12 @@ from transformers import Qwen3Config
 
 import etude
 from etude.cluster import placement
-from etude.cluster.config import ClusterConfig
-from etude.cluster.courier import walk
-from etude.cluster.estimate import estimate
+from etude.cluster.file_sync import walk
 from etude.cluster.router import Router
+from etude.engines.config import ClusterConfig
+from etude.engines.estimate import estimate
 from etude.training.launch import workload_of
-from etude.training.policies import blueprints_of, find_sources
+from etude.training.policies import engine_specs, find_sources
 from etude.training.recipe import load_recipe
 
 H100 = {"CPU": 96, "GPU": 8, "accelerator_type:H100": 1}
@@ -90,8 +90,8 @@ def test_each_qwen3_recipe_is_estimated_to_fit_its_gpus(tmp_path, name, shape, b
     Qwen3Config(num_key_value_heads=8, head_dim=128, **own).save_pretrained(tmp_path)
     recipe = load_recipe(name, {"model": {"name": str(tmp_path)}})
     workload = workload_of(load_recipe("calculator", {}))
-    (blueprint,) = blueprints_of(recipe, workload, find_sources(recipe), ["default"]).values()
-    found = estimate(blueprint, recipe.cluster, width=2)
+    (spec,) = engine_specs(recipe, workload, find_sources(recipe), ["default"]).values()
+    found = estimate(spec, recipe.cluster, width=2)
     assert found.parameters / 1e9 == pytest.approx(billions, abs=0.01)
     assert found.parameters * 2 < found.most * recipe.cluster.learners and found.most < 0.8 * device
     print(found)

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch.distributions import Categorical, Normal
 
 from etude import control
-from etude.control.config import AlgorithmConfig
+from etude.control.config import PPOConfig
 from etude.control.distribution import Distribution
 from etude.control.networks import MLP, Normaliser, for_acting
 from etude.control.ppo import PPO
@@ -119,7 +119,7 @@ def test_a_time_limit_is_bootstrapped_from_the_final_observation(terminated, tru
     rollout, _ = rollout_of(Path, length=5, envs=1, policy={"normalize": False})
     rollout.policy.critic = torch.nn.Identity()
     rollout.collect()
-    batch = rollout.batch(AlgorithmConfig(gamma=0.9, gae_lambda=0.5))
+    batch = rollout.batch(PPOConfig(gamma=0.9, gae_lambda=0.5))
     first = 1 + 0.9 * (0.5 * 2 + 0.5 * target)
     assert batch.actor[:, 0].tolist() == [0, 2, 0, 2, 0]  # no step starts from the final one
     assert batch.returns.tolist() == pytest.approx([first, target, first, target, 2.8])

@@ -6,10 +6,10 @@ import torch
 from gymnasium import spaces
 
 from etude import control
-from etude.control.config import Recipe
-from etude.control.envs.registry import Source
+from etude.control.config import ControlRecipe
+from etude.control.envs.registry import EnvFactory
 from etude.control.loop import policy_for
-from etude.control.rollout import Rollout
+from etude.control.rollout import RolloutCollector
 
 MIXED = spaces.Dict(
     {
@@ -87,7 +87,7 @@ class Faulty(control.BatchEnv):
 
 def rollout_of(make, length=4, envs=2, policy=None, **tables):
     table = {"env": {"name": "own"}, "rollout": {"envs": envs}, "policy": policy or {}}
-    recipe = Recipe(**table, **tables)
-    env = Source(recipe, make).make(torch.device("cpu"))
+    recipe = ControlRecipe(**table, **tables)
+    env = EnvFactory(recipe, make).make(torch.device("cpu"))
     own, first = policy_for(env, recipe, {})
-    return Rollout(env, own, length, first), recipe
+    return RolloutCollector(env, own, length, first), recipe

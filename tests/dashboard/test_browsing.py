@@ -6,8 +6,8 @@ import pytest
 from playwright.sync_api import expect
 
 from etude.dashboard.report import write_report
-from etude.runs import files
 from etude.runs.folder import RunFolder
+from etude.system import files
 from tests.browser import curves_of, follow, watched
 from tests.dashboard.toys import SCRIPT
 from tests.dashboard.written import episode, groups, steps_of, write_run

@@ -1,7 +1,7 @@
 """Run folders with chosen contents, for what real runs would take too long to reach."""
 
-from etude.runs import files
 from etude.runs.folder import RunFolder
+from etude.system import files
 
 
 def episode(task, reward, group=0, reply="Yes.", **more):

@@ -14,7 +14,7 @@ from etude.data import limits
 from etude.data.columns import Columns
 from etude.data.tasks import hold_out
 from etude.envs.config import EnvConfig
-from etude.envs.workload import Given, load_workload, read_tasks
+from etude.envs.workload import Overrides, load_workload, read_tasks
 
 TASKS = [(0, "Café, or tea?", "007"), (1, 'Say "half";\nbe brief', "1/2")]
 ROWS = [{"prompt": prompt, "answer": answer} for _, prompt, answer in TASKS]
@@ -300,7 +300,7 @@ def test_a_folder_is_its_files_in_order_and_its_test_file_is_never_trained_on(tm
 def test_a_data_sets_own_splits_are_used_and_an_overlap_is_not_trained_on(caplog):
     splits = {"train": ROWS, "validation": ROWS[:1], "test": ROWS[1:]}
     splits = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in splits.items()})
-    workload = load_workload(EnvConfig(name="qa"), Given(data=splits))
+    workload = load_workload(EnvConfig(name="qa"), Overrides(data=splits))
     assert (len(workload.train), [task.answer for task in workload.eval]) == (1, ["007"])
     assert "1 of the 2 training tasks are also evaluation tasks" in caplog.text
 

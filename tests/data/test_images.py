@@ -7,9 +7,9 @@ import PIL.Image
 import pytest
 
 import etude
+from etude.chat.tools import result_message
 from etude.data.columns import Columns
 from etude.envs.workload import read_tasks
-from etude.rollout.tools import result_message
 
 
 def png(colour="red", mode="RGB", size=(4, 2), kind="PNG", **options):

@@ -10,9 +10,9 @@ import pytest
 
 import etude
 from etude.envs.config import EnvConfig
-from etude.envs.workload import Given, load_workload
+from etude.envs.workload import Overrides, load_workload
 from etude.service import wire
-from etude.training.preview import preview
+from etude.tools.preview import preview
 from etude.training.recipe import load_recipe
 
 
@@ -55,7 +55,7 @@ def shown(tmp_path):
 
 
 def tasks(rows, env=None, **config):
-    return load_workload(EnvConfig(**{"name": "chat", **config}), Given(env, rows)).train
+    return load_workload(EnvConfig(**{"name": "chat", **config}), Overrides(env, rows)).train
 
 
 OPENINGS = {
@@ -382,9 +382,9 @@ def test_the_nulls_that_arrow_adds_are_dropped_and_those_of_json_stay(shown, tmp
     table = datasets.Dataset.from_list(rows)
     assert table[0]["messages"][1]["tool_calls"][0]["function"]["arguments"]["at"] is None
     table.to_parquet(parquet := tmp_path / "a.parquet")
-    plain = load_workload(EnvConfig(name="chat"), Given(data=rows), chats=True).train
+    plain = load_workload(EnvConfig(name="chat"), Overrides(data=rows), chats=True).train
     for data in (parquet, table, pandas.read_parquet(parquet)):
-        found = load_workload(EnvConfig(name="chat"), Given(data=data), chats=True).train
+        found = load_workload(EnvConfig(name="chat"), Overrides(data=data), chats=True).train
         assert [(t.prompt, t.tools) for t in found] == [(t.prompt, t.tools) for t in plain]
         assert found[0].row == table[0]
     written = [user("a"), reply("", tool_calls=[call("rain", city=None)])]

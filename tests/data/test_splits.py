@@ -6,11 +6,11 @@ import pytest
 
 import etude
 from etude.envs.config import EnvConfig
-from etude.envs.workload import Given, load_workload
+from etude.envs.workload import Overrides, load_workload
 
 
 def prompts(data=None, **env):
-    workload = load_workload(EnvConfig(name="qa", **env), Given(data=data))
+    workload = load_workload(EnvConfig(name="qa", **env), Overrides(data=data))
     return [task.prompt for task in workload.train], [task.prompt for task in workload.eval]
 
 
@@ -85,7 +85,7 @@ def test_a_row_may_hold_arrays():
 
 
 def kept(data, eval_data, env=None, name="qa", chats=False):
-    workload = load_workload(EnvConfig(name=name), Given(env, data, eval_data), chats)
+    workload = load_workload(EnvConfig(name=name), Overrides(env, data, eval_data), chats)
     return [task.id for task in workload.train]
 
 
@@ -137,6 +137,9 @@ def test_tasks_with_no_prompt_are_compared_by_their_rows():
 
 def test_no_part_of_a_mix_trains_on_anothers_evaluation_tasks():
     p, q, r = ({"prompt": prompt, "answer": "a"} for prompt in "pqr")
-    parts = {"one": Given(data=[p, q]), "two": Given(data=[r], eval_data=[q])}
+    parts = {"one": Overrides(data=[p, q]), "two": Overrides(data=[r], eval_data=[q])}
     config = EnvConfig(name="mix", parts={name: {"name": "qa"} for name in parts})
-    assert [task.prompt for task in load_workload(config, Given(parts=parts)).train] == ["p", "r"]
+    assert [task.prompt for task in load_workload(config, Overrides(parts=parts)).train] == [
+        "p",
+        "r",
+    ]

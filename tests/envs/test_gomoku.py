@@ -8,9 +8,9 @@ from etude.envs import gomoku
 from etude.envs.config import OneEnv
 from etude.envs.registry import load_environment
 from etude.rollout.config import RolloutConfig
+from etude.rollout.context import RolloutContext
 from etude.rollout.groups import play_groups
-from etude.rollout.scripted import Script
-from etude.rollout.stage import Stage
+from etude.rollout.policies.scripted import Script
 from tests.envs.grading import rewards
 
 JUNK = ["", "0", "-1", "99", "9" * 5000, "a1", "1 or 2", "\N{ARABIC-INDIC DIGIT THREE}", "<image>"]
@@ -20,9 +20,9 @@ def games(agent, rival=None, count=1, **settings):
     own = {"size": 3, "row": 3, "opening": 0} | ({"opponent": "policy"} if rival else {})
     env = load_environment(OneEnv(name="gomoku", **own | settings))
     players = {"agent": Script(agent, 9), "opponent": Script(rival, 9)}
-    stage = Stage(env.make, env.cls, lambda r: (r, players[r]), RolloutConfig(max_turns=99))
+    ctx = RolloutContext(env.make, env.cls, lambda r: (r, players[r]), RolloutConfig(max_turns=99))
     tasks = [etude.Task(i, row={"seed": i}) for i in range(count)]
-    return [group[0] for group in asyncio.run(play_groups(stage, tasks, 1, 0))]
+    return [group[0] for group in asyncio.run(play_groups(ctx, tasks, 1, 0))]
 
 
 def saying(*moves):

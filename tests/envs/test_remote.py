@@ -13,8 +13,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import etude
-from etude.envs.remote import line
-from etude.rollout.scripted import TextPolicy
+from etude.envs.remote import client
+from etude.rollout.policies.scripted import TextPolicy
 from tests.envs.grading import call, graded, trained
 from tests.servers import serving
 
@@ -106,18 +106,20 @@ def test_a_servers_version_covers_its_settings_and_its_turn_limit_is_the_trainer
         with serving(
             f"{OWN}:Marks", "rollout.max_turns=1", f"env.system_prompt={prompt}"
         ) as server:
-            versions.add(line.Server.at(server.url, "ETUDE_ENV_TOKEN").fetch("metadata")["version"])
+            versions.add(
+                client.ServerInfo.at(server.url, "ETUDE_ENV_TOKEN").fetch("metadata")["version"]
+            )
             rows = [{"mark": str(tmp_path / "mark"), "replies": ["a"] * 3}]
             assert graded(tmp_path, server.url, rows)[0].reward == 3
     assert len(versions) == 2
 
 
 def test_asks_and_group_scores_cross_the_wire(tiny, tmp_path):
-    cast = {"policies": {"j": {"name": tiny()}}, "roles": {"judge": "j"}}
+    policy_for_role = {"policies": {"j": {"name": tiny()}}, "roles": {"judge": "j"}}
     with serving(f"{OWN}:Ranked") as server:
         with pytest.raises(etude.InputError, match="asks the role judge"):
             trained(tiny, tmp_path, server.url, [{"prompt": "Go"}])
-        run = trained(tiny, tmp_path, server.url, [{"prompt": "Go"}], **cast)
+        run = trained(tiny, tmp_path, server.url, [{"prompt": "Go"}], **policy_for_role)
     assert [len(e["turns"]) for e in run.episodes(1)] == [1] * 4
     assert sorted(e["reward"] for e in run.episodes(1)) == [0, 0, 1, 1]
     assert all(len(e["turns"][0]["info"]["verdict"]) <= 6 for e in run.episodes(1))
@@ -209,14 +211,14 @@ def test_episodes_wait_for_a_place_and_outlast_a_slow_model(tmp_path, monkeypatc
 
 
 def test_a_dropped_connection_costs_only_its_own_episode(tmp_path, monkeypatch):
-    exchange = line.Connection.exchange
+    exchange = client.EnvConnection.exchange
 
     async def cutting(connection, kind, data=None):
         if data and data.get("message") == "cut":
             connection._socket.transport.abort()
         return await exchange(connection, kind, data)
 
-    monkeypatch.setattr(line.Connection, "exchange", cutting)
+    monkeypatch.setattr(client.EnvConnection, "exchange", cutting)
     rows = [{"mark": str(tmp_path / reply), "replies": ["a", reply]} for reply in ("b", "cut", "c")]
     with serving(f"{OWN}:Marks") as server:
         episodes = graded(tmp_path, server.url, rows)
@@ -248,6 +250,6 @@ def test_a_malformed_address(address):
 def test_the_usual_token_goes_only_to_a_server_that_asks_for_one(monkeypatch):
     monkeypatch.setenv("OTHER", "named")
     with serving("calculator", "--no-token") as open_one, serving("calculator") as guarded:
-        assert line.Server.at(open_one.url, "ETUDE_ENV_TOKEN").token == ""
-        assert line.Server.at(open_one.url, "OTHER").token == "named"
-        assert line.Server.at(guarded.url, "ETUDE_ENV_TOKEN").token == "a-secret"
+        assert client.ServerInfo.at(open_one.url, "ETUDE_ENV_TOKEN").token == ""
+        assert client.ServerInfo.at(open_one.url, "OTHER").token == "named"
+        assert client.ServerInfo.at(guarded.url, "ETUDE_ENV_TOKEN").token == "a-secret"

@@ -10,10 +10,10 @@ import pytest
 
 import etude
 from etude.envs.support import box_office
-from etude.envs.support.case import Case
+from etude.envs.support.case import SupportCase
 from etude.envs.support.customer import ScriptedCustomer
 from etude.envs.support.env import Support
-from etude.training.audit import audit
+from etude.tools.audit import audit
 from etude.training.recipe import load_recipe
 from tests.envs.grading import call, graded, results, rewards
 from tests.tiny import save_model
@@ -164,7 +164,9 @@ def test_a_cut_episode_is_judged_and_earns_nothing(tmp_path):
 
 def test_the_scripted_customer():
     details = {"email": "a@b.c", "order_id": "7"}
-    customer = ScriptedCustomer(Case(request="Hi", details=details, confirm="Yes.", insist="Do!"))
+    customer = ScriptedCustomer(
+        SupportCase(request="Hi", details=details, confirm="Yes.", insist="Do!")
+    )
     for agent, expected in [
         ("I will send you an email.", "All right."),
         ("Who are you?", "I can tell you my email or order_id."),
@@ -271,8 +273,8 @@ def test_the_manuals_files_and_subclass(tmp_path):
 
 
 def test_a_customer_who_is_cast_and_never_asked_is_named(tmp_path, caplog):
-    cast = {"policies": {"guest": CLERK}, "roles": {"customer": "guest"}}
-    graded(tmp_path, "support", [{**first("move"), "reply": "Bye."}], cast)
+    policy_for_role = {"policies": {"guest": CLERK}, "roles": {"customer": "guest"}}
+    graded(tmp_path, "support", [{**first("move"), "reply": "Bye."}], policy_for_role)
     assert "roles.customer is cast" in caplog.text
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from etude.core.engines import Sampling
+from etude.core.engines import SamplingParams
 from etude.core.tree import TokenTree
 from etude.model.attention.blocked import BlockedAttention
 from etude.model.attention.interface import Options
@@ -91,7 +91,7 @@ def test_the_device_draws_the_token_that_the_host_would():
     logits, rng = 3 * noise(12, 2500), np.random.default_rng(0)
     temperatures, uniforms = [1.0, 0.3, 0.0] * 4, rng.random(12)
     found = sampling.draw(logits, on_device(temperatures, torch.float32), on_device(uniforms))
-    draws = [Draw(i, Sampling(temperature=temperatures[i]), uniforms[i]) for i in range(12)]
+    draws = [Draw(i, SamplingParams(temperature=temperatures[i]), uniforms[i]) for i in range(12)]
     tokens, logprobs = zip(*draw_tokens(logits, draws), strict=True)
     assert found[0].tolist() == list(tokens)
     assert found[1].tolist() == pytest.approx(logprobs, abs=1e-5)

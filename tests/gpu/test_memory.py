@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from triton.runtime.interpreter import InterpretedFunction
 
 from benchmarks.gpu_workloads import config_of
-from etude.core.engines import Branch, Datum, Request, Sampling
+from etude.core.engines import Branch, Datum, Request, SamplingParams
 from etude.engines.memory import Cache, divide, share_memory
 from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
@@ -126,13 +126,13 @@ def test_lora_at_a_real_size_fits_its_card_with_the_defaults(
         learner = LocalLearner(model, Source(shape), LearnerConfig(), OptimizerConfig())
         share_memory([learner], {engine: in_turns})
 
-        engine.submit([Request([i] * 4000, Sampling(8)) for i in range(3)])
+        engine.submit([Request([i] * 4000, SamplingParams(8)) for i in range(3)])
         with torch.inference_mode():
             engine.scheduler.schedule()
             engine.runner._prefill_chunk()
         assert engine.tokens_computed == runner.PREFILL_TOKENS
         if in_turns:
-            engine.rest()
+            engine.sleep()
         tokens = np.random.default_rng(0).integers(0, 150_000, (6, 8, 2048 + 256))
         tokens[:, :, :2048], tokens[:, :, :1536] = tokens[:, :1, :2048], tokens[0, 0, :1536]
         documents, apart = tokens.reshape(48, -1), tokens[:2, :, -256:].reshape(16, -1)

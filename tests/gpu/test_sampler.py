@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from transformers import AutoModelForImageTextToText
 
 import etude
-from etude.core.engines import Branch, Request, Sampling
+from etude.core.engines import Branch, Request, SamplingParams
 from etude.core.images import Image
 from etude.model.source import Source
 from etude.sampler.paged import decoder, runner, tiles
 from etude.sampler.paged.kv_cache import KVCache
-from etude.service.models import lanes, slots
+from etude.service.models import adapter_swap, multi_lora
 from tests import trees
 from tests.gpu.emulation import Watch
 from tests.gpu.models import MAX_CONTEXT, graphs_compiled, new_engine, shared_engine
@@ -50,7 +50,7 @@ def plain_engine(folder):
 def test_each_family_samples_as_transformers_does_over_two_turns(tiny, family):
     engine, net, prompts = shared_engine(tiny(family)), stock(tiny(family)), PROMPTS[:3]
     for temperature in (0.7, 0):
-        requests = [Request(p, Sampling(4, temperature), i) for i, p in enumerate(prompts)]
+        requests = [Request(p, SamplingParams(4, temperature), i) for i, p in enumerate(prompts)]
         samples = run(engine, requests)
         for request, sample in zip(requests, samples, strict=True):
             assert_plain_logprobs(net, request, sample)
@@ -69,7 +69,7 @@ def test_random_trees_over_turns_with_windows_eviction_and_preemption(
     net, plain = stock(folder), plain_engine(folder)
     engine = shared_engine(folder, slots=max(map(len, prompts)) + 10 + spare)
     for _ in range(2):
-        requests = [Request(p, Sampling(lengths[i], 0.7), i) for i, p in enumerate(prompts)]
+        requests = [Request(p, SamplingParams(lengths[i], 0.7), i) for i, p in enumerate(prompts)]
         samples = run(engine, requests)
         for request, sample, expected in zip(requests, samples, run(plain, requests), strict=True):
             assert sample.tokens == expected.tokens  # a seed means the same on every back end
@@ -79,14 +79,14 @@ def test_random_trees_over_turns_with_windows_eviction_and_preemption(
 
 def test_a_prompt_is_prefilled_once_and_a_turn_carries_on_from_the_cache(tiny):
     engine = shared_engine(tiny("qwen3"))
-    samples = run(engine, [Request(PROMPTS[0], Sampling(2), seed) for seed in range(3)])
+    samples = run(engine, [Request(PROMPTS[0], SamplingParams(2), seed) for seed in range(3)])
     assert engine.tokens_computed == 6 + 3 * 2
-    run(engine, [Request([*PROMPTS[0], *samples[2].tokens, 1, 2], Sampling(1))])
+    run(engine, [Request([*PROMPTS[0], *samples[2].tokens, 1, 2], SamplingParams(1))])
     assert engine.tokens_computed == 6 + 3 * 2 + 3
 
 
 def test_a_request_joins_between_bursts_and_tables_are_only_appended_to(tiny, monkeypatch):
-    engine, requests = shared_engine(tiny("qwen3")), [Request(PROMPTS[0], Sampling(12))]
+    engine, requests = shared_engine(tiny("qwen3")), [Request(PROMPTS[0], SamplingParams(12))]
     plans, plan_decode = [], runner.plan_decode
     monkeypatch.setattr(runner, "plan_decode", lambda *a: plans.append(1) or plan_decode(*a))
     (long,) = engine.submit(requests)
@@ -95,7 +95,7 @@ def test_a_request_joins_between_bursts_and_tables_are_only_appended_to(tiny, mo
     before = table.clone()
     engine.step()
     assert len(plans) == 1 and (table != before).sum() == 3 and not before[table != before].any()
-    (short,) = engine.submit([Request(PROMPTS[1], Sampling(2))])
+    (short,) = engine.submit([Request(PROMPTS[1], SamplingParams(2))])
     engine.step()
     assert short.done() and not long.done() and len(plans) == 2
     run(engine, [])
@@ -104,33 +104,38 @@ def test_a_request_joins_between_bursts_and_tables_are_only_appended_to(tiny, mo
 
 def test_stops_within_a_burst_end_the_reply_there(tiny):
     def sample(engine, **stops):
-        return run(engine, [Request(PROMPTS[0], Sampling(9, **stops), seed=3)])[0]
+        return run(engine, [Request(PROMPTS[0], SamplingParams(9, **stops), seed=3)])[0]
 
     engine, whole = shared_engine(tiny("qwen3")), sample(plain_engine(tiny("qwen3"))).tokens
     by_id = sample(engine, stop_ids=frozenset({whole[1]}), stop=(letters(whole[:3]),))
     assert (by_id.tokens, by_id.finish, len(by_id.logprobs)) == (whole[:2], "stop", 2)
     by_text = sample(engine, stop=("never", letters(whole[2:4])), stop_ids=frozenset({whole[5]}))
     assert (by_text.tokens, by_text.finish) == (whole[:4], "stop")
-    next_turn = Request([*PROMPTS[0], *whole[:4], 1, 2, 3], Sampling(1))
+    next_turn = Request([*PROMPTS[0], *whole[:4], 1, 2, 3], SamplingParams(1))
     assert_plain_logprobs(stock(tiny("qwen3")), next_turn, run(engine, [next_turn])[0])
 
 
 def test_top_k_top_p_and_alternatives_share_a_batch_with_plain_requests(tiny):
-    shapes = [{"top_k": 3, "alternatives": 5}, {}, {"top_p": 0.3, "temperature": 0.5}]
-    shapes += [{"temperature": 0, "top_k": 2, "alternatives": 2}]
-    requests = [Request(PROMPTS[1], Sampling(4, **shape), i) for i, shape in enumerate(shapes)]
+    shapes = [{"top_k": 3, "top_logprobs": 5}, {}, {"top_p": 0.3, "temperature": 0.5}]
+    shapes += [{"temperature": 0, "top_k": 2, "top_logprobs": 2}]
+    requests = [
+        Request(PROMPTS[1], SamplingParams(4, **shape), i) for i, shape in enumerate(shapes)
+    ]
     found, expected = (run(e(tiny("qwen3")), requests) for e in (shared_engine, plain_engine))
     for ours, plain in zip(found, expected, strict=True):
         assert ours.tokens == plain.tokens
         assert ours.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
-        for top, plain_top in zip(ours.alternatives, plain.alternatives, strict=True):
+        for top, plain_top in zip(ours.top_logprobs, plain.top_logprobs, strict=True):
             assert dict(top) == pytest.approx(dict(plain_top), abs=1e-4)
-    assert [len(top) for top in found[0].alternatives] == [3] * 4
+    assert [len(top) for top in found[0].top_logprobs] == [3] * 4
 
 
 def test_a_sequence_at_the_end_of_its_context_stays_there_while_others_go_on(tiny):
     engine = shared_engine(tiny("qwen3"))
-    requests = [Request([3] * (MAX_CONTEXT - 1), Sampling(1)), Request([3, 4], Sampling(3))]
+    requests = [
+        Request([3] * (MAX_CONTEXT - 1), SamplingParams(1)),
+        Request([3, 4], SamplingParams(3)),
+    ]
     for request, sample in zip(requests, run(engine, requests), strict=True):
         assert_plain_logprobs(stock(tiny("qwen3")), request, sample)
     assert engine.runner.decoder._inputs["positions"].max() == MAX_CONTEXT - 2
@@ -140,15 +145,15 @@ def test_graphs_outlast_an_update_in_flight_and_a_cache_that_is_freed(tiny):
     model, net = load(tiny(), compile=False), stock(tiny())
     engine = new_engine(model, own_weights=True)
     graphs = dict(engine.runner.decoder._graphs)
-    (under_way,) = engine.submit([Request(PROMPTS[1], Sampling(5))])
+    (under_way,) = engine.submit([Request(PROMPTS[1], SamplingParams(5))])
     engine.step()
     old_stores = engine.runner._cache._stores  # held, so that the new ones lie elsewhere
-    engine.rest()
+    engine.sleep()
     assert engine.runner._cache.capacity == 0
     with torch.no_grad():
         for parameter in (*model.parameters(), *net.parameters()):
             parameter *= 1.2
-    engine.update(7)
+    engine.update_weights(7)
     for store in old_stores:
         store.data.fill_(math.nan)
     run(engine, [])
@@ -158,13 +163,16 @@ def test_graphs_outlast_an_update_in_flight_and_a_cache_that_is_freed(tiny):
     assert crossed.logprobs[3:] == pytest.approx(expected.tolist(), abs=1e-4)
     assert engine.runner.decoder._graphs == graphs != {}
 
-    for parameter in (*engine.twin.parameters(), *net.parameters()):  # as a move to the host does
+    for parameter in (
+        *engine.inference_model.parameters(),
+        *net.parameters(),
+    ):  # as a move to the host does
         parameter.data = parameter.data * 0.9
     engine.drop_cache()
-    request = Request(PROMPTS[0], Sampling(2))
+    request = Request(PROMPTS[0], SamplingParams(2))
     assert_plain_logprobs(net, request, run(engine, [request])[0])
 
-    engine.twin.net.model.norm.weight.data.fill_(math.nan)
+    engine.inference_model.net.model.norm.weight.data.fill_(math.nan)
     with pytest.raises(etude.RunError, match="not finite"), np.errstate(all="ignore"):
         run(engine, [request])
 
@@ -175,19 +183,19 @@ def test_a_model_whose_rope_could_change_with_length_is_captured_too(tmp_path):
     rope |= {"short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [9.0] * 4, "factor": 8.0}
     engine = new_engine(load(save_model(tmp_path, rope_parameters=rope), compile=False))
     assert engine.runner.kernels["decode"] == "graphs"
-    request = Request(PROMPTS[0], Sampling(3))
+    request = Request(PROMPTS[0], SamplingParams(3))
     assert_plain_logprobs(stock(tmp_path), request, run(engine, [request])[0])
 
 
 def test_images_even_one_whose_patch_ends_the_context(tiny):
     folder = tiny("idefics3")
     engine, net = shared_engine(folder), AutoModelForImageTextToText.from_pretrained(folder)
-    vision = engine.twin.vision
+    vision = engine.inference_model.vision
     images = [Image(PIL.Image.new("RGB", (32, 32), colour)) for colour in ("red", "blue")]
     contexts = [[*vision.tokens(images[0]), 5, 6], vision.tokens(images[1])[:-1]]
     assert contexts[1][-1] < 0
     requests = [
-        Request(c, Sampling(2, 0), images=[i]) for c, i in zip(contexts, images, strict=True)
+        Request(c, SamplingParams(2, 0), images=[i]) for c, i in zip(contexts, images, strict=True)
     ]
     for request, sample in zip(requests, run(engine, requests), strict=True):
         inputs = vision.inputs(request.images[0])
@@ -198,9 +206,13 @@ def test_images_even_one_whose_patch_ends_the_context(tiny):
 
 
 def test_several_adapters_take_turns_each_with_its_own_graphs(tiny, tmp_path):
-    slots.adapt_head(model := load(tiny(), lora_rank=1, compile=False))
-    own, request, asked = lanes.Lanes(new_engine(model)), Request(PROMPTS[0], Sampling(4)), []
-    placing = slots.Slots(model)
+    adapter_swap.adapt_head(model := load(tiny(), lora_rank=1, compile=False))
+    own, request, asked = (
+        multi_lora.MultiLoraScheduler(new_engine(model)),
+        Request(PROMPTS[0], SamplingParams(4)),
+        [],
+    )
+    placing = adapter_swap.AdapterSwap(model)
     for rank in (2, 3):
         parts = dict.fromkeys(("train_attn", "train_mlp", "train_unembed"), True)
         adapter = placing.fresh({"rank": rank, "seed": rank, **parts})
@@ -230,7 +242,7 @@ def test_one_compiled_graph_serves_every_layer_prefill_and_batch_size(tiny):
     }
     engine.runner.decoder.uses_graphs = False  # so that each size goes through the guards again
     for count, length in ((1, 2), (2, 33), (5, 9)):
-        requests = [Request([length] * length, Sampling(1), seed) for seed in range(count)]
+        requests = [Request([length] * length, SamplingParams(1), seed) for seed in range(count)]
         assert_plain_logprobs(stock(tiny("qwen3")), requests[0], run(engine, requests)[0])
     assert graphs_compiled() == before + 1
 
@@ -246,7 +258,9 @@ def test_the_host_waits_once_in_a_burst_and_no_buffer_moves(tiny):
         return [x.data_ptr() for x in held if isinstance(x, torch.Tensor)]
 
     before = addresses()
-    engine.submit([Request(PROMPTS[0], Sampling(3)), Request(PROMPTS[1], Sampling(3, top_p=0.9))])
+    engine.submit(
+        [Request(PROMPTS[0], SamplingParams(3)), Request(PROMPTS[1], SamplingParams(3, top_p=0.9))]
+    )
     with Watch().everything() as watch:
         engine.step()
     assert watch.waits == ["cpu", "tolist", "tolist"]  # the one copy, and then its two halves
@@ -272,6 +286,6 @@ def test_out_of_memory_shrinks_the_cache_and_the_prefill_chunk(tiny, monkeypatch
     assert engine.runner._cache.capacity == 432
     monkeypatch.setattr(runner, "LEAST_PREFILL_TOKENS", 4)
     monkeypatch.setattr(runner.PagedRunner, "_prefill", small_chunk)
-    request = Request(list(range(50)), Sampling(1))
+    request = Request(list(range(50)), SamplingParams(1))
     assert_plain_logprobs(stock(tiny("qwen3")), request, run(engine, [request])[0])
     assert engine.tokens_computed == 50

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from etude.core.engines import Request, Sampling
+from etude.core.engines import Request, SamplingParams
 from etude.model import compiler
 from etude.model.attention import varlen
 from etude.model.cuda.head import FusedHead
@@ -26,7 +26,7 @@ def notices(caplog):
 
 
 def assert_samples_rightly(engine, folder):
-    request = Request(PROMPTS[0], Sampling(2))
+    request = Request(PROMPTS[0], SamplingParams(2))
     assert_plain_logprobs(stock(folder), request, run(engine, [request])[0])
 
 
@@ -108,7 +108,7 @@ def test_without_triton_the_plain_paths_run(tiny, monkeypatch, caplog):
     for name in ("etude.model.cuda.head", "etude.sampler.paged.runner"):
         monkeypatch.setitem(sys.modules, name, None)
     engine = Engine(load(tiny()), SamplerConfig(), 64, letters)
-    assert (engine.runner.kernels["sampler"], engine.twin.backend.kernels["head"]) == (
+    assert (engine.runner.kernels["sampler"], engine.inference_model.backend.kernels["head"]) == (
         "blocked",
         "plain",
     )

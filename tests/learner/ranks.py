@@ -15,8 +15,8 @@ import torch.distributed as dist
 from etude.core.engines import Branch, Datum
 from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
-from etude.learner.mesh import Layout, Mesh
-from etude.learner.packing import deal
+from etude.learner.mesh import Mesh, ParallelDims
+from etude.learner.packing import partition
 from etude.learner.sharded import ShardedLearner
 from etude.model import weights
 from etude.model.config import ModelConfig
@@ -98,13 +98,13 @@ def main(rank, size, folder):
         "nccl" if DEVICE == "cuda" else "gloo", store=store, rank=rank, world_size=size
     )
     for name, case in json.loads((folder / "cases.json").read_text()).items():
-        layout = Layout(size, **case.get("layout", {}))
+        layout = ParallelDims(size, **case.get("layout", {}))
         learner = learner_of(case, Mesh(layout, device))
         if "start" in case:
             learner.load(Path(case["start"]))
 
         def share(data, layout=layout):
-            return [data[i] for i in deal(data, layout.ways)[layout.way_of(rank)]]
+            return [data[i] for i in partition(data, layout.dp_size)[layout.way_of(rank)]]
 
         seen = exercise(learner, share, folder / name)
         if rank == 0:

@@ -246,7 +246,7 @@ def test_out_of_memory_shrinks_the_micro_batch_and_counts_no_gradient_twice(tiny
     for learner in (roomy, tight):
         learner.forward_backward(DATA[:1], 1.0, loss)  # what was gathered before must survive
     sizes = running_out(tight, lambda: 9)
-    tight._stretch = 1.0
+    tight._recompute_factor = 1.0
     expected, found = (learner.forward_backward(DATA, 1.0, loss) for learner in (roomy, tight))
     assert sizes[0] > 9 and "goes on with micro-batches of" in caplog.text
     tolerance = 1e-4 if dtype == "float32" else 3e-2

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from etude.core.engines import Branch, Datum
 from etude.core.tree import TokenTree
-from etude.learner import storage
-from etude.learner.packing import deal
+from etude.learner import checkpoint
+from etude.learner.packing import partition
 from etude.model.weights import read_trained
 from tests import trees
 from tests.learner.ranks import exercise, learner_of
@@ -135,22 +135,24 @@ def test_ranks_give_the_gradient_the_weights_and_the_checkpoint_of_one_process(
     assert not torch.allclose(found["reference"], found["after"], rtol=1e-4)
     assert distance(found["sent"], expected["sent"]) < limit
     assert distance(read_trained(folder / name), read_trained(tmp_path)) < limit
-    assert distance(*(dict(storage.read_state(path)) for path in (folder / name, tmp_path))) < limit
+    assert (
+        distance(*(dict(checkpoint.read_state(path)) for path in (folder / name, tmp_path))) < limit
+    )
     alone.load(folder / name)
 
 
 def test_an_optimisers_state_is_split_over_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "FILE_BYTES", 100)
+    monkeypatch.setattr(checkpoint, "FILE_BYTES", 100)
     state = {f"p{i}": torch.randn(10) for i in range(5)}
-    storage.write_state(state.items(), tmp_path)
+    checkpoint.write_state(state.items(), tmp_path)
     assert len(list(tmp_path.iterdir())) == 3
-    torch.testing.assert_close(dict(storage.read_state(tmp_path)), state)
+    torch.testing.assert_close(dict(checkpoint.read_state(tmp_path)), state)
 
 
 @given(trees.branches(most=12), st.integers(1, 5))
-def test_every_episode_is_dealt_once(branches, ways):
-    shares = deal([Datum([branch]) for branch in branches], ways)
-    assert len(shares) == ways and sorted(chain(*shares)) == list(range(len(branches)))
+def test_every_episode_is_dealt_once(branches, dp_size):
+    shares = partition([Datum([branch]) for branch in branches], dp_size)
+    assert len(shares) == dp_size and sorted(chain(*shares)) == list(range(len(branches)))
 
 
 def test_ranks_get_whole_groups_and_even_work():
@@ -162,6 +164,6 @@ def test_ranks_get_whole_groups_and_even_work():
     ]
     sizes = [
         len(TokenTree.of([data[i].branches[0].tokens[:-1] for i in share]))
-        for share in deal(data, 2)
+        for share in partition(data, 2)
     ]
-    assert sizes == [308, 324] and deal([], 2) == [[], []]
+    assert sizes == [308, 324] and partition([], 2) == [[], []]

@@ -11,7 +11,7 @@ import etude
 from etude.core.engines import Branch
 from etude.model import lora
 from etude.model.source import Source
-from etude.service.models.slots import Slots, adapt_head
+from etude.service.models.adapter_swap import AdapterSwap, adapt_head
 from etude.training.export import export
 from tests.tiny import load, plain_scores, save_model, stock
 
@@ -122,7 +122,7 @@ def test_any_other_option_is_refused_by_name(tiny, tmp_path, option):
 def test_the_services_adapter_loads_as_a_model_and_knows_its_base(tmp_path):
     def slots_over(folder):
         adapt_head(model := load(folder, lora_rank=1))
-        return model, Slots(model)
+        return model, AdapterSwap(model)
 
     model, slots = slots_over(base := save_model(tmp_path / "base"))
     layers = {"train_attn": True, "train_mlp": True, "train_unembed": True}

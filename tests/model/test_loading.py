@@ -68,7 +68,7 @@ def test_another_quantised_format_is_refused_before_its_weights_are_needed(tiny,
     shutil.copy(tiny() / "config.json", tmp_path)
     edit_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 4})
     with pytest.raises(etude.InputError, match=r"quantised \(awq\)"):
-        weights.load_outline(Source(str(tmp_path)))
+        weights.load_meta_model(Source(str(tmp_path)))
 
 
 @pytest.mark.parametrize(("published", "limit"), [(1024, 4096), (1280, 4096), (8192, 8192)])
@@ -77,7 +77,9 @@ def test_yarn_as_a_model_card_adds_it_lengthens_the_context(tmp_path, published,
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
     edit_config(folder, rope_scaling=yarn)
     model = load(folder)
-    assert model.context_limit == weights.load_outline(Source(str(folder))).context_limit == limit
+    assert (
+        model.context_limit == weights.load_meta_model(Source(str(folder))).context_limit == limit
+    )
     assert_same_model(model, stock(folder))
 
 

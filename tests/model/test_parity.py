@@ -14,7 +14,7 @@ from etude.model import parity, weights
 from etude.model.attention import blocks
 from etude.model.attention.interface import IMPLEMENTATION
 from etude.model.config import ModelConfig
-from etude.model.cpu import products
+from etude.model.cpu import matmul
 from etude.model.cpu.attention import CpuAttention
 from etude.model.cpu.norm import FusedRMSNorm
 from etude.model.cpu.rotary import RotaryAttention, fuse_attention
@@ -67,8 +67,8 @@ def test_log_probs_entropy_and_gradients_on_random_trees(tiny, family, branches,
 def test_onednn_gives_the_same_numbers(tiny, monkeypatch, family):
     if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(products, "LEAST_WORK", 1)
-    monkeypatch.setattr(products, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(matmul, "LEAST_WORK", 1)
+    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: True)
     branches = [Branch([1, 2, 3, 4, 5, 6], [3, 4, 5]), Branch([1, 2, 3, 7, 8], [3, 4])]
     assert_same(load(tiny(family)), stock(tiny(family)), branches, 0.7)
 

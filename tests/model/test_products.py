@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from etude.model.cpu import linear
-from etude.model.cpu.products import KERNELS
+from etude.model.cpu.matmul import KERNELS
 
 DECODE = """
 import sys, torch

@@ -13,10 +13,9 @@ import etude
 from etude import control
 from etude.algorithms.config import ADVANTAGE_KEYS, LOSS_KEYS, PRESETS, AlgorithmConfig
 from etude.cli.main import app
-from etude.control.config import Recipe as ControlRecipe
+from etude.control.config import ControlRecipe
 from etude.control.envs import registry as control_envs
 from etude.control.recipe import BUILT_IN as CONTROL_RECIPES
-from etude.core import code
 from etude.core.engines import Scores
 from etude.envs import registry as envs
 from etude.envs.config import MIX
@@ -27,6 +26,7 @@ from etude.runs.recipes import fixed_settings, validate
 from etude.service import routes
 from etude.service.config import ServiceConfig
 from etude.service.schemas import JobSpec, JobView, Resumption, Rights
+from etude.system import user_code
 from etude.training.config import Recipe
 from etude.training.recipe import BUILT_IN as RECIPES
 
@@ -122,7 +122,7 @@ def algorithms():
 
 
 def outside():
-    yield from (f"named {name}" for name in NAMED if code.find(name))
+    yield from (f"named {name}" for name in NAMED if user_code.find(name))
     source = "".join(path.read_text() for path in Path(etude.__file__).parent.rglob("*.py"))
     yield from (f"variable {n}" for n in re.findall(r'"(ETUDE_\w+)"', source) if n in DESCRIBED)
     yield f"entry points {installed.GROUP}"

@@ -7,12 +7,12 @@ import pytest
 from transformers import LlamaTokenizer
 
 import etude
-from etude.core.engines import Sample, Sampling
+from etude.chat.template import ChatTemplate
+from etude.chat.tokenizer import SafeTokenizer
+from etude.chat.tools import Toolbox
+from etude.core.engines import Sample, SamplingParams
 from etude.core.policy import ContextFull, Reply, ToolCall, as_prefill
-from etude.rollout.chat import ModelPolicy
-from etude.rollout.codec import Codec
-from etude.rollout.template import ChatTemplate
-from etude.rollout.tools import Toolbox
+from etude.rollout.policies.model import ModelPolicy
 from tests.tiny import CHATML, make_tokenizer, real_template
 
 
@@ -118,7 +118,7 @@ class Talk:
         encode = self.template.codec.encode
         spelt = {encode("cat")[0]: [*encode("c"), *encode("a"), *encode("t")]}
         self.tokens = [*extra, *(t for token in encode(said) for t in spelt.get(token, [token]))]
-        reply = asyncio.run(self.chat.reply(as_prefill(self.messages), Sampling(), 0))
+        reply = asyncio.run(self.chat.reply(as_prefill(self.messages), SamplingParams(), 0))
         if self.messages[-1]["role"] == "assistant":
             self.messages.pop()
         self.messages.append(reply.message(len(self.messages)))
@@ -216,7 +216,9 @@ def test_gpt_oss_may_speak_between_its_thought_and_its_call():
 
 def test_sentencepiece_adds_no_space_where_text_is_encoded_in_pieces():
     pieces = ["<unk>", "<s>", "</s>", "\u2581", *(f"<0x{byte:02X}>" for byte in range(256))]
-    codec = Codec(LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[]))
+    codec = SafeTokenizer(
+        LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[])
+    )
     tokens = codec.encode(codec.protect("a <s>b</s>")) + codec.encode("\nc", continues=True)
     assert codec.decode(tokens) == "a <s>b</s>\nc" and not {1, 2} & set(tokens)
 

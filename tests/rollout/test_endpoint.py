@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import etude
-from etude.core.engines import Sampling
-from etude.rollout import endpoint_client
-from etude.rollout.endpoint import Endpoint
+from etude.core.engines import SamplingParams
+from etude.rollout.policies import endpoint_client
+from etude.rollout.policies.endpoint import Endpoint
 from tests.servers import free_port, running
 
 TASKS = [{"prompt": f"Task {i}", "answer": "yes"} for i in range(24)]
@@ -83,7 +83,7 @@ def ask(host):
 
     def run(decide, *samplings, key=None):
         host.decide = decide
-        return asyncio.run(replies(samplings or [Sampling()], key))
+        return asyncio.run(replies(samplings or [SamplingParams()], key))
 
     return run
 
@@ -156,7 +156,7 @@ def test_parameters_that_a_host_does_not_take_are_changed_or_dropped(score, capl
     ],
 )
 def test_only_the_parameter_that_an_error_names_is_dropped(ask, host, name, error):
-    sampling = Sampling(9, 0.5, top_p=0.9, stop=("!",))
+    sampling = SamplingParams(9, 0.5, top_p=0.9, stop=("!",))
     replies = ask(lambda request: name in request and (400, error, {}), sampling, sampling)
     first, second, third = host.requests
     assert [reply.text for reply in replies] == ["yes", "yes"]
@@ -165,14 +165,15 @@ def test_only_the_parameter_that_an_error_names_is_dropped(ask, host, name, erro
 
 def test_a_parameter_is_kept_if_dropping_it_did_not_help_or_its_value_is_another(ask, host):
     ask(
-        lambda _: len(host.requests) < 3 and (400, "Please stop.", {}), *[Sampling(stop=("!",))] * 2
+        lambda _: len(host.requests) < 3 and (400, "Please stop.", {}),
+        *[SamplingParams(stop=("!",))] * 2,
     )
     assert ["stop" in request for request in host.requests] == [True, False, True]
 
     def never_greedy(request):
         return request.get("temperature") == 0 and (400, "temperature must be positive", {})
 
-    ask(never_greedy, Sampling(temperature=0), Sampling(temperature=0.5))
+    ask(never_greedy, SamplingParams(temperature=0), SamplingParams(temperature=0.5))
     assert [request.get("temperature") for request in host.requests[3:]] == [0, None, 0.5]
 
 
@@ -185,7 +186,9 @@ def test_a_dropped_stop_or_token_limit_still_holds(ask):
         status, body, headers = said("<a>1</a> and on", tool_calls=[call])
         return status, body | {"usage": {"completion_tokens": 7}}, headers
 
-    stopped, long, short = ask(bare, Sampling(stop=("on", "</a>")), Sampling(6), Sampling(7))
+    stopped, long, short = ask(
+        bare, SamplingParams(stop=("on", "</a>")), SamplingParams(6), SamplingParams(7)
+    )
     assert (stopped.text, stopped.calls) == ("<a>1</a>", [])
     assert (long.truncated, short.truncated) == (True, False)
 
@@ -200,7 +203,7 @@ def test_a_dropped_stop_or_token_limit_still_holds(ask):
     ],
 )
 def test_a_reply_ends_with_its_stop_string_as_a_local_models_does(ask, answer, text):
-    (reply,) = ask(lambda _: answer, Sampling(stop=("END", "</a>")))
+    (reply,) = ask(lambda _: answer, SamplingParams(stop=("END", "</a>")))
     assert reply.text == text
 
 

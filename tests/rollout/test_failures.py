@@ -12,9 +12,9 @@ import time
 import pytest
 
 import etude
-from etude.core import watchdog
 from etude.core.errors import SandboxError
 from etude.runs.folder import best_of, rewards_with_failures
+from etude.system import watchdog
 from tests.rollout.test_chat import USER, ContextFull, Talk
 from tests.rollout.test_machine import play
 
@@ -140,7 +140,7 @@ def test_any_exception_costs_only_its_episode(error):
 
 
 def test_async_code_that_swallows_its_cancellation_is_overdue(monkeypatch):
-    monkeypatch.setattr("etude.rollout.calls.CLEAN_UP_SECONDS", 0.2)
+    monkeypatch.setattr("etude.rollout.timeouts.CLEAN_UP_SECONDS", 0.2)
 
     async def reward(reply):
         for _ in range(int(reply)):

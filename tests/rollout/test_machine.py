@@ -7,11 +7,11 @@ import time
 import pytest
 
 import etude
-from etude.rollout.background import Background
 from etude.rollout.config import RolloutConfig
+from etude.rollout.context import RolloutContext
+from etude.rollout.event_loop import EventLoopThread
 from etude.rollout.groups import play_groups
-from etude.rollout.scripted import TextPolicy
-from etude.rollout.stage import Stage
+from etude.rollout.policies.scripted import TextPolicy
 
 
 def play(env, replies=("x",) * 9, tasks=1, size=1, system_prompt=None, **config):
@@ -24,13 +24,15 @@ def play(env, replies=("x",) * 9, tasks=1, size=1, system_prompt=None, **config)
         await asyncio.sleep(0.3)
         return messages[-1]["content"].upper()
 
-    def cast(role):
+    def policy_for_role(role):
         return role, TextPolicy(judge if role == "judge" else speak)
 
-    stage = Stage(env, env, cast, RolloutConfig(**config), system_prompt=system_prompt)
+    ctx = RolloutContext(
+        env, env, policy_for_role, RolloutConfig(**config), system_prompt=system_prompt
+    )
     rows = [etude.Task(i, "go", row={"seen": [], "lock": threading.Lock()}) for i in range(tasks)]
-    with Background(config.get("timeout", 60)) as background:
-        groups = background.wait(background.submit(play_groups(stage, rows, size, 0)))
+    with EventLoopThread(config.get("timeout", 60)) as background:
+        groups = background.wait(background.submit(play_groups(ctx, rows, size, 0)))
     episodes = [episode for group in groups for episode in group]
     return episodes[0] if len(episodes) == 1 else episodes
 

@@ -11,11 +11,11 @@ import pytest
 import etude
 from etude.envs.agent import agent_env
 from etude.rollout import proxy
-from etude.rollout.background import Background
 from etude.rollout.config import RolloutConfig
+from etude.rollout.context import RolloutContext
+from etude.rollout.event_loop import EventLoopThread
 from etude.rollout.groups import play_groups
-from etude.rollout.scripted import TextPolicy
-from etude.rollout.stage import Stage
+from etude.rollout.policies.scripted import TextPolicy
 from tests.envs.grading import call, graded, trained
 from tests.rollout.openai_fields import CHAT, CHAT_REFUSED, parameters_of
 
@@ -37,10 +37,10 @@ def play(agent, replies=("one", "two", "three", "four"), delay=0, size=1, **conf
         return reply
 
     env = agent_env(agent)
-    stage = Stage(env, env, lambda role: (role, TextPolicy(speak)), RolloutConfig(**config))
-    with Background(60) as background:
-        background.closers.append(stage.commons.close)
-        (group,) = background.wait(background.submit(play_groups(stage, [etude.Task()], size, 0)))
+    ctx = RolloutContext(env, env, lambda role: (role, TextPolicy(speak)), RolloutConfig(**config))
+    with EventLoopThread(60) as background:
+        background.closers.append(ctx.resources.close)
+        (group,) = background.wait(background.submit(play_groups(ctx, [etude.Task()], size, 0)))
     return group[0] if size == 1 else group
 
 

@@ -10,14 +10,14 @@ import pydantic
 import pytest
 
 import etude
+from etude.chat.prefill import teaching
+from etude.chat.template import ChatTemplate
+from etude.chat.tools import Toolbox
 from etude.core.engines import Sample
 from etude.core.policy import Reply, ToolCall
-from etude.rollout.chat import ModelPolicy
-from etude.rollout.machine import play_episode
-from etude.rollout.prefill import teaching
-from etude.rollout.stage import Stage
-from etude.rollout.template import ChatTemplate
-from etude.rollout.tools import Toolbox
+from etude.rollout.context import RolloutContext
+from etude.rollout.episode import play_episode
+from etude.rollout.policies.model import ModelPolicy
 from tests.tiny import REAL_TEMPLATES, make_tokenizer, real_template
 
 CONTROL = (
@@ -114,8 +114,8 @@ def play(name, replies, functions=(), change=str, **policy):
     template = template_of(name)
     sampler = Parrot(template, replies, Toolbox(functions).schemas, change)
     model = ModelPolicy(template, sampler, 99_999, **policy)
-    stage = Stage(Env, Env, lambda role: ("default", model))
-    episode = asyncio.run(play_episode(stage, etude.Task(prompt="Hi"), 0))
+    ctx = RolloutContext(Env, Env, lambda role: ("default", model))
+    episode = asyncio.run(play_episode(ctx, etude.Task(prompt="Hi"), 0))
     assert episode.error is None and len(episode.turns) == len(replies)
     return episode
 

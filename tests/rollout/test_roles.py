@@ -8,19 +8,19 @@ import pytest
 
 import etude
 from etude.rollout.config import RolloutConfig
+from etude.rollout.context import RolloutContext
 from etude.rollout.groups import play_groups
-from etude.rollout.scripted import TextPolicy
-from etude.rollout.stage import Stage
+from etude.rollout.policies.scripted import TextPolicy
 
 ROUNDS = [("a",), ("b", "c"), ("c",), ("c", "a", "b")]
 
 
-def play(env, speak, size=1, **stage):
-    def cast(role):
+def play(env, speak, size=1, **ctx):
+    def policy_for_role(role):
         return role, TextPolicy(lambda messages, tools: speak(role, messages, tools))
 
-    stage = Stage(env, env, cast, RolloutConfig(), **stage)
-    return asyncio.run(play_groups(stage, [etude.Task(0, "go")], size, 0))[0]
+    ctx = RolloutContext(env, env, policy_for_role, RolloutConfig(), **ctx)
+    return asyncio.run(play_groups(ctx, [etude.Task(0, "go")], size, 0))[0]
 
 
 class Rounds(etude.Env):
@@ -41,12 +41,12 @@ class Rounds(etude.Env):
 
 
 @pytest.mark.parametrize("in_waves", [False, True])
-def test_turn_order_and_barriers_hold_under_random_delays(in_waves):
+def test_turn_order_and_barriers_hold_under_random_delays(lockstep):
     async def speak(role, messages, tools):
         await asyncio.sleep(random.random() / 100)
         return f"{role} in {messages[-1]['content']}"
 
-    for episode in play(Rounds, speak, 50, in_waves=in_waves):
+    for episode in play(Rounds, speak, 50, lockstep=lockstep):
         assert episode.error is None
         assert [turn.role for turn in episode.turns] == [role for own in ROUNDS for role in own]
         assert episode.rewards == {"a": 2, "b": 12, "c": 3}

@@ -4,8 +4,8 @@ import math
 import pytest
 
 import etude
-from etude.runs import files
 from etude.runs.folder import RunFolder
+from etude.system import files
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from etude.runs.columns import Columns
-from etude.runs.health import Checkup
+from etude.runs.columns import MetricColumns
+from etude.runs.health import HealthCheck
 from etude.training.display import show_evaluation
 
 STEPS = 40
@@ -22,7 +22,7 @@ def checkup(evals=(), kind="language", **columns):
     series = {key: np.broadcast_to(own, STEPS).tolist() for key, own in (usual | columns).items()}
     rows = [{"step": i + 1} | {key: own[i] for key, own in series.items()} for i in range(STEPS)]
     about = {"kind": kind, "policies": {"default": {"dtype": "float32"}}}
-    return Checkup(Columns(rows), list(evals), about, {})
+    return HealthCheck(MetricColumns(rows), list(evals), about, {})
 
 
 def scores(*values, half=0.05, **more):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from etude.runs.files import to_json
 from etude.runs.resume import storable
+from etude.system.files import to_json
 
 VALUES = [
     (np.int64(3), 3),

@@ -8,9 +8,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from etude.runs import files, loggers
+from etude.runs import loggers
 from etude.runs.config import LoggingConfig
 from etude.runs.folder import RunFolder
+from etude.system import files
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ import pytest
 
 import etude
 from etude.cli.main import app
-from etude.runs import files
 from etude.runs.sweep_grid import grid_of, split_values
 from etude.runs.sweep_plot import draw_sweep
 from etude.runs.sweep_table import tabulate, write_csv
+from etude.system import files
 from tests.service.running import Running, until
 
 OWN = """

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import etude
-from etude.core.engines import Request, Sampling
+from etude.core.engines import Request, SamplingParams
 from etude.model.backend import Backend
 from etude.sampler import cpu
 from etude.sampler.config import SamplerConfig
@@ -53,7 +53,7 @@ def test_greedy_sampling_equals_generate(tiny, family, pair_cost, monkeypatch):
     monkeypatch.setattr(cpu, "PAIR_COST", pair_cost)
     monkeypatch.setattr(cpu, "FIRST_SLOTS", 1)  # so that the cache grows
     net = stock(tiny(family))
-    requests = [Request(prompt, Sampling(max_tokens=12, temperature=0)) for prompt in PROMPTS]
+    requests = [Request(prompt, SamplingParams(max_tokens=12, temperature=0)) for prompt in PROMPTS]
     for request, sample in zip(requests, run(engine_of(load(tiny(family))), requests), strict=True):
         ids = torch.tensor([request.context])
         expected = net.generate(
@@ -71,7 +71,7 @@ def model(tiny):
 @settings(max_examples=20)
 @given(trees.sequences(), st.integers(0, 30), st.integers(1, 8))
 def test_a_sample_depends_on_its_seed_and_not_on_batch_or_cache(tiny, model, prompts, spare, batch):
-    requests = [Request(p, Sampling(9, 0.7), seed) for seed, p in enumerate(prompts * 2)]
+    requests = [Request(p, SamplingParams(9, 0.7), seed) for seed, p in enumerate(prompts * 2)]
     longest = max(map(len, prompts)) + 9
     tight = engine_of(model, longest, slots=longest + spare, max_batch=batch)
     roomy = run(engine_of(model, longest), requests)
@@ -82,20 +82,20 @@ def test_a_sample_depends_on_its_seed_and_not_on_batch_or_cache(tiny, model, pro
 
 
 def test_identical_continuations_are_computed_once_and_the_cache_lasts_across_turns(model):
-    engine, greedy = engine_of(model), Sampling(max_tokens=10, temperature=0)
+    engine, greedy = engine_of(model), SamplingParams(max_tokens=10, temperature=0)
     samples = run(engine, [Request(PROMPTS[0], greedy)] * 8)
     assert engine.tokens_computed == 7 + 9
     run(engine, [Request(PROMPTS[0], greedy)])
     assert engine.tokens_computed == 7 + 9
-    run(engine, [Request([*PROMPTS[0], *samples[0].tokens, 1, 2], Sampling(max_tokens=1))])
+    run(engine, [Request([*PROMPTS[0], *samples[0].tokens, 1, 2], SamplingParams(max_tokens=1))])
     assert engine.tokens_computed == 7 + 9 + 3
 
 
 def test_a_request_joins_a_batch_that_is_under_way(model):
     engine = engine_of(model)
-    (long,) = engine.submit([Request(PROMPTS[0], Sampling(max_tokens=30))])
+    (long,) = engine.submit([Request(PROMPTS[0], SamplingParams(max_tokens=30))])
     engine.step()
-    (short,) = engine.submit([Request(PROMPTS[1], Sampling(max_tokens=2))])
+    (short,) = engine.submit([Request(PROMPTS[1], SamplingParams(max_tokens=2))])
     engine.step()
     engine.step()
     assert short.done() and not long.done()
@@ -103,7 +103,7 @@ def test_a_request_joins_a_batch_that_is_under_way(model):
 
 def test_a_long_prompt_is_taken_in_over_several_steps(tiny):
     prompts = [[i % 200 for i in range(start, start + 700)] for start in (0, 1, 2)]
-    requests = [Request(prompt, Sampling(3), seed) for seed, prompt in enumerate(prompts)]
+    requests = [Request(prompt, SamplingParams(3), seed) for seed, prompt in enumerate(prompts)]
     net = stock(tiny())
     for request, sample in zip(requests, run(engine_of(load(tiny()), 800), requests), strict=True):
         assert_plain_logprobs(net, request, sample)
@@ -111,14 +111,14 @@ def test_a_long_prompt_is_taken_in_over_several_steps(tiny):
 
 def test_after_an_update_nothing_of_the_old_weights_is_left(tiny):
     model, net = load(tiny()), stock(tiny())
-    engine, request = engine_of(model), Request(PROMPTS[0], Sampling(max_tokens=6), seed=1)
+    engine, request = engine_of(model), Request(PROMPTS[0], SamplingParams(max_tokens=6), seed=1)
     run(engine, [request])
-    (under_way,) = engine.submit([Request(PROMPTS[1], Sampling(max_tokens=4))])
+    (under_way,) = engine.submit([Request(PROMPTS[1], SamplingParams(max_tokens=4))])
     engine.step()
     with torch.no_grad():
         for parameter in (*model.parameters(), *net.parameters()):
             parameter *= 1.2
-    engine.update(7)
+    engine.update_weights(7)
     (sample,) = run(engine, [request])
     assert sample.versions == [7] * 6
     assert_plain_logprobs(net, request, sample)
@@ -130,9 +130,9 @@ def test_after_an_update_nothing_of_the_old_weights_is_left(tiny):
 
 def test_a_reply_that_ended_just_before_an_update_stays_as_it_was(model):
     engine = engine_of(model)
-    (ended,) = engine.submit([Request(PROMPTS[0], Sampling(max_tokens=1))])
+    (ended,) = engine.submit([Request(PROMPTS[0], SamplingParams(max_tokens=1))])
     engine.step()
-    engine.update(1)
+    engine.update_weights(1)
     assert not engine.step() and ended.result().versions == [0]
 
 
@@ -140,7 +140,7 @@ def test_stop_ids_and_strings_end_a_reply_and_stay_in_it(model):
     engine = engine_of(model)
 
     def sample(**stops):
-        return run(engine, [Request(PROMPTS[0], Sampling(max_tokens=12, **stops), seed=3)])[0]
+        return run(engine, [Request(PROMPTS[0], SamplingParams(max_tokens=12, **stops), seed=3)])[0]
 
     whole = sample()
     assert whole.finish == "length" and len(whole.tokens) == 12
@@ -164,7 +164,7 @@ def test_tokens_follow_the_distribution_that_transformers_would_sample(tiny, sha
         **{"top_k": 0, **shape},
     )
     probs = output.scores[0][0].softmax(-1).tolist()
-    requests = [Request(PROMPTS[0], Sampling(1, **shape), seed) for seed in range(4000)]
+    requests = [Request(PROMPTS[0], SamplingParams(1, **shape), seed) for seed in range(4000)]
     samples = run(engine_of(load(tiny())), requests)
     counts = Counter(sample.tokens[0] for sample in samples)
     for token, p in enumerate(probs):
@@ -177,13 +177,13 @@ def test_a_token_of_probability_zero_is_never_drawn():
     logits = torch.full((1, 300), -math.inf)
     logits[0, [5, 127, 128, 290]] = 0
     uniforms = [0, 0.24, 0.25, 0.5, 0.76, 1 - 2**-53]
-    drawn = draw_tokens(logits, [Draw(0, Sampling(), uniform) for uniform in uniforms])
+    drawn = draw_tokens(logits, [Draw(0, SamplingParams(), uniform) for uniform in uniforms])
     assert [token for token, _ in drawn] == [5, 5, 127, 128, 290, 290]
 
 
 def test_a_cancelled_request_gives_up_its_place(model):
     engine = engine_of(model, max_batch=1)
-    dropped, kept = engine.submit([Request(prompt, Sampling(5)) for prompt in PROMPTS[:2]])
+    dropped, kept = engine.submit([Request(prompt, SamplingParams(5)) for prompt in PROMPTS[:2]])
     engine.step()
     dropped.cancel()
     for _ in range(5):
@@ -200,23 +200,23 @@ def test_a_model_that_has_diverged_is_an_error(tiny):
     model = load(tiny())
     model.net.model.norm.weight.data.fill_(math.nan)
     with pytest.raises(etude.RunError, match="not finite"):
-        run(engine_of(model), [Request([1, 2], Sampling(2))])
+        run(engine_of(model), [Request([1, 2], SamplingParams(2))])
 
 
 def test_after_half_an_update_nothing_is_sampled_until_a_whole_one(tiny):
     engine = engine_of(load(tiny()))
-    whole = [(name, weight.clone()) for name, weight in engine.moving.items()]
+    whole = [(name, weight.clone()) for name, weight in engine.trainable.items()]
 
     def cut_short():
         yield whole[0][0], torch.zeros_like(whole[0][1])
         raise ConnectionError
 
     with pytest.raises(ConnectionError):
-        engine.update(1, cut_short())
-    (future,) = engine.submit([request := Request(PROMPTS[0], Sampling(3))])
-    engine.update(1)
+        engine.update_weights(1, cut_short())
+    (future,) = engine.submit([request := Request(PROMPTS[0], SamplingParams(3))])
+    engine.update_weights(1)
     assert not engine.step() and not future.done()
-    engine.update(2, whole)
+    engine.update_weights(2, whole)
     run(engine, [])
     assert future.result(0).versions == [2] * 3
     assert_plain_logprobs(stock(tiny()), request, future.result())

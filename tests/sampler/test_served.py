@@ -7,12 +7,12 @@ import openai
 import pytest
 
 import etude
-from etude.core.children import tethered
-from etude.core.network import listen
 from etude.sampler.vllm_server import ENTRY_POINT, ENVIRONMENT
+from etude.system.http import listen
+from etude.system.process import with_reaper
 from etude.training.api import recipe_of
-from etude.training.inference import run_evaluation
 from etude.training.launch import workload_of
+from etude.training.offline import run_evaluation
 from tests.servers import running
 from tests.tiny import make_tokenizer, real_template, save_model
 
@@ -142,7 +142,7 @@ def test_a_stock_server_gives_an_export_the_prompts_that_evaluation_gave_it(tmp_
     url, quiet = f"http://127.0.0.1:{port}", ENVIRONMENT | {"VLLM_CPU_KVCACHE_SPACE": "1"}
     quiet |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     with running(
-        *tethered([*map(str, serve), "--dtype=float32"]),
+        *with_reaper([*map(str, serve), "--dtype=float32"]),
         ready=f"{url}/health",
         env=os.environ | quiet,
     ):

@@ -14,11 +14,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import etude
-from etude.core.engines import Request, Sampling
-from etude.core.network import LOOPBACK, listen
+from etude.core.engines import Request, SamplingParams
 from etude.sampler.config import SamplerConfig
 from etude.sampler.vllm import VllmSampler
-from etude.sampler.vllm_server import ENTRY_POINT, Served, VllmServer
+from etude.sampler.vllm_server import ENTRY_POINT, VllmModelSpec, VllmServer
+from etude.system.http import LOOPBACK, listen
 from tests.cluster import project
 from tests.cluster.project import TRAIN, assert_ended, assert_whole, set_up, start_held
 from tests.tiny import DEVICE, VOCABULARY, plain_scores, save_model, stock
@@ -53,7 +53,7 @@ class OnPort(VllmServer):
 
 
 def server_for(folder, kind=VllmServer, **settings):
-    served = Served(
+    served = VllmModelSpec(
         str(folder),
         None,
         "float32",
@@ -92,19 +92,19 @@ def assert_logprobs_of_its_versions(request, found, nets):
 
 
 def test_log_probs_are_those_of_the_newest_weights_even_for_a_cached_prompt(sampler, models):
-    requests = [Request(range(200), Sampling(8, t), seed=3) for t in (0.0, 0.7, 1.0, 1.5)]
+    requests = [Request(range(200), SamplingParams(8, t), seed=3) for t in (0.0, 0.7, 1.0, 1.5)]
     for version, folder in enumerate(models[:2]):
-        sampler.update(version, folder)
-        sampler.rest()  # on a GPU it sleeps, and must wake with the same weights
-        sampler.update(version)
+        sampler.update_weights(version, folder)
+        sampler.sleep()  # on a GPU it sleeps, and must wake with the same weights
+        sampler.update_weights(version)
         for request, found in zip(requests, sample(sampler, *requests), strict=True):
             assert found.versions == [version] * 8 and found.finish == "length"
             assert_logprobs_of_its_versions(request, found, {version: stock(folder)})
 
 
 def test_a_reply_ends_with_its_stop_token_or_string(sampler, models):
-    sampler.update(0, models[0])
-    request = Request([5, 6, 7], Sampling(12, temperature=0))
+    sampler.update_weights(0, models[0])
+    request = Request([5, 6, 7], SamplingParams(12, temperature=0))
     (whole,) = sample(sampler, request)
     text = letters(whole.tokens)
     for stops, end in (
@@ -117,15 +117,15 @@ def test_a_reply_ends_with_its_stop_token_or_string(sampler, models):
 
 
 def test_an_update_in_the_middle_of_a_reply_leaves_each_token_its_own_weights(sampler, models):
-    sampler.update(0, models[0])
-    requests = [Request([5, 6, seed], Sampling(1000), seed) for seed in range(4)]
+    sampler.update_weights(0, models[0])
+    requests = [Request([5, 6, seed], SamplingParams(1000), seed) for seed in range(4)]
     with ThreadPoolExecutor() as pool:
         sampling = pool.submit(sample, sampler, *requests)
         for version in range(1, 1000):
             time.sleep(0.3)
             if sampling.done():
                 break
-            sampler.update(version, models[version % 2])
+            sampler.update_weights(version, models[version % 2])
     both = [stock(folder) for folder in models[:2]]
     for request, found in zip(requests, sampling.result(), strict=True):
         assert len(found.tokens) == 1000 and len(set(found.versions)) > 1
@@ -140,11 +140,11 @@ def servers_under(pid):
 
 
 def test_a_server_that_dies_is_started_again_on_the_newest_weights(sampler, models):
-    sampler.update(0, models[0])
-    sampler.update(1, models[1])
+    sampler.update_weights(0, models[0])
+    sampler.update_weights(1, models[1])
     (server,) = servers_under(os.getpid())
     server.kill()
-    (found,) = sample(sampler, request := Request([5, 6, 7], Sampling(8)))
+    (found,) = sample(sampler, request := Request([5, 6, 7], SamplingParams(8)))
     (server,) = servers_under(os.getpid())
     assert not [s for s in server.net_connections("tcp") if s.status == psutil.CONN_LISTEN]
     assert_logprobs_of_its_versions(request, found, {1: stock(models[1])})
@@ -229,8 +229,8 @@ def test_an_adapter_on_the_head_is_served_and_an_existing_servers_rank_is_checke
     dtype, tolerance = ("float16", 2e-2) if DEVICE == "cuda" else ("float32", 2e-4)
     server.served = replace(server.served, dtype=dtype, lora_rank=4, lora_layers=frozenset(targets))
     with closing(VllmSampler(server, letters)) as sampler:
-        sampler.update(0, tmp_path)
-        (found,) = sample(sampler, Request([5, 6, 7], Sampling(8)))
+        sampler.update_weights(0, tmp_path)
+        (found,) = sample(sampler, Request([5, 6, 7], SamplingParams(8)))
         existing = SamplerConfig(backend="vllm", base_url=server.url)
         assert VllmServer(existing, server.served).most_stops == 4
         with pytest.raises(etude.InputError, match=r"started with: --max-lora-rank 32\."):

@@ -20,7 +20,7 @@ from etude.optim.config import OptimizerConfig
 from etude.sampler import vllm_server
 from etude.sampler.config import SamplerConfig
 from etude.sampler.vllm import VllmSampler
-from etude.sampler.vllm_server import Served, VllmServer, needs_half, python_of
+from etude.sampler.vllm_server import VllmModelSpec, VllmServer, needs_half, python_of
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -37,7 +37,9 @@ def flags(tiny, monkeypatch):
     monkeypatch.setattr(LocalLearner, "memory_limits", (6e9, 60e9))
 
     def of(sleeps, alone=False, **settings):
-        served = Served("m", None, "bfloat16", CPU, 10_000, 9, 0, 36e9, sleeps, token_bytes=1e5)
+        served = VllmModelSpec(
+            "m", None, "bfloat16", CPU, 10_000, 9, 0, 36e9, sleeps, token_bytes=1e5
+        )
         server = VllmServer(SamplerConfig(backend="vllm", **settings), served)
         with closing(VllmSampler(server, str)) as sampler:
             share_memory([] if alone else [learner], {sampler: sleeps})

@@ -15,7 +15,7 @@ from websockets.sync.client import connect as open_socket
 
 import etude
 from etude.core.settings import Settings
-from etude.service.jobs import vetting
+from etude.service.jobs import validation
 from etude.service.tinker import protobuf
 from etude.training.config import Recipe
 from tests.service.running import Running
@@ -173,7 +173,9 @@ def test_a_recipe_names_no_path_code_or_address_of_the_servers(service, change, 
 
 
 def test_the_tables_that_are_not_vetted_hold_no_text_but_these():
-    tables = {name: Recipe.model_fields[name].annotation for name in (*vetting.OPEN, "algorithm")}
+    tables = {
+        name: Recipe.model_fields[name].annotation for name in (*validation.OPEN, "algorithm")
+    }
     assert all(issubclass(table, Settings) for table in tables.values())
     fields = {
         f"{k}.{n}": f.annotation for k, t in tables.items() for n, f in t.model_fields.items()

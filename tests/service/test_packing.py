@@ -5,7 +5,7 @@ import zipfile
 
 import etude
 from etude.service import wire
-from etude.service.client.packing import Files
+from etude.service.client.packing import UploadFiles
 
 
 def test_what_git_ignores_stays_home_unless_it_is_named(tmp_path):
@@ -18,7 +18,7 @@ def test_what_git_ignores_stays_home_unless_it_is_named(tmp_path):
     for name, text in (texts | {f"mine/{name}": "" for name in others}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    files = Files(runs_code=True)
+    files = UploadFiles(runs_code=True)
     files._code(f"{tmp_path}/mine/reward.py:reward")
     files.write(upload := io.BytesIO(), 1e6)
     sent = [name.removeprefix("0/mine/") for name in zipfile.ZipFile(upload).namelist()]

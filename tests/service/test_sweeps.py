@@ -5,12 +5,12 @@ import time
 
 import pytest
 
-from etude.dashboard.shelf import Place
+from etude.dashboard.registry import RunLocation
 from etude.model.source import Source
 from etude.service.config import ServiceConfig
 from etude.service.errors import Refusal
-from etude.service.models.orders import id_of
-from etude.service.parts import Service
+from etude.service.models.requests import id_of
+from etude.service.state import Service
 from etude.service.store.tables import Session
 from etude.service.tinker.bodies import Weights
 
@@ -49,7 +49,7 @@ def test_an_unloaded_checkpoints_folder_goes(parts, monkeypatch):
 
 
 def test_the_dashboard_lets_go_of_idle_runs_and_of_a_deleted_ones_words(parts, tmp_path):
-    memory, place = parts.memory, Place(tmp_path / "run", tmp_path / "run", "run")
+    memory, place = parts.memory, RunLocation(tmp_path / "run", tmp_path / "run", "run")
     logs = memory.logs(place)
     memory.sweep()
     assert memory.logs(place) is logs

@@ -16,8 +16,8 @@ from etude.skills.logs import attempt_of, attempts_in
 from etude.skills.scripts import note_a_line
 from etude.skills.tally import Tally
 from etude.training.api import recipe_of
-from etude.training.inference import run_evaluation
 from etude.training.launch import workload_of
+from etude.training.offline import run_evaluation
 from etude.training.recipe import load_recipe
 from tests.test_docs import ROOT
 from tests.tiny import plain_scores, save_model, stock

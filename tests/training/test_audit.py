@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from etude.training.audit import audit
+from etude.tools.audit import audit
 from etude.training.recipe import load_recipe
 
 FLAWED = """

@@ -4,9 +4,9 @@ import pytest
 
 import etude
 from etude import control
-from etude.core.code import find, version_of
 from etude.runs import versions
 from etude.runs.folder import RunFolder
+from etude.system.user_code import find, version_of
 from tests.control.toys import QUICK
 from tests.training.toys import TASKS
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import etude
-from etude.runs import files
+from etude.system import files
 
 ENV = """
 import os, pathlib, random, time
@@ -143,7 +143,7 @@ def test_a_full_disk_is_called_that(tmp_path):
     (tmp_path / "file").write_text("old")
     with (
         pytest.raises(etude.RunError, match="the disk is full"),
-        files.aside(tmp_path / "file") as new,
+        files.atomic_write(tmp_path / "file") as new,
     ):
         new.write_text("half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

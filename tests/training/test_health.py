@@ -10,9 +10,9 @@ import pytest
 import etude
 from etude import control
 from etude.dashboard.logs import Logs
-from etude.dashboard.shelf import Shelf
-from etude.runs.columns import Columns
-from etude.runs.health import Checkup
+from etude.dashboard.registry import RunRegistry
+from etude.runs.columns import MetricColumns
+from etude.runs.health import HealthCheck
 from etude.sampler.engine import Engine
 from tests.control.toys import QUICK, Faulty
 from tests.training.toys import TASKS, lower_case
@@ -23,7 +23,7 @@ def signs(caplog):
     """The kinds that the page shows, each of which the terminal has told too."""
 
     def of(run):
-        (place,) = Shelf.under(run.path).runs.values()
+        (place,) = RunRegistry.under(run.path).runs.values()
         shown = Logs().summary(place)["health"]
         assert all(caplog.text.count(sign["advice"]) == 1 for sign in shown)
         told = [record for record in caplog.records if record.name == "etude.runs.health"]
@@ -53,8 +53,10 @@ def test_entropy_collapse_no_signal_and_kl_drift(train, signs):
 
 
 def test_a_sampler_that_keeps_its_old_cache(train, signs, monkeypatch):
-    monkeypatch.setattr(Engine, "rest", lambda self: None)
-    monkeypatch.setattr(Engine, "update", lambda self, version: setattr(self, "version", version))
+    monkeypatch.setattr(Engine, "sleep", lambda self: None)
+    monkeypatch.setattr(
+        Engine, "update_weights", lambda self, version: setattr(self, "version", version)
+    )
     assert "gap" in signs(train(steps=8, optimizer={"lr": 1e-5}))
 
 
@@ -113,7 +115,7 @@ def test_a_control_run(signs, tmp_path):
 def test_an_adapter_that_vllm_serves_at_16_bits_may_differ_as_much(device, kinds):
     about = {"policies": {"default": {"device": device, "dtype": "float32"}}}
     recipe = {"sampler": {"backend": "vllm"}, "model": {"lora_rank": 8}}
-    checkup = Checkup(Columns([{"step": 1, "logprob_gap": 0.03}]), [], about, recipe)
+    checkup = HealthCheck(MetricColumns([{"step": 1, "logprob_gap": 0.03}]), [], about, recipe)
     assert [sign.kind for sign in checkup.signs()] == kinds
 
 

@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 import etude
 from etude.training import policies
 from etude.training.api import recipe_of
-from etude.training.inference import run_evaluation
+from etude.training.deployment import Deployment
 from etude.training.launch import workload_of
-from etude.training.pools import members
-from etude.training.site import Site
+from etude.training.offline import run_evaluation
+from etude.training.opponents import members
 from tests.training.toys import lower_case, weights_of
 
 RANDOM, HEURISTIC = (f"etude.envs.gomoku:{name}_player" for name in ("random", "heuristic"))
@@ -59,10 +59,10 @@ def test_adapters_and_frozen_policies_hold_one_copy_of_their_base(tiny):
     model = {"name": tiny(), "lora_rank": 2}
     recipe, given = recipe_of(None, model, Pair, [{"prompt": "Go."}], None, settings)
     workload, sources = workload_of(recipe, given), policies.find_sources(recipe)
-    blueprints = policies.blueprints_of(recipe, workload, sources, {"default", "other"})
+    specs = policies.engine_specs(recipe, workload, sources, {"default", "other"})
     with ExitStack() as stack:
-        loaded = Site(recipe, stack).deploy(blueprints, stack).values()
-    places = [{p.data_ptr() for p in own.sampler.twin.parameters()} for own in loaded]
+        loaded = Deployment(recipe, stack).deploy(specs, stack).values()
+    places = [{p.data_ptr() for p in own.sampler.inference_model.parameters()} for own in loaded]
     trained = [{p.data_ptr() for p in own.sampler.moving.values()} for own in loaded]
     assert places[0] - trained[0] == places[1] - trained[1] == places[2]
     assert trained[0] and not trained[0] & trained[1]

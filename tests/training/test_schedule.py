@@ -8,7 +8,7 @@ import pytest
 import etude
 from etude.core.episode import Episode
 from etude.training.config import CurriculumConfig
-from etude.training.schedule import Schedule
+from etude.training.task_sampler import TaskSampler
 from tests.training.toys import TASKS, Twice, lower_case, weights_of
 
 
@@ -23,12 +23,12 @@ def drawn(schedule, steps, count=4, reward=lambda pick: 0.5):
 
 
 def test_every_task_comes_once_a_pass_in_a_new_order():
-    seen = [pick.place for pick in drawn(Schedule([10], [1], 0, CurriculumConfig()), range(5))]
+    seen = [pick.place for pick in drawn(TaskSampler([10], [1], 0, CurriculumConfig()), range(5))]
     assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10)) and seen[:10] != seen[10:]
 
 
 def test_every_step_has_each_parts_share_whatever_its_size():
-    picks = drawn(Schedule([2, 1000], [3, 1], 0, CurriculumConfig()), range(5))
+    picks = drawn(TaskSampler([2, 1000], [3, 1], 0, CurriculumConfig()), range(5))
     for start in range(0, 20, 4):
         assert Counter(pick.part for pick in picks[start : start + 4]) == {0: 3, 1: 1}
 
@@ -38,7 +38,7 @@ def test_pools_thin_out_easy_and_hard_tasks_and_survive_a_checkpoint():
         return [0, 0.5, 1][pick.place % 3]  # solved by none, by half and by all
 
     config = CurriculumConfig(keep_easy=0.1, keep_hard=0.5)
-    schedule, restored = (Schedule([30], [1], 0, config) for _ in range(2))
+    schedule, restored = (TaskSampler([30], [1], 0, config) for _ in range(2))
     drawn(schedule, range(3), 10, reward)
     assert list(schedule.metrics().values()) == [10, 10, 10, 0, 0]
     handed_out = schedule.picks(3, 0, 10)

@@ -5,7 +5,7 @@ import torch
 
 import etude
 from etude.envs.config import EnvConfig
-from etude.envs.workload import Given, load_workload
+from etude.envs.workload import Overrides, load_workload
 from tests.tiny import make_tokenizer, plain_scores, real_template, stock
 from tests.training.toys import TASKS, Twice
 
@@ -164,7 +164,9 @@ def test_sft_and_rl_hold_out_the_same_prompts():
         for reply in "ab"
     ]
     config = EnvConfig(name="qa", eval_fraction=0.3)
-    for_sft, for_rl = (load_workload(config, Given(data=rows), chats) for chats in (True, False))
+    for_sft, for_rl = (
+        load_workload(config, Overrides(data=rows), chats) for chats in (True, False)
+    )
     assert [task.id for task in for_sft.eval] == [task.id for task in for_rl.eval]
 
 

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from etude.algorithms.credit import Groups
+from etude.algorithms.estimators import Groups
 from etude.algorithms.traces import Trace
 
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from etude.core.code import split_name
 from etude.core.errors import suggest
 from etude.core.settings import OPERATIONAL, Settings
+from etude.system.user_code import split_name
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -127,11 +127,11 @@ class AlgorithmConfig(Settings):
         _check_name("advantage", self.advantage, ADVANTAGE_KEYS, own=True)
         _check_name("loss", self.loss, LOSS_KEYS, own=True)
         for part, only in (("advantage", "none"), ("loss", "cross_entropy")):
-            if getattr(self, part) == only and not self.imitates:
+            if getattr(self, part) == only and not self.is_sft:
                 raise ValueError(f"algorithm.{part} = {only!r} needs algorithm.name = 'sft'.")
         if self.name in ("sft", "distill") and self.advantage != PRESETS[self.name]["advantage"]:
             raise ValueError(f"algorithm.advantage cannot be set for {self.name}.")
-        if self.imitates and (self.loss in LOSS_KEYS.keys() - {"cross_entropy"}):
+        if self.is_sft and (self.loss in LOSS_KEYS.keys() - {"cross_entropy"}):
             raise ValueError("sft samples nothing, so its loss is cross_entropy or your own.")
         if self.kl_weight and self.kl_estimator == "k1" and not self.rewarded:
             raise ValueError(f"k1 goes into the reward, and {self.name} has none. Use k2 or k3.")
@@ -144,7 +144,7 @@ class AlgorithmConfig(Settings):
         return self
 
     @property
-    def imitates(self) -> bool:
+    def is_sft(self) -> bool:
         """Its episodes are read from the data, not sampled."""
         return self.name == "sft"
 

@@ -87,7 +87,7 @@ def usable(episode: Episode, role: str, config: AlgorithmConfig) -> bool:
 def traces_of(group: Group, role: str, config: AlgorithmConfig) -> list[Trace]:
     """Of the episodes that can be learned from."""
     traces = [Trace.of(episode, role) for episode in group if usable(episode, role, config)]
-    if config.imitates:
+    if config.is_sft:
         for trace in traces:
             weights = [turn.info.get("weight", 1.0) for turn in trace.turns]
             trace.loss_weights = np.repeat(np.array(weights, np.float64), trace.sizes)

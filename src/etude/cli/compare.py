@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from etude.core.text import printable
+from etude.system.text import printable
 
 app = typer.Typer()
 
@@ -21,7 +21,7 @@ def compare(
 ) -> None:
     """Compare two evaluations or runs, task by task."""
     from etude.runs import compare as comparing
-    from etude.runs.files import to_json
+    from etude.system.files import to_json
 
     result = comparing.compare(a, b)
     print(to_json(result) if as_json else printable(show_comparison(result)))

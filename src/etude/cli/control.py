@@ -16,13 +16,13 @@ Overrides = Annotated[
 
 
 def table_from(overrides: list[str] | None) -> dict[str, Any]:
-    from etude.control.config import Recipe
+    from etude.control.config import ControlRecipe
     from etude.core.errors import InputError, suggest
     from etude.runs.recipes import parse_overrides
 
-    table = parse_overrides(overrides or (), Recipe)
-    for key in table.keys() - Recipe.model_fields.keys():
-        raise InputError(f"Unknown setting {key}. {suggest(key, Recipe.model_fields)}")
+    table = parse_overrides(overrides or (), ControlRecipe)
+    for key in table.keys() - ControlRecipe.model_fields.keys():
+        raise InputError(f"Unknown setting {key}. {suggest(key, ControlRecipe.model_fields)}")
     return table
 
 
@@ -60,7 +60,7 @@ def evaluate(
     """Score a policy, beside the environment's baselines."""
     from etude.control import api
     from etude.control.evaluation import show_evaluation
-    from etude.runs.files import to_json
+    from etude.system.files import to_json
 
     with redirect_stdout(sys.stderr):  # what an environment prints is not the result
         row = api.evaluate(run, out=out, **table_from(overrides))

@@ -62,25 +62,26 @@ def _grader() -> str:
 def recipe_findings(recipe: "Recipe") -> Iterator[tuple[str, str]]:
     """Its cluster's devices and transport, and the memory that it will take."""
     from etude.training import checks, policies
+    from etude.training.deployment import Deployment
     from etude.training.launch import workload_of
-    from etude.training.site import Site
 
     with ExitStack() as stack:
-        site = Site(recipe, stack)
-        if site.ray:
-            from etude.cluster.survey import survey
+        deployment = Deployment(recipe, stack)
+        if deployment.ray:
+            from etude.cluster.diagnostics import survey
 
             yield from survey(
-                recipe.cluster, site.nodes, site.wanted, recipe.sampler.backend == "vllm"
+                recipe.cluster,
+                deployment.nodes,
+                deployment.wanted,
+                recipe.sampler.backend == "vllm",
             )
-        if recipe.sampler.backend == "vllm" and not recipe.sampler.base_url and site.is_here:
+        if recipe.sampler.backend == "vllm" and not recipe.sampler.base_url and deployment.is_here:
             from etude.sampler.vllm_server import python_of
 
             yield "vllm", f"found by {python_of(recipe.sampler)}"
         workload, said = workload_of(recipe), list[str]()
         trained = checks.trained_policies(recipe, workload)
-        blueprints = policies.blueprints_of(
-            recipe, workload, policies.find_sources(recipe), trained
-        )
-        policies.show_memory(recipe, blueprints, site, said.append)
+        specs = policies.engine_specs(recipe, workload, policies.find_sources(recipe), trained)
+        policies.show_memory(recipe, specs, deployment, said.append)
         yield from (("estimate", line) for line in said)

@@ -10,7 +10,7 @@ import typer
 from etude.cli import packages
 from etude.cli.arguments import Overrides, is_override, recipe_from
 from etude.core.errors import InputError
-from etude.core.text import printable
+from etude.system.text import printable
 
 if TYPE_CHECKING:
     from etude.training.config import Recipe
@@ -39,8 +39,8 @@ def tasks(
     ] = False,
 ) -> None:
     """Print the tasks as RL or SFT reads them, as JSON lines."""
-    from etude.runs.files import to_json
-    from etude.training.preview import preview
+    from etude.system.files import to_json
+    from etude.tools.preview import preview
 
     out = sys.stdout
     with redirect_stdout(sys.stderr):  # what an environment prints is not the result
@@ -57,7 +57,7 @@ def grade(
     overrides: Overrides = None,
 ) -> None:
     """Score recorded replies, with no model. Each gets a JSON line, with null if unscored."""
-    from etude.runs.files import to_json
+    from etude.system.files import to_json
     from etude.training.replay import grade_file
 
     with redirect_stdout(sys.stderr):  # what an environment prints is not the result
@@ -93,8 +93,8 @@ def check(
     json: Annotated[bool, typer.Option("--json", help="Print every finding, as JSON.")] = False,
 ) -> None:
     """Find, with no model, what would waste a run. The exit status is 1 if anything is found."""
-    from etude.runs.files import to_json
-    from etude.training.audit import KINDS, audit
+    from etude.system.files import to_json
+    from etude.tools.audit import KINDS, audit
 
     with redirect_stdout(sys.stderr):
         result = audit(_recipe(env, _with_file(file, overrides)), tasks)
@@ -137,10 +137,10 @@ def serve(
     import os
     import secrets
 
-    from etude.core.network import is_loopback
     from etude.envs.remote.wire import TOKEN_NAME
-    from etude.envs.workload import Part
-    from etude.training.serving import Hosting, serve_env
+    from etude.envs.workload import EnvPart
+    from etude.system.http import is_loopback
+    from etude.tools.env_server import HostedEnv, serve_env
 
     if no_token and not is_loopback(host):
         raise InputError(f"--no-token is only for loopback, and {host} can be reached by others.")
@@ -149,7 +149,7 @@ def serve(
     given = os.environ.get(TOKEN_NAME, "").strip()
     secret = None if no_token else given or secrets.token_urlsafe(24)
 
-    def announce(url: str, part: Part) -> None:
+    def announce(url: str, part: EnvPart) -> None:
         print(
             f"Serving {len(part.train):,} training and {len(part.eval):,} evaluation tasks at {url}"
         )
@@ -159,7 +159,9 @@ def serve(
             print("The token and the episodes are not encrypted. Use --tls-cert, or a tunnel.")
         sys.stdout.flush()
 
-    hosting = Hosting(host, port, secret, max_episodes, idle_seconds, message_mb, tls_cert, tls_key)
+    hosting = HostedEnv(
+        host, port, secret, max_episodes, idle_seconds, message_mb, tls_cert, tls_key
+    )
     serve_env(_recipe(env, _with_file(file, overrides)), hosting, announce)
 
 

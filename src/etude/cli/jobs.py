@@ -12,7 +12,7 @@ import typer
 import etude
 from etude.cli import control
 from etude.cli.arguments import Overrides, RecipeName, table_from
-from etude.core.text import printable
+from etude.system.text import printable
 
 if TYPE_CHECKING:
     from etude.service.client.job import Job
@@ -25,7 +25,7 @@ Follow = Annotated[bool, typer.Option("--follow", "-f", help="Show its log until
 Memory = Annotated[float | None, typer.Option(metavar="GB", help="It is stopped if it takes more.")]
 
 
-class Kind(enum.StrEnum):
+class JobKind(enum.StrEnum):
     train = enum.auto()
     eval = enum.auto()
     infer = enum.auto()
@@ -36,7 +36,9 @@ class Kind(enum.StrEnum):
 def submit(
     recipe: RecipeName,
     overrides: Overrides = None,
-    kind: Annotated[Kind, typer.Option(help="SFT is train, with algorithm.name=sft.")] = Kind.train,
+    kind: Annotated[
+        JobKind, typer.Option(help="SFT is train, with algorithm.name=sft.")
+    ] = JobKind.train,
     name: Annotated[str | None, typer.Option(help="Default: the recipe's.")] = None,
     here: Annotated[
         bool, typer.Option("--here", help="Play its episodes on this machine.")
@@ -63,7 +65,9 @@ def submit(
         memory_gb=memory_gb,
         gpus=gpus,
         idempotency_key=key,
-        **control.table_from(overrides) if kind == Kind.control else table_from(overrides, recipe),
+        **control.table_from(overrides)
+        if kind == JobKind.control
+        else table_from(overrides, recipe),
     )
     print(job.id, flush=True)
     if job.status()["client"]:
@@ -150,11 +154,11 @@ def download(
 
     A job's files are its run folder with one checkpoint, or its episodes.
     """
-    from etude.service.client.connection import Connection
+    from etude.service.client.connection import ServiceConnection
 
     if job.startswith("tinker://"):
         path = job.removeprefix("tinker://").replace("/", "/checkpoints/", 1)
-        Connection(None, None).download(f"/api/v1/training_runs/{path}/files", dest, bool)
+        ServiceConnection(None, None).download(f"/api/v1/training_runs/{path}/files", dest, bool)
     else:
         id, _, which = job.partition("@")
         etude.Client().job(id).download(dest, which or None)

@@ -12,7 +12,7 @@ import etude
 from etude.cli import compare, control, env, jobs, service, skills, sweep
 from etude.cli.arguments import Overrides, RecipeName, is_override, recipe_from
 from etude.core.paths import expanded
-from etude.core.text import printable
+from etude.system.text import printable
 
 app = typer.Typer(
     help="Train language-model agents by reinforcement learning.",
@@ -71,10 +71,10 @@ def evaluate(
     """Score a model on a recipe's evaluation tasks. For a trained one, add model.name=RUN."""
     from contextlib import redirect_stdout
 
-    from etude.runs.files import to_json
+    from etude.system.files import to_json
     from etude.training.display import show_evaluation
-    from etude.training.inference import evaluate_into, run_evaluation
     from etude.training.launch import workload_of
+    from etude.training.offline import evaluate_into, run_evaluation
 
     checked = recipe_from(recipe, overrides)
     with redirect_stdout(sys.stderr):  # what an environment prints is not the result
@@ -100,10 +100,10 @@ def tournament(
     """Play each pair of players, and give their win rates."""
     from contextlib import redirect_stdout
 
-    from etude.runs.files import to_json
+    from etude.system.files import to_json
+    from etude.tools.tournament import run_tournament
     from etude.training.display import show_tournament
     from etude.training.launch import workload_of
-    from etude.training.tournament import run_tournament
 
     overrides = [word for word in players if is_override(word)]
     checked, named = recipe_from(recipe, overrides), [p for p in players if p not in overrides]

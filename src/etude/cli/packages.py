@@ -11,7 +11,7 @@ import typer
 from etude._version import __version__
 from etude.core.errors import InputError
 from etude.core.paths import expanded
-from etude.core.text import printable
+from etude.system.text import printable
 
 
 def list_(
@@ -46,7 +46,7 @@ def list_(
 
 def _described(definition: Any) -> list[str]:
     from etude.envs.registry import settings_of
-    from etude.runs.files import to_json
+    from etude.system.files import to_json
 
     own = vars(definition).get("__doc__") if isinstance(definition, type) else definition.__doc__
     lines = inspect.cleandoc(own or "").splitlines()[:1]

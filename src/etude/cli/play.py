@@ -11,17 +11,17 @@ from etude.core.episode import Episode
 from etude.core.errors import InputError
 from etude.core.policy import ToolSchema
 from etude.core.task import Message
-from etude.core.text import printable
 from etude.envs.workload import Workload, load_workload
-from etude.rollout.background import Background
-from etude.rollout.calls import Caller
-from etude.rollout.scripted import TextPolicy
+from etude.rollout.event_loop import EventLoopThread
+from etude.rollout.policies.scripted import TextPolicy
+from etude.rollout.timeouts import TimedCaller
+from etude.system.text import printable
 from etude.training.checks import check_playing
 from etude.training.config import Recipe
 from etude.training.display import show_message
-from etude.training.inference import run_evaluation
+from etude.training.offline import run_evaluation
 from etude.training.replay import play_with
-from etude.training.shared import Shared
+from etude.training.resources import RunResources
 
 
 def play_episode(recipe: Recipe, task_id: str | None, by_model: bool) -> None:
@@ -39,8 +39,8 @@ def play_episode(recipe: Recipe, task_id: str | None, by_model: bool) -> None:
             print("\n".join(map(show_message, messages)))
     else:
         check_playing(recipe, Workload([replace(part, train=[task], eval=[])]))
-        shared = Shared(recipe)
-        with Background(recipe.rollout.timeout) as background:
+        shared = RunResources(recipe)
+        with EventLoopThread(recipe.rollout.timeout) as background:
             background.closers.append(shared.close)
             playing = play_with(TextPolicy(_Person().speak), recipe, shared, part, task)
             episode = background.submit(playing).result()
@@ -50,7 +50,7 @@ def play_episode(recipe: Recipe, task_id: str | None, by_model: bool) -> None:
 class _Person:
     def __init__(self) -> None:
         self._shown: list[list[Message]] = []
-        self._keyboard = Caller(timeout=math.inf)
+        self._keyboard = TimedCaller(timeout=math.inf)
         self._attention = asyncio.Lock()  # several roles may act at once
 
     async def speak(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> str | None:

@@ -95,6 +95,6 @@ def _change(name: str, given: list[str] | None) -> Any:
 
 
 def _ask(method: str, path: str, **options: Any) -> Any:
-    from etude.service.client.connection import Connection
+    from etude.service.client.connection import ServiceConnection
 
-    return Connection(None, None).ask(method, path, **options)
+    return ServiceConnection(None, None).ask(method, path, **options)

@@ -11,7 +11,7 @@ import typer
 from etude.cli.arguments import Overrides, RecipeName, is_override, recipe_from
 from etude.core.errors import InputError
 from etude.core.paths import expanded
-from etude.core.text import printable
+from etude.system.text import printable
 
 if TYPE_CHECKING:
     from etude.skills.api import Skills
@@ -101,14 +101,14 @@ def learn(
     ] = None,
 ) -> None:
     """Let a curator edit a library after each task or recorded chat."""
-    from etude.training import curating
+    from etude.tools import curate
 
     if recipe is None or is_override(recipe):
         own = ["rollout.max_tokens=1024", *filter(None, [recipe]), *(overrides or ())]
         recipe, overrides = "chat", own
     checked = recipe_from(recipe, overrides)
     with redirect_stdout(sys.stderr):
-        played = curating.learn(checked, expanded(library), episodes)
+        played = curate.learn(checked, expanded(library), episodes)
     edits = [e for own in played for turn in own.turns for e in turn.info.get("edits", ())]
     made = Counter("invalid" if "error" in edit else edit["tool"] for edit in edits)
     counts = [f"{made[f'{verb}_skill']} {verb}s" for verb in ("insert", "update", "delete")]
@@ -125,7 +125,7 @@ def examples(
     streams: Annotated[int | None, typer.Option(min=1, help="Default: all.")] = None,
 ) -> None:
     """Write a curator's turns, to warm another up by SFT."""
-    from etude.training.curating import write_examples
+    from etude.tools.curate import write_examples
 
     print(
         f"Wrote {write_examples(recipe_from(recipe, overrides), dest, streams):,} chats to {dest}"
@@ -135,6 +135,6 @@ def examples(
 @app.command()
 def label(recipe: RecipeName, dest: NewFile, overrides: Overrides = None) -> None:
     """Label a recipe's tasks, to group them by. Its model gives each its `attributes`."""
-    from etude.training.curating import write_labels
+    from etude.tools.curate import write_labels
 
     print(f"Wrote {write_labels(recipe_from(recipe, overrides), dest):,} tasks to {dest}")

@@ -16,10 +16,10 @@ from etude.cli.arguments import RecipeName, recipe_from, table_from
 from etude.cli.compare import AsJson
 from etude.cli.jobs import show_table
 from etude.core.paths import expanded
-from etude.core.text import printable
+from etude.system.text import printable
 
 if TYPE_CHECKING:
-    from etude.runs.sweep import Runner
+    from etude.runs.sweep import SweepRunner
     from etude.runs.sweep_grid import Point
 
 app = typer.Typer()
@@ -27,7 +27,7 @@ app = typer.Typer()
 JOBS_AT_ONCE = 4
 
 
-class Kind(enum.StrEnum):
+class SweepKind(enum.StrEnum):
     train = enum.auto()
     eval = enum.auto()
     control = enum.auto()
@@ -43,7 +43,7 @@ def sweep(
         ),
     ],
     out: Annotated[Path | None, typer.Option(help="Default: runs/RECIPE-sweep.")] = None,
-    kind: Annotated[Kind, typer.Option(help="What each point does.")] = Kind.train,
+    kind: Annotated[SweepKind, typer.Option(help="What each point does.")] = SweepKind.train,
     service: Annotated[
         bool, typer.Option("--service", help="Run the points as jobs, at ETUDE_URL.")
     ] = False,
@@ -54,10 +54,11 @@ def sweep(
     as_json: AsJson = False,
 ) -> None:
     """Run a grid of settings, and average over seeds."""
-    from etude.runs import files, sweep_table
+    from etude.runs import sweep_table
     from etude.runs.folder import default_out
     from etude.runs.sweep import locked, run_points
     from etude.runs.sweep_grid import grid_of
+    from etude.system import files
 
     if upload and not service:
         raise etude.InputError("--upload is for a sweep on a service. Add --service.")
@@ -89,8 +90,8 @@ def sweep(
 
 
 def _checked_runner(
-    name: str, points: Sequence["Point"], out: Path, kind: Kind, service: bool, upload: bool
-) -> "Runner":
+    name: str, points: Sequence["Point"], out: Path, kind: SweepKind, service: bool, upload: bool
+) -> "SweepRunner":
     """What will run the points, once none of them is refused."""
     from etude.control.recipe import load_recipe
     from etude.runs.sweep import Processes, check_distinct, naming
@@ -101,15 +102,15 @@ def _checked_runner(
     tables, recipes = [], list[Any]()
     for point in points:
         with naming(point):
-            if kind == Kind.control:
+            if kind == SweepKind.control:
                 tables.append(control.table_from([*point.overrides]))
                 recipes.append(load_recipe(name, tables[-1]))
             else:
                 tables.append(table_from([*point.overrides], name))
                 recipes.append(recipe_from(name, [*point.overrides]))
     check_distinct(points, recipes)
-    trains = kind == Kind.train
-    workloads = [] if kind == Kind.control else workloads_of(points, recipes, trains)
+    trains = kind == SweepKind.train
+    workloads = [] if kind == SweepKind.control else workloads_of(points, recipes, trains)
     if service:
         jobs = Jobs(etude.Client(), name, kind.value, upload)  # type: ignore[arg-type]
         jobs.client.about()  # so that a wrong address or key is one error
@@ -117,7 +118,7 @@ def _checked_runner(
             work = describe_work(recipes[i], workloads[i], {}) if workloads else None
             jobs.add(point, out / point.name, tables[i], [recipes[i].model_dump(), work])
         return jobs
-    if kind == Kind.control:
+    if kind == SweepKind.control:
         return Processes(["control", "train", name])
     for point, recipe, workload in zip(points, recipes, workloads, strict=True):
         with naming(point):

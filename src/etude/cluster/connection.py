@@ -11,13 +11,13 @@ from typing import Any
 
 import psutil
 
-from etude.cluster.config import LOCAL
-from etude.core.children import minded
 from etude.core.errors import InputError, describe
-from etude.core.extras import need
-from etude.core.machine import cores
-from etude.core.network import is_loopback
-from etude.sandbox.scratch import Scratch
+from etude.engines.config import LOCAL
+from etude.system.cpus import cores
+from etude.system.extras import need
+from etude.system.http import is_loopback
+from etude.system.process import killed_on_exit
+from etude.system.scratch import Scratch
 
 NO_PROBE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 """Unless it is 0 when Ray is imported, Ray finds its address by aiming at a public DNS server."""
@@ -93,7 +93,7 @@ def _start(ray: Any, stack: ExitStack, settings: Mapping[str, Any]) -> None:
             **settings,
         )
     # Its agents would wait for minutes to report the death of the rest.
-    last.enter_context(minded(new.pid for new in set(us.children(recursive=True)) - before))
+    last.enter_context(killed_on_exit(new.pid for new in set(us.children(recursive=True)) - before))
 
 
 def _knock(address: str) -> None:

@@ -11,25 +11,25 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from etude.cluster import rendezvous
-from etude.cluster.blueprint import Blueprint, Engines, Facts, share_memory_of
-from etude.cluster.shelf import Recalling, Shelf
 from etude.core.engines import Learner, Request, Sample, Sampler
 from etude.core.errors import InputError
-from etude.learner.mesh import Layout, Mesh
-from etude.model.bases import Bases
+from etude.engines.spec import Engines, EngineSpec, ModelInfo, share_memory_of
+from etude.engines.weight_sync import Recalling, Shelf
+from etude.learner.mesh import Mesh, ParallelDims
+from etude.model.shared_weights import SharedWeights
 from etude.optim import devices
-from etude.runs.files import writing
 from etude.sampler.engine import Engine
 from etude.sampler.vllm import VllmSampler
+from etude.system.files import writing
 
 if TYPE_CHECKING:
-    from etude.cluster.crew import Crew
-    from etude.cluster.worker import Worker
+    from etude.cluster.group import WorkerGroup
+    from etude.cluster.worker import RayWorker
 
 
 @dataclass
 class Deployed:
-    facts: Facts
+    facts: ModelInfo
     learner: Learner
     sampler: Sampler
     stepped: list[Any] = field(default_factory=list)
@@ -49,20 +49,20 @@ class Idle:
     async def sample(self, requests: Sequence[Request]) -> list[Sample]:
         raise InputError("A policy that no role is cast to was asked for a reply.")
 
-    def update(self, version: int) -> None:
+    def update_weights(self, version: int) -> None:
         self.version = version
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         pass
 
 
 def deploy_here(
-    blueprints: Mapping[str, Blueprint], scratch: Path, stack: ExitStack
+    specs: Mapping[str, EngineSpec], scratch: Path, stack: ExitStack
 ) -> dict[str, Deployed]:
-    bases = Bases()
+    bases = SharedWeights()
     built, deployed = [], {}
-    for name, blueprint in blueprints.items():
-        built.append(blueprint.build(True, True, bases))
+    for name, spec in specs.items():
+        built.append(spec.build(True, True, bases))
         deployed[name] = _here(built[-1], scratch, stack)
     share_memory_of(built)
     return deployed
@@ -91,20 +91,20 @@ class _Exporting:
 
     def __init__(self, engines: Engines, sampler: VllmSampler, root: Path) -> None:
         self._engines, self._sampler, self._root = engines, sampler, root
-        self.sample, self.rest = sampler.sample, sampler.rest
+        self.sample, self.sleep = sampler.sample, sampler.sleep
         self._holds, self._folder = -1, root / "none"
         self._moved = {"transfer_seconds": 0.0, "transfer_bytes": 0.0}
 
     def counters(self) -> dict[str, float]:
         return self._sampler.counters() | self._moved
 
-    def update(self, version: int) -> None:
+    def update_weights(self, version: int) -> None:
         learner, started, folder = self._engines.learner, time.perf_counter(), None
         assert learner
         if learner.changes != self._holds:
             with writing(folder := self._root / f"vllm-{learner.changes}"):
                 learner.export(folder, untied=True)
-        self._engines.update(version, folder)
+        self._engines.update_weights(version, folder)
         if folder:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._holds, self._folder = learner.changes, folder
@@ -116,29 +116,31 @@ class _Exporting:
 
 
 def deploy_on(
-    crew: "Crew", blueprints: Mapping[str, Blueprint], scratch: Path, slack: int
+    workers: "WorkerGroup", specs: Mapping[str, EngineSpec], scratch: Path, slack: int
 ) -> dict[str, Deployed]:
-    from etude.cluster import transfer
-    from etude.cluster.learners import LearnerGroup
-    from etude.cluster.pool import SamplerPool
+    from etude.cluster import weight_transport
+    from etude.cluster.learner_group import LearnerGroup
+    from etude.cluster.sampler_pool import SamplerPool
 
-    config, ranks = crew.config, crew.learners
-    layout = Layout(len(ranks), config.tensor_parallel, config.context_parallel, config.replicas)
+    config, ranks = workers.config, workers.learners
+    layout = ParallelDims(
+        len(ranks), config.tensor_parallel, config.context_parallel, config.replicas
+    )
     one_node = len({rank.about["node"] for rank in ranks}) == 1
-    (meeting,) = crew.call(
+    (meeting,) = workers.call(
         {
             ranks[0]: ranks[0].run(
-                transfer.call_meeting, len(ranks), ranks[0].about["host"], one_node
+                weight_transport.open_rendezvous, len(ranks), ranks[0].about["host"], one_node
             )
         }
     )
     calls = {
-        m: m.run(_build, blueprints, m in crew.samplers, i, layout, meeting, config.timeout)
+        m: m.run(_build, specs, m in workers.samplers, i, layout, meeting, config.timeout)
         for i, m in enumerate(ranks)
     }
-    calls |= {m: m.run(_build, blueprints, True) for m in crew.samplers if m not in calls}
-    known: dict[str, Facts] = {}
-    for name, facts in ((k, v) for own in crew.call(calls) for k, v in own.items() if v):
+    calls |= {m: m.run(_build, specs, True) for m in workers.samplers if m not in calls}
+    known: dict[str, ModelInfo] = {}
+    for name, facts in ((k, v) for own in workers.call(calls) for k, v in own.items() if v):
         if known.setdefault(name, facts).dtype != facts.dtype:
             raise InputError("Only some of the workers' GPUs have bfloat16. Set model.dtype.")
         for part, path in facts.kernels.items():
@@ -146,48 +148,50 @@ def deploy_on(
                 known[name].kernels[part] = f"{paths}, {path}"  # one worker has fallen back
     later = {
         name: replace(one, model=one.model.model_copy(update={"dtype": known[name].dtype}))
-        for name, one in blueprints.items()
+        for name, one in specs.items()
     }
-    crew.replace_samplers_with(lambda member: member.run(_build, later, True))
+    workers.replace_samplers_with(lambda handle: handle.run(_build, later, True))
     deployed = {}
-    for name, blueprint in blueprints.items():
-        by_vllm = blueprint.sampler.backend == "vllm"
-        way: transfer.Transfer = transfer.ThroughFiles(crew, name, scratch, by_vllm)
-        if not by_vllm and config.transfer != "files":
-            way = (transfer.InPlace if config.colocated else transfer.Broadcast)(crew, name)
-        learner = Shelf() if blueprint.recalls else LearnerGroup(crew, name, layout)
-        if isinstance(learner, Shelf):
-            way = transfer.FromShelf(crew, name, learner)
-        pool = (
-            SamplerPool(crew, name, learner, way, slack, by_vllm) if blueprint.samples else Idle()
+    for name, spec in specs.items():
+        by_vllm = spec.sampler.backend == "vllm"
+        way: weight_transport.WeightTransport = weight_transport.ThroughFiles(
+            workers, name, scratch, by_vllm
         )
+        if not by_vllm and config.transfer != "files":
+            way = (weight_transport.InPlace if config.colocated else weight_transport.Broadcast)(
+                workers, name
+            )
+        learner = Shelf() if spec.loads_snapshots else LearnerGroup(workers, name, layout)
+        if isinstance(learner, Shelf):
+            way = weight_transport.FromShelf(workers, name, learner)
+        pool = SamplerPool(workers, name, learner, way, slack, by_vllm) if spec.samples else Idle()
         deployed[name] = Deployed(known[name], cast(Learner, learner), pool)
     return deployed
 
 
 def _build(
-    worker: "Worker",
-    blueprints: Mapping[str, Blueprint],
+    worker: "RayWorker",
+    specs: Mapping[str, EngineSpec],
     samples: bool,
     rank: int | None = None,
-    layout: Layout | None = None,
-    meeting: rendezvous.Meeting | None = None,
+    layout: ParallelDims | None = None,
+    meeting: rendezvous.Rendezvous | None = None,
     seconds: float = 0.0,
-) -> dict[str, Facts | None]:
+) -> dict[str, ModelInfo | None]:
     import ray
 
     rendezvous.use_interface_of(ray.util.get_node_ip_address())
     worker.closers.append(rendezvous.close)
     if ray.get_gpu_ids() and (fault := devices.find_fault(torch.device("cuda", 0))):
         raise InputError(f"A GPU on {ray.util.get_node_ip_address()} does not work: {fault}.")
-    mesh, bases = None, Bases()
+    mesh, bases = None, SharedWeights()
     if rank is not None and layout and meeting and layout.ranks > 1:
-        device = devices.choose(next(iter(blueprints.values())).model.device)[0]
+        device = devices.choose(next(iter(specs.values())).model.device)[0]
         device = torch.device("cuda", 0) if device.type == "cuda" else torch.device("cpu")
         meeting.join_default(rank, device, seconds)
         mesh = Mesh(layout, device, seconds)
-    for name, blueprint in blueprints.items():
-        engines = blueprint.build(rank is not None, samples, bases, mesh, worker.files)
+    for name, spec in specs.items():
+        engines = spec.build(rank is not None, samples, bases, mesh, worker.files)
         if engines.sampler:
             engines.sampler.wake = worker.wake
         if isinstance(engines.sampler, VllmSampler):

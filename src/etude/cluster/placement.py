@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from etude.cluster.config import ClusterConfig
 from etude.core.errors import InputError
+from etude.engines.config import ClusterConfig
 
 Resources = dict[str, float]
 

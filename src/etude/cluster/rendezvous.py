@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed
 
-from etude.core.network import interface_of, listen
-from etude.sandbox.scratch import Scratch
+from etude.system.http import interface_of, listen
+from etude.system.scratch import Scratch
 
 dist: Any = torch.distributed
 """Its stores and groups have no complete annotations."""
@@ -18,7 +18,7 @@ _kept: list[Any] = []
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """A file, if the members are on one node, and otherwise an address."""
 
     size: int
@@ -27,7 +27,7 @@ class Meeting:
     port: int = 0
 
     @classmethod
-    def call(cls, size: int, host: str, one_node: bool) -> "Meeting":
+    def call(cls, size: int, host: str, one_node: bool) -> "Rendezvous":
         """On the first member."""
         if one_node:
             _kept.append(scratch := Scratch())

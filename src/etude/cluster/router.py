@@ -18,14 +18,14 @@ class Router(Generic[S]):
         self._loads: Counter[S] = Counter()
         self._holders: OrderedDict[int | None, list[S]] = OrderedDict()
 
-    def take(self, family: int | None, samplers: Sequence[S]) -> S:
+    def take(self, prefix_key: int | None, samplers: Sequence[S]) -> S:
         """Call `release` when the request has ended."""
         load = self._loads.__getitem__
         least = min(samplers, key=load)
         limit = max(load(least) + self._slack, IMBALANCE * load(least))
-        holders = [held for held in self._holders.pop(family, ()) if held in samplers]
+        holders = [held for held in self._holders.pop(prefix_key, ()) if held in samplers]
         chosen = next((held for held in holders if load(held) < limit), least)
-        self._holders[family] = holders if chosen in holders else [*holders, chosen]
+        self._holders[prefix_key] = holders if chosen in holders else [*holders, chosen]
         if len(self._holders) > FAMILIES:
             self._holders.popitem(last=False)
         self._loads[chosen] += 1

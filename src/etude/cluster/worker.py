@@ -17,30 +17,32 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from etude._version import __version__
-from etude.cluster.courier import Files
+from etude.cluster.file_sync import FileSync
 from etude.core.engines import Request, Sample
-from etude.core.link import Link
-from etude.core.threads import fulfil
 from etude.optim.allocator import retained_memory
+from etude.system.rpc import RpcChannel
+from etude.system.threads import fulfil
 
 if TYPE_CHECKING:
-    from etude.cluster.blueprint import Engines
+    from etude.engines.spec import Engines
 
 
-class Worker:
-    def __init__(self, environment: Mapping[str, str], courier: Any, retains_memory: bool) -> None:
+class RayWorker:
+    def __init__(
+        self, environment: Mapping[str, str], file_server: Any, retains_memory: bool
+    ) -> None:
         os.environ.update(environment)
-        self.files = Files(courier)
+        self.files = FileSync(file_server)
         self.engines: dict[str, Engines] = {}
         self.handlers: dict[str, Callable[..., Awaitable[Any]]] = {"sample": self._sample}
-        self.link = Link(self.handlers)
+        self.link = RpcChannel(self.handlers)
         self.closers: list[Callable[[], Any]] = [self.files.close]
         self.kept: dict[Any, Any] = {}
         self.wake = threading.Event()
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._fault: BaseException | None = None
         self._began = time.monotonic()
-        self._notices = _Notices()
+        self._notices = _LogBuffer()
         logging.getLogger("etude").addHandler(self._notices)
         if retains_memory:
             self.kept[retained_memory] = memory = retained_memory()
@@ -110,7 +112,7 @@ class Worker:
             return False
 
 
-class _Notices(logging.Handler):
+class _LogBuffer(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.INFO)
         self.said: list[str] = []

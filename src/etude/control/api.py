@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from etude.control import evaluation
-from etude.control.config import Recipe
-from etude.control.envs.registry import Source
+from etude.control.config import ControlRecipe
+from etude.control.envs.registry import EnvFactory
 from etude.control.export import export
 from etude.control.loop import POLICY, policy_for, run_training
 from etude.control.policy import Policy
 from etude.control.recipe import BUILT_IN, load_recipe
-from etude.core.code import name_of
 from etude.core.paths import expanded
 from etude.optim.devices import choose
 from etude.runs.checksums import check_weights
 from etude.runs.folder import CONTROL, RunFolder, default_out, split_run_name
 from etude.runs.reader import Reader
 from etude.runs.recipes import validate
+from etude.system.user_code import name_of
 
 log = logging.getLogger(__name__)
 
@@ -95,9 +95,9 @@ def evaluate(
     table["env"] = dict(recipe.env) | given.get("keys", {}) | asked
     outdone = asked.keys() - dict(settings.get("eval", {})).get("env", {}).keys()
     held_out = {key: value for key, value in recipe.eval.env.items() if key not in outdone}
-    recipe = validate(table | {"eval": dict(recipe.eval) | {"env": held_out}}, Recipe)
+    recipe = validate(table | {"eval": dict(recipe.eval) | {"env": held_out}}, ControlRecipe)
     device, _ = choose(recipe.device, "float32")
-    with closing(Source(recipe, given.get("env")).make(device, evaluation=True)) as env:
+    with closing(EnvFactory(recipe, given.get("env")).make(device, evaluation=True)) as env:
         policy, _ = policy_for(env, recipe, given)
         if trained:
             trained.check_fits(policy)
@@ -105,7 +105,9 @@ def evaluate(
         return evaluation.evaluate(env, (trained or policy).to(device), recipe, True, folder)
 
 
-def recipe_of(name: PathName | None, settings: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
+def recipe_of(
+    name: PathName | None, settings: Mapping[str, Any]
+) -> tuple[ControlRecipe, dict[str, Any]]:
     """With it, the objects that stood where it has names, and the `[env]` `keys` as given."""
     table = {k: dict(v) if isinstance(v, Mapping) else v for k, v in settings.items()}
     if "env" in table and not isinstance(table["env"], dict):

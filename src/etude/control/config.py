@@ -10,7 +10,7 @@ from etude.runs.config import CheckpointConfig, LoggingConfig
 Width = Annotated[int, Field(ge=1, le=65536)]
 
 
-class EnvConfig(Settings):
+class ControlEnvConfig(Settings):
     model_config = ConfigDict(extra="allow")
 
     name: str
@@ -36,14 +36,14 @@ class PolicyConfig(Settings):
     """Of continuous actions, in halves of their range if it is finite. It is learned."""
 
 
-class RolloutConfig(Settings):
+class ControlRolloutConfig(Settings):
     envs: int = Field(32, ge=1, le=1 << 20)
     """Environments that run side by side."""
     length: int = Field(128, ge=1, le=1 << 20)
     """Actions that each takes between two updates."""
 
 
-class AlgorithmConfig(Settings):
+class PPOConfig(Settings):
     gamma: float = Field(0.99, ge=0, le=1)
     """The discount."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
@@ -64,7 +64,7 @@ class AlgorithmConfig(Settings):
     """Optimiser steps in each pass."""
 
 
-class OptimizerConfig(Settings):
+class ControlOptimizerConfig(Settings):
     lr: float = Field(1e-3, gt=0)
     """Adam's learning rate at the start."""
     schedule: Literal["constant", "linear", "adaptive"] = "constant"
@@ -82,7 +82,7 @@ class OptimizerConfig(Settings):
         return self
 
 
-class EvalConfig(Settings):
+class ControlEvalConfig(Settings):
     every: Annotated[int, OPERATIONAL] = Field(50, ge=0)
     """Also before the first step and after the last. 0 turns evaluation off."""
     episodes: int = Field(32, ge=1, le=1 << 20)
@@ -95,7 +95,7 @@ class EvalConfig(Settings):
     """Keys of `[env]` that differ in evaluation."""
 
 
-class Recipe(Settings):
+class ControlRecipe(Settings):
     steps: Annotated[int, OPERATIONAL] = Field(100, ge=1)
     """How many updates to make."""
     seed: int = 0
@@ -104,12 +104,12 @@ class Recipe(Settings):
     """Where the networks, the rollout and a batched environment live."""
     compile: Annotated[bool, OPERATIONAL] = False
     """Use torch.compile for the loss and for your own networks. See [speed](control.md#speed)."""
-    env: EnvConfig
+    env: ControlEnvConfig
     policy: PolicyConfig = PolicyConfig()
-    rollout: RolloutConfig = RolloutConfig()
-    algorithm: AlgorithmConfig = AlgorithmConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
-    eval: EvalConfig = EvalConfig()
+    rollout: ControlRolloutConfig = ControlRolloutConfig()
+    algorithm: PPOConfig = PPOConfig()
+    optimizer: ControlOptimizerConfig = ControlOptimizerConfig()
+    eval: ControlEvalConfig = ControlEvalConfig()
     checkpoint: Annotated[CheckpointConfig, OPERATIONAL] = CheckpointConfig(every=50)
     logging: Annotated[LoggingConfig, OPERATIONAL] = LoggingConfig()
 

@@ -12,12 +12,12 @@ FORBIDDEN = -1e30
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
-class Drawn(NamedTuple):
+class SampledActions(NamedTuple):
     numbers: Tensor | None  # (batch, continuous dimensions), not yet clipped
     choices: Tensor | None  # (batch, branches), each from 0
 
 
-class Score(NamedTuple):
+class ActionScores(NamedTuple):
     logprobs: Tensor
     entropy: Tensor  # the batch's mean
     back: Callable[[Tensor, float], Tensor]
@@ -42,7 +42,7 @@ class Branches(nn.Module):
         self.register_buffer("first", first, persistent=False)
         self.register_buffer("place", torch.arange(self.total) - first[branch], persistent=False)
 
-    def score(self, logits: Tensor, choices: Tensor) -> Score:
+    def score(self, logits: Tensor, choices: Tensor) -> ActionScores:
         logs, picks = self._log_softmax(logits), choices + self.first
         chances = logs.exp()
         terms = chances * logs
@@ -56,7 +56,7 @@ class Branches(nn.Module):
                 )
             return grad
 
-        return Score(logs.gather(1, picks).sum(1), terms.sum() / -len(logs), back)
+        return ActionScores(logs.gather(1, picks).sum(1), terms.sum() / -len(logs), back)
 
     def argmax(self, scores: Tensor) -> Tensor:
         if self.count == 1:
@@ -105,12 +105,12 @@ class Distribution(nn.Module):
             parts.append(uniform.clamp_min_(1e-30).log_().neg_().log_().neg_())
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
-    def mode(self, outputs: Tensor, mask: Tensor | None) -> Drawn:
+    def mode(self, outputs: Tensor, mask: Tensor | None) -> SampledActions:
         means, logits = self._split(outputs)
         choices = branches.argmax(_masked(logits, mask)) if (branches := self.branches) else None
-        return Drawn(means if self.numbers else None, choices)
+        return SampledActions(means if self.numbers else None, choices)
 
-    def score(self, outputs: Tensor, mask: Tensor | None, drawn: Drawn) -> Score:
+    def score(self, outputs: Tensor, mask: Tensor | None, drawn: SampledActions) -> ActionScores:
         means, logits = self._split(outputs)
         scores = []
         if self.log_std is not None and drawn.numbers is not None:
@@ -120,7 +120,7 @@ class Distribution(nn.Module):
         if len(scores) == 1:
             return scores[0]
         one, other = scores
-        return Score(
+        return ActionScores(
             one.logprobs + other.logprobs,
             one.entropy + other.entropy,
             lambda *weights: torch.cat([one.back(*weights), other.back(*weights)], 1),
@@ -132,7 +132,7 @@ class Distribution(nn.Module):
         return outputs, outputs
 
 
-def _gaussian(means: Tensor, log_std: Tensor, numbers: Tensor) -> Score:
+def _gaussian(means: Tensor, log_std: Tensor, numbers: Tensor) -> ActionScores:
     precision = (-log_std).exp()
     z = (numbers - means) * precision
     squares, spread = z * z, log_std.sum() + len(log_std) * HALF_LOG_TAU
@@ -141,7 +141,9 @@ def _gaussian(means: Tensor, log_std: Tensor, numbers: Tensor) -> Score:
         torch.sub(weights @ squares, weights.sum() - bonus, out=log_std.grad)
         return z * precision * weights.unsqueeze(1)
 
-    return Score(torch.sub(-spread, squares.sum(1), alpha=0.5), spread + 0.5 * len(log_std), back)
+    return ActionScores(
+        torch.sub(-spread, squares.sum(1), alpha=0.5), spread + 0.5 * len(log_std), back
+    )
 
 
 def _masked(logits: Tensor, mask: Tensor | None) -> Tensor:

@@ -7,18 +7,22 @@ from typing import Any
 
 import torch
 
-from etude.control.config import Recipe
+from etude.control.config import ControlRecipe
 from etude.control.env import BatchEnv, Observation
 from etude.control.policy import Policy
 from etude.control.rollout import call, checked
 from etude.control.seeds import seeded
 from etude.core.errors import RunError
 from etude.core.intervals import interval, with_interval
-from etude.runs import files
+from etude.system import files
 
 
 def evaluate(
-    env: BatchEnv, policy: Policy, recipe: Recipe, baselines: bool = False, out: Path | None = None
+    env: BatchEnv,
+    policy: Policy,
+    recipe: ControlRecipe,
+    baselines: bool = False,
+    out: Path | None = None,
 ) -> dict[str, Any]:
     row = play(env, partial(policy.act, sample=not recipe.eval.greedy), recipe, out)
     if baselines and (rules := call(env.baselines)):
@@ -27,7 +31,7 @@ def evaluate(
 
 
 def play(
-    env: BatchEnv, act: Callable[[Observation], Any], recipe: Recipe, out: Path | None = None
+    env: BatchEnv, act: Callable[[Observation], Any], recipe: ControlRecipe, out: Path | None = None
 ) -> dict[str, Any]:
     count = env.num_envs
     playing = torch.ones(count, dtype=torch.bool)

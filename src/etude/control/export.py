@@ -13,8 +13,8 @@ from etude.control.observations import WHOLE
 from etude.control.policy import Policy
 from etude.control.spaces import leaves
 from etude.core.errors import InputError, describe
-from etude.core.extras import need
-from etude.runs import files
+from etude.system import files
+from etude.system.extras import need
 
 
 class _Acting(nn.Module):
@@ -57,6 +57,6 @@ def export(policy: Policy, dest: Path) -> Path:
         chatter.setLevel(level)
     assert program
     program.model.metadata_props["etude"] = json.dumps(policy.about())
-    with files.aside(dest) as partial:
+    with files.atomic_write(dest) as partial:
         partial.write_bytes(program.model_proto.SerializeToString())
     return dest

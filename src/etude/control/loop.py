@@ -9,24 +9,25 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from etude.control.config import Recipe
+from etude.control.config import ControlRecipe
 from etude.control.env import MASK, BatchEnv, Observation
-from etude.control.envs.registry import Source
+from etude.control.envs.registry import EnvFactory
 from etude.control.evaluation import evaluate, show_evaluation
 from etude.control.observations import Inputs
 from etude.control.policy import Policy
 from etude.control.ppo import PPO
-from etude.control.rollout import Rollout, call
+from etude.control.rollout import RolloutCollector, call
 from etude.control.seeds import seed_all
 from etude.control.spaces import joined, layout_of
 from etude.optim.allocator import retained_memory
 from etude.optim.devices import choose
-from etude.runs import files, health, monitor, resume, versions
+from etude.runs import health, monitor, resume, versions
 from etude.runs.folder import CONTROL, RunFolder
 from etude.runs.interrupts import Interrupts
-from etude.runs.keeper import Keeper
+from etude.runs.lifecycle import CheckpointAndEval
 from etude.runs.loggers import Loggers
 from etude.runs.recipes import differences, read_table, validate
+from etude.system import files
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ LINE_SECONDS = 2.0
 
 
 def policy_for(
-    env: BatchEnv, recipe: Recipe, given: Mapping[str, Any], step: int = 0
+    env: BatchEnv, recipe: ControlRecipe, given: Mapping[str, Any], step: int = 0
 ) -> tuple[Policy, Observation]:
     """A new policy that fits the environment, and that one's first observation."""
     seed = seed_all(recipe, "training", step)
@@ -46,16 +47,16 @@ def policy_for(
 
 
 def run_training(
-    recipe: Recipe, out: Path, given: Mapping[str, Any] | None = None, quiet: bool = False
+    recipe: ControlRecipe, out: Path, given: Mapping[str, Any] | None = None, quiet: bool = False
 ) -> None:
     """`given` has the objects that the recipe only names: `env`, `actor` and `critic`."""
-    source, folder = Source(recipe, (given or {}).get("env")), RunFolder(out)
+    source, folder = EnvFactory(recipe, (given or {}).get("env")), RunFolder(out)
     recipe = source.resolved()
     with ExitStack() as stack:
         stack.enter_context(folder.lock())
         step = 0
         if resume.holds_steps(folder, CONTROL):
-            stored = validate(read_table(folder.recipe_file), Recipe)
+            stored = validate(read_table(folder.recipe_file), ControlRecipe)
             resume.check_same(folder, differences(stored, recipe, out), recipe.steps)
             step = resume.last_whole(folder)
             versions.check_code(folder, {"environment": source.version}, step == recipe.steps)
@@ -67,16 +68,16 @@ def run_training(
         else:
             stack.enter_context(retained_memory())
             stack.enter_context(monitor.telling(say))
-            Loop(recipe, source, given or {}, folder, step, say, stack).run()
+            ControlLoop(recipe, source, given or {}, folder, step, say, stack).run()
         say(f"Health:       {health.health_line(folder)}")
         say(f"Run folder:   {folder.path}\nCurve:        {folder.curve_file}")
 
 
-class Loop:
+class ControlLoop:
     def __init__(
         self,
-        recipe: Recipe,
-        source: Source,
+        recipe: ControlRecipe,
+        source: EnvFactory,
         given: Mapping[str, Any],
         folder: RunFolder,
         step: int,
@@ -95,7 +96,7 @@ class Loop:
             policy.check_fits(fresh)
         self.policy = policy.to(device)
         self.ppo = PPO(policy, recipe)
-        self.rollout = Rollout(env, policy, recipe.rollout.length, first)
+        self.rollout = RolloutCollector(env, policy, recipe.rollout.length, first)
         count = self.ppo.optimizer.weights.numel()
         say(f"{env.num_envs} of {recipe.env.name} on {device}, training {count:,} parameters")
         if isinstance(first, Mapping) and len(first.keys() - {MASK}) > 1:
@@ -110,7 +111,7 @@ class Loop:
         resume.record(folder, recipe, facts, ("torch", "gymnasium"))
         self._loggers = stack.enter_context(Loggers(recipe.logging, folder))
         cadence = recipe.steps, recipe.checkpoint, recipe.eval.every
-        self._keeper = Keeper(folder, *cadence, self._save, self._evaluate)
+        self._keeper = CheckpointAndEval(folder, *cadence, self._save, self._evaluate)
         self._interrupts = Interrupts()
         self._unshown: list[dict[str, Any]] = []
         self._start = step, time.monotonic()
@@ -165,9 +166,9 @@ class Loop:
     def _save(self) -> None:
         if self.step and not self.folder.checkpoint_path(self.step).exists():
             files.sync(self.folder.metrics_file)
-            with self.folder.saving(self.step) as aside:
-                self.policy.save(aside / POLICY)
-                self.ppo.optimizer.save(aside / POLICY)
+            with self.folder.saving(self.step) as partial_path:
+                self.policy.save(partial_path / POLICY)
+                self.ppo.optimizer.save(partial_path / POLICY)
 
     def _show(self) -> None:
         """One line for the steps since the last."""

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from etude.control.config import OptimizerConfig
+from etude.control.config import ControlOptimizerConfig
 from etude.core.errors import InputError
 
 FILE = "optimizer.safetensors"
@@ -20,7 +20,9 @@ RATE_FACTOR, LEAST_RATE, MOST_RATE = 1.5, 1e-5, 1e-2
 
 
 class FlatAdam:
-    def __init__(self, groups: Sequence[Sequence[nn.Parameter]], config: OptimizerConfig) -> None:
+    def __init__(
+        self, groups: Sequence[Sequence[nn.Parameter]], config: ControlOptimizerConfig
+    ) -> None:
         """Each group's gradient is clipped by itself. Parameters and gradients become views."""
         self._config, parameters = config, [p for group in groups for p in group]
         self.weights = torch.cat([p.detach().flatten() for p in parameters])

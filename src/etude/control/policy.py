@@ -16,9 +16,9 @@ from etude.control.distribution import Distribution
 from etude.control.env import MASK, Observation
 from etude.control.networks import MLP, Maker, Normaliser, own_network
 from etude.control.observations import Inputs
-from etude.control.spaces import Decoder, Layout, joined
-from etude.core import code
+from etude.control.spaces import ActionDecoder, Layout, joined
 from etude.core.errors import InputError
+from etude.system import user_code
 
 ABOUT, WEIGHTS = "policy.json", "policy.safetensors"
 
@@ -29,14 +29,16 @@ class Policy(nn.Module):
     ) -> None:
         """`own` has the modules that were given as objects, where the recipe has only a name."""
         super().__init__()
-        self.config, self.inputs, self.decoder = config, inputs, Decoder(layout)
+        self.config, self.inputs, self.decoder = config, inputs, ActionDecoder(layout)
         self.distribution = Distribution(
             len(joined(layout, "low")), joined(layout, "sizes"), config.initial_std
         )
 
         def network(key: str, size: int, outputs: int, gain: float) -> nn.Module:
             if name := getattr(config, key):
-                return own_network(own.get(key) or code.find(name), size, outputs, f"policy.{key}")
+                return own_network(
+                    own.get(key) or user_code.find(name), size, outputs, f"policy.{key}"
+                )
             return MLP([size, *config.hidden, outputs], config.activation, gain)
 
         sizes = inputs.sizes

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.control.config import Recipe
-from etude.control.distribution import Drawn
+from etude.control.config import ControlRecipe
+from etude.control.distribution import SampledActions
 from etude.control.networks import MLP
 from etude.control.optimizer import FlatAdam
 from etude.control.passes import Autograd, Twins
 from etude.control.policy import Policy
-from etude.control.rollout import Batch
+from etude.control.rollout import RolloutStorage
 from etude.core.errors import RunError, describe
 
 log = logging.getLogger(__name__)
 
 
 class PPO:
-    def __init__(self, policy: Policy, recipe: Recipe) -> None:
+    def __init__(self, policy: Policy, recipe: ControlRecipe) -> None:
         self.policy, self._config, self._steps = policy, recipe.algorithm, recipe.steps
         self._adapts = recipe.optimizer.schedule == "adaptive"
         trained = [p for p in policy.parameters() if p.requires_grad]
@@ -37,7 +37,7 @@ class PPO:
         self._slopes: Callable[..., tuple[Tensor, ...]] = self._loss_slopes
         self._to_compile = recipe.compile
 
-    def differentiate(self, batch: Batch) -> list[Tensor]:
+    def differentiate(self, batch: RolloutStorage) -> list[Tensor]:
         """Set the loss's gradient. Returns each log-ratio, the entropy and each value's error."""
         known = batch.actor if batch.critic is None else batch.critic
         outputs, values, back = self._passes(batch.actor, known)
@@ -45,12 +45,14 @@ class PPO:
         back(of_outputs, of_values.unsqueeze(1))
         return seen
 
-    def _loss_slopes(self, outputs: Tensor, values: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+    def _loss_slopes(
+        self, outputs: Tensor, values: Tensor, batch: RolloutStorage
+    ) -> tuple[Tensor, ...]:
         """Of the mean of -min(r A, clip(r) A), plus `value_weight` times the mean of the larger of
         the clipped and unclipped squared errors, less `entropy_weight` times the entropy."""
         config, size = self._config, len(outputs)
         score = self.policy.distribution.score(
-            outputs, batch.mask, Drawn(batch.numbers, batch.choices)
+            outputs, batch.mask, SampledActions(batch.numbers, batch.choices)
         )
         moved = score.logprobs - batch.logprobs
         gains = moved.exp() * batch.advantages
@@ -64,11 +66,11 @@ class PPO:
             pull = errors.masked_fill(held.abs() > errors.abs(), 0)
         return of_outputs, pull * (2 * config.value_weight / size), moved, score.entropy, errors
 
-    def update(self, batch: Batch, step: int) -> dict[str, Any]:
+    def update(self, batch: RolloutStorage, step: int) -> dict[str, Any]:
         with torch.inference_mode() if isinstance(self._passes, Twins) else torch.no_grad():
             return self._update(batch, step)
 
-    def _update(self, batch: Batch, step: int) -> dict[str, Any]:
+    def _update(self, batch: RolloutStorage, step: int) -> dict[str, Any]:
         config, optimizer, size = self._config, self.optimizer, len(batch.actor)
         optimizer.schedule(step, self._steps)
         advantages = batch.advantages
@@ -81,7 +83,8 @@ class PPO:
             for rows in torch.randperm(size, device=advantages.device).tensor_split(
                 config.minibatches
             ):
-                part = Batch(*(None if x is None else x.index_select(0, rows) for x in batch))  # type: ignore[arg-type]
+                columns = (None if x is None else x.index_select(0, rows) for x in batch)
+                part = RolloutStorage(*columns)  # type: ignore[arg-type]
                 if self._to_compile:
                     self._compile(part)
                 moved, entropy, error = self.differentiate(part)
@@ -110,7 +113,7 @@ class PPO:
             )
         return dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
 
-    def _compile(self, batch: Batch) -> None:
+    def _compile(self, batch: RolloutStorage) -> None:
         """The loss, and a user's own networks. An MLP gains nothing by it."""
         self._to_compile, eager = False, (self._slopes, self._passes)
         try:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from etude.control.config import Recipe
-from etude.core import code
+from etude.control.config import ControlRecipe
 from etude.core.errors import InputError
 from etude.core.paths import expanded
-from etude.core.signatures import located
 from etude.runs.recipes import ENDINGS, Table, merge, read_table, validate
+from etude.system import user_code
+from etude.system.signatures import located
 
 BUILT_IN = {
     path.stem: path
@@ -18,7 +18,7 @@ BUILT_IN = {
 }
 
 
-def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Recipe:
+def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> ControlRecipe:
     """Paths are relative to the recipe's folder; in an override, to the working directory."""
     table: Table = {"env": {}}
     if name is not None:
@@ -33,7 +33,7 @@ def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any
             table = _anchored({"env": {"name": str(name)}})
     if "model" in table:
         raise InputError(f"{name} has a [model], so it is for `etude train`.")
-    return validate(merge(table, _anchored(overrides)), Recipe)
+    return validate(merge(table, _anchored(overrides)), ControlRecipe)
 
 
 def _anchored(table: Mapping[str, Any], base: Path = Path()) -> Table:
@@ -43,7 +43,7 @@ def _anchored(table: Mapping[str, Any], base: Path = Path()) -> Table:
         if not isinstance(value, str):
             return value
         if key in ("env.name", "policy.actor", "policy.critic"):
-            return code.anchored(value, base)
+            return user_code.anchored(value, base)
         return located(value, base) if key.startswith(("env.", "eval.env.")) else value
 
     return {key: anchor(key, value) for key, value in table.items()}

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from etude.control.config import AlgorithmConfig
-from etude.control.distribution import Drawn
+from etude.control.config import PPOConfig
+from etude.control.distribution import SampledActions
 from etude.control.env import BatchEnv, Observation, Transition
 from etude.control.networks import Normaliser, for_acting
 from etude.control.observations import Seen, shaped
@@ -19,7 +19,7 @@ T = TypeVar("T")
 ROWS_AT_ONCE, NOISE_AT_ONCE = 1024, 1 << 18
 
 
-class Batch(NamedTuple):
+class RolloutStorage(NamedTuple):
     """One row an action. The inputs are normalised."""
 
     actor: Tensor
@@ -72,7 +72,7 @@ def accumulate(terms: Tensor, factors: Tensor) -> Tensor:
     return sums
 
 
-class Rollout:
+class RolloutCollector:
     def __init__(self, env: BatchEnv, policy: Policy, length: int, first: Observation) -> None:
         self.env, self.policy, self.length, self.count = env, policy, length, env.num_envs
         inputs, distribution, branches = (
@@ -139,7 +139,7 @@ class Rollout:
         self._rollouts += 1
 
     @torch.no_grad()
-    def batch(self, config: AlgorithmConfig) -> Batch:
+    def batch(self, config: PPOConfig) -> RolloutStorage:
         """The rollout with its advantages, by GAE. Values and log-probs are made here, in bulk."""
         policy, size = self.policy, self.length * self.count
         actor = policy.actor_scale(self.actor.flatten(0, 1))
@@ -161,10 +161,12 @@ class Rollout:
             rows = slice(start, min(start + ROWS_AT_ONCE, size))
             own = [None if part is None else part[rows] for part in (mask, numbers, choices)]
             outputs = policy.actor(actor[rows])
-            logprobs[rows] = policy.distribution.score(outputs, own[0], Drawn(*own[1:])).logprobs
+            logprobs[rows] = policy.distribution.score(
+                outputs, own[0], SampledActions(*own[1:])
+            ).logprobs
         values = values.flatten()[:size]
         inputs = actor[:size], None if critic is None else critic[:size]
-        return Batch(
+        return RolloutStorage(
             *inputs, mask, numbers, choices, logprobs, values, advantages, advantages + values
         )
 

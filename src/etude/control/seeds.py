@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from etude.control.config import Recipe
+from etude.control.config import ControlRecipe
 from etude.core.seeds import derive_seed
 
 
-def seed_all(recipe: Recipe, *parts: int | str) -> int:
+def seed_all(recipe: ControlRecipe, *parts: int | str) -> int:
     """Returns the seed, which is small enough for any library."""
     seed = derive_seed(recipe.seed, *parts) % (1 << 31)
     for own in (random.seed, np.random.seed, torch.manual_seed):
@@ -20,7 +20,7 @@ def seed_all(recipe: Recipe, *parts: int | str) -> int:
 
 
 @contextmanager
-def seeded(recipe: Recipe, *parts: int | str) -> Iterator[int]:
+def seeded(recipe: ControlRecipe, *parts: int | str) -> Iterator[int]:
     """Afterwards, all goes on as if nothing had been drawn."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     pythons, numpys = random.getstate(), np.random.get_state()

@@ -52,7 +52,7 @@ def joined(layout: Layout, key: str) -> list[Any]:
     return [item for _, leaf in leaves(layout) for item in leaf.get(key, ())]
 
 
-class Decoder(nn.Module):
+class ActionDecoder(nn.Module):
     """From -1 to 1, a number spans its bounds. Choices count from their space's start."""
 
     low: Tensor

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int = 256
     temperature: float = 1.0
     """0 is greedy."""
@@ -27,20 +27,20 @@ class Sampling:
     stop: tuple[str, ...] = ()
     """The reply ends with the token that completes one of these."""
     stop_ids: frozenset[int] = frozenset()
-    alternatives: int = 0
+    top_logprobs: int = 0
     """How many of the likeliest tokens to report at each place."""
 
 
 @dataclass(frozen=True)
 class Request:
     context: Sequence[int]
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     seed: int = 0
     images: Sequence[Image] = ()
     """Those whose patches are in the context."""
-    urgent: bool = False
+    priority: bool = False
     """It goes ahead of those that wait."""
-    family: int | None = None
+    prefix_key: int | None = None
     """The same for requests that share a long prefix: a group's, and their later turns'."""
 
     def check(self, max_context: int, vocabulary: int) -> None:
@@ -65,24 +65,24 @@ class Sample:
     """Under the distribution that was sampled from; at temperature 1 for greedy requests."""
     versions: list[int] = field(default_factory=list)
     finish: Literal["stop", "length"] = "length"
-    alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
 
 
-class Generator(Protocol):
+class TokenGenerator(Protocol):
     async def sample(self, requests: Sequence[Request]) -> list[Sample]:
         """The requests of one call are admitted together, in order."""
 
 
-class Sampler(Generator, Protocol):
+class Sampler(TokenGenerator, Protocol):
     version: int
 
     def counters(self) -> dict[str, float]:
         """Running totals, by the name of their metric."""
 
-    def update(self, version: int) -> None:
+    def update_weights(self, version: int) -> None:
         """Take up the learner's weights, between two decode steps, and forget the cache."""
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         """Let go of memory that the learner could use, until the next update."""
 
 
@@ -120,7 +120,7 @@ Loss = Callable[[Scores, Mapping[str, "Tensor"]], "Tensor"]
 
 
 @dataclass
-class Pass:
+class ForwardOutput:
     """The result of one pass over a batch."""
 
     logprobs: list[Floats]
@@ -131,7 +131,7 @@ class Pass:
     """For a mixture of experts, [layers, experts]: how many tokens each was given."""
 
     @classmethod
-    def of(cls, episodes: int, has_values: bool) -> Pass:
+    def of(cls, episodes: int, has_values: bool) -> ForwardOutput:
         """To be filled in."""
         import numpy as np
 
@@ -144,10 +144,14 @@ class Pass:
 
 
 class Learner(Protocol):
-    def forward(self, data: Sequence[Datum], temperature: float, reference: bool = False) -> Pass:
+    def forward(
+        self, data: Sequence[Datum], temperature: float, reference: bool = False
+    ) -> ForwardOutput:
         """Score without gradients; with `reference`, under the weights that the run began with."""
 
-    def forward_backward(self, data: Sequence[Datum], temperature: float, loss: Loss) -> Pass:
+    def forward_backward(
+        self, data: Sequence[Datum], temperature: float, loss: Loss
+    ) -> ForwardOutput:
         """Score, and add the gradient of the summed loss to what has been gathered."""
 
     def step(self, lr: float) -> float:

@@ -61,7 +61,7 @@ class Step:
     """With several roles: who acts next, or those who act at once. By default, the same."""
 
 
-class Host(Protocol):
+class EnvHost(Protocol):
     """What Etude does for an environment during an episode."""
 
     ask: Callable[..., Awaitable[str]]
@@ -93,7 +93,7 @@ class Env:
 
     _shows_task_tools: ClassVar[bool] = False
     """It has one turn, in which the row's tools are offered. A call is scored, and never run."""
-    _host: Host | None = None
+    _host: EnvHost | None = None
     _brief: Callable[[list[Message]], bool] | None = None
     """Adds skills to the first role's conversation, and says whether it found any."""
 
@@ -177,7 +177,7 @@ class Env:
         host = self._hosted("ask")
         return await host.ask(role, messages, max_tokens=max_tokens, temperature=temperature)
 
-    def _hosted(self, method: str) -> Host:
+    def _hosted(self, method: str) -> EnvHost:
         if self._host is None:
             raise RuntimeError(f"{method} works only while Etude is playing an episode")
         return self._host

@@ -5,10 +5,15 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from etude.core.errors import Lost, Outage, locate
+from etude.core.errors import Outage, WorkerDied, locate
 from etude.core.images import Image, images_in
 from etude.core.task import Message
 
+STORED_TURN = (
+    *("role", "policy", "text", "finish", "branch", "start", "end", "logprobs", "versions"),
+    *("reward", "tool_calls", "tool_errors", "info", "message", "thread", "advantage", "trained"),
+)
+"""The keys of a turn's record. They are part of the run folder's format."""
 OPTIONAL = ("tools", "part", "outage", "unjudged")
 """The fields of an episode that its record has only where they are set."""
 
@@ -41,6 +46,10 @@ class Turn:
     """The mean over its tokens, once a learner has been given it."""
     trained: bool = False
     """Whether its tokens were in a backward pass."""
+
+    def record(self) -> dict[str, Any]:
+        """The turn as a run folder stores it."""
+        return {key: getattr(self, key) for key in STORED_TURN}
 
 
 def thread_name(role: str, thread: int) -> str:
@@ -111,7 +120,7 @@ class Episode:
 
     def fail(self, error: BaseException) -> None:
         if self.error is None:
-            self.outage = isinstance(error, Outage | Lost)
+            self.outage = isinstance(error, Outage | WorkerDied)
         self.unscore(locate(error))
 
     def record(self) -> dict[str, Any]:
@@ -124,7 +133,7 @@ class Episode:
             "skipped": self.skipped,
             "error": self.error,
             "metrics": self.metrics,
-            "turns": [vars(turn) for turn in self.turns],
+            "turns": [turn.record() for turn in self.turns],
             "branches": self.branches,
         }
         if len(self.conversations) > 1:

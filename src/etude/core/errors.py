@@ -24,11 +24,11 @@ class NothingScored(RunError):
     """The fault is the environment's, so the weights are still worth saving."""
 
 
-class Lost(RunError):
+class WorkerDied(RunError):
     """Another process has died, or stopped answering."""
 
 
-class LearnerLost(Lost):
+class LearnerDied(WorkerDied):
     """The run can begin again from its last checkpoint."""
 
 
@@ -40,7 +40,7 @@ class SandboxError(Outage):
     """A sandbox itself failed, through no fault of the code in it. Its episode is unscored."""
 
 
-class Overdue(Exception):
+class CallTimeout(Exception):
     """A call ran past its deadline."""
 
 
@@ -58,7 +58,7 @@ def describe(error: BaseException) -> str:
 
 def locate(error: BaseException) -> str:
     """The error in one line, with the place in the user's code that it came from."""
-    if isinstance(error, Overdue | EtudeError):
+    if isinstance(error, CallTimeout | EtudeError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (PACKAGE, str(Path(traceback.__file__).parent))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from etude.core.engines import Sample, Sampling
+from etude.core.engines import Sample, SamplingParams
 from etude.core.images import Image
 from etude.core.task import Message
 
@@ -91,7 +91,7 @@ def as_prefill(messages: Sequence[Message]) -> list[Message]:
     return [*earlier, last | {"prefix": True}]
 
 
-class Eyes(Protocol):
+class ImageProcessor(Protocol):
     """How a vision-language model takes an image into its context."""
 
     placeholder: str
@@ -101,20 +101,22 @@ class Eyes(Protocol):
         """What stands there: the image's patches, and any markup around them."""
 
 
-class Chat(Protocol):
+class ChatSession(Protocol):
     """One role's side of one conversation. A shallow copy carries on from the same point."""
 
-    async def reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> Reply:
+    async def reply(
+        self, messages: Sequence[Message], sampling: SamplingParams, seed: int
+    ) -> Reply:
         """Answer the conversation so far, or raise ContextFull.
 
         A last message with `prefix` set is continued, and the reply then includes it.
         """
 
 
-class Policy(Protocol):
-    def chat(self, tools: Sequence[ToolSchema]) -> Chat: ...
+class ChatPolicy(Protocol):
+    def chat(self, tools: Sequence[ToolSchema]) -> ChatSession: ...
 
 
-async def count_tokens(policy: Policy, text: str) -> int | None:
+async def count_tokens(policy: ChatPolicy, text: str) -> int | None:
     """None if it is not a model of ours, which alone has a `count` method."""
     return await policy.count(text) if hasattr(policy, "count") else None

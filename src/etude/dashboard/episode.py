@@ -12,13 +12,13 @@ import PIL.Image
 from etude.core.images import FORMATS, MAX_BYTES, MAX_PIXELS
 from etude.dashboard.library import changes
 from etude.dashboard.records import Record, laid_out, text_of
-from etude.dashboard.shelf import Missing, Place
+from etude.dashboard.registry import Missing, RunLocation
 from etude.dashboard.tokens import speller
 
 LARGEST_SIDE = 1200
 
 
-def describe(place: Place, record: Record) -> dict[str, Any]:
+def describe(place: RunLocation, record: Record) -> dict[str, Any]:
     spellers = cache(partial(speller, place))
 
     def turn_at(index: int) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def describe(place: Place, record: Record) -> dict[str, Any]:
     return record.row() | own | {"threads": threads, "edits": list(_edits(record))}
 
 
-def image(place: Place, name: str) -> str:
+def image(place: RunLocation, name: str) -> str:
     """As a data address. It is drawn anew, so that only a picture reaches the page."""
     if not name.startswith("images/") or name.count("/") != 1:
         raise Missing(f"{name!a:.100} is not one of the run's images.")

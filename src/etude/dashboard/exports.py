@@ -6,19 +6,19 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from etude.core.text import cell
 from etude.dashboard import records
 from etude.dashboard.filters import Filter
-from etude.dashboard.index import Index
+from etude.dashboard.index import EpisodeIndex
 from etude.dashboard.logs import Tail
-from etude.dashboard.shelf import Missing, Place
-from etude.runs.files import to_json
+from etude.dashboard.registry import Missing, RunLocation
+from etude.system.files import to_json
+from etude.system.text import cell
 
 EPISODE_KEYS = ("step", "evaluation", "line", "group", "task", "role", "reward", "advantage")
 EPISODE_KEYS_AFTER = ("turns", "truncated", "error", "text")
 
 
-def write_metrics(place: Place, out: IO[bytes]) -> None:
+def write_metrics(place: RunLocation, out: IO[bytes]) -> None:
     """One row a step. An evaluation is in the columns `eval/KEY` of its step's row."""
     steps: dict[int, dict[str, Any]] = {}
     for name, prefix in (("metrics.jsonl", ""), ("evals.jsonl", "eval/")):
@@ -32,7 +32,7 @@ def write_metrics(place: Place, out: IO[bytes]) -> None:
     _write(out, keys, (steps[step] for step in sorted(steps)))
 
 
-def write_episodes(place: Place, index: Index, wanted: Filter, out: IO[bytes]) -> None:
+def write_episodes(place: RunLocation, index: EpisodeIndex, wanted: Filter, out: IO[bytes]) -> None:
     """All that match, whichever page of the list `wanted` is on."""
     index.refresh(None)
     if index.fault:

@@ -21,8 +21,8 @@ from etude.core.errors import describe
 from etude.core.paths import expanded
 from etude.dashboard import records
 from etude.dashboard.filters import Filter
-from etude.dashboard.shelf import Missing, Place
-from etude.runs.files import to_json
+from etude.dashboard.registry import Missing, RunLocation
+from etude.system.files import to_json
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,8 @@ PATIENCE_SECONDS, COMMIT_SECONDS, FEW = 0.4, 2.0, 2000
 KEPT_DAYS = 30
 
 
-class Index:
-    def __init__(self, place: Place) -> None:
+class EpisodeIndex:
+    def __init__(self, place: RunLocation) -> None:
         self._place = place
         self._file = _file_of(place.path)
         self._thread, self._starting = threading.Thread(), threading.Lock()

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from etude.core.errors import InputError
+from etude.dashboard.registry import Missing, RunLocation, subfolders
 from etude.dashboard.series import extremes
-from etude.dashboard.shelf import Missing, Place, subfolders
 from etude.data.encoding import read_text
 from etude.skills.folder import DEPTH, OWN
 from etude.skills.history import Edit
@@ -22,7 +22,7 @@ PAGE = 100
 
 
 def describe(
-    place: Place, text: str = "", before: int | None = None, most: int | None = PAGE
+    place: RunLocation, text: str = "", before: int | None = None, most: int | None = PAGE
 ) -> dict[str, Any]:
     """The skills whose names hold `text`, and their newest edits before that number.
 
@@ -70,7 +70,7 @@ def changes(before: str | None, after: str | None) -> list[str]:
     return [" …" if line.startswith("@@") else line for line in islice(lines, 3, None)]
 
 
-def _skills(place: Place) -> Iterator[tuple[str, str]]:
+def _skills(place: RunLocation) -> Iterator[tuple[str, str]]:
     level = [place.path]
     for _ in range(DEPTH):
         folders, level = [inner for folder in level for inner in subfolders(folder)], []
@@ -81,7 +81,7 @@ def _skills(place: Place) -> Iterator[tuple[str, str]]:
                 level.append(folder)
 
 
-def _text(place: Place, name: str) -> str:
+def _text(place: RunLocation, name: str) -> str:
     try:
         place.read(name, MOST_BYTES)
         return read_text(place.path / name)
@@ -89,7 +89,7 @@ def _text(place: Place, name: str) -> str:
         return f"({error})"
 
 
-def _history(place: Place, notes: list[str]) -> Iterator[Edit]:
+def _history(place: RunLocation, notes: list[str]) -> Iterator[Edit]:
     with suppress(Missing), place.open(f"{OWN}/history.jsonl") as file:
         for number, line in enumerate(file, 1):
             try:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from etude.core.errors import InputError, describe
+from etude.dashboard.registry import Missing, RunLocation
 from etude.dashboard.series import MOST_POINTS, extremes
-from etude.dashboard.shelf import Missing, Place
-from etude.runs.columns import Columns, Numbers, number
+from etude.runs.columns import MetricColumns, Numbers, number
 from etude.runs.folder import CONTROL, EVALUATION, FORMAT, INTERVALS, LOCK, Rows, measure_of
-from etude.runs.health import Checkup
+from etude.runs.health import HealthCheck
 from etude.runs.masking import masked
 
 SPARK_POINTS = 96
@@ -27,7 +27,7 @@ class Tail:
         self._name, self._keeps_rows = name, keeps_rows
         self._begin()
 
-    def follow(self, place: Place) -> list[str]:
+    def follow(self, place: RunLocation) -> list[str]:
         """Read what is new. Returns notes."""
         try:
             file = place.open(self._name)
@@ -51,7 +51,7 @@ class Tail:
         return notes
 
     def _begin(self) -> None:
-        self.columns, self._offset, self._last, self._lines = Columns(), 0, b"", 0
+        self.columns, self._offset, self._last, self._lines = MetricColumns(), 0, b"", 0
         self.rows: list[dict[str, Any]] = []
         self._damaged: list[int] = []
 
@@ -74,11 +74,11 @@ class Logs:
         self._metrics, self._evals = Tail("metrics.jsonl", False), Tail("evals.jsonl", True)
         self._lock = threading.Lock()
 
-    def summary(self, place: Place) -> dict[str, Any]:
+    def summary(self, place: RunLocation) -> dict[str, Any]:
         with self._lock:
             return self._read(place)[0]
 
-    def detail(self, place: Place) -> dict[str, Any]:
+    def detail(self, place: RunLocation) -> dict[str, Any]:
         with self._lock:
             summary, about, recipe = self._read(place)
             metrics, evals = self._metrics.columns, self._evals.columns
@@ -99,7 +99,7 @@ class Logs:
             "scores": scores,
         }
 
-    def _read(self, place: Place) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    def _read(self, place: RunLocation) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         notes = [*self._metrics.follow(place), *self._evals.follow(place)]
         about, recipe = (_table(place, name, notes) for name in ("run.json", "recipe.toml"))
         recipe = masked(recipe)
@@ -108,7 +108,7 @@ class Logs:
         metrics, evals, settings = self._metrics.columns, self._evals.rows, dict(_flat(recipe))
         judged: Rows = evals
         try:
-            checkup = Checkup(metrics, evals, about, recipe)
+            checkup = HealthCheck(metrics, evals, about, recipe)
             judged = checkup.comparable()
             line = checkup.line(signs := checkup.signs())
         except (TypeError, ValueError, AttributeError) as error:
@@ -145,12 +145,12 @@ class Logs:
         return summary, about, recipe
 
 
-def is_evaluation(place: Place) -> bool:
+def is_evaluation(place: RunLocation) -> bool:
     """Whether it is a kept evaluation, which has no steps."""
     return bool(_table(place, "run.json", []).get("kind") == EVALUATION)
 
 
-def _table(place: Place, name: str, notes: list[str]) -> dict[str, Any]:
+def _table(place: RunLocation, name: str, notes: list[str]) -> dict[str, Any]:
     try:
         text = place.read(name).decode("utf-8-sig")
         return dict(json.loads(text) if name.endswith(".json") else tomllib.loads(text))
@@ -161,7 +161,7 @@ def _table(place: Place, name: str, notes: list[str]) -> dict[str, Any]:
     return {}
 
 
-def _is_locked(place: Place) -> bool:
+def _is_locked(place: RunLocation) -> bool:
     """A killed run cannot say so, but the system drops its lock."""
     try:
         with place.open(LOCK) as file:
@@ -186,7 +186,7 @@ def _best_evaluation(evals: Rows, measure: str) -> dict[str, Any] | None:
     return None if at is None else _score(evals[at], measure) | {"evaluated": True}
 
 
-def _best_step(metrics: Columns, measure: str) -> dict[str, Any] | None:
+def _best_step(metrics: MetricColumns, measure: str) -> dict[str, Any] | None:
     if (at := _best_at(metrics[measure], measure)) is None:
         return None
     return {"value": metrics[measure][at], "step": int(metrics["step"][at]), "evaluated": False}

@@ -8,9 +8,9 @@ from typing import IO, Any
 from etude.core.errors import InputError
 from etude.dashboard import episode, exports, library, records, tree
 from etude.dashboard.filters import Filter
-from etude.dashboard.index import Index, remove_index
+from etude.dashboard.index import EpisodeIndex, remove_index
 from etude.dashboard.logs import Logs, is_evaluation
-from etude.dashboard.shelf import Missing, Place, Shelf
+from etude.dashboard.registry import Missing, RunLocation, RunRegistry
 from etude.runs.compare import compare
 
 PAGE, MOST_VISITS = 50, 400
@@ -21,20 +21,20 @@ class Memory:
 
     def __init__(self) -> None:
         self._logs: dict[Path, Logs] = {}
-        self._indexes: dict[Path, Index] = {}
+        self._indexes: dict[Path, EpisodeIndex] = {}
         self._asked: set[Path] = set()
         self._lock = threading.Lock()
 
-    def logs(self, place: Place) -> Logs:
+    def logs(self, place: RunLocation) -> Logs:
         with self._lock:
             self._asked.add(place.path)
             return self._logs.get(place.path) or self._logs.setdefault(place.path, Logs())
 
-    def index(self, place: Place) -> Index:
+    def index(self, place: RunLocation) -> EpisodeIndex:
         with self._lock:
             self._asked.add(place.path)
             if place.path not in self._indexes:
-                self._indexes[place.path] = Index(place)
+                self._indexes[place.path] = EpisodeIndex(place)
             return self._indexes[place.path]
 
     def sweep(self) -> None:
@@ -54,30 +54,30 @@ class Memory:
 
 @dataclass
 class Pages:
-    shelf: Shelf
+    registry: RunRegistry
     memory: Memory
 
     def home(self) -> dict[str, Any]:
-        shelf = self.shelf
+        registry = self.registry
         runs: list[dict[str, Any]] = [
-            self.memory.logs(p).summary(p) | {"run": name} for name, p in shelf.runs.items()
+            self.memory.logs(p).summary(p) | {"run": name} for name, p in registry.runs.items()
         ]
         runs.sort(key=lambda run: -(run["updated"] or 0))
         return {
-            "title": shelf.title,
+            "title": registry.title,
             "runs": runs,
-            "libraries": [*shelf.libraries],
-            "notes": shelf.notes,
+            "libraries": [*registry.libraries],
+            "notes": registry.notes,
         }
 
     def run(self, run: str) -> dict[str, Any]:
-        return self.memory.logs(place := self.shelf.run(run)).detail(place) | {"run": run}
+        return self.memory.logs(place := self.registry.run(run)).detail(place) | {"run": run}
 
     def comparison(
         self, a: str, b: str, a_step: int | None = None, b_step: int | None = None
     ) -> dict[str, Any]:
         """Two runs' evaluations, task by task. By default each run's last."""
-        places = [self.shelf.run(name) for name in (a, b)]
+        places = [self.registry.run(name) for name in (a, b)]
         names = []
         for place, step in zip(places, (a_step, b_step), strict=True):
             place.check_links("", records.FOLDERS[1])
@@ -93,7 +93,7 @@ class Pages:
         return result
 
     def episodes(self, run: str, wanted: Filter) -> dict[str, Any]:
-        (index := self.memory.index(place := self.shelf.run(run))).refresh()
+        (index := self.memory.index(place := self.registry.run(run))).refresh()
         found = index.find(wanted, PAGE + 1)
         rows = [
             where | record.row(wanted.role)
@@ -115,24 +115,24 @@ class Pages:
 
     def matches(self, run: str, wanted: Filter) -> dict[str, Any]:
         """It is asked apart from the list, since counting a long run takes longer than a page."""
-        index = self.memory.index(self.shelf.run(run))
+        index = self.memory.index(self.registry.run(run))
         return {"matching": index.count(wanted), "total": index.count(Filter())}
 
     def episode(self, run: str, step: int, evaluation: bool, line: int) -> dict[str, Any]:
-        record = records.record_at(place := self.shelf.run(run), step, evaluation, line)
+        record = records.record_at(place := self.registry.run(run), step, evaluation, line)
         return episode.describe(place, record) | {"title": place.title}
 
     def group(
         self, run: str, step: int, evaluation: bool, group: int, role: str | None = None
     ) -> dict[str, Any]:
-        place = self.shelf.run(run)
+        place = self.registry.run(run)
         if not (members := list(records.group_at(place, step, evaluation, group))):
             raise Missing(f"Step {step} has no group {group}.")
         return tree.grow(place, members, role) | {"title": place.title}
 
     def task(self, run: str, task: str, evaluation: bool) -> dict[str, Any]:
         """Each time that it was played. A task of the other split may have the same id."""
-        (index := self.memory.index(place := self.shelf.run(run))).refresh()
+        (index := self.memory.index(place := self.registry.run(run))).refresh()
         visits = [
             records.address_of(row) | {"reward": row["reward"], "unscored": row["unscored"]}
             for row in index.history(task)
@@ -142,14 +142,14 @@ class Pages:
         return index.facts() | {"title": place.title, "visits": thinned}
 
     def image(self, run: str, name: str) -> dict[str, Any]:
-        return {"source": episode.image(self.shelf.run(run), name)}
+        return {"source": episode.image(self.registry.run(run), name)}
 
     def library(self, name: str, text: str = "", before: int | None = None) -> dict[str, Any]:
-        return library.describe(self.shelf.library(name), text, before)
+        return library.describe(self.registry.library(name), text, before)
 
     def metrics_csv(self, run: str, out: IO[bytes]) -> None:
-        exports.write_metrics(self.shelf.run(run), out)
+        exports.write_metrics(self.registry.run(run), out)
 
     def episodes_csv(self, run: str, wanted: Filter, out: IO[bytes]) -> None:
-        place = self.shelf.run(run)
+        place = self.registry.run(run)
         exports.write_episodes(place, self.memory.index(place), wanted, out)

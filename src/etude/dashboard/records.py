@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from etude.core.episode import thread_name
-from etude.dashboard.shelf import Missing, Place
+from etude.dashboard.registry import Missing, RunLocation
 
 FOLDERS = ("episodes", "eval_episodes")
 GROUP = re.compile(rb'\{"step": \d+, "group": (\d+),')
@@ -28,7 +28,7 @@ class Speaker(BaseModel):
     advantage: float | None = None
 
 
-class Turn(Speaker):
+class TurnRecord(Speaker):
     model_config = ConfigDict(extra="allow")
 
     policy: str = "default"
@@ -80,7 +80,7 @@ class Heading(BaseModel):
 
 
 class Record(Heading):
-    turns: list[Turn] = []
+    turns: list[TurnRecord] = []
     branches: list[list[int]] = []
     metrics: dict[str, float | None] = {}
     truncated: bool = False
@@ -192,7 +192,7 @@ def address_of(row: Any) -> dict[str, Any]:
     return {"step": row["place"] // 2, "evaluation": row["place"] % 2, "line": row["line"]}
 
 
-def read(place: Place, rows: Iterable[Any]) -> Iterator[tuple[dict[str, Any], Record | None]]:
+def read(place: RunLocation, rows: Iterable[Any]) -> Iterator[tuple[dict[str, Any], Record | None]]:
     """The episodes at rows of the index, with None where a file has changed since it was read."""
     for at, own in groupby(rows, lambda row: row["place"]):
         try:
@@ -210,7 +210,7 @@ def read(place: Place, rows: Iterable[Any]) -> Iterator[tuple[dict[str, Any], Re
                 yield address_of(row), record
 
 
-def record_at(place: Place, step: int, evaluation: bool, line: int) -> Record:
+def record_at(place: RunLocation, step: int, evaluation: bool, line: int) -> Record:
     with place.open(name := file_of(step, evaluation)) as file:
         try:
             return parse(next(islice(file, line, None)))
@@ -218,7 +218,9 @@ def record_at(place: Place, step: int, evaluation: bool, line: int) -> Record:
             raise Missing(f"Line {line + 1} of {name} is missing or damaged.") from None
 
 
-def group_at(place: Place, step: int, evaluation: bool, group: int) -> Iterator[tuple[int, Record]]:
+def group_at(
+    place: RunLocation, step: int, evaluation: bool, group: int
+) -> Iterator[tuple[int, Record]]:
     """With their lines. Damaged ones are left out."""
     with place.open(file_of(step, evaluation)) as file:
         for line, text in enumerate(file):

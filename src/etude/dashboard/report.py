@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.errors import InputError
-from etude.dashboard import library, records, site
+from etude.dashboard import assets, library, records
 from etude.dashboard.filters import Filter
 from etude.dashboard.pages import Memory, Pages
-from etude.dashboard.shelf import Missing, Shelf
-from etude.runs import files
+from etude.dashboard.registry import Missing, RunRegistry
+from etude.system import files
 
 MOST_RUNS, GROUPS = 20, 3
 """The newest runs are shown; and of each, this many groups from training and from evaluation."""
@@ -23,15 +23,17 @@ MOST_COMPARED = 6
 def write_report(folder: Path, dest: Path) -> None:
     if dest.is_dir() or (dest.exists() and b'data-mode="report"' not in dest.read_bytes()[:200]):
         raise InputError(f"{dest} exists, and is not a report. Name another file.")
-    answers = _Answers(Pages(Shelf.under(folder), Memory()))
+    answers = _Answers(Pages(RunRegistry.under(folder), Memory()))
     answers.gather()
-    assets = site.assets()
-    scripts = [assets[name].replace("</script", "<\\/script") for name in ("plotly.js", "app.js")]
-    head = f'<meta http-equiv="Content-Security-Policy" content="{site.allowing(scripts)}">'
+    texts = assets.assets()
+    scripts = [texts[name].replace("</script", "<\\/script") for name in ("plotly.js", "app.js")]
+    head = f'<meta http-equiv="Content-Security-Policy" content="{assets.allowing(scripts)}">'
     data = files.to_json(answers.known).replace("<", "\\u003c")
     body = f'<script type="application/json" id="answers">{data}</script>'
     body += "".join(f"<script>{script}</script>" for script in scripts)
-    files.write_text(dest, site.page("report", f"{head}<style>{assets['style.css']}</style>", body))
+    files.write_text(
+        dest, assets.page("report", f"{head}<style>{texts['style.css']}</style>", body)
+    )
 
 
 class _Answers:
@@ -57,12 +59,12 @@ class _Answers:
             except InputError as error:
                 self.known[_key("comparison", {"a": a, "b": b})] = {"error": str(error)}
         for name in home["libraries"]:
-            whole = library.describe(self._pages.shelf.library(name), most=None)
+            whole = library.describe(self._pages.registry.library(name), most=None)
             self.known[_key("library", {"name": name})] = whole
 
     def _sample(self, run: str) -> None:
         pages = self._pages
-        pages.memory.index(pages.shelf.run(run)).refresh(None)
+        pages.memory.index(pages.registry.run(run)).refresh(None)
         rows = [*self._last_groups(run, evaluation=True), *self._last_groups(run, evaluation=False)]
         listing = pages.episodes(run, Filter()) | {"rows": rows, "before": None}
         self.known[_key("episodes", {"run": run})] = listing
@@ -80,7 +82,7 @@ class _Answers:
 
     def _last_groups(self, run: str, evaluation: bool) -> Iterator[dict[str, Any]]:
         """The rows of the newest groups, each of them whole."""
-        place, kind = self._pages.shelf.run(run), "evaluation" if evaluation else "training"
+        place, kind = self._pages.registry.run(run), "evaluation" if evaluation else "training"
         wanted = Filter.model_validate({"kind": kind})
         groups: list[tuple[int, int]] = []
         for where, record in records.read(place, self._pages.memory.index(place).every(wanted)):

@@ -13,16 +13,16 @@ from starlette.exceptions import HTTPException
 
 from etude.core.errors import InputError
 from etude.core.settings import explain
-from etude.dashboard import site
+from etude.dashboard import assets
 from etude.dashboard.filters import Filter
 from etude.dashboard.pages import Memory, Pages
-from etude.dashboard.shelf import Shelf
-from etude.runs.files import to_json
+from etude.dashboard.registry import RunRegistry
+from etude.system.files import to_json
 
 OPEN = ("/", "/view/app.js", "/view/style.css", "/view/plotly.js")
 """They hold nothing of any run's."""
 HEADERS = {
-    "Content-Security-Policy": f"{site.POLICY}'self'; connect-src 'self'; frame-ancestors 'none'",
+    "Content-Security-Policy": f"{assets.POLICY}'self'; connect-src 'self'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "no-referrer",
@@ -31,7 +31,7 @@ HEADERS = {
 Number = Annotated[int, Query(ge=0, lt=1 << 50)]
 
 
-def make_router(shelf_of: Callable[[Request], Shelf], mode: str, memory: Memory) -> APIRouter:
+def make_router(shelf_of: Callable[[Request], RunRegistry], mode: str, memory: Memory) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     def pages_of(request: Request) -> Pages:
@@ -43,13 +43,13 @@ def make_router(shelf_of: Callable[[Request], Shelf], mode: str, memory: Memory)
             '<link rel="stylesheet" href="view/style.css">',
             '<script src="view/app.js"></script>',
         )
-        return Response(site.page(mode, head, body), media_type="text/html", headers=HEADERS)
+        return Response(assets.page(mode, head, body), media_type="text/html", headers=HEADERS)
 
     @router.get("/view/{name}")
     def asset(name: str, request: Request) -> Response:
-        if (text := site.assets().get(name)) is None:
+        if (text := assets.assets().get(name)) is None:
             raise HTTPException(404, "There is no such file.")
-        headers = HEADERS | {"ETag": f'"{site.digest(text)}"', "Cache-Control": "no-cache"}
+        headers = HEADERS | {"ETag": f'"{assets.digest(text)}"', "Cache-Control": "no-cache"}
         if request.headers.get("if-none-match") == headers["ETag"]:
             return Response(status_code=304, headers=headers)
         kind = "text/css" if name.endswith(".css") else "text/javascript"

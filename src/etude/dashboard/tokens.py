@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from etude.dashboard.shelf import Place
+from etude.dashboard.registry import RunLocation
 from etude.runs.folder import TOKENIZERS
 
 Spell = Callable[[Sequence[int]], list[str]]
@@ -15,7 +15,7 @@ Spell = Callable[[Sequence[int]], list[str]]
 PATCH = "▦"
 
 
-def speller(place: Place, policy: str) -> Spell:
+def speller(place: RunLocation, policy: str) -> Spell:
     """With no tokenizer, it gives the ids."""
     path = place.find(f"{TOKENIZERS}/{policy}.json")
     tokenizer = _load(path, path.stat().st_mtime_ns) if path and path.is_file() else None

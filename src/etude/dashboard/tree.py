@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from etude.dashboard.records import Record, text_of
-from etude.dashboard.shelf import Place
+from etude.dashboard.registry import RunLocation
 from etude.dashboard.tokens import speller
 
 
@@ -21,7 +21,9 @@ class Strand(NamedTuple):
     line: int
 
 
-def grow(place: Place, group: Sequence[tuple[int, Record]], role: str | None) -> dict[str, Any]:
+def grow(
+    place: RunLocation, group: Sequence[tuple[int, Record]], role: str | None
+) -> dict[str, Any]:
     roles = list(dict.fromkeys(r for _, e in group for r in (e.role, *(t.role for t in e.turns))))
     role = role if role in roles else roles[0]
     rewards = {line: record.reward_of(role) for line, record in group}
@@ -66,7 +68,7 @@ def grow(place: Place, group: Sequence[tuple[int, Record]], role: str | None) ->
 
 
 def _token_strands(
-    place: Place, group: Sequence[tuple[int, Record]], role: str
+    place: RunLocation, group: Sequence[tuple[int, Record]], role: str
 ) -> Iterator[Strand]:
     spellers = cache(partial(speller, place))
     for line, record in group:

@@ -12,12 +12,12 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.responses import Response
 
 from etude.core.errors import EtudeError, InputError
-from etude.core.network import LOOPBACK, address_of, listen
 from etude.dashboard.access import OwnUserOnly, tells_owners
 from etude.dashboard.pages import Memory, Pages
+from etude.dashboard.registry import RunRegistry
 from etude.dashboard.routes import make_router
-from etude.dashboard.shelf import Shelf
-from etude.runs.files import to_json
+from etude.system.files import to_json
+from etude.system.http import LOOPBACK, address_of, listen
 
 PORT = 8400
 
@@ -25,8 +25,10 @@ PORT = 8400
 def make_app(folder: Path) -> FastAPI:
     app, memory = FastAPI(openapi_url=None), Memory()
     # The logs are read while the browser opens.
-    threading.Thread(target=lambda: Pages(Shelf.under(folder), memory).home(), daemon=True).start()
-    app.include_router(make_router(lambda _: Shelf.under(folder), "local", memory))
+    threading.Thread(
+        target=lambda: Pages(RunRegistry.under(folder), memory).home(), daemon=True
+    ).start()
+    app.include_router(make_router(lambda _: RunRegistry.under(folder), "local", memory))
     # Another site's name can be made to point here, and its pages could then read the runs.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=[LOOPBACK, "localhost"])
 

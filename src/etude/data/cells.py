@@ -7,7 +7,7 @@ import tokenize
 from contextlib import suppress
 from typing import Any
 
-from etude.core.syntax import parse_python
+from etude.system.syntax import parse_python
 
 
 def nested(value: Any) -> Any:

@@ -17,7 +17,7 @@ def words(text: str) -> list[str]:
     )
 
 
-class Index:
+class Bm25Index:
     """Of texts, or of their `words`. Any thread may search it."""
 
     def __init__(self, texts: Sequence[str | list[str]]) -> None:

@@ -31,7 +31,7 @@ ENDINGS = (*TEXTS, ".parquet", ".xlsx", *(f"{ending}.gz" for ending in TEXTS))
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]*))?(?::([\w.\[\]%+:-]+))?")
 
 
-class Place(str):
+class DataLocation(str):
     """Where a row is, and what its source knows about it."""
 
     folder = Path()
@@ -40,8 +40,8 @@ class Place(str):
     """For a row that Arrow has stored: gives it back without the nulls that Arrow added."""
 
 
-def _padded(where: str, unpad: Callable[[Any], Any] | None) -> Place:
-    place = Place(where)
+def _padded(where: str, unpad: Callable[[Any], Any] | None) -> DataLocation:
+    place = DataLocation(where)
     place.unpad = unpad
     return place
 
@@ -187,7 +187,7 @@ def _tables(path: Path, parts: tuple[str, ...], words: set[str], encoding: str |
 def _placed(path: Path, rows: Rows) -> Rows:
     folder = path.parent
     for where, row in rows:
-        place = where if isinstance(where, Place) else Place(where)
+        place = where if isinstance(where, DataLocation) else DataLocation(where)
         place.folder = folder
         yield place, row
 

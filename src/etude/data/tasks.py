@@ -10,12 +10,12 @@ from dataclasses import replace
 from etude.core.errors import InputError
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
-from etude.core.text import BYTES_A_TOKEN
 from etude.data import limits
 from etude.data.columns import Columns
 from etude.data.names import is_blank
 from etude.data.parts import without_context
-from etude.data.sources import Place, Rows
+from etude.data.sources import DataLocation, Rows
+from etude.system.text import BYTES_A_TOKEN
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def to_tasks(rows: Rows, columns: Columns, name: str) -> list[Task]:
             raise InputError(f"{where} should be an object with named fields, not {row!r:.60}.")
         limits.check_row(row, where, limits.MAX_TASK_CHARACTERS)
         if not all(map(is_blank, row.values())):
-            place = where if isinstance(where, Place) else Place(where)
+            place = where if isinstance(where, DataLocation) else DataLocation(where)
             written = place.unpad(row) if place.unpad else None
             if (task := columns.task(row, count, where, place.folder, written)) is not None:
                 tasks.append(task)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from etude.core.policy import ToolSchema
-from etude.core.syntax import parse_python
 from etude.data.cells import nested
+from etude.system.syntax import parse_python
 
 PARAMETERS = ("parameters", "input_schema", "inputSchema")
 ARGUMENTS = ("arguments", "parameters", "args", "input")

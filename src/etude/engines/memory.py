@@ -51,13 +51,13 @@ def divide(free: float, learner: tuple[float, float], caches: Sequence[Cache]) -
     return Budget((for_caches if awake else usable) - held, sizes)
 
 
-def token_bytes(outline: LanguageModel, width: int) -> int:
+def token_bytes(meta_model: LanguageModel, width: int) -> int:
     """One token's keys and values, by the model's configuration. `width` is a number's bytes."""
-    text = outline.config
+    text = meta_model.config
     heads = getattr(text, "num_attention_heads", 1)
     size = getattr(text, "head_dim", None) or text.hidden_size // heads
     kv_heads = getattr(text, "num_key_value_heads", None) or heads
-    return int(2 * len(outline.layers) * kv_heads * size * width)
+    return int(2 * len(meta_model.layers) * kv_heads * size * width)
 
 
 def share_memory(
@@ -68,7 +68,7 @@ def share_memory(
     Each sampler is given with whether it sleeps.
     """
     models = [learner.model for learner in learners]
-    models += [sampler.twin for sampler in samplers if isinstance(sampler, Engine)]
+    models += [sampler.inference_model for sampler in samplers if isinstance(sampler, Engine)]
     for device in dict.fromkeys(model.device for model in models):
         free = next(model for model in models if model.device == device).backend.free_memory()
         if free is None:

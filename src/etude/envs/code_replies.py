@@ -5,9 +5,9 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from etude.core.syntax import parse_python
 from etude.graders.code import Tests
-from etude.graders.fences import Block, fenced, unfenced
+from etude.graders.fences import CodeBlock, fenced, unfenced
+from etude.system.syntax import parse_python
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 DECLARATIONS = (*DEFINITIONS, ast.Import, ast.ImportFrom)
@@ -34,9 +34,9 @@ def program_in(reply: str, tests: Tests, stub: str) -> str:
     blocks = [block for block in fenced(reply) if block.language in ("", "python", "python3", "py")]
     bare = unfenced(reply)
     if statements(textwrap.dedent(bare)):
-        blocks.insert(0, Block("", bare))
+        blocks.insert(0, CodeBlock("", bare))
     elif not blocks:
-        blocks = [Block("", text) for text in _bare_code(bare, stub)] or [Block("", bare)]
+        blocks = [CodeBlock("", text) for text in _bare_code(bare, stub)] or [CodeBlock("", bare)]
     tested = "\n".join([tests.setup, *tests.asserts])
 
     def fits(code: str) -> bool:

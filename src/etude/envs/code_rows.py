@@ -19,7 +19,7 @@ from etude.data.cells import listed, nested
 from etude.data.names import find
 from etude.envs.code_helpers import with_helpers
 from etude.envs.code_replies import defined, statements
-from etude.graders.code import Case, Tests
+from etude.graders.code import CodeTest, Tests
 
 MODULES = (
     *("string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random"),
@@ -91,7 +91,7 @@ def _example_tests(task: Task) -> Tests:
         return Tests(asserts, AS_LIST, f"{PRELUDE}\n{NO_CLASS}", ["Solution"], shown=len(public))
     if any(isinstance(cases, dict) and cases.get("fn_name") for cases in hidden):
         raise ValueError("its `input_output` has `fn_name`; only stdin and stdout cases are read")
-    tests = Tests(cases=[Case(_text(i), _text(o)) for i, o in pairs], shown=len(public))
+    tests = Tests(cases=[CodeTest(_text(i), _text(o)) for i, o in pairs], shown=len(public))
     if find(row, ["public_test_cases", "private_test_cases"]) is not None:  # LiveCodeBench
         return replace(tests, given=PRELUDE, loose_output=True)
     return tests

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from etude.core.errors import InputError
 from etude.data.names import Row
-from etude.data.retrieval import Index
+from etude.data.retrieval import Bm25Index
 from etude.data.sources import open_splits
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ _loading = threading.Lock()
 @dataclass(frozen=True)
 class Corpus(Generic[T]):
     items: list[T]
-    index: Index
+    index: Bm25Index
 
     @cached_property
     def by_key(self) -> dict[Any, T]:
@@ -49,4 +49,4 @@ def _load(path: Path, read: Callable[[Row], T], changed: int) -> Corpus[T]:
             raise InputError(f"{where}: {error}.") from error
     if not items:
         raise InputError(f"{path} has no rows.")
-    return Corpus(items, Index([str(item) for item in items]))
+    return Corpus(items, Bm25Index([str(item) for item in items]))

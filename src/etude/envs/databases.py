@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.core.machine import cores
 from etude.graders.workers import Workers
+from etude.system.cpus import cores
 
 _workers = Workers("etude.envs.sqlite_worker", min(cores(), 16))
 
@@ -29,7 +29,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Database:
+class SqliteDatabase:
     source: Path | str
     """A file, or the SQL that makes one in memory."""
     seconds: float

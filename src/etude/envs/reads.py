@@ -8,7 +8,6 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from etude.core import code
 from etude.core.env import Env
 from etude.data.draft import EVERY, EnvColumns
 from etude.data.names import plain
@@ -19,6 +18,7 @@ from etude.envs.adapters.verifiers import Verifiers
 from etude.envs.agent import is_agent
 from etude.envs.registry import Environment
 from etude.envs.rubric import Rubric
+from etude.system import user_code
 
 TAKE_WHOLE_ROWS = (ReasoningGym, SkyRL, Verifiers)
 
@@ -31,7 +31,7 @@ def env_columns(env: Environment) -> EnvColumns:
     roots = [definition]
     if issubclass(cls, TRL):
         functions = env.settings.get("functions", ())
-        roots += [code.cached(f) if isinstance(f, str) else f for f in functions]
+        roots += [user_code.cached(f) if isinstance(f, str) else f for f in functions]
     named = {name for root in roots for name in _strings(root, set())} - {EVERY}
     if isinstance(definition, type):
         opens = cls.reset is not Env.reset or cls.play is not Env.play

@@ -9,11 +9,9 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from etude.core import code
 from etude.core.env import Env
 from etude.core.errors import InputError, locate, suggest
 from etude.core.settings import explain
-from etude.core.signatures import arguments_of, parameters_model
 from etude.envs.adapters.gymnasium import Gymnasium
 from etude.envs.adapters.mcp import with_servers
 from etude.envs.adapters.reasoning_gym import ReasoningGym
@@ -41,11 +39,13 @@ from etude.envs.rubric import Judged, Rubric, env_of
 from etude.envs.search import Search
 from etude.envs.shop import Shop
 from etude.envs.signals import check_math_verify
-from etude.envs.skilled import briefed, curated
+from etude.envs.skill_wrapper import briefed, curated
 from etude.envs.sql import SQL
 from etude.envs.support.env import Support
 from etude.envs.swe.env import SWE
 from etude.skills.config import SkillsConfig
+from etude.system import user_code
+from etude.system.signatures import arguments_of, parameters_model
 
 BUILT_IN: dict[str, type[Env]] = {
     "alfworld": ALFWorld,
@@ -114,7 +114,7 @@ def load_environment(
     config: OneEnv, definition: Definition | None = None, plays: bool = True
 ) -> Environment:
     """Without `plays`, a required key may be left out."""
-    code.cached.cache_clear()
+    user_code.cached.cache_clear()
     package = None if definition or config.name in BUILT_IN else find_installed(config.name)
     token_name = str((config.model_extra or {}).get("token_env", TOKEN_NAME))
     named = definition or find(config.name, token_name)
@@ -132,7 +132,7 @@ def load_environment(
         return env
     if isinstance(roles := env.declared("roles"), str) or not roles:
         raise InputError(f"{cls.__name__}.roles must be a tuple of names, as in ('agent',).")
-    source = code.version_of(cls if isinstance(named, Rubric) else named)
+    source = user_code.version_of(cls if isinstance(named, Rubric) else named)
     if cls in BUILT_IN.values() and isinstance(cls.version, str):
         source = (
             None  # an upgrade that leaves its rewards alone then keeps a run's pending episodes
@@ -165,7 +165,12 @@ def settings_of(definition: Definition) -> type[BaseModel]:
 
 
 def is_name(name: str) -> bool:
-    return name in BUILT_IN or is_address(name) or code.is_code(name) or bool(find_installed(name))
+    return (
+        name in BUILT_IN
+        or is_address(name)
+        or user_code.is_code(name)
+        or bool(find_installed(name))
+    )
 
 
 def find(name: str, token_name: str = TOKEN_NAME) -> Definition:
@@ -180,7 +185,7 @@ def find(name: str, token_name: str = TOKEN_NAME) -> Definition:
             "file.py:Name, a server's ws://HOST:PORT, and `etude env install` adds a package's."
         )
     package = find_installed(name)
-    definition: Definition = package.load() if package else code.find(name)
+    definition: Definition = package.load() if package else user_code.find(name)
     return definition
 
 

@@ -7,14 +7,14 @@ import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from etude.core.code import name_of
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode
 from etude.core.errors import InputError
 from etude.core.task import Message, Task
 from etude.envs.function import arity
 from etude.graders.judge import Judge
-from etude.rollout.ledger import as_reward
+from etude.rollout.recorder import as_reward
+from etude.system.user_code import name_of
 
 Part = Callable[..., Any] | Judge
 

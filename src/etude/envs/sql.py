@@ -13,7 +13,7 @@ from etude.core.env import Action, Env, Step
 from etude.core.task import Task
 from etude.data.names import find
 from etude.envs import sql_tasks
-from etude.envs.databases import Database, QueryError, Table
+from etude.envs.databases import QueryError, SqliteDatabase, Table
 from etude.graders.fences import fenced, unfenced
 from etude.graders.sql import QUOTED, breaking_ties, orders_rows, same_rows
 
@@ -52,12 +52,12 @@ class SQL(Env):
     def validate(self, tasks: Sequence[Task]) -> None:
         for source in {self._source(task) for task in tasks}:
             try:
-                Database(source, self.seconds).schema()
+                SqliteDatabase(source, self.seconds).schema()
             except QueryError as error:
                 raise ValueError(f"{source!s:.200} is not a SQLite database ({error})") from error
 
     def reset(self, task: Task) -> Step:
-        self.db = Database(self._source(task), self.seconds)
+        self.db = SqliteDatabase(self._source(task), self.seconds)
         gold = _gold_query(task)
         try:
             self.gold = self._run(gold, self.max_rows)

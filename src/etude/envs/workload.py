@@ -20,8 +20,8 @@ from etude.envs.config import EnvConfig, OneEnv
 from etude.envs.overlap import Overlap
 from etude.envs.reads import env_columns
 from etude.envs.registry import Definition, Environment, explained, load_environment
-from etude.rollout.commons import Commons
-from etude.rollout.stage import Stage
+from etude.rollout.context import RolloutContext
+from etude.rollout.resources import SharedResources
 from etude.sandbox.pool import Sandboxes
 from etude.skills.grouping import streams
 
@@ -29,13 +29,13 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Given:
+class Overrides:
     """Objects from Python, which stand in for the names in a recipe."""
 
     env: Definition | None = None
     data: Data | None = None
     eval_data: Data | None = None
-    parts: Mapping[str, "Given"] = field(default_factory=dict)
+    parts: Mapping[str, "Overrides"] = field(default_factory=dict)
     algorithm: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     tasks: tuple[list[Task], list[Task]] | None = None
     """For training and for evaluation, already read."""
@@ -44,7 +44,7 @@ class Given:
 
 
 @dataclass(frozen=True)
-class Part:
+class EnvPart:
     name: str | None
     """None outside a mix."""
     env: Environment
@@ -55,16 +55,18 @@ class Part:
     with_repeats: list[Task] | None = None
     """The training tasks as they were read, if some were left out for being evaluation tasks."""
 
-    def stage_away(self, sandboxes: Sandboxes, commons: Commons, in_waves: bool) -> Stage:
+    def remote_context(
+        self, sandboxes: Sandboxes, resources: SharedResources, lockstep: bool
+    ) -> RolloutContext:
         """For `play_away`, where each order brings its own cast and settings."""
         own = {"system_prompt": self.system_prompt, "part": self.name}
-        stage = Stage(self.env.make, self.env.cls, NotImplemented, **own)  # type: ignore[arg-type]
-        return replace(stage, sandboxes=sandboxes, commons=commons, in_waves=in_waves)
+        ctx = RolloutContext(self.env.make, self.env.cls, NotImplemented, **own)  # type: ignore[arg-type]
+        return replace(ctx, sandboxes=sandboxes, resources=resources, lockstep=lockstep)
 
 
 @dataclass(frozen=True)
 class Workload:
-    parts: list[Part]
+    parts: list[EnvPart]
 
     @property
     def train(self) -> list[Task]:
@@ -84,17 +86,17 @@ class Workload:
 
 
 def load_workload(
-    config: EnvConfig, given: Given | None = None, chats: bool = False, whole: bool = False
+    config: EnvConfig, given: Overrides | None = None, chats: bool = False, whole: bool = False
 ) -> Workload:
     """With `chats`, the rows are examples to imitate.
 
     Training tasks that repeat evaluation tasks are left out, unless the `whole` data is wanted.
     """
-    given = given or Given()
+    given = given or Overrides()
     read = _load_parts(config, given, chats)
     parts = []
     for own, part in zip(config.each(), read.parts, strict=True):
-        if (given if part.name is None else given.parts.get(part.name, Given())).tasks:
+        if (given if part.name is None else given.parts.get(part.name, Overrides())).tasks:
             parts.append(part)
             continue
         with _naming(part.name):
@@ -103,7 +105,7 @@ def load_workload(
     return Workload(parts)
 
 
-def _without_repeats(part: Part, workload: Workload, chats: bool) -> Part:
+def _without_repeats(part: EnvPart, workload: Workload, chats: bool) -> EnvPart:
     # A prompt is the same in any part of a mix, while a seed means something only in its own.
     others = [t for other in workload.parts if other is not part for t in other.eval if t.prompt]
     overlap = Overlap(part.env.wrapped or part.env, chats)
@@ -126,7 +128,7 @@ def _without_repeats(part: Part, workload: Workload, chats: bool) -> Part:
     return replace(part, train=unseen, with_repeats=part.train)
 
 
-def _in_streams(part: Part, config: OneEnv) -> Part:
+def _in_streams(part: EnvPart, config: OneEnv) -> EnvPart:
     train, held = streams(part.train, config.skills), streams(part.eval, config.skills)
     with_repeats = part.with_repeats and streams(part.with_repeats, config.skills)
     return replace(part, train=train, eval=held, with_repeats=with_repeats)
@@ -143,7 +145,7 @@ def _naming(part: str | None) -> Iterator[None]:
         raise InputError(f"In env.parts.{part}: {error}") from error
 
 
-def _load_parts(config: EnvConfig, given: Given, chats: bool) -> Workload:
+def _load_parts(config: EnvConfig, given: Overrides, chats: bool) -> Workload:
     if not config.parts:
         return Workload([_load_part(None, config, given, chats)])
     if given.data is not None or given.eval_data is not None:
@@ -151,26 +153,28 @@ def _load_parts(config: EnvConfig, given: Given, chats: bool) -> Workload:
     parts = []
     for name, part in config.parts.items():
         with _naming(name):
-            parts.append(_load_part(name, part, given.parts.get(name, Given()), chats, part.weight))
+            parts.append(
+                _load_part(name, part, given.parts.get(name, Overrides()), chats, part.weight)
+            )
     return Workload(parts)
 
 
 def _load_part(
-    name: str | None, config: OneEnv, given: Given, chats: bool, weight: float = 1.0
-) -> Part:
+    name: str | None, config: OneEnv, given: Overrides, chats: bool, weight: float = 1.0
+) -> EnvPart:
     env = load_environment(config, given.env, given.plays)
     if given.tasks:
-        return Part(name, env, *given.tasks, weight, config.system_prompt)
+        return EnvPart(name, env, *given.tasks, weight, config.system_prompt)
     if chats and (config.skills.curate or config.skills.library):
         raise InputError(
             "sft plays nothing, so it takes no [env.skills]. See `etude skills examples`."
         )
     train, held = _load_tasks(env.wrapped or env, config, given, chats)
-    return Part(name, env, train, held, weight, config.system_prompt)
+    return EnvPart(name, env, train, held, weight, config.system_prompt)
 
 
 def _load_tasks(
-    env: Environment, config: OneEnv, given: Given, chats: bool
+    env: Environment, config: OneEnv, given: Overrides, chats: bool
 ) -> tuple[list[Task], list[Task]]:
     data = config.data if given.data is None else given.data
     if chats and data is None:
@@ -192,7 +196,7 @@ def _load_tasks(
     return train, held
 
 
-def validate_tasks(part: Part) -> None:
+def validate_tasks(part: EnvPart) -> None:
     if part.env.cls.validate is not Env.validate and (part.train or part.eval):
         with explained(f"env.parts.{part.name}" if part.name else "The environment"):
             part.env.make().validate([*part.train, *part.eval])

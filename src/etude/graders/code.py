@@ -15,7 +15,7 @@ TOTAL_SECONDS = 100.0
 
 
 @dataclass(frozen=True)
-class Case:
+class CodeTest:
     """A run of the program as a script."""
 
     stdin: str
@@ -38,7 +38,7 @@ class Tests:
     """What defines them, where the standard library does not. Only the tests have it."""
     loose_output: bool = False
     """As LiveCodeBench compares: without a line's leading space, and all numbers by value."""
-    cases: Sequence[Case] = field(default_factory=tuple)
+    cases: Sequence[CodeTest] = field(default_factory=tuple)
     shown: int = 0
     """How many of the first are examples, whose details the model may see."""
 

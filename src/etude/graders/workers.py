@@ -24,8 +24,8 @@ class Workers:
     """Any thread may ask. Each starts when first needed, and waiting for one is not timed."""
 
     def __init__(self, module: str, count: int) -> None:
-        self._all = [_Worker(module) for _ in range(count)]
-        self._free: queue.LifoQueue[_Worker] = queue.LifoQueue()
+        self._all = [_GraderProcess(module) for _ in range(count)]
+        self._free: queue.LifoQueue[_GraderProcess] = queue.LifoQueue()
         for worker in self._all:
             self._free.put(worker)
         atexit.register(self.close)
@@ -57,7 +57,7 @@ def serve(function: Callable[..., Any]) -> None:
         print(result, flush=True)
 
 
-class _Worker:
+class _GraderProcess:
     def __init__(self, module: str) -> None:
         self._module = module
         self._process: subprocess.Popen[bytes] | None = None

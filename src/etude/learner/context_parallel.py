@@ -41,7 +41,7 @@ class ContextSplit:
         length = -(-len(tree) // self.group.size())
         first = length * self.group.rank()
         own = np.minimum(np.arange(first, first + length), len(tree) - 1)  # the last is padded
-        attention = _Traded(model.backend.tree_attention(tree), len(tree), self.group)
+        attention = _UlyssesAttention(model.backend.tree_attention(tree), len(tree), self.group)
         states = model.hidden(tree.tokens[own], tree.positions[own], attention, images)
         mine = np.flatnonzero((nodes >= first) & (nodes < first + length))
         # A spare target, which is dropped: a rank with none must still go back through each layer.
@@ -58,7 +58,7 @@ class ContextSplit:
 
 
 @dataclass(frozen=True)
-class _Traded:
+class _UlyssesAttention:
     attention: Attention
     nodes: int
     group: Any

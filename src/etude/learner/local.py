@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from etude.core.engines import Datum, Loss, Pass
-from etude.learner import memory, storage
+from etude.core.engines import Datum, ForwardOutput, Loss
+from etude.learner import checkpoint, memory
 from etude.learner.config import LearnerConfig
 from etude.learner.offload import offloading
 from etude.learner.packing import MicroBatch, pack
@@ -32,13 +32,13 @@ SHRINK = 0.7
 
 
 @dataclass(frozen=True)
-class Holding:
+class LocalShard:
     """What this process has of a model."""
 
     parts: Mapping[str, nn.Parameter]
     shards: Shards
     reference: LanguageModel | None
-    outline: Any
+    meta_model: Any
     """A network of the whole one's shape, for saving."""
     hidden: Collection[str]
     dtype: torch.dtype
@@ -70,7 +70,7 @@ class LocalLearner:
         self._gradient_bytes = _gradient_bytes(trained.values())
         self._token_bytes = self._find_token_bytes()
         fixed = config.micro_batch_tokens or config.activation_checkpointing is False
-        self._stretch = 1.0 if fixed else memory.stretch(model)
+        self._recompute_factor = 1.0 if fixed else memory.recompute_factor(model)
         self.budget = config.micro_batch_tokens or memory.tokens_in(
             memory.HOST_ACTIVATION_BYTES, self._token_bytes, memory.MAX_TOKENS
         )
@@ -79,8 +79,8 @@ class LocalLearner:
         """How often the weights have changed since they were loaded from `source`."""
 
     @property
-    def leads(self) -> bool:
-        return self._held.shards.leads
+    def is_rank0(self) -> bool:
+        return self._held.shards.is_rank0
 
     @property
     def memory_limits(self) -> tuple[float, float]:
@@ -100,14 +100,18 @@ class LocalLearner:
         return self._gradient_bytes + self.model.backend.workspace_bytes
 
     @torch.no_grad()
-    def forward(self, data: Sequence[Datum], temperature: float, reference: bool = False) -> Pass:
+    def forward(
+        self, data: Sequence[Datum], temperature: float, reference: bool = False
+    ) -> ForwardOutput:
         model = self._held.reference if reference else self.model
         if model is None:
             raise ValueError("this learner was built without keep_reference")
         return self._pass(model, data, temperature, None)
 
     @torch.enable_grad()
-    def forward_backward(self, data: Sequence[Datum], temperature: float, loss: Loss) -> Pass:
+    def forward_backward(
+        self, data: Sequence[Datum], temperature: float, loss: Loss
+    ) -> ForwardOutput:
         return self._pass(self.model, data, temperature, loss)
 
     def step(self, lr: float) -> float:
@@ -115,9 +119,9 @@ class LocalLearner:
         self.changes += 1
         return norm
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         """Leave a GPU's memory to a sampler in turn, until the next step."""
-        self._optimizer.rest()
+        self._optimizer.sleep()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each whole tensor that a sampler needs of what is trained. With LoRA, the adapter."""
@@ -136,35 +140,37 @@ class LocalLearner:
         else:
             wanted = ((k, p.detach().to(held.dtype)) for k, p in parts.items())
         whole = self._write(folder, wanted)
-        names = {id(p): name for name, p in held.outline.named_parameters()}
-        head = held.outline.get_output_embeddings()
-        own = next(f"{k}.weight" for k, module in held.outline.named_modules() if module is head)
+        names = {id(p): name for name, p in held.meta_model.named_parameters()}
+        head = held.meta_model.get_output_embeddings()
+        own = next(f"{k}.weight" for k, module in held.meta_model.named_modules() if module is head)
         if untied and whole and not self._adapted and names[id(head.weight)] != own:
-            storage.untie(folder, own, whole[names[id(head.weight)]])
+            checkpoint.untie(folder, own, whole[names[id(head.weight)]])
 
     def save(self, folder: Path) -> None:
         whole = self._write(folder, self._optimizer.masters.items())
         state = self._optimizer.whole_state()
-        if not self._held.shards.leads:
+        if not self._held.shards.is_rank0:
             for _ in state:
                 pass
             return
         if self._value_names:
             save_file({name: whole[name] for name in self._value_names}, folder / VALUE_FILE)
-        storage.write_state(state, folder)
+        checkpoint.write_state(state, folder)
 
     def load(self, folder: Path) -> None:
         values = load_file(folder / VALUE_FILE) if self._value_names else {}
-        self._optimizer.restore(weights.read_trained(folder) | values, storage.read_state(folder))
+        self._optimizer.restore(
+            weights.read_trained(folder) | values, checkpoint.read_state(folder)
+        )
         self.changes += 1
 
-    def _hold(self, keep_reference: bool) -> Holding:
+    def _hold(self, keep_reference: bool) -> LocalShard:
         model = self.model
         if model.trainable():
             model.backend.prepare_training(model)
         reference = model.reference() if keep_reference else None
         hidden, dtype = model.hidden_matrices(), model.head.weight.dtype
-        return Holding(model.named(), Shards(), reference, model.net, hidden, dtype)
+        return LocalShard(model.named(), Shards(), reference, model.net, hidden, dtype)
 
     def _find_token_bytes(self) -> float:
         """What a backward pass takes for each token."""
@@ -176,20 +182,20 @@ class LocalLearner:
         """Returns the whole tensors, on the rank that wrote them."""
         held = self._held
         gathered = ((name, held.shards.whole(name, part.detach())) for name, part in parts)
-        whole = {name: tensor.cpu() for name, tensor in gathered if held.shards.leads}
-        if held.shards.leads:
+        whole = {name: tensor.cpu() for name, tensor in gathered if held.shards.is_rank0}
+        if held.shards.is_rank0:
             folder.mkdir(parents=True, exist_ok=True)
             own = {name: value for name, value in whole.items() if name not in self._value_names}
             if self._adapted:
-                lora.save(held.outline, self._source.base, folder, own)
+                lora.save(held.meta_model, self._source.base, folder, own)
             else:
-                weights.save_net(held.outline, folder, own)
+                weights.save_net(held.meta_model, folder, own)
                 processor_files.write(self.model.processor_files, folder)
         return whole
 
     def _pass(
         self, model: LanguageModel, data: Sequence[Datum], temperature: float, loss: Loss | None
-    ) -> Pass:
+    ) -> ForwardOutput:
         """Out of memory, the pass begins again in smaller pieces.
 
         The whole of it does, since a backward pass that broke off has added part of its gradient.
@@ -202,7 +208,7 @@ class LocalLearner:
                 for holder in holders:
                     holder.grad = None
                 results = PassResults(data, model.value_head is not None)
-                for batch in pack(data, self.budget, model.shares, self._stretch):
+                for batch in pack(data, self.budget, model.shares, self._recompute_factor):
                     try:
                         self._micro_batch(model, batch, temperature, loss, results)
                     except torch.OutOfMemoryError:

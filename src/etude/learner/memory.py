@@ -52,7 +52,7 @@ def measure_token_bytes(model: LanguageModel) -> float:
     return kept * (1 + TRANSIENT_LAYERS / max(len(model.layers), 1))
 
 
-def stretch(model: LanguageModel) -> float:
+def recompute_factor(model: LanguageModel) -> float:
     """How many times more tokens fit when layers are recomputed.
 
     Then each layer's input is kept, with whatever the back end keeps, and one layer's activations,

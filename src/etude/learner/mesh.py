@@ -14,7 +14,7 @@ from etude.optim.shards import Shards
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelDims:
     """Neighbouring ranks split tensors, then tokens, then episodes. Replicas are furthest apart."""
 
     ranks: int = 1
@@ -23,7 +23,7 @@ class Layout:
     replicas: int = 1
 
     @property
-    def ways(self) -> int:
+    def dp_size(self) -> int:
         """How many shares a batch is dealt into."""
         return self.ranks // (self.tensor * self.context)
 
@@ -34,7 +34,7 @@ class Layout:
 class Mesh:
     """The default process group must be there. `seconds` is how long a rank waits for another."""
 
-    def __init__(self, layout: Layout, device: torch.device, seconds: float = 3600.0) -> None:
+    def __init__(self, layout: ParallelDims, device: torch.device, seconds: float = 3600.0) -> None:
         self.layout, self.device = layout, device
         shape = layout.replicas, layout.ranks // (layout.replicas * layout.tensor), layout.tensor
         weights = init_device_mesh(
@@ -43,7 +43,7 @@ class Mesh:
         # Ranks that split tokens each find a part of the gradient, as those that split episodes do.
         self.fsdp = weights["replica", "shard"] if layout.replicas > 1 else weights["shard"]
         self.shard, self.tensor = weights["shard"].get_group(), weights["tensor"].get_group()
-        shape = layout.ways, layout.context, layout.tensor
+        shape = layout.dp_size, layout.context, layout.tensor
         data = init_device_mesh(device.type, shape, mesh_dim_names=("way", "context", "tensor"))
         self.context = data["context"].get_group()
         # A mesh's groups have torch's default timeout, and not that of the default group.
@@ -65,7 +65,7 @@ class MeshShards(Shards):
     """The dimension along which tensor parallelism cut it before that, if it did."""
 
     def __post_init__(self) -> None:
-        self.leads = dist.get_rank() == 0
+        self.is_rank0 = dist.get_rank() == 0
 
     def whole(self, name: str, part: Tensor) -> Tensor:
         if name not in self.rows:

@@ -24,14 +24,14 @@ class MicroBatch:
 
 
 def pack(
-    data: Sequence[Datum], budget: int, shares: bool = True, stretch: float = 1.0
+    data: Sequence[Datum], budget: int, shares: bool = True, recompute_factor: float = 1.0
 ) -> list[MicroBatch]:
     """A pass over `budget` recomputes its layers, and may then hold `stretch` times as many tokens.
 
     That pays where episodes share a long opening, which every pass has to compute anew.
     """
     order, added, shared = _ordered(data, shares)
-    limit = int(budget * stretch) if shares else budget
+    limit = int(budget * recompute_factor) if shares else budget
 
     # least[j] is the cheapest way to pack the first j episodes; its last pass begins at begins[j].
     least = np.zeros(len(order) + 1)
@@ -54,15 +54,15 @@ def pack(
     return batches[::-1]
 
 
-def deal(data: Sequence[Datum], ways: int) -> list[list[int]]:
+def partition(data: Sequence[Datum], dp_size: int) -> list[list[int]]:
     """Each rank's episodes: runs of neighbours in the tree, of which the largest is least."""
-    if ways == 1:
+    if dp_size == 1:
         return [list(range(len(data)))]
     order, added, shared = _ordered(data, True)
 
     def cuts(most: int) -> list[int]:
         ends = [0]
-        while len(ends) <= ways and ends[-1] < len(order):
+        while len(ends) <= dp_size and ends[-1] < len(order):
             room = added[ends[-1]] - shared[ends[-1]] + most
             ends.append(max(int(np.searchsorted(added, room, "right")) - 1, ends[-1]))
         return ends
@@ -70,7 +70,7 @@ def deal(data: Sequence[Datum], ways: int) -> list[list[int]]:
     ends = cuts(
         bisect_left(range(added[-1] + 1), True, key=lambda most: cuts(most)[-1] == len(order))
     )
-    return [order[a:b] for a, b in pairwise(ends)] + [[]] * (ways + 1 - len(ends))
+    return [order[a:b] for a, b in pairwise(ends)] + [[]] * (dp_size + 1 - len(ends))
 
 
 def _ordered(data: Sequence[Datum], shares: bool) -> tuple[list[int], Ints, Ints]:

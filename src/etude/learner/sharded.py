@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from etude.core.engines import Branch, Datum, Loss, Pass
+from etude.core.engines import Branch, Datum, ForwardOutput, Loss
 from etude.core.errors import InputError
 from etude.learner import memory
 from etude.learner.config import LearnerConfig
 from etude.learner.context_parallel import ContextSplit
-from etude.learner.local import Holding, LocalLearner
+from etude.learner.local import LocalLearner, LocalShard
 from etude.learner.mesh import Mesh, MeshShards
 from etude.learner.packing import MicroBatch, pack
-from etude.learner.tensor_parallel import Cuts, cut_tensors
+from etude.learner.tensor_parallel import TensorParallelPlan, cut_tensors
 from etude.learner.transfers import PassResults
 from etude.model.backends import backend_for
 from etude.model.language_model import LanguageModel, Scored, body_of
@@ -98,10 +98,14 @@ class ShardedLearner(LocalLearner):
                 self._held.parts[name].grad = gradient
         return super().step(lr)
 
-    def _hold(self, keep_reference: bool) -> Holding:
+    def _hold(self, keep_reference: bool) -> LocalShard:
         model, mesh = self.model, self._mesh
-        outline, hidden, dtype = _outline(model), model.hidden_matrices(), model.head.weight.dtype
-        reference = model.twin() if keep_reference else None
+        meta_model, hidden, dtype = (
+            _outline(model),
+            model.hidden_matrices(),
+            model.head.weight.dtype,
+        )
+        reference = model.inference_model() if keep_reference else None
         if reference is not None:
             _shard(reference, mesh)
         self._cuts = _shard(model, mesh)
@@ -111,15 +115,17 @@ class ShardedLearner(LocalLearner):
             for name, p in self._sharded.items()
         }
         shards = MeshShards(mesh, {k: len(p) for k, p in self._sharded.items()}, self._cuts.split)
-        return Holding(parts, shards, reference, outline, hidden, dtype)
+        return LocalShard(parts, shards, reference, meta_model, hidden, dtype)
 
     def _pass(
         self, model: LanguageModel, data: Sequence[Datum], temperature: float, loss: Loss | None
-    ) -> Pass:
+    ) -> ForwardOutput:
         root: Any = model
         results, idle = (PassResults(own, model.value_head is not None) for own in (data, [IDLE]))
         # Largest first, since the ranks wait for each other in every round.
-        batches = sorted(pack(data, self.budget, True, self._stretch), key=lambda b: -b.tokens)
+        batches = sorted(
+            pack(data, self.budget, True, self._recompute_factor), key=lambda b: -b.tokens
+        )
         rounds = self._mesh.agree(len(batches), dist.ReduceOp.MAX)
         for i in range(rounds):
             root.set_requires_all_reduce(i == rounds - 1)  # replicas need only the sum
@@ -170,7 +176,7 @@ def _outline(model: LanguageModel) -> Any:
     return copy.deepcopy(model.net, memo)
 
 
-def _shard(model: LanguageModel, mesh: Mesh) -> Cuts:
+def _shard(model: LanguageModel, mesh: Mesh) -> TensorParallelPlan:
     dtype, cuts, language = (
         model.head.weight.dtype,
         cut_tensors(model, mesh.tensor),

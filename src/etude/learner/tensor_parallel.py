@@ -32,15 +32,15 @@ WHOLE = (
 
 
 @dataclass
-class Cuts:
+class TensorParallelPlan:
     split: dict[str, int] = field(default_factory=dict)
     """By parameter, the dimension that was cut."""
     summed: set[str] = field(default_factory=set)
     """Whole parameters, of whose gradient each rank finds a term."""
 
 
-def cut_tensors(model: LanguageModel, group: Any) -> Cuts:
-    size, body, cuts = group.size(), body_of(model.net), Cuts()
+def cut_tensors(model: LanguageModel, group: Any) -> TensorParallelPlan:
+    size, body, cuts = group.size(), body_of(model.net), TensorParallelPlan()
     if size == 1:
         return cuts
     prefix = next(name for name, module in model.net.named_modules() if module is body)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.core.engines import Datum, Pass, Scores
+from etude.core.engines import Datum, ForwardOutput, Scores
 from etude.model.language_model import Scored
 from etude.optim import devices
 
@@ -61,8 +61,8 @@ class PassResults:
         if counts:
             self._expert_tokens.append(torch.stack(list(counts)))
 
-    def fetch(self) -> Pass:
-        result = Pass.of(len(self.data), self.has_values)
+    def fetch(self) -> ForwardOutput:
+        result = ForwardOutput.of(len(self.data), self.has_values)
         result.tokens_computed = self._computed
         ends = np.cumsum([_targets_in(self.data[i]) for i in self._members])
         for parts, arrays in ((self._logprobs, result.logprobs), (self._values, result.values)):

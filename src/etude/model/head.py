@@ -122,14 +122,14 @@ class Head:
         indices = np.stack([rows[order] % size, targets[order], np.argsort(order)])
         local_rows, ordered_targets, unsort = devices.upload(indices, hidden.device)
         keep = KEPT_CHUNKS if torch.is_grad_enabled() else 0
-        job = _Job(self, kernels, temperature, chunks, local_rows, ordered_targets, keep)
+        job = _HeadInputs(self, kernels, temperature, chunks, local_rows, ordered_targets, keep)
         low, up = adapter or (None, None)
-        logprobs, entropy = _Score.apply(hidden, self.weight, self.bias, low, up, job)
+        logprobs, entropy = _ChunkedLogprobs.apply(hidden, self.weight, self.bias, low, up, job)
         return logprobs.index_select(0, unsort), entropy
 
 
 @dataclass(frozen=True)
-class _Job:
+class _HeadInputs:
     """What scoring needs besides the tensors that have gradients."""
 
     head: Head
@@ -149,7 +149,7 @@ class _Job:
         return self.head.finish(raw, self.temperature)
 
 
-class _Score(torch.autograd.Function):
+class _ChunkedLogprobs(torch.autograd.Function):
     """Chunking under plain autograd would keep every chunk until the backward pass."""
 
     @staticmethod
@@ -160,7 +160,7 @@ class _Score(torch.autograd.Function):
         bias: Tensor | None,
         low: Tensor | None,
         up: Tensor | None,
-        job: _Job,
+        job: _HeadInputs,
     ) -> tuple[Tensor, Tensor]:
         logprobs = hidden.new_empty(len(job.targets), dtype=torch.float32)
         totals, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
@@ -182,7 +182,7 @@ class _Score(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         d_logprobs, d_entropy = grads
         hidden, weight, bias, low, up, totals, entropy = ctx.saved_tensors
-        job: _Job = ctx.job
+        job: _HeadInputs = ctx.job
         head, kernels = job.head, job.kernels
         if d_logprobs is None:
             d_logprobs = entropy.new_zeros(len(job.targets))

@@ -47,7 +47,7 @@ class LanguageModel(nn.Module):
     attention_layers: Sequence[AttentionLayer] = ()
     """Each call of attention in a forward pass, in order."""
     vision: Vision | None = None
-    blind = "it is a text model"
+    no_vision_reason = "it is a text model"
     """Why it has no `vision`."""
     split: Callable[..., Scored] | None = None
     """Scores a tree together with other ranks."""
@@ -112,7 +112,7 @@ class LanguageModel(nn.Module):
             if p.ndim > 1 and min(p.shape[-2:]) > 1 and id(p) not in others and "bias" not in name
         ]
 
-    def twin(self, snapshot: bool = False) -> "LanguageModel":
+    def inference_model(self, snapshot: bool = False) -> "LanguageModel":
         """A frozen module over the same storage. A snapshot has its own copy of what is trained.
 
         So has any twin of an adapter that is wider than the model, in the model's dtype: the

@@ -97,13 +97,13 @@ def _image_check(model: LanguageModel, processor: Any) -> Callable[[], None] | N
             raise ValueError(f"it has {places} tokens for {len(features)} features")
         expected = model.net(**inputs, use_cache=False).logits[0]
     except Exception as error:
-        model.blind = f"a trial image raised {describe(error)}"
+        model.no_vision_reason = f"a trial image raised {describe(error)}"
         return None
 
     def check() -> None:
         shown = vision.tokens(image)
         tree = TokenTree.of([[*shown, *inputs["input_ids"][0, len(shown) :].tolist()]])
-        model.vision, model.blind = vision, "its image tokens are not plain causal ones"
+        model.vision, model.no_vision_reason = vision, "its image tokens are not plain causal ones"
         try:
             attention = model.backend.tree_attention(tree)
             states = model.hidden(tree.tokens, tree.positions, attention, [image])

@@ -13,9 +13,9 @@ from etude.core.errors import InputError
 from etude.model.config import DEFAULT_POLICY
 from etude.model.digest import weights_digest
 from etude.model.peft_config import ADAPTER_CONFIG, read_config
-from etude.runs import files
 from etude.runs.checksums import check_weights
 from etude.runs.folder import PAST, START, RunFolder, split_run_name
+from etude.system import files
 
 BASE_RECORD = "base_model.json"
 """Beside an adapter, the digest of the weights that it was trained on."""
@@ -129,12 +129,12 @@ class Source:
         """
         base = self.base
         in_a_run = base.is_local and any(RunFolder(p).exists() for p in Path(base.name).parents)
-        with files.aside(place) as aside:
-            _link(Path(self.name), aside)
+        with files.atomic_write(place) as partial_path:
+            _link(Path(self.name), partial_path)
             if self.adapter:
-                point_at_base(aside, base)
+                point_at_base(partial_path, base)
             if self.adapter and in_a_run:
-                _link(Path(base.name), aside / KEPT_BASE)
+                _link(Path(base.name), partial_path / KEPT_BASE)
         return Source(str(place.resolve()))
 
 

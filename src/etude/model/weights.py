@@ -171,7 +171,7 @@ def _load_config(source: Source) -> Any:
     return config
 
 
-def load_outline(source: Source) -> LanguageModel:
+def load_meta_model(source: Source) -> LanguageModel:
     """The model's shape, with no weights."""
     config = _load_config(source)
     with _reading(source), torch.device("meta"):

@@ -110,7 +110,7 @@ class Optimizer:
         for key in own:
             raise RunError(f"The checkpoint is damaged: its optimiser has no {key}.")
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         """Keep the moments in the host's memory until the next step."""
         self._move_state(lambda _: torch.device("cpu"))
         devices.release_memory()

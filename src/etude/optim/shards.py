@@ -9,7 +9,7 @@ from torch import Tensor
 class Shards:
     """Here, it holds everything. Over several ranks, all must make each call together."""
 
-    leads = True
+    is_rank0 = True
     """Whether it is the one that writes files."""
 
     def whole(self, name: str, part: Tensor) -> Tensor:

@@ -13,21 +13,21 @@ from etude.core.errors import InputError
 from etude.core.scores import Outcome, worst_ending
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
-from etude.rollout.calls import all_of
-from etude.rollout.ledger import as_reward, check_role, pay
+from etude.rollout.context import RolloutContext, open_env
+from etude.rollout.episode import play_episode
 from etude.rollout.lockstep import Lockstep
-from etude.rollout.machine import play_episode
-from etude.rollout.recital import recite
-from etude.rollout.stage import Stage, open_env
+from etude.rollout.recorder import add_reward, as_reward, check_role
+from etude.rollout.sft import tokenize_example
+from etude.rollout.timeouts import all_of
 
 EVALUATION_TRIES = 3
 
 
 @dataclass(frozen=True)
-class Ticket:
+class GroupRequest:
     """A group to play."""
 
-    stage: Stage
+    ctx: RolloutContext
     task: Task
     size: int
     seed: int
@@ -37,83 +37,87 @@ class Ticket:
     """Called with each of the others, before the group is scored."""
 
 
-class Seats:
+class GroupRunner:
     """Admits groups in the order that they come, so that no task waits for ever."""
 
     def __init__(self, concurrency: int, lockstep: Lockstep | None = None) -> None:
         self._count, self._lockstep = concurrency, lockstep
         self._free, self._door = asyncio.Semaphore(concurrency), asyncio.Lock()
 
-    async def play(self, tickets: Sequence[Ticket]) -> list[Group]:
-        if self._lockstep is None or not tickets:
-            return await all_of(map(self._play, tickets))
-        groups, at_once = [], max(self._count // tickets[0].size, 1)
-        for start in range(0, len(tickets), at_once):  # or timing would decide who comes next
-            wave = tickets[start : start + at_once]
-            self._lockstep.join(sum(ticket.size for ticket in wave))
+    async def play(self, requests: Sequence[GroupRequest]) -> list[Group]:
+        if self._lockstep is None or not requests:
+            return await all_of(map(self._play, requests))
+        groups, at_once = [], max(self._count // requests[0].size, 1)
+        for start in range(0, len(requests), at_once):  # or timing would decide who comes next
+            wave = requests[start : start + at_once]
+            self._lockstep.join(sum(request.size for request in wave))
             groups += await all_of(map(self._play, wave))
         return groups
 
-    async def _play(self, ticket: Ticket) -> Group:
+    async def _play(self, request: GroupRequest) -> Group:
         async with AsyncExitStack() as seats:
             async with self._door:
-                for _ in range(min(ticket.size, self._count)):
+                for _ in range(min(request.size, self._count)):
                     await seats.enter_async_context(self._free)
-            return await _play_group(ticket, self._lockstep)
+            return await _play_group(request, self._lockstep)
 
 
 async def play_groups(
-    stage: Stage, tasks: Sequence[Task], size: int, seed: int, lockstep: Lockstep | None = None
+    ctx: RolloutContext,
+    tasks: Sequence[Task],
+    size: int,
+    seed: int,
+    lockstep: Lockstep | None = None,
 ) -> list[Group]:
     """`size` episodes of each task, in the order of the tasks."""
-    tickets = [Ticket(stage, task, size, derive_seed(seed, i)) for i, task in enumerate(tasks)]
-    return await Seats(stage.config.concurrency, lockstep).play(tickets)
+    requests = [GroupRequest(ctx, task, size, derive_seed(seed, i)) for i, task in enumerate(tasks)]
+    return await GroupRunner(ctx.config.concurrency, lockstep).play(requests)
 
 
-async def _play_group(ticket: Ticket, lockstep: Lockstep | None) -> Group:
-    stage, task, seed, unfinished = ticket.stage, ticket.task, ticket.seed, ticket.size
+async def _play_group(request: GroupRequest, lockstep: Lockstep | None) -> Group:
+    ctx, task, seed, unfinished = request.ctx, request.task, request.seed, request.size
 
     async def play(index: int) -> Episode:
         nonlocal unfinished
-        if (episode := ticket.finished.get(index)) is None:
-            episode = await _play_through_outages(stage, task, derive_seed(seed, index))
-            ticket.on_episode(index, episode)
+        if (episode := request.finished.get(index)) is None:
+            episode = await _play_through_outages(ctx, task, derive_seed(seed, index))
+            request.on_episode(index, episode)
         unfinished -= 1
         if lockstep and unfinished:  # the last one's place goes to the scoring, which may ask
             lockstep.leave()
         return episode
 
-    group = await all_of(map(play, range(ticket.size)))
-    if stage.env_class.score_group is not Env.score_group and not stage.recites:
-        await _score_through_outages(stage, group, task, derive_seed(seed, "group"))
-    if not stage.evaluates and stage.config.on_truncation == "keep":
+    group = await all_of(map(play, range(request.size)))
+    if ctx.env_class.score_group is not Env.score_group and not ctx.is_sft:
+        await _score_through_outages(ctx, group, task, derive_seed(seed, "group"))
+    if not ctx.evaluates and ctx.config.on_truncation == "keep":
         _end_the_unjudged(group)
     if lockstep:
         lockstep.leave()
     return group
 
 
-def _tries(stage: Stage) -> int:
+def _tries(ctx: RolloutContext) -> int:
     """Training has other episodes to learn from, and would only wait."""
-    return EVALUATION_TRIES if stage.evaluates else 1
+    return EVALUATION_TRIES if ctx.evaluates else 1
 
 
-async def _play_through_outages(stage: Stage, task: Task, seed: int) -> Episode:
-    for _ in range(_tries(stage)):
-        episode = await _play_one(stage, task, seed)
+async def _play_through_outages(ctx: RolloutContext, task: Task, seed: int) -> Episode:
+    for _ in range(_tries(ctx)):
+        episode = await _play_one(ctx, task, seed)
         if not episode.outage:
             break
     return episode
 
 
-async def _score_through_outages(stage: Stage, group: Group, task: Task, seed: int) -> None:
+async def _score_through_outages(ctx: RolloutContext, group: Group, task: Task, seed: int) -> None:
     episodes = [episode for episode in group if episode.error is None]
     own = [dict(episode.rewards) for episode in episodes]
-    for _ in range(_tries(stage)):
+    for _ in range(_tries(ctx)):
         for episode, rewards in zip(episodes, own, strict=True):
             episode.rewards, episode.error = dict(rewards), None
             episode.outage = False
-        await score_group(stage, episodes, task, seed)
+        await score_group(ctx, episodes, task, seed)
         if not any(episode.outage for episode in episodes):
             break
     for episode, rewards in zip(episodes, own, strict=True):
@@ -128,32 +132,32 @@ def _end_the_unjudged(group: Group) -> None:
     for role in group[0].rewards:
         ending = worst_ending(Outcome.of(episode, role) for episode in group)
         for episode in unjudged:
-            pay(episode, role, ending)
+            add_reward(episode, role, ending)
     for episode in unjudged:
         episode.unjudged = False
 
 
-async def _play_one(stage: Stage, task: Task, seed: int) -> Episode:
-    if stage.venue:
-        return (await stage.venue(stage, task, seed, None))[0]
-    if stage.recites:
-        return await recite(stage, task.copy(), seed)
-    return await play_episode(stage, task, seed)
+async def _play_one(ctx: RolloutContext, task: Task, seed: int) -> Episode:
+    if ctx.remote_runner:
+        return (await ctx.remote_runner(ctx, task, seed, None))[0]
+    if ctx.is_sft:
+        return await tokenize_example(ctx, task.copy(), seed)
+    return await play_episode(ctx, task, seed)
 
 
-async def score_group(stage: Stage, episodes: list[Episode], task: Task, seed: int) -> None:
-    if stage.config.on_truncation != "keep":
+async def score_group(ctx: RolloutContext, episodes: list[Episode], task: Task, seed: int) -> None:
+    if ctx.config.on_truncation != "keep":
         episodes = [episode for episode in episodes if not episode.truncated]
     if not episodes:
         return
-    if stage.venue:
+    if ctx.remote_runner:
         for episode, scored in zip(
-            episodes, await stage.venue(stage, task, seed, episodes), strict=True
+            episodes, await ctx.remote_runner(ctx, task, seed, episodes), strict=True
         ):
             vars(episode).update(vars(scored))
         return
     try:
-        async with open_env(stage, seed) as (env, caller):
+        async with open_env(ctx, seed) as (env, caller):
             scoring = partial(env.score_group, tuple(episodes), task.copy())
             given = await caller.call(scoring, "score_group")
             rewards = [_by_role(episodes[0], reward) for reward in given]

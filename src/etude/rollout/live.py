@@ -12,11 +12,11 @@ from etude.core.errors import EtudeError
 from etude.core.policy import ContextFull, ToolSchema
 from etude.core.task import Message, Task
 from etude.data.messages import as_messages
-from etude.rollout.calls import Caller
-from etude.rollout.desk import MODEL, RoleDesk
-from etude.rollout.ledger import as_metrics, pay
+from etude.rollout.chat_completions import MODEL, ChatCompletionsHandler
+from etude.rollout.context import RolloutContext
 from etude.rollout.proxy import Access
-from etude.rollout.stage import Stage
+from etude.rollout.recorder import add_reward, as_metrics
+from etude.rollout.timeouts import TimedCaller
 from etude.rollout.transcript import Brief, Exchange, OutOfTurns, Shown, Transcript
 
 
@@ -26,15 +26,21 @@ class LiveEpisode:
     model = MODEL
 
     def __init__(
-        self, stage: Stage, episode: Episode, seed: int, env: Env, caller: Caller, brief: Brief
+        self,
+        ctx: RolloutContext,
+        episode: Episode,
+        seed: int,
+        env: Env,
+        caller: TimedCaller,
+        brief: Brief,
     ) -> None:
-        self.seed, self.max_turns = seed, stage.config.max_turns
+        self.seed, self.max_turns = seed, ctx.config.max_turns
         self.metrics: dict[str, float] = {}
         self.sandbox, self.shared = env.sandbox, env.shared
-        self.stage, self.record, self._env, self._caller = stage, episode, env, caller
-        self._transcript = Transcript(stage, episode, seed, brief)
+        self.ctx, self.record, self._env, self._caller = ctx, episode, env, caller
+        self._transcript = Transcript(ctx, episode, seed, brief)
         self._loop, self._lock = asyncio.get_running_loop(), threading.Lock()
-        self._desks: dict[str, tuple[RoleDesk, Access]] = {}
+        self._handlers: dict[str, tuple[ChatCompletionsHandler, Access]] = {}
         self._fault: Exception | None = None
         self._limit: ContextFull | None = None
         self._ended = False
@@ -55,12 +61,14 @@ class LiveEpisode:
         with self._lock:  # a plain def calls from its own thread
             if self._ended:
                 raise RuntimeError("the episode has ended")
-            if name not in self._desks:
+            if name not in self._handlers:
                 generate = partial(self._generate, name)
                 rewarded = name in self.record.rewards
-                desk = RoleDesk(self.stage, self._transcript, generate, self._fail, rewarded)
-                self._desks[name] = desk, self.stage.commons.proxy.open(desk, self._loop)
-            return self._desks[name][1]
+                handler = ChatCompletionsHandler(
+                    self.ctx, self._transcript, generate, self._fail, rewarded
+                )
+                self._handlers[name] = handler, self.ctx.resources.proxy.open(handler, self._loop)
+            return self._handlers[name][1]
 
     async def reply(
         self, messages: Observation, *, role: str | None = None, tools: Sequence[ToolSchema] = ()
@@ -72,7 +80,7 @@ class LiveEpisode:
 
     def add_reward(self, reward: float | None, role: str | None = None) -> None:
         """For the role's last turn. What the agent returns is added to these."""
-        pay(self.record, role or self.record.role, reward)
+        add_reward(self.record, role or self.record.role, reward)
 
     async def exchange(
         self,
@@ -130,9 +138,9 @@ class LiveEpisode:
     def _end(self) -> None:
         with self._lock:
             self._ended = True
-        for desk, access in self._desks.values():
-            self.stage.commons.proxy.shut(access)
-            desk.close()
+        for handler, access in self._handlers.values():
+            self.ctx.resources.proxy.shut(access)
+            handler.close()
 
     def _settle(self, result: Any) -> None:
         """A plain number is every role's reward."""
@@ -147,7 +155,7 @@ class LiveEpisode:
         else:
             rewards = [(role, result) for role in episode.rewards]
         for role, reward in rewards:
-            pay(episode, role, reward)
+            add_reward(episode, role, reward)
         episode.metrics |= as_metrics(self.metrics)
 
 

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from etude.core.engines import Generator, Request, Sample, Sampler
+from etude.core.engines import Request, Sample, Sampler, TokenGenerator
 
 
 @dataclass(frozen=True)
-class _Held:
+class _WaitingRequest:
     sampler: Sampler
     request: Request
     result: asyncio.Future[Sample]
@@ -19,7 +19,7 @@ class Lockstep:
 
     def __init__(self) -> None:
         self._players = 0
-        self._held: list[_Held] = []
+        self._held: list[_WaitingRequest] = []
         self._wave: asyncio.Task[None] | None = None
 
     def join(self, count: int) -> None:
@@ -29,11 +29,11 @@ class Lockstep:
         self._players -= 1
         self._check()
 
-    def gate(self, sampler: Sampler) -> Generator:
+    def gate(self, sampler: Sampler) -> TokenGenerator:
         return _Gated(self, sampler)
 
     async def hold(self, sampler: Sampler, request: Request) -> Sample:
-        held = _Held(sampler, request, asyncio.get_running_loop().create_future())
+        held = _WaitingRequest(sampler, request, asyncio.get_running_loop().create_future())
         self._held.append(held)
         self._check()
         return await held.result
@@ -44,7 +44,7 @@ class Lockstep:
 
     async def _send(self) -> None:
         wave, self._held = sorted(self._held, key=lambda held: held.request.seed), []
-        results: list[tuple[_Held, Sample | Exception]] = []
+        results: list[tuple[_WaitingRequest, Sample | Exception]] = []
         for sampler in dict.fromkeys(held.sampler for held in wave):
             mine = [held for held in wave if held.sampler is sampler]
             try:

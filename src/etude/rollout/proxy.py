@@ -13,8 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from etude.core.network import address_of, listen
-from etude.rollout.openai_format import failure
+from etude.chat.openai import failure
+from etude.system.http import address_of, listen
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -39,7 +39,7 @@ class Answer:
         return cls(status, json.dumps(failure(*details)))
 
 
-class Desk(Protocol):
+class RequestHandler(Protocol):
     """One role of one episode."""
 
     model: str
@@ -78,21 +78,21 @@ class Proxy:
     """It starts with the first desk."""
 
     def __init__(self) -> None:
-        self._desks: dict[str, tuple[str, Desk, asyncio.AbstractEventLoop]] = {}
+        self._handlers: dict[str, tuple[str, RequestHandler, asyncio.AbstractEventLoop]] = {}
         self._lock = threading.Lock()
         self._address = ""
         self._server: Any = None
         self._client: Any = None
 
-    def open(self, desk: Desk, loop: asyncio.AbstractEventLoop) -> Access:
+    def open(self, handler: RequestHandler, loop: asyncio.AbstractEventLoop) -> Access:
         with self._lock:
             self._address = self._address or self._start()
         name, key = secrets.token_hex(8), f"etude-{secrets.token_urlsafe(24)}"
-        self._desks[name] = key, desk, loop
-        return Access(f"http://{self._address}/{name}/v1", key, desk.model, self, loop)
+        self._handlers[name] = key, handler, loop
+        return Access(f"http://{self._address}/{name}/v1", key, handler.model, self, loop)
 
     def shut(self, access: Access) -> None:
-        del self._desks[access.base_url.split("/")[-2]]
+        del self._handlers[access.base_url.split("/")[-2]]
 
     def client(self) -> Any:
         if self._client is None:
@@ -144,26 +144,26 @@ class Proxy:
         return Response(answer.body, answer.status, headers, answer.kind)
 
     async def _route(self, request: "Request") -> Answer:
-        found, path = self._desks.get(request.path_params["name"]), request.path_params["path"]
+        found, path = self._handlers.get(request.path_params["name"]), request.path_params["path"]
         given = request.headers.get("authorization", "").removeprefix("Bearer ")
         if found is None or not secrets.compare_digest(given.encode(), found[0].encode()):
             return Answer.error(401, "This is not the key of a running episode.", "invalid_api_key")
-        _, desk, loop = found
+        _, handler, loop = found
         if request.method != "POST":
             if path != "models":
                 return Answer.error(404, f"There is no /v1/{path}.")
-            listed = {"id": desk.model, "object": "model", "created": 0, "owned_by": "etude"}
+            listed = {"id": handler.model, "object": "model", "created": 0, "owned_by": "etude"}
             return Answer(200, json.dumps({"object": "list", "data": [listed]}))
         if path != "chat/completions":
-            return desk.refuse(f"/v1/{path:.60} is not served. Use the chat completions API")
+            return handler.refuse(f"/v1/{path:.60} is not served. Use the chat completions API")
         body = bytearray()
         async for chunk in request.stream():
             body += chunk
             if len(body) > MAX_BODY_BYTES:
-                return desk.refuse(f"a request is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+                return handler.refuse(f"a request is over the limit of {MAX_BODY_BYTES >> 20} MiB")
         if request.headers.get("x-stainless-async") == "false" and not await _responds(loop):
-            return desk.refuse(BLOCKED)
-        answering = desk.answer(bytes(body), dict(request.headers))
+            return handler.refuse(BLOCKED)
+        answering = handler.answer(bytes(body), dict(request.headers))
         return await _unless(request.receive, asyncio.run_coroutine_threadsafe(answering, loop))
 
 

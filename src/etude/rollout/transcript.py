@@ -14,11 +14,11 @@ from typing import Any
 
 from etude.core.episode import Episode, Turn, thread_name
 from etude.core.errors import EtudeError
-from etude.core.policy import Chat, ContextFull, Reply, ToolSchema, as_prefill
+from etude.core.policy import ChatSession, ContextFull, Reply, ToolSchema, as_prefill
 from etude.core.seeds import derive_seed
 from etude.core.task import Message
-from etude.rollout.ledger import add_reply
-from etude.rollout.stage import Stage
+from etude.rollout.context import RolloutContext
+from etude.rollout.recorder import add_reply
 
 MOST_FROZEN_TURNS = 1000
 Brief = Callable[[str, list[Message]], None]
@@ -41,7 +41,7 @@ class Exchange:
     gists: list[str]
     tools: Sequence[ToolSchema]
     reply: Reply
-    chat: Chat | None
+    chat: ChatSession | None
     """What carries on from the reply's tokens; None if the asker is given only a part of it."""
     parent: "Exchange | None"
     turn: Turn | None = None
@@ -49,9 +49,9 @@ class Exchange:
 
 class Transcript:
     def __init__(
-        self, stage: Stage, episode: Episode, seed: int, brief: Brief = lambda *_: None
+        self, ctx: RolloutContext, episode: Episode, seed: int, brief: Brief = lambda *_: None
     ) -> None:
-        self._stage, self._episode, self._seed, self._brief = stage, episode, seed, brief
+        self._ctx, self._episode, self._seed, self._brief = ctx, episode, seed, brief
         self._recorded: list[Exchange] = []
         self._turns: Counter[str] = Counter()
         self._repeats: Counter[int] = Counter()
@@ -69,26 +69,26 @@ class Transcript:
         settings: Mapping[str, Any] | None = None,
     ) -> Exchange:
         """Without `shown`, the asker keeps each reply as the rollout machine does."""
-        stage, messages = self._stage, self._with_system(role, list(messages))
+        ctx, messages = self._ctx, self._with_system(role, list(messages))
         if role not in self._episode.rewards and self._turns[role] >= MOST_FROZEN_TURNS:
             raise EtudeError(f"the role {role!r} was asked over {MOST_FROZEN_TURNS:,} times")
-        if role in self._episode.rewards and self._turns[role] >= (most := stage.config.max_turns):
+        if role in self._episode.rewards and self._turns[role] >= (most := ctx.config.max_turns):
             raise OutOfTurns(f"{role} has had its {most} turns (rollout.max_turns)")
         self._brief(role, messages)
         gists = list(map(_gist, messages))
         earlier = [e for e in self._recorded if e.role == role and gists[: len(e.gists)] == e.gists]
         earlier.sort(key=lambda exchange: len(exchange.gists))
         whole = [e.chat for e in earlier if e.chat and e.tools == tools]
-        chat = copy.copy(whole[-1]) if whole else stage.cast(role)[1].chat(tools)
+        chat = copy.copy(whole[-1]) if whole else ctx.policy_for_role(role)[1].chat(tools)
         # By what is asked and not by when, since an agent's requests may overtake each other.
         asked = derive_seed(self._seed, role, *gists)
         self._repeats[asked] += 1
         seed = derive_seed(asked, self._repeats[asked])
         if role in self._episode.rewards:
-            sampling = replace(stage.sampling, stop=(*stage.sampling.stop, *stop))
+            sampling = replace(ctx.sampling, stop=(*ctx.sampling.stop, *stop))
             messages = as_prefill(messages)
         else:  # rollout.stop is for those who are trained
-            sampling = replace(stage.sampling, stop=tuple(stop), **(settings or {}))
+            sampling = replace(ctx.sampling, stop=tuple(stop), **(settings or {}))
         self._turns[role] += 1
         try:
             reply = await chat.reply(messages, sampling, seed)
@@ -111,7 +111,7 @@ class Transcript:
             thread = self._thread_after(parent, role)
             conversation = episode.conversations.setdefault(thread_name(role, thread), [])
             conversation += exchange.messages[len(conversation) :]
-            policy = self._stage.cast(role)[0]
+            policy = self._ctx.policy_for_role(role)[0]
             exchange.turn = add_reply(episode, role, policy, exchange.reply, len(conversation) - 1)
             exchange.turn.thread = thread
             if role == episode.role and not thread:
@@ -131,7 +131,7 @@ class Transcript:
         """`env.system_prompt` replaces a role's first system message, and no sub-agent's."""
         own = messages[0]["content"] if messages[0]["role"] == "system" else ""
         if role in self._episode.rewards and self._systems.setdefault(role, own) == own:
-            self._stage.put_system(messages)
+            self._ctx.put_system(messages)
         return messages
 
 

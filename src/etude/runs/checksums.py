@@ -12,7 +12,7 @@ EDITABLE = ("generation_config.json", "chat_template.jinja")
 """A resume reads neither, and a user may want others for the model."""
 
 
-def seal(checkpoint: Path) -> None:
+def write_checksums(checkpoint: Path) -> None:
     paths = sorted(path for path in checkpoint.rglob("*") if path.is_file())
     sums = {path.relative_to(checkpoint).as_posix(): _digest(path) for path in paths}
     (checkpoint / FILE).write_text(json.dumps(sums, indent=2) + "\n", encoding="utf-8")

@@ -17,7 +17,7 @@ def number(value: Any) -> float | None:
     return float(value) if is_one else None
 
 
-class Columns:
+class MetricColumns:
     def __init__(self, rows: Iterable[Mapping[str, Any]] = ()) -> None:
         self.count = 0
         self._columns: dict[str, array[float]] = {}

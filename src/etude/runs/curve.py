@@ -1,7 +1,7 @@
 """curve.png: reward over steps, or the loss or KL of a run that has no reward."""
 
-from etude.runs.files import aside
 from etude.runs.folder import INTERVALS, RunFolder, measure_of
+from etude.system.files import atomic_write
 
 
 def draw_curve(folder: RunFolder) -> None:
@@ -24,5 +24,5 @@ def draw_curve(folder: RunFolder) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
-    with aside(folder.curve_file) as partial:
+    with atomic_write(folder.curve_file) as partial:
         figure.savefig(partial, format="png", dpi=130)

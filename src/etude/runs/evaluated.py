@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, Self
 
 from etude.core.errors import InputError
 from etude.core.scores import Outcome, scores_of
-from etude.runs import files
 from etude.runs.folder import EPISODES, EVALUATION, RunFolder, measure_of, split_run_name
 from etude.runs.pairing import ScoredTask, digest
+from etude.system import files
 
 
-class _Line(NamedTuple):
+class _EpisodeLine(NamedTuple):
     number: int
     task: tuple[int | None, int | str, str | None]
     """Its group's number, its task's id and its part."""
@@ -93,17 +93,17 @@ class Evaluated:
         return tasks, {"episodes": len(lines), "failed": failed, "missing": scores.count(None)}
 
     @cached_property
-    def _lines(self) -> list[_Line]:
+    def _lines(self) -> list[_EpisodeLine]:
         return list(self._read_lines())
 
-    def _read_lines(self) -> Iterator[_Line]:
+    def _read_lines(self) -> Iterator[_EpisodeLine]:
         """One at a time, since the tokens of all the episodes may not fit in memory."""
         with self.episodes_file.open("rb") as file:
             for number, text in enumerate(file):
                 try:
                     record = json.loads(text)
                     task = (record.get("group"), record["task_id"], record.get("part"))
-                    yield _Line(number, task, _opening(record), self._outcome(record))
+                    yield _EpisodeLine(number, task, _opening(record), self._outcome(record))
                 except (ValueError, LookupError, TypeError, AttributeError) as error:
                     raise InputError(
                         f"{self.episodes_file}, line {number + 1} is damaged."

@@ -7,8 +7,8 @@ from typing import Any
 
 from etude.core.errors import InputError
 from etude.data.weights import is_taught
-from etude.runs import files
 from etude.runs.folder import RunFolder
+from etude.system import files
 
 Record = dict[str, Any]
 
@@ -77,6 +77,6 @@ def _example(episode: Record) -> Record:
 
 def _copy(image: Path, dest: Path) -> str:
     name = f"{dest.stem}-images/{image.name}"
-    with files.aside(dest.parent / name) as partial:
+    with files.atomic_write(dest.parent / name) as partial:
         partial.write_bytes(image.read_bytes())
     return name

@@ -17,7 +17,8 @@ from filelock import FileLock, Timeout
 from etude.core.episode import Episode
 from etude.core.errors import InputError, suggest
 from etude.core.paths import expanded
-from etude.runs import checksums, files
+from etude.runs import checksums
+from etude.system import files
 
 Rows = Sequence[Mapping[str, Any]]
 FORMAT = 1
@@ -90,7 +91,7 @@ class RunFolder:
             first = (self.recipe_file, self.metrics_file, self.evals_file, self.eval_tasks_file)
             ours = (LOCK, START, *(p.name for p in first)) if (self.path / LOCK).exists() else ()
             entries = self.path.iterdir() if self.path.is_dir() else [self.path]
-            if any(e.name not in ours and e.suffix != files.ASIDE for e in entries):
+            if any(e.name not in ours and e.suffix != files.PARTIAL_SUFFIX for e in entries):
                 raise InputError(f"{self.path} is in use, and is not a run. Choose another --out.")
         lock = FileLock(self.path / LOCK)
         try:
@@ -149,7 +150,7 @@ class RunFolder:
         for image in {image for episode in episodes for image in episode.images}:
             with self._copying, suppress(ValueError):  # its file has gone, and its episode says so
                 if not (path := self.path / repr(image)).exists():
-                    with files.aside(path) as partial:
+                    with files.atomic_write(path) as partial:
                         partial.write_bytes(image.data())
 
     def keep_tokenizer(self, policy: str, tokenizer: Any) -> None:
@@ -195,9 +196,9 @@ class RunFolder:
     @contextmanager
     def saving(self, step: int) -> Iterator[Path]:
         """A folder to write a checkpoint in."""
-        with files.aside(self.checkpoint_path(step)) as aside:
-            yield aside
-            checksums.seal(aside)
+        with files.atomic_write(self.checkpoint_path(step)) as partial_path:
+            yield partial_path
+            checksums.write_checksums(partial_path)
 
     def past(self) -> dict[int, Path]:
         return _by_step(self.path / PAST)
@@ -247,7 +248,7 @@ class RunFolder:
         policies = [
             entry.name
             for entry in checkpoints[step].iterdir()
-            if entry.is_dir() and entry.suffix != files.ASIDE
+            if entry.is_dir() and entry.suffix != files.PARTIAL_SUFFIX
         ]
         if policy not in policies and len(policies) == 1 and any_one:
             return checkpoints[step] / policies[0]
@@ -257,7 +258,7 @@ class RunFolder:
         return checkpoints[step] / policy
 
 
-def sound(evals: Rows) -> Rows:
+def valid_evals(evals: Rows) -> Rows:
     """A mean says little where many of its episodes are missing."""
 
     def missing(row: Mapping[str, Any]) -> int:
@@ -287,7 +288,7 @@ def bests_of(
 
 def best_of(steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows]) -> int | None:
     """Of `steps`, the one with the best evaluation; the latest of equals."""
-    if not (scores := _scores(sound(evals))).keys() & steps:
+    if not (scores := _scores(valid_evals(evals))).keys() & steps:
         trained = _scores(metrics())
         for step in steps:
             recent = [trained.get(step - back) for back in range(RECENT_STEPS)]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from etude.runs.columns import Columns, Numbers, number
+from etude.runs.columns import MetricColumns, Numbers, number
 from etude.runs.folder import (
     CHANGES,
     CONTROL,
@@ -20,7 +20,7 @@ from etude.runs.folder import (
     RunFolder,
     between,
     measure_of,
-    sound,
+    valid_evals,
 )
 from etude.runs.recipes import read_table
 from etude.runs.trends import LEAST_STEPS, RECENT_STEPS, Level, Trend, is_rising, noise_of_change
@@ -29,7 +29,7 @@ GAP_LIMITS = {"float32": 1e-2, "bfloat16": 0.1}
 MASTERED = 0.9
 
 
-class Sign(NamedTuple):
+class HealthWarning(NamedTuple):
     kind: str
     name: str
     """What is wrong, for the health line."""
@@ -55,8 +55,8 @@ class Progress(NamedTuple):
 
 
 @dataclass
-class Checkup:
-    metrics: Columns
+class HealthCheck:
+    metrics: MetricColumns
     evals: Rows
     about: Mapping[str, Any]
     recipe: Mapping[str, Any]
@@ -64,12 +64,12 @@ class Checkup:
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
         recipe = read_table(folder.recipe_file)
-        return cls(Columns(folder.metrics()), folder.evals(), folder.about(), recipe)
+        return cls(MetricColumns(folder.metrics()), folder.evals(), folder.about(), recipe)
 
-    def signs(self) -> list[Sign]:
+    def signs(self) -> list[HealthWarning]:
         if self.about.get("kind") == CONTROL:
             return [*self._evaluation(), *self._control()]
-        evaluated = Columns(self.evals[-1:])
+        evaluated = MetricColumns(self.evals[-1:])
         if self.about.get("kind") == EVALUATION:
             return [*_errors(evaluated, "its"), *self._truncation(evaluated), *_unscored(evaluated)]
         errors = [*_errors(self.metrics, "recent"), *_errors(evaluated, "the last evaluation's")]
@@ -80,7 +80,7 @@ class Checkup:
             found += [_of_policy(sign, name) for sign in own] if suffix else own
         return [*found, *self._evaluation(), *self._idle()]
 
-    def line(self, signs: Sequence[Sign]) -> str:
+    def line(self, signs: Sequence[HealthWarning]) -> str:
         """The health line: "healthy", or each thing that is wrong with the setting to try."""
         if signs:
             return "; ".join(f"{sign.name} (try {sign.remedy})" for sign in signs)
@@ -92,7 +92,7 @@ class Checkup:
 
     def comparable(self) -> Rows:
         """The sound evaluations since the scoring last changed."""
-        return sound(between(self.evals, max(self.about.get(CHANGES, ()), default=-1)))
+        return valid_evals(between(self.evals, max(self.about.get(CHANGES, ()), default=-1)))
 
     def _gap_limit(self, policy: str, facts: Mapping[str, Any]) -> float:
         """On a GPU, vLLM serves an adapter at 16 bits, whatever the learner's type."""
@@ -135,7 +135,7 @@ class Checkup:
             shortfall=float((best - recent) / (best - least)) if best > least else 1.0,
         )
 
-    def _learning(self, policy: str, suffix: str) -> Iterator[Sign]:
+    def _learning(self, policy: str, suffix: str) -> Iterator[HealthWarning]:
         metrics, roles = self.metrics, self._roles_of(policy)
         progress, steps = self._progress(roles), metrics["step"]
         silent = Trend.of(metrics["no_signal" + suffix]).recent
@@ -148,7 +148,7 @@ class Checkup:
         collapsed = now < min(first / 4, 0.1) if stalled else now < min(first / 10, 0.1)
         if collapsed and (stalled or progress.behind) and len(roles) < 2:  # self-play may draw
             alike = f"{stuck:.0%} of groups fail alike" if stalled else "the task is unlearned"
-            yield Sign(
+            yield HealthWarning(
                 "entropy",
                 "collapsed entropy",
                 "a higher algorithm.exploration, or a lower optimizer.lr",
@@ -162,7 +162,7 @@ class Checkup:
         kls = (kls := metrics["kl" + suffix])[np.isfinite(kls)][-RECENT_STEPS:]
         kl = np.median(kls) if len(kls) >= LEAST_STEPS else 0  # one rare token can swamp a mean
         if kl > (1 if progress.share < 0.2 else 3):
-            yield Sign(
+            yield HealthWarning(
                 "kl",
                 "KL drift",
                 "a higher algorithm.kl_weight",
@@ -170,7 +170,7 @@ class Checkup:
                 "Read episodes for a trick that pays, and raise algorithm.kl_weight.",
             )
         if (drift := Trend.of(metrics["drift" + suffix]).recent) > 0.5:
-            yield Sign(
+            yield HealthWarning(
                 "drift",
                 "stale tokens",
                 "a lower rollout.max_staleness",
@@ -178,13 +178,13 @@ class Checkup:
                 "Lower rollout.max_staleness or optimizer.lr.",
             )
 
-    def _gap(self, suffix: str, limit: float) -> Iterator[Sign]:
+    def _gap(self, suffix: str, limit: float) -> Iterator[HealthWarning]:
         gaps = (gaps := self.metrics["logprob_gap" + suffix])[np.isfinite(gaps)]
         first, recent = Trend.of(gaps, opening=1)
         grows = recent > max(10 * first, 0.1 * limit)
         if grows or (worst := gaps[-RECENT_STEPS:].max(initial=0)) > limit:
             amount = f"{recent:.3g}, up from {first:.3g}" if grows else f"{worst:.3g}"
-            yield Sign(
+            yield HealthWarning(
                 "gap",
                 f"a {'growing' if grows else 'wide'} sampler-learner gap",
                 "model.dtype = 'float32' and sampler.backend = 'builtin'",
@@ -193,7 +193,7 @@ class Checkup:
                 "sampler.backend = 'builtin' to find the cause.",
             )
 
-    def _truncation(self, rows: Columns) -> Iterator[Sign]:
+    def _truncation(self, rows: MetricColumns) -> Iterator[HealthWarning]:
         shares = rows["truncated"] / np.maximum(rows["episodes"], 1)
         first, recent = Trend.of(shares)
         share = _recent_share(rows, rows["truncated"])
@@ -203,7 +203,7 @@ class Checkup:
             seen = f"{share:.0%} of episodes are truncated by a limit on tokens or turns."
         else:
             return
-        yield Sign(
+        yield HealthWarning(
             "truncated",
             "truncation",
             "a higher rollout.max_tokens or max_turns",
@@ -212,7 +212,7 @@ class Checkup:
             "algorithm.length_penalty.",
         )
 
-    def _truncation_costs(self, rows: Columns, share: float) -> bool:
+    def _truncation_costs(self, rows: MetricColumns, share: float) -> bool:
         """It does not if cut episodes are paid and the reward rises, as with a one-word answer."""
         if self.recipe.get("algorithm", {}).get("name") == "sft":  # its replies are not sampled
             return False
@@ -228,7 +228,7 @@ class Checkup:
         progress = self._progress()
         return rows.count >= RECENT_STEPS and progress.share < 0.1 and not progress.mastered
 
-    def _evaluation(self) -> Iterator[Sign]:
+    def _evaluation(self) -> Iterator[HealthWarning]:
         """Training has improved since an earlier evaluation, and the last one has not."""
         name = measure_of(self.evals)
         sign = 1 if name == "reward" else -1
@@ -251,7 +251,7 @@ class Checkup:
             left_behind = now.mean - sign * last[name] > gain / 2
             flat = followed < gain / 4 and gain - followed > doubt and left_behind
             if falls or flat:
-                yield Sign(
+                yield HealthWarning(
                     "evaluation",
                     f"training {name} improves while evaluation does not",
                     "more tasks in env.data, or algorithm.kl_weight",
@@ -264,7 +264,7 @@ class Checkup:
                 )
                 return
 
-    def _idle(self) -> Iterator[Sign]:
+    def _idle(self) -> Iterator[HealthWarning]:
         """In a synchronous run on one device, the two sides take turns by design."""
         overlaps = self.recipe.get("rollout", {}).get("max_staleness")
         if not (overlaps or self.recipe.get("cluster", {}).get("placement") == "disaggregated"):
@@ -286,9 +286,9 @@ class Checkup:
             waited, whole = (Trend.of(self.metrics[k]).recent for k in (f"{side}_wait", "seconds"))
             if waited > 0.85 * whole:
                 seen = f"The {side} is idle {waited / whole:.0%} of the time."
-                yield Sign(f"idle_{side}", f"an idle {side}", remedy, seen, advice)
+                yield HealthWarning(f"idle_{side}", f"an idle {side}", remedy, seen, advice)
 
-    def _control(self) -> Iterator[Sign]:
+    def _control(self) -> Iterator[HealthWarning]:
         metrics = self.metrics
         key = "action_std" if "action_std" in metrics.keys() else "entropy"  # noqa: SIM118
         first, recent = Trend.of(metrics[key], opening=1)
@@ -296,7 +296,7 @@ class Checkup:
         then, now = Level.at(steps, rewards, 0), Level.at(steps, rewards)
         least = max(0.05 * first, 0.01 if key == "entropy" else 0)  # it may go in one update
         if recent < least and math.isfinite(now.mean) and not now.is_above(then):
-            yield Sign(
+            yield HealthWarning(
                 "entropy",
                 "collapsed entropy",
                 "a lower optimizer.lr, or a higher algorithm.entropy_weight",
@@ -305,7 +305,7 @@ class Checkup:
                 "Lower optimizer.lr, or raise algorithm.entropy_weight.",
             )
         if (kl := Trend.of(metrics["update_kl"]).recent) > 0.25:
-            yield Sign(
+            yield HealthWarning(
                 "kl",
                 "updates that are too large",
                 "a lower optimizer.lr",
@@ -314,7 +314,7 @@ class Checkup:
             )
 
 
-def _no_signal(share: float, too_easy: bool) -> Sign:
+def _no_signal(share: float, too_easy: bool) -> HealthWarning:
     seen = (
         f"In {share:.0%} of recent groups every episode earned the same reward, so there is "
         "nothing to learn from."
@@ -328,13 +328,13 @@ def _no_signal(share: float, too_easy: bool) -> Sign:
             "The tasks may be too hard or too easy. Read some episodes, set algorithm.refill, or "
             "raise rollout.group_size or rollout.temperature."
         )
-    return Sign("no_signal", "groups without signal", remedy, seen, advice)
+    return HealthWarning("no_signal", "groups without signal", remedy, seen, advice)
 
 
-def _errors(rows: Columns, whose: str) -> Iterator[Sign]:
+def _errors(rows: MetricColumns, whose: str) -> Iterator[HealthWarning]:
     errors, skipped = (_recent_share(rows, rows[key]) for key in ("errors", "skipped"))
     if errors >= 0.05:
-        yield Sign(
+        yield HealthWarning(
             "errors",
             f"errors in {errors:.0%} of episodes",
             "mending the error that they show, or a higher rollout.timeout",
@@ -343,7 +343,7 @@ def _errors(rows: Columns, whose: str) -> Iterator[Sign]:
             "errors; if they timed out, raise rollout.timeout.",
         )
     elif skipped >= 0.05:
-        yield Sign(
+        yield HealthWarning(
             "skipped",
             f"prompts that are too long in {skipped:.0%} of episodes",
             "a higher rollout.max_context",
@@ -352,7 +352,7 @@ def _errors(rows: Columns, whose: str) -> Iterator[Sign]:
         )
 
 
-def _unscored(rows: Columns) -> Iterator[Sign]:
+def _unscored(rows: MetricColumns) -> Iterator[HealthWarning]:
     """Episodes that had no error, and still no reward."""
     counts = rows["unscored"] - np.nan_to_num(rows["errors"]) - np.nan_to_num(rows["skipped"])
     shares = counts / np.maximum(rows["episodes"], 1)
@@ -363,7 +363,7 @@ def _unscored(rows: Columns) -> Iterator[Sign]:
         seen = f"{share:.0%} of episodes are unscored."
     else:
         return
-    yield Sign(
+    yield HealthWarning(
         "unscored",
         "unscored episodes",
         "a reward in place of None, or rollout.on_truncation = 'zero'",
@@ -373,13 +373,13 @@ def _unscored(rows: Columns) -> Iterator[Sign]:
     )
 
 
-def _recent_share(rows: Columns, counts: Numbers) -> float:
+def _recent_share(rows: MetricColumns, counts: Numbers) -> float:
     """Of the last steps' episodes."""
     episodes = np.nansum(rows["episodes"][-RECENT_STEPS:])
     return float(np.nansum(counts[-RECENT_STEPS:]) / max(episodes, 1))
 
 
-def _of_policy(sign: Sign, policy: str) -> Sign:
+def _of_policy(sign: HealthWarning, policy: str) -> HealthWarning:
     return sign._replace(
         kind=f"{sign.kind}/{policy}",
         name=f"{sign.name} in policy {policy}",
@@ -388,5 +388,5 @@ def _of_policy(sign: Sign, policy: str) -> Sign:
 
 
 def health_line(folder: RunFolder) -> str:
-    checkup = Checkup.of(folder)
+    checkup = HealthCheck.of(folder)
     return checkup.line(checkup.signs())

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from etude.runs.columns import Columns
+from etude.runs.columns import MetricColumns
 from etude.runs.folder import Rows, RunFolder
-from etude.runs.health import Checkup
+from etude.runs.health import HealthCheck
 from etude.runs.recipes import read_table
 from etude.runs.trends import LEAST_STEPS
 
@@ -36,8 +36,8 @@ class Monitor:
         self._told: set[str] = set()
         self._said: list[str] | None = None
         self._said_at = 0
-        self._checkup = Checkup(
-            Columns(metrics), evals, folder.about(), read_table(folder.recipe_file)
+        self._checkup = HealthCheck(
+            MetricColumns(metrics), evals, folder.about(), read_table(folder.recipe_file)
         )
 
     def step(self, row: Mapping[str, Any], check: bool = True) -> None:

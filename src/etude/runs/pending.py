@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from etude.core.episode import Episode
-from etude.runs import files
 from etude.runs.folder import RunFolder
+from etude.system import files
 
 Key = tuple[int, ...]
 """Which group of its step an episode is in, and of which task."""
@@ -18,7 +18,7 @@ def survives(value: object) -> bool:
     return repr(json.loads(files.to_json(value))) == repr(value)
 
 
-class Pending:
+class PendingEpisodes:
     def __init__(self, folder: RunFolder, version: int) -> None:
         """Drops what was sampled with weights after `version`, which no checkpoint holds."""
         self._folder = folder

@@ -15,12 +15,12 @@ from pydantic import BaseModel, ValidationError
 
 from etude.core.errors import InputError
 from etude.core.settings import MOVABLE, OPERATIONAL, explain
-from etude.core.signatures import is_none
 from etude.data import limits
 from etude.data.encoding import read_text
 from etude.runs.folder import RunFolder
 from etude.runs.masking import masked
 from etude.runs.moves import Move
+from etude.system.signatures import is_none
 
 Table = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)

@@ -11,12 +11,13 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 
 from etude._version import __version__
-from etude.core.code import name_of
 from etude.core.errors import EtudeError, InputError, describe
-from etude.runs import checksums, files
+from etude.runs import checksums
 from etude.runs.folder import RunFolder
 from etude.runs.masking import masked
 from etude.runs.recipes import to_toml
+from etude.system import files
+from etude.system.user_code import name_of
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def record(
     folder: RunFolder, recipe: BaseModel, facts: Mapping[str, Any], libraries: Sequence[str]
 ) -> None:
     table = recipe.model_dump(mode="json")
-    with files.aside(folder.recipe_file) as partial:
+    with files.atomic_write(folder.recipe_file) as partial:
         partial.touch(0o666 if masked(table) == table else 0o600)
         partial.write_text(to_toml(recipe), encoding="utf-8")
     versions = {name: version(name) for name in libraries}

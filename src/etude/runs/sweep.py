@@ -16,19 +16,19 @@ from typing import BinaryIO, Protocol
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
-from etude.core.children import minded
 from etude.core.errors import EtudeError, InputError, RunError
-from etude.runs import files
 from etude.runs.folder import LOCK, RunFolder
 from etude.runs.interrupts import Interrupts
 from etude.runs.masking import masked
 from etude.runs.sweep_grid import Point
+from etude.system import files
+from etude.system.process import killed_on_exit
 
 Say = Callable[[str], None]
 POLL_SECONDS = 0.2
 
 
-class Runner(Protocol):
+class SweepRunner(Protocol):
     def run(self, point: Point, folder: Path, say: Say) -> None:
         """Leave the point's finished run in `folder`, or raise an EtudeError."""
 
@@ -76,7 +76,7 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def run_points(
-    points: Sequence[Point], out: Path, runner: Runner, parallel: int, say: Say
+    points: Sequence[Point], out: Path, runner: SweepRunner, parallel: int, say: Say
 ) -> dict[str, str]:
     """Returns the error of each point that failed, by its name."""
     errors = {}
@@ -124,7 +124,7 @@ class Processes:
             log = stack.enter_context(path.open("rb"))
             log.seek(0, os.SEEK_END)
             process = stack.enter_context(self._start(words, output))
-            stack.enter_context(minded([process.pid]))
+            stack.enter_context(killed_on_exit([process.pid]))
             for line in filter(str.strip, _follow(log, process)):
                 say(last := line)
                 if line.startswith("Error: "):

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from etude.core.text import printable
-from etude.runs.files import aside
 from etude.runs.sweep_table import label_of
+from etude.system.files import atomic_write
+from etude.system.text import printable
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -31,7 +31,7 @@ def draw_sweep(path: Path, rows: Rows) -> None:
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(alpha=0.25)
         figure.suptitle("Means over seeds, with 95% intervals")
-        with aside(path) as partial:
+        with atomic_write(path) as partial:
             figure.savefig(partial, format="png", dpi=130)
 
 

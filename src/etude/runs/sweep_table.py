@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from etude.core.text import cell
-from etude.runs import files
 from etude.runs.folder import RECENT_STEPS, RunFolder, measure_of, rewards_with_failures
 from etude.runs.sweep_grid import SEED, Point
 from etude.runs.uncertainty import t_interval
+from etude.system import files
+from etude.system.text import cell
 
 CSV, JSON, PLOT = "sweep.csv", "sweep.json", "sweep.png"
 
@@ -32,7 +32,7 @@ def label_of(row: Mapping[str, Any]) -> str:
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     figures = ["measure", "mean", "low", "high", "start", "seeds", "failed", "errors"]
     with (
-        files.aside(path) as partial,
+        files.atomic_write(path) as partial,
         partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
     ):
         table = csv.writer(file)

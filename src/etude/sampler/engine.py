@@ -22,7 +22,7 @@ from etude.model.language_model import LanguageModel
 from etude.optim import devices
 from etude.sampler.backends import runner_for
 from etude.sampler.config import SamplerConfig
-from etude.sampler.request import Drawn, RunningRequest
+from etude.sampler.request import RunningRequest, SampledTokens
 from etude.sampler.scheduler import Scheduler
 
 HOST_CACHE_BYTES = 0.5e9
@@ -44,13 +44,19 @@ class Engine:
         own_weights: bool = False,
         shared: dict[Any, Any] | None = None,
     ) -> None:
-        self.twin = twin = model.twin(snapshot=own_weights)
-        pairs = zip(twin.net.parameters(), model.net.parameters(), strict=True)
+        self.inference_model = inference_model = model.inference_model(snapshot=own_weights)
+        pairs = zip(inference_model.net.parameters(), model.net.parameters(), strict=True)
         self._copies = [(ours, its) for ours, its in pairs if ours.data_ptr() != its.data_ptr()]
-        self._forget_weights = twin.backend.prepare_decoding(twin, {} if shared is None else shared)
-        self.device, self.dtype, self._whole = twin.device, twin.head.weight.dtype, True
+        self._forget_weights = inference_model.backend.prepare_decoding(
+            inference_model, {} if shared is None else shared
+        )
+        self.device, self.dtype, self._whole = (
+            inference_model.device,
+            inference_model.head.weight.dtype,
+            True,
+        )
         trained = sorted(name for name, p in model.net.named_parameters() if p.requires_grad)
-        self.moving = {name: twin.net.get_parameter(name) for name in trained}
+        self.trainable = {name: inference_model.net.get_parameter(name) for name in trained}
         """What an update may change, in the order that a learner sends it."""
         self.wake = threading.Event()
         """Set when there is new work."""
@@ -58,7 +64,7 @@ class Engine:
         self._vocabulary = len(model.net.get_input_embeddings().weight)
         self.version = 0
         capacity = self._capacity(HOST_CACHE_BYTES)
-        self.runner = runner_for(twin, capacity, config.max_batch, max_context)
+        self.runner = runner_for(inference_model, capacity, config.max_batch, max_context)
         self._begin()
 
     def _begin(self) -> None:
@@ -76,7 +82,7 @@ class Engine:
     def cache_limits(self) -> tuple[float, float]:
         """The fewest bytes that the KV cache can work with, and the most that it would take."""
         least, most = self._capacity(0), self._capacity(math.inf)
-        return least * self.twin.cache_bytes, most * self.twin.cache_bytes
+        return least * self.inference_model.cache_bytes, most * self.inference_model.cache_bytes
 
     def fit_cache(self, room: float) -> None:
         """Size the KV cache, which must be empty, to this many bytes or to `cache_limits`."""
@@ -88,7 +94,7 @@ class Engine:
         return self.runner.tokens_computed
 
     def counters(self) -> dict[str, float]:
-        seen = {"images_encoded": vision.encoded} if (vision := self.twin.vision) else {}
+        seen = {"images_encoded": vision.encoded} if (vision := self.inference_model.vision) else {}
         return {"tokens_sampler": self.tokens_computed, **seen}
 
     def submit(
@@ -107,7 +113,9 @@ class Engine:
     async def sample(self, requests: Sequence[Request]) -> list[Sample]:
         return await asyncio.gather(*map(asyncio.wrap_future, self.submit(requests)))
 
-    def update(self, version: int, weights: Iterable[tuple[str, Tensor]] | None = None) -> None:
+    def update_weights(
+        self, version: int, weights: Iterable[tuple[str, Tensor]] | None = None
+    ) -> None:
         """Replies under way go on, from a context that is computed again with the new weights.
 
         By default those are the model's. If `weights` breaks off, nothing is sampled until a whole
@@ -116,24 +124,24 @@ class Engine:
         with self._stepping:
             self.drop_cache(keep_memory=True)
             self._forget_weights()
-            if self.twin.device != self.device:
-                self.twin.to(self.device)
+            if self.inference_model.device != self.device:
+                self.inference_model.to(self.device)
             whole, self._whole = self._whole or weights is not None, False
             if weights is not None:  # from now on the model's own are out of date
                 self._copies = []
             for ours, its in self._copies:
                 ours.copy_(its.detach())
             for name, weight in weights or ():
-                self.moving[name].copy_(weight)
+                self.trainable[name].copy_(weight)
             self._whole, self.version = whole, version
 
-    def rest(self, with_weights: bool = False) -> None:
+    def sleep(self, with_weights: bool = False) -> None:
         """Free the KV cache. `with_weights` moves them to the host too; they must be its own."""
         with self._stepping:
             self.drop_cache()
             self._forget_weights()
             if with_weights:
-                self.twin.cpu()
+                self.inference_model.cpu()
                 devices.release_memory()
 
     def drop_cache(self, keep_memory: bool = False) -> None:
@@ -153,7 +161,7 @@ class Engine:
                 self._append(drawn)
             return True
 
-    def _append(self, drawn: Drawn) -> None:
+    def _append(self, drawn: SampledTokens) -> None:
         owner, sample = drawn.owner, drawn.owner.sample
         stopped_at = self._find_stop(owner, drawn.tokens)
         tokens, logprobs = drawn.tokens[:stopped_at], drawn.logprobs[:stopped_at]
@@ -163,7 +171,7 @@ class Engine:
                 "any checkpoint is whole."
             )
         owner.tokens += tokens
-        sample.alternatives += drawn.alternatives[:stopped_at]
+        sample.top_logprobs += drawn.top_logprobs[:stopped_at]
         sample.logprobs += logprobs
         sample.versions += [self.version] * len(tokens)
         sample.tokens += tokens
@@ -194,8 +202,8 @@ class Engine:
 
     def _capacity(self, room: float) -> int:
         """The cache's size in tokens: always enough for one context, so the oldest can finish."""
-        asked, token_bytes = self.config.cache_gb, self.twin.cache_bytes
-        if not self.twin.shares:
+        asked, token_bytes = self.config.cache_gb, self.inference_model.cache_bytes
+        if not self.inference_model.shares:
             return 0
         if asked is None:
             return max(int(min(room / token_bytes, MAX_CACHE_TOKENS)), self._max_context)

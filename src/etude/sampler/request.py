@@ -24,10 +24,10 @@ class RunningRequest:
         return self.request.sampling.max_tokens - len(self.sample.tokens)
 
 
-class Drawn(NamedTuple):
+class SampledTokens(NamedTuple):
     """A request's next tokens. Any that come after a stop are dropped."""
 
     owner: RunningRequest
     tokens: list[int]
     logprobs: list[float]
-    alternatives: list[list[tuple[int, float]]]
+    top_logprobs: list[list[tuple[int, float]]]

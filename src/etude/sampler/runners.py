@@ -21,7 +21,7 @@ from etude.model.attention.blocks import ACCELERATOR, Block, plan_blocks
 from etude.model.attention.interface import Options
 from etude.model.language_model import LanguageModel
 from etude.sampler.kv_cache import ROOT, PrefixCache
-from etude.sampler.request import Drawn, RunningRequest
+from etude.sampler.request import RunningRequest, SampledTokens
 from etude.sampler.sampling import draw_next
 
 PLAIN_BATCH = 8
@@ -45,7 +45,7 @@ class Runner(Protocol):
     def release(self, request: RunningRequest) -> None:
         """What it has computed stays in the cache, until the room is needed."""
 
-    def run(self, requests: Sequence[RunningRequest]) -> list[Drawn]:
+    def run(self, requests: Sequence[RunningRequest]) -> list[SampledTokens]:
         """One step. A request gets no token until its whole context has been prefilled."""
 
     def reset(self, keep_memory: bool = False) -> None:
@@ -84,7 +84,7 @@ class TreeRunner:
         if path := self._paths.pop(request, None):
             self._cache.release(path[-1])
 
-    def run(self, requests: Sequence[RunningRequest]) -> list[Drawn]:
+    def run(self, requests: Sequence[RunningRequest]) -> list[SampledTokens]:
         computed = self._cache.computed
         pending, room = [], self.prefill_tokens
         for request in requests:
@@ -173,7 +173,7 @@ class PlainRunner:
     def release(self, request: RunningRequest) -> None:
         self._caches.pop(request, None)
 
-    def run(self, requests: Sequence[RunningRequest]) -> list[Drawn]:
+    def run(self, requests: Sequence[RunningRequest]) -> list[SampledTokens]:
         logits = []
         for request in requests:
             cache = self._caches[request]

@@ -9,29 +9,29 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from etude.core.engines import Sampling
+from etude.core.engines import SamplingParams
 from etude.optim import devices
-from etude.sampler.request import Drawn, RunningRequest
+from etude.sampler.request import RunningRequest, SampledTokens
 
 RUN = 128
 
 
 class Draw(NamedTuple):
     row: int
-    sampling: Sampling
+    sampling: SamplingParams
     uniform: float
 
 
-def draw_next(rows: Mapping[RunningRequest, int], logits: Tensor) -> list[Drawn]:
+def draw_next(rows: Mapping[RunningRequest, int], logits: Tensor) -> list[SampledTokens]:
     """One token for each request, from its row of the logits."""
     draws = [Draw(row, one.request.sampling, one.random.random()) for one, row in rows.items()]
     results = []
     for owner, draw, (token, logprob) in zip(rows, draws, draw_tokens(logits, draws), strict=True):
-        alternatives = []
-        if draw.sampling.alternatives:
+        top_logprobs = []
+        if draw.sampling.top_logprobs:
             tokens, logprobs = likeliest(logits[draw.row][None], draw.sampling)
-            alternatives.append(possible(tokens[0].tolist(), logprobs[0].tolist()))
-        results.append(Drawn(owner, [token], [logprob], alternatives))
+            top_logprobs.append(possible(tokens[0].tolist(), logprobs[0].tolist()))
+        results.append(SampledTokens(owner, [token], [logprob], top_logprobs))
     return results
 
 
@@ -54,9 +54,9 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]
     return results
 
 
-def likeliest(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+def likeliest(logits: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tensor]:
     """Each row's alternatives and their log-probs, under the distribution that is drawn from."""
-    top = shaped(logits, sampling).log_softmax(-1).topk(min(sampling.alternatives, logits.shape[1]))
+    top = shaped(logits, sampling).log_softmax(-1).topk(min(sampling.top_logprobs, logits.shape[1]))
     return top.indices, top.values
 
 
@@ -65,7 +65,7 @@ def possible(tokens: Sequence[int], logprobs: Sequence[float]) -> list[tuple[int
     return [pair for pair in zip(tokens, logprobs, strict=True) if pair[1] > -math.inf]
 
 
-def shaped(logits: Tensor, sampling: Sampling) -> Tensor:
+def shaped(logits: Tensor, sampling: SamplingParams) -> Tensor:
     """After temperature, top-k and top-p. Greedy requests have none of them."""
     temperature, top_k, top_p = sampling.temperature, sampling.top_k, sampling.top_p
     if not temperature:

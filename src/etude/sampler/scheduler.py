@@ -20,7 +20,7 @@ class Scheduler:
         """Make room for the running requests, preempting the youngest. Then admit more."""
         while self.inbox:
             for new in self.inbox.popleft():
-                if new.request.urgent:
+                if new.request.priority:
                     self._waiting.appendleft(new)
                 else:
                     self._waiting.append(new)

@@ -90,11 +90,11 @@ class VllmSampler:
             *(asyncio.wrap_future(self._submit(self._generate(r))) for r in requests)
         )
 
-    def update(self, version: int, weights: Path | None = None) -> None:
+    def update_weights(self, version: int, weights: Path | None = None) -> None:
         """`weights` is a model's folder or an adapter's. It must stay until the next is given."""
         self._submit(self._update(version, weights)).result()
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         if self._server.served.sleeps and self._server.is_ours:
             self._submit(self._sleep()).result()
 
@@ -115,7 +115,7 @@ class VllmSampler:
 
     async def _generate(self, request: Request) -> Sample:
         sample, sampling = Sample(), request.sampling
-        async with nullcontext() if request.urgent else self._places:
+        async with nullcontext() if request.priority else self._places:
             while len(sample.tokens) < sampling.max_tokens and sample.finish != "stop":
                 while not self._open.is_set():
                     await self._open.wait()

@@ -16,12 +16,12 @@ from pathlib import Path
 import httpx
 import torch
 
-from etude.core.children import tethered
 from etude.core.errors import InputError, describe
-from etude.core.network import LOOPBACK, interface_of, is_loopback, secret
 from etude.optim import devices
 from etude.sampler.config import SamplerConfig
-from etude.sandbox.scratch import Scratch
+from etude.system.http import LOOPBACK, interface_of, is_loopback, secret
+from etude.system.process import with_reaper
+from etude.system.scratch import Scratch
 
 NAME = "etude"
 ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"
@@ -48,7 +48,7 @@ ENVIRONMENT = {
 
 
 @dataclass(frozen=True)
-class Served:
+class VllmModelSpec:
     base: str
     revision: str | None
     dtype: str
@@ -96,7 +96,7 @@ def python_of(config: SamplerConfig) -> str:
 
 
 class VllmServer:
-    def __init__(self, config: SamplerConfig, served: Served) -> None:
+    def __init__(self, config: SamplerConfig, served: VllmModelSpec) -> None:
         self.config, self.served = config, served
         self.url = (config.base_url or "http://localhost").rstrip("/").removesuffix("/v1")
         key = secret(config.api_key_env, "sampler.api_key_env")
@@ -140,7 +140,7 @@ class VllmServer:
         command = [str(self._python), "-P", "-m", ENTRY_POINT]
         command += [*self._arguments(weights), *self.config.vllm_args, *self._address()]
         self._process = subprocess.Popen(
-            tethered(command),
+            with_reaper(command),
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,

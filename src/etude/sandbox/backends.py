@@ -11,9 +11,9 @@ from etude.core.errors import SandboxError
 from etude.sandbox import seccomp
 from etude.sandbox.config import SandboxConfig
 from etude.sandbox.inside.confine import NOBODY, SNAPSHOT, WORKSPACE
-from etude.sandbox.scratch import Scratch
 from etude.sandbox.snapshot import Snapshot
 from etude.sandbox.system import HIDING, System
+from etude.system.scratch import Scratch
 
 BOOT = """\
 import marshal, sys
@@ -34,14 +34,14 @@ INSTALL = {
 
 
 @dataclass
-class Launch:
+class LaunchCommand:
     command: list[str]
     environment: dict[str, str]
     settings: dict[str, Any] = field(default_factory=dict)
     scratch: Scratch | None = None
 
 
-def plan(config: SandboxConfig, system: System, snapshot: Snapshot | None) -> Launch:
+def plan(config: SandboxConfig, system: System, snapshot: Snapshot | None) -> LaunchCommand:
     python = [system.python, "-s", "-c", BOOT]
     backend = {"bubblewrap": _bubblewrap, "gvisor": _gvisor, "unisolated": _unisolated}
     return backend[config.backend](config, system, snapshot, python)
@@ -57,7 +57,7 @@ def _program(name: str) -> str:
 
 def _bubblewrap(
     config: SandboxConfig, system: System, snapshot: Snapshot | None, python: list[str]
-) -> Launch:
+) -> LaunchCommand:
     command = [_program("bwrap"), "--as-pid-1", "--cap-drop", "ALL", "--hostname", "sandbox"]
     command += [f"--unshare-{kind}" for kind in ("ipc", "pid", "net", "uts", "cgroup-try")]
     if os.getuid() == 0:  # only root can bind what lies under /root. The supervisor then drops it.
@@ -79,12 +79,14 @@ def _bubblewrap(
     for path in ("/", "/dev", *(inside for host, inside in system.binds if not host)):
         command += ["--remount-ro", path]
     settings = {"confine": True, "filter": seccomp.program()}
-    return Launch([*command, "--chdir", "/", *python], system.environment(config.path), settings)
+    return LaunchCommand(
+        [*command, "--chdir", "/", *python], system.environment(config.path), settings
+    )
 
 
 def _gvisor(
     config: SandboxConfig, system: System, snapshot: Snapshot | None, python: list[str]
-) -> Launch:
+) -> LaunchCommand:
     runsc, scratch = _program("runsc"), Scratch()
     (root := scratch.path / "root").mkdir(0o755)
     for target, inside in system.links:
@@ -112,15 +114,15 @@ def _gvisor(
     command = [runsc, f"--root={scratch.path / 'state'}", "--network=none", "--ignore-cgroups"]
     command += ["--rootless"] * (os.getuid() != 0)
     command += ["run", f"--bundle={scratch.path}", scratch.path.name]
-    return Launch(command, {"PATH": os.defpath}, scratch=scratch)
+    return LaunchCommand(command, {"PATH": os.defpath}, scratch=scratch)
 
 
 def _unisolated(
     config: SandboxConfig, system: System, snapshot: Snapshot | None, python: list[str]
-) -> Launch:
+) -> LaunchCommand:
     if not os.path.exists(system.python) or any(h not in (*HIDING, i) for h, i in system.binds):
         raise SandboxError("a root filesystem in sandbox.system needs isolation")
     scratch = Scratch()
     settings = {"isolated": False, "workspace": str(scratch.path)}
     settings["snapshot"] = snapshot and str(snapshot.path)
-    return Launch(python, system.environment(config.path), settings, scratch)
+    return LaunchCommand(python, system.environment(config.path), settings, scratch)

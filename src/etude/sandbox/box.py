@@ -15,7 +15,7 @@ GRACE_SECONDS = 30.0
 """The supervisor ends a call on time. This is for when it does not answer at all."""
 
 
-class _Lost(OSError):
+class _SupervisorDied(OSError):
     """The sandbox has ended since code was run in it."""
 
 
@@ -122,7 +122,7 @@ class Sandbox:
         seconds = float(self._config.seconds if seconds is None else seconds)
         try:
             fields = await self._ask((*request, seconds), seconds)
-        except _Lost:
+        except _SupervisorDied:
             return Result("", "", 137, 0.0, "sandbox")
         facts, stdout, stderr = (field.decode(errors="replace") for field in fields)
         status, took, limit = facts.split(" ")
@@ -136,7 +136,7 @@ class Sandbox:
                 # If code can end its sandbox, that must fail it, and not spare it a score.
                 if not self._used or not self._process.lost:
                     raise
-                raise _Lost(str(error)) from None
+                raise _SupervisorDied(str(error)) from None
 
 
 def _bytes(data: str | bytes) -> bytes:

@@ -11,15 +11,15 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from etude.core.errors import InputError, SandboxError
-from etude.core.machine import cores
-from etude.core.network import allow_many_descriptors
 from etude.core.settings import explain
-from etude.core.threads import run_apart
 from etude.sandbox.box import Sandbox
 from etude.sandbox.config import SandboxConfig
 from etude.sandbox.process import Process
 from etude.sandbox.snapshot import Snapshot
 from etude.sandbox.system import System, find_system
+from etude.system.cpus import cores
+from etude.system.http import allow_many_descriptors
+from etude.system.threads import run_apart
 
 KEPT_SNAPSHOTS = 32
 

@@ -9,7 +9,7 @@ from typing import Self
 from etude.core.errors import SandboxError
 from etude.sandbox.inside.confine import NOBODY
 from etude.sandbox.inside.files import pack
-from etude.sandbox.scratch import Scratch
+from etude.system.scratch import Scratch
 
 Entry = tuple[str, int, bytes]
 """A path, its mode, and its content or the target of its link."""

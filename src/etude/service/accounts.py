@@ -11,7 +11,7 @@ from sqlalchemy import func, select
 from etude.service.errors import Refusal
 from etude.service.schemas import Rights
 from etude.service.store.database import Database, owned
-from etude.service.store.tables import Checkpoint, Job, Key, Upload, User
+from etude.service.store.tables import Checkpoint, JobRow, Key, Upload, User
 
 ADMIN = "admin"
 PREFIX = "tml-etude-"
@@ -86,7 +86,7 @@ class Accounts:
     def check_storage(self, name: str, but: int = 0) -> None:
         with self._database.session() as session:
             sums = (
-                select(func.sum(t.size)).where(t.user == name) for t in (Job, Upload, Checkpoint)
+                select(func.sum(t.size)).where(t.user == name) for t in (JobRow, Upload, Checkpoint)
             )
             held = (sum(session.scalar(query) or 0 for query in sums) - but) / 1e9
         if held > (most := self.rights[name].storage_gb):

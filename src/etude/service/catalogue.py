@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from etude.core.errors import InputError, suggest
 from etude.model.config import DEFAULT_POLICY
 from etude.runs.folder import RunFolder
+from etude.service.data_dir import DataDir
 from etude.service.errors import Refusal
-from etude.service.home import Home
 from etude.service.store.database import Database, owned
-from etude.service.store.tables import Job
+from etude.service.store.tables import JobRow
 
 JOB = "job:"
 """Then its id, and perhaps `@best` or `@STEP`."""
@@ -18,7 +18,7 @@ JOB = "job:"
 class Catalogue:
     sources: dict[str, str]
     database: Database
-    home: Home
+    home: DataDir
 
     def base(self, name: str) -> str:
         if name not in self.sources:
@@ -32,7 +32,7 @@ class Catalogue:
             return name if name in self.sources.values() else self.base(name)
         id, _, which = name.removeprefix(JOB).partition("@")
         with self.database.session() as session:
-            run = self.home.run(owned(session, Job, id, user).id)
+            run = self.home.run(owned(session, JobRow, id, user).id)
         try:
             return str(RunFolder(run).policy_folder(which[:20] or None, policy, any_one=True))
         except InputError as error:

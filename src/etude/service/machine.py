@@ -9,9 +9,9 @@ import psutil
 
 from etude.cluster.connection import connected
 from etude.core.errors import InputError
-from etude.core.machine import cores
 from etude.service.config import ServiceConfig
 from etude.service.planner import Size
+from etude.system.cpus import cores
 
 USED_MB = 1024
 """In a container, an outside process shows only by its memory."""

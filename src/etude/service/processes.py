@@ -23,7 +23,7 @@ from typing import Any
 import psutil
 
 from etude.core.errors import EtudeError, describe
-from etude.runs import files
+from etude.system import files
 
 LOG, OUTCOME, LOCK = "log.txt", "outcome.json", "lock"
 ORPHAN_SECONDS = 8.0

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.5
 
 
-class Line(Protocol):
+class WorkSource(Protocol):
     """What wants processes. Only the scheduler's thread calls these."""
 
     def recover(self, deadline: float) -> None:
@@ -47,14 +47,14 @@ class Line(Protocol):
 
 @dataclass
 class _Running:
-    line: Line
+    line: WorkSource
     claim: Claim
     process: Supervised
     gpus: list[str]
     outcome: dict[str, Any] | None = None
 
 
-class Scheduler:
+class ServiceScheduler:
     def __init__(
         self, config: ServiceConfig, database: Database, accounts: Accounts, machine: Machine
     ) -> None:
@@ -75,7 +75,7 @@ class Scheduler:
     def held(self) -> Size:
         return Size().plus([own.claim.size for own in self._running])
 
-    def start(self, lines: Sequence[Line]) -> None:
+    def start(self, lines: Sequence[WorkSource]) -> None:
         self.thread = threading.Thread(target=self._run, args=(lines,), daemon=True)
         self.thread.start()
 
@@ -89,7 +89,7 @@ class Scheduler:
         self.wake()
         self.thread.join()
 
-    def _run(self, lines: Sequence[Line]) -> None:
+    def _run(self, lines: Sequence[WorkSource]) -> None:
         processes.warm_up()
         deadline = time.monotonic() + processes.ORPHAN_SECONDS + 2
         unsettled = list(lines)
@@ -111,7 +111,7 @@ class Scheduler:
             if self._woken in wait([self._woken, *sentinels], TICK_SECONDS):
                 os.read(self._woken, 1 << 16)
 
-    def _tick(self, lines: Sequence[Line]) -> None:
+    def _tick(self, lines: Sequence[WorkSource]) -> None:
         self._charge()
         for own in list(self._running):
             if own.outcome is None and own.process.has_ended():
@@ -146,7 +146,7 @@ class Scheduler:
             self._start(waiting[claim.id][1], claim, free[:count])
             del free[:count]
 
-    def _start(self, line: Line, claim: Claim, gpus: list[str]) -> None:
+    def _start(self, line: WorkSource, claim: Claim, gpus: list[str]) -> None:
         if self._closing or (order := line.begin(claim)) is None:
             return
         try:

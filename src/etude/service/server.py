@@ -15,11 +15,8 @@ from filelock import FileLock, Timeout
 
 from etude._version import __version__
 from etude.core.errors import InputError, describe
-from etude.core.network import address_of, is_loopback, listen
-from etude.runs import files
 from etude.service import wire
 from etude.service.config import load_config
-from etude.service.parts import Service
 from etude.service.routes import (
     accounts,
     checkpoints,
@@ -31,7 +28,10 @@ from etude.service.routes import (
     status,
     tinker,
 )
-from etude.service.routes.guard import Guard
+from etude.service.routes.guard import RequestGuard
+from etude.service.state import Service
+from etude.system import files
+from etude.system.http import address_of, is_loopback, listen
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def make_app(service: Service) -> FastAPI:
     app.include_router(lease.router)
     app.include_router(dashboard.router_for(service))
     failures.install(app)
-    app.add_middleware(Guard, service=service, meters=app.state.meters)
+    app.add_middleware(RequestGuard, service=service, meters=app.state.meters)
     return app
 
 

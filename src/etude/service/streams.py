@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.core.link import Link
+from etude.system.rpc import RpcChannel
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Stream:
 
 
 async def carry(
-    link: Link,
+    link: RpcChannel,
     incoming: AsyncIterable[Any],
     send: Callable[[bytes], Awaitable[None]],
     dumps: Callable[[Any], bytes],

@@ -4,15 +4,14 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from etude.core.engines import Sampling
+from etude.core.engines import SamplingParams
 from etude.core.errors import InputError, RunError
 from etude.core.paths import expanded
-from etude.core.policy import ContextFull, Policy, Reply, ToolSchema
+from etude.core.policy import ChatPolicy, ContextFull, Reply, ToolSchema
 from etude.core.task import Message
-from etude.core.threads import run_apart
 from etude.model.config import ModelConfig
-from etude.rollout.endpoint import Endpoint
-from etude.rollout.scripted import Script
+from etude.rollout.policies.endpoint import Endpoint
+from etude.rollout.policies.scripted import Script
 from etude.runs.recipes import validate
 from etude.skills.briefing import as_prompt, fitting
 from etude.skills.config import EMBEDDING, Retrieval, SkillsConfig
@@ -20,6 +19,7 @@ from etude.skills.curator import review
 from etude.skills.folder import Folder
 from etude.skills.logs import attempt_of
 from etude.skills.search import Finder
+from etude.system.threads import run_apart
 
 SECONDS = 300.0
 
@@ -70,7 +70,7 @@ class Skills(Folder):
             policy = _policy(curator)
 
             async def ask(messages: list[Message], tools: Sequence[ToolSchema]) -> Reply:
-                return await policy.chat(tools).reply(messages, Sampling(max_tokens, 0.0), 0)
+                return await policy.chat(tools).reply(messages, SamplingParams(max_tokens, 0.0), 0)
 
             try:
                 reviews = await review(self, attempt, ask, self._config)
@@ -84,7 +84,7 @@ class Skills(Folder):
         return run_apart(learn())
 
 
-def _policy(curator: Mapping[str, Any] | Callable[..., Any]) -> Policy:
+def _policy(curator: Mapping[str, Any] | Callable[..., Any]) -> ChatPolicy:
     if callable(curator):
         return Script(curator, SECONDS)
     if not isinstance(curator, Mapping) or not (own := validate(curator, ModelConfig)).base_url:

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from etude.chat.tools import BadCall, Toolbox
 from etude.core.images import MARKER
 from etude.core.policy import Reply, ToolCall, ToolSchema
 from etude.core.task import Message
-from etude.rollout.tools import BadCall, Toolbox
 from etude.skills.briefing import as_prompt, fitting
 from etude.skills.config import SkillsConfig
 from etude.skills.library import Conflict, Library, Taken

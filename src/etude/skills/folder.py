@@ -13,11 +13,11 @@ from filelock import FileLock, Timeout
 
 from etude.core.errors import InputError, RunError
 from etude.data.encoding import read_text
-from etude.runs import files
 from etude.skills.history import Edit, History
 from etude.skills.library import Conflict, Library
 from etude.skills.search import Finder
 from etude.skills.skill import FILE, MOST_BYTES, BadEdit, Skill
+from etude.system import files
 
 log = logging.getLogger(__name__)
 
@@ -134,11 +134,11 @@ class Folder(Library):
                 (kept / FILE).rename(backup)  # or a tool that looks deep would still find it
         elif edit.before is not None:
             shutil.copy2(file := (place / FILE).resolve(), backup)
-            with files.aside(file) as aside:
-                aside.write_bytes(
+            with files.atomic_write(file) as partial_path:
+                partial_path.write_bytes(
                     original.read_bytes() if original.exists() else edit.after.encode()
                 )
-                shutil.copymode(file, aside)
+                shutil.copymode(file, partial_path)
         else:
             made = removed / str(edit.undoes or "new")
             if os.path.lexists(original):

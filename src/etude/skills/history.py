@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from etude.core.errors import InputError
-from etude.runs import files
+from etude.system import files
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from etude.data.cells import nested
 from etude.data.messages import as_messages, parsed
 from etude.data.names import Row, find
 from etude.data.sources import open_splits
-from etude.rollout.ledger import as_reward
+from etude.rollout.recorder import as_reward
 from etude.runs.folder import RunFolder
 from etude.skills.config import EXECUTOR
 from etude.skills.curator import Attempt

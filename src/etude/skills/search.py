@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from etude.data.retrieval import Index, best_of
+from etude.data.retrieval import Bm25Index, best_of
 from etude.skills.config import SkillsConfig
 from etude.skills.skill import Skill
 from etude.skills.vectors import embedder
@@ -26,7 +26,7 @@ class Ranking:
         words: Sequence[list[str]],
         config: SkillsConfig,
     ) -> None:
-        self._index = None if config.retrieval == "dense" else Index(words)
+        self._index = None if config.retrieval == "dense" else Bm25Index(words)
         self._embedder = None if config.retrieval == "bm25" else embedder(config.embedding)
         self._vectors = self._embedder.stored(texts) if self._embedder else None
 

@@ -10,11 +10,10 @@ from etude.core.errors import EtudeError
 from etude.core.policy import ContextFull, Reply, ToolSchema, count_tokens
 from etude.core.seeds import derive_seed
 from etude.core.task import Message, Task
-from etude.core.text import BYTES_A_TOKEN
 from etude.graders.judge import Judge
+from etude.rollout.episode import EpisodeRunner
 from etude.rollout.groups import score_group
 from etude.rollout.live import LiveEpisode
-from etude.rollout.machine import Rollout
 from etude.rollout.transcript import Transcript
 from etude.skills.briefing import Briefing, as_prompt
 from etude.skills.config import CURATOR, EXECUTOR, JUDGE, SkillsConfig
@@ -23,6 +22,7 @@ from etude.skills.grouping import tasks_of
 from etude.skills.library import Library
 from etude.skills.search import Finder
 from etude.skills.tally import Tally
+from etude.system.text import BYTES_A_TOKEN
 
 CRITERION = (
     "The task is an agent's attempt, and the reply is the skills that were written from it. Good "
@@ -48,8 +48,8 @@ class Curation(Env):
         config, tasks = self.config, tasks_of(task)
         self.episode, self.tally, self.threads = episode, Tally(), 0
         self.library = self.lasting or Library(Finder(config))
-        limits = episode.stage.config.model_copy(update={"max_turns": TRIES * len(tasks)})
-        own = replace(episode.stage, config=limits, system_prompt=None)
+        limits = episode.ctx.config.model_copy(update={"max_turns": TRIES * len(tasks)})
+        own = replace(episode.ctx, config=limits, system_prompt=None)
         self.transcript = Transcript(own, episode.record, episode.seed)
         with self.waiting():  # each call of the wrapped environment has its own deadline
             for i, one in enumerate(tasks, 1):
@@ -64,7 +64,7 @@ class Curation(Env):
     async def _execute(self, task: Task, seed: int) -> Attempt | None:
         config, outer, briefing = (
             self.config,
-            self.episode.stage,
+            self.episode.ctx,
             Briefing(self.library, self.config.characters),
         )
 
@@ -78,17 +78,19 @@ class Curation(Env):
             max_tokens=config.executor_max_tokens or outer.sampling.max_tokens,
             temperature=config.executor_temperature,
         )
-        stage = replace(
+        ctx = replace(
             outer,
             make_env=make,
             env_class=self.inner,
-            cast=lambda role: outer.cast(EXECUTOR if role == self.inner.roles[0] else role),
+            policy_for_role=lambda role: outer.policy_for_role(
+                EXECUTOR if role == self.inner.roles[0] else role
+            ),
             config=outer.config.model_copy(update={"on_truncation": "keep"}),
             sampling=sampling,
         )
-        played = await Rollout(stage, task.copy(), seed).play()
+        played = await EpisodeRunner(ctx, task.copy(), seed).play()
         if self.inner.score_group is not Env.score_group and not played.error:
-            await score_group(replace(stage, make_env=type(self).make_inner), [played], task, seed)
+            await score_group(replace(ctx, make_env=type(self).make_inner), [played], task, seed)
         self._log(played)
         # Skills that leave no room for a reply are the curator's doing, and must cost it.
         crowded = played.skipped and bool(briefing.skills)
@@ -139,7 +141,7 @@ class Curation(Env):
 
     async def _sizes(self, last: Review) -> tuple[int, int]:
         text = "" if self.lasting else as_prompt(self.library.skills())
-        held = await count_tokens(self.episode.stage.cast(CURATOR)[1], text)
+        held = await count_tokens(self.episode.ctx.policy_for_role(CURATOR)[1], text)
         if held is not None:
             return held, len(last.reply.context)
         read = sum(len(message["content"].encode(errors="replace")) for message in last.messages)

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from etude.core.errors import InputError, describe
-from etude.core.extras import need
 from etude.core.paths import cache_folder
+from etude.system.extras import need
 
 Vectors = NDArray[np.float32]
 KEPT_FROM, SPARE = 100, 4096

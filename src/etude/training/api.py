@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from etude.core.code import name_of
 from etude.core.paths import expanded
 from etude.data.sources import Data
 from etude.envs.registry import Definition
 from etude.envs.rubric import Rubric, recipe_name
-from etude.envs.workload import Given
+from etude.envs.workload import Overrides
 from etude.runs import compare as comparing
 from etude.runs.folder import default_out
 from etude.runs.reader import Reader
+from etude.system.user_code import name_of
 from etude.training.config import Recipe
-from etude.training.inference import evaluate_into, run_evaluation
 from etude.training.launch import run_training, workload_of
+from etude.training.offline import evaluate_into, run_evaluation
 from etude.training.recipe import load_recipe
 from etude.training.run import Run
 
@@ -88,7 +88,7 @@ def recipe_of(
     data: Any,
     eval_data: Any,
     settings: dict[str, Any],
-) -> tuple[Recipe, Given]:
+) -> tuple[Recipe, Overrides]:
     if model is not None:
         table = settings["model"] = _table(model)
         if isinstance(table.get("name"), Run):
@@ -104,7 +104,7 @@ def recipe_of(
 
 def _env(
     table: dict[str, Any], data: Any = None, eval_data: Any = None
-) -> tuple[dict[str, Any], Given]:
+) -> tuple[dict[str, Any], Overrides]:
     """The table with only names in it, and the objects that stood in their place."""
     objects: dict[str, Any] = {}
     if isinstance(table.get("name"), Rubric):
@@ -122,7 +122,7 @@ def _env(
         parts = {name: _env(_table(part)) for name, part in table["parts"].items()}
         table["parts"] = {name: part for name, (part, _) in parts.items()}
         objects["parts"] = {name: given for name, (_, given) in parts.items()}
-    return table, Given(**objects)
+    return table, Overrides(**objects)
 
 
 def _table(given: Any) -> dict[str, Any]:

@@ -21,7 +21,7 @@ SAMPLING_KEYS = ("group_size", "max_tokens", "max_turns", "on_truncation", "temp
 def check_playing(recipe: Recipe, workload: Workload, casts: bool = True) -> None:
     """For anything that plays episodes. With `casts`, each role that is asked needs a policy."""
     check_template_kwargs(recipe, workload)
-    if recipe.algorithm.imitates:
+    if recipe.algorithm.is_sft:
         return
     for part in workload.parts:
         validate_tasks(part)
@@ -75,7 +75,7 @@ def check_training(recipe: Recipe, workload: Workload) -> None:
         raise InputError(
             f"{who} compares the episodes of a group, so rollout.group_size must be at least 2."
         )
-    if not recipe.cluster.colocated and not rollout.max_staleness and not algorithm.imitates:
+    if not recipe.cluster.colocated and not rollout.max_staleness and not algorithm.is_sft:
         log.warning(
             "With rollout.max_staleness = 0, samplers and learners wait for each other. Set it to "
             "2, say, to keep both busy."
@@ -88,12 +88,12 @@ def check_training(recipe: Recipe, workload: Workload) -> None:
                 "env.parts.%s has no evaluation tasks, so evaluations leave it out.", part.name
             )
         kinds = [{task.answer is None for task in tasks} for tasks in (part.train, part.eval)]
-        if algorithm.imitates and kinds == [{True}, {False}]:
+        if algorithm.is_sft and kinds == [{True}, {False}]:
             log.warning(
                 "The training rows are chats and the evaluation rows are bare answers, so the "
                 "validation loss says little. Set env.eval_data to chats, or use env.eval_fraction."
             )
-    if algorithm.imitates:
+    if algorithm.is_sft:
         # Not refused, so that one recipe can serve SFT and then RL.
         unread = [k for k in SAMPLING_KEYS if getattr(rollout, k) != getattr(RolloutConfig(), k)]
         if unread:

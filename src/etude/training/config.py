@@ -7,9 +7,9 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from etude.algorithms.config import ASYNC_DEFAULT, AlgorithmConfig
-from etude.cluster.config import ClusterConfig
 from etude.core.errors import suggest
 from etude.core.settings import OPERATIONAL, Settings
+from etude.engines.config import ClusterConfig
 from etude.envs.config import EnvConfig
 from etude.learner.config import LearnerConfig
 from etude.model.config import DEFAULT_POLICY, OWN_KEYS, ModelConfig
@@ -149,7 +149,7 @@ class Recipe(Settings):
             "deterministic needs rollout.max_staleness = 0: timing decides which weights an "
             "asynchronous episode meets.": self.deterministic and rollout.max_staleness,
             "sft samples nothing, so rollout.max_staleness must be 0.": (
-                algorithm.imitates and rollout.max_staleness
+                algorithm.is_sft and rollout.max_staleness
             ),
             f"[curriculum] goes by rewards, which {algorithm.name} does not use.": (
                 self.curriculum.thins and not algorithm.rewarded
@@ -215,11 +215,11 @@ class Recipe(Settings):
 
     @property
     def group_size(self) -> int:
-        return 1 if self.algorithm.imitates else self.rollout.group_size
+        return 1 if self.algorithm.is_sft else self.rollout.group_size
 
     @property
     def temperature(self) -> float:
-        return 1.0 if self.algorithm.imitates else self.rollout.temperature
+        return 1.0 if self.algorithm.is_sft else self.rollout.temperature
 
     def rate(self, step: int, policy: str) -> float:
         return self.optimizer.rate(step, self.steps, self.models[policy].lora_rank > 0)

@@ -13,13 +13,13 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from etude.core import progress
 from etude.core.intervals import with_interval
 from etude.core.task import Message
-from etude.core.text import printable
 from etude.runs import health, monitor
 from etude.runs.examples import own_replies
 from etude.runs.folder import INTERVALS, RunFolder
+from etude.system import progress
+from etude.system.text import printable
 
 SHOWN_CHARACTERS = 400
 COUNTS = ("truncated", "unscored", "skipped")

@@ -11,16 +11,16 @@ import numpy as np
 from etude.algorithms.traces import traces_of
 from etude.core.episode import Group
 from etude.core.errors import NothingScored
-from etude.core.policy import Policy
+from etude.core.policy import ChatPolicy
 from etude.core.seeds import derive_seed
 from etude.data.tasks import sample_of
-from etude.rollout.chat import ModelPolicy
-from etude.rollout.groups import Ticket
-from etude.rollout.stage import Stage
+from etude.rollout.context import RolloutContext
+from etude.rollout.groups import GroupRequest
+from etude.rollout.policies.model import ModelPolicy
 from etude.training.config import TEACHER, Recipe
 from etude.training.metrics import by_part, first_error, per_token, summarise_evaluation
-from etude.training.player import Player
 from etude.training.policies import LoadedPolicy
+from etude.training.rollout_worker import RolloutWorker
 
 LOOKAHEAD = 4
 """Times `rollout.concurrency`, the episodes that may be played while an earlier task is slow."""
@@ -29,40 +29,42 @@ LOOKAHEAD = 4
 @dataclass
 class Evaluation:
     recipe: Recipe
-    player: Player
+    worker: RolloutWorker
     policies: Mapping[str, LoadedPolicy]
 
     def __post_init__(self) -> None:
         self._tasks = [
-            (stage, task)
-            for stage, part in zip(
-                map(self._for_evaluation, self.player.stages), self.player.parts, strict=True
+            (ctx, task)
+            for ctx, part in zip(
+                map(self._for_evaluation, self.worker.contexts), self.worker.parts, strict=True
             )
             for task in sample_of(part.eval, self.recipe.eval.tasks)
         ]
-        self.samples = 1 if self.recipe.algorithm.imitates else self.recipe.eval.samples
+        self.samples = 1 if self.recipe.algorithm.is_sft else self.recipe.eval.samples
         self.episodes = len(self._tasks) * self.samples
 
     def stream(self, tick: Callable[[], None], start: int = 0) -> Iterator[Group]:
         """Each task's group, in order from the task at `start`, as soon as it has finished."""
         seed = derive_seed(self.recipe.seed, "eval")  # the same for every evaluation of a run
-        tickets = [
-            Ticket(stage, task, self.samples, derive_seed(seed, i), on_episode=lambda *_: tick())
-            for i, (stage, task) in enumerate(self._tasks[start:], start)
+        requests = [
+            GroupRequest(
+                ctx, task, self.samples, derive_seed(seed, i), on_episode=lambda *_: tick()
+            )
+            for i, (ctx, task) in enumerate(self._tasks[start:], start)
         ]
-        player, at_once = self.player, max(self.recipe.rollout.concurrency // self.samples, 1)
+        worker, at_once = self.worker, max(self.recipe.rollout.concurrency // self.samples, 1)
         if self.recipe.deterministic:
-            for first in range(0, len(tickets), at_once):
-                wave = player.seats.play(tickets[first : first + at_once])
-                yield from player.wait(player.submit(wave))
+            for first in range(0, len(requests), at_once):
+                wave = worker.runner.play(requests[first : first + at_once])
+                yield from worker.wait(worker.submit(wave))
             return
         playing: deque[Future[list[Group]]] = deque()
-        for ticket in tickets:
-            playing.append(player.submit(player.seats.play([ticket])))
+        for request in requests:
+            playing.append(worker.submit(worker.runner.play([request])))
             if len(playing) >= LOOKAHEAD * at_once:
-                yield from player.wait(playing.popleft())
+                yield from worker.wait(playing.popleft())
         while playing:
-            yield from player.wait(playing.popleft())
+            yield from worker.wait(playing.popleft())
 
     def run(self, tick: Callable[[], None]) -> tuple[dict[str, Any], list[Group]]:
         groups = list(self.stream(tick))
@@ -71,7 +73,7 @@ class Evaluation:
     def summary_of(self, groups: Sequence[Group]) -> dict[str, Any]:
         algorithm = self.recipe.algorithm
         name, totals = self._token_measure(groups)
-        roles = [role for part in self.player.parts for role in part.env.cls.roles]
+        roles = [role for part in self.worker.parts for role in part.env.cls.roles]
         trained, solved = self.recipe.trained_roles(roles), self.recipe.rollout.solved
 
         def summarise(chosen: Sequence[Group]) -> dict[str, Any]:
@@ -83,31 +85,33 @@ class Evaluation:
             raise NothingScored(f"No evaluation episode was scored: {first_error(groups)}.")
         return summary
 
-    def _for_evaluation(self, stage: Stage) -> Stage:
+    def _for_evaluation(self, ctx: RolloutContext) -> RolloutContext:
         config = self.recipe.eval
         temperature = config.temperature
         if temperature is None:
             sampled = config.samples > 1 or self.recipe.algorithm.distils
-            temperature = stage.sampling.temperature if sampled else 0.0
+            temperature = ctx.sampling.temperature if sampled else 0.0
         shaped = replace(
-            stage.sampling, temperature=temperature, top_k=config.top_k, top_p=config.top_p
+            ctx.sampling, temperature=temperature, top_k=config.top_k, top_p=config.top_p
         )
         # Evaluation reports the environment's own reward: `on_truncation` is a device for training.
-        unshaped = stage.config.model_copy(update={"on_truncation": "keep"})
+        unshaped = ctx.config.model_copy(update={"on_truncation": "keep"})
 
-        def as_served(role: str) -> tuple[str, Policy]:
-            name, policy = stage.cast(role)
+        def as_served(role: str) -> tuple[str, ChatPolicy]:
+            name, policy = ctx.policy_for_role(role)
             if isinstance(policy, ModelPolicy):
                 policy = replace(policy, keeps_sampled_ids=False)
             return name, policy
 
-        return replace(stage, cast=as_served, sampling=shaped, config=unshaped, evaluates=True)
+        return replace(
+            ctx, policy_for_role=as_served, sampling=shaped, config=unshaped, evaluates=True
+        )
 
     def _token_measure(self, groups: Sequence[Group]) -> tuple[str, dict[int, list[float]]]:
         """The name of the algorithm's own measure, and each group's sum of it and its tokens."""
         algorithm, sampling = self.recipe.algorithm, self._tasks[0][0].sampling
         plain = sampling.temperature > 0 and not sampling.top_k and sampling.top_p == 1
-        if not algorithm.imitates and not (algorithm.distils and plain):
+        if not algorithm.is_sft and not (algorithm.distils and plain):
             return "", {}
         totals = {id(group): [0.0, 0.0] for group in groups}
         for role in dict.fromkeys(group[0].role for group in groups):

@@ -6,15 +6,15 @@ from pathlib import Path
 import torch
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from etude.chat.template import ChatTemplate
 from etude.core.errors import InputError
 from etude.model import lora, processor_files, serving, weights
 from etude.model.config import ModelConfig
 from etude.model.source import TRAINING_FILES, Source, point_at_base
 from etude.rollout.config import RolloutConfig
-from etude.rollout.template import ChatTemplate
-from etude.runs.files import filling
 from etude.runs.folder import RunFolder
 from etude.runs.recipes import read_table, validate
+from etude.system.files import filling
 from etude.training.config import Recipe
 
 

@@ -9,17 +9,17 @@ from itertools import repeat
 from etude.core.env import Env
 from etude.core.episode import Episode
 from etude.core.errors import InputError
-from etude.core.policy import Policy
+from etude.core.policy import ChatPolicy
 from etude.core.task import Task
 from etude.data.tasks import sample_of
 from etude.envs.config import OneEnv
 from etude.envs.registry import explained
-from etude.envs.workload import Part, Workload
-from etude.rollout.background import Background
-from etude.rollout.scripted import recorded
+from etude.envs.workload import EnvPart, Workload
+from etude.rollout.event_loop import EventLoopThread
+from etude.rollout.policies.scripted import recorded
 from etude.training.config import Recipe
 from etude.training.replay import play_with
-from etude.training.shared import Shared
+from etude.training.resources import RunResources
 from etude.training.trials import Trial
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ JUDGING = ("step", "play", "score_group")
 def check_gold(recipe: Recipe, workload: Workload) -> None:
     """Warns of each file whose gold does not earn `rollout.solved`. No model or judge is asked."""
     on_workers = recipe.cluster.address and recipe.cluster.env_workers
-    if recipe.algorithm.imitates or on_workers:
+    if recipe.algorithm.is_sft or on_workers:
         return
     splits = [
         split
@@ -44,16 +44,16 @@ def check_gold(recipe: Recipe, workload: Workload) -> None:
     ]
     if not splits:
         return
-    shared = Shared(recipe)
+    shared = RunResources(recipe)
     shared.policies.clear()
-    with Background(recipe.rollout.timeout) as background:
+    with EventLoopThread(recipe.rollout.timeout) as background:
         background.closers.append(shared.close)
         background.wait(background.submit(_check(recipe, shared, splits)))
 
 
 @dataclass(frozen=True)
 class _Split:
-    part: Part
+    part: EnvPart
     name: str
     tasks: Sequence[Task]
 
@@ -68,7 +68,7 @@ def _states_gold(cls: type[Env]) -> bool:
     return False
 
 
-def _splits(part: Part, config: OneEnv) -> list[_Split]:
+def _splits(part: EnvPart, config: OneEnv) -> list[_Split]:
     where = f" of env.parts.{part.name}" if part.name else ""
     training = config.data or f"the training tasks{where}"
     held = (
@@ -79,7 +79,7 @@ def _splits(part: Part, config: OneEnv) -> list[_Split]:
     return [_Split(part, training, part.train), _Split(part, held, part.eval)]
 
 
-async def _check(recipe: Recipe, shared: Shared, splits: Sequence[_Split]) -> None:
+async def _check(recipe: Recipe, shared: RunResources, splits: Sequence[_Split]) -> None:
     jobs = [
         [
             asyncio.create_task(_shortfall(recipe, shared, split.part, task))
@@ -104,15 +104,15 @@ async def _check(recipe: Recipe, shared: Shared, splits: Sequence[_Split]) -> No
             )
 
 
-async def _shortfall(recipe: Recipe, shared: Shared, part: Part, task: Task) -> str | None:
+async def _shortfall(recipe: Recipe, shared: RunResources, part: EnvPart, task: Task) -> str | None:
     """What is wrong with the task's solution. One that needs another role's reply is let pass."""
     asked: list[str] = []
 
-    def stand_in(role: str) -> Policy:
+    def stand_in(role: str) -> ChatPolicy:
         asked.append(role)
         return recorded(repeat("Hello."))
 
-    async def play(policy: Policy, task: Task, turns: int) -> Episode:
+    async def play(policy: ChatPolicy, task: Task, turns: int) -> Episode:
         own = recipe.changed(rollout={"max_turns": turns, "on_truncation": "keep"})
         return await play_with(policy, own, shared, part, task, stand_in)
 

@@ -8,43 +8,43 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.algorithms.own import Function, find_own
-from etude.core.errors import LearnerLost, RunError
-from etude.envs.workload import Given, Workload, load_workload
+from etude.algorithms.custom import Function, find_custom
+from etude.core.errors import LearnerDied, RunError
+from etude.envs.workload import Overrides, Workload, load_workload
 from etude.optim.allocator import retained_memory
-from etude.rollout.background import Background
-from etude.rollout.stage import Venue
+from etude.rollout.context import RemoteRunner
+from etude.rollout.event_loop import EventLoopThread
 from etude.runs.folder import RunFolder
 from etude.runs.loggers import Loggers
 from etude.runs.resume import ending, last_whole
 from etude.training import checks, resume
 from etude.training.config import Recipe
+from etude.training.deployment import Deployment
 from etude.training.display import Display
 from etude.training.gold import check_gold
-from etude.training.shared import Shared
-from etude.training.site import Site
+from etude.training.resources import RunResources
 
 log = logging.getLogger(__name__)
 
 
-def workload_of(recipe: Recipe, given: Given | None = None) -> Workload:
-    return load_workload(recipe.env, given, chats=recipe.algorithm.imitates)
+def workload_of(recipe: Recipe, given: Overrides | None = None) -> Workload:
+    return load_workload(recipe.env, given, chats=recipe.algorithm.is_sft)
 
 
 def run_training(
     recipe: Recipe,
     out: Path,
-    given: Given | None = None,
+    given: Overrides | None = None,
     quiet: bool = False,
     workload: Workload | None = None,
-    venue: Venue | None = None,
+    remote_runner: RemoteRunner | None = None,
 ) -> None:
-    algorithm, given = recipe.algorithm, given or Given()
-    own, workload = find_own(algorithm, given.algorithm), workload or workload_of(recipe, given)
+    algorithm, given = recipe.algorithm, given or Overrides()
+    own, workload = find_custom(algorithm, given.algorithm), workload or workload_of(recipe, given)
     checks.check_training(recipe, workload)
     checks.check_playing(recipe, workload)
     trained = checks.trained_policies(recipe, workload)
-    measure = "loss" if algorithm.imitates else "teacher_kl" if algorithm.distils else "reward"
+    measure = "loss" if algorithm.is_sft else "teacher_kl" if algorithm.distils else "reward"
     recipe = resume.resolved(recipe, workload)
     folder = RunFolder(out)
     # Kept memory is quicker, but on a long episode its gaps come to gigabytes.
@@ -62,15 +62,17 @@ def run_training(
         if step == recipe.steps and folder.about()["state"] == "finished":
             display.say(f"{out} has finished its {step} steps. Raise steps to go on.")
         else:
-            if not step and venue is None:
+            if not step and remote_runner is None:
                 check_gold(recipe, workload)
-            site = Site(recipe, stack, out, venue)
-            _Launch(recipe, workload, own, work, trained, folder, display, site, carries_on).run()
+            deployment = Deployment(recipe, stack, out, remote_runner)
+            _Launcher(
+                recipe, workload, own, work, trained, folder, display, deployment, carries_on
+            ).run()
         display.summary(folder)
 
 
 @dataclass
-class _Launch:
+class _Launcher:
     recipe: Recipe
     workload: Workload
     own: Mapping[str, Function]
@@ -78,7 +80,7 @@ class _Launch:
     trained: set[str]
     folder: RunFolder
     display: Display
-    site: Site
+    deployment: Deployment
     carries_on: bool
     begun: bool = False
 
@@ -97,7 +99,7 @@ class _Launch:
             try:
                 with ExitStack() as stack:
                     return self._attempt(stack)
-            except LearnerLost as error:
+            except LearnerDied as error:
                 losses[self._step] += 1
                 said = str(error)[0].upper() + str(error)[1:]
                 if not self.begun or losses[self._step] > self.recipe.cluster.restarts:
@@ -114,25 +116,25 @@ class _Launch:
             self.display,
             self._step,
         )
-        shared = Shared(recipe, folder.path)
+        shared = RunResources(recipe, folder.path)
 
-        from etude.training.loop import Loop
-        from etude.training.player import Player
+        from etude.training.loop import TrainingLoop
         from etude.training.policies import (
-            blueprints_of,
+            engine_specs,
             load_policies,
             show_memory,
             sources_for_run,
         )
+        from etude.training.rollout_worker import RolloutWorker
 
         sources = sources_for_run(recipe, folder, self.carries_on)
-        blueprints = blueprints_of(recipe, workload, sources, self.trained)
+        specs = engine_specs(recipe, workload, sources, self.trained)
         # Hashed before they are loaded, and only here: the workers are sent the digests.
-        records = {name: blueprint.source.record() for name, blueprint in blueprints.items()}
+        records = {name: spec.source.record() for name, spec in specs.items()}
         if not self.begun:
-            show_memory(recipe, blueprints, self.site, display.say)
-        policies = load_policies(recipe, workload, blueprints, self.site, stack)
-        venue = self.site.venue(workload, stack)
+            show_memory(recipe, specs, self.deployment, display.say)
+        policies = load_policies(recipe, workload, specs, self.deployment, stack)
+        remote_runner = self.deployment.remote_runner(workload, stack)
         for name, policy in policies.items():
             display.say(_introduce(recipe.models[name].name, policy.facts))
             if step and policy.trains:
@@ -147,16 +149,26 @@ class _Launch:
         resume.begin(
             folder,
             recipe,
-            facts | {"workers": self.site.workers()},
+            facts | {"workers": self.deployment.workers()},
             step if self.carries_on else None,
         )
         self.begun = self.carries_on = True
         for name, policy in policies.items():
             folder.keep_tokenizer(name, policy.tokenizer)
         loggers = stack.enter_context(Loggers(recipe.logging, folder))
-        background = stack.enter_context(Background(recipe.rollout.timeout))
-        player = Player(recipe, workload, policies, shared, background, venue, self.site.tend)
-        Loop(recipe, workload, self.own, policies, player, folder, display, loggers, step).run()
+        background = stack.enter_context(EventLoopThread(recipe.rollout.timeout))
+        worker = RolloutWorker(
+            recipe,
+            workload,
+            policies,
+            shared,
+            background,
+            remote_runner,
+            self.deployment.check_health,
+        )
+        TrainingLoop(
+            recipe, workload, self.own, policies, worker, folder, display, loggers, step
+        ).run()
 
 
 def _introduce(name: str, facts: dict[str, Any]) -> str:

@@ -11,41 +11,41 @@ from typing import Any
 
 import torch
 
-from etude.algorithms.own import Function
+from etude.algorithms.custom import Function
 from etude.core.episode import Group
 from etude.core.errors import NothingScored, RunError
 from etude.envs.workload import Workload
 from etude.model.config import DEFAULT_POLICY
-from etude.runs import files
 from etude.runs.folder import RunFolder
 from etude.runs.interrupts import Interrupts
-from etude.runs.keeper import Keeper
+from etude.runs.lifecycle import CheckpointAndEval
 from etude.runs.loggers import Loggers
-from etude.runs.pending import Pending
+from etude.runs.pending import PendingEpisodes
 from etude.sampler.vllm_server import needs_half
+from etude.system import files
 from etude.training import probe
+from etude.training.abort import AbortConditions
 from etude.training.config import TEACHER, Recipe
 from etude.training.display import Display
 from etude.training.evaluation import Evaluation
-from etude.training.feed import Batch, Feed
-from etude.training.guard import Guard
 from etude.training.metrics import by_part, summarise
-from etude.training.player import Player
+from etude.training.opponents import OpponentPools
 from etude.training.policies import LoadedPolicy
-from etude.training.pools import Pools
-from etude.training.schedule import Schedule
-from etude.training.update import Trainer
+from etude.training.rollout_queue import RolloutBatch, RolloutQueue
+from etude.training.rollout_worker import RolloutWorker
+from etude.training.task_sampler import TaskSampler
+from etude.training.trainer import Trainer
 
 SCHEDULE_FILE = "schedule.json"
 
 
 @dataclass
-class Loop:
+class TrainingLoop:
     recipe: Recipe
     workload: Workload
     own: Mapping[str, Function]
     policies: Mapping[str, LoadedPolicy]
-    player: Player
+    worker: RolloutWorker
     folder: RunFolder
     display: Display
     loggers: Loggers
@@ -61,26 +61,26 @@ class Loop:
             if policy.trains
         }
         sizes, weights = [len(part.train) for part in parts], [part.weight for part in parts]
-        self._schedule = Schedule(sizes, weights, recipe.seed, recipe.curriculum)
+        self._task_sampler = TaskSampler(sizes, weights, recipe.seed, recipe.curriculum)
         if self.step:
             state = self.folder.checkpoint_path(self.step) / SCHEDULE_FILE
-            self._schedule.restore(json.loads(state.read_bytes()))
+            self._task_sampler.restore(json.loads(state.read_bytes()))
         # What is sampled together changes the last bits, so a deterministic run plays all again.
-        replays = recipe.deterministic or algorithm.imitates
-        self._pending = None if replays else Pending(self.folder, self.step)
+        replays = recipe.deterministic or algorithm.is_sft
+        self._pending = None if replays else PendingEpisodes(self.folder, self.step)
         if self._pending:
             self.display.say(
                 f"{len(self._pending)} episodes had finished, and are not played again."
             )
         roles = [role for trainer in self._trainers.values() for role in trainer.roles]
-        self._feed = Feed(recipe, self.player, self._schedule, self._pending, roles)
-        self._evaluation = Evaluation(recipe, self.player, self.policies)
-        self._guard = Guard(sum(sizes), self.step > 0, algorithm.rewarded)
+        self._queue = RolloutQueue(recipe, self.worker, self._task_sampler, self._pending, roles)
+        self._evaluation = Evaluation(recipe, self.worker, self.policies)
+        self._abort = AbortConditions(sum(sizes), self.step > 0, algorithm.rewarded)
         every = recipe.eval.every if self._evaluation.episodes else 0
-        self._keeper = Keeper(
+        self._keeper = CheckpointAndEval(
             self.folder, recipe.steps, recipe.checkpoint, every, self._save, self._evaluate
         )
-        self._pools = Pools(recipe, self.policies, self.folder)
+        self._opponents = OpponentPools(recipe, self.policies, self.folder)
         self._interrupts = Interrupts()
 
     def run(self) -> None:
@@ -91,7 +91,7 @@ class Loop:
                     self._train_step()
                     self._evaluate_and_save()
             except (KeyboardInterrupt, NothingScored):
-                if self._guard.has_scored:
+                if self._abort.has_scored:
                     self._save(sampling=False)  # a signal may have torn the sampler's cache
                     self._keeper.tidy()
                 raise
@@ -105,23 +105,23 @@ class Loop:
         recipe, step, started = self.recipe, self.step + 1, time.perf_counter()
         counted = self._counters()
         self._publish()
-        self._feed.launch(self.step)
+        self._queue.launch(self.step)
         tick = self.display.phase("sampling", recipe.rollout.tasks_per_step * recipe.group_size)
-        batch = self._feed.take(step, tick)
+        batch = self._queue.take(step, tick)
         row: dict[str, Any] = {"step": step}
         rewarded, trained = recipe.algorithm.rewarded, recipe.trained_roles(self.workload.roles)
         row |= by_part(batch.groups, partial(summarise, rewarded=rewarded, trained=trained))
-        dropped = self._feed.dropped(batch)
+        dropped = self._queue.dropped(batch)
         row |= {"dropped": sum(dropped.values()), "dropped_tasks": dropped}
         row["retried"] = sum(map(len, batch.retried))
-        self._guard.check_scores(batch.groups, step, last=step == recipe.steps)
+        self._abort.check_scores(batch.groups, step, last=step == recipe.steps)
 
         self.display.phase("learning")
         probed = self._probe(batch)
         for name in () if recipe.rollout.max_staleness else self._trainers:
-            self.policies[name].sampler.rest()
+            self.policies[name].sampler.sleep()
         row["learner_wait"] = time.perf_counter() - started
-        with self.player.meanwhile(), ExitStack() as stack:
+        with self.worker.meanwhile(), ExitStack() as stack:
             # Once weights have moved, a signal must wait for the step to be whole.
             defer = cache(lambda: stack.enter_context(self._interrupts.deferred()))
             updates = {
@@ -135,9 +135,9 @@ class Loop:
                 suffix = "" if name == DEFAULT_POLICY else f"/{name}"
                 row |= {key + suffix: value for key, value in update.items()}
             self._write_episodes(step, [*batch.groups, *batch.retried])
-            row["sampler_wait"] = self._feed.done_with(step, started)
+            row["sampler_wait"] = self._queue.done_with(step, started)
             row |= {key: count - counted[key] for key, count in self._counters().items()}
-            row |= self._schedule.metrics() | {"seconds": time.perf_counter() - started}
+            row |= self._task_sampler.metrics() | {"seconds": time.perf_counter() - started}
             files.append_line(self.folder.metrics_file, row)
             self.step = step
         self.display.step(row)
@@ -146,11 +146,11 @@ class Loop:
 
     def _evaluate_and_save(self) -> None:
         step = self.step
-        self._pools.add(step)
+        self._opponents.add(step)
         self._keeper.after(step)
         newest = list(self.folder.checkpoints())[-2:]
         if step == (saved := max(newest, default=0)):
-            self._pools.prune(newest)
+            self._opponents.prune(newest)
         if self._pending is not None:
             # A restart could use only what is after the checkpoint, and was sampled by its weights.
             useful = range(saved + 1, saved + 2 + self.recipe.rollout.max_staleness)
@@ -164,7 +164,7 @@ class Loop:
         summary, groups = self._evaluation.run(
             self.display.phase("evaluating", self._evaluation.episodes)
         )
-        self._guard.show_errors(groups)
+        self._abort.show_errors(groups)
         row = {"step": self.step, **summary, "seconds": time.perf_counter() - started}
         self._write_episodes(self.step, groups, evaluation=True)
         files.append_line(self.folder.evals_file, row)
@@ -174,37 +174,37 @@ class Loop:
     def _save(self, sampling: bool = True) -> None:
         if self.step and self.step not in self.folder.checkpoints():
             self.display.phase("saving")
-            self._pools.add(self.step)
+            self._opponents.add(self.step)
             with (
-                self.player.meanwhile() if sampling else nullcontext(),
-                self.folder.saving(self.step) as aside,
+                self.worker.meanwhile() if sampling else nullcontext(),
+                self.folder.saving(self.step) as partial_path,
             ):
                 for name in self._trainers:
-                    self.policies[name].save(aside / name)
-                (aside / SCHEDULE_FILE).write_text(json.dumps(self._schedule.state()))
+                    self.policies[name].save(partial_path / name)
+                (partial_path / SCHEDULE_FILE).write_text(json.dumps(self._task_sampler.state()))
 
     def _publish(self, evaluating: bool = False) -> None:
         """A resumed run has no cache, so in a deterministic one even frozen policies keep none."""
         for name, policy in self.policies.items():
             version = self.step if policy.trains else 0
             if self.recipe.models[name].past:
-                version = self._pools.choose(name, self.step, evaluating)
+                version = self._opponents.choose(name, self.step, evaluating)
             clears = self.recipe.deterministic or (
                 policy.trains and not self.recipe.rollout.max_staleness  # it may be resting
             )
             if clears or policy.sampler.version != version:
-                policy.sampler.update(version)
+                policy.sampler.update_weights(version)
 
-    def _probe(self, batch: Batch) -> dict[str, float | None]:
+    def _probe(self, batch: RolloutBatch) -> dict[str, float | None]:
         """vLLM is checked after every update, since it can report one that it has not made."""
         recipe, gaps = self.recipe, {}
-        for name in () if recipe.algorithm.imitates else self._trainers:
+        for name in () if recipe.algorithm.is_sft else self._trainers:
             policy, by_vllm = self.policies[name], recipe.sampler.backend == "vllm"
             if by_vllm or (recipe.rollout.max_staleness and batch.step % probe.EVERY == 0):
                 gaps[name] = probe.probe_gap(
                     name,
                     policy,
-                    self.player,
+                    self.worker,
                     batch.groups,
                     recipe.temperature,
                     recipe.cluster.sampler_count,
@@ -213,7 +213,7 @@ class Loop:
                     device, dtype = torch.device(policy.facts["device"]), policy.facts["dtype"]
                     if needs_half(device, getattr(torch, dtype), recipe.model.lora_rank):
                         dtype = "bfloat16"
-                    self._guard.check_sampler(gaps[name], dtype)
+                    self._abort.check_sampler(gaps[name], dtype)
         return gaps
 
     def _roles_of(self, policy: str) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from etude.core.episode import Episode, Group
 from etude.core.intervals import interval
 from etude.core.scores import Outcome, scores_of, worst_ending
-from etude.rollout.machine import WITHOUT_SKILLS
+from etude.rollout.episode import WITHOUT_SKILLS
 from etude.skills.config import CURATOR
 
 

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from transformers.utils import CHAT_TEMPLATE_FILE
 
-from etude.cluster.blueprint import Blueprint, Facts
+from etude.chat.template import ChatTemplate
 from etude.cluster.deploy import Deployed
-from etude.cluster.estimate import estimate
 from etude.core.engines import Learner, Sampler
 from etude.core.errors import InputError
 from etude.core.seeds import derive_seed
 from etude.data.encoding import read_text
 from etude.data.tasks import guess_tokens
+from etude.engines.estimate import estimate
+from etude.engines.spec import EngineSpec, ModelInfo
 from etude.envs.workload import Workload
 from etude.model import lora, serving, weights
 from etude.model.config import DEFAULT_POLICY, ModelConfig
@@ -27,13 +28,12 @@ from etude.model.source import KEPT_BASE, Source
 from etude.model.vision import Vision
 from etude.optim import devices
 from etude.rollout.config import RolloutConfig
-from etude.rollout.template import ChatTemplate
-from etude.runs import files
 from etude.runs.folder import START, RunFolder
 from etude.sampler.config import SamplerConfig
 from etude.sampler.vllm_server import HEAD
+from etude.system import files
 from etude.training.config import TEACHER, Recipe
-from etude.training.site import Site
+from etude.training.deployment import Deployment
 
 log = logging.getLogger(__name__)
 
@@ -131,32 +131,40 @@ def _recorded(facts: Mapping[str, Any], folder: RunFolder, places: list[Path]) -
     return replace(source, over=_recorded(facts["base"], folder, [places[0] / KEPT_BASE, named]))
 
 
-def blueprints_of(
+def engine_specs(
     recipe: Recipe, workload: Workload, sources: Mapping[str, Source], trained: Collection[str] = ()
-) -> dict[str, Blueprint]:
+) -> dict[str, EngineSpec]:
     for name in _students(recipe, workload):
         _check_tokenizers(sources[name], sources[TEACHER])
     longest = None
-    if recipe.algorithm.imitates:
+    if recipe.algorithm.is_sft:
         longest = max(map(guess_tokens, [*workload.train, *workload.eval]), default=0)
     return {
-        name: replace(_blueprint(recipe, name, source, trained), longest_example=longest)
+        name: replace(_engine_spec(recipe, name, source, trained), longest_example=longest)
         for name, source in sources.items()
     }
 
 
 def show_memory(
-    recipe: Recipe, blueprints: Mapping[str, Blueprint], site: Site, say: Callable[[str], None]
+    recipe: Recipe,
+    specs: Mapping[str, EngineSpec],
+    deployment: Deployment,
+    say: Callable[[str], None],
 ) -> None:
     needs = 0.0
-    for blueprint in blueprints.values():
-        config = blueprint.model
-        device, dtype = torch.device("cpu"), torch.bfloat16 if site.uses_gpus else torch.float32
-        if site.is_here or config.dtype != "auto":
-            device, dtype = devices.choose(config.device if site.is_here else "cpu", config.dtype)
-        say(f"{config.name}: {(own := estimate(blueprint, recipe.cluster, dtype.itemsize))}.")
+    for spec in specs.values():
+        config = spec.model
+        device, dtype = (
+            torch.device("cpu"),
+            torch.bfloat16 if deployment.uses_gpus else torch.float32,
+        )
+        if deployment.is_here or config.dtype != "auto":
+            device, dtype = devices.choose(
+                config.device if deployment.is_here else "cpu", config.dtype
+            )
+        say(f"{config.name}: {(own := estimate(spec, recipe.cluster, dtype.itemsize))}.")
         needs += own.most
-    if site.is_here and blueprints:
+    if deployment.is_here and specs:
         has = devices.total_memory(device)
         if needs > has:
             log.warning(
@@ -169,14 +177,14 @@ def show_memory(
 def load_policies(
     recipe: Recipe,
     workload: Workload,
-    blueprints: Mapping[str, Blueprint],
-    site: Site,
+    specs: Mapping[str, EngineSpec],
+    deployment: Deployment,
     stack: ExitStack,
 ) -> dict[str, LoadedPolicy]:
     policies = {}
-    for name, engines in site.deploy(blueprints, stack).items():
+    for name, engines in deployment.deploy(specs, stack).items():
         _check_images(recipe, workload, name, engines.facts)
-        policies[name] = _policy(blueprints[name], engines, recipe.rollout)
+        policies[name] = _policy(specs[name], engines, recipe.rollout)
     for name in _students(recipe, workload):
         _check_teacher(policies[name], policies[TEACHER])
     return policies
@@ -225,35 +233,35 @@ def _students(recipe: Recipe, workload: Workload) -> list[str]:
     return [name for name in acting if recipe.models[name].is_trainable]
 
 
-def _check_images(recipe: Recipe, workload: Workload, name: str, facts: Facts) -> None:
+def _check_images(recipe: Recipe, workload: Workload, name: str, facts: ModelInfo) -> None:
     for part in workload.parts:
         shown = next((task for task in (*part.train, *part.eval) if task.images), None)
         if shown and facts.image_token is None and recipe.policy_of(part.env.cls.roles[0]) == name:
             raise InputError(
                 f"Task {shown.id} has an image, which {recipe.models[name].name} cannot take: "
-                f"{facts.blind}. Name a vision-language model, such as "
+                f"{facts.no_vision_reason}. Name a vision-language model, such as "
                 'HuggingFaceTB/SmolVLM-256M-Instruct, or drop the images with env.columns.image="".'
             )
 
 
-def _blueprint(recipe: Recipe, name: str, source: Source, trained: Collection[str]) -> Blueprint:
+def _engine_spec(recipe: Recipe, name: str, source: Source, trained: Collection[str]) -> EngineSpec:
     config, sampler, algorithm = recipe.models[name], recipe.sampler, recipe.algorithm
-    trains, recalls = name in trained, config.past in trained
+    trains, loads_snapshots = name in trained, config.past in trained
     config = config.model_copy(
-        update={"frozen": False} if trains or recalls else {"frozen": True, "lora_rank": 0}
+        update={"frozen": False} if trains or loads_snapshots else {"frozen": True, "lora_rank": 0}
     )
     if config.chat_template:
         read_text(Path(config.chat_template))  # to refuse it before anything loads
-    if name != DEFAULT_POLICY or algorithm.imitates:
+    if name != DEFAULT_POLICY or algorithm.is_sft:
         sampler = SamplerConfig(cache_gb=sampler.cache_gb, max_batch=sampler.max_batch)
-    outline = weights.load_outline(source)  # which fetches the configuration of one commit
+    meta_model = weights.load_meta_model(source)  # which fetches the configuration of one commit
     source = weights.pinned(source)
     if sampler.backend == "vllm":
-        config = _for_vllm(config, source, outline.net)
+        config = _for_vllm(config, source, meta_model.net)
     only_teaches = algorithm.distils and name == TEACHER and name not in recipe.roles.values()
-    is_scored = algorithm.imitates or (algorithm.distils and name == TEACHER)
+    is_scored = algorithm.is_sft or (algorithm.distils and name == TEACHER)
     scores = trains or is_scored or sampler.backend == "vllm" or not recipe.cluster.address
-    return Blueprint(
+    return EngineSpec(
         name,
         source,
         config,
@@ -265,9 +273,9 @@ def _blueprint(recipe: Recipe, name: str, source: Source, trained: Collection[st
         asynchronous=recipe.rollout.max_staleness > 0,
         has_values=trains and algorithm.has_values,
         keeps_reference=trains and algorithm.kl_weight > 0,
-        scores=scores and not recalls,
-        samples=not (algorithm.imitates or only_teaches),
-        recalls=recalls,
+        scores=scores and not loads_snapshots,
+        samples=not (algorithm.is_sft or only_teaches),
+        loads_snapshots=loads_snapshots,
     )
 
 
@@ -290,8 +298,8 @@ def _for_vllm(config: ModelConfig, source: Source, net: Any) -> ModelConfig:
     return config
 
 
-def _policy(blueprint: Blueprint, engines: Deployed, rollout: RolloutConfig) -> LoadedPolicy:
-    config, source, facts, vision = blueprint.model, blueprint.source, engines.facts, None
+def _policy(spec: EngineSpec, engines: Deployed, rollout: RolloutConfig) -> LoadedPolicy:
+    config, source, facts, vision = spec.model, spec.source, engines.facts, None
     template_text = read_text(Path(config.chat_template)) if config.chat_template else None
     tokenizer = weights.load_tokenizer(source)  # the rollouts' own: one is not safe across threads
     if facts.image_token is not None:
@@ -310,7 +318,7 @@ def _policy(blueprint: Blueprint, engines: Deployed, rollout: RolloutConfig) -> 
         tokenizer, facts.stop_ids, config.chat_template_kwargs, vision, facts.vocabulary
     )
     serving_files = None
-    if blueprint.trains:
+    if spec.trains:
         published = weights.load_generation_config(source)
         serving_files = serving.ServingFiles(
             tokenizer,
@@ -327,7 +335,7 @@ def _policy(blueprint: Blueprint, engines: Deployed, rollout: RolloutConfig) -> 
         template,
         facts.max_context,
         engines,
-        blueprint.trains,
+        spec.trains,
         vision,
         about,
         serving_files,

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from etude.core.engines import Branch, Datum, Request, Sampling
+from etude.core.engines import Branch, Datum, Request, SamplingParams
 from etude.core.episode import Group
-from etude.training.player import Player
 from etude.training.policies import LoadedPolicy
+from etude.training.rollout_worker import RolloutWorker
 
 EVERY = 4
 TOKENS = 8
@@ -16,7 +16,7 @@ TOKENS = 8
 def probe_gap(
     name: str,
     policy: LoadedPolicy,
-    player: Player,
+    worker: RolloutWorker,
     groups: Sequence[Group],
     temperature: float,
     samplers: int,
@@ -29,9 +29,11 @@ def probe_gap(
         return None
     episode, turn = found
     context = episode.branches[turn.branch][: turn.start]
-    sampling = Sampling(min(TOKENS, turn.end - turn.start), temperature)
-    requests = [Request(context, sampling, i, episode.images, urgent=True) for i in range(samplers)]
-    samples = player.wait(player.submit(policy.sampler.sample(requests)))
+    sampling = SamplingParams(min(TOKENS, turn.end - turn.start), temperature)
+    requests = [
+        Request(context, sampling, i, episode.images, priority=True) for i in range(samplers)
+    ]
+    samples = worker.wait(worker.submit(policy.sampler.sample(requests)))
     written = (context + sample.tokens for sample in samples)
     data = [Datum([Branch(t, range(len(context), len(t)), episode.images)]) for t in written]
     learned = zip(policy.learner.forward(data, temperature).logprobs, samples, strict=True)

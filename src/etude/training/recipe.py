@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from etude.algorithms.config import renamed
-from etude.core.code import anchored as anchored_code
 from etude.core.errors import InputError, suggest
 from etude.core.paths import expanded
-from etude.core.signatures import located
 from etude.data.sources import is_hub_name
 from etude.envs.config import PartConfig
 from etude.envs.packages.installed import find_installed, installed
@@ -18,6 +16,8 @@ from etude.envs.registry import BUILT_IN as ENVIRONMENTS
 from etude.envs.registry import is_name
 from etude.runs.folder import split_run_name
 from etude.runs.recipes import Table, merge, read_table, validate
+from etude.system.signatures import located
+from etude.system.user_code import anchored as anchored_code
 from etude.training.config import Recipe
 
 BUILT_IN = {

@@ -7,19 +7,19 @@ from typing import Any
 
 from etude.core.episode import Episode
 from etude.core.errors import InputError
-from etude.core.policy import Policy
+from etude.core.policy import ChatPolicy
 from etude.core.task import Task
 from etude.data.cells import nested
 from etude.data.names import find, plain
 from etude.envs.registry import load_environment
-from etude.envs.workload import Part, Workload, columns_for, read_tasks
-from etude.rollout.background import Background
+from etude.envs.workload import EnvPart, Workload, columns_for, read_tasks
+from etude.rollout.context import RolloutContext
+from etude.rollout.event_loop import EventLoopThread
 from etude.rollout.groups import play_groups
-from etude.rollout.scripted import recorded
-from etude.rollout.stage import Stage
+from etude.rollout.policies.scripted import recorded
 from etude.training.checks import check_playing
 from etude.training.config import Recipe
-from etude.training.shared import Shared
+from etude.training.resources import RunResources
 
 log = logging.getLogger(__name__)
 
@@ -27,16 +27,19 @@ AT_ONCE = 32
 
 
 def modelless_stage(
-    recipe: Recipe, shared: Shared, part: Part, cast: Callable[[str], tuple[str, Policy]]
-) -> Stage:
-    return Stage(
+    recipe: Recipe,
+    shared: RunResources,
+    part: EnvPart,
+    policy_for_role: Callable[[str], tuple[str, ChatPolicy]],
+) -> RolloutContext:
+    return RolloutContext(
         part.env.make,
         part.env.cls,
-        cast,
+        policy_for_role,
         recipe.rollout,
         system_prompt=part.system_prompt,
         sandboxes=shared.sandboxes,
-        commons=shared.commons,
+        resources=shared.resources,
     )
 
 
@@ -48,17 +51,17 @@ def with_turns(recipe: Recipe, turns: int) -> Recipe:
 
 
 async def play_with(
-    policy: Policy,
+    policy: ChatPolicy,
     recipe: Recipe,
-    shared: Shared,
-    part: Part,
+    shared: RunResources,
+    part: EnvPart,
     task: Task,
-    stand_in: Callable[[str], Policy] | None = None,
+    stand_in: Callable[[str], ChatPolicy] | None = None,
 ) -> Episode:
     """One episode, in which `policy` plays every role that takes turns."""
     env = part.env
 
-    def cast(role: str) -> tuple[str, Policy]:
+    def policy_for_role(role: str) -> tuple[str, ChatPolicy]:
         if role in env.cls.roles:
             return "text", policy
         if (name := recipe.policy_of(role)) not in shared.policies:
@@ -70,8 +73,8 @@ async def play_with(
             )
         return name, shared.policies[name]
 
-    stage = modelless_stage(recipe, shared, part, cast)
-    ((episode,),) = await play_groups(stage, [task], 1, recipe.seed)
+    ctx = modelless_stage(recipe, shared, part, policy_for_role)
+    ((episode,),) = await play_groups(ctx, [task], 1, recipe.seed)
     return episode
 
 
@@ -79,9 +82,9 @@ def grade_file(recipe: Recipe) -> list[Episode]:
     env = load_environment(recipe.env.uncurated())
     columns = columns_for(env, recipe.env)
     tasks = read_tasks(str(recipe.env.data), columns, recipe.env.encoding)
-    part = Part(None, env, tasks, [], system_prompt=recipe.env.system_prompt)
+    part = EnvPart(None, env, tasks, [], system_prompt=recipe.env.system_prompt)
     check_playing(recipe, Workload([part]))
-    shared = Shared(recipe)
+    shared = RunResources(recipe)
     scripts = [_replies(task, recipe) for task in tasks]
     recipe = with_turns(recipe, max(map(len, scripts)))
 
@@ -94,7 +97,7 @@ def grade_file(recipe: Recipe) -> list[Episode]:
 
         return await asyncio.gather(*map(play, tasks, scripts))
 
-    with Background(recipe.rollout.timeout) as background:
+    with EventLoopThread(recipe.rollout.timeout) as background:
         background.closers.append(shared.close)
         episodes = background.wait(background.submit(play_all()))
     for episode in episodes:

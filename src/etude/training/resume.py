@@ -5,18 +5,19 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from etude.algorithms.own import Function
-from etude.core.code import version_of
+from etude.algorithms.custom import Function
 from etude.data.tasks import fingerprint, sample_of
 from etude.envs.registry import BUILT_IN
 from etude.envs.workload import Workload
 from etude.model.config import DEFAULT_POLICY
 from etude.model.source import Source
-from etude.runs import files, versions
+from etude.runs import versions
 from etude.runs.folder import LANGUAGE, RunFolder
 from etude.runs.pairing import task_identity
 from etude.runs.recipes import differences, read_table, validate
 from etude.runs.resume import check_same, holds_steps, record, storable
+from etude.system import files
+from etude.system.user_code import version_of
 from etude.training.config import Recipe
 
 log = logging.getLogger(__name__)

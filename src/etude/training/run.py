@@ -8,8 +8,8 @@ from etude.core.errors import InputError
 from etude.core.paths import expanded
 from etude.runs.checksums import check_weights
 from etude.runs.examples import write_examples
-from etude.runs.files import read_lines
 from etude.runs.reader import Reader
+from etude.system.files import read_lines
 
 
 class Run(Reader):

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.errors import InputError
-from etude.runs import files, versions
+from etude.runs import versions
 from etude.runs.folder import EVALUATION, RunFolder
 from etude.runs.resume import record
+from etude.system import files
 from etude.training import resume
 from etude.training.config import Recipe
 

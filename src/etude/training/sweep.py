@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from etude.algorithms.own import find_own
+from etude.algorithms.custom import find_custom
 from etude.envs.workload import Workload
 from etude.runs.folder import RunFolder
 from etude.runs.sweep import naming
 from etude.runs.sweep_grid import Point
 from etude.training import checks, resume, stored_evaluation
 from etude.training.config import Recipe
-from etude.training.inference import to_score
 from etude.training.launch import workload_of
+from etude.training.offline import to_score
 
 
 def workloads_of(
@@ -22,7 +22,7 @@ def workloads_of(
     workloads = []
     for point, recipe in zip(points, recipes, strict=True):
         with naming(point):
-            if (key := (repr(recipe.env), recipe.algorithm.imitates)) not in loaded:
+            if (key := (repr(recipe.env), recipe.algorithm.is_sft)) not in loaded:
                 loaded[key] = workload_of(recipe)
             workloads.append(loaded[key])
             if trains:
@@ -36,7 +36,7 @@ def check_point(path: Path, recipe: Recipe, workload: Workload, trains: bool) ->
     checks.check_playing(recipe, workload)
     folder, recipe = RunFolder(path), resume.resolved(recipe, workload)
     if trains:
-        own = find_own(recipe.algorithm, {})
+        own = find_custom(recipe.algorithm, {})
         if folder.exists():
             resume.carries_on(folder, recipe, resume.describe_work(recipe, workload, own))
     elif folder.exists():

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from itertools import repeat
 
 from etude.core.episode import Episode
-from etude.core.policy import Policy, ToolSchema
+from etude.core.policy import ChatPolicy, ToolSchema
 from etude.core.task import Message, Task
 from etude.data.cells import listed
 from etude.data.names import find
-from etude.rollout.scripted import TextPolicy
+from etude.rollout.policies.scripted import TextPolicy
 
 TURNS = 50
 NONSENSE = "Qwzjk vvplgh."
@@ -33,7 +33,7 @@ Script = str | Sequence[str]
 @dataclass
 class Trial:
     task: Task
-    play: Callable[[Policy, Task, int], Awaitable[Episode]]
+    play: Callable[[ChatPolicy, Task, int], Awaitable[Episode]]
     """It takes the most turns to allow."""
     solve: Callable[[Task], Script | None] = lambda _: None
     openings: list[tuple[list[Message], list[ToolSchema]]] = field(default_factory=list)

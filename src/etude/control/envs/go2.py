@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from etude.core.errors import InputError
-from etude.core.extras import need
+from etude.system.extras import need
 
 TIMESTEP, STIFFNESS, DAMPING = 0.005, 20.0, 0.5
 SIZE, PIXELS_A_METRE = (480, 300), 380

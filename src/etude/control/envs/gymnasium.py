@@ -18,7 +18,7 @@ from etude.control.spaces import layout_of
 from etude.core.errors import InputError
 
 
-class Gymnasium(BatchEnv):
+class GymnasiumBatch(BatchEnv):
     def __init__(self, envs: Sequence[Env[Any, Any]]) -> None:
         self._envs, self.num_envs, self.action_space = envs, len(envs), envs[0].action_space
         space, self._layout = envs[0].observation_space, layout_of(self.action_space)

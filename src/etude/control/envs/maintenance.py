@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from etude.control.env import BatchEnv, Transition
 from etude.control.envs.dependencies import MOST_COMPONENTS, read_graph, seeded_graph
 from etude.core.errors import InputError
-from etude.core.text import cell
-from etude.runs.files import aside
+from etude.system.files import atomic_write
+from etude.system.text import cell
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 FEATURES = 4
@@ -85,8 +85,8 @@ class Maintenance(BatchEnv):
 
         def greedy_spread(observation: Tensor) -> Tensor:
             """By the whole system's fall in risk today, to first order."""
-            sound = self.weights - observation[:, count : 2 * count]
-            return first(observation[:, :count] * (sound @ self.spread))
+            valid_evals = self.weights - observation[:, count : 2 * count]
+            return first(observation[:, :count] * (valid_evals @ self.spread))
 
         return {"nothing": nothing, "greedy": greedy, "greedy_spread": greedy_spread}
 
@@ -98,7 +98,7 @@ class Maintenance(BatchEnv):
 
         chosen, names = torch.stack([action[0] for action in actions]).tolist(), [*self.names, ""]
         with (
-            aside(folder / "schedule.csv") as partial,
+            atomic_write(folder / "schedule.csv") as partial,
             partial.open("w", encoding="utf-8-sig", newline="") as file,
         ):
             table = csv.writer(file)
@@ -117,7 +117,7 @@ class Maintenance(BatchEnv):
         below.set(xlabel="day", ylabel="component, by the weight that rests on it")
         below.set_ylim(len(ranks) + 1, 0)
         figure.legend(frameon=False, ncols=8, loc="outside lower center")
-        with aside(folder / "schedule.png") as partial:
+        with atomic_write(folder / "schedule.png") as partial:
             figure.savefig(partial, format="png", dpi=130)
 
     def _begin(self) -> Tensor:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from etude.control.env import BatchEnv, Observation, Transition
 from etude.control.envs import go2
-from etude.core.extras import need
-from etude.runs.files import aside
+from etude.system.extras import need
+from etude.system.files import atomic_write
 
 Array = NDArray[Any]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -90,7 +90,7 @@ class Quadruped(BatchEnv):
 
     def report(self, frames: Sequence[Any], actions: Sequence[Any], folder: Path) -> None:
         first, *rest = go2.draw(self._model, *zip(*frames[::2], strict=True))
-        with aside(folder / "walk.gif") as partial:
+        with atomic_write(folder / "walk.gif") as partial:
             first.save(
                 partial, "GIF", append_images=rest, save_all=True, duration=2000 // HERTZ, loop=0
             )

@@ -11,20 +11,20 @@ import gymnasium
 import torch
 from pydantic import ValidationError
 
-from etude.control.config import Recipe
+from etude.control.config import ControlRecipe
 from etude.control.env import BatchEnv
-from etude.control.envs.gymnasium import Gymnasium
+from etude.control.envs.gymnasium import GymnasiumBatch
 from etude.control.envs.maintenance import Maintenance
 from etude.control.envs.quadruped import Quadruped
 from etude.control.envs.rsl_rl import RslRl
 from etude.control.recipe import BUILT_IN as RECIPES
 from etude.control.seeds import seeded
-from etude.core import code
 from etude.core.errors import InputError, locate, suggest
 from etude.core.settings import explain
-from etude.core.signatures import arguments_of, parameters_model
 from etude.runs.recipes import validate
 from etude.runs.resume import storable
+from etude.system import user_code
+from etude.system.signatures import arguments_of, parameters_model
 
 BUILT_IN: dict[str, type[BatchEnv]] = {"maintenance": Maintenance, "quadruped": Quadruped}
 SUPPLIED = {"num_envs": "rollout.envs", "device": "device"}
@@ -35,8 +35,8 @@ NONE, OBJECT = "<None>", "<object "
 def find(name: str) -> Callable[..., Any]:
     if name in BUILT_IN:
         return BUILT_IN[name]
-    if code.is_code(name):
-        found: Callable[..., Any] = code.find(name)
+    if user_code.is_code(name):
+        found: Callable[..., Any] = user_code.find(name)
         if not callable(found):
             raise InputError(f"{name} is not a class or a function.")
         return found
@@ -47,8 +47,8 @@ def find(name: str) -> Callable[..., Any]:
     return partial(_by_id, name)
 
 
-class Source:
-    def __init__(self, recipe: Recipe, given: Callable[..., Any] | None = None) -> None:
+class EnvFactory:
+    def __init__(self, recipe: ControlRecipe, given: Callable[..., Any] | None = None) -> None:
         self._recipe, self._make = recipe, given or find(recipe.env.name)
         self._parameters = inspect.signature(self._make).parameters
         keys = recipe.env.model_extra or {}
@@ -58,7 +58,7 @@ class Source:
     @property
     def version(self) -> str:
         """Of the user's own code, and of the files that its keys name."""
-        own = code.is_code(self._recipe.env.name) and code.version_of(self._make)
+        own = user_code.is_code(self._recipe.env.name) and user_code.version_of(self._make)
         digests = [hashlib.sha256(part.encode()) for part in str(own).split("-")]
         for path in self.keys.values():
             if isinstance(path, Path) and path.is_file():
@@ -68,14 +68,14 @@ class Source:
                     digest.update(content)
         return "-".join(digest.hexdigest()[:16] for digest in digests)
 
-    def resolved(self) -> Recipe:
+    def resolved(self) -> ControlRecipe:
         """The recipe as it is stored: with the environment's own defaults."""
         table = self._recipe.model_dump()
         table["env"] |= {key: self._stored(key, value) for key, value in self.keys.items()}
         table["eval"]["env"] = {
             key: self._stored(key, self.eval_keys[key]) for key in self._recipe.eval.env
         }
-        return validate(table, Recipe)
+        return validate(table, ControlRecipe)
 
     def make(self, device: torch.device, evaluation: bool = False, step: int = 0) -> BatchEnv:
         recipe = self._recipe
@@ -89,7 +89,7 @@ class Source:
             with seeded(recipe, *(("evaluation",) if evaluation else ("making", step))):
                 env = make()
                 if isinstance(env, gymnasium.Env):
-                    return Gymnasium([env, *(make() for _ in range(count - 1))])
+                    return GymnasiumBatch([env, *(make() for _ in range(count - 1))])
         except InputError:
             raise
         except Exception as error:

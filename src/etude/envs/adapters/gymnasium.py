@@ -6,11 +6,11 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
-from etude.core import code
 from etude.core.env import Action, Step
 from etude.core.task import Task
 from etude.envs.seeded import Count, Seeded, seed_of
-from etude.runs.files import to_json
+from etude.system import user_code
+from etude.system.files import to_json
 
 MARKED = re.compile(r"\x1b\[(?:\d+;)*[1-9]\d*m([^\x1b]*)\x1b\[0m")
 """Text renderings mark the player and the goal only by colour."""
@@ -37,7 +37,7 @@ class Gymnasium(Seeded):
 
     @property
     def version(self) -> str:  # type: ignore[override]
-        return f"gymnasium {version('gymnasium')}{code.version_suffix(self.id)}"
+        return f"gymnasium {version('gymnasium')}{user_code.version_suffix(self.id)}"
 
     def validate(self, tasks: Sequence[Task]) -> None:
         try:
@@ -47,8 +47,8 @@ class Gymnasium(Seeded):
         self.close()
 
     def reset(self, task: Task) -> str:
-        if code.split_name(self.id):
-            self.game = code.cached(self.id)(**self.options)
+        if user_code.split_name(self.id):
+            self.game = user_code.cached(self.id)(**self.options)
         else:
             self.game = self.gym.make(self.id, **self.options)
         self.choices = self._choices(self.game.action_space)

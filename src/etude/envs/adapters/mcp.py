@@ -13,19 +13,19 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from etude.core.children import tethered
+from etude.chat.tools import BadCall
 from etude.core.env import Env
 from etude.core.errors import EtudeError, InputError, Outage, describe, suggest
-from etude.core.extras import need
 from etude.core.images import Image
-from etude.core.machine import cores
-from etude.core.network import is_loopback, secret
 from etude.core.policy import Tool
 from etude.core.task import Task
-from etude.core.threads import run_apart
 from etude.envs.config import McpServer
-from etude.rollout.commons import Held
-from etude.rollout.tools import BadCall
+from etude.rollout.resources import HeldResource
+from etude.system.cpus import cores
+from etude.system.extras import need
+from etude.system.http import is_loopback, secret
+from etude.system.process import with_reaper
+from etude.system.threads import run_apart
 
 START_SECONDS = 120.0
 ANSWER_SECONDS = 10.0
@@ -33,7 +33,7 @@ HTTP_FAILURE = "Server returned an error response"
 """What the MCP client raises for an HTTP error with no message of the server's in it."""
 
 
-class Connection:
+class McpConnection:
     def __init__(self, name: str, client: Any, listed: Sequence[Any]) -> None:
         self._name, self._client, self.alive = name, client, True
         self.tools = [
@@ -79,7 +79,7 @@ def with_servers(cls: type[Env], servers: Mapping[str, McpServer]) -> type[Env]:
         raise InputError("env.mcp has no effect here: this environment chooses its own tools.")
 
     class WithServers(cls):  # type: ignore[valid-type,misc]
-        _connections: Sequence[Held[Connection]] = ()
+        _connections: Sequence[HeldResource[McpConnection]] = ()
 
         def validate(self, tasks: Sequence[Task]) -> None:
             super().validate(tasks)
@@ -106,7 +106,7 @@ def with_servers(cls: type[Env], servers: Mapping[str, McpServer]) -> type[Env]:
                     if server.shared:
                         found = await self.shared((name, repr(server)), opener, lambda c: c.alive)
                     else:
-                        self._connections = [*self._connections, Held(opener())]
+                        self._connections = [*self._connections, HeldResource(opener())]
                         found = await self._connections[-1].value()
                 tools += found.tools
             if isinstance(own, Mapping):
@@ -135,7 +135,7 @@ async def _try(servers: Mapping[str, McpServer]) -> None:
 @asynccontextmanager
 async def _connect(
     name: str, server: McpServer, starts: asyncio.Semaphore
-) -> AsyncIterator[Connection]:
+) -> AsyncIterator[McpConnection]:
     stack, listed = AsyncExitStack(), []
     with tempfile.TemporaryFile("w+", errors="replace") as said:
         try:
@@ -160,7 +160,9 @@ async def _connect(
                 f"The MCP server {name} did not start ({cause[:300] or _cause(error)})"
             ) from error
         try:
-            yield Connection(name, client, [t for t in listed if t.name in (server.tools or known)])
+            yield McpConnection(
+                name, client, [t for t in listed if t.name in (server.tools or known)]
+            )
         finally:
             await stack.aclose()
 
@@ -179,7 +181,7 @@ async def _transport(server: McpServer, said: Any, stack: AsyncExitStack) -> Any
     stdio, (program, *arguments) = need("mcp.client.stdio", "mcp"), server.command
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     program = program if os.sep in program else shutil.which(program, path=path) or program
-    keeper, *arguments = tethered([program, *arguments])
+    keeper, *arguments = with_reaper([program, *arguments])
     parameters = stdio.StdioServerParameters(
         command=keeper,
         args=arguments,

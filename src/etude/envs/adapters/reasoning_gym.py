@@ -8,10 +8,10 @@ from typing import Any
 
 from etude.core.env import Action, Env, Step
 from etude.core.errors import suggest
-from etude.core.extras import need
 from etude.core.task import Message, Task
 from etude.data.cells import nested
 from etude.envs.seeded import FIRST_SEED, Count
+from etude.system.extras import need
 
 SECONDS = 5
 START_SECONDS = 120.0

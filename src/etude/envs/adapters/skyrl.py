@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
-from etude.core import code
 from etude.core.env import Action, Env, Step
 from etude.core.errors import describe, suggest
-from etude.core.extras import need
 from etude.core.task import Message, Task
 from etude.data.cells import nested
+from etude.system import user_code
+from etude.system.extras import need
 
 RUNS_CODE = ("lcb", "searchcode")
 
@@ -29,7 +29,7 @@ class SkyRL(Env):
 
     @property
     def version(self) -> str:  # type: ignore[override]
-        return f"skyrl-gym {version('skyrl-gym')}{code.version_suffix(self.id)}"
+        return f"skyrl-gym {version('skyrl-gym')}{user_code.version_suffix(self.id)}"
 
     def validate(self, tasks: Sequence[Task]) -> None:
         for name, task in {self._name(task): task for task in tasks}.items():
@@ -76,5 +76,5 @@ class SkyRL(Env):
         # A table's cells hold `reward_spec` and the like as text.
         extras = {k: nested(v) for k, v in task.row.items() if k not in ("prompt", "env_class")}
         if name == self.id and ":" in name:  # a row may not name code
-            return code.cached(name)(env_config=config, extras=extras)
+            return user_code.cached(name)(env_config=config, extras=extras)
         return self.gym.make(name, env_config=config, extras=extras)

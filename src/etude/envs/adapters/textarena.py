@@ -13,9 +13,9 @@ from pydantic import Field
 
 from etude.core.env import Action, Step
 from etude.core.errors import describe, suggest
-from etude.core.extras import need
 from etude.core.task import Task
 from etude.envs.seeded import Count, Seeded, seed_of
+from etude.system.extras import need
 
 LOSS = -1.0
 _generator = threading.Lock()

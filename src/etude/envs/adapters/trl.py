@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from etude.core import code
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode
 from etude.core.task import Message, Task
 from etude.envs.signals import check_math_verify
-from etude.rollout.ledger import as_metrics, as_reward
+from etude.rollout.recorder import as_metrics, as_reward
+from etude.system import user_code
 
 GIVEN = {"prompts", "completions", "completion_ids", "log_metric", "log_extra"}
 
@@ -34,14 +34,14 @@ class TRL(Env):
         weights: list[float] | None = None,
         conversational: bool | None = None,
     ) -> None:
-        self.functions = [code.cached(f) if isinstance(f, str) else f for f in functions]
+        self.functions = [user_code.cached(f) if isinstance(f, str) else f for f in functions]
         self.weights, self.conversational = weights or [1.0] * len(functions), conversational
         if len(self.weights) != len(functions):
             raise ValueError(f"env.weights must have {len(functions)} numbers, one a function")
 
     @property
     def version(self) -> str:  # type: ignore[override]
-        return " ".join(dict.fromkeys(str(code.version_of(f)) for f in self.functions))
+        return " ".join(dict.fromkeys(str(user_code.version_of(f)) for f in self.functions))
 
     @property
     def needs_tokens(self) -> bool:

@@ -14,14 +14,14 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from etude.core.children import tethered
 from etude.core.env import Env, Step
 from etude.core.errors import EtudeError, InputError, Outage
-from etude.core.extras import need
 from etude.core.task import Task
 from etude.data.cells import nested
 from etude.rollout.live import LiveEpisode
-from etude.runs.files import to_json
+from etude.system.extras import need
+from etude.system.files import to_json
+from etude.system.process import with_reaper
 
 SCRIPT = Path(__file__).with_name("verifiers_worker.py")
 LOAD_SECONDS = 1800.0
@@ -70,9 +70,9 @@ class Verifiers(Env):
     async def play(self, task: Task, episode: LiveEpisode) -> Step:
         job = to_json(self.job | {"max_turns": episode.max_turns})
         # A deterministic run samples only when all of its episodes wait, so none may be held back.
-        programs = 1 << 30 if episode.stage.in_waves else self.programs
+        programs = 1 << 30 if episode.ctx.lockstep else self.programs
         with self.waiting():
-            opener = partial(_Worker.start, self.venv, job, programs)
+            opener = partial(_VerifiersProcess.start, self.venv, job, programs)
             worker = await self.shared((self.venv, job), opener, lambda worker: worker.alive)
             await worker.places.acquire()
         try:
@@ -88,7 +88,7 @@ class Verifiers(Env):
         return Step(rewards=rewards, metrics=result["metrics"], truncated=result["truncated"])
 
 
-class _Worker:
+class _VerifiersProcess:
     def __init__(self, process: asyncio.subprocess.Process, programs: int) -> None:
         assert process.stdin and process.stdout
         self._orders, self._answers = process.stdin, process.stdout
@@ -98,7 +98,7 @@ class _Worker:
 
     @classmethod
     @asynccontextmanager
-    async def start(cls, venv: Path, job: str, programs: int) -> AsyncIterator["_Worker"]:
+    async def start(cls, venv: Path, job: str, programs: int) -> AsyncIterator["_VerifiersProcess"]:
         """It ends when its input does, so also when this process is killed."""
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
@@ -147,7 +147,7 @@ class _Worker:
 
 
 def _command(venv: Path, verb: str) -> list[str]:
-    return tethered([str(venv / "bin" / "python"), "-P", str(SCRIPT), verb])
+    return with_reaper([str(venv / "bin" / "python"), "-P", str(SCRIPT), verb])
 
 
 def _settings(venv: Path) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def _row(task: Any) -> dict[str, Any]:
     return row | {"answer": data.get("answer"), "data": data}
 
 
-class Player:
+class TaskSetRunner:
     def __init__(self, env: Any, http: Any) -> None:
         self.env, self.http, self.url = env, http, ""
         self.routes: dict[str, dict[str, str]] = {}
@@ -144,7 +144,7 @@ async def serve(job: dict[str, Any], orders: asyncio.StreamReader, say: Any) -> 
         connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
     )
     async with http, env.serving():
-        player = Player(env, http)
+        player = TaskSetRunner(env, http)
         app = web.Application(client_max_size=LINE_BYTES)
         app.router.add_post("/{path:.*}", player.relay)
         await (runner := web.AppRunner(app)).setup()

@@ -14,9 +14,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from etude.core.errors import InputError
-from etude.core.extras import need
 from etude.core.paths import expanded
 from etude.envs.packages.installed import GROUP
+from etude.system.extras import need
 
 SECONDS = 3600.0
 KEPT = ("etude", "torch", "transformers")

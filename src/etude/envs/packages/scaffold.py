@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 
 from etude.core.errors import InputError
-from etude.runs import files
+from etude.system import files
 
 TEMPLATE = Path(__file__).with_name("template")
 PLACES = {
@@ -41,7 +41,7 @@ def write_package(folder: Path, taken: Collection[str]) -> None:
     ):
         raise InputError(f"{name} is the name of a built-in or of a Python module. Choose another.")
     words = {"name": name, "module": module, "cls": module.title().replace("_", "") + "Env"}
-    with files.aside(folder) as partial:
+    with files.atomic_write(folder) as partial:
         for source, place in PLACES.items():
             path = partial / Template(place).substitute(words)
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,8 +10,8 @@ from etude.core.policy import ToolSchema, tool_schema
 from etude.core.task import Message, Task
 from etude.data.splits import EVAL_SPLITS
 from etude.envs.remote import wire
-from etude.envs.remote.line import Connection, Line, Server, ServerError
-from etude.envs.remote.served import served_env
+from etude.envs.remote.client import ClientPool, EnvConnection, ServerError, ServerInfo
+from etude.envs.remote.remote_env import served_env
 from etude.envs.seeded import Count, Seeded
 from etude.graders.fences import fenced
 from etude.rollout.live import LiveEpisode
@@ -21,7 +21,7 @@ TOOL_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")
 
 
 def env_at(address: str, token_name: str) -> type[Env]:
-    server = Server.at(address, token_name)
+    server = ServerInfo.at(address, token_name)
     schema = server.fetch("schema")
     if not isinstance(schema, dict) or not isinstance(action := schema.get("action"), dict):
         raise InputError(f"{server.url} is not an OpenEnv server: it has no /schema.")
@@ -37,7 +37,7 @@ def env_at(address: str, token_name: str) -> type[Env]:
 
 
 class OpenEnv(Seeded):
-    server: ClassVar[Server]
+    server: ClassVar[ServerInfo]
     schema: ClassVar[dict[str, Any]]
     requires = ()
 
@@ -82,7 +82,7 @@ class OpenEnv(Seeded):
     async def play(self, task: Task, episode: LiveEpisode) -> float | None:
         reset = {key: value for key, value in task.row.items() if key != "id"}
         reset |= {k: int(reset[k]) for k in ("seed", "index") if isinstance(reset.get(k), str)}
-        async with Line.episode(self.server, self, reset, not episode.stage.in_waves) as (
+        async with ClientPool.episode(self.server, self, reset, not episode.ctx.lockstep) as (
             connection,
             answer,
         ):
@@ -107,7 +107,7 @@ class OpenEnv(Seeded):
                         break
         return None if answer.get("done") and not paid else 0.0
 
-    async def _tools(self, connection: Connection) -> list[ToolSchema]:
+    async def _tools(self, connection: EnvConnection) -> list[ToolSchema]:
         if self.schema.get("title") not in TOOL_ACTIONS:
             return []
         listed = (await connection.exchange("step", {"type": "list_tools"}))["observation"].get(
@@ -154,7 +154,7 @@ class OpenEnv(Seeded):
         return {self.field: value} if self.field else "the reply is not a JSON object"
 
     async def _step(
-        self, connection: Connection, action: dict[str, Any] | str
+        self, connection: EnvConnection, action: dict[str, Any] | str
     ) -> tuple[dict[str, Any], bool]:
         """An action that does not fit is the model's mistake, so its episode goes on."""
         if isinstance(action, dict):

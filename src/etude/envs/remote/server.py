@@ -17,17 +17,17 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from etude.core.env import Env
 from etude.core.errors import Outage, locate
-from etude.core.network import is_loopback
-from etude.core.policy import Policy
+from etude.core.policy import ChatPolicy
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
 from etude.data.draft import Draft, EnvColumns
 from etude.data.names import find, is_blank
 from etude.data.parts import join_usual
 from etude.envs.remote import wire
-from etude.envs.remote.game import Game
-from etude.rollout.stage import Stage
-from etude.runs.files import to_json
+from etude.envs.remote.session import ServerSession
+from etude.rollout.context import RolloutContext
+from etude.system.files import to_json
+from etude.system.http import is_loopback
 
 MAX_BODY_BYTES = 4096
 ACTION = {
@@ -48,7 +48,7 @@ OBSERVATION = {
 }
 
 
-class _Mistake(Exception):
+class _BadMessage(Exception):
     """The client's. Its connection stays open."""
 
     def __init__(self, message: str, code: str = wire.INVALID) -> None:
@@ -60,8 +60,8 @@ class _Mistake(Exception):
 class EnvServer:
     name: str
     version: str
-    stage: Stage
-    own: Mapping[str, Policy]
+    ctx: RolloutContext
+    own: Mapping[str, ChatPolicy]
     """The policies that answer here, by role. The client answers for any other."""
     asks: Sequence[str]
     splits: Mapping[str, Sequence[Task]]
@@ -93,12 +93,12 @@ class EnvServer:
             found = self._facts().get(path) or self._task_api(
                 path, wire.unpack(b'{"data":%s}' % (body or b"{}"))[1]
             )
-        except (_Mistake, ValueError, TypeError) as error:
+        except (_BadMessage, ValueError, TypeError) as error:
             return _json({"detail": str(error)}, 422)
         return _json(found) if found else _json({"detail": "Episodes are played at /ws."}, 404)
 
     def _facts(self) -> dict[str, Any]:
-        cls = self.stage.env_class
+        cls = self.ctx.env_class
         ours = {
             "roles": list(cls.roles),
             "asks": [role for role in self.asks if role not in self.own],
@@ -156,23 +156,23 @@ class EnvServer:
                 return await socket.close()
             self.open += 1
             try:
-                await _Visit(self, socket).serve()
+                await _ConnectionHandler(self, socket).serve()
             finally:
                 self.open -= 1
         return None
 
-    def begin(self, reset: Mapping[str, Any]) -> Game:
+    def begin(self, reset: Mapping[str, Any]) -> ServerSession:
         if reset.get("version", self.version) != self.version:
-            raise _Mistake(
+            raise _BadMessage(
                 "its environment or its tasks have changed since the run began", wire.FAILED
             )
         try:
             task = self._task(reset)
             group = list(map(wire.read_episode, reset["group"])) if "group" in reset else None
         except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise _Mistake(f"The reset cannot be read ({error}).") from error
+            raise _BadMessage(f"The reset cannot be read ({error}).") from error
         seed = derive_seed(str(reset.get("episode_id")), str(reset.get("seed")))
-        return Game(self.stage, self.own, task, seed, group)
+        return ServerSession(self.ctx, self.own, task, seed, group)
 
     def _task(self, reset: Mapping[str, Any]) -> Task:
         if "task" in reset:
@@ -180,15 +180,15 @@ class EnvServer:
             if "row" not in reset["task"] and isinstance(task.prompt, str):  # it is a bare row
                 draft = Draft(task.row, Path(), EnvColumns(frozenset(self.reads)), "prompt")
                 task = replace(task, prompt=join_usual(draft, task.prompt, may_repeat=True))
-            for name in self.stage.env_class.requires:
+            for name in self.ctx.env_class.requires:
                 if is_blank(
                     getattr(task, name) if name in ("prompt", "answer") else find(task.row, [name])
                 ):
-                    raise _Mistake(f"task {task.id} has no {name}")
+                    raise _BadMessage(f"task {task.id} has no {name}")
             return task
         split = reset.get("split", "train")
         if not (count := len(self._split(split))):
-            raise _Mistake(f"There are no {split} tasks here. Send one: reset(task={{...}}).")
+            raise _BadMessage(f"There are no {split} tasks here. Send one: reset(task={{...}}).")
         seed = reset.get("seed")
         return self._indexed(
             split,
@@ -197,19 +197,19 @@ class EnvServer:
 
     def _split(self, name: Any) -> Sequence[Task]:
         if name not in self.splits:
-            raise _Mistake(f"split is one of {', '.join(self.splits)}.")
+            raise _BadMessage(f"split is one of {', '.join(self.splits)}.")
         return self.splits[name]
 
     def _indexed(self, split: Any, index: Any) -> Task:
         if type(index) is not int or not 0 <= index < len(tasks := self._split(split)):
-            raise _Mistake(f"index is from 0 to {len(self._split(split)) - 1}.")
+            raise _BadMessage(f"index is from 0 to {len(self._split(split)) - 1}.")
         return tasks[index]
 
 
-class _Visit:
+class _ConnectionHandler:
     def __init__(self, server: EnvServer, socket: WebSocket) -> None:
         self._server, self._socket = server, socket
-        self._game: Game | None = None
+        self._game: ServerSession | None = None
         self._name: Any = None
 
     async def serve(self) -> None:
@@ -246,7 +246,7 @@ class _Visit:
             return (
                 None if kind == "close" else wire.pack("observation", await self._move(kind, data))
             )
-        except _Mistake as error:
+        except _BadMessage as error:
             return wire.pack("error", {"message": str(error), "code": error.code})
         except Exception as error:
             fields = {"message": locate(error), "code": wire.FAILED}
@@ -260,11 +260,11 @@ class _Visit:
                 str(data.get("episode_id") or secrets.token_hex(8)),
             )
         elif kind != "step":
-            raise _Mistake(f"Unknown message type: {kind!s:.60}", "UNKNOWN_TYPE")
+            raise _BadMessage(f"Unknown message type: {kind!s:.60}", "UNKNOWN_TYPE")
         elif self._game is None or not self._game.waits:
-            raise _Mistake("No episode is under way. Send a reset.", "SESSION_ERROR")
+            raise _BadMessage("No episode is under way. Send a reset.", "SESSION_ERROR")
         elif not isinstance(data.get("message"), str):
-            raise _Mistake('An action is {"message": "the reply"}.')
+            raise _BadMessage('An action is {"message": "the reply"}.')
         else:
             self._game.act(data)
         return await self._game.observe()

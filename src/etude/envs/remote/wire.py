@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from etude.chat.tool_parsers import make_call
 from etude.core.episode import Episode
 from etude.core.images import Image
 from etude.core.policy import Reply, ToolCall
@@ -13,8 +14,7 @@ from etude.core.task import Task
 from etude.data.images import as_images
 from etude.data.messages import from_outside
 from etude.data.tool_schemas import as_tools
-from etude.rollout.formats import make_call
-from etude.runs.files import to_json
+from etude.system.files import to_json
 
 OURS = "x-etude"
 """In the schema of actions, what an Etude server says of its environment."""

@@ -8,12 +8,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from etude import Task
 
 
-class Call(BaseModel):
+class GoldCall(BaseModel):
     name: str
     arguments: dict[str, Any]
 
 
-class Case(BaseModel):
+class SupportCase(BaseModel):
     """What the customer wants and says, and what a right ending looks like."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
@@ -26,7 +26,7 @@ class Case(BaseModel):
     """The customer's answer when asked to confirm."""
     insist: str = "Please, can you make an exception?"
     """The customer's answer to the first refusal."""
-    actions: list[Call] = []
+    actions: list[GoldCall] = []
     """The gold tool calls."""
     tell: list[str] = []
     """Facts that the customer must be told."""
@@ -36,7 +36,7 @@ class Case(BaseModel):
     """A label to report the reward by."""
 
     @classmethod
-    def of(cls, task: Task) -> "Case":
+    def of(cls, task: Task) -> "SupportCase":
         filled = {name.lower(): cell for name, cell in task.items() if cell not in (None, "")}
         try:
             return cls.model_validate(filled)

@@ -4,7 +4,7 @@ import json
 import re
 
 from etude import Env, Message
-from etude.envs.support.case import Case
+from etude.envs.support.case import SupportCase
 from etude.envs.support.reward import plain
 
 ASKS = re.compile(r"\?|\b(please|provide|need|share|tell me|give me|let me know)\b", re.I)
@@ -20,7 +20,7 @@ CLOSES = re.compile(r"\b(good-?bye|bye|anything else)\b", re.I)
 class ScriptedCustomer:
     """Answers by English keywords, and leaves after three messages that lead nowhere."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: SupportCase) -> None:
         self.case, self.unsaid = case, set(case.details)
         self.insisted, self.patience = False, 2
 
@@ -62,7 +62,7 @@ LEAVE = "[LEAVE]"
 class ModelCustomer:
     """The policy that plays the role `customer`. It is told what the script knows, and no more."""
 
-    def __init__(self, case: Case, env: Env) -> None:
+    def __init__(self, case: SupportCase, env: Env) -> None:
         details = json.dumps(case.details, ensure_ascii=False)
         persona = PERSONA.format(case=case, details=details, leave=LEAVE)
         self.messages: list[Message] = [{"role": "system", "content": persona}]

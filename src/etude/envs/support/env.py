@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from etude import Action, Env, Message, Step, Task
 from etude.envs.support import box_office
-from etude.envs.support.case import Case
+from etude.envs.support.case import SupportCase
 from etude.envs.support.customer import ModelCustomer, ScriptedCustomer
 from etude.envs.support.reward import (
     Database,
@@ -35,7 +35,7 @@ class Support(Env):
     """Serve a simulated customer by a written policy, with tools over a database."""
 
     requires = ("request",)
-    reads = tuple(Case.model_fields)
+    reads = tuple(SupportCase.model_fields)
 
     def __init__(
         self, policy: Path | None = None, database: Path | None = None, ask_customer: bool = False
@@ -66,7 +66,7 @@ class Support(Env):
                 + error.errors()[0]["msg"]
             ) from None
         for task in tasks:
-            case = Case.of(task)
+            case = SupportCase.of(task)
             tells_news = any(not mentions(case.known, fact) for fact in case.tell)
             if same_state(self._gold_state(task), start) and not tells_news:
                 raise ValueError(
@@ -75,7 +75,7 @@ class Support(Env):
                 )
 
     def reset(self, task: Task) -> list[Message]:
-        self.case, self.gold = Case.of(task), self._gold_state(task)
+        self.case, self.gold = SupportCase.of(task), self._gold_state(task)
         self.db = self._new_database()
         self.said: list[str] = []
         self.customer = (
@@ -123,7 +123,7 @@ class Support(Env):
         return self._judge(completed=False)
 
     def solution(self, task: Task) -> list[str]:
-        case = Case.of(task)
+        case = SupportCase.of(task)
         questions = [f"What is your {' and '.join(case.details)}?"] if case.details else []
         calls = [f"<tool_call>{call.model_dump_json()}</tool_call>" for call in case.actions]
         closing = " and ".join([*case.tell, "goodbye."])
@@ -147,7 +147,7 @@ class Support(Env):
         """Runs the task's gold actions on a new `self.db`."""
         self.db = self._new_database()
         tools = {tool.__name__: tool for tool in self.tools()}
-        for call in Case.of(task).actions:
+        for call in SupportCase.of(task).actions:
             if call.name not in tools:
                 raise ValueError(f"task {task.id}: there is no tool {call.name!r}")
             if inspect.iscoroutinefunction(tools[call.name]):

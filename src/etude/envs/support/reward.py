@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import chain
 from typing import Any
 
-from etude.envs.support.case import Case
+from etude.envs.support.case import SupportCase
 
 Row = dict[str, Any]
 Database = dict[str, list[Row]]
@@ -23,7 +23,7 @@ def same_state(one: Database, other: Database) -> bool:
     return True
 
 
-def was_told(fact: str, said: list[str], case: Case, db: Database) -> bool:
+def was_told(fact: str, said: list[str], case: SupportCase, db: Database) -> bool:
     """Whether the agent gave the fact, with no rival in that message or a later one.
 
     A rival differs from the fact only in its numbers, or shares a database column with it. The

@@ -4,8 +4,8 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 
-from etude.core.syntax import parse_python
 from etude.envs.swe.runner import UNITTEST_NAME
+from etude.system.syntax import parse_python
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 IN_FUNCTION = "assert 1 == 2"

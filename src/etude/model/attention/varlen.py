@@ -16,7 +16,7 @@ from torch import Tensor
 
 from etude.core.tree import TokenTree
 from etude.model.attention.interface import Options
-from etude.model.attention.varlen_layout import Call, plan_calls
+from etude.model.attention.varlen_layout import VarlenCall, plan_calls
 from etude.optim import devices
 
 
@@ -38,7 +38,7 @@ class VarlenAttention:
         return output
 
 
-def _pack(calls: list[Call], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def _pack(calls: list[VarlenCall], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """As three flat tensors, so that a compiled layer does not depend on how many calls there are.
 
     They hold the nodes, the sequences' edges and, on the host, each call's sizes.

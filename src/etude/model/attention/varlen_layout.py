@@ -19,7 +19,7 @@ QUERY_COST = 2
 """The memory traffic of a query that meets a stem, forward and back, in that of a copied key."""
 
 
-class Call(NamedTuple):
+class VarlenCall(NamedTuple):
     causal: bool
     """The causal calls come first, and have every node as a query once, in order."""
     queries: list[Ints]
@@ -27,7 +27,7 @@ class Call(NamedTuple):
     keys: list[Ints]
 
 
-def plan_calls(tree: TokenTree, max_keys: int, windowed: bool) -> list[Call]:
+def plan_calls(tree: TokenTree, max_keys: int, windowed: bool) -> list[VarlenCall]:
     """One causal call, unless it would copy over `max_keys` keys, and one for each level of stems.
 
     A window counts back through a sequence's keys, so with one there are no stems.
@@ -35,13 +35,13 @@ def plan_calls(tree: TokenTree, max_keys: int, windowed: bool) -> list[Call]:
     run_starts = np.flatnonzero(np.diff(tree.positions, prepend=-2) != 1)
     stems = [] if windowed else _find_stems(tree, run_starts)
     in_stem = np.zeros(len(tree), dtype=bool)
-    levels: list[Call] = []
+    levels: list[VarlenCall] = []
     above: list[int] = []  # where the subtrees of the enclosing stems end
     for start, end in stems:
         in_stem[start:end] = True
         above = [*(last for last in above if last > start), int(tree.ends[start])]
         if len(levels) < len(above):
-            levels.append(Call(False, [], []))
+            levels.append(VarlenCall(False, [], []))
         levels[len(above) - 1].queries.append(np.arange(end, above[-1]))
         levels[len(above) - 1].keys.append(np.arange(start, end))
 
@@ -51,7 +51,7 @@ def plan_calls(tree: TokenTree, max_keys: int, windowed: bool) -> list[Call]:
         ancestors, own = path[: tree.positions[start]], np.arange(start, end)
         path, keys = np.concatenate([ancestors, own]), np.r_[ancestors[~in_stem[ancestors]], own]
         if len(keys) > room:
-            calls.append(Call(True, [], []))
+            calls.append(VarlenCall(True, [], []))
             room = max_keys
         calls[-1].queries.append(own)
         calls[-1].keys.append(keys)

@@ -11,7 +11,7 @@ from torch import Tensor
 from etude.core.tree import TokenTree
 from etude.model.attention.interface import Attention
 from etude.model.backend import Backend
-from etude.model.cpu import products, threads
+from etude.model.cpu import matmul, threads
 from etude.model.cpu.attention import CpuAttention
 from etude.model.cpu.linear import CpuGatedMLP, pack_for_decoding
 from etude.model.cpu.norm import fuse_norms
@@ -19,7 +19,7 @@ from etude.model.cpu.rotary import fuse_attention
 from etude.model.head import HeadKernels
 from etude.model.language_model import LanguageModel
 from etude.model.mlp import fuse_mlps
-from etude.runs.files import writing
+from etude.system.files import writing
 
 CACHED_LOGITS = 400_000
 TABLE_ROWS = 2048
@@ -29,14 +29,14 @@ class CpuHead(HeadKernels):
     chunk_logits = 1 << 23
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return products.linear(x, weight, bias)
+        return matmul.linear(x, weight, bias)
 
     def add_weight_gradient(self, total: Tensor, d_logits: Tensor, hidden: Tensor) -> None:
         """oneDNN cannot add to its output, so it makes parts that stay in the processor's cache."""
-        if not products.gains(d_logits.T, hidden.T):
+        if not matmul.gains(d_logits.T, hidden.T):
             return super().add_weight_gradient(total, d_logits, hidden)
         for rows, d in zip(total.split(TABLE_ROWS), d_logits.T.split(TABLE_ROWS), strict=True):
-            rows += products.linear(d, hidden.T)
+            rows += matmul.linear(d, hidden.T)
         return None
 
     def normalise(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,13 +55,13 @@ class CpuBackend(Backend):
     def __init__(self, device: torch.device, compiles: bool = True) -> None:
         super().__init__(device, compiles)
         self.head = CpuHead()
-        products.bound_kernel_caches()
+        matmul.bound_kernel_caches()
         threads.yield_to_neighbours(self)
 
     def prepare(self, model: LanguageModel, sharded: bool) -> None:
         net = model.net
         fuse_mlps(net, CpuGatedMLP)
-        products.choose_products(net)
+        matmul.choose_products(net)
         fuse_norms(net)
         if model.shares:
             fuse_attention(net)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from etude.model.cpu.products import is_plain, linear
+from etude.model.cpu.matmul import is_plain, linear
 from etude.model.mlp import GatedMLP
 
 MOST_ROWS = 320

@@ -45,7 +45,7 @@ class RotaryAttention(nn.Module):
             query, key = self.q_norm(query), self.k_norm(key)
         cos, sin = position_embeddings
         angles = cos.transpose(0, 1), sin[..., : self._head_dim // 2].transpose(0, 1)
-        turn = _Turn.apply if torch.is_grad_enabled() else _turn
+        turn = _Rotate.apply if torch.is_grad_enabled() else _turn
         output = tree_attention(turn(query, *angles), turn(key, *angles), value, self._options)
         return self.o_proj(output.flatten(1)).unsqueeze(0), None
 
@@ -59,7 +59,7 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, way: int = 1) -> Tensor:
     return turned
 
 
-class _Turn(torch.autograd.Function):
+class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.core import progress
 from etude.core.tree import TokenTree
 from etude.model.attention import flex
 from etude.model.attention.blocked import BlockedAttention
@@ -20,6 +19,7 @@ from etude.model.head import Head, HeadKernels
 from etude.model.language_model import LanguageModel
 from etude.model.mlp import fuse_mlps
 from etude.optim import devices
+from etude.system import progress
 
 FUSED_DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16,)
 """FlashAttention has no float32."""

@@ -22,7 +22,7 @@ from etude.sampler.paged.kv_cache import SCRATCH_ROW, KVCache
 from etude.sampler.paged.outside_graph import EagerDraws
 from etude.sampler.paged.radix_cache import SCRATCH_SLOT, Node, RadixCache
 from etude.sampler.paged.tiles import plan_decode, plan_prefill
-from etude.sampler.request import Drawn, RunningRequest
+from etude.sampler.request import RunningRequest, SampledTokens
 
 PREFILL_TOKENS, LEAST_PREFILL_TOKENS = 8192, 128
 PLAN_BURSTS = 8
@@ -106,7 +106,9 @@ class PagedRunner:
         self._free_rows.append(sequence.table_row)
         self._plan_expires = 0
 
-    def run(self, requests: Sequence[RunningRequest], bucket: int | None = None) -> list[Drawn]:
+    def run(
+        self, requests: Sequence[RunningRequest], bucket: int | None = None
+    ) -> list[SampledTokens]:
         """By default the batch is padded to the smallest bucket that holds it."""
         while self._prefills:
             self._prefill_chunk()
@@ -201,7 +203,7 @@ class PagedRunner:
         )
         self.decoder.set_plan(plan)
 
-    def _decode(self, batch: Sequence[RunningRequest], bucket: int | None) -> list[Drawn]:
+    def _decode(self, batch: Sequence[RunningRequest], bucket: int | None) -> list[SampledTokens]:
         model, steps = self.model, [min(decoder.BURST, request.remaining) for request in batch]
         burst = self._burst(batch, steps)
         if model.vision and burst.tokens.min() < 0:
@@ -214,10 +216,10 @@ class PagedRunner:
             self.decoder.step()
             eager.after(step)
         tokens, logprobs = self.decoder.results(max(steps))
-        alternatives = eager.alternatives()
+        top_logprobs = eager.top_logprobs()
         self.tokens_computed += sum(steps)
         return [
-            Drawn(request, tokens[i][:n], logprobs[i][:n], alternatives.get(i, [])[:n])
+            SampledTokens(request, tokens[i][:n], logprobs[i][:n], top_logprobs.get(i, [])[:n])
             for i, (request, n) in enumerate(zip(batch, steps, strict=True))
         ]
 

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from etude.core import progress
-from etude.core.engines import Request, Sampling
+from etude.core.engines import Request, SamplingParams
 from etude.core.tree import Ints, TokenTree
 from etude.model.attention.blocked import BlockedAttention
 from etude.model.attention.interface import AttentionLayer
@@ -17,6 +16,7 @@ from etude.model.language_model import LanguageModel
 from etude.optim import devices
 from etude.sampler.paged import tiles
 from etude.sampler.request import RunningRequest
+from etude.system import progress
 
 if TYPE_CHECKING:
     from etude.sampler.paged.runner import PagedRunner
@@ -99,7 +99,7 @@ def _check_attention(runner: "PagedRunner", kind: AttentionLayer) -> None:
 @torch.inference_mode()
 def _check(runner: "PagedRunner", bucket: int | None = None) -> None:
     """Sample three replies, two from one long opening, and compare them with the plain model."""
-    model, reply = runner.model, Sampling(max_tokens=2, temperature=0.8)
+    model, reply = runner.model, SamplingParams(max_tokens=2, temperature=0.8)
     tokens = np.random.default_rng(0).integers(0, len(model.head.weight), 54).tolist()
     contexts = [tokens[:45], tokens[:40] + tokens[45:49], tokens[49:]]
     batch = [RunningRequest(Request(c, reply), list(c), random.Random(len(c))) for c in contexts]

@@ -10,12 +10,12 @@ from pydantic import ValidationError
 
 from etude.core.errors import InputError
 from etude.core.settings import explain
-from etude.service.client.connection import Connection
+from etude.service.client.connection import ServiceConnection
 from etude.service.client.job import Job
 from etude.service.schemas import JobSpec, Kind
 
 if TYPE_CHECKING:
-    from etude.control.config import Recipe as ControlRecipe
+    from etude.control.config import ControlRecipe as ControlRecipe
     from etude.service.client.packing import Packing
 
 UNNAMED = "To upload an environment, put it in a file and name it file.py:Name."
@@ -24,7 +24,7 @@ UNNAMED = "To upload an environment, put it in a file and name it file.py:Name."
 class Client:
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         """By default, from `ETUDE_URL` and `ETUDE_API_KEY`."""
-        self._connection = Connection(url, api_key)
+        self._connection = ServiceConnection(url, api_key)
 
     def about(self) -> dict[str, Any]:
         """Your rights, and the models, endpoints and environments that you may name."""

@@ -12,10 +12,10 @@ from urllib.parse import quote
 import httpx
 
 from etude.core.errors import InputError, RunError, describe
-from etude.core.network import LOOPBACK, is_loopback
-from etude.runs import files
 from etude.service.config import PORT
 from etude.service.jobs.bundle import is_inside
+from etude.system import files
+from etude.system.http import LOOPBACK, is_loopback
 
 RETRIES = (0.5, 1.0, 2.0)
 
@@ -24,7 +24,7 @@ class Unreachable(RunError):
     pass
 
 
-class Connection:
+class ServiceConnection:
     def __init__(self, url: str | None, api_key: str | None) -> None:
         self.url = (
             (url or os.environ.get("ETUDE_URL") or f"http://{LOOPBACK}:{PORT}").strip().rstrip("/")
@@ -64,12 +64,12 @@ class Connection:
         names = [name for name in self.ask("GET", path) if is_inside(name) and wanted(name)]
         if not names:
             raise InputError("There is nothing to download yet.")
-        with files.filling(dest) as aside:
+        with files.filling(dest) as partial_path:
             for name in names:
-                (aside / name).parent.mkdir(parents=True, exist_ok=True)
+                (partial_path / name).parent.mkdir(parents=True, exist_ok=True)
                 with (
                     self._sent("GET", f"{path}/{quote(name)}") as got,
-                    (aside / name).open("wb") as file,
+                    (partial_path / name).open("wb") as file,
                 ):
                     file.writelines(got.iter_bytes())
         return dest

@@ -13,10 +13,10 @@ from urllib.parse import quote
 
 from etude.core.errors import InputError
 from etude.core.paths import expanded
-from etude.core.text import printable
 from etude.model.source import OPTIMIZER_FILES
-from etude.service.client.connection import Connection, Unreachable
+from etude.service.client.connection import ServiceConnection, Unreachable
 from etude.service.schemas import ALONE, DETACHED, NEW
+from etude.system.text import printable
 
 if TYPE_CHECKING:
     from etude.envs.workload import Workload
@@ -31,7 +31,7 @@ PATIENCE_SECONDS = 3600
 
 class Job:
     def __init__(
-        self, connection: Connection, id: str, local: "tuple[Recipe, Workload] | None" = None
+        self, connection: ServiceConnection, id: str, local: "tuple[Recipe, Workload] | None" = None
     ) -> None:
         self.id, self._connection, self._local = id, connection, local
         self._path = f"/api/jobs/{quote(id, safe='').replace('.', '%2E') or '-'}"
@@ -92,9 +92,9 @@ class Job:
         They are needed only for an environment that was given as an object to another process, or
         on another machine.
         """
-        from etude.rollout.background import Background
+        from etude.rollout.event_loop import EventLoopThread
         from etude.service.client import local
-        from etude.service.client.attendance import Attendance
+        from etude.service.client.env_client import EnvClient
 
         if not (status := self.status())["client"]:
             raise InputError(
@@ -109,8 +109,8 @@ class Job:
         workload = local.as_sent(status, own, workload)
         local.check_same(status, own, workload)
         self.resume()
-        attendance = Attendance(self._connection, self.id, own, workload)
-        with Background(own.rollout.timeout) as background:
+        attendance = EnvClient(self._connection, self.id, own, workload)
+        with EventLoopThread(own.rollout.timeout) as background:
             background.closers.append(attendance.close)
             playing = background.submit(attendance.attend())
             self._show(

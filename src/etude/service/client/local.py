@@ -10,9 +10,9 @@ from urllib.parse import quote
 
 from etude.core.errors import InputError, RunError
 from etude.envs.workload import Workload
-from etude.runs import files
 from etude.runs.recipes import to_toml
 from etude.service.client.packing import described
+from etude.system import files
 from etude.training import resume
 from etude.training.api import recipe_of
 from etude.training.config import Recipe

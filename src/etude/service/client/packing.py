@@ -8,17 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from etude.cluster.courier import walk
-from etude.control.config import Recipe as ControlRecipe
-from etude.core import code
+from etude.cluster.file_sync import walk
+from etude.control.config import ControlRecipe
 from etude.core.env import Env
 from etude.core.errors import InputError
 from etude.envs.config import MIX, OneEnv
-from etude.envs.workload import Part, Workload
+from etude.envs.workload import EnvPart, Workload
 from etude.runs.recipes import fixed_settings
 from etude.service import wire
 from etude.service.jobs import bundle
 from etude.service.schemas import ON_CLIENT, ClientEnv
+from etude.system import user_code
 from etude.training.config import Recipe
 
 READ_HERE = ("data", "eval_data", "eval_fraction", "columns", "encoding")
@@ -28,7 +28,7 @@ def described(recipe: Recipe, workload: Workload) -> list[ClientEnv]:
     return list(map(_described, recipe.env.each(), workload.parts))
 
 
-def _described(config: OneEnv, part: Part) -> ClientEnv:
+def _described(config: OneEnv, part: EnvPart) -> ClientEnv:
     """A path may differ on another machine, and a later version has more keys with defaults."""
     usual = fixed_settings(type(config)(name=config.name))
     fixed = {k: v for k, v in fixed_settings(config).items() if k not in usual or v != usual[k]}
@@ -54,13 +54,13 @@ def _portable(value: Any) -> Any:
         return {str(key): _portable(value[key]) for key in sorted(value, key=str)}
     if isinstance(value, list | tuple):
         return list(map(_portable, value))
-    if isinstance(value, str) and (named := code.split_name(value)):
+    if isinstance(value, str) and (named := user_code.split_name(value)):
         return named[1]
     return value if isinstance(value, str | int | float) else None
 
 
 @dataclass
-class Files:
+class UploadFiles:
     """Those that a recipe names, each with its place in the upload."""
 
     runs_code: bool
@@ -103,7 +103,9 @@ class Files:
     def _code(self, value: Any) -> Any:
         if isinstance(value, list):
             return list(map(self._code, value))
-        if not (self.runs_code and isinstance(value, str) and (parts := code.split_name(value))):
+        if not (
+            self.runs_code and isinstance(value, str) and (parts := user_code.split_name(value))
+        ):
             return value
         if not (file := Path(parts[0])).is_absolute():
             return value
@@ -117,13 +119,13 @@ class Files:
 
 
 @dataclass
-class ControlPacking(Files):
+class ControlPacking(UploadFiles):
     recipe: ControlRecipe
 
     def table(self) -> dict[str, Any]:
-        from etude.control.envs.registry import Source
+        from etude.control.envs.registry import EnvFactory
 
-        source = Source(self.recipe)
+        source = EnvFactory(self.recipe)
         table = self.recipe.model_dump(mode="json", exclude_unset=True)
         for own, keys in (
             (table["env"], source.keys),
@@ -137,7 +139,7 @@ class ControlPacking(Files):
 
 
 @dataclass
-class Packing(Files):
+class Packing(UploadFiles):
     recipe: Recipe
     workload: Workload
     on_client: bool
@@ -163,7 +165,7 @@ class Packing(Files):
         parts = {name: self._env(own, part) | {"weight": own.weight} for (name, own), part in pairs}
         return table | {"env": {"name": MIX, "parts": parts}}
 
-    def _env(self, config: OneEnv, part: Part) -> dict[str, Any]:
+    def _env(self, config: OneEnv, part: EnvPart) -> dict[str, Any]:
         if self.on_client:
             return {"name": ON_CLIENT}
         table = config.model_dump(mode="json", exclude_unset=True, exclude=set(READ_HERE))

@@ -7,13 +7,13 @@ from threading import Lock
 from typing import Any
 
 from etude.core.errors import InputError, RunError
-from etude.runs import files
 from etude.runs.folder import RunFolder
 from etude.runs.pairing import digest
 from etude.runs.sweep import Say
 from etude.runs.sweep_grid import Point
 from etude.service.client.client import Client
 from etude.service.schemas import Kind
+from etude.system import files
 
 
 @dataclass

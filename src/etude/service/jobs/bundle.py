@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath
 
 from etude.core.errors import InputError, describe
 from etude.core.task import Task
-from etude.runs import files
 from etude.service import wire
 from etude.service.errors import Refusal
+from etude.system import files
 
 MOST_FILES = 50_000
 FOLDER = "files"
@@ -47,9 +47,9 @@ def check(path: Path, most_bytes: float) -> None:
 def unpack(path: Path, folder: Path) -> None:
     """A link comes out as a plain file."""
     if not folder.exists():
-        with files.aside(folder) as aside, zipfile.ZipFile(path) as archive:
-            aside.mkdir()
-            archive.extractall(aside)
+        with files.atomic_write(folder) as partial_path, zipfile.ZipFile(path) as archive:
+            partial_path.mkdir()
+            archive.extractall(partial_path)
 
 
 def read_tasks(folder: Path, part: int, split: str) -> Iterator[Task]:

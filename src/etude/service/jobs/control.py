@@ -4,26 +4,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.control.config import Recipe
+from etude.control.config import ControlRecipe
 from etude.core.errors import InputError
 from etude.data import limits
 from etude.runs.folder import RunFolder
 from etude.runs.recipes import validate
 from etude.service.errors import Refusal
 from etude.service.jobs import bundle
-from etude.service.jobs.vetting import Submission
+from etude.service.jobs.validation import Submission
 from etude.service.planner import Size
 
 BUILT_IN_NETWORKS = ("etude.control.envs.maintenance:Ranker",)
 
 
 @dataclass
-class ControlVetting(Submission):
+class ControlRecipeValidator(Submission):
     engines = 1
 
-    def recipe(self, size: Size) -> Recipe:
+    def recipe(self, size: Size) -> ControlRecipe:
         limits.check_row(self.spec.recipe, "The recipe")
-        asked = validate(self.spec.recipe, Recipe)
+        asked = validate(self.spec.recipe, ControlRecipe)
         table, name = asked.model_dump(), asked.env.name
         if self.spec.client:
             raise InputError("A control job's environment runs on the service, not on a client.")
@@ -36,7 +36,7 @@ class ControlVetting(Submission):
                 table["policy"][key] = self._code(own, f"policy.{key}")
         table["env"] = self._keys(asked.env.model_extra, "env.") | {"name": self._anchored(name)}
         table["eval"]["env"] = self._keys(asked.eval.env, "eval.env.")
-        return validate(table | {"device": "auto" if size.gpus else "cpu"}, Recipe)
+        return validate(table | {"device": "auto" if size.gpus else "cpu"}, ControlRecipe)
 
     def _keys(self, given: dict[str, Any] | None, where: str) -> dict[str, Any]:
         """Any text could be a path, so it must be one in the upload."""
@@ -55,7 +55,7 @@ class ControlVetting(Submission):
 
 @dataclass(frozen=True)
 class ControlWork:
-    recipe: Recipe
+    recipe: ControlRecipe
     upload: Path | None
     out: Path
 

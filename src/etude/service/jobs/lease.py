@@ -8,20 +8,20 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from etude.core.engines import Sampling
+from etude.core.engines import SamplingParams
 from etude.core.env import Env
 from etude.core.episode import Episode
-from etude.core.errors import Lost
-from etude.core.link import Link
+from etude.core.errors import WorkerDied
 from etude.core.task import Task
 from etude.envs.workload import Workload
-from etude.rollout.away import Home, Order
-from etude.rollout.stage import Stage
+from etude.rollout.context import RolloutContext
+from etude.rollout.remote import EpisodeRequest, PolicyServer
 from etude.service import wire
 from etude.service.schemas import ClientEnv
 from etude.service.streams import Stream, carry
+from etude.system.rpc import RpcChannel
 
-EPISODES, SAMPLING = TypeAdapter(list[Episode]), TypeAdapter(Sampling)
+EPISODES, SAMPLING = TypeAdapter(list[Episode]), TypeAdapter(SamplingParams)
 
 
 def stand_in(described: ClientEnv) -> type[Env]:
@@ -37,14 +37,14 @@ def stand_in(described: ClientEnv) -> type[Env]:
 
 class Lease:
     def __init__(self, socket: Path, workload: Workload) -> None:
-        self._socket, self._home = socket, Home()
+        self._socket, self._policy_server = socket, PolicyServer()
         tasks = (enumerate([*part.train, *part.eval]) for part in workload.parts)
         self._places = {id(task): place for own in tasks for place, task in own}
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._link: Link | None = None
+        self._link: RpcChannel | None = None
 
     async def run(
-        self, stage: Stage, task: Task, seed: int, group: list[Episode] | None = None
+        self, ctx: RolloutContext, task: Task, seed: int, group: list[Episode] | None = None
     ) -> list[Episode]:
         """One that is cut off begins again with the next client. The service sets the deadline."""
         if self._loop is not asyncio.get_running_loop():
@@ -52,13 +52,13 @@ class Lease:
             self._server = await asyncio.start_unix_server(self._serve, self._socket)
         while True:
             await self._linked.wait()
-            with suppress(Lost):
-                return await self._home.send(self._play, stage, task, seed, group)
+            with suppress(WorkerDied):
+                return await self._policy_server.send(self._play, ctx, task, seed, group)
             await asyncio.sleep(0.05)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         stream = Stream(reader, writer)
-        self._link = link = Link({**self._home.handlers, "reply": self._reply})
+        self._link = link = RpcChannel({**self._policy_server.handlers, "reply": self._reply})
         self._linked.set()
         with suppress(Exception, asyncio.CancelledError):  # the client comes again, or it does not
             await carry(link, stream, stream.send, wire.dumps, wire.loads)
@@ -66,7 +66,7 @@ class Lease:
         if self._link is link:
             self._linked.clear()
 
-    async def _play(self, name: str, order: Order) -> list[Episode]:
+    async def _play(self, name: str, order: EpisodeRequest) -> list[Episode]:
         assert self._link
         sent = vars(order) | {"task": self._places[id(order.task)]}
         episodes = EPISODES.validate_python(await self._link.call(name, sent))
@@ -86,4 +86,4 @@ class Lease:
     ) -> Any:
         wire.check_messages(messages)
         asked = number, role, tools, after, messages, SAMPLING.validate_python(sampling), seed
-        return await self._home.handlers["reply"](*asked)
+        return await self._policy_server.handlers["reply"](*asked)

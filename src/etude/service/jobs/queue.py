@@ -9,22 +9,22 @@ from typing import Any
 
 from sqlalchemy import select
 
-from etude.control.config import Recipe as ControlRecipe
+from etude.control.config import ControlRecipe
 from etude.core.errors import locate
-from etude.core.text import printable
-from etude.runs import files
 from etude.runs.folder import RunFolder
 from etude.service import processes
+from etude.service.data_dir import size_of
 from etude.service.errors import Refusal
-from etude.service.home import size_of
+from etude.service.jobs.admission import Admission
 from etude.service.jobs.control import ControlWork
-from etude.service.jobs.intake import Intake
 from etude.service.jobs.runner import JobWork
 from etude.service.planner import Claim, Size
 from etude.service.processes import Supervised, Work
 from etude.service.schemas import DETACHED, ENDED, STEPPED, JobSpec
 from etude.service.store.database import owned
-from etude.service.store.tables import Job
+from etude.service.store.tables import JobRow
+from etude.system import files
+from etude.system.text import printable
 
 CRASHES = 5
 """In a row, with no checkpoint between them."""
@@ -35,7 +35,7 @@ STOPPED = "It was stopped, and will carry on."
 
 @dataclass
 class Queue:
-    intake: Intake
+    intake: Admission
     wake: Callable[[], None]
     clients: dict[str, object] = field(default_factory=dict)
     """By job, a token of the connection that holds its lease."""
@@ -49,7 +49,7 @@ class Queue:
     def halt(self, id: str, scope: str | None, state: str, reason: str = "") -> None:
         """Pause, cancel or fail it. One that runs does so when it has saved."""
         with self._lock, self._session() as session:
-            job = owned(session, Job, id, scope)
+            job = owned(session, JobRow, id, scope)
             now = job.after if job.state == "running" else job.state
             if now in ENDED and now != state:
                 raise Refusal(409, f"The job {id} has {'been ' * (now == 'cancelled')}{now}.")
@@ -63,7 +63,7 @@ class Queue:
     ) -> None:
         """With `detached`, only if it paused for want of a client."""
         with self._lock, self._session() as session:
-            job = owned(session, Job, id, scope)
+            job = owned(session, JobRow, id, scope)
             if detached and job.reason != DETACHED:
                 return
             if job.state == "finished" or (memory_gb and job.state == "running"):
@@ -80,23 +80,33 @@ class Queue:
 
     def delete(self, id: str, scope: str | None) -> None:
         with self._lock, self._session() as session:
-            if (job := owned(session, Job, id, scope)).state not in ENDED:
+            if (job := owned(session, JobRow, id, scope)).state not in ENDED:
                 raise Refusal(409, f"The job {id} is {job.state}. Cancel it first.")
             session.delete(job)
         files.delete(self._home.job(id))
 
     def recover(self, deadline: float) -> None:
         with self._session() as session:
-            left = session.scalars(select(Job).filter_by(state="running")).all()
+            left = session.scalars(select(JobRow).filter_by(state="running")).all()
         for job in left:
             processes.outlast(self._home.job(job.id), deadline)
             outcome = processes.outcome_in(self._home.job(job.id)) or {"state": "stopped"}
             self.ended(Claim(job.id, job.user, Size()), outcome)
 
     def waiting(self) -> list[Claim]:
-        columns = Job.id, Job.user, Job.cpus, Job.memory_gb, Job.gpus, Job.priority, Job.queued
+        columns = (
+            JobRow.id,
+            JobRow.user,
+            JobRow.cpus,
+            JobRow.memory_gb,
+            JobRow.gpus,
+            JobRow.priority,
+            JobRow.queued,
+        )
         with self._session() as session:
-            rows = session.execute(select(*columns, Job.on_client).filter_by(state="queued")).all()
+            rows = session.execute(
+                select(*columns, JobRow.on_client).filter_by(state="queued")
+            ).all()
         return [
             Claim(id, user, Size(*size), priority, queued)
             for id, user, *size, priority, queued, on_client in rows
@@ -106,7 +116,7 @@ class Queue:
     def begin(self, claim: Claim) -> tuple[Path, Work] | None:
         folder = self._home.job(claim.id)
         with self._lock, self._session() as session:
-            if (job := session.get(Job, claim.id)) is None or job.state != "queued":
+            if (job := session.get(JobRow, claim.id)) is None or job.state != "queued":
                 return None
             try:  # again, since the admin's lists and the user's rights may have changed
                 spec = JobSpec(**job.spec)
@@ -127,7 +137,7 @@ class Queue:
 
     def goes_on(self, claim: Claim, process: Supervised) -> bool:
         with self._session() as session:
-            job = session.get_one(Job, claim.id)
+            job = session.get_one(JobRow, claim.id)
         if job.on_client and job.after == "queued":
             self._has_client(job.id)
         if time.monotonic() > self._measured.setdefault(job.id, time.monotonic()) + 1:
@@ -145,7 +155,7 @@ class Queue:
         step = max(RunFolder(self._home.run(claim.id)).checkpoints(), default=0)
         size, state = size_of(self._home.job(claim.id)), outcome.get("state")
         with self._lock, self._session() as session:
-            job = session.get_one(Job, claim.id)
+            job = session.get_one(JobRow, claim.id)
             crashed = not (state or claim.stopping)
             wrote = job.spec["kind"] not in STEPPED and size > job.size + LOG_BYTES
             job.crashes = job.crashes * (step == job.step and not wrote) + crashed
@@ -162,7 +172,7 @@ class Queue:
                 state, job.reason = "queued", STOPPED * claim.stopping
             self._settle(job, str(state), keeps_place=True)
 
-    def _settle(self, job: Job, state: str, keeps_place: bool = False) -> None:
+    def _settle(self, job: JobRow, state: str, keeps_place: bool = False) -> None:
         job.state, job.ended = state, time.time() if state in ENDED else None
         job.queued = job.queued if keeps_place else time.time()
         if state != "queued":

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.core.engines import Branch, Datum, Pass, Scores
+from etude.core.engines import Branch, Datum, ForwardOutput, Scores
 from etude.core.errors import InputError
 from etude.service.models.losses import Published, find_loss
 from etude.service.tinker import protobuf
@@ -42,7 +42,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Batch:
+class TinkerBatch:
     data: list[Datum]
     published: Published
     forward_only: bool
@@ -50,7 +50,7 @@ class Batch:
     """A cross-entropy datum may have several targets at each position."""
 
     @classmethod
-    def read(cls, body: bytes, limits: Limits) -> "Batch":
+    def read(cls, body: bytes, limits: Limits) -> "TinkerBatch":
         request = protobuf.ForwardBackwardRequest.FromString(body)
         if request.head_losses or not request.data:
             raise InputError("A request needs data, and can have no head_losses.")
@@ -72,7 +72,7 @@ class Batch:
     def loss(self, scores: Scores, inputs: Mapping[str, Tensor]) -> Tensor:
         return self.published.terms(scores.logprobs, inputs).sum()
 
-    def output(self, result: Pass) -> bytes:
+    def output(self, result: ForwardOutput) -> bytes:
         terms = [
             self.published.terms(
                 torch.tensor(own), {k: torch.tensor(v) for k, v in d.inputs.items()}

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
-from etude.core.engines import Sample, Sampling
+from etude.chat.openai import ChatRequest, completion
+from etude.chat.template import ChatTemplate
+from etude.core.engines import Sample, SamplingParams
 from etude.core.policy import Reply
-from etude.rollout.openai_format import ChatRequest, completion
-from etude.rollout.template import ChatTemplate
-from etude.service.models.orders import Scored
+from etude.service.models.requests import Scored
 
 HELD = 16
 """Characters that wait for what follows, since they may turn out to begin a tag."""
@@ -19,10 +19,10 @@ CALL = re.compile(r"[<\[{`].*", re.S)
 
 
 @dataclass
-class Choice:
+class CompletionChoice:
     index: int
     template: ChatTemplate
-    sampling: Sampling
+    sampling: SamplingParams
     context: list[int]
     sample: Sample
     logprobs: bool
@@ -84,7 +84,7 @@ class Choice:
             (
                 sample.tokens[i],
                 sample.logprobs[i],
-                sample.alternatives[i] if sample.alternatives else [],
+                sample.top_logprobs[i] if sample.top_logprobs else [],
             )
             for i in range(start, stop)
             if sample.tokens[i] not in self.sampling.stop_ids

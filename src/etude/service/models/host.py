@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from etude.chat.template import ChatTemplate
+from etude.chat.tokenizer import SafeTokenizer
 from etude.core.engines import Branch, Datum
 from etude.core.errors import RunError
-from etude.core.link import Link
-from etude.core.threads import fulfil
 from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
 from etude.model import weights
@@ -28,46 +28,48 @@ from etude.model.lora import Adapter
 from etude.model.source import Source
 from etude.optim.allocator import retained_memory
 from etude.optim.config import OptimizerConfig
-from etude.rollout.codec import Codec
-from etude.rollout.template import ChatTemplate
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
+from etude.service.models.adapter_swap import AdapterSwap, adapt_head
 from etude.service.models.batches import Limits
-from etude.service.models.lanes import LANES, Lanes
-from etude.service.models.orders import HostWork, Scored
-from etude.service.models.replies import Replies
-from etude.service.models.slots import Slots, adapt_head
+from etude.service.models.completions import CompletionHandler
+from etude.service.models.multi_lora import LANES, MultiLoraScheduler
+from etude.service.models.requests import HostWork, Scored
 from etude.service.models.tenants import Tenants
 from etude.service.streams import Stream, carry
+from etude.system.rpc import RpcChannel
+from etude.system.threads import fulfil
 
 
 def serve(work: HostWork) -> None:
     with retained_memory():
-        Host(work).run()
+        ModelHost(work).run()
 
 
-class Host:
+class ModelHost:
     def __init__(self, work: HostWork) -> None:
         self._work, config, base = work, work.config, work.base
         # Not compiled: each adapter's rank and layers would need graphs of their own.
         model = weights.load_model(base, ModelConfig(name=base.name, lora_rank=1, compile=False))
         adapt_head(model)
-        self._slots = Slots(model)
+        self._slots = AdapterSwap(model)
         context = min(config.max_context, model.context_limit or config.max_context)
         self._limits = limits = Limits(
             context, len(model.net.get_input_embeddings().weight), config.max_request_tokens
         )
-        decode = Codec(weights.load_tokenizer(base)).decode
+        decode = SafeTokenizer(weights.load_tokenizer(base)).decode
         engine = Engine(model, SamplerConfig(), context, decode)
         self._learner = LocalLearner(model, base, LearnerConfig(), OptimizerConfig())
         if (free := model.backend.free_memory()) is not None:  # a third is for the adapters
             engine.fit_cache(free / 3 / LANES)
             self._learner.fit_memory(free / 3)
-        self._lanes = Lanes(engine)
+        self._lanes = MultiLoraScheduler(engine)
         self._tenants = Tenants(self._learner, self._slots, base, config.max_adapters, limits)
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._wake, self._stopping = threading.Event(), False
-        self._replies = Replies(self._lanes, limits, self._template, self._score, self._wake.set)
+        self._replies = CompletionHandler(
+            self._lanes, limits, self._template, self._score, self._wake.set
+        )
         print(f"{base.name} is loaded on {model.device}.", flush=True)
 
     def run(self) -> None:
@@ -93,7 +95,7 @@ class Host:
         async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             handlers: dict[str, Any] = {"train": self._train, "sample": self._replies.sample}
             handlers["score_labels"] = self._score_labels
-            link, stream = Link(handlers), Stream(reader, writer)
+            link, stream = RpcChannel(handlers), Stream(reader, writer)
             handlers["complete"] = partial(self._replies.complete, link.call)
             with suppress(OSError):
                 await carry(link, stream, stream.send, pickle.dumps, pickle.loads)

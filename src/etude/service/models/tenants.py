@@ -10,17 +10,17 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 
 from etude.core.errors import InputError, RunError
-from etude.learner import storage
+from etude.learner import checkpoint
 from etude.learner.local import LocalLearner
 from etude.model.lora import Adapter
 from etude.model.source import Source
 from etude.optim.config import OptimizerConfig
 from etude.optim.optimizer import Optimizer
-from etude.runs import files
 from etude.service.models import batches
-from etude.service.models.orders import Trained
-from etude.service.models.slots import Slots
+from etude.service.models.adapter_swap import AdapterSwap
+from etude.service.models.requests import Trained
 from etude.service.tinker import protobuf
+from etude.system import files
 
 GRADIENTS, STATE = "gradients.safetensors", "state.json"
 LOST = (
@@ -44,7 +44,7 @@ class Tenant:
 @dataclass
 class Tenants:
     learner: LocalLearner
-    slots: Slots
+    slots: AdapterSwap
     base: Source
     most: int
     limits: batches.Limits
@@ -64,7 +64,7 @@ class Tenants:
     def forward(self, which: Trained, request: bytes) -> bytes:
         tenant = self._get(which)
         try:
-            batch = batches.Batch.read(request, self.limits)
+            batch = batches.TinkerBatch.read(request, self.limits)
         except Exception:
             tenant.spoiled |= not protobuf.Heading.FromString(request).forward_only
             raise
@@ -104,8 +104,8 @@ class Tenants:
 
     def save(self, which: Trained, folder: Path, optimizer: bool) -> None:
         tenant = self._get(which)
-        with files.aside(folder) as aside:
-            self._write(tenant, aside, optimizer)
+        with files.atomic_write(folder) as partial_path:
+            self._write(tenant, partial_path, optimizer)
 
     def forget(self, folder: Path) -> None:
         self._held.pop(folder, None)
@@ -117,13 +117,14 @@ class Tenants:
             if len(self._held) > keep or tenant.used < unused_since:
                 files.delete(folder)
                 state = {"changes": tenant.changes, "spoiled": tenant.spoiled}
-                with files.aside(folder) as aside:
-                    self._write(tenant, aside, optimizer=True)
+                with files.atomic_write(folder) as partial_path:
+                    self._write(tenant, partial_path, optimizer=True)
                     weights = tenant.adapter.weights.items()
                     save_file(
-                        {k: w.grad for k, w in weights if w.grad is not None}, aside / GRADIENTS
+                        {k: w.grad for k, w in weights if w.grad is not None},
+                        partial_path / GRADIENTS,
                     )
-                    (aside / STATE).write_text(json.dumps(state))
+                    (partial_path / STATE).write_text(json.dumps(state))
                 self.forget(folder)
 
     def _get(self, which: Trained) -> Tenant:
@@ -150,11 +151,11 @@ class Tenants:
     def _read(self, folder: Path, optimizer: bool) -> Tenant:
         tenant = Tenant(self.slots.placed(stored := Adapter.read(folder), trains=True), 0)
         if optimizer:
-            tenant.optimizer.restore(stored.weights, storage.read_state(folder))
+            tenant.optimizer.restore(stored.weights, checkpoint.read_state(folder))
         return tenant
 
     def _write(self, tenant: Tenant, folder: Path, optimizer: bool) -> None:
         folder.mkdir()
         tenant.adapter.write(folder, self.base)
         if optimizer:
-            storage.write_state(tenant.optimizer.whole_state(), folder)
+            checkpoint.write_state(tenant.optimizer.whole_state(), folder)

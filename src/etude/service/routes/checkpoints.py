@@ -13,7 +13,7 @@ from etude.service.errors import Refusal
 from etude.service.routes.guard import Parts, Who
 from etude.service.routes.jobs import Offset, file_in, listing
 from etude.service.store.database import owned
-from etude.service.store.tables import Adapter, Checkpoint, Sampler, Session
+from etude.service.store.tables import AdapterRow, Checkpoint, SamplerRow, Session
 from etude.service.tinker import bodies
 from etude.service.tinker.exports import LINK_SECONDS
 from etude.service.tinker.library import KINDS, SCHEME
@@ -27,7 +27,7 @@ Table = dict[str, Any]
 
 @router.get("/training_runs")
 def runs(service: Parts, caller: Who, limit: Limit = 20, offset: Offset = 0) -> Table:
-    query = select(Adapter).filter_by(user=caller.name).order_by(Adapter.created.desc())
+    query = select(AdapterRow).filter_by(user=caller.name).order_by(AdapterRow.created.desc())
     with service.database.session() as db:
         rows, cursor = _page(db, query, limit, offset)
         return {"training_runs": [_run(db, row) for row in rows], "cursor": cursor}
@@ -36,13 +36,13 @@ def runs(service: Parts, caller: Who, limit: Limit = 20, offset: Offset = 0) -> 
 @router.get("/training_runs/{run}")
 def run(service: Parts, caller: Who, run: str) -> Table:
     with service.database.session() as db:
-        return _run(db, owned(db, Adapter, run, caller.name))
+        return _run(db, owned(db, AdapterRow, run, caller.name))
 
 
 @router.get("/training_runs/{run}/checkpoints")
 def checkpoints_of_run(service: Parts, caller: Who, run: str) -> Table:
     with service.database.session() as db:
-        query = named(caller.name).filter_by(adapter=owned(db, Adapter, run, caller.name).id)
+        query = named(caller.name).filter_by(adapter=owned(db, AdapterRow, run, caller.name).id)
         return {"checkpoints": list(map(_checkpoint, db.scalars(query)))}
 
 
@@ -134,7 +134,8 @@ def session(service: Parts, caller: Who, id: str) -> Table:
     with service.database.session() as db:
         labels = owned(db, Session, id, caller.name).labels
         ids = (
-            db.scalars(select(table.id).filter_by(session=id)).all() for table in (Adapter, Sampler)
+            db.scalars(select(table.id).filter_by(session=id)).all()
+            for table in (AdapterRow, SamplerRow)
         )
         return dict(
             zip(("training_run_ids", "sampler_ids"), ids, strict=True), user_metadata=labels
@@ -158,7 +159,7 @@ def _page(db: Db, query: Select[Any], limit: int, offset: int) -> tuple[list[Any
     return rows, {"offset": offset, "limit": limit, "total_count": total}
 
 
-def _run(db: Db, adapter: Adapter) -> Table:
+def _run(db: Db, adapter: AdapterRow) -> Table:
     own = [
         _checkpoint(row) for row in db.scalars(named(adapter.user).filter_by(adapter=adapter.id))
     ]

@@ -9,8 +9,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from etude.chat.openai import RequestRefused, failure
 from etude.core.errors import EtudeError, InputError
-from etude.rollout.openai_format import Refused, failure
 
 
 class Json(JSONResponse):
@@ -24,7 +24,7 @@ def refusal(status: int, message: str, headers: Mapping[str, str] | None = None)
 
 
 def install(app: FastAPI) -> None:
-    for kind in (EtudeError, HTTPException, RequestValidationError, Refused):
+    for kind in (EtudeError, HTTPException, RequestValidationError, RequestRefused):
         app.add_exception_handler(kind, _explained)
 
 
@@ -36,5 +36,7 @@ async def _explained(_: Request, error: Exception) -> Json:
             (".".join(map(str, p["loc"][1:] or p["loc"])), p["msg"]) for p in error.errors()[:5]
         )
         return refusal(422, " ".join(f"{where:.100}: {what}." for where, what in problems))
-    status = getattr(error, "status", 400 if isinstance(error, InputError | Refused) else 503)
+    status = getattr(
+        error, "status", 400 if isinstance(error, InputError | RequestRefused) else 503
+    )
     return refusal(status, str(error))

@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from etude.dashboard.routes import OPEN
 from etude.service.accounts import Caller
-from etude.service.parts import Service
 from etude.service.routes.failures import refusal
+from etude.service.state import Service
 from etude.service.tinker.exports import SIGNED
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ Parts = Annotated[Service, Depends(_service)]
 Who = Annotated[Caller, Depends(_caller)]
 
 
-class Guard:
+class RequestGuard:
     def __init__(self, app: ASGIApp, service: Service, meters: "Meters") -> None:
         self._app, self._service, self._meters = app, service, meters
         self._clear_at: dict[str, float] = {}

@@ -14,16 +14,16 @@ from fastapi.responses import FileResponse
 from sqlalchemy import select
 from starlette.requests import ClientDisconnect
 
-from etude.runs import files
 from etude.runs.folder import RunFolder
 from etude.service import processes
 from etude.service.accounts import Caller
 from etude.service.errors import Refusal, missing
-from etude.service.parts import Service
 from etude.service.routes.guard import Parts, Who
 from etude.service.schemas import ALONE, NEW, JobSpec, JobView, Label, Resumption, State
+from etude.service.state import Service
 from etude.service.store.database import owned
-from etude.service.store.tables import Job
+from etude.service.store.tables import JobRow
+from etude.system import files
 
 router = APIRouter(prefix="/api", tags=["jobs"])
 
@@ -36,7 +36,7 @@ async def upload(service: Parts, caller: Who, request: Request) -> dict[str, str
     """The body is a zip file. Its id is its SHA-256."""
     await asyncio.to_thread(service.intake.check_room, caller.name)
     path, digest = (
-        service.home.upload("").with_name(f".{secrets.token_hex(8)}{files.ASIDE}"),
+        service.home.upload("").with_name(f".{secrets.token_hex(8)}{files.PARTIAL_SUFFIX}"),
         hashlib.sha256(),
     )
     try:
@@ -76,7 +76,13 @@ def jobs(
 ) -> list[JobView]:
     """Newest first."""
     wanted = {key: value for key, value in (("user", caller.scope), ("state", state)) if value}
-    query = select(Job).filter_by(**wanted).order_by(Job.created.desc()).limit(limit).offset(offset)
+    query = (
+        select(JobRow)
+        .filter_by(**wanted)
+        .order_by(JobRow.created.desc())
+        .limit(limit)
+        .offset(offset)
+    )
     with service.database.session() as session:
         return [_view(service, row) for row in session.scalars(query)]
 
@@ -168,12 +174,12 @@ def file_in(folder: Path, name: str) -> Response:
     raise missing(f"file {name!a}")
 
 
-def _job(service: Service, caller: Caller, id: str) -> Job:
+def _job(service: Service, caller: Caller, id: str) -> JobRow:
     with service.database.session() as session:
-        return owned(session, Job, id, caller.scope)
+        return owned(session, JobRow, id, caller.scope)
 
 
-def _view(service: Service, job: Job) -> JobView:
+def _view(service: Service, job: JobRow) -> JobView:
     step, reason = job.step, job.reason
     if job.state == "running":
         step = _last_step(RunFolder(service.home.run(job.id)).metrics_file) or step

@@ -6,11 +6,11 @@ from contextlib import suppress
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from etude.service.errors import Refusal
-from etude.service.parts import Service
 from etude.service.routes.guard import Parts, Who, key_of
 from etude.service.schemas import REPLACED
+from etude.service.state import Service
 from etude.service.store.database import owned
-from etude.service.store.tables import Job
+from etude.service.store.tables import JobRow
 from etude.service.streams import Stream, first_of
 
 router = APIRouter()
@@ -59,6 +59,6 @@ async def lease(service: Parts, caller: Who, socket: WebSocket, id: str) -> None
             await socket.close(REPLACED if replaced else 1000)
 
 
-def _job(service: Service, id: str, user: str | None) -> Job:
+def _job(service: Service, id: str, user: str | None) -> JobRow:
     with service.database.session() as session:
-        return owned(session, Job, id, user)
+        return owned(session, JobRow, id, user)

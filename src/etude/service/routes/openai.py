@@ -13,19 +13,19 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 from sqlalchemy import select
 
+from etude.chat.openai import ChatRequest, failure
 from etude.core.errors import EtudeError, InputError
 from etude.data import limits
 from etude.model.source import Source
-from etude.rollout.openai_format import ChatRequest, failure
 from etude.service.catalogue import JOB
 from etude.service.errors import Refusal
-from etude.service.models.orders import Completion
-from etude.service.parts import Service
+from etude.service.models.requests import Completion
 from etude.service.routes import openai_bodies as bodies
 from etude.service.routes.checkpoints import named
 from etude.service.routes.failures import Json
 from etude.service.routes.guard import Parts, Who
-from etude.service.store.tables import Job
+from etude.service.state import Service
+from etude.service.store.tables import JobRow
 from etude.service.streams import first_of
 from etude.service.tinker.bodies import Weights
 from etude.service.tinker.library import SCHEME
@@ -39,8 +39,12 @@ LISTED = 1000
 
 @router.get("/models")
 def models(service: Parts, caller: Who) -> dict[str, Any]:
-    jobs = select(Job).where(Job.user == caller.name, Job.step > 0).order_by(Job.created.desc())
-    jobs = jobs.where(Job.spec["kind"].as_string() == "train")
+    jobs = (
+        select(JobRow)
+        .where(JobRow.user == caller.name, JobRow.step > 0)
+        .order_by(JobRow.created.desc())
+    )
+    jobs = jobs.where(JobRow.spec["kind"].as_string() == "train")
     with service.database.session() as db:
         own = [(JOB + job.id, job.created) for job in db.scalars(jobs.limit(LISTED))]
         own += [(row.id, row.created) for row in db.scalars(named(caller.name).limit(LISTED))]
@@ -57,7 +61,7 @@ def model(service: Parts, caller: Who, name: str) -> dict[str, Any]:
 
 
 @router.post("/chat/completions")
-async def chat(service: Parts, caller: Who, body: bodies.Chat, request: Request) -> Response:
+async def chat(service: Parts, caller: Who, body: bodies.ChatBody, request: Request) -> Response:
     base, adapter = await asyncio.to_thread(_locate, service, caller.name, body.model)
     given = {"messages": body.messages, "tools": body.tools, "stop": body.stop}
     limits.check_row(given := given | (body.model_extra or {}), "The request")
@@ -73,7 +77,9 @@ async def chat(service: Parts, caller: Who, body: bodies.Chat, request: Request)
 
 
 @router.post("/completions")
-async def completions(service: Parts, caller: Who, body: bodies.Text, request: Request) -> Response:
+async def completions(
+    service: Parts, caller: Who, body: bodies.TextBody, request: Request
+) -> Response:
     base, adapter = await asyncio.to_thread(_locate, service, caller.name, body.model)
     draws = body.draws(adapter, body.max_tokens, body.logprobs or 0)
     order = Completion(draws, body.prompts, body.logprobs is not None, body.echo, None)
@@ -92,7 +98,7 @@ async def _answer(
     user: str,
     base: Source,
     order: Completion,
-    body: bodies.Asked,
+    body: bodies.CompletionOptions,
     request: Request,
 ) -> Response:
     """A stream begins with its first piece, so that a refusal still has its status."""

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from etude.core.engines import Sampling
-from etude.service.models.orders import Draws, warmth
+from etude.core.engines import SamplingParams
+from etude.service.models.requests import Draws, clamp_temperature
 from etude.service.tinker.bodies import Id, Stop, Tokens
 
 Length = Annotated[int, Field(ge=1, lt=1 << 31)]
@@ -19,7 +19,7 @@ class StreamOptions(BaseModel):
     include_usage: bool = False
 
 
-class Asked(BaseModel):
+class CompletionOptions(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, extra="forbid")
 
     model: Id
@@ -40,14 +40,16 @@ class Asked(BaseModel):
     def _null_is_unset(cls, body: Any) -> Any:
         return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
 
-    def draws(self, adapter: Path | None, most: int, alternatives: int) -> Draws:
+    def draws(self, adapter: Path | None, most: int, top_logprobs: int) -> Draws:
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-        shape = warmth(self.temperature), max(self.top_k, 0), self.top_p
+        shape = clamp_temperature(self.temperature), max(self.top_k, 0), self.top_p
         seed = secrets.randbits(62) if self.seed is None else self.seed
-        return Draws(adapter, self.n, Sampling(most, *shape, stop, frozenset(), alternatives), seed)
+        return Draws(
+            adapter, self.n, SamplingParams(most, *shape, stop, frozenset(), top_logprobs), seed
+        )
 
 
-class Chat(Asked):
+class ChatBody(CompletionOptions):
     """`ChatRequest` reads the messages and tools, and refuses what else it does not know."""
 
     model_config = ConfigDict(extra="allow")
@@ -62,7 +64,7 @@ class Chat(Asked):
     repetition_penalty: float = Field(1, ge=1, le=1)
 
 
-class Text(Asked):
+class TextBody(CompletionOptions):
     prompt: str | Tokens | Annotated[list[str | Tokens], Field(max_length=1024)]
     max_tokens: int = Field(16, ge=0, lt=1 << 31)
     logprobs: Alternatives | None = None

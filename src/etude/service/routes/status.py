@@ -11,9 +11,9 @@ from sqlalchemy import func, select
 
 from etude._version import __version__
 from etude.service.errors import Refusal
-from etude.service.parts import Service
 from etude.service.routes.guard import Parts, Who
-from etude.service.store.tables import Job
+from etude.service.state import Service
+from etude.service.store.tables import JobRow
 
 router = APIRouter(tags=["status"])
 
@@ -33,7 +33,9 @@ class Meters(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         service = self._service
         with service.database.session() as session:
-            states = session.execute(select(Job.state, func.count()).group_by(Job.state)).all()
+            states = session.execute(
+                select(JobRow.state, func.count()).group_by(JobRow.state)
+            ).all()
         yield _gauge("jobs", "Jobs by state", "state", states)
         yield _gauge(
             "capacity", "What there is", "resource", service.machine.capacity._asdict().items()

@@ -135,7 +135,7 @@ def sampler(service: Parts, caller: Who, id: str) -> Table:
 
 
 @router.post("/asample")
-async def sample(service: Parts, caller: Who, body: bodies.Sample) -> Table:
+async def sample(service: Parts, caller: Who, body: bodies.SampleBody) -> Table:
     user, own, count = caller.name, body.sampling_session_id, body.num_samples
     base, adapter = service.library.locate(
         user, service.library.sampler(user, own) if own else body

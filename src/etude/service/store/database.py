@@ -48,7 +48,7 @@ def owned(session: Session, table: type[T], id: str, user: str | None) -> T:
     """The one way to a row that a request names. With no user, it may be anyone's."""
     row = session.get(table, id) if id.isascii() else None
     if row is None or user not in (None, row.user):
-        raise missing(f"{table.__name__.lower()} {id!a}")
+        raise missing(f"{table.__name__.removesuffix('Row').lower()} {id!a}")
     return row
 
 

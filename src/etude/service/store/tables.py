@@ -41,7 +41,7 @@ class Upload(Owned, Base):
     size: Mapped[int]
 
 
-class Job(Owned, Base):
+class JobRow(Owned, Base):
     __tablename__ = "jobs"
     __table_args__ = (
         UniqueConstraint("user", "key"),
@@ -85,7 +85,7 @@ class Session(Owned, Base):
     finished: Mapped[bool] = mapped_column(default=False)
 
 
-class Adapter(Owned, Base):
+class AdapterRow(Owned, Base):
     """What Tinker calls a model, or a training run."""
 
     __tablename__ = "adapters"
@@ -117,7 +117,7 @@ class Checkpoint(Owned, Base):
     used: Mapped[float] = mapped_column(default_factory=time.time)
 
 
-class Sampler(Owned, Base):
+class SamplerRow(Owned, Base):
     __tablename__ = "samplers"
 
     session: Mapped[str] = mapped_column(ForeignKey("sessions.id"), index=True)

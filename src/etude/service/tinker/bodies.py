@@ -108,7 +108,7 @@ class Prompt(Body):
     chunks: list[Chunk]
 
 
-class SamplingParams(Body):
+class SamplingBody(Body):
     max_tokens: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=64)] | Tokens | None = None
@@ -126,9 +126,9 @@ class Targets(Body):
     sparse_col_indices: list[Number] | None = None
 
 
-class Sample(Weights):
+class SampleBody(Weights):
     prompt: Prompt
-    sampling_params: SamplingParams
+    sampling_params: SamplingBody
     num_samples: int = Field(1, ge=1, le=1024)
     sampling_session_id: Id | None = None
     seq_id: Number | None = None

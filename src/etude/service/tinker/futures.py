@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from etude.core.errors import EtudeError, InputError
 from etude.core.settings import explain
 from etude.model.source import Source
-from etude.service.models.fleet import Fleet
+from etude.service.models.manager import ModelManager
 
 log = logging.getLogger(__name__)
 
@@ -21,15 +21,15 @@ Answer = bytes | dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingFuture:
     task: asyncio.Task[Answer]
     base: Source
 
 
 class Futures:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: ModelManager) -> None:
         self._fleet = fleet
-        self._all: dict[tuple[str, str], Pending] = {}
+        self._all: dict[tuple[str, str], PendingFuture] = {}
 
     def start(
         self,
@@ -41,12 +41,12 @@ class Futures:
     ) -> dict[str, Any]:
         if (user, id) not in self._all:
             release, task = self._fleet.hold(user, count), asyncio.create_task(_answered(work))
-            self._all[user, id] = Pending(task, base)
+            self._all[user, id] = PendingFuture(task, base)
             task.add_done_callback(lambda _: release())
             task.add_done_callback(lambda _: self.expire(user, id, KEPT_SECONDS))
         return {"request_id": id}
 
-    def find(self, user: str, id: str) -> Pending | None:
+    def find(self, user: str, id: str) -> PendingFuture | None:
         return self._all.get((user, id))
 
     def expire(self, user: str, id: str, seconds: float = KEPT_ONCE_READ) -> None:

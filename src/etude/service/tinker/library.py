@@ -10,14 +10,14 @@ from sqlalchemy import delete, select, update
 
 from etude.core.errors import InputError
 from etude.model.source import Source
-from etude.runs import files
 from etude.service.catalogue import Catalogue
+from etude.service.data_dir import DataDir, size_of
 from etude.service.errors import Refusal, missing
-from etude.service.home import Home, size_of
 from etude.service.store.database import Database, owned
-from etude.service.store.tables import Adapter, Checkpoint, Sampler, Session
+from etude.service.store.tables import AdapterRow, Checkpoint, SamplerRow, Session
 from etude.service.tinker import bodies
 from etude.service.tinker.exports import ENCRYPTED
+from etude.system import files
 
 SCHEME = "tinker://"
 KINDS = {"weights": "training", "sampler_weights": "sampler", "external_weights": "external"}
@@ -33,9 +33,9 @@ MOST_ADAPTERS = 256
 
 
 @dataclass(frozen=True)
-class Library:
+class TinkerStore:
     database: Database
-    home: Home
+    home: DataDir
     catalogue: Catalogue
 
     def open(self, user: str, labels: dict[str, Any]) -> str:
@@ -49,11 +49,11 @@ class Library:
                 raise Refusal(409, f"The session {id} has ended.")
             session.seen = time.time()
 
-    def finish(self, user: str, id: str) -> list[Adapter]:
+    def finish(self, user: str, id: str) -> list[AdapterRow]:
         """Returns its adapters, whose state is no longer needed."""
         with self.database.session() as db:
             owned(db, Session, id, user).finished = True
-            adapters = list(db.scalars(select(Adapter).filter_by(session=id)))
+            adapters = list(db.scalars(select(AdapterRow).filter_by(session=id)))
             for adapter in adapters:
                 adapter.closed = adapter.closed or "Its session has ended."
         return adapters
@@ -67,31 +67,31 @@ class Library:
         """A loop makes one a step. A copy of its client may go on sampling after the session."""
         over = select(Session.id).where(Session.seen < time.time() - SILENT_SECONDS)
         with self.database.session() as db:
-            db.execute(delete(Sampler).where(Sampler.session.in_(over)))
+            db.execute(delete(SamplerRow).where(SamplerRow.session.in_(over)))
 
     def add_adapter(
         self, user: str, body: bodies.NewModel, base: str, lora: dict[str, Any]
-    ) -> Adapter:
+    ) -> AdapterRow:
         self.touch(user, body.session_id)
         id, labels = f"{body.session_id}:train:{body.model_seq_id}", body.user_metadata or {}
         with self.database.session() as db:
-            if same := db.get(Adapter, id):
+            if same := db.get(AdapterRow, id):
                 return same
             if (
-                len(db.scalars(select(Adapter.id).filter_by(user=user, closed="")).all())
+                len(db.scalars(select(AdapterRow.id).filter_by(user=user, closed="")).all())
                 >= MOST_ADAPTERS
             ):
                 raise Refusal(403, f"You have {MOST_ADAPTERS} adapters open. Close a session.")
             db.add(
-                new := Adapter(
+                new := AdapterRow(
                     id=id, user=user, session=body.session_id, base=base, lora=lora, labels=labels
                 )
             )
         return new
 
-    def adapter(self, user: str, id: str) -> Adapter:
+    def adapter(self, user: str, id: str) -> AdapterRow:
         with self.database.session() as db:
-            return owned(db, Adapter, id, user)
+            return owned(db, AdapterRow, id, user)
 
     def checkpoint(self, user: str, path: str) -> Checkpoint:
         with self.database.session() as db:
@@ -102,7 +102,9 @@ class Library:
                 found.used = time.time()
             return found
 
-    def add_checkpoint(self, adapter: Adapter, path: str, folder: str, save: bodies.Save) -> None:
+    def add_checkpoint(
+        self, adapter: AdapterRow, path: str, folder: str, save: bodies.Save
+    ) -> None:
         new = Checkpoint(
             id=path,
             user=adapter.user,
@@ -119,16 +121,16 @@ class Library:
         if replaced:
             files.delete(self.home.checkpoint(replaced))
 
-    def drop_unnamed(self, adapter: Adapter) -> None:
+    def drop_unnamed(self, adapter: AdapterRow) -> None:
         """Their user cannot list them to delete them, so it is done before a quota is checked."""
         unused = Checkpoint.used < time.time() - UNNAMED_SECONDS
-        followed = Checkpoint.id.in_(select(Sampler.path).where(_is_inflight(adapter)))
+        followed = Checkpoint.id.in_(select(SamplerRow.path).where(_is_inflight(adapter)))
         self.remove(Checkpoint.adapter == adapter.id, ~Checkpoint.listed, unused, ~followed)
 
-    def publish(self, adapter: Adapter, path: str) -> None:
+    def publish(self, adapter: AdapterRow, path: str) -> None:
         """Point all of an adapter's inflight samplers at newer weights."""
         with self.database.session() as db:
-            db.execute(update(Sampler).where(_is_inflight(adapter)).values(path=path))
+            db.execute(update(SamplerRow).where(_is_inflight(adapter)).values(path=path))
 
     def has(self, path: str) -> bool:
         with self.database.session() as db:
@@ -150,12 +152,12 @@ class Library:
             self.base_of(user, weights),
         )
         with self.database.session() as db:
-            db.merge(Sampler(id=id, user=user, session=session, base=base, path=path))
+            db.merge(SamplerRow(id=id, user=user, session=session, base=base, path=path))
         return id
 
     def sampler(self, user: str, id: str) -> bodies.Weights:
         with self.database.session() as db:
-            found = owned(db, Sampler, id, user)
+            found = owned(db, SamplerRow, id, user)
         return bodies.Weights(base_model=found.base, model_path=found.path)
 
     def base_of(self, user: str, weights: bodies.Weights) -> str:
@@ -178,7 +180,7 @@ class Library:
         return Source.find(self.catalogue.base(name))
 
 
-def _is_inflight(adapter: Adapter) -> Any:
-    return Sampler.path.startswith(
+def _is_inflight(adapter: AdapterRow) -> Any:
+    return SamplerRow.path.startswith(
         f"{SCHEME}{adapter.id}/sampler_weights/{INFLIGHT}", autoescape=True
     )

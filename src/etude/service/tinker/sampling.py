@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from etude.core.engines import Branch, Sample, Sampling
+from etude.core.engines import Branch, Sample, SamplingParams
 from etude.core.errors import InputError
 from etude.model.source import Source
-from etude.service.models.fleet import Fleet
-from etude.service.models.orders import Draws, warmth
+from etude.service.models.manager import ModelManager
+from etude.service.models.requests import Draws, clamp_temperature
 from etude.service.tinker import bodies, protobuf
 
 NO_TOKEN = (0, -99999.0)
@@ -19,13 +19,13 @@ NO_TOKEN = (0, -99999.0)
 
 
 async def sample(
-    fleet: Fleet, user: str, base: Source, adapter: Path | None, body: bodies.Sample
+    fleet: ModelManager, user: str, base: Source, adapter: Path | None, body: bodies.SampleBody
 ) -> bytes:
     asked = body.sampling_params
     stops: Sequence[str | int] = [asked.stop] if isinstance(asked.stop, str) else asked.stop or []
-    sampling = Sampling(
+    sampling = SamplingParams(
         asked.max_tokens or -1,
-        warmth(asked.temperature),
+        clamp_temperature(asked.temperature),
         max(asked.top_k, 0),
         asked.top_p,
         tuple(stop for stop in stops if isinstance(stop, str)),
@@ -41,7 +41,7 @@ async def sample(
     skipped = max(len(scores) - (body.prompt_logprobs_last_n or len(prompt)), 0)
     scores[:skipped] = [(None, [])] * skipped
     response = protobuf.SampleResponse(
-        sequences=[_sequence(own, sampling.alternatives) for own in samples],
+        sequences=[_sequence(own, sampling.top_logprobs) for own in samples],
         prompt_logprobs=np.array([logprob for logprob, _ in scores], np.float32).tobytes(),
         topk_prompt_logprobs=_top([top for _, top in scores], k),
     )
@@ -87,7 +87,7 @@ def _like(targets: bodies.Targets, logprobs: NDArray[np.float32]) -> dict[str, o
 def _sequence(sample: Sample, k: int) -> dict[str, object]:
     own = {
         "stop_reason": int(sample.finish == "length"),
-        "topk_sampled_logprobs": _top(sample.alternatives, k),
+        "topk_sampled_logprobs": _top(sample.top_logprobs, k),
     }
     return _packed(sample.tokens, sample.logprobs, "tokens") | own
 

@@ -14,19 +14,19 @@ from sqlalchemy import update
 from etude.core.errors import InputError, RunError
 from etude.core.seeds import derive_seed
 from etude.optim.config import OptimizerConfig
-from etude.runs import files
 from etude.service.accounts import Accounts
-from etude.service.models.fleet import Fleet
-from etude.service.models.orders import Trained
-from etude.service.store.tables import Adapter, Checkpoint
+from etude.service.models.manager import ModelManager
+from etude.service.models.requests import Trained
+from etude.service.store.tables import AdapterRow, Checkpoint
 from etude.service.tinker import bodies, exports
 from etude.service.tinker.futures import Answer, Futures
-from etude.service.tinker.library import INFLIGHT, SCHEME, Library
+from etude.service.tinker.library import INFLIGHT, SCHEME, TinkerStore
+from etude.system import files
 
 GAP_SECONDS = 120.0
 """How long a request waits for an earlier one that has not come."""
 
-Request = Callable[[Adapter], Awaitable[Answer]]
+Request = Callable[[AdapterRow], Awaitable[Answer]]
 
 
 @dataclass
@@ -38,8 +38,8 @@ class _Turns:
 
 @dataclass
 class Training:
-    library: Library
-    fleet: Fleet
+    library: TinkerStore
+    fleet: ModelManager
     futures: Futures
     accounts: Accounts
     max_rank: int
@@ -71,17 +71,17 @@ class Training:
         work = partial(self._take_turn, user, id, number, request)
         return self.futures.start(user, f"{id}:{number}", base, work) | {"model_id": id}
 
-    async def forward(self, request: bytes, changes: bool, adapter: Adapter) -> Answer:
+    async def forward(self, request: bytes, changes: bool, adapter: AdapterRow) -> Answer:
         return bytes(await self._ask(adapter, changes, "forward", request))
 
-    async def step(self, given: dict[str, Any], adapter: Adapter) -> Answer:
+    async def step(self, given: dict[str, Any], adapter: AdapterRow) -> Answer:
         adam = bodies.OptimStep.model_validate(given).adam_params
         same = adam.model_dump(include={"beta1", "beta2", "eps", "weight_decay"})
         config = OptimizerConfig(**same, max_grad_norm=adam.grad_clip_norm)
         norm = await self._ask(adapter, True, "step", adam.learning_rate, config)
         return {"metrics": {"unclipped_grad_l2:mean": norm}}
 
-    async def save(self, given: dict[str, Any], kind: str, adapter: Adapter) -> Answer:
+    async def save(self, given: dict[str, Any], kind: str, adapter: AdapterRow) -> Answer:
         """`kind` is the middle part of the checkpoint's path."""
         save, folder = bodies.Save.model_validate(given), secrets.token_hex(12)
         recipients = exports.recipients_of(save.age_encryption_recipients or ())
@@ -121,7 +121,7 @@ class Training:
         await self.drop(adapter)
         return {"model_id": id}
 
-    async def drop(self, adapter: Adapter) -> None:
+    async def drop(self, adapter: AdapterRow) -> None:
         folder = self.library.home.adapter(adapter.id)
         if adapter.base in self.library.catalogue.sources:
             await self.fleet.tell(self.library.source(adapter.base), "train", "forget", folder)
@@ -133,7 +133,9 @@ class Training:
         self.library.drop_samplers()
         self.library.remove(Checkpoint.expires < time.time())
 
-    async def _begin(self, origin: Checkpoint | None, optimizer: bool, adapter: Adapter) -> Answer:
+    async def _begin(
+        self, origin: Checkpoint | None, optimizer: bool, adapter: AdapterRow
+    ) -> Answer:
         folder = origin and self.library.home.checkpoint(origin.folder)
         await self._ask(adapter, True, "create", adapter.lora, folder, optimizer)
         return {"model_id": adapter.id}
@@ -176,13 +178,13 @@ class Training:
                         return f"from {first} to {turns.served}"
         return None
 
-    async def _ask(self, adapter: Adapter, changes: bool, verb: str, *arguments: Any) -> Any:
+    async def _ask(self, adapter: AdapterRow, changes: bool, verb: str, *arguments: Any) -> Any:
         which = Trained(self.library.home.adapter(adapter.id), adapter.changes)
         base = self.library.source(adapter.base)
         result = await self.fleet.call(base, adapter.user, "train", verb, which, *arguments)
         adapter.changes += changes
         return result
 
-    def _note(self, adapter: Adapter, **changes: Any) -> None:
+    def _note(self, adapter: AdapterRow, **changes: Any) -> None:
         with self.library.database.session() as db:
-            db.execute(update(Adapter).filter_by(id=adapter.id).values(changes))
+            db.execute(update(AdapterRow).filter_by(id=adapter.id).values(changes))

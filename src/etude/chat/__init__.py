@@ -1,0 +1,1 @@
+"""Between conversations and tokens: chat templates, tokenizers, tools and their parsers."""

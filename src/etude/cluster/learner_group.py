@@ -1,0 +1,113 @@
+"""The ranks of a learner, as the one Learner that the loop sees."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from etude.cluster.group import WorkerGroup
+from etude.cluster.pickled_code import PickledCode
+from etude.cluster.worker import RayWorker
+from etude.core.engines import Datum, ForwardOutput, Loss
+from etude.learner.local import LocalLearner
+from etude.learner.mesh import ParallelDims
+from etude.learner.packing import partition
+
+
+class LearnerGroup:
+    def __init__(self, workers: WorkerGroup, policy: str, layout: ParallelDims) -> None:
+        self._workers, self._policy, self._layout = workers, policy, layout
+        self._loss: Loss | None = None
+        self.changes = 0
+
+    def forward(
+        self, data: Sequence[Datum], temperature: float, reference: bool = False
+    ) -> ForwardOutput:
+        return self._pass(_forward, data, temperature, reference)
+
+    def forward_backward(
+        self, data: Sequence[Datum], temperature: float, loss: Loss
+    ) -> ForwardOutput:
+        if loss is not self._loss:
+            self._each(_keep_loss, PickledCode.of(loss, "algorithm.loss"))
+            self._loss = loss
+        return self._pass(_forward_backward, data, temperature)
+
+    def step(self, lr: float) -> float:
+        norm: float = self._each(_step, lr)[0]
+        self.changes += 1
+        return norm
+
+    def save(self, folder: Path) -> None:
+        self._each(write, folder.absolute(), "save")
+
+    def export(self, folder: Path) -> None:
+        self._each(write, folder.absolute(), "export")
+
+    def load(self, folder: Path) -> None:
+        self._each(_load, folder.absolute())
+        self.changes += 1
+
+    def _each(self, function: Any, *arguments: Any) -> list[Any]:
+        calls = {m: m.run(function, self._policy, *arguments) for m in self._workers.learners}
+        return self._workers.call(calls)
+
+    def _pass(self, function: Any, data: Sequence[Datum], *arguments: Any) -> ForwardOutput:
+        layout = self._layout
+        shares = partition(data, layout.dp_size)
+        calls = {
+            handle: handle.run(
+                function, self._policy, [data[i] for i in shares[layout.way_of(rank)]], *arguments
+            )
+            for rank, handle in enumerate(self._workers.learners)
+        }
+        passes: list[ForwardOutput] = self._workers.call(calls)
+        result = ForwardOutput.of(len(data), any(own.values for own in passes))
+        for own in passes[:: layout.tensor]:  # each of these has routed other tokens
+            result.count_experts(own.expert_tokens)
+        for share, own in zip(shares, passes[:: layout.tensor * layout.context], strict=True):
+            result.loss += own.loss
+            result.tokens_computed += own.tokens_computed
+            for place, i in enumerate(share):
+                result.logprobs[i] = own.logprobs[place].copy()  # Ray's arrays are read-only
+                if own.values:
+                    result.values[i] = own.values[place].copy()
+        return result
+
+
+def learner_of(worker: RayWorker, policy: str) -> LocalLearner:
+    learner = worker.engines[policy].learner
+    assert learner
+    return learner
+
+
+def write(worker: RayWorker, policy: str, folder: Path, verb: str, *arguments: Any) -> None:
+    """What the first rank writes ends in the driver's `folder`."""
+    learner = learner_of(worker, policy)
+    place = worker.files.place_for(folder) if learner.is_rank0 else folder
+    getattr(learner, verb)(place, *arguments)
+    worker.files.push(place, folder)
+
+
+def _forward(worker: RayWorker, policy: str, *arguments: Any) -> ForwardOutput:
+    return learner_of(worker, policy).forward(*arguments)
+
+
+def _forward_backward(
+    worker: RayWorker, policy: str, data: Sequence[Datum], temperature: float
+) -> ForwardOutput:
+    return learner_of(worker, policy).forward_backward(
+        data, temperature, worker.kept["loss", policy]
+    )
+
+
+def _keep_loss(worker: RayWorker, policy: str, pickled: PickledCode) -> None:
+    worker.kept["loss", policy] = pickled.open(worker.files)
+
+
+def _step(worker: RayWorker, policy: str, lr: float) -> float:
+    return learner_of(worker, policy).step(lr)
+
+
+def _load(worker: RayWorker, policy: str, folder: Path) -> None:
+    learner_of(worker, policy).load(worker.files.pull(folder))
+    worker.files.drop(folder)

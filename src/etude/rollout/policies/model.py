@@ -1,0 +1,138 @@
+"""A model as a policy: from a conversation to the exact tokens that it is sampled after.
+
+Each turn's prompt is the chat template's own text for the conversation so far, as it is behind a
+stock server. Where that text goes on from the last turn's, the sampled ids are kept, and the
+episode stays one sequence. Where the template rewrites anything (Qwen3 drops old thinking, and most
+templates write a tool call in their own way), the prompt is encoded afresh, and the episode forks.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from etude.chat import prefill
+from etude.chat.template import ChatTemplate
+from etude.chat.tokenizer import after
+from etude.core.engines import Request, SamplingParams, TokenGenerator
+from etude.core.images import Image, images_in
+from etude.core.policy import ContextFull, Reply, ToolSchema
+from etude.core.task import Message
+
+LONG_TEXT, CHARACTERS_A_TOKEN = 20_000, 6
+"""A message of more characters than either allows for is unlikely to fit."""
+CUT_TOKENS = 16
+"""Cutting a text in the middle of a word adds fewer tokens than this."""
+
+
+@dataclass(frozen=True)
+class ModelPolicy:
+    template: ChatTemplate
+    sampler: TokenGenerator
+    max_context: int
+    keeps_sampled_ids: bool = True
+    """If not, every prompt is encoded afresh, and so is a stock server's token for token."""
+
+    def chat(self, tools: Sequence[ToolSchema]) -> "ModelSession":
+        return ModelSession(self, tools)
+
+    async def count(self, text: str) -> int:
+        codec = self.template.codec
+        return len(codec.encode(codec.protect(text)))
+
+
+@dataclass(frozen=True)
+class _LastTurn:
+    prompt: str
+    images: int
+    """How many the prompt shows."""
+    context: list[int]
+    reply: list[int]
+    """Without its stop token."""
+
+
+class ModelSession:
+    def __init__(self, policy: ModelPolicy, tools: Sequence[ToolSchema]) -> None:
+        self._policy, self._template, self._tools = policy, policy.template, tools
+        self._last: _LastTurn | None = None
+        self._sampled: frozenset[int] = frozenset()
+        """The places in the conversation of the replies that were sampled here."""
+        self._prefix_key: int | None = None
+
+    async def reply(
+        self, messages: Sequence[Message], sampling: SamplingParams, seed: int
+    ) -> Reply:
+        template, limit = self._template, self._policy.max_context
+        for message in messages:
+            is_long = len(message["content"]) > max(limit * CHARACTERS_A_TOKEN, LONG_TEXT)
+            if is_long and message["role"] != "assistant":  # whose thinking may be dropped
+                await asyncio.to_thread(self._check_fits, message["content"])
+        if is_prefill := bool(messages[-1].get("prefix")):
+            prompt, start = prefill.continuing(template, messages, self._tools, self._sampled)
+        else:
+            prompt, start = template.render(messages, self._tools, sampled=self._sampled), ""
+        images = images_in(messages)
+        context = self._encode(prompt, images)
+        if len(context) >= limit:
+            raise ContextFull(
+                f"the prompt is too long: {len(context)} tokens, and rollout.max_context is {limit}"
+            )
+        sampling = replace(
+            sampling,
+            max_tokens=min(sampling.max_tokens, limit - len(context)),
+            stop_ids=template.stop_ids,
+        )
+        self._prefix_key = self._prefix_key or hash(tuple(context))
+        request = Request(context, sampling, seed, images, prefix_key=self._prefix_key)
+        (sample,) = await self._policy.sampler.sample([request])
+        body = self._remember(prompt, images, context, sample.tokens)
+        if is_prefill:
+            self._sampled |= {len(messages) - 1}
+            reply = template.read(start + template.codec.decode(body, True), "", self._tools)
+        else:
+            self._sampled |= {len(messages)}
+            reply = template.read(template.codec.decode(body), prompt, self._tools)
+        return replace(reply, context=context, sample=sample)
+
+    def recite(self, messages: Sequence[Message], reply: Message) -> tuple[list[int], list[int]]:
+        """The context and the tokens with which the model would have given `reply`."""
+        limit = self._policy.max_context
+        prompt, tokens = prefill.teaching(self._template, messages, reply, self._tools)
+        images = images_in(messages)
+        context = self._encode(prompt, images)
+        if (length := len(context) + len(tokens)) > limit:
+            raise ContextFull(f"the example is too long: {length} tokens, and the limit is {limit}")
+        if not context or not tokens:
+            raise ValueError("the chat template writes nothing for a reply, or before it")
+        self._remember(prompt, images, context, tokens)
+        return context, tokens
+
+    def _check_fits(self, text: str) -> None:
+        """Tokenises only as much of a long text as it takes to fill the context."""
+        limit, codec = self._policy.max_context, self._template.codec
+        length = limit * CHARACTERS_A_TOKEN
+        while length < len(text):
+            if len(codec.encode(codec.protect(text[:length]))) > limit + CUT_TOKENS:
+                raise ContextFull(
+                    f"the prompt is too long: a message has {len(text):,} characters, and "
+                    f"rollout.max_context is {limit}"
+                )
+            length *= 2
+
+    def _remember(
+        self, prompt: str, images: Sequence[Image], context: list[int], reply: list[int]
+    ) -> list[int]:
+        """Returns the reply without its stop token."""
+        body = reply[:-1] if reply[-1] in self._template.stop_ids else reply
+        if self._policy.keeps_sampled_ids:
+            self._last = _LastTurn(prompt, len(images), context, body)
+        return body
+
+    def _encode(self, prompt: str, images: Sequence[Image]) -> list[int]:
+        """The prompt's tokens, which begin with the last turn's if its text does."""
+        last, template = self._last, self._template
+        if last and prompt.startswith(last.prompt):
+            said = template.codec.decode(last.reply, continues=True)
+            if (added := after(said, prompt[len(last.prompt) :])) is not None:
+                tokens = template.encode(added, images[last.images :], continues=True)
+                return last.context + last.reply + tokens
+        return template.encode(prompt, images)

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of training: processes, RPC, files, HTTP and imports."""

@@ -1,0 +1,1 @@
+"""Commands that work on an environment or a recipe without training it."""

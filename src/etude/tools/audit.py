@@ -1,0 +1,228 @@
+"""`etude env check`: finding, with no model, what would waste a run."""
+
+import asyncio
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from heapq import nlargest
+from itertools import repeat
+from typing import Any
+
+from etude.core.env import Env
+from etude.core.episode import Episode
+from etude.core.policy import ChatPolicy, ToolSchema
+from etude.core.task import Message, Task
+from etude.data.columns import USUAL
+from etude.data.names import plain
+from etude.data.tasks import question, sample_of
+from etude.envs.overlap import loose
+from etude.envs.registry import explained
+from etude.envs.workload import EnvPart, load_workload
+from etude.rollout.config import DEFAULT_CONTEXT
+from etude.rollout.event_loop import EventLoopThread
+from etude.rollout.policies.scripted import recorded
+from etude.system.text import BYTES_A_TOKEN
+from etude.training.checks import check_playing
+from etude.training.config import Recipe
+from etude.training.replay import AT_ONCE, play_with
+from etude.training.resources import RunResources
+from etude.training.trials import NONSENSE, SPELLINGS, Script, Trial, is_unended
+
+KINDS = {
+    "error": "Episodes that fail. They would be unscored",
+    "gold": "Gold answers that do not score. If yours take a special form, define solution(task)",
+    "junk": "Empty or nonsense replies that score. The model may learn to give them",
+    "wrong": "Another task's answer scores as well as the gold one. Being right would not pay",
+    "repeat": "Rewards that differ on a repeat. The model would learn from the noise",
+    "shared": "Evaluation tasks that are also in the training data. Keep each in one set only",
+    "long": "Prompts that are too long. Raise rollout.max_context, or shorten them",
+    "endless": "Episodes that never end. Only rollout.max_turns would stop them",
+}
+MOST_TURNS = 1001
+SECONDS = 30.0
+LONGEST = 20
+"""Beside a sample of the tasks, this many of the largest rows are tried."""
+
+Opening = tuple[list[Message], list[ToolSchema]]
+
+
+@dataclass
+class Audit:
+    findings: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What was not checked, or only roughly."""
+    tasks: int = 0
+    tried: int = 0
+
+
+def audit(recipe: Recipe, most: int) -> Audit:
+    """`most` tasks of each part are played. All are compared, for those that both splits hold."""
+    result = Audit()
+    if "timeout" not in recipe.rollout.model_fields_set:
+        recipe = recipe.changed(rollout={"timeout": SECONDS})
+    workload = load_workload(recipe.env.uncurated(), whole=True)
+    check_playing(recipe, workload, casts=False)
+    shared, measure = RunResources(recipe), _measure(recipe, result)
+    with EventLoopThread(recipe.rollout.timeout) as background:
+        background.closers.append(shared.close)
+        for part in workload.parts:
+            checking = _PartAudit(recipe, shared, part, measure, result).run(most)
+            background.wait(background.submit(checking))
+    result.findings.sort(key=lambda finding: list(KINDS).index(finding["kind"]))
+    return result
+
+
+@dataclass
+class _PartAudit:
+    recipe: Recipe
+    shared: RunResources
+    part: EnvPart
+    measure: Callable[[Opening], tuple[int, str]]
+    result: Audit
+
+    def __post_init__(self) -> None:
+        env = self.part.env
+        self._places, self._spellings = asyncio.Semaphore(AT_ONCE), list(SPELLINGS)
+        self._held = set(map(id, self.part.eval))
+        self._unchecked = ""
+        """Why rewards cannot be checked."""
+        if hasattr(env.cls, "needs_tokens") and env.declared("needs_tokens"):
+            self._unchecked = "they read the model's token ids"
+        with explained("The environment"):
+            self._solver = env.make() if env.cls.solution is not Env.solution else None
+
+    async def run(self, most: int) -> None:
+        tasks = [*self.part.train, *self.part.eval]
+        largest = nlargest(LONGEST * (len(tasks) > most), tasks, key=lambda t: len(repr(t.row)))
+        chosen = list({id(task): task for task in [*sample_of(tasks, most), *largest]}.values())
+        others = ((chosen[i + 1 : i + 9] + chosen[:8]) for i in range(len(chosen)))
+        trials = await asyncio.gather(*map(self._try, chosen, others))
+        self.result.tasks += len(tasks)
+        self.result.tried += len(chosen)
+        # A game may have a limit of its own, further on.
+        unended = next((t for t in trials if "endless" in dict(t.findings)), None)
+        endless = unended and is_unended(await unended.run(NONSENSE, MOST_TURNS), MOST_TURNS)
+        for trial in trials:
+            for kind, seen in [
+                *([] if self._unchecked else trial.findings),
+                *self._too_long(trial),
+            ]:
+                if kind != "endless" or endless:
+                    self._add(kind, trial.task, seen)
+        trained = {_key(task): task for task in reversed(self.part.train)} if self.part.eval else {}
+        pairs = [(task, trained[_key(task)]) for task in self.part.eval if _key(task) in trained]
+        for (task, twin), alike in zip(
+            pairs, await asyncio.gather(*(self._alike(*p) for p in pairs)), strict=True
+        ):
+            if alike:
+                self._add("shared", task, f"it is training task {twin.id}")
+        self._note(trials)
+
+    async def _try(self, task: Task, others: Sequence[Task]) -> Trial:
+        trial = Trial(task, self._play, self._solve)
+        async with self._places:
+            if self._unchecked:
+                await trial.run(())
+            else:
+                await trial.examine(others, self._spellings, self.recipe.rollout.max_turns)
+        return trial
+
+    async def _play(self, policy: ChatPolicy, task: Task, turns: int) -> Episode:
+        recipe = self.recipe.changed(rollout={"max_turns": turns, "on_truncation": "keep"})
+        return await play_with(policy, recipe, self.shared, self.part, task, self._stand_in)
+
+    def _stand_in(self, role: str) -> ChatPolicy:
+        self._unchecked = f"the {role} has no endpoint"
+        return recorded(repeat("Hello."))
+
+    def _solve(self, task: Task) -> Script | None:
+        with explained(f"solution, on task {task.id},"):
+            return self._solver.solution(task.copy()) if self._solver else None
+
+    async def _alike(self, task: Task, twin: Task) -> bool:
+        """Two tasks may ask one question of different passages, or hide different secrets."""
+        trials = [Trial(task, self._play), Trial(twin, self._play)]
+        async with self._places:
+            for trial in trials:
+                await trial.run(())
+        if loose(trials[0].openings) != loose(trials[1].openings):
+            return False
+        asked = " ".join(message["content"] for message in task.messages).strip()
+        shown = any(asked in m["content"] for messages, _ in trials[0].openings for m in messages)
+        return (bool(asked) and shown) or loose(task.answer) == loose(twin.answer)
+
+    def _too_long(self, trial: Trial) -> list[tuple[str, str]]:
+        rollout = self.recipe.rollout
+        if self.recipe.algorithm.is_sft and rollout.max_context is None:
+            return []  # only the model limits an example
+        tokens, about = self.measure(trial.openings[0]) if trial.openings else (0, "")
+        limit = rollout.max_context or DEFAULT_CONTEXT
+        if tokens + min(rollout.max_tokens, limit // 2) <= limit:
+            return []
+        fate = "it would be skipped" if tokens >= limit else f"a reply has only {limit - tokens}"
+        return [("long", f"{about}{tokens:,} tokens of {limit:,}, so {fate}")]
+
+    def _add(self, kind: str, task: Task, seen: str) -> None:
+        split = "eval" if id(task) in self._held else "train"
+        part = {"part": self.part.name} if self.part.name else {}
+        self.result.findings.append(
+            {"kind": kind, "task": task.id, "split": split, **part, "seen": seen}
+        )
+
+    def _note(self, trials: Sequence[Trial]) -> None:
+        notes = []
+        if self._unchecked:
+            notes.append(f"Rewards were not checked: {self._unchecked}.")
+        elif lacking := sum(not trial.has_gold and not trial.findings for trial in trials):
+            notes.append(f"{lacking:,} tasks have no answer and no solution(task) to try.")
+        if varying := [
+            t for t in trials if any(opening != t.openings[0] for opening in t.openings)
+        ]:
+            notes.append(
+                f"{len(varying):,} tasks, such as {varying[0].task.id}, open differently, "
+                "so a group's episodes would not be of one problem."
+            )
+        if spared := next((trial for trial in trials if trial.junk_is_unscored), None):
+            notes.append(
+                f"An empty or nonsense reply is unscored, as on task {spared.task.id}, so the "
+                "model would never learn to avoid one. Give it a low reward."
+            )
+        if not self.part.eval:
+            notes.append("No tasks are kept apart for evaluation.")
+        self.result.notes += [
+            f"{self.part.name}: {note}" if self.part.name else note for note in notes
+        ]
+
+
+def _key(task: Task) -> str:
+    if task.prompt is None and not task.images:
+        return loose(
+            [v for k, v in sorted(task.row.items(), key=str) if plain(k) not in USUAL["id"]]
+        )
+    return loose(json.loads(question(task)))
+
+
+def _measure(recipe: Recipe, result: Audit) -> Callable[[Opening], tuple[int, str]]:
+    """An opening's tokens, images apart, and a word that says if that is a guess."""
+    if "name" in recipe.model.model_fields_set and recipe.model.is_local:
+        from etude.training.policies import load_template
+
+        template = load_template(recipe.model)
+        return partial(_counted, template)
+    result.notes.append(
+        f"Lengths are guessed at {BYTES_A_TOKEN} bytes a token. Set model.name to count them."
+    )
+
+    def guess(opening: Opening) -> tuple[int, str]:
+        texts = [*(m["content"] for m in opening[0]), *map(json.dumps, opening[1])]
+        return sum(
+            len(text.encode(errors="replace")) // BYTES_A_TOKEN + 4 for text in texts
+        ), "about "
+
+    return guess
+
+
+def _counted(template: Any, opening: Opening) -> tuple[int, str]:
+    messages = [{k: v for k, v in m.items() if k != "images"} for m in opening[0]]
+    return len(template.codec.encode(template.render(messages, opening[1]))), ""

@@ -1,0 +1,156 @@
+"""Running a recipe's curator with no training: to fill a library, or to give examples for SFT."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from etude.core.env import Action, Env, Step
+from etude.core.episode import Episode, thread_name
+from etude.core.errors import InputError, NothingScored, RunError
+from etude.core.policy import Reply, ToolSchema
+from etude.core.task import Message, Task
+from etude.data.tasks import sample_of
+from etude.envs.config import OneEnv
+from etude.envs.registry import Environment
+from etude.envs.workload import EnvPart, Workload, load_workload
+from etude.rollout.live import LiveEpisode
+from etude.runs.examples import check_new
+from etude.runs.recipes import validate
+from etude.skills.config import CURATOR, SkillsConfig
+from etude.skills.curator import TRIES, Attempt, review
+from etude.skills.folder import Folder
+from etude.skills.logs import attempts_in
+from etude.skills.search import Finder
+from etude.system import files
+from etude.training.config import Recipe
+from etude.training.offline import run_evaluation
+
+log = logging.getLogger(__name__)
+
+LABELLING = (
+    "{}\n\nDo not solve this task. List up to five topics or skills that it needs, as short "
+    "phrases between commas."
+)
+
+
+def learn(recipe: Recipe, path: Path, logs: Path | None) -> list[Episode]:
+    """From the logs, or else from the recipe's training streams, one after another."""
+    config = next((own.skills for own in recipe.env.each() if own.skills.curate), recipe.env.skills)
+    library = Folder(path, Finder(config), "curator")
+    library.skills()
+    if logs:
+        recipe = _only_for(recipe, [CURATOR], max_turns=TRIES)
+        attempts = [replace(own, solving=recipe.rollout.solved) for own in attempts_in(logs)]
+        parts = [_reviewing(attempts, library, config)]
+    else:
+        parts = [_lasting(part, library) for part in _streams(recipe).parts]
+    alone = {"rollout": {"concurrency": 1}, "cluster": {"env_workers": 0}, "eval": {"samples": 1}}
+    return _play(recipe.changed(**alone), parts)
+
+
+def write_examples(recipe: Recipe, dest: Path, count: int | None) -> int:
+    """Each turn of the curator's in which every call was valid, as a chat."""
+    check_new(dest)
+    parts = [replace(part, train=sample_of(part.train, count)) for part in _streams(recipe).parts]
+    rows = [row for episode in _play(recipe, parts) for row in _chats(episode)]
+    if not rows:
+        raise InputError("The curator made no turn in which every call was valid.")
+    files.write_lines(dest, rows)
+    return len(rows)
+
+
+def write_labels(recipe: Recipe, dest: Path) -> int:
+    """The rows of env.data, each with the `attributes` that [model] gives it."""
+    check_new(dest)
+    if recipe.env.parts:
+        raise InputError("Label one environment's tasks at a time, and not a mix's.")
+    config = recipe.env.model_copy(update={"skills": SkillsConfig(), "eval_fraction": None})
+    tasks = load_workload(config, whole=True).train
+    if bare := next((task for task in tasks if not task.prompt), None):
+        raise InputError(f"Task {bare.id} has no prompt to label.")
+    episodes = _play(_only_for(recipe, []), [_part(_Labelling, tasks)])
+    rows = []
+    for task, episode in zip(tasks, episodes, strict=True):
+        if episode.error is None:
+            words = (word.strip(" .-*") for word in episode.reply.replace("\n", ",").split(","))
+            rows.append({**task.row, "attributes": list(filter(None, words)) or ["none"]})
+    if failed := len(tasks) - len(rows):
+        log.warning("%d tasks could not be labelled, and are left out.", failed)
+    files.write_lines(dest, rows)
+    return len(rows)
+
+
+class _Labelling(Env):
+    def reset(self, task: Task) -> str:
+        return LABELLING.format(task.messages[-1]["content"].replace("<image>", ""))
+
+    def step(self, action: Action) -> Step:
+        return Step(done=True)
+
+
+def _streams(recipe: Recipe) -> Workload:
+    if not all(own.skills.curate for own in recipe.env.each()):
+        raise InputError(
+            "The recipe has no curator. Set env.skills.curate = true and roles.executor, or give "
+            "recorded conversations with --episodes."
+        )
+    return load_workload(recipe.env)
+
+
+def _lasting(part: EnvPart, library: Folder) -> EnvPart:
+    """Nothing is paid, so no judge is asked."""
+    old: Any = part.env.cls
+    config = old.config.model_copy(update={"judge_weight": 0})
+    asks = old.asks[: -1 if old.config.judge_weight else None]
+    cls = type(old.__name__, (old,), {"lasting": library, "config": config, "asks": asks})
+    return replace(part, env=replace(part.env, cls=cls, make=cls))
+
+
+def _reviewing(attempts: Sequence[Attempt], library: Folder, config: SkillsConfig) -> EnvPart:
+    class Reviewing(Env):
+        roles = (CURATOR,)
+
+        async def play(self, task: Task, episode: LiveEpisode) -> Step:
+            async def ask(messages: list[Message], tools: Sequence[ToolSchema]) -> Reply:
+                return (await episode.exchange(CURATOR, messages, tools)).reply
+
+            reviews = await review(library, attempts[int(task.id)], ask, config)
+            for turn, own in zip(episode.record.turns, reviews, strict=True):
+                turn.info = {"edits": own.edits}
+            return Step()
+
+    return _part(Reviewing, [Task(i) for i in range(len(attempts))])
+
+
+def _chats(episode: Episode) -> Iterator[dict[str, Any]]:
+    for turn in episode.turns if episode.error is None else ():
+        if turn.role == CURATOR and not turn.tool_errors and turn.finish == "stop":
+            messages = episode.conversations[thread_name(CURATOR, turn.thread)]
+            yield {"messages": messages, "tools": episode.tools}
+
+
+def _part(cls: type[Env], tasks: list[Task]) -> EnvPart:
+    return EnvPart(
+        None, Environment(cls, cls, {}, None, (OneEnv(name=cls.__name__), cls), {}), tasks, []
+    )
+
+
+def _play(recipe: Recipe, parts: Sequence[EnvPart]) -> list[Episode]:
+    workload = Workload([replace(part, train=[], eval=part.train) for part in parts])
+    try:
+        groups = run_evaluation(recipe.changed(eval={"tasks": None}), workload)[1]
+    except NothingScored as error:
+        raise RunError(f"Every episode failed:{str(error).partition(':')[2]}") from error
+    return [group[0] for group in groups]
+
+
+def _only_for(recipe: Recipe, roles: Sequence[str], **rollout: Any) -> Recipe:
+    """So that no other policy is loaded."""
+    table = recipe.model_dump()
+    table["roles"] = {role: name for role, name in recipe.roles.items() if role in roles}
+    table["policies"] = {k: v for k, v in table["policies"].items() if k in table["roles"].values()}
+    table["rollout"] |= rollout
+    table["cluster"]["env_workers"] = 0
+    return validate(table, Recipe)
