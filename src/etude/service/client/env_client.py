@@ -22,8 +22,7 @@ from etude.sandbox.pool import Sandboxes
 from etude.service import wire
 from etude.service.client.connection import ServiceConnection
 from etude.service.schemas import REPLACED
-from etude.service.streams import carry
-from etude.system.rpc import RpcChannel
+from etude.system.rpc import RpcChannel, carry
 from etude.training.config import Recipe
 
 REFUSALS = 20

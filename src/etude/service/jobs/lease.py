@@ -18,8 +18,7 @@ from etude.rollout.context import RolloutContext
 from etude.rollout.remote import EpisodeRequest, PolicyServer
 from etude.service import wire
 from etude.service.schemas import ClientEnv
-from etude.service.streams import Stream, carry
-from etude.system.rpc import RpcChannel
+from etude.system.rpc import RpcChannel, Stream, carry
 
 EPISODES, SAMPLING = TypeAdapter(list[Episode]), TypeAdapter(SamplingParams)
 

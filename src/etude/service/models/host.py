@@ -36,8 +36,7 @@ from etude.service.models.completions import CompletionHandler
 from etude.service.models.multi_lora import LANES, MultiLoraScheduler
 from etude.service.models.requests import HostWork, Scored
 from etude.service.models.tenants import Tenants
-from etude.service.streams import Stream, carry
-from etude.system.rpc import RpcChannel
+from etude.system.rpc import RpcChannel, Stream, carry
 from etude.system.threads import fulfil
 
 

@@ -22,9 +22,8 @@ from etude.service.models.requests import HostWork, id_of
 from etude.service.planner import Claim, Size
 from etude.service.processes import Supervised, Work
 from etude.service.scheduler import ServiceScheduler
-from etude.service.streams import Stream, carry
 from etude.system import files
-from etude.system.rpc import RpcChannel
+from etude.system.rpc import RpcChannel, Stream, carry
 
 YIELDS_SECONDS = 60
 """Unused for this long, a model gives way to anything that waits."""

@@ -11,7 +11,7 @@ from etude.service.schemas import REPLACED
 from etude.service.state import Service
 from etude.service.store.database import owned
 from etude.service.store.tables import JobRow
-from etude.service.streams import Stream, first_of
+from etude.system.rpc import Stream, first_of
 
 router = APIRouter()
 

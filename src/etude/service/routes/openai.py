@@ -26,9 +26,9 @@ from etude.service.routes.failures import Json
 from etude.service.routes.guard import Parts, Who
 from etude.service.state import Service
 from etude.service.store.tables import JobRow
-from etude.service.streams import first_of
 from etude.service.tinker.bodies import Weights
 from etude.service.tinker.library import SCHEME
+from etude.system.rpc import first_of
 
 router = APIRouter(prefix="/v1", tags=["openai"])
 
