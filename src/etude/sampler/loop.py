@@ -31,7 +31,7 @@ class EngineLoop:
         for engine in self._engines:
             engine.wake = self._wake
 
-    def wait(self, future: Future[T], check: Callable[[], None] = lambda: None) -> T:
+    def run_until(self, future: Future[T], check: Callable[[], None] = lambda: None) -> T:
         """The future's result. While idle, `check` is called every second, and may raise."""
         future.add_done_callback(lambda _: self._wake.set())
         while True:
@@ -42,7 +42,7 @@ class EngineLoop:
                 check()
 
     @contextmanager
-    def meanwhile(self, layers: Sequence[nn.Module] = ()) -> Iterator[None]:
+    def in_background(self, layers: Sequence[nn.Module] = ()) -> Iterator[None]:
         """Go on sampling. At each of its `layers`, the caller takes whatever threads are free.
 
         With none, the threads are left alone: a compiled layer is compiled for their number.

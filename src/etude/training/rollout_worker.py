@@ -78,12 +78,12 @@ class RolloutWorker:
         return self._background.submit(coroutine)
 
     def wait(self, future: Future[T]) -> T:
-        return self._engine_loop.wait(future, self._check)
+        return self._engine_loop.run_until(future, self._check)
 
     def meanwhile(self) -> AbstractContextManager[None]:
         """In an asynchronous run, sampling goes on while the caller learns or saves."""
         if self._recipe.rollout.max_staleness and self._samples_here:
-            return self._engine_loop.meanwhile(self._layers)
+            return self._engine_loop.in_background(self._layers)
         return nullcontext()
 
     def _check(self) -> None:
