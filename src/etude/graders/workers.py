@@ -8,13 +8,13 @@ import atexit
 import json
 import queue
 import resource
-import select
 import signal
-import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
+from subprocess import DEVNULL
 from typing import Any
+
+from etude.system.process import Child, parent_socket, python_module
 
 START_SECONDS = 120.0
 MEMORY_BYTES = 2 << 30
@@ -44,56 +44,51 @@ class Workers:
 
 
 def serve(function: Callable[..., Any]) -> None:
-    """A worker's own loop."""
+    """The main loop of a worker process, which answers each request with `function`."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     with suppress(ValueError, OSError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
-    print("true", flush=True)
-    for line in sys.stdin:
+    connection = parent_socket()
+    connection.sendall(b"true\n")
+    for line in connection.makefile("rb"):
         seconds, arguments = json.loads(line)
         signal.setitimer(signal.ITIMER_REAL, seconds)
         result = json.dumps(function(*arguments))
         signal.setitimer(signal.ITIMER_REAL, 0)
-        print(result, flush=True)
+        connection.sendall(result.encode() + b"\n")
 
 
 class _GraderProcess:
+    """One worker, which is started again whenever it has ended."""
+
     def __init__(self, module: str) -> None:
         self._module = module
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
 
     def ask(self, seconds: float, arguments: tuple[Any, ...]) -> Any:
-        if self._process is None or self._process.poll() is not None:
+        if self._child is None or self._child.status is not None:
             self._start()
         return self._exchange(json.dumps([seconds, arguments]) + "\n", seconds + 1)
 
     def stop(self) -> None:
-        process, self._process = self._process, None
-        if process is not None:
-            with suppress(BrokenPipeError), process:
-                process.kill()
+        if self._child is not None:
+            self._child.kill()
 
     def _start(self) -> None:
         self.stop()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", self._module],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            process_group=0,  # Ctrl-C is for the parent. The worker ends when its input does.
-        )
+        command = python_module(self._module)
+        self._child = Child(command, connected=True, output=DEVNULL, orphan_seconds=None)
         if not self._exchange("", START_SECONDS):
             raise RuntimeError(f"a grader did not start; `python -m {self._module}` shows why")
 
     def _exchange(self, line: str, seconds: float) -> Any:
-        process = self._process
-        assert process and process.stdin and process.stdout
-        process.stdin.write(line.encode())
-        process.stdin.flush()
-        waiting = select.poll()
-        waiting.register(process.stdout, select.POLLIN)
-        answer = process.stdout.readline() if waiting.poll(seconds * 1000) else b""
-        if answer.endswith(b"\n"):
-            return json.loads(answer)
+        assert self._child
+        connection = self._child.socket
+        with suppress(OSError), connection.makefile("rb") as answers:
+            connection.settimeout(seconds)
+            connection.sendall(line.encode())
+            answer = answers.readline()
+            if answer.endswith(b"\n"):
+                return json.loads(answer)
         self.stop()
         return None

@@ -3,10 +3,8 @@
 import json
 import os
 import shutil
-import signal
 import sys
 import threading
-import time
 import tomllib
 import uuid
 from collections.abc import Callable, Iterator
@@ -15,7 +13,6 @@ from pathlib import Path
 
 from etude.core.errors import describe
 from etude.runs.folder import RunFolder
-from etude.runs.loggers import CLOSING_SECONDS
 from etude.runs.masking import masked
 
 Write = Callable[[int, dict[str, float]], None]
@@ -80,8 +77,6 @@ def follow(folder: RunFolder, write: Write, ended: threading.Event) -> None:
 def _watch_parent(ended: threading.Event) -> None:
     os.read(sys.stdin.fileno(), 1)
     ended.set()
-    time.sleep(CLOSING_SECONDS + 1)
-    os.killpg(0, signal.SIGKILL)  # this process leads its own group
 
 
 def main(kind: str, path: str, setting: str) -> None:

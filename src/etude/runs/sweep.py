@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +21,7 @@ from etude.runs.interrupts import Interrupts
 from etude.runs.masking import masked
 from etude.runs.sweep_grid import Point
 from etude.system import files
-from etude.system.process import killed_on_exit
+from etude.system.process import Child
 
 Say = Callable[[str], None]
 POLL_SECONDS = 0.2
@@ -109,7 +108,7 @@ class Processes:
 
     command: Sequence[str]
     """What follows `etude`, up to the overrides."""
-    _started: list[subprocess.Popen[bytes]] = field(default_factory=list)
+    _started: list[Child] = field(default_factory=list)
     _stopped: bool = False
     _lock: Lock = field(default_factory=Lock)
 
@@ -124,14 +123,13 @@ class Processes:
             log = stack.enter_context(path.open("rb"))
             log.seek(0, os.SEEK_END)
             process = stack.enter_context(self._start(words, output))
-            stack.enter_context(killed_on_exit([process.pid]))
             for line in filter(str.strip, _follow(log, process)):
                 say(last := line)
                 if line.startswith("Error: "):
                     error = [line.removeprefix("Error: ")]
                 elif error:
                     error.append(line)
-            status = process.wait()
+            status = process.status or 0
         if status < 0:
             raise RunError(f"Its process was ended by a signal: {signal.strsignal(-status)}.")
         if status:
@@ -142,33 +140,28 @@ class Processes:
         with self._lock:
             self._stopped = True
         for process in self._started:
-            process.terminate()
+            process.request_stop()
         for process in self._started:
             process.wait()
 
-    def _start(self, words: Sequence[str], output: BinaryIO) -> subprocess.Popen[bytes]:
+    def _start(self, words: Sequence[str], output: BinaryIO) -> Child:
         # It may import from the working directory only if this process may.
         flags = [] if os.getcwd() in sys.path else ["-P"]
         with self._lock:
             if self._stopped:
                 raise RunError("The sweep was stopped.")
-            process = subprocess.Popen(
-                [sys.executable, *flags, "-m", "etude", *words],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,  # or Ctrl-C would reach it twice, and cut its saving short
-            )
+            command = [sys.executable, *flags, "-m", "etude", *words]
+            process = Child(command, output=output, orphan_seconds=0)
             self._started.append(process)
         return process
 
 
-def _follow(log: BinaryIO, process: subprocess.Popen[bytes]) -> Iterator[str]:
+def _follow(log: BinaryIO, process: Child) -> Iterator[str]:
     """The lines that are added to `log` until the process ends."""
     unfinished, running = b"", True
     while running:
         time.sleep(POLL_SECONDS)
-        running = process.poll() is None
+        running = process.status is None
         *lines, unfinished = (unfinished + log.read()).split(b"\n")
         yield from (line.decode(errors="replace") for line in lines)
     yield unfinished.decode(errors="replace")

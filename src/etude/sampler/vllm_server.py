@@ -4,10 +4,8 @@ import math
 import os
 import re
 import secrets
-import signal
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,7 +18,7 @@ from etude.core.errors import InputError, describe
 from etude.optim import devices
 from etude.sampler.config import SamplerConfig
 from etude.system.http import LOOPBACK, interface_of, is_loopback, secret
-from etude.system.process import with_reaper
+from etude.system.process import Child
 from etude.system.scratch import Scratch
 
 NAME = "etude"
@@ -107,8 +105,7 @@ class VllmServer:
         self.room = self.memory_limits[1]
         """The bytes that it may take of each GPU, from its next start."""
         self._python = None if config.base_url else python_of(config)
-        self._process: subprocess.Popen[bytes] | None = None
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process: Child | None = None
         self.socket: str | None = None
         """Where one that is started here listens. Its control routes have no authentication."""
         if config.base_url:
@@ -132,21 +129,14 @@ class VllmServer:
 
     @property
     def runs(self) -> bool:
-        return not self.is_ours or (self._process is not None and self._process.poll() is None)
+        return not self.is_ours or (self._process is not None and self._process.status is None)
 
     def start(self, weights: Path) -> None:
         """On a model's folder; with LoRA, on its base."""
         self.stop()
         command = [str(self._python), "-P", "-m", ENTRY_POINT]
         command += [*self._arguments(weights), *self.config.vllm_args, *self._address()]
-        self._process = subprocess.Popen(
-            with_reaper(command),
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            env=self._environment(),
-            process_group=0,
-        )
+        self._process = Child(command, env=self._environment())
         deadline = time.monotonic() + START_SECONDS
         while self.runs and time.monotonic() < deadline:
             with suppress(httpx.HTTPError):
@@ -159,21 +149,13 @@ class VllmServer:
         )
 
     def stop(self) -> None:
-        if (process := self._process) is not None:
-            with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a zombie
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            self._process = None
+        if self._process is not None:
+            self._process.kill()
         if self.socket:
             Path(self.socket).unlink(missing_ok=True)
 
     def last_words(self) -> str:
-        size = os.fstat(self._log.fileno()).st_size
-        lines = (
-            os.pread(self._log.fileno(), 1 << 16, max(size - (1 << 16), 0))
-            .decode(errors="replace")
-            .splitlines()
-        )
+        lines = self._process.log_tail() if self._process else []
         errors = [line for line in lines if "Error:" in line or "error:" in line]
         return "\n".join(
             f"  {line[-300:]}" for line in list(dict.fromkeys(errors))[:4] or lines[-4:]

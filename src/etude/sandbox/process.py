@@ -3,13 +3,9 @@
 import asyncio
 import marshal
 import os
-import signal
-import socket
-import subprocess
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from etude.core.errors import SandboxError
 from etude.sandbox import backends
@@ -18,6 +14,7 @@ from etude.sandbox.inside import wire
 from etude.sandbox.inside.confine import SNAPSHOT, WORKSPACE
 from etude.sandbox.snapshot import Snapshot
 from etude.sandbox.system import System
+from etude.system.process import Child
 
 START_SECONDS, CLOSE_SECONDS = 60.0, 5.0
 MODULES = ("wire", "files", "programs", "usage", "confine", "supervisor")
@@ -34,7 +31,9 @@ def _modules(compiled: bool) -> list[tuple[str, Any]]:
 
 
 class Process:
-    def __init__(self, config: SandboxConfig, system: System, snapshot: Snapshot | None) -> None:
+    def __init__(
+        self, config: SandboxConfig, system: System, snapshot: Snapshot | None, output: IO[bytes]
+    ) -> None:
         self.snapshot = snapshot  # its files must last as long as this does
         self._most = (config.disk_mb << 20) + (config.output_kb << 11) + (64 << 20)
         launch = backends.plan(config, system, snapshot)
@@ -52,21 +51,16 @@ class Process:
         self._opening = marshal.dumps(
             (_modules(system.is_own_python), settings | launch.settings), 4
         )
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            try:
-                self._child = subprocess.Popen(
-                    launch.command,
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    env=launch.environment,
-                    cwd="/",
-                    start_new_session=True,  # no terminal, and a group to end it by
-                )
-            except BaseException:
-                self._socket.close()
-                raise
+        # The reaper is left out for speed: the supervisor ends everything when its socket closes.
+        self._child = Child(
+            launch.command,
+            connected=True,
+            output=output,
+            env=launch.environment,
+            cwd="/",
+            orphan_seconds=None,
+        )
+        self._socket = self._child.socket
         self._socket.setblocking(False)
         self.closed = False
         self.lost = False
@@ -74,20 +68,20 @@ class Process:
 
     @classmethod
     async def start(cls, config: SandboxConfig, system: System, snapshot: Snapshot | None) -> Self:
-        try:
-            process = cls(config, system, snapshot)
-        except OSError as error:
-            raise SandboxError(f"a sandbox could not be started: {error}") from error
-        said = process._child.stdout
-        assert said
-        with said:
+        # Its output is a pipe that closes once it has started, as it could fill a file for ever.
+        read_end, write_end = os.pipe()
+        with open(read_end, "rb") as log:
             try:
-                await process._exchange(
-                    b"%16d" % len(process._opening) + process._opening, START_SECONDS
-                )
+                with open(write_end, "wb") as output:
+                    process = cls(config, system, snapshot, output)
+            except OSError as error:
+                raise SandboxError(f"a sandbox could not be started: {error}") from error
+            opening = b"%16d" % len(process._opening) + process._opening
+            try:
+                await process._exchange(opening, START_SECONDS)
             except SandboxError as error:
-                os.set_blocking(said.fileno(), False)
-                lines = (said.read(1 << 16) or b"").decode(errors="replace").strip().splitlines()
+                os.set_blocking(read_end, False)
+                lines = (log.read(1 << 16) or b"").decode(errors="replace").strip().splitlines()
                 raise SandboxError(
                     f"a sandbox could not be started: {lines[-1] if lines else error}"
                 ) from None
@@ -106,20 +100,9 @@ class Process:
         if self.closed:
             return
         self.closed = True
-        self._socket.close()
         try:
-            async with asyncio.timeout(CLOSE_SECONDS):
-                pause = 0.001
-                while self._child.poll() is None:
-                    await asyncio.sleep(pause)
-                    pause = min(pause * 1.5, 0.05)
-        except TimeoutError:
-            pass
+            await self._child.stop_async(CLOSE_SECONDS)
         finally:
-            if self._child.poll() is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(self._child.pid, signal.SIGKILL)
-                self._child.wait()
             if self._scratch:
                 self._scratch.close()
             self.snapshot = None

@@ -4,8 +4,6 @@ import asyncio
 import itertools
 import json
 import os
-import signal
-import subprocess
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import cache, partial
@@ -21,12 +19,13 @@ from etude.data.cells import nested
 from etude.rollout.live import LiveEpisode
 from etude.system.extras import need
 from etude.system.files import to_json
-from etude.system.process import with_reaper
+from etude.system.process import STDERR, Child
 
 SCRIPT = Path(__file__).with_name("verifiers_worker.py")
 LOAD_SECONDS = 1800.0
 """A task set may download its data."""
 START_SECONDS = 300.0
+STOP_SECONDS = 10.0
 
 
 class Verifiers(Env):
@@ -89,9 +88,10 @@ class Verifiers(Env):
 
 
 class _VerifiersProcess:
-    def __init__(self, process: asyncio.subprocess.Process, programs: int) -> None:
-        assert process.stdin and process.stdout
-        self._orders, self._answers = process.stdin, process.stdout
+    def __init__(
+        self, answers: asyncio.StreamReader, orders: asyncio.StreamWriter, programs: int
+    ) -> None:
+        self._orders, self._answers = orders, answers
         self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
         self._numbers = itertools.count()
         self.places, self.alive = asyncio.Semaphore(programs), True
@@ -100,14 +100,14 @@ class _VerifiersProcess:
     @asynccontextmanager
     async def start(cls, venv: Path, job: str, programs: int) -> AsyncIterator["_VerifiersProcess"]:
         """It ends when its input does, so also when this process is killed."""
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(
-            *_command(venv, "serve"), stdin=pipe, stdout=pipe, limit=1 << 28, **_settings(venv)
-        )
-        worker = cls(process, programs)
+        process = _spawn(venv, "serve", output=STDERR)
+        worker = cls(*await process.open_streams(), programs)
         try:
             worker._orders.write(job.encode() + b"\n")
-            first = await asyncio.wait_for(worker._answers.readline(), START_SECONDS)
+            try:
+                first = await asyncio.wait_for(worker._answers.readline(), START_SECONDS)
+            except ConnectionError:
+                first = b""
             if "ready" not in (answer := json.loads(first or "{}")):
                 raise EtudeError(f"verifiers did not start ({answer.get('error', 'it ended')})")
             reader = asyncio.create_task(worker._read())
@@ -115,11 +115,7 @@ class _VerifiersProcess:
             reader.cancel()
         finally:
             worker._orders.close()
-            try:
-                await process.wait()
-            finally:
-                if process.returncode is None:
-                    os.killpg(process.pid, signal.SIGKILL)
+            await process.stop_async(STOP_SECONDS)
 
     async def play(self, order: dict[str, Any]) -> dict[str, Any]:
         if not self.alive:
@@ -136,26 +132,24 @@ class _VerifiersProcess:
             del self._waiting[number]
 
     async def _read(self) -> None:
-        while line := await self._answers.readline():
-            with suppress(KeyError, ValueError, asyncio.InvalidStateError):
-                answer = json.loads(line)
-                self._waiting[answer["number"]].set_result(answer)
+        with suppress(ConnectionError):
+            while line := await self._answers.readline():
+                with suppress(KeyError, ValueError, asyncio.InvalidStateError):
+                    answer = json.loads(line)
+                    self._waiting[answer["number"]].set_result(answer)
         self.alive = False
         for waiting in self._waiting.values():
             if not waiting.done():
                 waiting.set_exception(Outage("the verifiers process ended"))
 
 
-def _command(venv: Path, verb: str) -> list[str]:
-    return with_reaper([str(venv / "bin" / "python"), "-P", str(SCRIPT), verb])
-
-
-def _settings(venv: Path) -> dict[str, Any]:
-    """Its harnesses need uv, and would otherwise download an installer and run it."""
+def _spawn(venv: Path, verb: str, output: int | None = None) -> Child:
+    """Start the worker. Without uv on their path, its harnesses would download an installer."""
     uv = os.path.dirname(need("uv", "verifiers").find_uv_bin())
     path = os.pathsep.join([str(venv / "bin"), uv, os.environ.get("PATH", "")])
     inherited = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    return {"env": inherited | {"PATH": path}, "process_group": 0}
+    command = [str(venv / "bin" / "python"), "-P", str(SCRIPT), verb]
+    return Child(command, connected=True, output=output, env=inherited | {"PATH": path})
 
 
 @cache
@@ -163,17 +157,17 @@ def _describe(venv: Path, job: str) -> dict[str, Any]:
     mend = f"etude env install --verifiers {venv} PACKAGE"
     if not (venv / "bin" / "python").exists():
         raise InputError(f"env.venv: {venv} is not a virtual environment. Make it with: {mend}")
-    done = subprocess.run(
-        _command(venv, "describe"),
-        input=job + "\n",
-        capture_output=True,
-        text=True,
-        timeout=LOAD_SECONDS,
-        **_settings(venv),
-    )
-    about: dict[str, Any] = json.loads(done.stdout or "{}")
+    with _spawn(venv, "describe") as process, process.socket.makefile("rb") as answers:
+        process.socket.settimeout(LOAD_SECONDS)
+        try:
+            process.socket.sendall(job.encode() + b"\n")
+            answer = answers.readline()
+        except ConnectionError:  # it ended before reading the job, and its log says why
+            answer = b""
+        process.wait(STOP_SECONDS)
+    about: dict[str, Any] = json.loads(answer or "{}")
     if "tasks" not in about:
-        cause = " ".join(about.get("error", done.stderr[-300:]).split())
+        cause = " ".join(about.get("error", "\n".join(process.log_tail())[-300:]).split())
         if cause.startswith("ModuleNotFoundError"):
             cause = f"{cause.partition(' (tried')[0]}. Install it with: {mend}"
         elif "__all__" in cause:

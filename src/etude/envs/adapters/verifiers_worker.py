@@ -1,7 +1,7 @@
 """Runs a verifiers task set, in the virtual environment that has it. It cannot import Etude.
 
-JSON lines go in and out. The set's own harness plays each episode, and a relay here sends each of
-its requests on to the base URL of that episode and role.
+JSON lines cross on the socket that is its stdin. The set's own harness plays each episode, and a
+relay here sends each of its requests on to the base URL of that episode and role.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ import json
 import os
 import secrets
 import signal
+import socket
 import sys
 from statistics import fmean
 from types import SimpleNamespace
@@ -164,22 +165,21 @@ async def serve(job: dict[str, Any], orders: asyncio.StreamReader, say: Any) -> 
 
 
 async def main() -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what a task set prints is no answer
+    connection = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    orders, answers = await asyncio.open_connection(sock=connection, limit=LINE_BYTES)
 
     def say(message: dict[str, Any]) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            print(json.dumps(message), file=answers, flush=True)
+        answers.write(json.dumps(message).encode() + b"\n")
 
-    orders = asyncio.StreamReader(LINE_BYTES)
-    protocol = asyncio.StreamReaderProtocol(orders)
-    await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, os.fdopen(os.dup(0)))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     job = json.loads(await orders.readline())
     try:
         say(await describe(job)) if sys.argv[1] == "describe" else await serve(job, orders, say)
     except Exception as error:
         say({"error": f"{type(error).__name__}: {error}"})
+    answers.close()
+    with contextlib.suppress(ConnectionError):
+        await answers.wait_closed()  # for the last answer to be sent whole
 
 
 if __name__ == "__main__":
