@@ -27,8 +27,8 @@ from etude.model.source import Source
 from etude.optim.allocator import retained_memory
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
-from etude.sampler.vllm import VllmSampler
-from etude.sampler.vllm_server import VllmModelSpec, VllmServer
+from etude.sampler.vllm.client import VllmSampler
+from etude.sampler.vllm.server import VllmModelSpec, VllmServer
 
 WORKLOADS = {
     "calculator": ("calculator/tasks.jsonl", "prompt", 24),

@@ -6,8 +6,8 @@ import sys
 import psutil
 import torch
 
-from etude.sampler import vllm_server
 from etude.sampler.config import SamplerConfig
+from etude.sampler.vllm import server as vllm_server
 
 
 def test_vllm_is_given_the_loopback_interface_by_its_own_name(monkeypatch):

@@ -20,8 +20,8 @@ from etude.learner.packing import partition
 from etude.learner.sharded import ShardedLearner
 from etude.model import weights
 from etude.model.config import ModelConfig
+from etude.model.head import ValueHead
 from etude.model.source import Source
-from etude.model.value_head import ValueHead
 from etude.optim.config import OptimizerConfig
 from tests.tiny import DEVICE
 

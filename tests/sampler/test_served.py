@@ -7,7 +7,7 @@ import openai
 import pytest
 
 import etude
-from etude.sampler.vllm_server import ENTRY_POINT, ENVIRONMENT
+from etude.sampler.vllm.server import ENTRY_POINT, ENVIRONMENT
 from etude.system.http import listen
 from etude.system.process import with_reaper
 from etude.training.api import recipe_of

@@ -16,8 +16,8 @@ from peft import LoraConfig, get_peft_model
 import etude
 from etude.core.engines import Request, SamplingParams
 from etude.sampler.config import SamplerConfig
-from etude.sampler.vllm import VllmSampler
-from etude.sampler.vllm_server import ENTRY_POINT, VllmModelSpec, VllmServer
+from etude.sampler.vllm.client import VllmSampler
+from etude.sampler.vllm.server import ENTRY_POINT, VllmModelSpec, VllmServer
 from etude.system.http import LOOPBACK, listen
 from tests.cluster import project
 from tests.cluster.project import TRAIN, assert_ended, assert_whole, set_up, start_held

@@ -17,10 +17,10 @@ from etude.model.config import ModelConfig
 from etude.model.source import Source
 from etude.optim import devices
 from etude.optim.config import OptimizerConfig
-from etude.sampler import vllm_server
 from etude.sampler.config import SamplerConfig
-from etude.sampler.vllm import VllmSampler
-from etude.sampler.vllm_server import VllmModelSpec, VllmServer, needs_half, python_of
+from etude.sampler.vllm import server as vllm_server
+from etude.sampler.vllm.client import VllmSampler
+from etude.sampler.vllm.server import VllmModelSpec, VllmServer, needs_half, python_of
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 

@@ -77,7 +77,7 @@ def recipe_findings(recipe: "Recipe") -> Iterator[tuple[str, str]]:
                 recipe.sampler.backend == "vllm",
             )
         if recipe.sampler.backend == "vllm" and not recipe.sampler.base_url and deployment.is_here:
-            from etude.sampler.vllm_server import python_of
+            from etude.sampler.vllm.server import python_of
 
             yield "vllm", f"found by {python_of(recipe.sampler)}"
         workload, said = workload_of(recipe), list[str]()

@@ -16,10 +16,10 @@ from etude.core.errors import InputError
 from etude.engines.spec import Engines, EngineSpec, ModelInfo, share_memory_of
 from etude.engines.weight_sync import Recalling, Shelf
 from etude.learner.mesh import Mesh, ParallelDims
-from etude.model.shared_weights import SharedWeights
+from etude.model.weights import SharedWeights
 from etude.optim import devices
 from etude.sampler.engine import Engine
-from etude.sampler.vllm import VllmSampler
+from etude.sampler.vllm.client import VllmSampler
 from etude.system.files import writing
 
 if TYPE_CHECKING:
@@ -192,10 +192,8 @@ def _build(
         mesh = Mesh(layout, device, seconds)
     for name, spec in specs.items():
         engines = spec.build(rank is not None, samples, bases, mesh, worker.files)
-        if engines.sampler:
-            engines.sampler.wake = worker.wake
         if isinstance(engines.sampler, VllmSampler):
             worker.closers.append(engines.sampler.close)
-        worker.engines = worker.engines | {name: engines}
+        worker.add_engines(name, engines)
     share_memory_of(worker.engines.values())
     return {name: engines.facts for name, engines in worker.engines.items()}

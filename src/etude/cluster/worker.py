@@ -8,11 +8,9 @@ import asyncio
 import logging
 import os
 import pickle
-import queue
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +18,8 @@ from etude._version import __version__
 from etude.cluster.file_sync import FileSync
 from etude.core.engines import Request, Sample
 from etude.optim.allocator import retained_memory
+from etude.sampler.loop import EngineLoop
 from etude.system.rpc import RpcChannel
-from etude.system.threads import fulfil
 
 if TYPE_CHECKING:
     from etude.engines.spec import Engines
@@ -38,16 +36,19 @@ class RayWorker:
         self.link = RpcChannel(self.handlers)
         self.closers: list[Callable[[], Any]] = [self.files.close]
         self.kept: dict[Any, Any] = {}
-        self.wake = threading.Event()
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._loop = EngineLoop()
         self._fault: BaseException | None = None
-        self._began = time.monotonic()
         self._notices = _LogBuffer()
         logging.getLogger("etude").addHandler(self._notices)
         if retains_memory:
             self.kept[retained_memory] = memory = retained_memory()
             memory.__enter__()
         threading.Thread(target=self._work, name="etude-engines", daemon=True).start()
+
+    def add_engines(self, policy: str, engines: "Engines") -> None:
+        """Hold a policy's engines, and step its sampler from now on."""
+        self.engines = self.engines | {policy: engines}  # the event loop reads it meanwhile
+        self._loop.set_engines(e.sampler for e in self.engines.values() if e.sampler)
 
     async def hello(self) -> dict[str, Any]:
         import ray
@@ -57,7 +58,7 @@ class RayWorker:
 
     async def ping(self) -> tuple[list[str], BaseException | None, float]:
         notices, self._notices.said = self._notices.said, []
-        return notices, self._fault, time.monotonic() - self._began
+        return notices, self._fault, time.monotonic() - self._loop.heartbeat
 
     async def run(self, call: bytes) -> Any:
         """A pickled `function(worker, *arguments)`, between two steps of sampling.
@@ -69,10 +70,7 @@ class RayWorker:
             function, arguments = pickle.loads(call)
             return function(self, *arguments)
 
-        future: Future[Any] = Future()
-        self._jobs.put((job, future))
-        self.wake.set()
-        return await asyncio.wrap_future(future)
+        return await self._loop.call(job)
 
     async def post(self, messages: list[Sequence[Any]]) -> None:
         self.link.receive(messages)
@@ -95,21 +93,13 @@ class RayWorker:
         return await sampler.sample(requests), sampler.counters()
 
     def _work(self) -> None:
+        """After a sampler fails, `ping` reports the error, and only jobs go on."""
         while True:
-            self.wake.clear()
-            self._began = time.monotonic()
-            if not self._jobs.empty():
-                fulfil(*self._jobs.get())
-            elif not self._step():
-                self.wake.wait(1.0)
-
-    def _step(self) -> bool:
-        try:
-            samplers = [e.sampler for e in self.engines.values() if e.sampler and not self._fault]
-            return any([sampler.step() for sampler in samplers])  # noqa: C419
-        except Exception as error:
-            self._fault = error
-            return False
+            try:
+                self._loop.run_forever()
+            except Exception as error:
+                self._fault = error
+                self._loop.set_engines([])
 
 
 class _LogBuffer(logging.Handler):

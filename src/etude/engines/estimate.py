@@ -7,7 +7,7 @@ from etude.engines.memory import token_bytes
 from etude.engines.spec import EngineSpec
 from etude.model import lora, weights
 from etude.rollout.config import DEFAULT_CONTEXT
-from etude.sampler.vllm_server import WORKSPACE_BYTES
+from etude.sampler.vllm.server import WORKSPACE_BYTES
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from etude.learner.local import LocalLearner
 from etude.model.language_model import LanguageModel
 from etude.sampler.engine import Engine
-from etude.sampler.vllm import VllmSampler
+from etude.sampler.vllm.client import VllmSampler
 
 USABLE = 0.9
 """The rest is left for fragmentation, and for what libraries allocate."""

@@ -17,17 +17,17 @@ from etude.learner.local import LocalLearner
 from etude.learner.mesh import Mesh
 from etude.model import weights
 from etude.model.config import DEFAULT_POLICY, ModelConfig
+from etude.model.head import ValueHead
 from etude.model.language_model import LanguageModel
-from etude.model.shared_weights import SharedWeights
 from etude.model.source import Source
-from etude.model.value_head import ValueHead
+from etude.model.weights import SharedWeights
 from etude.optim import devices
 from etude.optim.config import OptimizerConfig
 from etude.rollout.config import DEFAULT_CONTEXT
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
-from etude.sampler.vllm import VllmSampler
-from etude.sampler.vllm_server import VllmModelSpec, VllmServer, needs_half
+from etude.sampler.vllm.client import VllmSampler
+from etude.sampler.vllm.server import VllmModelSpec, VllmServer, needs_half
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from etude.learner.config import LearnerConfig
 from etude.learner.offload import offloading
 from etude.learner.packing import MicroBatch, pack
 from etude.learner.transfers import PassResults, split_scores, upload_inputs
-from etude.model import experts, lora, processor_files, value_head, weights
+from etude.model import experts, lora, processor_files, weights
+from etude.model.head import VALUE_PREFIX
 from etude.model.language_model import LanguageModel, Scored
 from etude.model.source import VALUE_FILE, Source
 from etude.optim.config import OptimizerConfig
@@ -60,7 +61,7 @@ class LocalLearner:
         self._adapted = bool(lora.layers_of(model.net))
         self._held = held = self._hold(keep_reference)
         trained = {name: part for name, part in held.parts.items() if part.requires_grad}
-        self._value_names = [name for name in trained if name.startswith(value_head.PREFIX)]
+        self._value_names = [name for name in trained if name.startswith(VALUE_PREFIX)]
         faster = dict.fromkeys(
             self._value_names, optimizer.value_lr / optimizer.peak(self._adapted)
         )

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from etude.core.settings import OPERATIONAL, Settings
+from etude.core.settings import OPERATIONAL, Refers, Settings
 
 DEFAULT_POLICY = "default"
 ENDPOINT_KEYS = ("base_url", "api_key_env", "retries", "concurrency")
@@ -17,7 +17,7 @@ OWN_KEYS = {
 
 
 class ModelConfig(Settings):
-    name: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
+    name: Annotated[str, Refers.MODEL] = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
     """A hub id, a model or peft adapter folder, or a run: `RUN`, `RUN@best`, `RUN@20`."""
     revision: str | None = None
     """A branch, tag or commit of a hub model."""
@@ -29,7 +29,7 @@ class ModelConfig(Settings):
     """The adapter is scaled by alpha / rank. By default, twice the rank."""
     lora_targets: list[str] | None = Field(None, min_length=1)
     """Names of the layers to adapt, such as `q_proj`. By default, every linear one but the head."""
-    chat_template: str | None = None
+    chat_template: Annotated[str | None, Refers.FILE] = None
     """A Jinja file to use in place of the tokenizer's template."""
     chat_template_kwargs: dict[str, Any] = {}
     """Passed to the template, such as `enable_thinking = false`."""
@@ -53,7 +53,7 @@ class ModelConfig(Settings):
     concurrency: Annotated[int, OPERATIONAL] = Field(16, ge=1)
     """Requests in flight."""
 
-    script: str | None = Field(None, min_length=1)
+    script: Annotated[str | None, Refers.CODE] = Field(None, min_length=1)
     """`file.py:name` of a function from the messages to a reply, in place of a model."""
     past: str | None = Field(None, min_length=1)
     """A trained policy, such as `default`, whose past selves play in place of a model."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, rms_norm
 
 from etude.core.tree import Ints
 from etude.optim import devices
@@ -220,3 +220,19 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 kernels.add_weight_gradient(d_weight, d, hidden[chunk])
             del d
         return d_hidden, None if d_weight is gathered else d_weight, d_bias, d_low, d_up, None
+
+
+VALUE_PREFIX = "value_head."
+
+
+class ValueHead(nn.Module):
+    """A mean over normalised states, so that one learning rate suits models of every width."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width))
+        self.bias = nn.Parameter(torch.zeros(1))
+
+    def forward(self, states: Tensor) -> Tensor:
+        weight = self.weight.float()
+        return rms_norm(states.float(), weight.shape) @ weight / len(weight) + self.bias

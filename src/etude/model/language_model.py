@@ -14,8 +14,7 @@ from etude.core.images import Image
 from etude.core.tree import Ints, TokenTree
 from etude.model.attention.interface import Attention, AttentionLayer
 from etude.model.backend import Backend
-from etude.model.head import Head
-from etude.model.value_head import PREFIX, ValueHead
+from etude.model.head import VALUE_PREFIX, Head, ValueHead
 from etude.model.vision import Vision
 from etude.optim import devices
 
@@ -96,7 +95,7 @@ class LanguageModel(nn.Module):
         """By the names that they have in a checkpoint."""
         named = dict(self.net.named_parameters())
         if self.value_head is not None:
-            named |= {PREFIX + name: p for name, p in self.value_head.named_parameters()}
+            named |= {VALUE_PREFIX + name: p for name, p in self.value_head.named_parameters()}
         return named
 
     def trainable(self) -> dict[str, nn.Parameter]:

@@ -1,7 +1,8 @@
 """Loading and saving models and tokenizers, in the folders that transformers and peft read."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -283,3 +284,21 @@ def read_trained(folder: Path, dtype: torch.dtype = torch.float32) -> dict[str, 
     if source.adapter:
         return lora.Adapter.read(folder).weights
     return dict(load_net(source, dtype).state_dict())
+
+
+class SharedWeights:
+    def __init__(self) -> None:
+        self.packed: dict[Any, Any] = {}
+        """For `Backend.prepare_decoding`."""
+        self._known: dict[Hashable, list[Tensor]] = defaultdict(list)
+
+    def share(self, model: nn.Module) -> None:
+        """By content, since one model may come under several names."""
+        for name, parameter in model.named_parameters():
+            if not parameter.requires_grad:
+                place = name.replace(".base.", "."), parameter.dtype, parameter.device
+                same = (known for known in self._known[place] if torch.equal(known, parameter))
+                if (found := next(same, None)) is None:
+                    self._known[place].append(parameter.data)
+                else:
+                    parameter.data = found

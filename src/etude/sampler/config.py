@@ -1,10 +1,10 @@
 """The `[sampler]` table."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from etude.core.settings import Settings
+from etude.core.settings import Refers, Settings
 
 STARTED = ("venv", "vllm_args", "gpus")
 
@@ -17,7 +17,7 @@ class SamplerConfig(Settings):
     what the learner leaves."""
     max_batch: int = Field(256, ge=1)
     """Replies being written at once. An unshared model takes at most 8."""
-    venv: str | None = None
+    venv: Annotated[str | None, Refers.PATH] = None
     """The virtual environment that has vLLM. By default, Etude's own."""
     vllm_args: list[str] = []
     """More arguments for the vLLM server that Etude starts."""

@@ -21,7 +21,7 @@ from etude.runs.interrupts import Interrupts
 from etude.runs.lifecycle import CheckpointAndEval
 from etude.runs.loggers import Loggers
 from etude.runs.pending import PendingEpisodes
-from etude.sampler.vllm_server import needs_half
+from etude.sampler.vllm.server import needs_half
 from etude.system import files
 from etude.training import probe
 from etude.training.abort import AbortConditions

@@ -30,7 +30,7 @@ from etude.optim import devices
 from etude.rollout.config import RolloutConfig
 from etude.runs.folder import START, RunFolder
 from etude.sampler.config import SamplerConfig
-from etude.sampler.vllm_server import HEAD
+from etude.sampler.vllm.server import HEAD
 from etude.system import files
 from etude.training.config import TEACHER, Recipe
 from etude.training.deployment import Deployment

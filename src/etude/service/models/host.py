@@ -2,12 +2,9 @@
 
 import asyncio
 import pickle
-import queue
 import signal
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from itertools import repeat
@@ -30,6 +27,7 @@ from etude.optim.allocator import retained_memory
 from etude.optim.config import OptimizerConfig
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
+from etude.sampler.loop import EngineLoop
 from etude.service.models.adapter_swap import AdapterSwap, adapt_head
 from etude.service.models.batches import Limits
 from etude.service.models.completions import CompletionHandler
@@ -37,7 +35,6 @@ from etude.service.models.multi_lora import LANES, MultiLoraScheduler
 from etude.service.models.requests import HostWork, Scored
 from etude.service.models.tenants import Tenants
 from etude.system.rpc import RpcChannel, Stream, carry
-from etude.system.threads import fulfil
 
 
 def serve(work: HostWork) -> None:
@@ -64,31 +61,24 @@ class ModelHost:
             self._learner.fit_memory(free / 3)
         self._lanes = MultiLoraScheduler(engine)
         self._tenants = Tenants(self._learner, self._slots, base, config.max_adapters, limits)
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        self._wake, self._stopping = threading.Event(), False
+        self._loop = EngineLoop([self._lanes], share_time=True)
         self._replies = CompletionHandler(
-            self._lanes, limits, self._template, self._score, self._wake.set
+            self._lanes, limits, self._template, self._score, self._loop.wake.set
         )
         print(f"{base.name} is loaded on {model.device}.", flush=True)
 
     def run(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stopping", True))
+        signal.signal(signal.SIGTERM, lambda *_: self._loop.stop())
         threading.Thread(target=asyncio.run, args=(self._listen(),), daemon=True).start()
-        sampling_until = 0.0
-        while not self._stopping:
-            self._wake.clear()
-            sampled = self._lanes.step()
-            if not self._jobs.empty() and (not sampled or time.monotonic() > sampling_until):
-                started = time.monotonic()
-                fulfil(*self._jobs.get())
-                sampling_until = 2 * time.monotonic() - started
-            elif not sampled and not self._wake.wait(0.5):
-                since = time.monotonic() - self._work.config.idle_seconds
-                with suppress(RunError):  # on a full disk, they stay in memory
-                    self._tenants.put_away(len(self._tenants), since)
-                self._lanes.drop_idle(since)
+        self._loop.run_forever(self._unload_idle, idle_seconds=0.5)
         self._tenants.put_away(0)
         time.sleep(0.2)  # for the last answers to leave
+
+    def _unload_idle(self) -> None:
+        since = time.monotonic() - self._work.config.idle_seconds
+        with suppress(RunError):  # on a full disk, they stay in memory
+            self._tenants.put_away(len(self._tenants), since)
+        self._lanes.drop_idle(since)
 
     async def _listen(self) -> None:
         async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -102,7 +92,7 @@ class ModelHost:
         await (await asyncio.start_unix_server(answer, self._work.socket)).serve_forever()
 
     async def _train(self, verb: str, *arguments: Any) -> Any:
-        return await self._on_main(partial(getattr(self._tenants, verb), *arguments))
+        return await self._loop.call(partial(getattr(self._tenants, verb), *arguments))
 
     async def _score(self, folder: Path | None, tokens: list[int], count: int) -> list[Scored]:
         def score() -> list[Scored]:
@@ -110,24 +100,18 @@ class ModelHost:
             tops = self._learner.model.likeliest(tokens[:-1], count) if count else repeat([])
             return list(zip(own, tops, strict=False))
 
-        return [(None, []), *(await self._on_main(score) if len(tokens) > 1 else ())]
+        return [(None, []), *(await self._loop.call(score) if len(tokens) > 1 else ())]
 
     async def _score_labels(self, folder: Path | None, branch: Branch) -> Any:
         self._limits.check(branch.tokens)
         self._limits.check_ids(np.asarray(branch.labels))
         self._limits.check_total(len(branch.targets))
-        return await self._on_main(partial(self._forward, folder, branch))
+        return await self._loop.call(partial(self._forward, folder, branch))
 
     def _forward(self, folder: Path | None, branch: Branch) -> list[float]:
         """The log-probs of a branch's targets, under the adapter in `folder` or the base."""
         self._slots.install(self._slots.placed(Adapter.read(folder), False) if folder else None)
         return list(self._learner.forward([Datum([branch])], 1.0).logprobs[0].tolist())
-
-    async def _on_main(self, job: Callable[[], Any]) -> Any:
-        future: Future[Any] = Future()
-        self._jobs.put((job, future))
-        self._wake.set()
-        return await asyncio.wrap_future(future)
 
     def _template(self, folder: Path | None) -> ChatTemplate:
         model = self._learner.model

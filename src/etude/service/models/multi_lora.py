@@ -1,6 +1,7 @@
 """Sampling for many adapters. Each has a lane with its own cache, and they take steps in turn."""
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -43,12 +44,14 @@ class MultiLoraScheduler:
         self._engine, self._slots = engine, AdapterSwap(engine.inference_model)
         self._lanes: dict[Path | None, _AdapterEngine] = {}
         self._inbox: deque[_QueuedRequest] = deque()
+        self.wake = threading.Event()
 
     def submit(
         self, adapter: Path | None, requests: Sequence[Request]
     ) -> tuple[list[Sample], Future[None]]:
         """From any thread. The samples grow until the future is done."""
         self._inbox.append(asked := _QueuedRequest(adapter, requests, [Sample() for _ in requests]))
+        self.wake.set()
         return asked.samples, asked.done
 
     def step(self) -> bool:

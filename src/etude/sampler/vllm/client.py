@@ -19,7 +19,7 @@ import httpx
 
 from etude.core.engines import Request, Sample
 from etude.core.errors import EtudeError, InputError, RunError, describe
-from etude.sampler.vllm_server import VllmServer
+from etude.sampler.vllm.server import VllmServer
 
 log = logging.getLogger(__name__)
 
