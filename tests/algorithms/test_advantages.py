@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import etude
-from etude.algorithms import advantages, estimators
-from etude.algorithms.batch import minibatches, weigh
+from etude.algorithms import estimators
 from etude.algorithms.config import AlgorithmConfig
 from etude.algorithms.custom import CustomAdvantage
-from etude.algorithms.traces import has_signal
+from etude.algorithms.estimators import has_signal
+from etude.algorithms.traces import minibatches, weigh
 from tests.algorithms.episodes import episode, traces
 
 
@@ -18,7 +18,7 @@ def credited(groups, inputs=None, **settings):
     for name, values in (inputs or {}).items():
         for trace, value in zip(flat, values, strict=True):
             trace.put(name, value)
-    found = estimators.ESTIMATORS[config.advantage](grouped, config)
+    found = config.estimator()(grouped)
     return [np.full(t.size, v).round(6).tolist() for t, v in zip(flat, found, strict=True)]
 
 
@@ -42,9 +42,7 @@ def test_group_advantages_by_hand(name, rewards, expected):
 @pytest.mark.parametrize("rewards", [[0.35] * 8, [0.1 + 0.2, 0.3], [5], [None, 2], [None, None]])
 def test_equal_rewards_give_exactly_zero(advantage, rewards):
     config = AlgorithmConfig(advantage=advantage)
-    found = estimators.ESTIMATORS[advantage](
-        traces([[episode(r) for r in rewards]], config), config
-    )
+    found = config.estimator()(traces([[episode(r) for r in rewards]], config))
     assert not any(np.any(values) for values in found)
 
 
@@ -53,7 +51,7 @@ def test_advantages_stay_within_a_task():
 
 
 def test_returns_by_hand():
-    assert advantages.returns([1, 0, 2], 0.5).tolist() == [1.5, 1, 2]
+    assert estimators.returns([1, 0, 2], 0.5).tolist() == [1.5, 1, 2]
 
 
 def test_a_turns_reward_reaches_that_turn_and_earlier_ones():
@@ -82,7 +80,7 @@ def test_reinforce_whitens_over_the_whole_batch():
 
 def test_gae_by_hand():
     # The errors are 0 + 0.9 * 0.2 - 0.5, 0 + 0.9 * 0.4 - 0.2, and 1 - 0.4.
-    found = advantages.gae([0, 0, 1], [0.5, 0.2, 0.4], gamma=0.9, lam=0.5)
+    found = estimators.gae([0, 0, 1], [0.5, 0.2, 0.4], gamma=0.9, lam=0.5)
     assert found == pytest.approx([-0.32 + 0.45 * 0.43, 0.16 + 0.45 * 0.6, 0.6])
 
 
@@ -90,7 +88,7 @@ def test_ppo_measures_against_the_value_head_and_teaches_it_the_return():
     config = AlgorithmConfig(name="ppo", divide_by_std=False)
     ((trace,),) = grouped = traces([[episode(1, 2)]], config)
     trace.put("old_values", [1.0, 2.0])
-    assert estimators.gae(grouped, config)[0].tolist() == [1, -1]
+    assert config.estimator()(grouped)[0].tolist() == [1, -1]
     assert trace.inputs["returns"].tolist() == [3, 2]
 
 
@@ -111,7 +109,7 @@ def test_the_length_penalty_rises_evenly_past_the_free_tokens():
     (group,) = traces([[episode(1, size=size) for size in (4, 6, 8)]], AlgorithmConfig())
     for trace in group:
         trace.charge_length(penalty=0.5, free=4, max_tokens=8)
-    assert list(estimators.grpo([group], AlgorithmConfig())) == [0.25, 0, -0.25]  # not blown up
+    assert list(estimators.Grpo()([group])) == [0.25, 0, -0.25]  # not blown up
 
 
 @pytest.mark.parametrize(
@@ -145,10 +143,10 @@ def test_minibatches_hold_every_group_once():
         (lambda rewards: [range(4)] * 2, [[0, 1, 2, 3]] * 2),
     ],
 )
-def test_ones_own_advantage_is_for_an_episode_a_turn_or_a_token(function, expected):
+def test_a_custom_advantage_is_for_an_episode_a_turn_or_a_token(function, expected):
     config = AlgorithmConfig()
     grouped = traces([[episode(1, 2, size=2), episode(0, 0, size=2), episode(None)]], config)
-    assert [np.full(4, v).tolist() for v in CustomAdvantage(function)(grouped, config)] == expected
+    assert [np.full(4, v).tolist() for v in CustomAdvantage(function)(grouped)] == expected
 
 
 @pytest.mark.parametrize(
@@ -163,4 +161,4 @@ def test_ones_own_advantage_is_for_an_episode_a_turn_or_a_token(function, expect
 def test_a_wrong_advantage_is_explained(function, cause):
     config = AlgorithmConfig()
     with pytest.raises(etude.InputError, match=cause):
-        list(CustomAdvantage(function)(traces([[episode(1), episode(0)]], config), config))
+        list(CustomAdvantage(function)(traces([[episode(1), episode(0)]], config)))

@@ -5,10 +5,9 @@ import torch
 import trl
 from datasets import Dataset
 
-from etude.algorithms import estimators
-from etude.algorithms.batch import weigh
 from etude.algorithms.config import AlgorithmConfig
 from etude.algorithms.losses import EpisodeLoss
+from etude.algorithms.traces import weigh
 from etude.core.episode import Episode, Turn
 from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
@@ -51,15 +50,13 @@ def as_traces(batch, config, rewards=REWARDS):
         episodes[-1].add_turn(Turn("agent", "default", "", "stop"), prompt, reply)
     groups = traces([episodes[:4], episodes[4:]], config)
     flat = [trace for group in groups for trace in group]
-    for trace, values in zip(
-        flat, estimators.ESTIMATORS[config.advantage](groups, config), strict=True
-    ):
+    for trace, values in zip(flat, config.estimator()(groups), strict=True):
         trace.put("advantages", values)
     return groups, flat
 
 
 @pytest.mark.parametrize(
-    ("kind", "theirs", "ours", "factors"),
+    ("kind", "trl_settings", "algorithm", "factors"),
     [
         ("GRPO", {"scale_rewards": "none"}, "dr_grpo", [1] * 7),
         ("RLOO", {}, "rloo", [1] * 7),
@@ -67,9 +64,9 @@ def as_traces(batch, config, rewards=REWARDS):
         ("GRPO", {}, "grpo", [(3 / 4) ** 0.5] * 4 + [(2 / 3) ** 0.5] * 3),
     ],
 )
-def test_advantages(tiny, tmp_path, kind, theirs, ours, factors):
-    _, batch = sampled_by_trl(tiny, tmp_path, kind, **theirs)
-    _, flat = as_traces(batch, AlgorithmConfig(name=ours))
+def test_advantages(tiny, tmp_path, kind, trl_settings, algorithm, factors):
+    _, batch = sampled_by_trl(tiny, tmp_path, kind, **trl_settings)
+    _, flat = as_traces(batch, AlgorithmConfig(name=algorithm))
     found = [t.inputs["advantages"][0] * factor for t, factor in zip(flat, factors, strict=True)]
     expected = [
         a for a, r in zip(batch["advantages"].tolist(), REWARDS, strict=True) if r is not None
@@ -78,7 +75,7 @@ def test_advantages(tiny, tmp_path, kind, theirs, ours, factors):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"),
+    ("trl_settings", "algorithm"),
     [
         ({"loss_type": "grpo"}, {"aggregation": "sequence", "dual_clip": 0}),
         ({"loss_type": "dr_grpo"}, {"aggregation": "constant", "dual_clip": 0}),
@@ -95,9 +92,11 @@ def test_advantages(tiny, tmp_path, kind, theirs, ours, factors):
     ],
     ids=["grpo", "dr_grpo", "dapo", "cispo", "gspo", "k3"],
 )
-def test_losses_and_gradients(tiny, tmp_path, theirs, ours):
+def test_losses_and_gradients(tiny, tmp_path, trl_settings, algorithm):
     rewards = [reward or 0.0 for reward in REWARDS]
-    trainer, batch = sampled_by_trl(tiny, tmp_path, rewards=rewards, scale_rewards="none", **theirs)
+    trainer, batch = sampled_by_trl(
+        tiny, tmp_path, rewards=rewards, scale_rewards="none", **trl_settings
+    )
     torch.manual_seed(0)
     batch["completion_mask"] *= torch.arange(LONGEST) < torch.randint(1, LONGEST + 1, (8, 1))
     batch["num_items_in_batch"] = batch["completion_mask"].sum()
@@ -106,7 +105,7 @@ def test_losses_and_gradients(tiny, tmp_path, theirs, ours):
     expected = trainer._compute_loss(trainer.model, batch)
     expected.backward()
 
-    config = AlgorithmConfig(divide_by_std=False, **ours)
+    config = AlgorithmConfig(divide_by_std=False, **algorithm)
     groups, flat = as_traces(batch, config, rewards)
     for i, trace in enumerate(flat):
         trace.put("sampled_logprobs", batch["old_per_token_logps"][i, : trace.size].numpy())

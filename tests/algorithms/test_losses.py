@@ -6,6 +6,7 @@ import torch
 from etude.algorithms.config import AlgorithmConfig
 from etude.algorithms.losses import EpisodeLoss
 from etude.core.engines import Scores
+from etude.training.train_metrics import count_clipped
 
 LN = math.log
 
@@ -14,12 +15,12 @@ def run(ratios, advantages, sampled=0.1, inputs=None, **settings):
     """The loss, and its gradient by each log-prob."""
     anchors = torch.full([len(ratios)], sampled).log()
     logprobs = (anchors + torch.tensor(ratios).log()).requires_grad_()
-    given = {"sampled_logprobs": anchors, "advantages": advantages, "weights": [1.0] * len(ratios)}
-    given = {
-        k: torch.as_tensor(v, dtype=torch.float32) for k, v in (given | (inputs or {})).items()
+    arrays = {"sampled_logprobs": anchors, "advantages": advantages, "weights": [1.0] * len(ratios)}
+    arrays = {
+        k: torch.as_tensor(v, dtype=torch.float32) for k, v in (arrays | (inputs or {})).items()
     }
     scores = Scores(logprobs, torch.zeros(len(ratios)))
-    loss = EpisodeLoss(AlgorithmConfig(**settings))(scores, given)
+    loss = EpisodeLoss(AlgorithmConfig(**settings))(scores, arrays)
     loss.backward()
     return pytest.approx(loss.item(), abs=1e-5), pytest.approx(logprobs.grad.tolist(), abs=1e-5)
 
@@ -102,7 +103,7 @@ def test_a_ratio_past_what_a_float_holds_leaves_the_gradient_finite(loss):
 
 def test_clipped_tokens_are_counted():
     inputs = {"sampled_logprobs": torch.zeros(3), "advantages": torch.tensor([1.0, -1.0, 0.0])}
-    assert EpisodeLoss(AlgorithmConfig()).clipped(torch.full([3], 0.5), inputs) == 1
+    assert count_clipped(EpisodeLoss(AlgorithmConfig()), torch.full([3], 0.5), inputs) == 1
 
 
 @pytest.mark.parametrize(

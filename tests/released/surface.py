@@ -11,7 +11,9 @@ from pydantic import BaseModel
 
 import etude
 from etude import control
-from etude.algorithms.config import ADVANTAGE_KEYS, LOSS_KEYS, PRESETS, AlgorithmConfig
+from etude.algorithms.config import PRESETS, AlgorithmConfig
+from etude.algorithms.estimators import ESTIMATORS
+from etude.algorithms.losses import LOSSES
 from etude.cli.main import app
 from etude.control.config import ControlRecipe
 from etude.control.envs import registry as control_envs
@@ -116,8 +118,8 @@ def algorithms():
         yield f"algorithm {name}"
         usual, own = (fixed_settings(AlgorithmConfig(name=n)) for n in ("grpo", name))
         yield from (f"algorithm {name}: {k} = {v!r}" for k, v in own.items() if v != usual[k])
-    yield from (f"advantage {name}" for name in ADVANTAGE_KEYS)
-    yield from (f"loss {name}" for name in LOSS_KEYS)
+    yield from (f"advantage {name}" for name in ESTIMATORS)
+    yield from (f"loss {name}" for name in LOSSES)
     yield from (f"a loss's scores.{name}" for name in inspect.get_annotations(Scores))
 
 

@@ -1,1 +1,7 @@
-"""From scored groups to per-token advantages, and the losses that read them."""
+"""From scored groups to per-token advantages, and the losses that read them.
+
+Importing a module registers the estimators and losses that it defines, so each is imported here.
+Recipes are read through this package, so nothing in it imports torch.
+"""
+
+from etude.algorithms import estimators, losses  # noqa: F401

@@ -1,13 +1,20 @@
-"""The `[algorithm]` table. A name stands for a set of defaults, and any key may override them."""
+"""The `[algorithm]` table. A name stands for a set of defaults, and any key may override them.
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+The table is flat. Besides the keys here, it has those that the estimators and losses declare.
+"""
 
-from pydantic import Field, model_validator
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, cast
 
+from pydantic import Field, create_model, model_validator
+
+from etude.algorithms.estimators import ESTIMATORS, Estimator
+from etude.algorithms.losses import LOSSES, PolicyLoss
 from etude.core.errors import suggest
-from etude.core.settings import OPERATIONAL, Settings
+from etude.core.settings import OPERATIONAL, Refers, Settings
 from etude.system.user_code import split_name
+
+S = TypeVar("S", bound=Settings)
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -24,42 +31,24 @@ PRESETS: dict[str, dict[str, Any]] = {
     "sft": {"advantage": "none", "loss": "cross_entropy"},
 }
 ASYNC_DEFAULT = "dppo"
-LOSS_DEFAULTS: dict[str, dict[str, Any]] = {
-    "gspo": {"clip": 3e-4, "clip_high": 4e-4, "anchor": "learner"},
-    "icepop": {"ratio_min": 0.5},
-}
-
-_REWARDED = ("length_penalty", "length_free", "refill")
-ADVANTAGE_KEYS = {
-    "grpo": (*_REWARDED, "divide_by_std"),
-    "rloo": _REWARDED,
-    "returns": (*_REWARDED, "divide_by_std", "gamma"),
-    "reinforce++": (*_REWARDED, "divide_by_std", "gamma"),
-    "gae": (*_REWARDED, "divide_by_std", "gamma", "gae_lambda", "value_weight"),
-    "teacher": (),
-    "none": (),
-}
-"""Each advantage, and the keys that it reads."""
-_ANCHORED = ("anchor", "max_correction")
-LOSS_KEYS = {
-    "clip": (*_ANCHORED, "clip", "clip_high", "dual_clip"),
-    "gspo": (*_ANCHORED, "clip", "clip_high", "dual_clip"),
-    "cispo": (*_ANCHORED, "ratio_min", "ratio_max"),
-    "importance": _ANCHORED,
-    "icepop": (*_ANCHORED, "ratio_min", "ratio_max"),
-    "dppo": (*_ANCHORED, "max_shift", "ratio_penalty"),
-    "cross_entropy": (),
-}
+REWARD_KEYS = ("length_penalty", "length_free", "refill")
+"""The keys that apply to every estimator that learns from rewards, and to no other."""
 
 
-class AlgorithmConfig(Settings):
+def _describe_choices(names: list[str]) -> str:
+    return "".join(f"`{name}`, " for name in names) + "or your own as `file.py:name`."
+
+
+class _MainKeys(Settings):
     name: str = "grpo"
     """A [whole algorithm](algorithms.md), which sets other keys' defaults. With
     `rollout.max_staleness` above 0, the default is `dppo`."""
-    advantage: str = "grpo"
-    """`grpo`, `rloo`, `returns`, `reinforce++`, `gae`, or your own as `file.py:name`."""
-    loss: str = "clip"
-    """`clip`, `gspo`, `cispo`, `importance`, `icepop`, `dppo`, or your own as `file.py:name`."""
+    advantage: Annotated[str, Refers.CODE] = Field(
+        "grpo", description=_describe_choices([n for n, e in ESTIMATORS.items() if e.rewarded])
+    )
+    loss: Annotated[str, Refers.CODE] = Field(
+        "clip", description=_describe_choices([n for n, c in LOSSES.items() if not c.sft_only])
+    )
     aggregation: Literal["token", "sequence", "task", "constant"] = "token"
     """What counts equally in the loss."""
     epochs: int = Field(1, ge=1)
@@ -68,32 +57,30 @@ class AlgorithmConfig(Settings):
     """Optimiser steps in each pass. Each takes whole groups."""
     refill: int = Field(0, ge=0)
     """Rounds in which groups with no signal are dropped, and new tasks played in their place."""
-    divide_by_std: bool = True
-    """Divide centred advantages by their population standard deviation."""
-    gamma: float = Field(1.0, ge=0, le=1)
-    """The discount: a turn for `returns`, and a token for `gae` and `reinforce++`."""
-    gae_lambda: float = Field(1.0, ge=0, le=1)
-    """Lower values trust the value head more, and the episode's own rewards less."""
-    value_weight: float = Field(0.5, gt=0)
-    """The weight of the value head's squared error."""
-    anchor: Literal["sampler", "learner"] = "sampler"
-    """What a ratio is taken over: the sampler's probability, or the learner's before the step."""
-    max_correction: float = Field(2.0, ge=1)
-    """With the learner as anchor, the cap on its ratio to the sampler, which weighs each token."""
-    clip: float = Field(0.2, gt=0, le=1)
-    """A token with a negative advantage has no gradient once its ratio is below 1 - clip."""
-    clip_high: float = Field(0.2, gt=0)
-    """One with a positive advantage has none above 1 + clip_high. By default, `clip`."""
-    dual_clip: float = Field(3.0, ge=0)
-    """One with a negative advantage has none above this either. 0 turns that off."""
-    ratio_min: float = Field(0.0, ge=0, lt=1)
-    """The low end of the band that `cispo` clips ratios to, and that `icepop` keeps."""
-    ratio_max: float = Field(5.0, gt=1)
-    """Its high end."""
-    max_shift: float = Field(0.2, gt=0, le=1)
-    """`dppo` drops a token whose probability has moved this far its advantage's way."""
-    ratio_penalty: float = Field(1e-3, ge=0)
-    """The weight of `dppo`'s squared log-ratio."""
+
+
+def _declared_keys(*parts: type[Settings]) -> dict[str, Any]:
+    """The keys of some estimators or losses. A shared key is as the first of them declares it."""
+    keys: dict[str, Any] = {}
+    for part in parts:
+        for key, field in part.model_fields.items():
+            keys.setdefault(key, (field.annotation, field))
+    return keys
+
+
+_ESTIMATOR_KEYS = _declared_keys(*ESTIMATORS.values())
+_LOSS_KEYS = _declared_keys(*LOSSES.values())
+
+if TYPE_CHECKING:
+
+    class _DeclaredKeys(_MainKeys):
+        anchor: str = "sampler"  # the only one that is read outside the class that declares it
+
+else:
+    _DeclaredKeys = create_model("Keys", __base__=_MainKeys, **_ESTIMATOR_KEYS, **_LOSS_KEYS)
+
+
+class AlgorithmConfig(_DeclaredKeys):
     kl_weight: float = Field(0.0, ge=0)
     """The weight of a KL penalty towards the model that the run began with."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
@@ -116,64 +103,85 @@ class AlgorithmConfig(Settings):
     def _with_defaults(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
-        _check_name("name", table.get("name", "grpo"), PRESETS)
-        defaults = _defaults(table.get("name", "grpo"), table.get("loss"))
-        if "clip" in table and "clip_high" not in PRESETS[table.get("name", "grpo")]:
-            defaults["clip_high"] = table["clip"]
-        return defaults | table
+        name = table.get("name", "grpo")
+        _check_name("name", name, PRESETS)
+        return _defaults(name, table) | table
 
     @model_validator(mode="after")
     def _every_key_applies(self) -> Self:
-        _check_name("advantage", self.advantage, ADVANTAGE_KEYS, own=True)
-        _check_name("loss", self.loss, LOSS_KEYS, own=True)
-        for part, only in (("advantage", "none"), ("loss", "cross_entropy")):
-            if getattr(self, part) == only and not self.is_sft:
-                raise ValueError(f"algorithm.{part} = {only!r} needs algorithm.name = 'sft'.")
-        if self.name in ("sft", "distill") and self.advantage != PRESETS[self.name]["advantage"]:
+        _check_name("advantage", self.advantage, ESTIMATORS, allow_custom=True)
+        _check_name("loss", self.loss, LOSSES, allow_custom=True)
+        if self._estimator_class.sft_only and not self.is_sft:
+            raise ValueError(
+                f"algorithm.advantage = {self.advantage!r} needs algorithm.name = 'sft'."
+            )
+        if self._loss_class.sft_only and not self.is_sft:
+            raise ValueError(f"algorithm.loss = {self.loss!r} needs algorithm.name = 'sft'.")
+        preset_advantage = PRESETS[self.name].get("advantage", "grpo")
+        if self.advantage != preset_advantage and not ESTIMATORS[preset_advantage].rewarded:
             raise ValueError(f"algorithm.advantage cannot be set for {self.name}.")
-        if self.is_sft and (self.loss in LOSS_KEYS.keys() - {"cross_entropy"}):
+        if self.is_sft and self.loss in LOSSES and not self._loss_class.sft_only:
             raise ValueError("sft samples nothing, so its loss is cross_entropy or your own.")
         if self.kl_weight and self.kl_estimator == "k1" and not self.rewarded:
             raise ValueError(f"k1 goes into the reward, and {self.name} has none. Use k2 or k3.")
-        if 0 < self.dual_clip <= 1:
-            raise ValueError("algorithm.dual_clip must be above 1, or 0 to turn it off.")
-        defaults = _defaults(self.name, self.loss)
-        for key, reason in self._unread():
+        defaults = _defaults(self.name, {"advantage": self.advantage, "loss": self.loss})
+        for key, reason in self._unread_keys():
             if getattr(self, key) != defaults.get(key, type(self).model_fields[key].default):
                 raise ValueError(f"algorithm.{key} has no effect {reason}.")
         return self
 
+    def estimator(self) -> Estimator:
+        """The chosen estimator with its keys. A user's function has the base class's needs."""
+        return self._build(self._estimator_class)
+
+    def policy_loss(self) -> PolicyLoss:
+        """The chosen loss with its keys. A user's function has the base class's needs."""
+        return self._build(self._loss_class)
+
     @property
     def is_sft(self) -> bool:
-        """Its episodes are read from the data, not sampled."""
+        """Whether episodes are read from the data, not sampled."""
         return self.name == "sft"
 
     @property
     def distils(self) -> bool:
-        return self.advantage == "teacher"
+        return self._estimator_class.distils
 
     @property
     def rewarded(self) -> bool:
-        return self.advantage not in ("teacher", "none")
+        return self._estimator_class.rewarded
 
     @property
     def compares(self) -> bool:
-        """An episode is measured against the others of its group."""
-        return self.advantage in ("grpo", "rloo", "returns")
+        return self._estimator_class.compares
 
     @property
     def has_values(self) -> bool:
-        return self.advantage == "gae"
+        return self._estimator_class.has_values
 
-    def _unread(self) -> Iterator[tuple[str, str]]:
-        for part, table, own in (
-            ("advantage", ADVANTAGE_KEYS, _REWARDED),
-            ("loss", LOSS_KEYS, ("anchor",)),
-        ):
-            chosen = getattr(self, part)
-            for key in (key for keys in table.values() for key in keys):
-                if key not in table.get(chosen, own):
-                    yield key, f"with the {part} {chosen!r} (algorithm.name = {self.name!r})"
+    @property
+    def _estimator_class(self) -> type[Estimator]:
+        return ESTIMATORS.get(self.advantage, Estimator)
+
+    @property
+    def _loss_class(self) -> type[PolicyLoss]:
+        return LOSSES.get(self.loss, PolicyLoss)
+
+    def _build(self, part: type[S]) -> S:
+        keys = {key: getattr(self, key) for key in part.model_fields}
+        return cast(S, part.model_construct(**keys))
+
+    def _unread_keys(self) -> Iterator[tuple[str, str]]:
+        """Each key that this algorithm would not read, with the reason."""
+        preset = f"(algorithm.name = {self.name!r})"
+        for key in _ESTIMATOR_KEYS if self.rewarded else (*REWARD_KEYS, *_ESTIMATOR_KEYS):
+            if key not in self._estimator_class.model_fields:
+                yield key, f"with the advantage {self.advantage!r} {preset}"
+        # With the learner as anchor, a user's function is given `old_logprobs`.
+        read = self._loss_class.model_fields if self.loss in LOSSES else ["anchor"]
+        for key in _LOSS_KEYS:
+            if key not in read:
+                yield key, f"with the loss {self.loss!r} {preset}"
         if self.anchor == "sampler":
             yield "max_correction", "unless algorithm.anchor = 'learner'"
         if not self.kl_weight:
@@ -183,21 +191,37 @@ class AlgorithmConfig(Settings):
 
 
 def renamed(table: dict[str, Any], name: Any) -> dict[str, Any]:
-    """A run's own recipe spells out every key, which would leave another `name` no say."""
+    """The table without its old name's defaults, so that a new `name` can set its own.
+
+    A run's stored recipe spells out every key, which would leave another name no say.
+    """
     old = table.get("name", "grpo")
     if name == old or not isinstance(old, str) or old not in PRESETS:
         return table
-    usual = AlgorithmConfig(name=old).model_dump()
-    return {key: value for key, value in table.items() if value != usual.get(key)}
+    defaults = AlgorithmConfig(name=old).model_dump()
+    return {key: value for key, value in table.items() if value != defaults.get(key)}
 
 
-def _defaults(name: str, loss: Any) -> dict[str, Any]:
-    return PRESETS[name] | LOSS_DEFAULTS.get(str(loss or PRESETS[name].get("loss")), {})
+def _defaults(name: str, table: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that a preset, and the estimator and loss that `table` chooses, change."""
+    preset, fields = PRESETS[name], AlgorithmConfig.model_fields
+    chosen = {"advantage": "grpo", "loss": "clip", **preset, **table}
+    loss = LOSSES.get(str(chosen["loss"]), PolicyLoss)
+    defaults = dict(preset)
+    for part in (ESTIMATORS.get(str(chosen["advantage"]), Estimator), loss):
+        for key, field in part.model_fields.items():
+            if field.default != fields[key].default:
+                defaults[key] = field.default
+    implied = loss.implied_defaults(table)
+    return defaults | {key: value for key, value in implied.items() if key not in preset}
 
 
-def _check_name(key: str, name: Any, known: dict[str, Any], own: bool = False) -> None:
-    if not isinstance(name, str) or not (
-        name in known or (own and (":" in name or split_name(name)))
-    ):
-        hint = suggest(str(name), known) + " Your own is written file.py:name." * own
-        raise ValueError(f"algorithm.{key} = {name!r} is not known. {hint}")
+def _check_name(key: str, name: Any, known: Mapping[str, Any], allow_custom: bool = False) -> None:
+    if isinstance(name, str) and name in known:
+        return
+    hint = suggest(str(name), known)
+    if allow_custom:
+        if ":" in name or split_name(name):
+            return
+        hint += " Your own is written file.py:name."
+    raise ValueError(f"algorithm.{key} = {name!r} is not known. {hint}")

@@ -1,4 +1,4 @@
-"""A user's own advantage or loss, with what it returns checked. Importing this needs no torch."""
+"""A user's own advantage or loss function, with checks on what it returns."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from etude.algorithms.advantages import Doubles
 from etude.algorithms.config import AlgorithmConfig
-from etude.algorithms.estimators import Groups, total_rewards
-from etude.algorithms.traces import Trace
+from etude.algorithms.traces import Doubles, Groups, Trace
 from etude.core.engines import Scores
 from etude.core.errors import InputError, locate
 from etude.system import user_code
@@ -19,30 +17,35 @@ Function = Callable[..., Any]
 SIGNATURES = {"advantage": "(rewards) or (rewards, episodes)", "loss": "(scores, inputs)"}
 
 
-def find_custom(config: AlgorithmConfig, given: Mapping[str, Function]) -> dict[str, Function]:
-    """The functions that `advantage` and `loss` name. `given` holds those passed from Python."""
-    found = dict(given)
+def find_custom(config: AlgorithmConfig, passed: Mapping[str, Function]) -> dict[str, Function]:
+    """The user's functions for `advantage` and `loss`. `passed` holds those given from Python."""
+    functions = dict(passed)
     for key, signature in SIGNATURES.items():
         name = getattr(config, key)
-        if key not in found and (parts := user_code.split_name(name)):
-            found[key] = user_code.load(*parts)
-        elif key not in found and ":" in name:
-            raise InputError(f"algorithm.{key} = {name!r} is not written file.py:name.")
+        if key not in functions:
+            if parts := user_code.split_name(name):
+                functions[key] = user_code.load(*parts)
+            elif ":" in name:
+                raise InputError(f"algorithm.{key} = {name!r} is not written file.py:name.")
+            else:
+                continue
         counts = (1, 2) if key == "advantage" else (2,)
-        if key in found and not any(_takes(found[key], count) for count in counts):
+        if not any(_takes(functions[key], count) for count in counts):
             raise InputError(f"algorithm.{key} must be a function of {signature}: {name} is not.")
-    return found
+    return functions
 
 
 @dataclass(frozen=True)
 class CustomAdvantage:
+    """Calls a user's advantage function on each group, as an `Estimator` is called on a batch."""
+
     function: Function
 
-    def __call__(self, groups: Groups, config: AlgorithmConfig) -> Iterator[Doubles]:
-        named = "episodes" in inspect.signature(self.function).parameters
-        count = 1 if _takes(self.function, 1) and not named else 2
+    def __call__(self, groups: Groups) -> Iterator[Doubles]:
+        wants_episodes = "episodes" in inspect.signature(self.function).parameters
+        count = 1 if _takes(self.function, 1) and not wants_episodes else 2
         for group in filter(None, groups):
-            arguments = total_rewards(group, config), [trace.episode for trace in group]
+            arguments = [trace.net_reward() for trace in group], [trace.episode for trace in group]
             try:
                 values = list(self.function(*arguments[:count]))
                 if len(values) != len(group):
@@ -54,6 +57,8 @@ class CustomAdvantage:
 
 @dataclass(frozen=True)
 class CustomLoss:
+    """Calls a user's loss function on one episode."""
+
     function: Function
 
     def __call__(self, scores: Scores, inputs: Mapping[str, Any]) -> Any:

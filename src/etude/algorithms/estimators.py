@@ -1,107 +1,281 @@
-"""Giving each token its advantage. A rule takes a batch's groups, and gives one result a trace."""
+"""Advantage estimators, and the remedies for a stuck group, to which they give no advantage.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+An estimator is a class. Its fields are the `[algorithm]` keys that it reads, and its class
+variables say what it needs from the trainer. docs/algorithms.md says how to add one.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise, zip_longest
+from os.path import commonprefix
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import Field
 
-from etude.algorithms import advantages
-from etude.algorithms.advantages import Doubles
-from etude.algorithms.config import AlgorithmConfig
-from etude.algorithms.traces import Trace
+from etude.algorithms.traces import Doubles, Groups, Trace, traces_of
+from etude.core.episode import Group
+from etude.core.settings import Settings
 
-Groups = Sequence[Sequence[Trace]]
-Estimator = Callable[[Groups, AlgorithmConfig], Iterable[ArrayLike]]
+if TYPE_CHECKING:
+    from torch import Tensor
 
+    from etude.algorithms.config import AlgorithmConfig
 
-def kl_costs(trace: Trace, config: AlgorithmConfig) -> Doubles:
-    """What k1 takes from the reward at each token."""
-    if not (config.kl_weight and config.kl_estimator == "k1" and trace.turns):
-        return np.zeros(trace.size)
-    moved = trace.inputs["sampled_logprobs"] - trace.inputs["reference_logprobs"]
-    return config.kl_weight * moved.astype(np.float64)
+MIN_DEVIATION = 1e-4
+"""A batch's advantages that differ by less are rounding in log-probs and values."""
 
 
-def total_rewards(group: Sequence[Trace], config: AlgorithmConfig) -> list[float]:
-    return [t.reward - float(t.length_costs.sum() + kl_costs(t, config).sum()) for t in group]
+class Estimator(Settings):
+    """The base of every advantage estimator."""
+
+    rewarded: ClassVar[bool] = True
+    """It learns from rewards, so it leaves out an episode that has none."""
+    compares: ClassVar[bool] = False
+    """It measures an episode against the others of its group."""
+    has_values: ClassVar[bool] = False
+    """It reads a value head's `old_values`, and trains the head by `value_loss`."""
+    distils: ClassVar[bool] = False
+    """It reads a teacher's `teacher_logprobs`."""
+    sft_only: ClassVar[bool] = False
+
+    def __call__(self, groups: Groups) -> Iterable[ArrayLike]:
+        """For each trace of the batch in order, one advantage or one for each token."""
+        raise NotImplementedError
+
+    def compared_rewards(self, group: Sequence[Trace]) -> Sequence[Sequence[float]]:
+        """The sets of rewards in a group, one of which must vary for the group to have signal."""
+        return [[trace.reward for trace in group]]
+
+    def value_loss(self, values: "Tensor", inputs: Mapping[str, "Tensor"]) -> "Tensor":
+        """Each token's loss for the value head."""
+        raise NotImplementedError
 
 
-def token_rewards(trace: Trace, config: AlgorithmConfig) -> Doubles:
-    """A turn's reward stands at its last token."""
-    rewards = -kl_costs(trace, config)
-    rewards[np.cumsum(trace.sizes, dtype=np.int64) - 1] += trace.turn_rewards - trace.length_costs
-    return rewards
+ESTIMATORS: dict[str, type[Estimator]] = {}
+E = TypeVar("E", bound=type[Estimator])
 
 
-def _scale(rewards: Sequence[float], config: AlgorithmConfig) -> float:
-    """Taken without the costs, which would otherwise be blown up where rewards are equal."""
-    return advantages.deviation(rewards) if config.divide_by_std else 1.0
+def register_estimator(name: str) -> Callable[[E], E]:
+    """A class decorator that makes an estimator available as `algorithm.advantage = name`."""
+
+    def register(estimator: E) -> E:
+        ESTIMATORS[name] = estimator
+        return estimator
+
+    return register
 
 
-def grpo(groups: Groups, config: AlgorithmConfig) -> Iterator[float]:
-    for group in groups:
-        scale = _scale([trace.reward for trace in group], config)
-        yield from (value / scale for value in advantages.centred(total_rewards(group, config)))
+class NormalisedEstimator(Estimator):
+    """An estimator that centres its advantages, and may scale them."""
+
+    divide_by_std: bool = True
+    """Divide centred advantages by their population standard deviation."""
+
+    def scale(self, rewards: Sequence[float]) -> float:
+        """A group's divisor. Pass rewards without penalties, which equal rewards would blow up."""
+        return statistics.pstdev(rewards) if self.divide_by_std and differ(rewards) else 1.0
+
+    def whitened(self, arrays: Sequence[Doubles]) -> list[Doubles]:
+        """The arrays, centred and scaled over all their entries together."""
+        joined = np.concatenate([np.empty(0), *arrays])
+        deviation = joined.std() if len(joined) else 0.0
+        if deviation < MIN_DEVIATION:
+            return [np.zeros_like(array) for array in arrays]
+        mean = joined.mean()
+        return [(array - mean) / (deviation if self.divide_by_std else 1.0) for array in arrays]
 
 
-def rloo(groups: Groups, config: AlgorithmConfig) -> Iterator[float]:
-    for group in groups:
-        yield from advantages.leave_one_out(total_rewards(group, config))
+class DiscountedEstimator(NormalisedEstimator):
+    """An estimator over discounted returns."""
+
+    gamma: float = Field(1.0, ge=0, le=1)
+    """The discount: a turn for `returns`, and a token for `gae` and `reinforce++`."""
 
 
-def turn_returns(groups: Groups, config: AlgorithmConfig) -> Iterator[Doubles]:
-    for group in groups:
-        plain = advantages.by_turn([trace.turn_rewards for trace in group], config.gamma)
-        shaped = advantages.by_turn([_turn_totals(trace, config) for trace in group], config.gamma)
-        turns = [
-            np.divide(advantages.centred(values), _scale(unshaped, config))
-            for values, unshaped in zip(shaped, plain, strict=True)
-        ]
-        for i, trace in enumerate(group):
-            yield np.repeat([turn[i] for turn in turns[: len(trace.turns)]], trace.sizes)
+@register_estimator("grpo")
+class Grpo(NormalisedEstimator):
+    """An episode's reward less its group's mean."""
+
+    compares = True
+
+    def __call__(self, groups: Groups) -> Iterator[float]:
+        for group in groups:
+            scale = self.scale([trace.reward for trace in group])
+            yield from (value / scale for value in centred([t.net_reward() for t in group]))
 
 
-def _turn_totals(trace: Trace, config: AlgorithmConfig) -> Doubles:
-    costs = np.split(kl_costs(trace, config), np.cumsum(trace.sizes, dtype=np.int64))[:-1]
-    return (
-        trace.turn_rewards
-        - trace.length_costs
-        - np.array([cost.sum() for cost in costs], dtype=np.float64)
+@register_estimator("rloo")
+class Rloo(Estimator):
+    """An episode's reward less the mean of its group's other episodes."""
+
+    compares = True
+
+    def __call__(self, groups: Groups) -> Iterator[float]:
+        for group in groups:
+            for value in centred([trace.net_reward() for trace in group]):
+                yield value * len(group) / max(len(group) - 1, 1)
+
+
+@register_estimator("returns")
+class TurnReturns(DiscountedEstimator):
+    """GRPO turn by turn, on the discounted rewards from that turn on."""
+
+    compares = True
+
+    def __call__(self, groups: Groups) -> Iterator[Doubles]:
+        for group in groups:
+            net_returns = self._by_turn([trace.net_turn_rewards() for trace in group])
+            turns = [
+                np.divide(centred(net), self.scale(gross))
+                for net, gross in zip(net_returns, self.compared_rewards(group), strict=True)
+            ]
+            for i, trace in enumerate(group):
+                yield np.repeat([turn[i] for turn in turns[: len(trace.turns)]], trace.sizes)
+
+    def compared_rewards(self, group: Sequence[Trace]) -> list[tuple[float, ...]]:
+        return self._by_turn([trace.turn_rewards for trace in group])
+
+    def _by_turn(self, rewards: Sequence[Doubles]) -> list[tuple[float, ...]]:
+        """For each turn, every episode's return from there on: 0 for one that has ended."""
+        by_episode = (returns(turns, self.gamma).tolist() for turns in rewards)
+        return list(zip_longest(*by_episode, fillvalue=0.0))
+
+
+@register_estimator("reinforce++")
+class ReinforcePlusPlus(DiscountedEstimator):
+    """The discounted rewards from each token on, whitened over the batch."""
+
+    def __call__(self, groups: Groups) -> list[Doubles]:
+        rewards = [trace.net_token_rewards() for group in groups for trace in group]
+        return self.whitened([returns(tokens, self.gamma) for tokens in rewards])
+
+
+@register_estimator("gae")
+class Gae(DiscountedEstimator):
+    """Generalised advantage estimates. Each trace also gets the `returns` for the value head."""
+
+    has_values = True
+
+    gae_lambda: float = Field(1.0, ge=0, le=1)
+    """Lower values trust the value head more, and the episode's own rewards less."""
+    value_weight: float = Field(0.5, gt=0)
+    """The weight of the value head's squared error."""
+
+    def __call__(self, groups: Groups) -> list[Doubles]:
+        estimates = []
+        for trace in (trace for group in groups for trace in group):
+            values = trace.inputs.get("old_values", np.empty(0))
+            estimates.append(gae(trace.net_token_rewards(), values, self.gamma, self.gae_lambda))
+            trace.put("returns", estimates[-1] + values)
+        return self.whitened(estimates)
+
+    def value_loss(self, values: "Tensor", inputs: Mapping[str, "Tensor"]) -> "Tensor":
+        return self.value_weight * (values - inputs["returns"]).square()
+
+
+@register_estimator("teacher")
+class TeacherLogRatio(Estimator):
+    """On-policy distillation: how much likelier the teacher finds each sampled token."""
+
+    rewarded = False
+    distils = True
+
+    def __call__(self, groups: Groups) -> Iterator[ArrayLike]:
+        for inputs in (trace.inputs for group in groups for trace in group):
+            yield inputs["teacher_logprobs"] - inputs["sampled_logprobs"] if inputs else 0.0
+
+
+@register_estimator("none")
+class UnitAdvantage(Estimator):
+    """An advantage of 1 for every token."""
+
+    rewarded = False
+    sft_only = True
+
+    def __call__(self, groups: Groups) -> list[float]:
+        return [1.0 for group in groups for _ in group]
+
+
+def differ(rewards: Sequence[float]) -> bool:
+    """Whether rewards differ by more than rounding, which must not be blown up into a signal."""
+    return bool(rewards) and not math.isclose(min(rewards), max(rewards), abs_tol=1e-12)
+
+
+def centred(rewards: Sequence[float]) -> list[float]:
+    """Each reward less the group's mean."""
+    if not differ(rewards):
+        return [0.0] * len(rewards)
+    mean = statistics.mean(rewards)
+    return [reward - mean for reward in rewards]
+
+
+def returns(rewards: ArrayLike, gamma: float) -> Doubles:
+    """Each reward plus the discounted ones after it."""
+    totals = np.array(rewards, dtype=np.float64).tolist()
+    for i in range(len(totals) - 2, -1, -1):
+        totals[i] += gamma * totals[i + 1]
+    return np.array(totals)
+
+
+def gae(rewards: ArrayLike, values: ArrayLike, gamma: float, lam: float) -> Doubles:
+    """Generalised advantage estimates. Nothing is earned after the last token."""
+    before = np.asarray(values, dtype=np.float64)
+    after = np.append(before, 0.0)[1:]
+    return returns(np.asarray(rewards) + gamma * after - before, gamma * lam)
+
+
+def has_signal(group: Group, roles: Sequence[str], config: "AlgorithmConfig") -> bool:
+    """Whether the environment's own rewards tell a group's episodes apart."""
+    estimator = config.estimator()
+    return any(
+        differ(rewards)
+        for role in set(roles) & group[0].rewards.keys()
+        for rewards in estimator.compared_rewards(traces_of(group, role, config))
     )
 
 
-def reinforce(groups: Groups, config: AlgorithmConfig) -> list[Doubles]:
-    rewards = [token_rewards(trace, config) for group in groups for trace in group]
-    totals = [advantages.returns(tokens, config.gamma) for tokens in rewards]
-    return advantages.whitened(totals, config.divide_by_std)
+def is_stuck(group: Sequence[Trace], solved: float) -> bool:
+    """Whether a group's episodes all fail with the same reward.
+
+    Such a group has no advantages. If the policy is sure of its reply, nothing will ever be sampled
+    that could teach it better, while its other tasks make it surer still. So a stuck group gets an
+    entropy bonus, and its task may be played again.
+    """
+    rewards = [trace.reward for trace in group if "sampled_logprobs" in trace.inputs]
+    return len(rewards) > 1 and not differ(rewards) and rewards[0] < solved
 
 
-def gae(groups: Groups, config: AlgorithmConfig) -> list[Doubles]:
-    """Also gives each trace the `returns` that the value head learns."""
-    estimates = []
-    for trace in (trace for group in groups for trace in group):
-        values = trace.inputs.get("old_values", np.empty(0))
-        rewards = token_rewards(trace, config)
-        estimates.append(advantages.gae(rewards, values, config.gamma, config.gae_lambda))
-        trace.put("returns", estimates[-1] + values)
-    return advantages.whitened(estimates, config.divide_by_std)
+def is_pass_fail(groups: Iterable[Sequence[Trace]], solved: float) -> bool:
+    """Whether all the episodes of a batch that fail earn the same.
+
+    Only then do the remedies for stuck groups apply. Partial credit already leads a policy toward
+    what it cannot yet do, and there the remedies were measured to hurt.
+    """
+    return not differ([t.reward for group in groups for t in group if t.reward < solved])
 
 
-def teacher(groups: Groups, config: AlgorithmConfig) -> Iterator[ArrayLike]:
-    for inputs in (trace.inputs for group in groups for trace in group):
-        yield inputs["teacher_logprobs"] - inputs["sampled_logprobs"] if inputs else 0.0
+def entropy_bonus(group: Sequence[Trace], config: "AlgorithmConfig", solved: float) -> float:
+    """The weight of a stuck group's bonus. It falls to 0 as entropy rises to `entropy_floor`."""
+    if not (config.exploration and config.compares and is_stuck(group, solved)):
+        return 0.0
+    sampled = [t.inputs["sampled_logprobs"] for t in group if "sampled_logprobs" in t.inputs]
+    entropy = -float(np.concatenate(sampled).mean())
+    return config.exploration * max(1 - entropy / config.entropy_floor, 0.0)
 
 
-def none(groups: Groups, config: AlgorithmConfig) -> list[float]:
-    return [1.0 for group in groups for _ in group]
+def is_worth_retrying(group: Sequence[Trace], solved: float) -> bool:
+    """Whether a group is stuck, and at most half of the tokens that it sampled are distinct.
 
-
-ESTIMATORS: dict[str, Estimator] = {
-    "grpo": grpo,
-    "rloo": rloo,
-    "returns": turn_returns,
-    "reinforce++": reinforce,
-    "gae": gae,
-    "teacher": teacher,
-    "none": none,
-}
+    Playing such a task again costs little, since shared tokens are computed once.
+    """
+    if not is_stuck(group, solved):
+        return False
+    sampled = sorted(
+        [token for t in trace.turns for token in trace.episode.branches[t.branch][t.start : t.end]]
+        for trace in group
+    )
+    shared = sum(len(commonprefix(pair)) for pair in pairwise(sampled))
+    return 2 * shared >= sum(map(len, sampled))

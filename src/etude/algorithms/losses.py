@@ -1,19 +1,212 @@
-"""An episode's whole loss: its objective and the terms beside it. `weights` holds the averaging."""
+"""Policy losses, and an episode's whole loss: a policy loss plus the KL, entropy and value terms.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+A policy loss is a class. Its fields are the `[algorithm]` keys that it reads. docs/algorithms.md
+says how to add one. Reading a recipe imports this module, so it uses only a tensor's own methods
+and never imports torch.
+"""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
 
-from etude.algorithms.config import AlgorithmConfig
-from etude.algorithms.objectives import MAX_LOG_RATIO, OBJECTIVES
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import AfterValidator, Field
+
 from etude.core.engines import Loss, Scores
+from etude.core.settings import Settings
 
-Inputs = Mapping[str, Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from etude.algorithms.config import AlgorithmConfig
+
+Inputs = Mapping[str, "Tensor"]
+
+MAX_LOG_RATIO = 30.0
+"""An infinite ratio would make even a masked token's gradient NaN."""
+ICEPOP_FLOOR = 1e-5
+"""An episode with any ratio below this is dropped whole."""
+
+
+class PolicyLoss(Settings):
+    """The base of every built-in loss."""
+
+    sft_only: ClassVar[bool] = False
+
+    @classmethod
+    def implied_defaults(cls, table: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that follow from keys which the recipe sets."""
+        return {}
+
+    def __call__(self, logprobs: Tensor, inputs: Inputs) -> Tensor:
+        """Each token's loss. It must vanish where the token's advantage does."""
+        raise NotImplementedError
+
+    def penalty(self, logprobs: Tensor, inputs: Inputs) -> Tensor | None:
+        """A further term for each token, which applies whatever the advantage."""
+        return None
+
+    def penalty_vanishes(self, on_policy: bool) -> bool:
+        """Whether `penalty` is sure to be 0, so that episodes with no advantage can be skipped."""
+        return type(self).penalty is PolicyLoss.penalty
+
+
+LOSSES: dict[str, type[PolicyLoss]] = {}
+L = TypeVar("L", bound=type[PolicyLoss])
+
+
+def register_loss(name: str) -> Callable[[L], L]:
+    """A class decorator that makes a loss available as `algorithm.loss = name`."""
+
+    def register(loss: L) -> L:
+        LOSSES[name] = loss
+        return loss
+
+    return register
+
+
+def safe_exp(log_ratio: Tensor) -> Tensor:
+    """A probability ratio from its logarithm, capped so that it stays finite."""
+    return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+
+
+class RatioLoss(PolicyLoss):
+    """A loss on the ratio of each token's probability to an anchor's."""
+
+    anchor: Literal["sampler", "learner"] = "sampler"
+    """What a ratio is taken over: the sampler's probability, or the learner's before the step."""
+    max_correction: float = Field(2.0, ge=1)
+    """With the learner as anchor, the cap on its ratio to the sampler, which weighs each token."""
+
+    def objective(self, logp: Tensor, anchor: Tensor, advantages: Tensor) -> Tensor:
+        """Each token's loss, from its log-prob, the anchor's log-prob and its advantage."""
+        raise NotImplementedError
+
+    def __call__(self, logprobs: Tensor, inputs: Inputs) -> Tensor:
+        anchor = self.anchor_logprobs(logprobs, inputs)
+        terms = self.objective(logprobs, anchor, inputs["advantages"])
+        if self.anchor == "sampler":
+            return terms
+        return terms * (anchor - inputs["sampled_logprobs"]).exp().clamp(max=self.max_correction)
+
+    def anchor_logprobs(self, logprobs: Tensor, inputs: Inputs) -> Tensor:
+        name = "sampled_logprobs" if self.anchor == "sampler" else "old_logprobs"
+        # Without `old_logprobs`, the weights have not moved since the step began.
+        return inputs.get(name, logprobs.detach())
+
+
+def _check_dual_clip(value: float) -> float:
+    if 0 < value <= 1:
+        raise ValueError("algorithm.dual_clip must be above 1, or 0 to turn it off.")
+    return value
+
+
+@register_loss("clip")
+class ClipLoss(RatioLoss):
+    """PPO's clipped surrogate, with a dual clip."""
+
+    clip: float = Field(0.2, gt=0, le=1)
+    """A token with a negative advantage has no gradient once its ratio is below 1 - clip."""
+    clip_high: float = Field(0.2, gt=0)
+    """One with a positive advantage has none above 1 + clip_high. By default, `clip`."""
+    dual_clip: Annotated[float, AfterValidator(_check_dual_clip)] = Field(3.0, ge=0)
+    """One with a negative advantage has none above this either. 0 turns that off."""
+
+    @classmethod
+    def implied_defaults(cls, table: Mapping[str, Any]) -> dict[str, Any]:
+        return {"clip_high": table["clip"]} if "clip" in table else {}
+
+    def objective(self, logp: Tensor, anchor: Tensor, advantages: Tensor) -> Tensor:
+        return self.clipped(safe_exp(logp - anchor), advantages)
+
+    def clipped(self, ratio: Tensor, advantages: Tensor) -> Tensor:
+        rising = ratio.clamp(max=1 + self.clip_high)
+        falling = ratio.clamp(1 - self.clip, self.dual_clip or math.inf)
+        return -advantages * rising.where(advantages > 0, falling)
+
+
+@register_loss("gspo")
+class GspoLoss(ClipLoss):
+    """Clips the episode's ratio. Each token keeps its own gradient, so advantages may vary."""
+
+    anchor: Literal["sampler", "learner"] = "learner"
+    clip: float = 3e-4
+    clip_high: float = 4e-4
+
+    def objective(self, logp: Tensor, anchor: Tensor, advantages: Tensor) -> Tensor:
+        episode = (logp - anchor).mean().detach()
+        return self.clipped(safe_exp(episode + (logp - logp.detach())), advantages)
+
+
+class BandLoss(RatioLoss):
+    """A loss that treats ratios outside a band differently."""
+
+    ratio_min: float = Field(0.0, ge=0, lt=1)
+    """The low end of the band that `cispo` clips ratios to, and that `icepop` keeps."""
+    ratio_max: float = Field(5.0, gt=1)
+    """Its high end."""
+
+
+@register_loss("cispo")
+class CispoLoss(BandLoss):
+    """Clips the importance weight and not the update, so every token keeps a gradient."""
+
+    def objective(self, logp: Tensor, anchor: Tensor, advantages: Tensor) -> Tensor:
+        weight = safe_exp(logp - anchor).detach().clamp(self.ratio_min, self.ratio_max)
+        return -weight * advantages * logp
+
+
+@register_loss("importance")
+class ImportanceLoss(RatioLoss):
+    """The importance-sampled policy gradient, with no clip."""
+
+    def objective(self, logp: Tensor, anchor: Tensor, advantages: Tensor) -> Tensor:
+        return -safe_exp(logp - anchor) * advantages
+
+
+@register_loss("icepop")
+class IcepopLoss(BandLoss):
+    """Masks the tokens whose ratio is outside the band."""
+
+    ratio_min: float = 0.5
+
+    def objective(self, logp: Tensor, anchor: Tensor, advantages: Tensor) -> Tensor:
+        ratio = safe_exp(logp - anchor)
+        mask = (ratio >= self.ratio_min) & (ratio <= self.ratio_max) & (ratio.min() >= ICEPOP_FLOOR)
+        return -ratio * advantages * mask
+
+
+@register_loss("dppo")
+class DppoLoss(RatioLoss):
+    """Masks the tokens whose probability has moved too far, and penalises the log-ratio."""
+
+    max_shift: float = Field(0.2, gt=0, le=1)
+    """`dppo` drops a token whose probability has moved this far its advantage's way."""
+    ratio_penalty: float = Field(1e-3, ge=0)
+    """The weight of `dppo`'s squared log-ratio."""
+
+    def objective(self, logp: Tensor, anchor: Tensor, advantages: Tensor) -> Tensor:
+        mask = (logp.exp() - anchor.exp()) * advantages.sign() <= self.max_shift
+        return -safe_exp(logp - anchor) * advantages * mask
+
+    def penalty(self, logprobs: Tensor, inputs: Inputs) -> Tensor:
+        return self.ratio_penalty * (logprobs - self.anchor_logprobs(logprobs, inputs)) ** 2
+
+    def penalty_vanishes(self, on_policy: bool) -> bool:
+        return on_policy or not self.ratio_penalty
+
+
+@register_loss("cross_entropy")
+class CrossEntropyLoss(PolicyLoss):
+    sft_only = True
+
+    def __call__(self, logprobs: Tensor, inputs: Inputs) -> Tensor:
+        return -logprobs
 
 
 def k2(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """An estimate of KL(policy, reference) at each sampled token: half the squared log-ratio."""
     return (logprobs - reference).square() / 2
 
 
@@ -23,57 +216,39 @@ def k3(logprobs: Tensor, reference: Tensor) -> Tensor:
     return difference.expm1() - difference
 
 
-@dataclass(frozen=True)
 class EpisodeLoss:
-    config: AlgorithmConfig
-    own: Loss | None = None
-    """A user's, in place of a built-in objective."""
+    """The function that the learner differentiates. `inputs["weights"]` holds the averaging."""
+
+    def __init__(self, config: AlgorithmConfig, custom: Loss | None = None) -> None:
+        """`custom` is a user's function, in place of a built-in policy loss."""
+        self.config = config
+        self.custom = custom
+        self.policy_loss = config.policy_loss()
+        self._estimator = config.estimator()
+        self._kl = {"k2": k2, "k3": k3}.get(config.kl_estimator) if config.kl_weight else None
 
     def __call__(self, scores: Scores, inputs: Inputs) -> Tensor:
         config, logprobs = self.config, scores.logprobs
-        terms = torch.zeros_like(logprobs) if self.own else self._objective(logprobs, inputs)
-        if config.loss == "dppo":
-            terms = terms + config.ratio_penalty * (logprobs - self._anchor(logprobs, inputs)) ** 2
-        if config.kl_weight and config.kl_estimator != "k1":
-            estimate = k2 if config.kl_estimator == "k2" else k3
-            terms = terms + config.kl_weight * estimate(logprobs, inputs["reference_logprobs"])
+        if self.custom:
+            terms = logprobs.new_zeros(logprobs.shape)
+        else:
+            terms = self.policy_loss(logprobs, inputs)
+        if (penalty := self.policy_loss.penalty(logprobs, inputs)) is not None:
+            terms = terms + penalty
+        if self._kl:
+            terms = terms + config.kl_weight * self._kl(logprobs, inputs["reference_logprobs"])
         if config.entropy_weight:
             terms = terms - config.entropy_weight * scores.entropy
         if "entropy_bonus" in inputs:
             terms = terms - inputs["entropy_bonus"] * scores.entropy
-        if config.has_values:
+        if self._estimator.has_values:
             assert scores.values is not None
-            terms = terms + config.value_weight * (scores.values - inputs["returns"]).square()
+            terms = terms + self._estimator.value_loss(scores.values, inputs)
         total = (terms * inputs["weights"]).sum()
-        return total + self.own(scores, inputs) if self.own else total
+        return total + self.custom(scores, inputs) if self.custom else total
 
     def needs_only_advantages(self, on_policy: bool) -> bool:
         """Whether every term vanishes for an episode whose advantages do."""
-        config = self.config
-        others = (
-            self.own,
-            config.kl_weight and config.kl_estimator != "k1",
-            config.entropy_weight,
-            config.has_values,
-            config.loss == "dppo" and config.ratio_penalty and not on_policy,
-        )
-        return not any(others)
-
-    @torch.enable_grad()
-    def clipped(self, logprobs: Tensor, inputs: Inputs) -> int:
-        """How many tokens have an advantage, and yet no gradient from the objective."""
-        leaf = logprobs.detach().requires_grad_()
-        (gradient,) = torch.autograd.grad(self._objective(leaf, inputs).sum(), leaf)
-        return int(((gradient == 0) & (inputs["advantages"] != 0)).sum())
-
-    def _anchor(self, logprobs: Tensor, inputs: Inputs) -> Tensor:
-        """Without `old_logprobs`, the weights have not moved since the step began."""
-        name = "sampled_logprobs" if self.config.anchor == "sampler" else "old_logprobs"
-        return inputs.get(name, logprobs.detach())
-
-    def _objective(self, logprobs: Tensor, inputs: Inputs) -> Tensor:
-        config, anchor = self.config, self._anchor(logprobs, inputs)
-        terms = OBJECTIVES[config.loss](logprobs, anchor, inputs["advantages"], config)
-        if config.anchor == "sampler":
-            return terms
-        return terms * (anchor - inputs["sampled_logprobs"]).exp().clamp(max=config.max_correction)
+        if self.custom or self._kl or self.config.entropy_weight or self._estimator.has_values:
+            return False
+        return self.policy_loss.penalty_vanishes(on_policy)

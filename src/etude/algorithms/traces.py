@@ -1,34 +1,47 @@
-"""A trace: one role's side of one episode, with an array entry for each token that it wrote."""
+"""Traces, the unit that advantages and losses work on, and the minibatches that they form.
 
+A trace is one role's side of one episode, with an array entry for each token that the role wrote.
+"""
+
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from etude.algorithms.advantages import Doubles, by_turn, differ
-from etude.algorithms.config import AlgorithmConfig
 from etude.core.engines import Branch, Datum
 from etude.core.episode import Episode, Group, Turn
+
+if TYPE_CHECKING:
+    from etude.algorithms.config import AlgorithmConfig
+
+Doubles = NDArray[np.float64]
 
 
 @dataclass
 class Trace:
+    """One role's turns in an episode, with their rewards and the loss's per-token inputs."""
+
     episode: Episode
     turns: list[Turn]
     reward: float = 0.0
     turn_rewards: Doubles = field(default_factory=lambda: np.empty(0))
-    """They add up to `reward`, unless there are no turns."""
+    """One for each turn. They add up to `reward`, unless there are no turns."""
     length_costs: Doubles = field(default_factory=lambda: np.empty(0))
-    """One for each turn. They are kept apart from what the environment gave."""
+    """Each turn's length penalty, kept apart from the environment's own reward."""
+    kl_weight: float = 0.0
+    """The weight of the KL penalty that comes out of the reward (the k1 estimator)."""
     inputs: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     loss_weights: Doubles | None = None
     """For SFT: what each token's loss is multiplied by, which is its message's weight."""
 
     @classmethod
-    def of(cls, episode: Episode, role: str) -> "Trace":
+    def of(cls, episode: Episode, role: str) -> Self:
         turns = [turn for turn in episode.turns if turn.role == role and turn.end > turn.start]
-        reward, earned = episode.rewards[role] or 0.0, np.array([t.reward for t in turns], float)
+        reward = episode.rewards[role] or 0.0
+        earned = np.array([turn.reward for turn in turns], float)
         earned[-1:] += reward - earned.sum()  # what `score_group` or `on_truncation` changed
         trace = cls(episode, turns, reward, earned, np.zeros(len(turns)))
         if sampled := [logprob for turn in turns for logprob in turn.logprobs]:
@@ -37,6 +50,7 @@ class Trace:
 
     @property
     def sizes(self) -> list[int]:
+        """The number of tokens that each turn wrote."""
         return [turn.end - turn.start for turn in self.turns]
 
     @property
@@ -45,62 +59,113 @@ class Trace:
 
     @property
     def length(self) -> int:
-        """Its tokens with their context, as plain sequences."""
+        """The number of its tokens with their context, as plain sequences."""
         return sum(len(self.episode.branches[i]) for i in {turn.branch for turn in self.turns})
 
     @property
     def versions(self) -> NDArray[np.int64]:
+        """The version of the weights that sampled each token."""
         return np.array([version for turn in self.turns for version in turn.versions], np.int64)
 
     @property
     def has_gradient(self) -> bool:
-        """Whether its advantages or its own entropy bonus give it one."""
+        """Whether its advantages or its entropy bonus give it a gradient."""
         return bool(self.inputs["advantages"].any()) or "entropy_bonus" in self.inputs
 
     def put(self, name: str, values: ArrayLike) -> None:
-        """One value, or one for each token."""
+        """Set an input of the loss, from a single value or from one for each token."""
         self.inputs[name] = np.full(self.size, values, dtype=np.float32)
 
     def charge_length(self, penalty: float, free: int, max_tokens: int) -> None:
         over = np.maximum(np.array(self.sizes, dtype=np.float64) - free, 0)
         self.length_costs = penalty * over / (max_tokens - free)
 
+    def net_reward(self) -> float:
+        """The episode's reward less the length and KL penalties."""
+        return self.reward - float(self.length_costs.sum() + self._kl_costs().sum())
+
+    def net_turn_rewards(self) -> Doubles:
+        """Each turn's reward less its length and KL penalties."""
+        kl_costs = [costs.sum() for costs in self._split_by_turn(self._kl_costs())]
+        return self.turn_rewards - self.length_costs - np.array(kl_costs, dtype=np.float64)
+
+    def net_token_rewards(self) -> Doubles:
+        """Each token's reward less its penalties. A turn's reward stands at its last token."""
+        rewards = -self._kl_costs()
+        rewards[np.cumsum(self.sizes, dtype=np.int64) - 1] += self.turn_rewards - self.length_costs
+        return rewards
+
     def mark_turns(self, trained: bool, credited: bool) -> None:
-        """For whoever reads the episode."""
-        parts = np.split(self.inputs["advantages"], np.cumsum(self.sizes, dtype=np.int64))
-        for turn, own in zip(self.turns, parts[:-1], strict=True):
-            turn.advantage = float(f"{own.mean():.6g}") if credited else None
+        """Record on each turn its mean advantage and whether it was trained on, for the log."""
+        by_turn = self._split_by_turn(self.inputs["advantages"])
+        for turn, advantages in zip(self.turns, by_turn, strict=True):
+            turn.advantage = float(f"{advantages.mean():.6g}") if credited else None
             turn.trained = trained
 
     def datum(self) -> Datum:
+        """The trace as the learner takes it."""
         targets: dict[int, list[int]] = {}
         for turn in self.turns:  # a role never returns to an earlier branch, so these stay in order
             targets.setdefault(turn.branch, []).extend(range(turn.start, turn.end))
         branches, images = self.episode.branches, self.episode.images
         return Datum([Branch(branches[i], at, images) for i, at in targets.items()], self.inputs)
 
+    def _kl_costs(self) -> Doubles:
+        if not (self.kl_weight and self.turns):
+            return np.zeros(self.size)
+        log_ratios = self.inputs["sampled_logprobs"] - self.inputs["reference_logprobs"]
+        return self.kl_weight * log_ratios.astype(np.float64)
 
-def usable(episode: Episode, role: str, config: AlgorithmConfig) -> bool:
+    def _split_by_turn(self, values: ArrayLike) -> list[NDArray[np.floating]]:
+        return np.split(values, np.cumsum(self.sizes, dtype=np.int64))[:-1]
+
+
+Groups = Sequence[Sequence[Trace]]
+
+
+def usable(episode: Episode, role: str, config: "AlgorithmConfig") -> bool:
+    """Whether a role's side of an episode can be learned from."""
     return episode.rewards[role] is not None if config.rewarded else episode.error is None
 
 
-def traces_of(group: Group, role: str, config: AlgorithmConfig) -> list[Trace]:
-    """Of the episodes that can be learned from."""
+def traces_of(group: Group, role: str, config: "AlgorithmConfig") -> list[Trace]:
+    """A role's traces of the group's usable episodes."""
     traces = [Trace.of(episode, role) for episode in group if usable(episode, role, config)]
-    if config.is_sft:
-        for trace in traces:
+    for trace in traces:
+        if config.kl_estimator == "k1":
+            trace.kl_weight = config.kl_weight
+        if config.is_sft:
             weights = [turn.info.get("weight", 1.0) for turn in trace.turns]
             trace.loss_weights = np.repeat(np.array(weights, np.float64), trace.sizes)
     return traces
 
 
-def has_signal(group: Group, roles: Sequence[str], config: AlgorithmConfig) -> bool:
-    """Whether the environment's own rewards tell its episodes apart."""
-    for role in set(roles) & group[0].rewards.keys():
-        traces = traces_of(group, role, config)
-        compared: Sequence[Sequence[float]] = [[trace.reward for trace in traces]]
-        if config.advantage == "returns":
-            compared = by_turn([trace.turn_rewards for trace in traces], config.gamma)
-        if any(map(differ, compared)):
-            return True
-    return False
+def minibatches(groups: Groups, count: int, seed: int) -> list[Groups]:
+    """Split a batch into minibatches of whole groups, so that each keeps its shared prefix."""
+    if count == 1:
+        return [groups]
+    shuffled = random.Random(seed).sample(groups, len(groups))
+    return [shuffled[i::count] for i in range(min(count, len(groups)))]
+
+
+def weigh(groups: Groups, aggregation: str, max_tokens: int) -> list[Trace]:
+    """Set the `weights` that make a minibatch's loss a plain sum over its traces.
+
+    Returns the traces that have tokens. All count in the denominator, computed or not.
+    """
+    nonempty = [[trace for trace in group if trace.turns] for group in groups]
+    nonempty = [group for group in nonempty if group]
+    traces = [trace for group in nonempty for trace in group]
+    tokens = sum(trace.size for trace in traces)
+    for group in nonempty:
+        group_tokens = sum(trace.size for trace in group)
+        for trace in group:
+            denominators = {
+                "token": tokens,
+                "sequence": len(traces) * trace.size,
+                "task": len(nonempty) * group_tokens,
+                "constant": len(traces) * max_tokens,
+            }
+            weights = 1.0 if trace.loss_weights is None else trace.loss_weights
+            trace.put("weights", weights / denominators[aggregation])
+    return traces

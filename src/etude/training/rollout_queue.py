@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from etude.algorithms.exploration import is_pass_fail, is_worth_retrying
-from etude.algorithms.traces import has_signal, traces_of, usable
+from etude.algorithms.estimators import has_signal, is_pass_fail, is_worth_retrying
+from etude.algorithms.traces import traces_of, usable
 from etude.core.env import Env
 from etude.core.episode import Episode, Group
 from etude.core.seeds import derive_seed

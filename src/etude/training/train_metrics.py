@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from etude.algorithms.advantages import differ
-from etude.algorithms.losses import EpisodeLoss, k3
-from etude.algorithms.traces import Trace, has_signal
+from etude.algorithms.estimators import differ, has_signal
+from etude.algorithms.losses import EpisodeLoss, Inputs, k3
+from etude.algorithms.traces import Trace
 from etude.core.engines import ForwardOutput
 from etude.core.episode import Group
 from etude.training.metrics import mean
@@ -60,10 +60,10 @@ class TrainMetrics:
         if epoch == 0:
             self.metrics["tokens_computed"] += result.tokens_computed
             self._routed += [] if result.expert_tokens is None else [result.expert_tokens]
-        if not self._loss.own and not self._config.is_sft:
+        if not self._loss.custom and not self._config.is_sft:
             for trace, logprobs in zip(traces, result.logprobs, strict=True):
                 inputs = {name: torch.from_numpy(values) for name, values in trace.inputs.items()}
-                self._clipped += self._loss.clipped(torch.from_numpy(logprobs), inputs)
+                self._clipped += count_clipped(self._loss, torch.from_numpy(logprobs), inputs)
                 self._tokens += trace.size
 
     def finish(self) -> dict[str, Any]:
@@ -95,6 +95,14 @@ class TrainMetrics:
             return mean(not has_signal(group, [role], config) for group, role in sides)
         rewards = [e.rewards[role] for group, role in sides for e in group]
         return float(config.rewarded and not differ([r for r in rewards if r is not None]))
+
+
+@torch.enable_grad()
+def count_clipped(loss: EpisodeLoss, logprobs: torch.Tensor, inputs: Inputs) -> int:
+    """How many tokens have an advantage, and yet no gradient from the policy loss."""
+    leaf = logprobs.detach().requires_grad_()
+    (gradient,) = torch.autograd.grad(loss.policy_loss(leaf, inputs).sum(), leaf)
+    return int(((gradient == 0) & (inputs["advantages"] != 0)).sum())
 
 
 def _mean(arrays: Iterable[NDArray[Any]]) -> float | None:

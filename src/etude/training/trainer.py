@@ -4,12 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from etude.algorithms import estimators
-from etude.algorithms.batch import minibatches, weigh
 from etude.algorithms.custom import CustomAdvantage, CustomLoss, Function
-from etude.algorithms.exploration import entropy_bonus, is_pass_fail, is_stuck
+from etude.algorithms.estimators import entropy_bonus, is_pass_fail, is_stuck
 from etude.algorithms.losses import EpisodeLoss
-from etude.algorithms.traces import Trace, traces_of
+from etude.algorithms.traces import Trace, minibatches, traces_of, weigh
 from etude.core.engines import ForwardOutput, Learner
 from etude.core.episode import Group
 from etude.core.seeds import derive_seed
@@ -29,10 +27,8 @@ class Trainer:
     def __post_init__(self) -> None:
         config, own = self.recipe.algorithm, self.own
         self._loss = EpisodeLoss(config, CustomLoss(own["loss"]) if "loss" in own else None)
-        self._rule: estimators.Estimator = (
-            CustomAdvantage(own["advantage"])
-            if "advantage" in own
-            else estimators.ESTIMATORS[config.advantage]
+        self._estimator = (
+            CustomAdvantage(own["advantage"]) if "advantage" in own else config.estimator()
         )
 
     def learn(
@@ -51,7 +47,7 @@ class Trainer:
         skips = self._loss.needs_only_advantages(on_policy)
         needed = [t for g in groups for t in g if t.turns and (not skips or t.has_gradient)]
         if config.anchor == "learner" and (
-            config.epochs * config.minibatches > 1 or self._loss.own
+            config.epochs * config.minibatches > 1 or self._loss.custom
         ):
             self._score(self.learner, [t for t in needed if "old_logprobs" not in t.inputs], "old")
         if config.compares:
@@ -95,7 +91,7 @@ class Trainer:
                 values = self._score(self.learner, spoken, "old").values
                 for trace, estimates in zip(spoken, values, strict=True):
                     trace.put("old_values", estimates)
-            for trace, advantages in zip(traces, list(self._rule(of_role, config)), strict=True):
+            for trace, advantages in zip(traces, list(self._estimator(of_role)), strict=True):
                 trace.put("advantages", advantages)
             if is_pass_fail(of_role, rollout.solved):
                 for group in of_role:
