@@ -6,7 +6,7 @@ import pytest
 
 import etude
 from etude.envs.swe import synthetic_bugs
-from etude.envs.swe.functions import FUNCTIONS
+from etude.envs.swe.synthetic_bugs import FUNCTIONS
 from tests.envs.grading import call, graded, read_rows, results, rewards
 
 ROW = next(synthetic_bugs.generate("train"))

@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 
+import httpx
 import pytest
 
 import etude
@@ -294,3 +295,54 @@ def test_a_reply_that_the_environment_begins_is_continued_in_one_message():
     assert episode.reward == 1 and [turn.message for turn in episode.turns] == [1, 3]
     episode = play(Plays, ["", "2"])
     assert episode.reward == 1 and [m["content"] for m in episode.messages] == ["Guess.", "It is 2"]
+
+
+def test_a_wrappers_hooks_edit_the_first_roles_prompt_and_amend_the_episode():
+    class Hooks:
+        def edit_prompt(self, messages):
+            messages[-1] = messages[-1] | {"content": "Edited."}
+
+        async def finish(self, episode, replay):
+            episode.metrics["can_replay"] = replay is not None
+
+    class Steps(etude.Env):
+        _hooks = Hooks()
+
+        def step(self, action):
+            return etude.Step(done=True)
+
+    class Plays(Steps):
+        async def play(self, task, episode):
+            await episode.reply(task.messages)
+            await episode.reply("Hi", role="judge")
+            return 0
+
+    for env in (Steps, Plays):
+        episode = play(env, system_prompt="Play.")
+        assert [m["content"] for m in episode.messages] == ["Play.", "Edited.", "x"]
+        assert episode.metrics == {"can_replay": False}
+    assert episode.conversations["judge"][0]["content"] == "Hi"
+
+
+def test_a_limit_is_known_by_its_type_or_its_status_and_never_by_its_text():
+    def ended_by(make_error):
+        class Plays(etude.Env):
+            async def play(self, task, episode):
+                await episode.reply("One")
+                try:
+                    await episode.reply("Two")
+                except etude.ContextFull as error:
+                    limit = error
+                raise make_error(limit)
+
+        episode = play(Plays, max_turns=1)
+        return episode.reward, episode.truncated
+
+    def http_error(status):
+        response = httpx.Response(status, request=httpx.Request("POST", "http://127.0.0.1"))
+        return httpx.HTTPStatusError("No.", request=response.request, response=response)
+
+    assert ended_by(lambda limit: ExceptionGroup("both", [KeyError(), limit])) == (0, True)
+    assert ended_by(lambda _: http_error(400)) == (0, True)
+    assert ended_by(lambda _: http_error(500)) == (None, False)
+    assert ended_by(lambda limit: RuntimeError(str(limit))) == (None, False)

@@ -14,7 +14,7 @@ from etude.skills.curator import Attempt
 from etude.skills.grouping import streams, tasks_of
 from etude.skills.logs import attempt_of, attempts_in
 from etude.skills.scripts import note_a_line
-from etude.skills.tally import Tally
+from etude.skills.stream import StreamStats
 from etude.training.api import recipe_of
 from etude.training.launch import workload_of
 from etude.training.offline import run_evaluation
@@ -79,26 +79,28 @@ def played(model=None, env=None, data=None, **settings):
 
 
 def test_the_four_reward_parts_against_values_computed_by_hand():
-    tally = Tally(
+    stats = StreamStats(
         solved=[True, False, True, True, False],
         edits=[{"tool": "insert_skill"}] * 3 + [{"tool": "x", "error": "no"}],
         judged=[0.2, 0.6],
         sizes=[(10, 100), (60, 200)],
     )
     parts = {"success": 0.5, "valid": 0.75, "judge": 0.4, "compression": 0.8}
-    assert tally.parts() == pytest.approx(parts)
-    assert tally.reward(SkillsConfig()) == pytest.approx(0.5 + 0.02 - 0.25 - 0.01)
+    assert stats.parts() == pytest.approx(parts)
+    assert stats.reward(SkillsConfig()) == pytest.approx(0.5 + 0.02 - 0.25 - 0.01)
     weights = {"success_weight": 2, "valid_weight": 0, "judge_weight": 1, "compression_weight": 10}
-    assert tally.reward(SkillsConfig(curate=True, **weights)) == pytest.approx(1 + 0.2 - 2)
+    assert stats.reward(SkillsConfig(curate=True, **weights)) == pytest.approx(1 + 0.2 - 2)
 
 
 @pytest.mark.parametrize("solved", [False, True])
 def test_skills_that_help_no_one_earn_less_than_silence(solved):
     config = SkillsConfig(curate=True)
-    silent = Tally([solved] * 3, sizes=[(0, 100)] * 2)
-    junk = Tally([solved] * 3, [], [{"tool": "insert_skill"}] * 2, [0.0], [(5, 100), (10, 100)])
+    silent = StreamStats([solved] * 3, sizes=[(0, 100)] * 2)
+    junk = StreamStats(
+        [solved] * 3, [], [{"tool": "insert_skill"}] * 2, [0.0], [(5, 100), (10, 100)]
+    )
     assert junk.reward(config) < silent.reward(config) == solved
-    praised = Tally([False] * 3, [], junk.edits, [1.0], junk.sizes)
+    praised = StreamStats([False] * 3, [], junk.edits, [1.0], junk.sizes)
     assert praised.reward(config) < 0
 
 

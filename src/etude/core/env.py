@@ -1,4 +1,4 @@
-"""What a user writes: an environment, and the values that pass between it and Etude."""
+"""The environment API: `Env`, and the `Action` and `Step` that pass between it and Etude."""
 
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
@@ -10,8 +10,7 @@ from etude.core.images import Image
 from etude.core.policy import Tool
 from etude.core.task import Message, Task
 
-if TYPE_CHECKING:
-    from etude.rollout.live import LiveEpisode
+if TYPE_CHECKING:  # so that a user's type checker knows what `Env.sandbox` takes and returns
     from etude.sandbox.box import Sandbox
     from etude.sandbox.snapshot import Snapshot
 
@@ -40,7 +39,7 @@ class Action:
 
 @dataclass(frozen=True)
 class Step:
-    """What the environment makes of an action."""
+    """An environment's response to an action."""
 
     observation: Observation | None = None
     """Shown to each role that acts next."""
@@ -62,12 +61,24 @@ class Step:
 
 
 class EnvHost(Protocol):
-    """What Etude does for an environment during an episode."""
+    """The services that Etude gives an environment during an episode."""
 
     ask: Callable[..., Awaitable[str]]
     sandbox: Callable[..., Awaitable["Sandbox"]]
     shared: Callable[..., Awaitable[Any]]
     pause: Callable[[bool], None]
+
+
+class EpisodeHooks(Protocol):
+    """Lets a wrapper around any environment take part in one episode."""
+
+    def edit_prompt(self, messages: list[Message]) -> None:
+        """Change the first role's conversation in place, before its policy sees it."""
+
+    async def finish(
+        self, episode: Episode, replay: Callable[[], Awaitable[Episode]] | None
+    ) -> None:
+        """Amend the finished episode. In an evaluation, `replay` plays it again with no hooks."""
 
 
 class Env:
@@ -77,25 +88,27 @@ class Env:
     """
 
     roles: Sequence[str] = ("agent",)
-    """Those that take turns. The first begins, and has the episode's reward. May be a property."""
+    """The roles that take turns. The first begins, and its reward is the episode's.
+
+    This and `needs_sandbox`, `asks` and `version` may be properties.
+    """
     requires: ClassVar[Sequence[str]] = ()
     """Columns, `prompt` and `answer` among them, that every task must have."""
     column_names: ClassVar[Mapping[str, Sequence[str]]] = {}
     """More names for the `prompt`, `answer` or `id` column, tried before the usual ones."""
     reads: ClassVar[Sequence[str]] = ()
-    """Columns that it shows or hides itself, besides those that its code names. "*" is all."""
+    """Columns that the environment handles, besides those that its code names. "*" is all."""
     needs_sandbox: bool = False
-    """Refuse to start where there is no isolation. It may be a property."""
+    """Whether to refuse to start on a machine with no sandbox isolation."""
     asks: Sequence[str] = ()
-    """Roles that it asks, which the recipe must then cast. It may be a property."""
+    """The roles that the environment calls `ask` on. The recipe must give each a policy."""
     version: str | None = None
-    """Recorded in a run beside the hash of its source. It may be a property."""
+    """A version that a run records beside the hash of the environment's source."""
 
     _shows_task_tools: ClassVar[bool] = False
-    """It has one turn, in which the row's tools are offered. A call is scored, and never run."""
+    """Whether to offer the row's tools in the only turn. A call is then scored, and never run."""
     _host: EnvHost | None = None
-    _brief: Callable[[list[Message]], bool] | None = None
-    """Adds skills to the first role's conversation, and says whether it found any."""
+    _hooks: EpisodeHooks | None = None
 
     def reset(self, task: Task) -> MaybeAsync[Observation | Step]:
         """Begin an episode, and return what the first role sees."""
@@ -106,18 +119,22 @@ class Env:
         raise NotImplementedError(f"{type(self).__name__} has no step method")
 
     def on_limit(self, limit: str) -> MaybeAsync[Step | float | None]:
-        """Judge an episode that a limit has cut: "turns", "context" or "time".
+        """Score an episode that a limit has truncated: "turns", "context" or "time".
 
-        What it returns is added to the rewards so far. With None, it gets the worst ending of any.
+        The result is added to the rewards so far. With None, the episode gets the worst final
+        reward of its group.
         """
         return None
 
-    def play(self, task: Task, episode: "LiveEpisode") -> Any:
-        """Conduct the whole episode, in place of `reset` and `step`, and return its reward."""
+    def play(self, task: Task, episode: Any) -> Any:
+        """Run the whole episode, in place of `reset` and `step`, and return its reward.
+
+        `episode` is an `etude.LiveEpisode`, and an override may annotate it as one.
+        """
         raise NotImplementedError
 
     def tools(self) -> MaybeAsync[Tools | Mapping[str, Tools]]:
-        """Typed functions that Etude offers, runs and answers, for all roles or by role."""
+        """Return typed functions for Etude to offer as tools and run, for all roles or by role."""
         return ()
 
     def close(self) -> MaybeAsync[None]:
@@ -127,23 +144,26 @@ class Env:
     def score_group(
         self, episodes: Sequence[Episode], task: Task
     ) -> MaybeAsync[Sequence[float | Mapping[str, float | None] | None]]:
-        """Replace finished episodes' rewards, the first role's or by role. On its own instance."""
+        """Return new rewards for a group's finished episodes, each the first role's or by role.
+
+        Etude calls this on a fresh instance.
+        """
         return [episode.reward for episode in episodes]
 
     def tasks(self, split: str) -> Iterable[Mapping[str, Any]]:
-        """Rows for the split "train" or "eval", used when the recipe names no data."""
+        """Return rows for the split "train" or "eval". Used when the recipe names no data."""
         return ()
 
     def validate(self, tasks: Sequence[Task]) -> None:
-        """Raise to refuse a run before its model loads. Called once, on an instance of its own."""
+        """Raise to refuse a run before its model loads. Called once, on a fresh instance."""
 
     def solution(self, task: Task) -> str | Sequence[str] | None:
-        """A reply that solves the task, or one for each turn. Some are played before a run."""
+        """Return a reply that solves the task, or one for each turn, to check the rewards with."""
         return None
 
     async def sandbox(self, workspace: "Snapshot | None" = None, **options: Any) -> "Sandbox":
-        """A new sandbox, closed with the episode. `options` are those of `Sandboxes.open`."""
-        return await self._hosted("sandbox").sandbox(workspace, **options)
+        """Open a sandbox that closes with the episode. `options` are those of `Sandboxes.open`."""
+        return await self._require_host("sandbox").sandbox(workspace, **options)
 
     async def shared(
         self,
@@ -151,19 +171,21 @@ class Env:
         opener: Callable[[], AbstractAsyncContextManager[T]],
         usable: Callable[[T], bool] = lambda _: True,
     ) -> T:
-        """What a run's episodes share: opened once for each key, and again if not `usable`."""
-        value: T = await self._hosted("shared").shared(key, opener, usable)
+        """Return a resource that a run's episodes share, opened once a key and while `usable`."""
+        value: T = await self._require_host("shared").shared(key, opener, usable)
         return value
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Stops the clock of `rollout.timeout`, for a queue whose work has its own deadline."""
-        pause = self._host.pause if self._host else lambda _: None
-        pause(True)
+        """Pause `rollout.timeout`, while waiting for work that has its own deadline."""
+        host = self._host
+        if host:
+            host.pause(True)
         try:
             yield
         finally:
-            pause(False)
+            if host:
+                host.pause(False)
 
     async def ask(
         self,
@@ -173,11 +195,11 @@ class Env:
         max_tokens: int | None = None,
         temperature: float | None = None,
     ) -> str:
-        """The reply of another role's policy, such as a judge. It is never trained on."""
-        host = self._hosted("ask")
+        """Return a reply from another role's policy, such as a judge. It is never trained on."""
+        host = self._require_host("ask")
         return await host.ask(role, messages, max_tokens=max_tokens, temperature=temperature)
 
-    def _hosted(self, method: str) -> EnvHost:
+    def _require_host(self, method: str) -> EnvHost:
         if self._host is None:
             raise RuntimeError(f"{method} works only while Etude is playing an episode")
         return self._host

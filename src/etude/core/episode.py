@@ -1,13 +1,16 @@
-"""The record of one play of a task. Tokens are the truth; the messages are a view of them."""
+"""The record of one rollout of a task, and the codec that stores and sends it.
 
-from collections.abc import Mapping, Sequence
+The tokens are what is trained on. The messages are a view of them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from etude.core.errors import Outage, WorkerDied, locate
-from etude.core.images import Image, images_in
-from etude.core.task import Message
+from etude.core.images import Image
+from etude.core.task import Message, images_in
 
 STORED_TURN = (
     *("role", "policy", "text", "finish", "branch", "start", "end", "logprobs", "versions"),
@@ -39,11 +42,11 @@ class Turn:
     tool_errors: int = 0
     info: dict[str, Any] = field(default_factory=dict)
     message: int = 0
-    """Its place in its conversation."""
+    """The index of the reply's message in its conversation."""
     thread: int = 0
-    """Which of its role's conversations that is. An agent may hold several."""
+    """Which of the role's conversations holds the reply. An agent may hold several."""
     advantage: float | None = None
-    """The mean over its tokens, once a learner has been given it."""
+    """The mean advantage of the turn's tokens, once it has been computed."""
     trained: bool = False
     """Whether its tokens were in a backward pass."""
 
@@ -59,6 +62,8 @@ def thread_name(role: str, thread: int) -> str:
 
 @dataclass
 class Episode:
+    """One rollout of one task: its conversations, turns, tokens and rewards."""
+
     task_id: int | str
     rewards: dict[str, float | None]
     """Each role's total, the first role first. None is unscored."""
@@ -73,13 +78,13 @@ class Episode:
     """The prompt left no room for a reply, so nothing was played."""
     error: str | None = None
     outage: bool = False
-    """The error is the machinery's, such as a sandbox's or a hosted model's."""
+    """Whether the error is the infrastructure's, such as a sandbox's or a hosted model's."""
     unjudged: bool = False
-    """A limit cut it, and its environment gave no verdict on that."""
+    """Whether a limit truncated the episode and the environment gave no reward for that."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     """The schemas of the tools that were offered."""
     part: str | None = None
-    """In a mix of environments, the one that it is from."""
+    """In a mix of environments, the name of the one that played the episode."""
 
     @property
     def role(self) -> str:
@@ -96,35 +101,49 @@ class Episode:
     @property
     def reply(self) -> str:
         """The text of the first role's last turn."""
-        return next((turn.text for turn in reversed(self.turns) if turn.role == self.role), "")
+        last = self.last_turn(self.role)
+        return last.text if last else ""
 
     @property
     def images(self) -> list[Image]:
         return images_in(m for messages in self.conversations.values() for m in messages)
 
     def add_turn(self, turn: Turn, context: Sequence[int], reply: Sequence[int]) -> None:
-        """It extends its role's last branch if its context does, and otherwise begins one."""
-        tokens = [*context, *reply]
-        last = next((t for t in reversed(self.turns) if t.role == turn.role), None)
-        if last and last.end <= len(context) and tokens[: last.end] == self.branches[last.branch]:
-            turn.branch, self.branches[last.branch] = last.branch, tokens
+        """Add a turn to its role's last branch if its context extends that, or to a new one."""
+        last = self.last_turn(turn.role)
+        if last and last.end and _extend_to(self.branches[last.branch], context):
+            turn.branch = last.branch
         else:
             turn.branch = len(self.branches)
-            self.branches.append(tokens)
-        turn.start, turn.end = len(context), len(tokens)
+            self.branches.append(list(context))
+        self.branches[turn.branch] += reply
+        turn.start = len(context)
+        turn.end = len(context) + len(reply)
         self.turns.append(turn)
 
+    def last_turn(self, role: str) -> Turn | None:
+        for turn in reversed(self.turns):
+            if turn.role == role:
+                return turn
+        return None
+
     def unscore(self, error: str | None = None) -> None:
+        """Set every role's reward to None. An earlier error is kept."""
         self.rewards = dict.fromkeys(self.rewards)
         self.error = self.error or error
 
     def fail(self, error: BaseException) -> None:
+        """Leave the episode unscored because of an exception."""
         if self.error is None:
             self.outage = isinstance(error, Outage | WorkerDied)
         self.unscore(locate(error))
 
-    def record(self) -> dict[str, Any]:
-        """The episode as a line of a run folder."""
+    def record(self, inline: bool = False) -> dict[str, Any]:
+        """Encode the episode, as a line of a run folder or `inline` for another process.
+
+        A line's images are written as their `repr`, the path of their copy in the folder, and a
+        lone role is left for the reader to name. An inline record stands alone.
+        """
         record: dict[str, Any] = {
             "task_id": self.task_id,
             "reward": self.reward,
@@ -136,17 +155,31 @@ class Episode:
             "turns": [turn.record() for turn in self.turns],
             "branches": self.branches,
         }
-        if len(self.conversations) > 1:
+        if inline:
+            del record["messages"]
+            conversations = _map_images(self.conversations, Image.url)
+            record |= {"rewards": self.rewards, "conversations": conversations}
+        elif len(self.conversations) > 1:
             record |= {"rewards": self.rewards, "conversations": self.conversations}
-        return record | {key: value for key in OPTIONAL if (value := getattr(self, key))}
+        return record | {key: getattr(self, key) for key in OPTIONAL if getattr(self, key)}
 
     @classmethod
-    def from_record(cls, record: Mapping[str, Any], role: str, folder: Path) -> "Episode":
-        """The inverse of `record`, for a line of the run folder `folder`."""
-        conversations = record.get("conversations") or {role: record["messages"]}
-        for message in (m for messages in conversations.values() for m in messages):
-            if "images" in message:
-                message["images"] = [Image(folder / name) for name in message["images"]]
+    def from_record(
+        cls, record: Mapping[str, Any], role: str = "", folder: Path | None = None
+    ) -> "Episode":
+        """Decode a line of the run folder `folder`, whose first role is `role`.
+
+        With no folder the record is inline and may be from a peer, so it can name no file: an
+        image that is not a data URL, or content that is not text, raises ValueError.
+        """
+        if folder is None:
+            conversations = _map_images(record["conversations"], Image.from_url)
+            for messages in conversations.values():
+                if not all(isinstance(message.get("content"), str) for message in messages):
+                    raise ValueError("a message's content must be text")
+        else:
+            stored = record.get("conversations") or {role: record["messages"]}
+            conversations = _map_images(stored, lambda name: Image(folder / name))
         plain = ("branches", "metrics", "truncated", "skipped", "error", *OPTIONAL)
         return cls(
             record["task_id"],
@@ -159,3 +192,24 @@ class Episode:
 
 Group = list[Episode]
 """The episodes of one task in one step."""
+
+
+def _extend_to(branch: list[int], context: Sequence[int]) -> bool:
+    """Extend `branch` to equal `context` if it is a prefix of that. Only new tokens are copied."""
+    length = len(branch)
+    branch += context[length:]
+    if branch == (context if isinstance(context, list) else list(context)):
+        return True
+    del branch[length:]
+    return False
+
+
+def _map_images(
+    conversations: Mapping[str, list[Message]], convert: Callable[[Any], Any]
+) -> dict[str, list[Message]]:
+    def converted(message: Message) -> Message:
+        if "images" not in message:
+            return message
+        return message | {"images": list(map(convert, message["images"]))}
+
+    return {name: list(map(converted, messages)) for name, messages in conversations.items()}

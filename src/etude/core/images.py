@@ -8,7 +8,6 @@ import base64
 import hashlib
 import io
 import os
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +26,10 @@ PATCH_BITS = 14
 
 
 class Image:
-    """From a file's path, a file's bytes or a Pillow image. A file is read each time it shows."""
+    """An image, made from a file's path, a file's bytes or a Pillow image.
+
+    A file is not kept in memory, but read again each time that it is needed.
+    """
 
     def __init__(self, source: "str | os.PathLike[str] | bytes | PIL.Image.Image") -> None:
         self._source: Path | bytes
@@ -46,19 +48,20 @@ class Image:
         return hash(self.digest)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another machine may not have its file."""
+        """Pickle the bytes and not the path, since another machine may not have the file."""
         return vars(self) | {"_source": self.data()}
 
     def __repr__(self) -> str:
-        """Also how it is written in a run folder, where it is the path of the image's copy."""
+        """The path of the image's copy in a run folder. Stored episodes name images by this."""
         return f"images/{self.name}"
 
     @property
     def key(self) -> int:
-        """What its patches' ids have in common."""
+        """The hash bits that the token ids of all the image's patches share."""
         return int(self.digest, 16) >> (4 * len(self.digest) - 63 + PATCH_BITS)
 
     def patches(self, count: int) -> list[int]:
+        """The token ids of the image's first `count` patches."""
         if count > 1 << PATCH_BITS:
             raise ValueError(f"an image took {count} tokens, over the limit of {1 << PATCH_BITS}")
         return [~(self.key << PATCH_BITS | patch) for patch in range(count)]
@@ -70,15 +73,23 @@ class Image:
             raise ValueError(f"{self._label} has changed since it was first read")
         return data
 
+    @classmethod
+    def from_url(cls, url: Any) -> "Image":
+        """The inverse of `url`. Anything but a data URL is refused, so no file is ever opened."""
+        if not isinstance(url, str) or not url.startswith("data:"):
+            raise ValueError("an image must be sent inline, as a data URL")
+        return cls(base64.b64decode(url.partition(",")[2]))
+
     def url(self) -> str:
-        kind, data = self.name.partition(".")[2], base64.b64encode(self.data()).decode()
-        return f"data:image/{kind};base64,{data}"
+        """The image as a data URL."""
+        kind = self.name.partition(".")[2]
+        return f"data:image/{kind};base64,{base64.b64encode(self.data()).decode()}"
 
     def pixels(self) -> "PIL.Image.Image":
-        """As a viewer shows it: upright, in RGB, and on white where it is transparent."""
+        """The image as a viewer shows it: upright, in RGB, and white where it is transparent."""
         opened = self._open(self.data())
         try:
-            return _as_shown(opened)
+            return _to_rgb(opened)
         except OSError as error:
             raise ValueError(f"{self._label} is damaged ({error})") from error
 
@@ -90,7 +101,8 @@ class Image:
         source = self._source
         if isinstance(source, Path) and not source.is_file():
             raise ValueError(f"there is no image at {source}")
-        if (source.stat().st_size if isinstance(source, Path) else len(source)) > MAX_BYTES:
+        size = source.stat().st_size if isinstance(source, Path) else len(source)
+        if size > MAX_BYTES:
             raise ValueError(f"{self._label} is over the limit of {MAX_BYTES >> 20} MiB")
         try:
             return source.read_bytes() if isinstance(source, Path) else source
@@ -98,7 +110,7 @@ class Image:
             raise ValueError(f"{self._label} could not be read: {describe(error)}") from error
 
     def _open(self, data: bytes) -> "PIL.Image.Image":
-        """Reads only the header."""
+        """Open the image, reading only its header."""
         import PIL.Image
 
         try:
@@ -112,23 +124,6 @@ class Image:
         raise ValueError(f"{self._label} is over the limit of {MAX_PIXELS:,} pixels")
 
 
-def is_picture(value: Any) -> bool:
-    """Whether it is an Image or a Pillow image."""
-    return isinstance(value, Image) or hasattr(value, "getbands")
-
-
-def images_in(messages: Iterable[Mapping[str, Any]]) -> list[Image]:
-    return [image for message in messages for image in message.get("images", ())]
-
-
-def showing(message: Mapping[str, Any], images: Iterable[Image]) -> dict[str, Any]:
-    """The message with these images. Those that its text does not mark go before the text."""
-    if not (images := list(images)):
-        return dict(message)
-    unmarked = max(len(images) - message["content"].count(MARKER), 0)
-    return {**message, "content": MARKER * unmarked + message["content"], "images": images}
-
-
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
@@ -139,11 +134,11 @@ def _as_png(image: "PIL.Image.Image") -> bytes:
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"an image is over the limit of {MAX_PIXELS:,} pixels")
     file = io.BytesIO()
-    _as_shown(image).save(file, "PNG", compress_level=1)
+    _to_rgb(image).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 
-def _as_shown(image: "PIL.Image.Image") -> "PIL.Image.Image":
+def _to_rgb(image: "PIL.Image.Image") -> "PIL.Image.Image":
     import PIL.Image
     import PIL.ImageOps
 

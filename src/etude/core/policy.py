@@ -1,4 +1,4 @@
-"""The Policy protocol: whatever answers a conversation, be it a model, a script or a person."""
+"""The `ChatPolicy` protocol, with its replies and tools. A model, a script or a person fits it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ ToolSchema = dict[str, Any]
 
 
 def tool_schema(name: str, description: Any, parameters: Mapping[str, Any] | None) -> ToolSchema:
-    """With every key that a chat template may read."""
-    whole = {"type": "object", "properties": {}, **(parameters or {})}
-    function = {"name": name, "description": str(description or ""), "parameters": whole}
+    """Build a tool's schema, with every key that a chat template may read."""
+    schema = {"type": "object", "properties": {}, **(parameters or {})}
+    function = {"name": name, "description": str(description or ""), "parameters": schema}
     return {"type": "function", "function": function}
 
 
@@ -43,26 +43,28 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Reply:
+    """A policy's reply, parsed into text, thinking and tool calls."""
+
     text: str
     thinking: str = ""
     calls: Sequence[ToolCall] = ()
     raw: str = ""
     context: Sequence[int] = ()
     sample: Sample | None = None
-    """The tokens that followed `context`, if a model of ours wrote the reply."""
+    """The tokens that followed `context`, if Etude's own sampler wrote the reply."""
     cut: bool = False
-    """Another's model reached its token limit."""
+    """Whether a remote model reached its token limit. A local one says so in `sample`."""
     inline_thought: str = ""
     """The thinking with its tags, if the chat template has no place for it but the content."""
     unparsed: str | None = None
-    """If a call could not be read, all that follows the thinking. A server gives that as text."""
+    """If a call could not be parsed, all the text after the thinking, as a server returns it."""
 
     @property
     def truncated(self) -> bool:
         return self.cut or (self.sample is not None and self.sample.finish == "length")
 
     def message(self, turn: int) -> Message:
-        """The reply as a conversation keeps it, which is as a stock server would give it."""
+        """The reply as an assistant message, in the form that a stock server would return."""
         text = self.text if self.unparsed is None else self.unparsed
         message: Message = {"role": "assistant", "content": self.inline_thought + text}
         if self.thinking and not self.inline_thought:
@@ -79,26 +81,26 @@ class Reply:
         return message
 
 
-def call_id(turn: int, place: int) -> str:
-    return f"c{turn:04}{place:04}"  # Mistral's templates insist on nine characters
+def call_id(turn: int, index: int) -> str:
+    return f"c{turn:04}{index:04}"  # Mistral's templates insist on nine characters
 
 
 def as_prefill(messages: Sequence[Message]) -> list[Message]:
-    """The messages, with a last one of the assistant's marked as the start of its reply."""
-    *earlier, last = messages
-    if last["role"] != "assistant" or "tool_calls" in last:
-        return list(messages)
-    return [*earlier, last | {"prefix": True}]
+    """Copy the messages, marking a final assistant message as a prefill to be continued."""
+    prompt = list(messages)
+    if prompt[-1]["role"] == "assistant" and "tool_calls" not in prompt[-1]:
+        prompt[-1] = prompt[-1] | {"prefix": True}
+    return prompt
 
 
 class ImageProcessor(Protocol):
     """How a vision-language model takes an image into its context."""
 
     placeholder: str
-    """What its chat template writes for an image."""
+    """What the chat template writes for an image."""
 
     def tokens(self, image: Image) -> list[int]:
-        """What stands there: the image's patches, and any markup around them."""
+        """The ids that replace the placeholder: the image's patches, and any markup."""
 
 
 class ChatSession(Protocol):
@@ -114,9 +116,11 @@ class ChatSession(Protocol):
 
 
 class ChatPolicy(Protocol):
+    """Anything that can hold conversations."""
+
     def chat(self, tools: Sequence[ToolSchema]) -> ChatSession: ...
 
 
 async def count_tokens(policy: ChatPolicy, text: str) -> int | None:
-    """None if it is not a model of ours, which alone has a `count` method."""
+    """Count a text's tokens, or return None if the policy has no local tokenizer."""
     return await policy.count(text) if hasattr(policy, "count") else None

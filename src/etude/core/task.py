@@ -1,10 +1,10 @@
-"""A task: one row of the user's data, and the prompt and answer that were found in it."""
+"""Tasks, and the chat messages that their prompts are made of."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from etude.core.images import Image, showing
+from etude.core.images import MARKER, Image
 
 Message = dict[str, Any]
 """A chat message in OpenAI's shape: `role`, `content`, and perhaps `tool_calls` or `images`."""
@@ -12,9 +12,10 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Task(Mapping[str, Any]):
-    """`task[name]` reads any column of the row, unchanged.
+    """One row of the user's data, with the prompt and the answer that were found in it.
 
-    `task["id"]`, `task["prompt"]` and `task["answer"]` also work when the row calls them otherwise.
+    `task[name]` reads any column of the row, unchanged. `task["id"]`, `task["prompt"]` and
+    `task["answer"]` also work when the row calls them otherwise.
     """
 
     id: int | str = 0
@@ -39,10 +40,16 @@ class Task(Mapping[str, Any]):
         return [*map(dict, self.history), showing({"role": "user", "content": text}, self.images)]
 
     def copy(self) -> "Task":
-        """With its own lists and dicts. Other objects, which may not be copyable, are shared."""
-        prompt, answer, row = map(_copied, (self.prompt, self.answer, self.row))
-        history, tools = _copied(self.history), _copied(self.tools)
-        return Task(self.id, prompt, answer, row, self.images, history, tools)
+        """Copy the lists and dicts. Other objects may not be copyable, so they are shared."""
+        return Task(
+            self.id,
+            _copied(self.prompt),
+            _copied(self.answer),
+            _copied(self.row),
+            self.images,
+            _copied(self.history),
+            _copied(self.tools),
+        )
 
     def __getitem__(self, name: str) -> Any:
         if name in self.row:
@@ -59,6 +66,24 @@ class Task(Mapping[str, Any]):
 
     def __bool__(self) -> bool:
         return True
+
+
+def is_picture(value: Any) -> bool:
+    """Whether `value` is an `Image` or a Pillow image."""
+    return isinstance(value, Image) or hasattr(value, "getbands")
+
+
+def images_in(messages: Iterable[Mapping[str, Any]]) -> list[Image]:
+    return [image for message in messages for image in message.get("images", ())]
+
+
+def showing(message: Mapping[str, Any], images: Iterable[Image]) -> Message:
+    """A copy of the message with these images. Those that its text does not mark go first."""
+    images = list(images)
+    if not images:
+        return dict(message)
+    unmarked = max(len(images) - message["content"].count(MARKER), 0)
+    return {**message, "content": MARKER * unmarked + message["content"], "images": images}
 
 
 def _copied(value: Any) -> Any:

@@ -57,10 +57,9 @@ class ALFWorld(Env):
 
     def step(self, action: Action) -> Step:
         tagged = re.findall(r"<action>(.*?)</action>", action.text, re.S)
-        said = tagged[-1] if tagged else action.text.strip().rpartition("\n")[2]
-        command = self.commands.get(
-            _plain(re.sub(r"^\W*(action|command)\W*:", "", said, flags=re.I))
-        )
+        written = tagged[-1] if tagged else action.text.strip().rpartition("\n")[2]
+        written = re.sub(r"^\W*(action|command)\W*:", "", written, flags=re.I)
+        command = self.commands.get(_plain(written))
         self.moves[command is not None] += 1
         metrics = {"valid_actions": self.moves[True] / self.moves.total()}
         if command is None:
@@ -90,8 +89,10 @@ class ALFWorld(Env):
     def _show(self, state: Any, *more: str) -> str:
         listed = {self._readable(command): command for command in state["admissible_commands"]}
         self.commands = {_plain(shown): command for shown, command in listed.items()}
-        offer = [f"Commands: {', '.join(sorted(listed))}"] * self.list_commands
-        return "\n\n".join([self._readable(state.feedback).strip(), *more, *offer])
+        parts = [self._readable(state.feedback).strip(), *more]
+        if self.list_commands:
+            parts.append(f"Commands: {', '.join(sorted(listed))}")
+        return "\n\n".join(parts)
 
     def _readable(self, text: str) -> str:
         return MANGLED.sub(lambda found: self.names.get(found[0].lower(), found[0]), text)
@@ -101,7 +102,9 @@ def readable_names(problem: str) -> dict[str, str]:
     """From each object's id to a name such as "bed 1"."""
     names, counts = {}, Counter[str]()
     for name in sorted({found[0].lower() for found in MANGLED.finditer(problem)}):
-        kind = name.partition("_bar_")[0] + "basin" * name.endswith("basin")
+        kind = name.partition("_bar_")[0]
+        if name.endswith("basin"):
+            kind += "basin"
         counts[kind] += 1
         names[name] = f"{kind} {counts[kind]}"
     return names

@@ -94,9 +94,8 @@ class Calculator(Env):
         if not action.truncated and (result := calculate(action.text)):
             return Step(result)
         answers = ANSWER.findall(action.text)
-        return Step(
-            reward=float(len(answers) == 1 and plain_number(answers[0]) == self.answer), done=True
-        )
+        is_right = len(answers) == 1 and plain_number(answers[0]) == self.answer
+        return Step(reward=float(is_right), done=True)
 
 
 def _operands(sign: str, rng: random.Random) -> tuple[int, int]:

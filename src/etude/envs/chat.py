@@ -1,4 +1,4 @@
-"""For algorithms that need no reward."""
+"""The environment for algorithms that need no reward."""
 
 from etude.core.env import Action, Env, Step
 

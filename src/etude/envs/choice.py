@@ -24,24 +24,24 @@ class Choice(Env):
     def validate(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
             try:
-                _read(task)
+                _choices_and_gold(task)
             except ValueError as error:
                 raise ValueError(f"task {task.id}: {error}") from error
 
     def reset(self, task: Task) -> list[Message]:
-        self.choices, self.gold = _read(task)
+        self.choices, self.gold = _choices_and_gold(task)
         ending = f"\n\n{shown(self.choices)}\n\n{self.instruction}".rstrip()
         if isinstance(task.prompt, str):
             return task.asking(task.prompt + ending)
         messages = task.messages
-        said = "\n".join(message["content"] for message in messages)
-        asked = [message for message in messages if message["role"] == "user"]
-        if asked and not all(choice in said for choice in self.choices.values()):
-            asked[-1]["content"] += ending
+        text = "\n".join(message["content"] for message in messages)
+        user_messages = [message for message in messages if message["role"] == "user"]
+        if user_messages and not all(choice in text for choice in self.choices.values()):
+            user_messages[-1]["content"] += ending
         return messages
 
     def solution(self, task: Task) -> str:
-        return f"Answer: {_read(task)[1]}"
+        return f"Answer: {_choices_and_gold(task)[1]}"
 
     def step(self, action: Action) -> Step:
         letter = chosen(action.text, self.choices)
@@ -50,15 +50,16 @@ class Choice(Env):
         )
 
 
-def _read(task: Task) -> tuple[dict[str, str], str]:
+def _choices_and_gold(task: Task) -> tuple[dict[str, str], str]:
     wrong = [
         v
         for k, v in task.row.items()
         if plain(k).startswith("incorrect_answer") and not is_blank(v)
     ]
     if wrong:  # GPQA: the right one has a column of its own, so its place is drawn
-        place = derive_seed(str(task.prompt)) % (len(wrong) + 1)
-        return lettered([*wrong[:place], task.answer, *wrong[place:]]), ascii_uppercase[place]
-    if len(choices := choices_of(task.row)) < 2:
+        index = derive_seed(str(task.prompt)) % (len(wrong) + 1)
+        return lettered([*wrong[:index], task.answer, *wrong[index:]]), ascii_uppercase[index]
+    choices = choices_of(task.row)
+    if len(choices) < 2:
         raise ValueError("it needs a list of `choices` or `options`, or columns A, B, C")
     return choices, right_letter(task.row, choices, task.answer)

@@ -69,18 +69,18 @@ class Code(Env):
     async def step(self, action: Action) -> Step:
         code = program_in(action.text, self.tests, self.stub)
         longest = max((len(case.stdout.encode()) >> 10 for case in self.tests.cases), default=0)
-        room: dict[str, Any] = {"output_kb": 2 * longest} if longest > 512 else {}
-        async with await self.sandbox(None, **room) as box:
-            found = await failures(box, code, self.tests, self.partial_credit)
+        limits: dict[str, Any] = {"output_kb": 2 * longest} if longest > 512 else {}
+        async with await self.sandbox(None, **limits) as box:
+            errors = await failures(box, code, self.tests, self.partial_credit)
         self.attempts -= 1
-        self.passed = passed = found.count(None) / len(found)
+        self.passed = passed = errors.count(None) / len(errors)
         if passed < 1 and self.attempts:
-            return Step(self._feedback(found), metrics={"passed": passed})
+            return Step(self._feedback(errors), metrics={"passed": passed})
         reward = passed if self.partial_credit else float(passed == 1)
-        return Step(reward=reward, done=True, metrics={"passed": passed}, info={"failures": found})
+        return Step(reward=reward, done=True, metrics={"passed": passed}, info={"failures": errors})
 
     def on_limit(self, limit: str) -> float:
-        """Its last attempt stands."""
+        """Score an episode that a limit has cut by its last attempt."""
         return self.passed if self.partial_credit else 0.0
 
     def solution(self, task: Task) -> str | None:
@@ -89,17 +89,17 @@ class Code(Env):
             return None
         return task.answer if fenced(task.answer) else _block(task.answer)
 
-    def _feedback(self, found: list[str | None]) -> str:
-        """Of a hidden test, only the kind of failure: more would let the next attempt copy it."""
+    def _feedback(self, errors: list[str | None]) -> str:
+        """Describe the failures. A hidden test shows only the kind, or the model could copy it."""
         tests = self.tests
         examples = [*tests.asserts, *(f"Input {case.stdin[:300]!r}" for case in tests.cases)]
         lines = [
             f"{examples[i][:600]}\nfailed: {why}"
-            for i, why in enumerate(found[: tests.shown])
+            for i, why in enumerate(errors[: tests.shown])
             if why
         ]
         if not lines:
-            why = next(filter(None, found))
+            why = next(filter(None, errors))
             kinds = re.findall(
                 r"\b[A-Z]\w{0,30}Error\b|\w+ limit", why if tests.cases else why[:40]
             )

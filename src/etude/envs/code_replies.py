@@ -1,4 +1,4 @@
-"""Which part of a reply is the program."""
+"""Finds the program in a reply."""
 
 import ast
 import re
@@ -13,11 +13,11 @@ DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 DECLARATIONS = (*DEFINITIONS, ast.Import, ast.ImportFrom)
 TAGS = re.compile(r"</?(?:answer|code|solution|python)>|\[/?PYTHON\]|\[(?:BEGIN|DONE)\]")
 OPENING = re.compile(r"^(?:(?:async )?def \w|class \w|import \w|from [\w.]+ import |@\w)", re.M)
-MOST_PARSES = 50
+MAX_PARSES = 50
 
 
 def statements(source: str) -> Sequence[ast.stmt]:
-    """Text that is not Python has none."""
+    """The top-level statements of some source. Text that is not Python has none."""
     try:
         module: ast.Module = parse_python(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -26,6 +26,7 @@ def statements(source: str) -> Sequence[ast.stmt]:
 
 
 def defined(source: str) -> list[str]:
+    """The names of the top-level functions and classes."""
     return [node.name for node in statements(source) if isinstance(node, DEFINITIONS)]
 
 
@@ -49,15 +50,16 @@ def program_in(reply: str, tests: Tests, stub: str) -> str:
     if fitting := [i for i, block in enumerate(blocks) if fits(block.code)]:
         earlier = [block.code for block in blocks[: fitting[-1]] if _only_defines(block.code)]
         return "\n".join([*earlier, blocks[fitting[-1]].code])
-    for block in blocks if stub else ():
-        if whole := _completed(stub, block.text):
-            return whole
+    if stub:
+        for block in blocks:
+            if whole := _completed(stub, block.text):
+                return whole
     return next((block for block in reversed(blocks) if statements(block.code)), blocks[-1]).code
 
 
 def _bare_code(text: str, stub: str) -> Iterator[str]:
     """The code in a text that has no fences: between tags, or between lines of prose."""
-    for part in TAGS.split(text)[-MOST_PARSES:]:
+    for part in TAGS.split(text)[-MAX_PARSES:]:
         if statements(textwrap.dedent(part)) or (stub and _completed(stub, part)):
             yield part
         else:
@@ -67,13 +69,14 @@ def _bare_code(text: str, stub: str) -> Iterator[str]:
 def _between_prose(text: str) -> Iterator[str]:
     """Each run of Python that begins with a definition or an import."""
     start, lines = 0, None
-    for _ in range(MOST_PARSES):
+    for _ in range(MAX_PARSES):
         if not lines:
             if not (opening := OPENING.search(text, start)):
                 return
             start, lines = opening.end(), text[opening.start() :].split("\n")
         try:
-            parse_python(code := "\n".join(lines))
+            code = "\n".join(lines)
+            parse_python(code)
         except SyntaxError as error:
             lines = lines[: min(error.lineno or 1, len(lines)) - 1]
         except (ValueError, RecursionError, MemoryError):

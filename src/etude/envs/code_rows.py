@@ -41,12 +41,12 @@ HIDDEN = ("private_test_cases", "private_tests", "generated_tests", "input_outpu
 
 def tests_of(task: Task) -> Tests:
     if find(task.row, ["test_list"]) is not None or isinstance(find(task.row, ["test"]), str):
-        return with_helpers(_written_tests(task), task)
-    return _example_tests(task)
+        return with_helpers(_assert_tests(task), task)
+    return _input_output_tests(task)
 
 
-def _written_tests(task: Task) -> Tests:
-    """MBPP has `test_list`, HumanEval has `test`, and MBPP+ has both."""
+def _assert_tests(task: Task) -> Tests:
+    """Tests that are written as code. MBPP has `test_list`, HumanEval `test`, and MBPP+ both."""
     row = task.row
     asserts, test = _lines(find(row, ["test_list"])), find(row, ["test"])
     test = test if isinstance(test, str) else ""
@@ -69,7 +69,7 @@ def _script(test: str, entries: list[str]) -> str:
     return "\n".join(lines)
 
 
-def _example_tests(task: Task) -> Tests:
+def _input_output_tests(task: Task) -> Tests:
     row = task.row
     public = _pairs(find(row, ["public_test_cases", "public_tests"]))
     hidden = [_parsed(cell) for name in HIDDEN if (cell := find(row, [name])) is not None]
@@ -83,10 +83,12 @@ def _example_tests(task: Task) -> Tests:
         examples = [
             ([json.loads(line) for line in i.splitlines()], json.loads(o)) for i, o in pairs
         ]
-        calls = [(f"Solution().{name}(*{given!r})", wanted) for given, wanted in examples]
+        calls = [
+            (f"Solution().{name}(*{arguments!r})", expected) for arguments, expected in examples
+        ]
         asserts = [
-            f"assert {f'_as_list({call})' if isinstance(wanted, list) else call} == {wanted!r}"
-            for call, wanted in calls
+            f"assert {f'_as_list({call})' if isinstance(expected, list) else call} == {expected!r}"
+            for call, expected in calls
         ]
         return Tests(asserts, AS_LIST, f"{PRELUDE}\n{NO_CLASS}", ["Solution"], shown=len(public))
     if any(isinstance(cases, dict) and cases.get("fn_name") for cases in hidden):
@@ -98,6 +100,7 @@ def _example_tests(task: Task) -> Tests:
 
 
 def _entries(task: Task, tests: str) -> list[str]:
+    """The names that the solution must define."""
     if named := find(task.row, ["entry_point"]):
         return [str(named)]
     if isinstance(task.answer, str):
@@ -117,6 +120,7 @@ def _lines(value: Any) -> list[str]:
 
 
 def _pairs(value: Any) -> list[tuple[Any, Any]]:
+    """Each test case as its input and its output."""
     value = _parsed(value) or []
     if isinstance(value, dict):
         sides = find(value, ["inputs", "input"]), find(value, ["outputs", "output"])

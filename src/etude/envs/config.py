@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from etude.core.settings import OPERATIONAL, Settings
+from etude.core.settings import OPERATIONAL, Refers, Settings
 from etude.skills.config import SkillsConfig
 
 MIX = "mix"
@@ -16,7 +16,7 @@ class McpServer(Settings):
     url: Annotated[str | None, OPERATIONAL] = Field(None, pattern=r"^https?://[^\s@]+$")
     token_env: Annotated[str | None, OPERATIONAL] = None
     pass_env: Annotated[list[str], OPERATIONAL] = []
-    cwd: Annotated[str | None, OPERATIONAL] = None
+    cwd: Annotated[str | None, OPERATIONAL, Refers.CODE_FOLDER] = None
     tools: list[str] | None = Field(None, min_length=1)
     shared: bool = False
 
@@ -32,11 +32,11 @@ class McpServer(Settings):
 class OneEnv(Settings):
     model_config = ConfigDict(extra="allow")
 
-    name: str
+    name: Annotated[str, Refers.CODE]
     """A built-in or installed environment, `mix`, `file.py:Name`, `module:Name` or `ws://...`."""
-    data: Annotated[str | None, OPERATIONAL] = None
+    data: Annotated[str | None, OPERATIONAL, Refers.DATA] = None
     """A task file, a folder, or a hub data set as `OWNER/NAME[:CONFIG[:SPLIT]]`."""
-    eval_data: Annotated[str | None, OPERATIONAL] = None
+    eval_data: Annotated[str | None, OPERATIONAL, Refers.DATA] = None
     """Tasks for evaluation. By default, the validation or test split of `data`, if it has one."""
     eval_fraction: float | None = Field(None, gt=0, lt=1)
     """Hold this share of `data` out for evaluation, by a hash of each prompt."""
@@ -54,11 +54,11 @@ class OneEnv(Settings):
     skills: SkillsConfig = SkillsConfig()
 
     def uncurated(self) -> Self:
-        """The environment that a curator's streams wrap."""
-        own: dict[str, Any] = {"skills": SkillsConfig()} if self.skills.curate else {}
+        """These settings with no curator: the environment that a curator's streams wrap."""
+        update: dict[str, Any] = {"skills": SkillsConfig()} if self.skills.curate else {}
         if parts := getattr(self, "parts", None):
-            own["parts"] = {name: part.uncurated() for name, part in parts.items()}
-        return self.model_copy(update=own)
+            update["parts"] = {name: part.uncurated() for name, part in parts.items()}
+        return self.model_copy(update=update)
 
     @model_validator(mode="after")
     def _can_be_read(self) -> Self:
@@ -90,6 +90,7 @@ class EnvConfig(OneEnv):
     """For `mix`: environments by name, each with these keys and a `weight` (by default 1)."""
 
     def each(self) -> list[OneEnv]:
+        """The settings of each part of a mix, or these alone."""
         return [*self.parts.values()] or [self]
 
     @model_validator(mode="before")
@@ -104,7 +105,9 @@ class EnvConfig(OneEnv):
     def _only_a_mix_has_parts(self) -> Self:
         if (self.name == MIX) != bool(self.parts):
             raise ValueError(f"env.name = {MIX!r} and [env.parts.NAME] tables need each other.")
-        for key, value in self if self.parts else ():
+        if not self.parts:
+            return self
+        for key, value in self:
             if key not in ("name", "parts") and value not in (None, {}, SkillsConfig()):
                 raise ValueError(f"A mix has no env.{key}. Set env.parts.NAME.{key}.")
         for name, part in self.parts.items():

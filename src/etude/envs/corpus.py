@@ -25,7 +25,7 @@ class Corpus(Generic[T]):
 
     @cached_property
     def by_key(self) -> dict[Any, T]:
-        """For items that have a `key`. Of equal ones, the first."""
+        """The items by their `key` attribute. Of two with one key, the first is kept."""
         items: list[Any] = self.items
         return {item.key: item for item in reversed(items)}
 
@@ -34,7 +34,7 @@ class Corpus(Generic[T]):
 
 
 def load_corpus(path: Path, read: Callable[[Row], T]) -> Corpus[T]:
-    """Each item is found by the words of its `str`."""
+    """Read and index a file, or return the cached result. An item is indexed by its `str`."""
     with _loading:
         return _load(path, read, path.stat().st_mtime_ns if path.exists() else 0)
 

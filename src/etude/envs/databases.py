@@ -1,4 +1,4 @@
-"""Running a model's queries on SQLite, in workers that a slow query ends."""
+"""Runs a model's queries on SQLite, in worker processes that are killed if a query is slow."""
 
 import re
 from dataclasses import dataclass
@@ -12,11 +12,13 @@ _workers = Workers("etude.envs.sqlite_worker", min(cores(), 16))
 
 
 class QueryError(Exception):
-    """The message is for the model."""
+    """A query failed. The message is shown to the model."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """The result of a query."""
+
     columns: list[str]
     rows: list[tuple[Any, ...]]
     cut: bool
@@ -25,7 +27,11 @@ class Table:
     def text(self) -> str:
         shown = (("NULL" if v is None else str(v)[:200] for v in row) for row in self.rows)
         lines = list(map(" | ".join, [self.columns, *shown]))
-        return "\n".join(lines + ["[more rows]"] * self.cut + ["[no rows]"] * (not self.rows))
+        if self.cut:
+            lines.append("[more rows]")
+        if not self.rows:
+            lines.append("[no rows]")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,12 @@ class SqliteDatabase:
             (sql if "--" in sql else re.sub(r"\s+", " ", sql)) + ";" for (sql,) in rows
         )
 
-    def run(self, query: str, most_rows: int) -> Table:
+    def run(self, query: str, max_rows: int) -> Table:
         source = self.source
         opening = (str(source.absolute()), "") if isinstance(source, Path) else (None, source)
-        found = _workers.ask(self.seconds, *opening, query, most_rows + 1)
-        if found is None or isinstance(found, str):
-            raise QueryError(found or f"the query took over {self.seconds:g} s")
-        columns, rows = found
+        result = _workers.ask(self.seconds, *opening, query, max_rows + 1)
+        if result is None or isinstance(result, str):
+            raise QueryError(result or f"the query took over {self.seconds:g} s")
+        columns, rows = result
         rows = [tuple(bytes.fromhex(v[0]) if isinstance(v, list) else v for v in r) for r in rows]
-        return Table(columns, rows[:most_rows], len(rows) > most_rows)
+        return Table(columns, rows[:max_rows], len(rows) > max_rows)

@@ -35,11 +35,13 @@ class Geometry(Env):
         """A hash gives each picture to one split, so the two never share one."""
         from etude.envs import diagrams
 
-        rng, makers = random.Random(split), diagrams.TO_CALCULATE if self.tool else diagrams.TO_READ
+        rng = random.Random(split)
+        makers = diagrams.TO_CALCULATE if self.tool else diagrams.TO_READ
         made = 0
         while made < self.counts[split]:
             drawn = makers[made % len(makers)](rng)
-            if (image := Image(drawn.png)).key % 2 == (split == "eval"):
+            image = Image(drawn.png)
+            if image.key % 2 == (1 if split == "eval" else 0):
                 task = {"prompt": drawn.question, "answer": drawn.answer, "image": image}
                 yield {"id": f"{split}-{made}", **task}
                 made += 1

@@ -26,7 +26,7 @@ class Board:
     size: int
     row: int
     stones: dict[int, str] = field(default_factory=dict)
-    """Whose each is, by its cell from 0."""
+    """The owner of each stone, by its cell, counted from 0."""
 
     @property
     def free(self) -> list[int]:
@@ -42,7 +42,7 @@ class Board:
                     yield [a * self.size + b for a, b in places]
 
     def wins(self, cell: int, who: str) -> bool:
-        """Whether a stone there does."""
+        """Whether a stone of `who` in this cell would win."""
         lines = self.lines(cell)
         return any(all(c == cell or self.stones.get(c) == who for c in line) for line in lines)
 
@@ -89,7 +89,8 @@ class Gomoku(Seeded):
         super().__init__(train_tasks, eval_tasks)
         if row > size or opening >= row:
             raise ValueError("env.row must be at most env.size, and env.opening below env.row")
-        self.board, self.player = Board(size, row), PLAYERS.get(opponent)
+        self.board = Board(size, row)
+        self.player = PLAYERS.get(opponent)
         self.invalid_reward, self.opening = invalid_reward, opening
         self.moves = dict.fromkeys((AGENT, OPPONENT), 0)
         self.illegal = dict.fromkeys((AGENT, OPPONENT), 0)
@@ -102,8 +103,8 @@ class Gomoku(Seeded):
         """A hash gives each set of opening cells to one split, if there are enough of them."""
 
         def belongs(seed: int) -> bool:
-            held = derive_seed(*sorted(self._opening(random.Random(seed)))) % 4 == 0
-            return not self.opening or self.board.size < 3 or held == (split == "eval")
+            is_eval = derive_seed(*sorted(self._opening(random.Random(seed)))) % 4 == 0
+            return not self.opening or self.board.size < 3 or is_eval == (split == "eval")
 
         seeds = islice(filter(belongs, count(FIRST_SEED[split])), self.counts[split])
         return ({"id": f"{split}-{i}", "seed": seed} for i, seed in enumerate(seeds))
@@ -116,16 +117,18 @@ class Gomoku(Seeded):
         board, seed = self.board, seed_of(task)
         self.rng = random.Random(seed)
         board.stones = self._opening(self.rng)
-        self.told: set[str] = set()
+        self.knows_rules: set[str] = set()
         first = (AGENT, OPPONENT)[seed % 2]
         if first == OPPONENT and self.player:  # it must not win before the agent has moved
-            calm = [cell for cell in board.free if not board.wins(cell, OPPONENT)]
-            if calm and len(board.free) > 1:
+            safe_cells = [cell for cell in board.free if not board.wins(cell, OPPONENT)]
+            if safe_cells and len(board.free) > 1:
                 chosen = self.player(board, OPPONENT, self.rng)
-                board.stones[chosen if chosen in calm else self.rng.choice(calm)] = OPPONENT
+                board.stones[chosen if chosen in safe_cells else self.rng.choice(safe_cells)] = (
+                    OPPONENT
+                )
             first = AGENT
-        self.most_moves = len(board.free)
-        return self._ask(first, {})
+        self.max_moves = len(board.free)
+        return self._prompt(first, {})
 
     def step(self, action: Action) -> Step:
         who, board = action.role, self.board
@@ -138,8 +141,10 @@ class Gomoku(Seeded):
             who = OPPONENT
             won = self._move(who, self.player(board, who, self.rng))
         if not won and not self._is_over():
-            return self._ask(_other(who), earned)
-        earned = {role: own + won * (1 if role == who else -1) for role, own in earned.items()}
+            return self._prompt(_other(who), earned)
+        if won:
+            earned[who] += 1
+            earned[_other(who)] -= 1
         return Step(
             done=True,
             rewards={role: earned[role] for role in self.roles},
@@ -152,7 +157,7 @@ class Gomoku(Seeded):
         return Step(done=True, rewards=dict.fromkeys(self.roles, -1.0), metrics=self._metrics(None))
 
     def _move(self, who: str, cell: int) -> bool:
-        """Whether it wins. An illegal move places nothing."""
+        """Place a stone, and return whether it wins. An illegal move places nothing."""
         self.moves[who] += 1
         if cell not in self.board.free:
             self.illegal[who] += 1
@@ -161,19 +166,19 @@ class Gomoku(Seeded):
         return self.board.wins(cell, who)
 
     def _is_over(self) -> bool:
-        return sum(self.moves.values()) >= self.most_moves
+        return sum(self.moves.values()) >= self.max_moves
 
-    def _ask(self, who: str, earned: dict[str, float]) -> Step:
+    def _prompt(self, who: str, earned: dict[str, float]) -> Step:
         board = self.board
         shown = [{"role": "user", "content": board.seen_by(who)}]
-        if who not in self.told:
+        if who not in self.knows_rules:
             rules = RULES.format(size=board.size, row=board.row, cells=board.size**2)
             shown[:0] = [
                 {"role": "system", "content": rules},
                 {"role": "user", "content": "An example:\n" + Board(board.size, 0).seen_by(who)},
                 {"role": "assistant", "content": str(board.size**2 // 2 + 1)},
             ]
-            self.told.add(who)
+            self.knows_rules.add(who)
         rewards = {role: earned[role] for role in self.roles if role in earned}
         return Step(shown, rewards=rewards, metrics=self._metrics(None), next_role=who)
 
@@ -194,9 +199,10 @@ def _script(player: Player, messages: list[Message], rng: random.Random) -> str:
 
 
 def random_player(messages: list[Message], rng: random.Random) -> str:
-    """The built-in opponent as a script, for tournaments."""
+    """The built-in random opponent as a script, for tournaments."""
     return _script(at_random, messages, rng)
 
 
 def heuristic_player(messages: list[Message], rng: random.Random) -> str:
+    """The built-in heuristic opponent as a script, for tournaments."""
     return _script(by_heuristic, messages, rng)

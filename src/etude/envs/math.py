@@ -39,7 +39,7 @@ class Math(Env):
 
     @property
     def asks(self) -> list[str]:  # type: ignore[override]
-        return [JUDGE.role] * self.judge
+        return [JUDGE.role] if self.judge else []
 
     def tools(self) -> list[Callable[..., Any]]:
         return [self.python] if self.tool else []
@@ -76,22 +76,20 @@ class Math(Env):
     def step(self, action: Action) -> Step | Awaitable[Step]:
         with self.waiting():
             reward = max(shared_grader().grade(action.text, gold) for gold in self.golds)
-        unclear = (
-            self.judge and not reward and not action.truncated and self._is_unclear(action.text)
-        )
-        return self._judged(action.text) if unclear else Step(reward=reward, done=True)
+        if self.judge and not reward and not action.truncated and self._is_unclear(action.text):
+            return self._ask_judge(action.text)
+        return Step(reward=reward, done=True)
 
     def _is_unclear(self, reply: str) -> bool:
-        """The rules find no answer in it, or one of the two is in words."""
+        """Whether the rules find no answer in the reply, or its answer or the gold is in words."""
         answers = [final_answer(reply), *map(gold_answer, self.golds)]
         worded = (a is None or re.search(r"(?<![\\a-zA-Z])[^\W\d_]{3}", a) for a in answers)
         return bool(reply.strip()) and any(worded)
 
-    async def _judged(self, reply: str) -> Step:
-        asked = Task(prompt=self.prompt, answer=" or ".join(map(gold_answer, self.golds)))
-        return Step(
-            reward=float(await JUDGE.holds(self, reply, asked)), done=True, info={"judged": True}
-        )
+    async def _ask_judge(self, reply: str) -> Step:
+        task = Task(prompt=self.prompt, answer=" or ".join(map(gold_answer, self.golds)))
+        is_right = await JUDGE.holds(self, reply, task)
+        return Step(reward=float(is_right), done=True, info={"judged": True})
 
 
 def _golds(task: Task) -> list[str]:

@@ -61,5 +61,5 @@ class Parcels(Env):
     def step(self, action: Action) -> Step:
         named = set(re.findall(r"[a-z]+", action.text.lower())) & {*COLOURS, self.colour}
         right = named == {self.colour}
-        told = f"{'Yes' if right else 'No'}.\nThe labels for {self.town} are {self.colour}."
-        return Step(told, float(right), done=True)
+        feedback = f"{'Yes' if right else 'No'}.\nThe labels for {self.town} are {self.colour}."
+        return Step(feedback, float(right), done=True)

@@ -9,7 +9,10 @@ from etude.envs.packages.installed import installed
 
 
 def task_files(configs: list[OneEnv]) -> list[Path]:
-    """A sandbox shows the whole Python environment, in which a package's tasks are installed."""
+    """The task files of these environments and of all installed packages.
+
+    A sandbox shows the whole Python environment, in which a package's tasks are installed.
+    """
     paths = [expanded(name) for c in configs for name in (c.data, c.eval_data) if name]
     for package in installed():
         files = (package.entry.dist.files or []) if package.entry.dist else []

@@ -41,12 +41,12 @@ class QA(Env):
         return Step(reward=scores[self.metric], done=True, metrics=scores)
 
 
-def _answers(given: Any) -> list[str]:
+def _answers(value: Any) -> list[str]:
     """One answer, a list, a list written in a cell, or SQuAD's `{"text": [...]}`."""
-    if isinstance(given, str) and given.lstrip().startswith(('["', "['", "{'text'", '{"text"')):
-        given = nested(given)
-    if isinstance(given, Mapping):
-        return _answers(find(given, ["text", "target", "value"]))
-    if isinstance(given, list | tuple):
-        return [answer for item in given for answer in _answers(item)]
-    return [] if is_blank(given) else [str(given)]
+    if isinstance(value, str) and value.lstrip().startswith(('["', "['", "{'text'", '{"text"')):
+        value = nested(value)
+    if isinstance(value, Mapping):
+        return _answers(find(value, ["text", "target", "value"]))
+    if isinstance(value, list | tuple):
+        return [answer for item in value for answer in _answers(item)]
+    return [] if is_blank(value) else [str(value)]

@@ -1,4 +1,4 @@
-"""Which columns of a row an environment reads by itself, so that Etude leaves them alone."""
+"""Finds which columns of a row an environment reads by itself, so that Etude leaves them alone."""
 
 import inspect
 import re
@@ -15,18 +15,18 @@ from etude.envs.adapters.reasoning_gym import ReasoningGym
 from etude.envs.adapters.skyrl import SkyRL
 from etude.envs.adapters.trl import TRL
 from etude.envs.adapters.verifiers import Verifiers
-from etude.envs.agent import is_agent
+from etude.envs.function import is_agent
 from etude.envs.registry import Environment
 from etude.envs.rubric import Rubric
 from etude.system import user_code
 
-TAKE_WHOLE_ROWS = (ReasoningGym, SkyRL, Verifiers)
+WHOLE_ROW_ADAPTERS = (ReasoningGym, SkyRL, Verifiers)
 
 
 def env_columns(env: Environment) -> EnvColumns:
-    """Those that its class declares, and those that the user's code names in a string."""
+    """The columns that the class declares, and those that the user's code names in a string."""
     cls, definition = env.cls, env.origin[1]
-    if issubclass(cls, TAKE_WHOLE_ROWS):
+    if issubclass(cls, WHOLE_ROW_ADAPTERS):
         return EnvColumns(frozenset([EVERY]))
     roots = [definition]
     if issubclass(cls, TRL):
@@ -54,11 +54,11 @@ def _strings(value: Any, seen: set[int]) -> Iterator[str]:
             yield from value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
         if "tools" in value.co_names:
             yield "tools"
-    for inner in _within(value):
+    for inner in _members(value):
         yield from _strings(inner, seen)
 
 
-def _within(value: Any) -> list[Any]:
+def _members(value: Any) -> list[Any]:
     if isinstance(value, tuple | frozenset):
         return list(value)
     if isinstance(value, CodeType):
@@ -70,20 +70,23 @@ def _within(value: Any) -> list[Any]:
     if isinstance(value, staticmethod | classmethod) or inspect.ismethod(value):
         return [value.__func__]
     if isinstance(value, type):
-        own = (base for base in value.__mro__[:-1] if not _is_ours(base))
-        return [item for base in own for name, item in vars(base).items() if name != "__doc__"]
-    if inspect.isfunction(value) and not _is_ours(value):
-        return [value.__code__, value.__defaults__, *_used_by(value)]
+        user_classes = (base for base in value.__mro__[:-1] if not _is_in_etude(base))
+        return [
+            item for base in user_classes for name, item in vars(base).items() if name != "__doc__"
+        ]
+    if inspect.isfunction(value) and not _is_in_etude(value):
+        return [value.__code__, value.__defaults__, *_referenced_by(value)]
     if callable(value) and not inspect.isroutine(value):
         return [type(value).__call__]
     return []
 
 
-def _used_by(function: Any) -> list[Any]:
+def _referenced_by(function: Any) -> list[Any]:
     """The constants, and the helpers of its own package, that a function refers to."""
     codes, names = [function.__code__], set()
     while codes:
-        names.update((current := codes.pop()).co_names)
+        current = codes.pop()
+        names.update(current.co_names)
         codes += [const for const in current.co_consts if isinstance(const, CodeType)]
     used = [function.__globals__.get(name) for name in names]
     used = [v for v in used if not callable(v) or _package(v) == _package(function)]
@@ -97,5 +100,5 @@ def _package(value: Any) -> str:
     return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
-def _is_ours(value: Any) -> bool:
+def _is_in_etude(value: Any) -> bool:
     return _package(value) == "etude"

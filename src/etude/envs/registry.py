@@ -1,5 +1,6 @@
-"""Finding an environment by name, and checking its settings."""
+"""Finds an environment by name, and checks its settings. A new built-in is a line in `BUILT_IN`."""
 
+import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,65 +13,45 @@ from pydantic import BaseModel, ValidationError
 from etude.core.env import Env
 from etude.core.errors import InputError, locate, suggest
 from etude.core.settings import explain
-from etude.envs.adapters.gymnasium import Gymnasium
 from etude.envs.adapters.mcp import with_servers
-from etude.envs.adapters.reasoning_gym import ReasoningGym
-from etude.envs.adapters.skyrl import SkyRL
-from etude.envs.adapters.textarena import TextArena
-from etude.envs.adapters.trl import TRL, batch_env, is_batch_function
-from etude.envs.adapters.verifiers import Verifiers
-from etude.envs.agent import agent_env, is_agent
-from etude.envs.alfworld import ALFWorld
-from etude.envs.calculator import Calculator
-from etude.envs.chat import Chat
-from etude.envs.choice import Choice
-from etude.envs.code import Code
+from etude.envs.adapters.trl import batch_env, is_batch_function
 from etude.envs.config import MIX, OneEnv
-from etude.envs.function import arity, env_for
-from etude.envs.geometry import Geometry
-from etude.envs.gomoku import Gomoku
-from etude.envs.math import Math
+from etude.envs.function import agent_env, arity, check_math_verify, is_agent, reward_env
 from etude.envs.packages.installed import find_installed, installed
-from etude.envs.parcels import Parcels
-from etude.envs.qa import QA
 from etude.envs.remote.openenv import env_at
 from etude.envs.remote.wire import TOKEN_NAME, is_address
-from etude.envs.rubric import Judged, Rubric, env_of
-from etude.envs.search import Search
-from etude.envs.shop import Shop
-from etude.envs.signals import check_math_verify
-from etude.envs.skill_wrapper import briefed, curated
-from etude.envs.sql import SQL
-from etude.envs.support.env import Support
-from etude.envs.swe.env import SWE
+from etude.envs.rubric import Rubric, rubric_env
+from etude.skills.briefing import with_library
 from etude.skills.config import SkillsConfig
+from etude.skills.stream import with_curator
 from etude.system import user_code
 from etude.system.signatures import arguments_of, parameters_model
 
-BUILT_IN: dict[str, type[Env]] = {
-    "alfworld": ALFWorld,
-    "calculator": Calculator,
-    "chat": Chat,
-    "choice": Choice,
-    "code": Code,
-    "geometry": Geometry,
-    "gomoku": Gomoku,
-    "judged": Judged,
-    "math": Math,
-    "parcels": Parcels,
-    "qa": QA,
-    "search": Search,
-    "shop": Shop,
-    "sql": SQL,
-    "support": Support,
-    "swe": SWE,
-    "gymnasium": Gymnasium,
-    "reasoning-gym": ReasoningGym,
-    "skyrl": SkyRL,
-    "textarena": TextArena,
-    "trl": TRL,
-    "verifiers": Verifiers,
+BUILT_IN = {
+    "alfworld": "etude.envs.alfworld:ALFWorld",
+    "calculator": "etude.envs.calculator:Calculator",
+    "chat": "etude.envs.chat:Chat",
+    "choice": "etude.envs.choice:Choice",
+    "code": "etude.envs.code:Code",
+    "geometry": "etude.envs.geometry:Geometry",
+    "gomoku": "etude.envs.gomoku:Gomoku",
+    "judged": "etude.envs.rubric:Judged",
+    "math": "etude.envs.math:Math",
+    "parcels": "etude.envs.parcels:Parcels",
+    "qa": "etude.envs.qa:QA",
+    "search": "etude.envs.search:Search",
+    "shop": "etude.envs.shop:Shop",
+    "sql": "etude.envs.sql:SQL",
+    "support": "etude.envs.support.env:Support",
+    "swe": "etude.envs.swe.env:SWE",
+    "gymnasium": "etude.envs.adapters.gymnasium:Gymnasium",
+    "reasoning-gym": "etude.envs.adapters.reasoning_gym:ReasoningGym",
+    "skyrl": "etude.envs.adapters.skyrl:SkyRL",
+    "textarena": "etude.envs.adapters.textarena:TextArena",
+    "trl": "etude.envs.adapters.trl:TRL",
+    "verifiers": "etude.envs.adapters.verifiers:Verifiers",
 }
+"""The class of each built-in environment. A module is imported when a recipe first names it."""
 
 Definition = type[Env] | Callable[..., Any] | Rubric
 """An Env class, a reward function, an agent or a rubric."""
@@ -78,22 +59,25 @@ Definition = type[Env] | Callable[..., Any] | Rubric
 
 @dataclass(frozen=True)
 class Environment:
+    """A loaded environment: its class, and a factory that has its settings."""
+
     cls: type[Env]
     make: Callable[[], Env]
     settings: dict[str, Any]
-    """Its own keys, with their defaults filled in."""
+    """The arguments of its `__init__`, with their defaults filled in."""
     version: str | None
-    """Its package's version, its own, and a hash of its source code, where those can be found."""
+    """Its package's version, its declared one and a hash of its source, where those are known."""
     origin: tuple[OneEnv, Definition | None]
     """What another process loads it from."""
     chosen: dict[str, Any]
     """Those of `settings` that are not at their default."""
     wrapped: "Environment | None" = None
-    """For a curator's: the one whose tasks its streams are made of."""
+    """For a curator's environment: the environment whose tasks make up its streams."""
 
     def declared(self, name: str) -> Any:
-        """An attribute of its class. A property needs an instance."""
-        if not isinstance(value := getattr(self.cls, name), property):
+        """Read an attribute of the class, or of a new instance if it is a property."""
+        value = getattr(self.cls, name)
+        if not isinstance(value, property):
             return value
         with explained("The environment"):
             return getattr(self.make(), name)
@@ -101,6 +85,7 @@ class Environment:
 
 @contextmanager
 def explained(who: str) -> Iterator[None]:
+    """Turn an exception from the user's code into an InputError that says `who` cannot run."""
     try:
         yield
     except InputError:
@@ -113,31 +98,37 @@ def explained(who: str) -> Iterator[None]:
 def load_environment(
     config: OneEnv, definition: Definition | None = None, plays: bool = True
 ) -> Environment:
-    """Without `plays`, a required key may be left out."""
+    """Find an environment, check its settings, and apply its MCP and skills wrappers.
+
+    Without `plays` only its tasks are wanted, so a required setting may be left out.
+    """
     user_code.cached.cache_clear()
-    package = None if definition or config.name in BUILT_IN else find_installed(config.name)
-    token_name = str((config.model_extra or {}).get("token_env", TOKEN_NAME))
-    named = definition or find(config.name, token_name)
-    cls, model = _class_of(named), settings_of(named)
-    settings = _checked(model, config, plays)
-    for part, _ in named.parts.values() if isinstance(named, Rubric) else [(named, 1.0)]:
+    package = None
+    if not definition:
+        if config.name not in BUILT_IN:
+            package = find_installed(config.name)
+        definition = find(config.name, str((config.model_extra or {}).get("token_env", TOKEN_NAME)))
+    cls, model = _class_of(definition), settings_of(definition)
+    settings = _checked_settings(model, config, plays)
+    parts = definition.parts.values() if isinstance(definition, Rubric) else [(definition, 1.0)]
+    for part, _ in parts:
         if callable(part):
             check_math_verify(part)
     paths = {key: value for key, value in settings.items() if isinstance(value, Path)}
-    origin = config.model_copy(update=paths), None if is_address(config.name) else named
+    origin = config.model_copy(update=paths), None if is_address(config.name) else definition
     defaults = {field.alias: field.default for field in model.model_fields.values()}
     chosen = {key: value for key, value in settings.items() if repr(value) != repr(defaults[key])}
     env = Environment(cls, partial(cls, **settings), settings, None, origin, chosen)
     if not plays:
         return env
-    if isinstance(roles := env.declared("roles"), str) or not roles:
+    roles = env.declared("roles")
+    if isinstance(roles, str) or not roles:
         raise InputError(f"{cls.__name__}.roles must be a tuple of names, as in ('agent',).")
-    source = user_code.version_of(cls if isinstance(named, Rubric) else named)
-    if cls in BUILT_IN.values() and isinstance(cls.version, str):
-        source = (
-            None  # an upgrade that leaves its rewards alone then keeps a run's pending episodes
-        )
-    versions = [package and package.version, env.declared("version"), source]
+    versions = [package and package.version, env.declared("version")]
+    # A built-in with a fixed version keeps a run's pending episodes through an upgrade.
+    is_built_in = f"{cls.__module__}:{cls.__qualname__}" in BUILT_IN.values()
+    if not (is_built_in and isinstance(cls.version, str)):
+        versions.append(user_code.version_of(cls if isinstance(definition, Rubric) else definition))
     if isinstance(cls.roles, property):
         cls = type(cls.__name__, (cls,), {"roles": tuple(roles)})
     if config.mcp:
@@ -149,15 +140,16 @@ def load_environment(
 
 def _with_skills(env: Environment, config: SkillsConfig) -> Environment:
     if config.curate:
-        cls = curated(env.cls, env.make, env.declared, config)
+        cls = with_curator(env.cls, env.make, env.declared, config)
         return replace(env, cls=cls, make=cls, wrapped=env)
     if config.library:
-        make, library = briefed(env.make, config)
+        make, library = with_library(env.cls, env.make, config)
         return replace(env, make=make, version=", ".join(filter(None, [env.version, library])))
     return env
 
 
 def settings_of(definition: Definition) -> type[BaseModel]:
+    """The pydantic model of the `[env]` keys that a definition takes."""
     cls = _class_of(definition)
     if isinstance(definition, type | Rubric) or is_batch_function(definition):
         return parameters_model(cls)
@@ -165,6 +157,7 @@ def settings_of(definition: Definition) -> type[BaseModel]:
 
 
 def is_name(name: str) -> bool:
+    """Whether `name` names an environment, and not a recipe or a task file."""
     return (
         name in BUILT_IN
         or is_address(name)
@@ -173,13 +166,19 @@ def is_name(name: str) -> bool:
     )
 
 
+def built_in_class(name: str) -> type[Env]:
+    cls: type[Env] = pkgutil.resolve_name(BUILT_IN[name])
+    return cls
+
+
 def find(name: str, token_name: str = TOKEN_NAME) -> Definition:
+    """Resolve a built-in name, a server address, an installed name or `file.py:Name`."""
     if name in BUILT_IN:
-        return BUILT_IN[name]
+        return built_in_class(name)
     if is_address(name):
         return env_at(name, token_name)
     if not is_name(name):
-        known = [*BUILT_IN, MIX, *(one.entry.name for one in installed())]
+        known = [*BUILT_IN, MIX, *(package.entry.name for package in installed())]
         raise InputError(
             f"There is no environment {name!r}. {suggest(name, known)} Your own is written "
             "file.py:Name, a server's ws://HOST:PORT, and `etude env install` adds a package's."
@@ -191,29 +190,28 @@ def find(name: str, token_name: str = TOKEN_NAME) -> Definition:
 
 def _class_of(definition: Definition) -> type[Env]:
     if isinstance(definition, Rubric):
-        return env_of(definition)
+        return rubric_env(definition)
     if not callable(definition) or (
         isinstance(definition, type) and not issubclass(definition, Env)
     ):
         raise InputError(f"{definition!r} is neither a subclass of etude.Env nor a function.")
     if not isinstance(definition, type):
-        batched = is_batch_function(definition)
-        return (batch_env if batched else agent_env if is_agent(definition) else env_for)(
-            definition
-        )
+        if is_batch_function(definition):
+            return batch_env(definition)
+        return agent_env(definition) if is_agent(definition) else reward_env(definition)
     cls: type[Env] = definition
     if cls.step is Env.step and cls.play is Env.play:
         raise InputError(f"{cls.__name__} needs a method step(self, action).")
     return cls
 
 
-def _checked(model: type[BaseModel], config: OneEnv, plays: bool) -> dict[str, Any]:
-    given, reserved = config.model_extra or {}, type(config).model_fields
+def _checked_settings(model: type[BaseModel], config: OneEnv, plays: bool) -> dict[str, Any]:
+    reserved = type(config).model_fields
     names = [str(field.alias) for field in model.model_fields.values()]
     if taken := set(names) & set(reserved):
         raise InputError(f"Etude itself reads env.{taken.pop()}. Rename that parameter.")
     try:
-        return arguments_of(model, given)
+        return arguments_of(model, config.model_extra or {})
     except ValidationError as error:
         if not plays and all(problem["type"] == "missing" for problem in error.errors()):
             return {}

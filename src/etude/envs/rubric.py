@@ -10,13 +10,13 @@ from typing import Any
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode
 from etude.core.errors import InputError
-from etude.core.task import Message, Task
-from etude.envs.function import arity
+from etude.core.task import Task
+from etude.envs.function import SingleTurnEnv, arity
 from etude.graders.judge import Judge
 from etude.rollout.recorder import as_reward
 from etude.system.user_code import name_of
 
-Part = Callable[..., Any] | Judge
+RubricPart = Callable[..., Any] | Judge
 
 
 class Rubric:
@@ -25,33 +25,32 @@ class Rubric:
     A rubric is a whole one-turn environment. If any weighted part gives None, there is no score.
     """
 
-    def __init__(self, **parts: Part | tuple[Part, float]) -> None:
+    def __init__(self, **parts: RubricPart | tuple[RubricPart, float]) -> None:
         self.parts = {k: v if isinstance(v, tuple) else (v, 1.0) for k, v in parts.items()}
         if not parts:
             raise InputError("A rubric needs at least one part, as in Rubric(correct=function).")
         for name, (part, weight) in self.parts.items():
-            if not (isinstance(part, Judge) or callable(part)) or not isinstance(
-                weight, int | float
-            ):
+            is_part = isinstance(part, Judge) or callable(part)
+            if not is_part or not isinstance(weight, int | float):
                 raise InputError(
                     f"The rubric's {name} is not a function or a Judge, with a weight."
                 )
         self._judges = {k: part for k, (part, _) in self.parts.items() if isinstance(part, Judge)}
-        self._arities = {k: arity(part) for k, (part, _) in self.parts.items() if callable(part)}
+        self._functions = {k: part for k, (part, _) in self.parts.items() if callable(part)}
+        self._arities = {name: arity(function) for name, function in self._functions.items()}
 
     @property
     def roles(self) -> list[str]:
-        """Those that its judges ask."""
+        """The roles that the judges ask."""
         return [judge.role for judge in self._judges.values()]
 
     def step(self, env: Env, action: Action, task: Task) -> Awaitable[Step]:
         """The episode's last step. Plain functions run now, on the caller's thread."""
-        found = {
-            name: part(*(action.raw or action.text, task)[: self._arities[name]])
-            for name, (part, _) in self.parts.items()
-            if callable(part)
+        arguments = (action.raw or action.text, task)
+        results = {
+            name: f(*arguments[: self._arities[name]]) for name, f in self._functions.items()
         }
-        return self._finish(env, action, task, found)
+        return self._finish(env, action, task, results)
 
     async def score_group(
         self, env: Env, episodes: Sequence[Episode], task: Task
@@ -59,25 +58,26 @@ class Rubric:
         """Each episode's reward, plus what the ranking judges give it."""
         rewards = [episode.reward for episode in episodes]
         for name, judge in self._judges.items():
-            ranks = await judge.rank(env, [e.reply for e in episodes], task) if judge.ranks else []
+            if not judge.ranks:
+                continue
+            ranks = await judge.rank(env, [episode.reply for episode in episodes], task)
             for i, rank in enumerate(ranks):
                 episodes[i].metrics[name] = rank
                 if (reward := rewards[i]) is not None:
                     rewards[i] = reward + self.parts[name][1] * rank
         return rewards
 
-    async def _finish(self, env: Env, action: Action, task: Task, found: dict[str, Any]) -> Step:
-        found |= {
-            k: j.score(env, action.text, task) for k, j in self._judges.items() if not j.ranks
-        }
-        waiting = {name: value for name, value in found.items() if inspect.isawaitable(value)}
-        for name, value in zip(
-            waiting, await asyncio.gather(*waiting.values(), return_exceptions=True), strict=True
-        ):
+    async def _finish(self, env: Env, action: Action, task: Task, results: dict[str, Any]) -> Step:
+        for name, judge in self._judges.items():
+            if not judge.ranks:
+                results[name] = judge.score(env, action.text, task)
+        pending = {name: value for name, value in results.items() if inspect.isawaitable(value)}
+        values = await asyncio.gather(*pending.values(), return_exceptions=True)
+        for name, value in zip(pending, values, strict=True):
             if isinstance(value, BaseException):
                 raise value
-            found[name] = value
-        scores = {name: as_reward(value) for name, value in found.items()}
+            results[name] = value
+        scores = {name: as_reward(value) for name, value in results.items()}
         metrics = {name: score for name, score in scores.items() if score is not None}
         if any(self.parts[name][1] for name in scores.keys() - metrics.keys()):
             return Step(reward=None, done=True, metrics=metrics)
@@ -85,18 +85,12 @@ class Rubric:
         return Step(reward=total, done=True, metrics=metrics)
 
 
-class _RubricEnv(Env):
-    requires = ("prompt",)
-    _shows_task_tools = True
+class _RubricEnv(SingleTurnEnv):
     rubric: Rubric
 
     @property
     def asks(self) -> list[str]:  # type: ignore[override]
         return self.rubric.roles
-
-    def reset(self, task: Task) -> list[Message]:
-        self.task = task
-        return task.messages
 
     def step(self, action: Action) -> Awaitable[Step]:
         return self.rubric.step(self, action, self.task)
@@ -116,23 +110,22 @@ class Judged(_RankedEnv):
         self.rubric = Rubric(judge=Judge(criterion, ranks))
 
 
-def env_of(rubric: Rubric) -> type[Env]:
-    """It is filed under the module of its first function, whose changes a resume then notices."""
-    modules = (
-        getattr(part, "__module__", None) for part, _ in rubric.parts.values() if callable(part)
-    )
-    ranks = any(isinstance(part, Judge) and part.ranks for part, _ in rubric.parts.values())
-    own = {"rubric": rubric, "__module__": next(modules, __name__)}
-    return type("Rubric", (_RankedEnv if ranks else _RubricEnv,), own)
+def rubric_env(definition: Rubric) -> type[Env]:
+    """The single-turn environment of a rubric."""
+    ranks = any(judge.ranks for judge in definition._judges.values())
+    # It takes the module of the first function, so that a resume notices changes to that file.
+    modules = (getattr(f, "__module__", None) for f in definition._functions.values())
+    attributes = {"rubric": definition, "__module__": next(modules, __name__)}
+    return type("Rubric", (_RankedEnv if ranks else _RubricEnv,), attributes)
 
 
 def recipe_name(rubric: Rubric) -> str:
-    """One that pays otherwise has another name, so it never carries on this one's run."""
-    paid = [
+    """A name for the rubric in a recipe. It changes with the rewards, so a resume notices that."""
+    parts = [
         [name, float(weight), part.criterion, part.ranks, part.role]
         if isinstance(part, Judge)
         else [name, float(weight), name_of(part).rpartition(":")[2]]
         for name, (part, weight) in rubric.parts.items()
     ]
-    digest = hashlib.sha256(json.dumps(paid).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
     return f"rubric:{'-'.join(rubric.parts)}-{digest[:6]}"

@@ -15,6 +15,8 @@ FIRST_SEED = {"train": 0, "eval": 1 << 30}
 
 
 class Seeded(Env):
+    """An environment whose tasks are consecutive seeds, apart for each split."""
+
     requires: ClassVar[Sequence[str]] = ("seed",)
 
     def __init__(self, train_tasks: int, eval_tasks: int) -> None:

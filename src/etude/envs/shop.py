@@ -127,16 +127,16 @@ class Shop(Env):
 
     def _reward(self, product: Product, chosen: set[str]) -> float:
         """The share of the wishes that are met: attributes, options and a highest price."""
-        meant = self._product(str(find(self.goal, ["asin"])))
+        target = self._product(str(find(self.goal, ["asin"])))
         attributes = _listed(find(self.goal, ["instruction_attributes", "attributes"]))
         options = _listed(find(self.goal, ["instruction_options", "goal_options"]))
-        met = [product is meant or product.has(attribute) for attribute in attributes]
+        met = [product is target or product.has(attribute) for attribute in attributes]
         met += [_plain(option) in chosen for option in options]
-        if most := _price(find(self.goal, ["price_upper"])):
-            met.append(product.price is not None and product.price <= most)
+        if max_price := _price(find(self.goal, ["price_upper"])):
+            met.append(product.price is not None and product.price <= max_price)
         if not met:
-            return float(product is meant)
-        same_kind = product is meant or product.kinds & meant.kinds
+            return float(product is target)
+        same_kind = product is target or product.kinds & target.kinds
         return sum(met) / len(met) * (1.0 if same_kind else OTHER_KIND)
 
 
@@ -149,6 +149,6 @@ def _listed(value: Any) -> list[str]:
 
 
 def _price(value: Any) -> float | None:
-    """The first, of a range."""
+    """The price in a cell. Of a range, the first."""
     found = re.search(r"\d[\d,]*(\.\d+)?", " ".join(_listed(value)))
     return float(found[0].replace(",", "")) if found else None

@@ -41,7 +41,8 @@ class SQL(Env):
         if databases and database:
             raise ValueError("set env.databases or env.database, not both")
         self.databases, self.database, self.tool = databases, database, tool
-        self.as_sets, self.seconds, self.max_rows = compare == "set", query_seconds, max_rows
+        self.as_sets = compare == "set"
+        self.seconds, self.max_rows = query_seconds, max_rows
         self.last_query = ""
 
     def tasks(self, split: str) -> Iterator[dict[str, Any]]:
@@ -62,7 +63,7 @@ class SQL(Env):
         try:
             self.gold = self._run(gold, self.max_rows)
             self.ordered = orders_rows(gold)
-            self.orders = self._both_orders(gold) if self.ordered else (self.gold.rows, None)
+            self.gold_orders = self._both_orders(gold) if self.ordered else (self.gold.rows, None)
         except QueryError as error:
             raise ValueError(f"the gold query fails: {error}") from None
         if self.gold.cut:
@@ -75,8 +76,8 @@ class SQL(Env):
         with self.waiting():
             parts = [self.db.schema(), find(task.row, ["evidence"]), task.prompt]
         parts.append("Answer with one SQLite query, in a ```sql block.")
-        asked = task.asking("\n\n".join(str(part) for part in parts if part))
-        return Step(asked, metrics={"runs": 0})
+        messages = task.asking("\n\n".join(str(part) for part in parts if part))
+        return Step(messages, metrics={"runs": 0})
 
     def tools(self) -> list[Callable[..., Any]]:
         return [self.query] if self.tool else []
@@ -87,17 +88,17 @@ class SQL(Env):
         return self._run(sql, SHOWN_ROWS).text()
 
     def step(self, action: Action) -> Step:
-        return self._judge(action.text)
+        return self._score(action.text)
 
     def on_limit(self, limit: str) -> Step:
-        """The last query that it ran stands as its answer."""
-        return self._judge(self.last_query)
+        """Score the model's last query as its answer."""
+        return self._score(self.last_query)
 
     def solution(self, task: Task) -> str:
         return f"```sql\n{_gold_query(task)}\n```"
 
-    def _judge(self, reply: str) -> Step:
-        gold, also = self.orders
+    def _score(self, reply: str) -> Step:
+        gold, also = self.gold_orders
         try:
             found = self._run(_final_query(reply), self.max_rows if self.as_sets else len(gold))
         except QueryError as error:
@@ -113,15 +114,15 @@ class SQL(Env):
         return Step(reward=float(same and not found.cut), done=True, metrics={"runs": 1})
 
     def _both_orders(self, gold: str) -> tuple[list[Any], list[Any] | None]:
-        """With tied rows one way round, and the other. A LIMIT that cuts a tie leaves only one."""
+        """The gold rows with ties broken each way. A LIMIT that cuts a tie leaves one order."""
         queries = (breaking_ties(gold, len(self.gold.columns), way) for way in ("ASC", "DESC"))
         up, down = (self._run(query, self.max_rows).rows for query in queries)
         whole = same_rows(self.gold.rows, up) and same_rows(up, down)
         return (up, down) if whole else (self.gold.rows, None)
 
-    def _run(self, query: str, most_rows: int) -> Table:
+    def _run(self, query: str, max_rows: int) -> Table:
         with self.waiting():
-            return self.db.run(query, most_rows)
+            return self.db.run(query, max_rows)
 
     def _source(self, task: Task) -> Path | str:
         if path := self.database:
@@ -139,7 +140,8 @@ class SQL(Env):
             raise ValueError(
                 f"task {task.id} needs a `db_id`: the name of a folder in env.databases"
             )
-        if not (path := self.databases / name / f"{name}.sqlite").is_file():
+        path = self.databases / name / f"{name}.sqlite"
+        if not path.is_file():
             raise ValueError(f"task {task.id} needs {path}, which is not there")
         return path
 
@@ -158,7 +160,7 @@ def _gold_query(task: Task) -> str:
 
 
 def _final_query(reply: str) -> str:
-    """The last that is fenced, or else tagged, bare or in backticks."""
+    """The last query that is fenced, or else tagged, bare or in backticks."""
     for texts in (
         [block.text for block in fenced(reply)],
         [text for _, text in re.findall(r"<(sql|solution)>(.*?)</\1>", reply, re.S)],

@@ -15,7 +15,7 @@ HARMLESS_PRAGMAS = {
 }
 
 
-def run(path: str | None, script: str, query: str, most_rows: int) -> Any:
+def run(path: str | None, script: str, query: str, max_rows: int) -> Any:
     """The columns and rows, or an error's text. Each query has a new connection."""
     try:
         address = f"{Path(path).as_uri()}?mode=ro" if path else ":memory:"
@@ -26,16 +26,16 @@ def run(path: str | None, script: str, query: str, most_rows: int) -> Any:
             connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_RESULT_BYTES)
             connection.text_factory = lambda data: data.decode(errors="replace")
             connection.set_authorizer(_only_reading)
-            return _fetch(connection.execute(query), most_rows)
+            return _fetch(connection.execute(query), max_rows)
     except (sqlite3.Error, sqlite3.Warning, ValueError, OverflowError, MemoryError) as error:
         return str(error) or "out of memory"
 
 
-def _fetch(cursor: sqlite3.Cursor, most_rows: int) -> Any:
+def _fetch(cursor: sqlite3.Cursor, max_rows: int) -> Any:
     if cursor.description is None:
         return "that is not a query"
     rows, size = [], 0
-    for row in islice(cursor, most_rows):
+    for row in islice(cursor, max_rows):
         size += sum(len(value) if isinstance(value, str | bytes) else 8 for value in row)
         if size > MAX_RESULT_BYTES:
             return f"the result is over {MAX_RESULT_BYTES >> 20} MiB"

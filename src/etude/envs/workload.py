@@ -1,11 +1,11 @@
-"""Environments with their training and evaluation tasks. No model is needed for this."""
+"""Loads a recipe's environments with their training and evaluation tasks. It needs no model."""
 
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from etude.core.env import Env
@@ -20,9 +20,6 @@ from etude.envs.config import EnvConfig, OneEnv
 from etude.envs.overlap import Overlap
 from etude.envs.reads import env_columns
 from etude.envs.registry import Definition, Environment, explained, load_environment
-from etude.rollout.context import RolloutContext
-from etude.rollout.resources import SharedResources
-from etude.sandbox.pool import Sandboxes
 from etude.skills.grouping import streams
 
 log = logging.getLogger(__name__)
@@ -42,9 +39,14 @@ class Overrides:
     plays: bool = True
     """False if only the tasks are wanted."""
 
+    def of_part(self, name: str | None) -> "Overrides":
+        return self if name is None else self.parts.get(name, Overrides())
+
 
 @dataclass(frozen=True)
 class EnvPart:
+    """One environment with its tasks: a part of a mix, or the only one."""
+
     name: str | None
     """None outside a mix."""
     env: Environment
@@ -55,53 +57,48 @@ class EnvPart:
     with_repeats: list[Task] | None = None
     """The training tasks as they were read, if some were left out for being evaluation tasks."""
 
-    def remote_context(
-        self, sandboxes: Sandboxes, resources: SharedResources, lockstep: bool
-    ) -> RolloutContext:
-        """For `play_away`, where each order brings its own cast and settings."""
-        own = {"system_prompt": self.system_prompt, "part": self.name}
-        ctx = RolloutContext(self.env.make, self.env.cls, NotImplemented, **own)  # type: ignore[arg-type]
-        return replace(ctx, sandboxes=sandboxes, resources=resources, lockstep=lockstep)
-
 
 @dataclass(frozen=True)
 class Workload:
+    """All the environments and tasks of a run."""
+
     parts: list[EnvPart]
 
-    @property
+    @cached_property
     def train(self) -> list[Task]:
         return [task for part in self.parts for task in part.train]
 
-    @property
+    @cached_property
     def eval(self) -> list[Task]:
         return [task for part in self.parts for task in part.eval]
 
-    @property
+    @cached_property
     def roles(self) -> list[str]:
         return list(dict.fromkeys(role for part in self.parts for role in part.env.cls.roles))
 
     def whole(self) -> "Workload":
-        """With the training tasks that repeat evaluation tasks put back."""
+        """The workload with the training tasks that repeat evaluation tasks put back."""
         return Workload([replace(p, train=p.with_repeats or p.train) for p in self.parts])
 
 
 def load_workload(
-    config: EnvConfig, given: Overrides | None = None, chats: bool = False, whole: bool = False
+    config: EnvConfig, overrides: Overrides | None = None, chats: bool = False, whole: bool = False
 ) -> Workload:
-    """With `chats`, the rows are examples to imitate.
+    """Load the environments and read their tasks. With `chats`, the rows are SFT examples.
 
     Training tasks that repeat evaluation tasks are left out, unless the `whole` data is wanted.
     """
-    given = given or Overrides()
-    read = _load_parts(config, given, chats)
+    overrides = overrides or Overrides()
+    loaded = _load_parts(config, overrides, chats)
     parts = []
-    for own, part in zip(config.each(), read.parts, strict=True):
-        if (given if part.name is None else given.parts.get(part.name, Overrides())).tasks:
-            parts.append(part)
-            continue
-        with _naming(part.name):
-            kept = part if whole else _without_repeats(part, read, chats)
-            parts.append(_in_streams(kept, own) if part.env.wrapped else kept)
+    for part_config, part in zip(config.each(), loaded.parts, strict=True):
+        if not overrides.of_part(part.name).tasks:
+            with _naming(part.name):
+                if not whole:
+                    part = _without_repeats(part, loaded, chats)
+                if part.env.wrapped:
+                    part = _in_streams(part, part_config)
+        parts.append(part)
     return Workload(parts)
 
 
@@ -129,14 +126,17 @@ def _without_repeats(part: EnvPart, workload: Workload, chats: bool) -> EnvPart:
 
 
 def _in_streams(part: EnvPart, config: OneEnv) -> EnvPart:
-    train, held = streams(part.train, config.skills), streams(part.eval, config.skills)
-    with_repeats = part.with_repeats and streams(part.with_repeats, config.skills)
-    return replace(part, train=train, eval=held, with_repeats=with_repeats)
+    return replace(
+        part,
+        train=streams(part.train, config.skills),
+        eval=streams(part.eval, config.skills),
+        with_repeats=part.with_repeats and streams(part.with_repeats, config.skills),
+    )
 
 
 @contextmanager
 def _naming(part: str | None) -> Iterator[None]:
-    """Says which part of a mix an error is about."""
+    """Add the name of the part of a mix to any InputError."""
     try:
         yield
     except InputError as error:
@@ -145,55 +145,53 @@ def _naming(part: str | None) -> Iterator[None]:
         raise InputError(f"In env.parts.{part}: {error}") from error
 
 
-def _load_parts(config: EnvConfig, given: Overrides, chats: bool) -> Workload:
+def _load_parts(config: EnvConfig, overrides: Overrides, chats: bool) -> Workload:
     if not config.parts:
-        return Workload([_load_part(None, config, given, chats)])
-    if given.data is not None or given.eval_data is not None:
+        return Workload([_load_part(None, config, overrides, chats)])
+    if overrides.data is not None or overrides.eval_data is not None:
         raise InputError("A mix has no data of its own. Give each part its data.")
     parts = []
     for name, part in config.parts.items():
         with _naming(name):
-            parts.append(
-                _load_part(name, part, given.parts.get(name, Overrides()), chats, part.weight)
-            )
+            parts.append(_load_part(name, part, overrides.of_part(name), chats, part.weight))
     return Workload(parts)
 
 
 def _load_part(
-    name: str | None, config: OneEnv, given: Overrides, chats: bool, weight: float = 1.0
+    name: str | None, config: OneEnv, overrides: Overrides, chats: bool, weight: float = 1.0
 ) -> EnvPart:
-    env = load_environment(config, given.env, given.plays)
-    if given.tasks:
-        return EnvPart(name, env, *given.tasks, weight, config.system_prompt)
+    env = load_environment(config, overrides.env, overrides.plays)
+    if overrides.tasks:
+        return EnvPart(name, env, *overrides.tasks, weight, config.system_prompt)
     if chats and (config.skills.curate or config.skills.library):
         raise InputError(
             "sft plays nothing, so it takes no [env.skills]. See `etude skills examples`."
         )
-    train, held = _load_tasks(env.wrapped or env, config, given, chats)
-    return EnvPart(name, env, train, held, weight, config.system_prompt)
+    train, eval_tasks = _load_tasks(env.wrapped or env, config, overrides, chats)
+    return EnvPart(name, env, train, eval_tasks, weight, config.system_prompt)
 
 
 def _load_tasks(
-    env: Environment, config: OneEnv, given: Overrides, chats: bool
+    env: Environment, config: OneEnv, overrides: Overrides, chats: bool
 ) -> tuple[list[Task], list[Task]]:
-    data = config.data if given.data is None else given.data
+    data = config.data if overrides.data is None else overrides.data
     if chats and data is None:
         raise InputError("sft learns from examples. Name a file of chats or answers in env.data.")
     columns = columns_for(env, config, chats, generated=data is None)
-    opened = partial(open_splits, words=columns.header_words(), encoding=config.encoding)
-    eval_data = config.eval_data if given.eval_data is None else given.eval_data
+    read = partial(open_splits, words=columns.header_words(), encoding=config.encoding)
+    eval_data = config.eval_data if overrides.eval_data is None else overrides.eval_data
     if config.eval_fraction and eval_data is not None:
         raise InputError("Set env.eval_data or env.eval_fraction, not both.")
     use: Use = "train" if config.eval_fraction or eval_data is not None else "both"
-    rows, held_rows = opened(_generated(env) if data is None else data, use=use)
+    rows, eval_rows = read(_generated(env) if data is None else data, use=use)
     train = to_tasks(rows, columns, _label(data))
     if config.eval_fraction:
         return hold_out(train, config.eval_fraction)
     if eval_data is not None:
-        whole, held_rows = opened(eval_data, use="eval")
-        held_rows = whole if held_rows is None else held_rows
-    held = [] if held_rows is None else to_tasks(held_rows, columns, _label(eval_data, data))
-    return train, held
+        all_rows, eval_rows = read(eval_data, use="eval")
+        eval_rows = all_rows if eval_rows is None else eval_rows
+    eval_tasks = [] if eval_rows is None else to_tasks(eval_rows, columns, _label(eval_data, data))
+    return train, eval_tasks
 
 
 def validate_tasks(part: EnvPart) -> None:
@@ -211,13 +209,13 @@ def read_tasks(data: Data, columns: Columns, encoding: str | None = None) -> lis
 def columns_for(
     env: Environment, config: OneEnv, chats: bool = False, generated: bool = False
 ) -> Columns:
-    """Rows that the environment `generated` are its own business."""
+    """How to read a row as a task. In `generated` rows, the environment handles every column."""
     named = {str(field): name for field, name in config.columns.items()}
-    own = EnvColumns(frozenset([EVERY])) if generated else env_columns(env)
+    handled = EnvColumns(frozenset([EVERY])) if generated else env_columns(env)
     if chats:
-        return ChatColumns(named, (), env.cls.column_names, own)
+        return ChatColumns(named, (), env.cls.column_names, handled)
     prompt = ["prompt"] if env.cls.reset is Env.reset and env.cls.play is Env.play else []
-    return Columns(named, [*prompt, *env.cls.requires], env.cls.column_names, own)
+    return Columns(named, [*prompt, *env.cls.requires], env.cls.column_names, handled)
 
 
 def _generated(env: Environment) -> Data:

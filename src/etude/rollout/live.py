@@ -1,48 +1,47 @@
-"""An episode that its environment conducts, by asking for replies whenever it likes."""
+"""An episode that its environment's `play` drives, by asking for replies whenever it likes.
+
+A plain `def` agent calls `role`, `client` and `add_reward` from its own thread. The proxy's thread
+may report a fault. All else runs on the rollout event loop.
+"""
 
 import asyncio
 import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
+from http import HTTPStatus
 from typing import Any
 
 from etude.core.env import Env, Observation, Step
-from etude.core.episode import Episode
 from etude.core.errors import EtudeError
 from etude.core.policy import ContextFull, ToolSchema
 from etude.core.task import Message, Task
 from etude.data.messages import as_messages
 from etude.rollout.chat_completions import MODEL, ChatCompletionsHandler
-from etude.rollout.context import RolloutContext
 from etude.rollout.proxy import Access
-from etude.rollout.recorder import add_reward, as_metrics
+from etude.rollout.recorder import Recorder, add_reward, as_metrics
 from etude.rollout.timeouts import TimedCaller
-from etude.rollout.transcript import Brief, Exchange, OutOfTurns, Shown, Transcript
+from etude.rollout.transcript import Exchange, Shown, Transcript
 
 
 class LiveEpisode:
-    """What an agent is given. `base_url`, `api_key` and `client` are those of the first role."""
+    """The handle that an agent gets. `base_url`, `api_key` and `client` are the first role's."""
 
     model = MODEL
 
-    def __init__(
-        self,
-        ctx: RolloutContext,
-        episode: Episode,
-        seed: int,
-        env: Env,
-        caller: TimedCaller,
-        brief: Brief,
-    ) -> None:
-        self.seed, self.max_turns = seed, ctx.config.max_turns
+    def __init__(self, recorder: Recorder, seed: int, env: Env, caller: TimedCaller) -> None:
+        self.seed = seed
+        self.max_turns = recorder.ctx.config.max_turns
         self.metrics: dict[str, float] = {}
         self.sandbox, self.shared = env.sandbox, env.shared
-        self.ctx, self.record, self._env, self._caller = ctx, episode, env, caller
-        self._transcript = Transcript(ctx, episode, seed, brief)
+        self.ctx, self.record = recorder.ctx, recorder.episode
+        self._recorder, self._env, self._caller = recorder, env, caller
+        self._transcript = Transcript(recorder, seed)
         self._loop, self._lock = asyncio.get_running_loop(), threading.Lock()
         self._handlers: dict[str, tuple[ChatCompletionsHandler, Access]] = {}
         self._fault: Exception | None = None
+        """An error that leaves the episode unscored, even if the agent catches it."""
         self._limit: ContextFull | None = None
+        """The limit that the last request of a rewarded role ran into."""
         self._ended = False
 
     @property
@@ -57,7 +56,7 @@ class LiveEpisode:
         return self.role(self.record.role).client()
 
     def role(self, name: str) -> Access:
-        """One that is not among the environment's `roles` is logged, and never trained."""
+        """The API access of a role. One outside the environment's `roles` is never trained."""
         with self._lock:  # a plain def calls from its own thread
             if self._ended:
                 raise RuntimeError("the episode has ended")
@@ -73,13 +72,14 @@ class LiveEpisode:
     async def reply(
         self, messages: Observation, *, role: str | None = None, tools: Sequence[ToolSchema] = ()
     ) -> Message:
-        """The assistant's next message, with no client. At a limit it raises."""
-        role, asked = role or self.record.role, as_messages(messages)
-        exchange = await self.exchange(role, asked, tools, shown=lambda reply: (reply, True))
+        """Get the assistant's next message with no HTTP client. At a limit, raise ContextFull."""
+        exchange = await self.exchange(
+            role or self.record.role, as_messages(messages), tools, shown=lambda r: (r, True)
+        )
         return as_messages(exchange.messages[-1])[0]
 
     def add_reward(self, reward: float | None, role: str | None = None) -> None:
-        """For the role's last turn. What the agent returns is added to these."""
+        """Reward the role's last turn. What the agent returns is added to these rewards."""
         add_reward(self.record, role or self.record.role, reward)
 
     async def exchange(
@@ -90,19 +90,21 @@ class LiveEpisode:
         stop: Sequence[str] = (),
         shown: Shown | None = None,
     ) -> Exchange:
+        """Get a reply and record it. The arguments are those of `Transcript.generate`."""
         exchange = await self._generate(role, messages, tools, stop, shown)
         self._transcript.record(exchange)
         return exchange
 
     async def _generate(self, role: str, *request: Any) -> Exchange:
-        learns = role in self.record.rewards  # a judge's limit is no fault of the policy's
-        if learns:
+        is_rewarded = role in self.record.rewards  # a judge's limit is no fault of the policy's
+        if is_rewarded:
             self._limit = None  # an agent may get past a full context, by summarising
         try:
             with self._caller.paused():
                 exchange = await self._transcript.generate(role, *request)
         except ContextFull as error:
-            self._limit = error if learns else self._limit
+            if is_rewarded:
+                self._limit = error
             raise
         except Exception as error:
             self._fail(error)
@@ -113,27 +115,30 @@ class LiveEpisode:
     def _fail(self, error: Exception) -> None:
         self._fault = self._fault or error
 
-    async def conduct(self, task: Task) -> str | None:
-        """Returns the limit that ended the agent, if one did."""
-        episode, result, cut_by = self.record, None, None
+    async def run(self, task: Task) -> None:
+        """Call the environment's `play`, and record its result."""
+        result = None
         try:
             result = await self._caller.call(partial(self._env.play, task, self), "play")
         except Exception as error:
             # Left unscored, an agent that runs into a limit would never learn not to.
-            if not self._fault and not (self._limit and _comes_from(error, self._limit)):
+            if not self._fault and not (self._limit and _caused_by(error, self._limit)):
                 raise
         finally:
             self._end()
         if self._fault:
             raise self._fault
-        if not any(turn.role in episode.rewards for turn in episode.turns):
-            episode.skipped = bool(self._limit)
-            raise EtudeError(str(self._limit or "the agent asked its episode for no reply"))
-        episode.truncated |= bool(self._limit)
-        if result is None and self._limit:  # whether the agent caught the limit or not
-            result, cut_by = Step(), "turns" if isinstance(self._limit, OutOfTurns) else "context"
-        self._settle(result)
-        return cut_by
+        if not self._recorder.has_rewarded_turn:
+            if self._limit is None:
+                raise EtudeError("the agent asked its episode for no reply")
+            self._recorder.skip(self._limit)
+            return
+        if self._limit:
+            self.record.truncated = True
+            if result is None:  # whether the agent caught the error or not
+                self._recorder.stop_at(self._limit)
+                result = Step()
+        self._add_result(result)
 
     def _end(self) -> None:
         with self._lock:
@@ -142,8 +147,8 @@ class LiveEpisode:
             self.ctx.resources.proxy.shut(access)
             handler.close()
 
-    def _settle(self, result: Any) -> None:
-        """A plain number is every role's reward."""
+    def _add_result(self, result: Any) -> None:
+        """Record what `play` returned. A plain number is every role's reward."""
         episode = self.record
         if isinstance(result, Step):
             self.metrics |= result.metrics
@@ -159,9 +164,16 @@ class LiveEpisode:
         episode.metrics |= as_metrics(self.metrics)
 
 
-def _comes_from(error: BaseException | None, limit: ContextFull, depth: int = 20) -> bool:
-    """By its words, since a client makes an error of its own from ours."""
+def _caused_by(error: BaseException | None, limit: ContextFull, depth: int = 20) -> bool:
+    """Whether an exception's chain holds the limit, or an HTTP client's error for its response.
+
+    While a limit stands, HTTP 400 means that limit: any other refusal is a fault of the episode.
+    """
     if error is None or not depth:
         return False
-    inner = [error.__cause__ or error.__context__, *getattr(error, "exceptions", ())]
-    return str(limit)[:22] in str(error) or any(_comes_from(e, limit, depth - 1) for e in inner)
+    statuses = [getattr(error, name, None) for name in ("status_code", "status", "code")]
+    statuses.append(getattr(getattr(error, "response", None), "status_code", None))
+    if isinstance(error, type(limit)) or HTTPStatus.BAD_REQUEST in statuses:
+        return True
+    causes = [error.__cause__ or error.__context__, *getattr(error, "exceptions", ())]
+    return any(_caused_by(cause, limit, depth - 1) for cause in causes)

@@ -1,28 +1,142 @@
-"""Putting replies and rewards into an episode's record."""
+"""The rules for recording an episode: turn limits, the system prompt, turns and rewards.
+
+`reset` and `step` (episode.py), `play` (live.py) and SFT (sft.py) all record through here. Each
+derives its own seeds. A `Recorder` is used only on its episode's event loop.
+"""
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from etude.core.engines import SamplingParams
+from etude.core.env import EpisodeHooks
 from etude.core.episode import Episode, Turn
-from etude.core.errors import InputError, suggest
-from etude.core.policy import Reply
+from etude.core.errors import EtudeError, InputError, suggest
+from etude.core.policy import ChatSession, ContextFull, Reply
+from etude.core.task import Message
+from etude.rollout.context import RolloutContext
+
+MAX_UNREWARDED_TURNS = 1000
+"""The turn limit of a role that earns no reward, such as a judge or a simulated user."""
 
 
-def as_reward(value: Any) -> float | None:
-    if value is None:
-        return None
-    if not isinstance(value, numbers.Number) and not hasattr(value, "__float__"):
-        raise TypeError(f"a reward must be a number or None, not {value!r:.60}")
-    if not math.isfinite(reward := float(value)):
-        raise ValueError(f"the reward was {reward}")
-    return reward
+class OutOfTurns(ContextFull):
+    """A role has had its `rollout.max_turns`."""
 
 
-def as_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
-    values = {str(name): float(value) for name, value in metrics.items() if value is not None}
-    return {name: value for name, value in values.items() if math.isfinite(value)}
+class Recorder:
+    """Writes one episode's turns, and enforces its limits."""
+
+    def __init__(self, ctx: RolloutContext, episode: Episode) -> None:
+        self.ctx = ctx
+        self.episode = episode
+        self.hooks: EpisodeHooks | None = None
+        self.limit: str | None = None
+        """The limit that ended the episode before its environment did: "turns" or "context"."""
+        self._turn_counts: Counter[str] = Counter()
+
+    @property
+    def has_rewarded_turn(self) -> bool:
+        return any(turn.role in self.episode.rewards for turn in self.episode.turns)
+
+    def check_turn_limit(self, role: str) -> None:
+        count, max_turns = self._turn_counts[role], self.ctx.config.max_turns
+        if role in self.episode.rewards:
+            if count >= max_turns:
+                raise OutOfTurns(f"{role} has had its {max_turns} turns (rollout.max_turns)")
+        elif count >= MAX_UNREWARDED_TURNS:
+            raise EtudeError(f"the role {role!r} was asked over {MAX_UNREWARDED_TURNS:,} times")
+
+    def prepare_prompt(self, role: str, messages: list[Message], system: bool = True) -> None:
+        """Apply `env.system_prompt`, unless `system` is false, and then the hooks, in place."""
+        if system:
+            put_system_prompt(self.ctx, messages)
+        if self.hooks and role == self.episode.role:
+            self.hooks.edit_prompt(messages)
+
+    async def sample(
+        self,
+        role: str,
+        chat: ChatSession,
+        messages: Sequence[Message],
+        sampling: SamplingParams,
+        seed: int,
+    ) -> Reply:
+        """Get a reply. The turn counts from the request on, so parallel ones obey the limit."""
+        self._turn_counts[role] += 1
+        try:
+            return await chat.reply(messages, sampling, seed)
+        except ContextFull:
+            self._turn_counts[role] -= 1
+            raise
+
+    def add_reply(self, role: str, reply: Reply, message: int, thread: int = 0) -> Turn:
+        """Record a sampled reply, which is message number `message` of its conversation."""
+        episode, sample = self.episode, reply.sample
+        finish = "length" if reply.truncated else "stop"
+        turn = self._new_turn(role, reply.text, finish, len(reply.calls), message)
+        turn.thread = thread
+        is_rewarded = role in episode.rewards
+        if is_rewarded and finish == "length":
+            episode.truncated = True
+        if is_rewarded and sample is not None:
+            turn.logprobs, turn.versions = sample.logprobs, sample.versions
+            episode.add_turn(turn, reply.context, sample.tokens)
+        else:  # it is never trained on, so its tokens are left out
+            episode.turns.append(turn)
+        return turn
+
+    def add_target(
+        self, role: str, message: int, context: Sequence[int], tokens: Sequence[int]
+    ) -> None:
+        """Record message number `message` of an SFT example as if it had been sampled."""
+        target = self.episode.conversations[role][message]
+        calls = len(target.get("tool_calls", ()))
+        turn = self._new_turn(role, target["content"], "stop", calls, message)
+        if target.get("weight", 1) != 1:
+            turn.info["weight"] = target["weight"]
+        self.episode.add_turn(turn, context, tokens)
+
+    def stop_at(self, error: ContextFull) -> None:
+        """End the episode at a limit. One that has had no turn yet is skipped."""
+        if self.has_rewarded_turn:
+            self.limit = "turns" if isinstance(error, OutOfTurns) else "context"
+        else:
+            self.skip(error)
+
+    def skip(self, error: ContextFull) -> None:
+        self.episode.skipped = True
+        self.episode.unscore(str(error))
+
+    def _new_turn(self, role: str, text: str, finish: str, calls: int, message: int) -> Turn:
+        policy = self.ctx.policy_for_role(role)[0]
+        return Turn(role, policy, text, finish, tool_calls=calls, message=message)
+
+
+def put_system_prompt(ctx: RolloutContext, messages: list[Message]) -> None:
+    """Make `env.system_prompt` the system message, in place.
+
+    With several roles, their own system messages tell them apart, so those follow it.
+    """
+    if ctx.system_prompt is None:
+        return
+    content = ctx.system_prompt
+    if messages[0]["role"] == "system":
+        replaced = messages.pop(0)
+        if len(ctx.env_class.roles) > 1:
+            content += "\n\n" + replaced["content"]
+    messages.insert(0, {"role": "system", "content": content})
+
+
+def add_reward(episode: Episode, role: str, value: Any) -> None:
+    """Add a reward to the role's total and to its last turn. None leaves the role unscored."""
+    check_role(episode, role)
+    reward, total = as_reward(value), episode.rewards[role]
+    episode.rewards[role] = None if reward is None or total is None else total + reward
+    if reward and (turn := episode.last_turn(role)):
+        turn.reward += reward
 
 
 def check_role(episode: Episode, role: str) -> None:
@@ -33,23 +147,19 @@ def check_role(episode: Episode, role: str) -> None:
         )
 
 
-def add_reward(episode: Episode, role: str, given: Any) -> None:
-    """To the role's total, and to its last turn."""
-    check_role(episode, role)
-    reward, total = as_reward(given), episode.rewards[role]
-    episode.rewards[role] = None if reward is None or total is None else total + reward
-    if turn := next((turn for turn in reversed(episode.turns) if turn.role == role), None):
-        turn.reward += reward or 0.0
+def as_reward(value: Any) -> float | None:
+    """Check that a user's reward is a finite number or None."""
+    if value is None:
+        return None
+    if not hasattr(value, "__float__") and not isinstance(value, numbers.Number):
+        raise TypeError(f"a reward must be a number or None, not {value!r:.60}")
+    reward = float(value)
+    if not math.isfinite(reward):
+        raise ValueError(f"the reward was {reward}")
+    return reward
 
 
-def add_reply(episode: Episode, role: str, policy: str, reply: Reply, message: int) -> Turn:
-    """A role that earns no reward is never trained, so its tokens are left out."""
-    turn = Turn(role, policy, reply.text, "length" if reply.truncated else "stop")
-    turn.tool_calls, turn.message = len(reply.calls), message
-    episode.truncated |= reply.truncated and role in episode.rewards
-    if reply.sample is None or role not in episode.rewards:
-        episode.turns.append(turn)
-    else:
-        turn.logprobs, turn.versions = reply.sample.logprobs, reply.sample.versions
-        episode.add_turn(turn, reply.context, reply.sample.tokens)
-    return turn
+def as_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Convert a user's metrics to floats, dropping those that are None or not finite."""
+    values = {str(name): float(value) for name, value in metrics.items() if value is not None}
+    return {name: value for name, value in values.items() if math.isfinite(value)}

@@ -1,34 +1,26 @@
-"""The turns of an episode whose conversations someone else keeps, such as an existing agent.
+"""Records the turns of an episode whose conversations someone else keeps, such as an agent.
 
-Each request brings a whole conversation. If it carries on from a reply of ours, unchanged, its
-context begins with that turn's very tokens. Otherwise it is rendered afresh, and makes a branch.
+Each request brings a whole conversation. If that continues an earlier reply, unchanged, its context
+begins with that turn's exact tokens. Otherwise it is rendered afresh, and starts a branch.
 """
 
 import copy
 import hashlib
+import itertools
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from etude.core.episode import Episode, Turn, thread_name
-from etude.core.errors import EtudeError
-from etude.core.policy import ChatSession, ContextFull, Reply, ToolSchema, as_prefill
+from etude.core.episode import Turn, thread_name
+from etude.core.policy import ChatSession, Reply, ToolSchema, as_prefill
 from etude.core.seeds import derive_seed
 from etude.core.task import Message
-from etude.rollout.context import RolloutContext
-from etude.rollout.recorder import add_reply
+from etude.rollout.recorder import Recorder
 
-MOST_FROZEN_TURNS = 1000
-Brief = Callable[[str, list[Message]], None]
-"""May add to a role's messages."""
 Shown = Callable[[Reply], tuple[Reply, bool]]
-"""Gives what an agent gets of a reply, and whether that is all of it."""
-
-
-class OutOfTurns(ContextFull):
-    """A role has had its `rollout.max_turns`."""
+"""Returns the part of a reply that the agent gets, and whether that is the whole reply."""
 
 
 @dataclass(eq=False)
@@ -37,27 +29,29 @@ class Exchange:
 
     role: str
     messages: list[Message]
-    """Ending with the reply, as the asker is given it."""
-    gists: list[str]
+    """The conversation, ending with the reply as the agent gets it."""
+    digests: list[str]
+    """A hash of each message."""
     tools: Sequence[ToolSchema]
     reply: Reply
     chat: ChatSession | None
-    """What carries on from the reply's tokens; None if the asker is given only a part of it."""
+    """The session that continues from the reply's tokens; None if the agent got only a part."""
     parent: "Exchange | None"
+    """The exchange with the longest conversation that this one continues."""
     turn: Turn | None = None
 
 
 class Transcript:
-    def __init__(
-        self, ctx: RolloutContext, episode: Episode, seed: int, brief: Brief = lambda *_: None
-    ) -> None:
-        self._ctx, self._episode, self._seed, self._brief = ctx, episode, seed, brief
+    """The exchanges of one episode, arranged into conversations."""
+
+    def __init__(self, recorder: Recorder, seed: int) -> None:
+        self._recorder, self._seed = recorder, seed
+        self._ctx, self._episode = recorder.ctx, recorder.episode
         self._recorded: list[Exchange] = []
-        self._turns: Counter[str] = Counter()
         self._repeats: Counter[int] = Counter()
-        self._threads: Counter[str] = Counter()
-        self._systems: dict[str, str] = {}
-        self._numbered = 0
+        self._thread_counts: Counter[str] = Counter()
+        self._first_systems: dict[str, str] = {}
+        self._reply_numbers = itertools.count()
 
     async def generate(
         self,
@@ -68,75 +62,74 @@ class Transcript:
         shown: Shown | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> Exchange:
-        """Without `shown`, the asker keeps each reply as the rollout machine does."""
-        ctx, messages = self._ctx, self._with_system(role, list(messages))
-        if role not in self._episode.rewards and self._turns[role] >= MOST_FROZEN_TURNS:
-            raise EtudeError(f"the role {role!r} was asked over {MOST_FROZEN_TURNS:,} times")
-        if role in self._episode.rewards and self._turns[role] >= (most := ctx.config.max_turns):
-            raise OutOfTurns(f"{role} has had its {most} turns (rollout.max_turns)")
-        self._brief(role, messages)
-        gists = list(map(_gist, messages))
-        earlier = [e for e in self._recorded if e.role == role and gists[: len(e.gists)] == e.gists]
-        earlier.sort(key=lambda exchange: len(exchange.gists))
-        whole = [e.chat for e in earlier if e.chat and e.tools == tools]
-        chat = copy.copy(whole[-1]) if whole else ctx.policy_for_role(role)[1].chat(tools)
-        # By what is asked and not by when, since an agent's requests may overtake each other.
-        asked = derive_seed(self._seed, role, *gists)
-        self._repeats[asked] += 1
-        seed = derive_seed(asked, self._repeats[asked])
+        """Sample a reply, without recording it.
+
+        Without `shown`, the reply's message has the form that `EpisodeRunner` keeps. Only a role
+        that earns no reward may choose its own sampling `settings`.
+        """
+        ctx, messages = self._ctx, list(messages)
+        self._recorder.check_turn_limit(role)
+        self._recorder.prepare_prompt(role, messages, self._is_main_agent(role, messages))
+        digests = list(map(_digest, messages))
+        ancestors = [
+            exchange
+            for exchange in self._recorded
+            if exchange.role == role and digests[: len(exchange.digests)] == exchange.digests
+        ]
+        ancestors.sort(key=lambda exchange: len(exchange.digests))
+        chats = [e.chat for e in ancestors if e.chat and e.tools == tools]
+        chat = copy.copy(chats[-1]) if chats else ctx.policy_for_role(role)[1].chat(tools)
+        # The seed goes by what is asked and not by when, since requests may overtake each other.
+        request_seed = derive_seed(self._seed, role, *digests)
+        self._repeats[request_seed] += 1
+        seed = derive_seed(request_seed, self._repeats[request_seed])
         if role in self._episode.rewards:
             sampling = replace(ctx.sampling, stop=(*ctx.sampling.stop, *stop))
             messages = as_prefill(messages)
-        else:  # rollout.stop is for those who are trained
+        else:  # rollout.stop is for the roles that are trained
             sampling = replace(ctx.sampling, stop=tuple(stop), **(settings or {}))
-        self._turns[role] += 1
-        try:
-            reply = await chat.reply(messages, sampling, seed)
-        except ContextFull:
-            self._turns[role] -= 1
-            raise
+        reply = await self._recorder.sample(role, chat, messages, sampling, seed)
         if messages[-1].get("prefix"):
-            del messages[-1], gists[-1]
-        given, is_whole = shown(_for_agent(reply)) if shown else (reply, True)
-        messages.append(given.message(self._numbered))
-        self._numbered += 1
-        gists.append(_gist(messages[-1]))
-        parent = earlier[-1] if earlier else None
-        return Exchange(role, messages, gists, tools, reply, chat if is_whole else None, parent)
+            del messages[-1], digests[-1]
+        visible, is_whole = shown(_for_agent(reply)) if shown else (reply, True)
+        messages.append(visible.message(next(self._reply_numbers)))
+        digests.append(_digest(messages[-1]))
+        parent = ancestors[-1] if ancestors else None
+        return Exchange(role, messages, digests, tools, reply, chat if is_whole else None, parent)
 
     def record(self, exchange: Exchange) -> Turn:
-        """A reply that its asker never got had no part in the reward, and is never recorded."""
+        """Record an exchange, once. A reply that the agent never got must not be recorded."""
         if exchange.turn is None:
-            episode, role, parent = self._episode, exchange.role, exchange.parent
-            thread = self._thread_after(parent, role)
+            episode, role = self._episode, exchange.role
+            thread = self._thread_after(exchange.parent, role)
             conversation = episode.conversations.setdefault(thread_name(role, thread), [])
             conversation += exchange.messages[len(conversation) :]
-            policy = self._ctx.policy_for_role(role)[0]
-            exchange.turn = add_reply(episode, role, policy, exchange.reply, len(conversation) - 1)
-            exchange.turn.thread = thread
+            index = len(conversation) - 1
+            exchange.turn = self._recorder.add_reply(role, exchange.reply, index, thread)
             if role == episode.role and not thread:
                 episode.tools = list(exchange.tools)
             self._recorded.append(exchange)
         return exchange.turn
 
     def _thread_after(self, parent: Exchange | None, role: str) -> int:
+        """The parent's conversation, if nothing has continued it yet, or else a new one."""
         if parent and parent.turn:
             conversation = self._episode.conversations[thread_name(role, parent.turn.thread)]
             if len(conversation) == len(parent.messages):
                 return parent.turn.thread
-        self._threads[role] += 1
-        return self._threads[role] - 1
+        self._thread_counts[role] += 1
+        return self._thread_counts[role] - 1
 
-    def _with_system(self, role: str, messages: list[Message]) -> list[Message]:
-        """`env.system_prompt` replaces a role's first system message, and no sub-agent's."""
-        own = messages[0]["content"] if messages[0]["role"] == "system" else ""
-        if role in self._episode.rewards and self._systems.setdefault(role, own) == own:
-            self._ctx.put_system(messages)
-        return messages
+    def _is_main_agent(self, role: str, messages: list[Message]) -> bool:
+        """Whether a request has a rewarded role's first system message, and not a sub-agent's."""
+        if role not in self._episode.rewards:
+            return False
+        system = messages[0]["content"] if messages[0]["role"] == "system" else ""
+        return self._first_systems.setdefault(role, system) == system
 
 
-def _gist(message: Message) -> str:
-    """A hash of what must be the same for a message to be the one that was sent before."""
+def _digest(message: Message) -> str:
+    """Hash the parts of a message that must match for it to count as one sent before."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
     parts = [message["role"], message["content"], calls, message.get("images", [])]
     text = json.dumps(parts, sort_keys=True, default=repr)
@@ -144,7 +137,7 @@ def _gist(message: Message) -> str:
 
 
 def _for_agent(reply: Reply) -> Reply:
-    """An agent is given thinking apart under any template, and an unreadable call as text."""
+    """A reply as an API returns it: thinking apart, and a call that did not parse as text."""
     if reply.unparsed is not None:
         reply = replace(reply, text=reply.unparsed, calls=(), unparsed=None)
     return replace(reply, inline_thought="")

@@ -7,16 +7,20 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from pydantic import ConfigDict, TypeAdapter
+
+from etude.core.episode import Episode
 from etude.core.errors import InputError
-from etude.core.images import Image, is_picture
+from etude.core.images import Image
 from etude.core.settings import Settings
-from etude.core.task import Task
+from etude.core.task import Task, is_picture
 from etude.data.messages import as_messages
 from etude.data.names import find
 from etude.data.tool_schemas import as_tools
 
 IMAGE, BYTES = "etude:image", "etude:bytes"
 MAX_MESSAGE_BYTES = 64 << 20
+EPISODE_TYPES = TypeAdapter(list[Episode], config=ConfigDict(revalidate_instances="always"))
 
 
 def dumps(value: Any, with_bytes: bool = True) -> bytes:
@@ -46,6 +50,14 @@ def check_messages(messages: Iterable[Any]) -> None:
             raise ValueError("a message's images must be inline")
 
 
+def read_episodes(records: Any) -> list[Episode]:
+    """Decode a peer's episodes and check the type of each field. Raises ValueError."""
+    try:
+        return EPISODE_TYPES.validate_python(list(map(Episode.from_record, records)))
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"an episode is malformed ({error!r})") from error
+
+
 def read_task(line: bytes, where: str) -> Task:
     try:
         task = Task(**(fields := loads(line)))
@@ -65,6 +77,8 @@ def read_task(line: bytes, where: str) -> Task:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Episode):
+        return value.record(inline=True)
     if is_picture(value):
         image = value if isinstance(value, Image) else Image(value)
         return {IMAGE: base64.b64encode(image.data()).decode()}

@@ -18,7 +18,7 @@ from etude.skills.config import EMBEDDING, Retrieval, SkillsConfig
 from etude.skills.curator import review
 from etude.skills.folder import Folder
 from etude.skills.logs import attempt_of
-from etude.skills.search import Finder
+from etude.skills.search import Retriever
 from etude.system.threads import run_apart
 
 SECONDS = 300.0
@@ -39,7 +39,7 @@ class Skills(Folder):
     ) -> None:
         settings = {"curate": True, "retrieval": retrieval, "embedding": embedding, "top": top}
         self._config = validate(settings | {"characters": characters}, SkillsConfig)
-        super().__init__(expanded(path), Finder(self._config), by)
+        super().__init__(expanded(path), Retriever(self._config), by)
 
     def prompt(self, task: str, top: int | None = None) -> str:
         """The skills for a task, as text to put before it. Empty if none is found."""
@@ -79,7 +79,7 @@ class Skills(Folder):
             finally:
                 if isinstance(policy, Endpoint):
                     await policy.close()
-            return [edit for own in reviews for edit in own.edits]
+            return [edit for turn in reviews for edit in turn.edits]
 
         return run_apart(learn())
 
@@ -87,9 +87,10 @@ class Skills(Folder):
 def _policy(curator: Mapping[str, Any] | Callable[..., Any]) -> ChatPolicy:
     if callable(curator):
         return Script(curator, SECONDS)
-    if not isinstance(curator, Mapping) or not (own := validate(curator, ModelConfig)).base_url:
+    model = validate(curator, ModelConfig) if isinstance(curator, Mapping) else None
+    if model is None or not model.base_url:
         raise InputError(
             "curator must be a function, or an endpoint as in {'name': ..., 'base_url': ...}. "
             "`etude skills learn` runs a local model."
         )
-    return Endpoint(own.name, own.base_url, own.api_key_env, own.retries, 1, SECONDS)
+    return Endpoint(model.name, model.base_url, model.api_key_env, model.retries, 1, SECONDS)

@@ -4,20 +4,22 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from etude.core.settings import MOVABLE, OPERATIONAL, Settings
+from etude.core.settings import MOVABLE, OPERATIONAL, Refers, Settings
 
 CURATOR, EXECUTOR, JUDGE = "curator", "executor", "judge"
+WITHOUT_SKILLS = "without_skills"
+"""The metric that holds an evaluation episode's reward when it is replayed with no skills."""
 EMBEDDING = "sentence-transformers/all-MiniLM-L6-v2"
 Retrieval = Literal["bm25", "dense", "hybrid"]
 SEARCH_KEYS = ("library", "retrieval", "embedding", "top", "characters")
 
 
 class SkillsConfig(Settings):
-    library: Annotated[str | None, OPERATIONAL, MOVABLE] = Field(None, min_length=1)
+    library: Annotated[str | None, OPERATIONAL, MOVABLE, Refers.FILE] = Field(None, min_length=1)
     """A folder of [skills](skills.md) to show the first role. It is only read."""
     retrieval: Retrieval = "bm25"
     """How skills, and similar tasks, are found."""
-    embedding: str = Field(EMBEDDING, min_length=1)
+    embedding: Annotated[str, Refers.MODEL] = Field(EMBEDDING, min_length=1)
     """The sentence-transformers model for `dense` and `hybrid`."""
     top: int = Field(5, ge=1)
     """Skills found for a task, besides their sub-skills."""
@@ -57,10 +59,11 @@ class SkillsConfig(Settings):
             )
         if self.embedding != EMBEDDING and self.retrieval == "bm25":
             raise ValueError("env.skills.embedding needs retrieval = 'dense' or 'hybrid'.")
-        for key, value in () if self.curate else self:
-            if value != type(self).model_fields[key].default and not (
-                self.library and key in SEARCH_KEYS
-            ):
+        if self.curate:
+            return self
+        for key, value in self:
+            applies = self.library and key in SEARCH_KEYS
+            if not applies and value != type(self).model_fields[key].default:
                 needs = "library or curate" if key in SEARCH_KEYS else "curate = true"
                 raise ValueError(f"env.skills.{key} needs env.skills.{needs}.")
         return self

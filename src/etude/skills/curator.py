@@ -21,13 +21,15 @@ INSTRUCTIONS = (
 )
 ATTEMPT, RESULT = "Attempt:\n", "\n\nResult: "
 TRIES = 5
-"""For a turn whose skills someone else keeps changing."""
+"""How often a curator is asked again, while someone else keeps changing its skills."""
 
 Ask = Callable[[list[Message], Sequence[ToolSchema]], Awaitable[Reply]]
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """An agent's conversation on one task, and its reward."""
+
     task: str
     messages: Sequence[Message]
     reward: float | None
@@ -35,13 +37,16 @@ class Attempt:
     """The reward that solves a task."""
 
     def shown(self, config: SkillsConfig) -> str:
-        text, half = "\n".join(map(_line, self.messages)), config.trajectory_characters // 2
+        """The attempt as the curator reads it."""
+        text = "\n".join(map(_line, self.messages))
+        half = config.trajectory_characters // 2
         if len(text) > 2 * half:
             text = f"{text[:half]}\n[...]\n{text[-half:]}"
         result = "unknown"
         if self.reward is not None:
             result = "solved" if self.reward >= self.solving else "failed"
-            result += f", with reward {self.reward:g}" * (self.reward not in (0, 1))
+            if self.reward not in (0, 1):
+                result += f", with reward {self.reward:g}"
         return ATTEMPT + text.replace(MARKER, "[image]") + RESULT + result
 
 
@@ -52,24 +57,28 @@ def _line(message: Message) -> str:
 
 @dataclass
 class Review:
+    """One reply of the curator's, and its effect on the library."""
+
     messages: list[Message]
     reply: Reply
     edits: list[dict[str, Any]]
     """For each call: its `tool`, the skill's `name`, and an `error` if it changed nothing."""
     written: list[Skill]
-    """Those that the turn leaves new or changed."""
+    """The skills that the turn leaves new or changed."""
 
 
 class Editor:
     """The curator's tools. It may change only the skills that it has read, as it read them."""
 
     def __init__(self, library: Library, shown: Sequence[Skill]) -> None:
-        self._library, self.seen = library, {skill.name: skill for skill in shown}
+        self._library = library
+        self.seen = {skill.name: skill for skill in shown}
         self.toolbox = Toolbox([self.insert_skill, self.update_skill, self.delete_skill])
         self.unread: set[str] = set()
 
     def run(self, call: ToolCall) -> dict[str, Any]:
-        edit = {"tool": call.name, "name": (name := call.arguments.get("name"))}
+        name = call.arguments.get("name")
+        edit = {"tool": call.name, "name": name}
         try:
             self.toolbox.bind(call)()
         except (BadCall, BadEdit) as error:
@@ -101,12 +110,17 @@ class Editor:
 async def review(
     library: Library, attempt: Attempt, ask: Ask, config: SkillsConfig, tries: int = TRIES
 ) -> list[Review]:
-    """If a call meets a skill that the curator has not read as it is, it is shown that and asked
-    again."""
-    reviews, met = [], set[str]()
+    """Ask the curator to edit the library after an attempt.
+
+    If a call touches a skill that the curator has not read in its present form, the curator is
+    shown that skill and asked again.
+    """
+    reviews = []
+    unread: set[str] = set()
     for _ in range(tries):
         shown = fitting(library.search(attempt.task), config.characters)
-        shown += [s for s in library.skills() if s.name in met and s not in shown] if met else []
+        if unread:
+            shown += [s for s in library.skills() if s.name in unread and s not in shown]
         text = "\n\n".join(filter(None, [as_prompt(shown), attempt.shown(config)]))
         messages = [
             {"role": "system", "content": config.curator_prompt or INSTRUCTIONS},
@@ -119,5 +133,5 @@ async def review(
         reviews.append(Review(messages, reply, edits, written))
         if not editor.unread:
             break
-        met |= editor.unread
+        unread |= editor.unread
     return reviews

@@ -15,7 +15,7 @@ from etude.core.errors import InputError, RunError
 from etude.data.encoding import read_text
 from etude.skills.history import Edit, History
 from etude.skills.library import Conflict, Library
-from etude.skills.search import Finder
+from etude.skills.search import Retriever
 from etude.skills.skill import FILE, MOST_BYTES, BadEdit, Skill
 from etude.system import files
 
@@ -24,28 +24,31 @@ log = logging.getLogger(__name__)
 OWN = ".etude"
 DEPTH = 3
 CHECKED_EACH_TIME = 100
-"""Skills whose files are looked at in a search, in turn, for edits made by other tools."""
+"""How many skills' files each search checks, in rotation, for edits made by other tools."""
 LOCK_SECONDS = 60
 
 
 class Folder(Library):
-    def __init__(self, path: Path, finder: Finder | None = None, by: str = "") -> None:
-        super().__init__(finder)
+    """A skill library on disk. Edits take a file lock, and reads pick up others' edits."""
+
+    def __init__(self, path: Path, retriever: Retriever | None = None, by: str = "") -> None:
+        super().__init__(retriever)
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file, and a skill library is a folder.")
         if (path / FILE).exists():
             raise InputError(f"{path} is one skill. Name the library, which is the folder above.")
         self.path, self.by = path.absolute(), by
-        self._history, self._turn = History(self.path / OWN), deque[str]()
-        self._guard = FileLock(self.path / OWN / "lock", LOCK_SECONDS, thread_local=False)
-        self._places: dict[str, Path] = {}
+        self._history = History(self.path / OWN)
+        self._check_queue: deque[str] = deque()
+        self._file_lock = FileLock(self.path / OWN / "lock", LOCK_SECONDS, thread_local=False)
+        self._paths: dict[str, Path] = {}
         self._left_out: set[str] = set()
         self._stamps: dict[str, object] = {}
         self._listed: dict[Path, object] = {self.path: ()}
         """The folders that hold skills' folders, as they were when they were read."""
 
     def history(self, name: str | None = None) -> list[Edit]:
-        """Oldest first."""
+        """The edits, of all skills or of one, oldest first."""
         return [edit for edit in self._history.all() if name in (None, edit.name)]
 
     def undo(self, number: int | None = None) -> Edit:
@@ -53,7 +56,8 @@ class Folder(Library):
         with self._editing(""):
             edits, undone = self._history.all(), set[int | None]()
             for edit in reversed(edits):
-                undone |= set() if edit.number in undone else {edit.undoes}
+                if edit.number not in undone:
+                    undone.add(edit.undoes)
             standing = [edit for edit in edits if edit.number not in undone]
             chosen = [e for e in standing if e.number == number or not (number or e.undoes)]
             if not chosen:
@@ -69,15 +73,17 @@ class Folder(Library):
     @contextmanager
     def _reading(self, name: str = "") -> Iterator[None]:
         with self._lock:
-            edited = self._history.news()
+            edited = self._history.read_new()
             if edited or any(_stamp(folder) != was for folder, was in self._listed.items()):
-                self._list()
-            self._turn.rotate(-CHECKED_EACH_TIME)
-            due = (self._turn[i] for i in range(min(CHECKED_EACH_TIME, len(self._turn))))
-            for own in due:
-                self._load(own, again=False)
-            for own in {*edited, name} & self._places.keys():
-                self._load(own)
+                self._scan()
+            self._check_queue.rotate(-CHECKED_EACH_TIME)
+            due = (
+                self._check_queue[i] for i in range(min(CHECKED_EACH_TIME, len(self._check_queue)))
+            )
+            for other in due:
+                self._load(other, again=False)
+            for other in {*edited, name} & self._paths.keys():
+                self._load(other)
             yield
 
     @contextmanager
@@ -85,17 +91,17 @@ class Folder(Library):
         with self._lock, files.writing(self.path):
             (self.path / OWN).mkdir(parents=True, exist_ok=True)
             try:
-                with self._guard:
+                with self._file_lock:
                     if edit := self._history.pending():
                         self._history.end(edit, self._text_at(self.path / edit.place) == edit.after)
-                        self._list()
+                        self._scan()
                     with self._reading(name):
                         yield
             except Timeout:
                 raise RunError(f"Another process has held {self.path} for a minute.") from None
 
     def _store(self, name: str, skill: Skill | None) -> None:
-        place = self._places.get(name, self.path / name)
+        place = self._paths.get(name, self.path / name)
         self._commit(name, place, skill.text if skill else None)
 
     def _commit(self, name: str, place: Path, text: str | None, undoes: int | None = None) -> Edit:
@@ -105,7 +111,8 @@ class Folder(Library):
         changed = place.parent if text is None or before is None else place / FILE
         if not changed.resolve().is_relative_to(self.path.resolve()):
             raise BadEdit(f"The skill {name!r} is a link to a place outside the library.")
-        now, where = datetime.now(UTC).isoformat(timespec="seconds"), place.relative_to(self.path)
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        where = place.relative_to(self.path)
         number = self._history.count + 1
         edit = Edit(number, now, self.by, name, where.as_posix(), before, text, undoes)
         self._history.begin(edit)
@@ -113,12 +120,12 @@ class Folder(Library):
             self._apply(edit, place)
         finally:
             self._history.end(edit, self._text_at(place) == text)
-            self._list()
+            self._scan()
             self._load(name)
         return edit
 
     def _apply(self, edit: Edit, place: Path) -> None:
-        """Each is one rename. The file that it replaces, and a deleted skill's others, are kept.
+        """Make an edit with one rename, keeping the replaced file and a deleted skill's others.
 
         The history has only text, and an undo must give back the bytes.
         """
@@ -128,50 +135,51 @@ class Folder(Library):
         backup, original = replaced / str(edit.number), replaced / str(edit.undoes)
         backup.unlink(missing_ok=True)
         if edit.after is None:
-            files.delete(kept := removed / str(edit.number))
-            place.rename(kept)
-            if not kept.is_symlink():
-                (kept / FILE).rename(backup)  # or a tool that looks deep would still find it
+            trash = removed / str(edit.number)
+            files.delete(trash)
+            place.rename(trash)
+            if not trash.is_symlink():
+                (trash / FILE).rename(backup)  # or a tool that looks deep would still find it
         elif edit.before is not None:
-            shutil.copy2(file := (place / FILE).resolve(), backup)
+            file = (place / FILE).resolve()
+            shutil.copy2(file, backup)
             with files.atomic_write(file) as partial_path:
                 partial_path.write_bytes(
                     original.read_bytes() if original.exists() else edit.after.encode()
                 )
                 shutil.copymode(file, partial_path)
         else:
-            made = removed / str(edit.undoes or "new")
+            staging = removed / str(edit.undoes or "new")
             if os.path.lexists(original):
-                made.mkdir(exist_ok=True)
-                (made / FILE).unlink(missing_ok=True)
-                shutil.copy2(original, made / FILE, follow_symlinks=False)
-            elif not made.is_symlink():
-                files.write_text(made / FILE, edit.after)
+                staging.mkdir(exist_ok=True)
+                (staging / FILE).unlink(missing_ok=True)
+                shutil.copy2(original, staging / FILE, follow_symlinks=False)
+            elif not staging.is_symlink():
+                files.write_text(staging / FILE, edit.after)
             place.parent.mkdir(parents=True, exist_ok=True)
-            made.rename(place)
+            staging.rename(place)
 
-    def _list(self) -> None:
-        known = {str(place): name for name, place in self._places.items()}
-        places: dict[str, Path] = {}
+    def _scan(self) -> None:
+        """Find the skills' folders again, and load those that are new or have moved."""
+        known = {str(place): name for name, place in self._paths.items()}
+        paths: dict[str, Path] = {}
         folders, self._listed = [(self.path, 1)], {}
         for folder, depth in folders:  # which grows
             self._listed[folder] = _stamp(folder)
             for entry in _folders_in(folder):
                 if entry.path in known and entry.name in self._skills:
-                    places.setdefault(entry.name, self._places[entry.name])
+                    paths.setdefault(entry.name, self._paths[entry.name])
                 elif os.path.exists(os.path.join(entry.path, FILE)):
-                    if str(first := places.setdefault(entry.name, Path(entry.path))) != entry.path:
+                    first = paths.setdefault(entry.name, Path(entry.path))
+                    if str(first) != entry.path:
                         self._leave_out(entry.path, f"{first} has its name")
                 elif os.path.exists(os.path.join(entry.path, FILE.lower())):
                     self._leave_out(entry.path, f"its file must be called {FILE}, in that case")
                 elif depth < DEPTH:
                     folders.append((Path(entry.path), depth + 1))
-        moved = [
-            k
-            for k in places.keys() | self._places.keys()
-            if places.get(k) is not self._places.get(k)
-        ]
-        self._places, self._turn = places, deque(places)
+        names = paths.keys() | self._paths.keys()
+        moved = [name for name in names if paths.get(name) is not self._paths.get(name)]
+        self._paths, self._check_queue = paths, deque(paths)
         for name in moved:
             self._load(name, again=False)
 
@@ -181,16 +189,19 @@ class Folder(Library):
             log.warning("%s is left out: %s.", path, why)
 
     def _load(self, name: str, again: bool = True) -> None:
-        file = self._places[name] / FILE if name in self._places else None
-        stamp, skill = file and _stamp(file), None
-        if (is_new := stamp != self._stamps.get(name)) or again:
+        """Read a skill's file: always if `again`, and otherwise only if its stamp has changed."""
+        file = self._paths[name] / FILE if name in self._paths else None
+        stamp = file and _stamp(file)
+        is_new = stamp != self._stamps.get(name)
+        if is_new or again:
+            skill = None
             self._stamps[name] = stamp
             try:
                 skill = Skill.read(name, _text_of(file)) if file and stamp else None
             except (ValueError, InputError) as error:
                 if is_new:
                     log.warning("%s is left out: %s.", file, str(error).rstrip("."))
-            self._hold(name, skill)
+            self._set_in_memory(name, skill)
 
     def _text_at(self, place: Path) -> str | None:
         with suppress(OSError, ValueError, InputError):

@@ -1,4 +1,4 @@
-"""Related tasks as streams. A stream is a task whose row holds the others."""
+"""Groups related tasks into streams. A stream is a task whose row holds the others."""
 
 import json
 import logging
@@ -32,14 +32,14 @@ def stream_of(tasks: Sequence[Task]) -> Task:
 
 
 def tasks_of(stream: Task) -> list[Task]:
-    """A stream may have come over a network, so it may name no file."""
+    """Unpack a stream. It may have come over a network, so it may name no file."""
     tasks = []
     for row in stream.row["tasks"]:
         if not all(isinstance(image, Image) for image in row["images"]):
             raise ValueError("a task's images must be inline")
-        prompt = (
-            row["prompt"] if isinstance(row["prompt"], str | None) else from_outside(row["prompt"])
-        )
+        prompt = row["prompt"]
+        if not isinstance(prompt, str | None):
+            prompt = from_outside(prompt)
         history = from_outside(row["history"]) if row.get("history") else []
         read = {"prompt": prompt, "images": tuple(row["images"]), "history": history}
         tasks.append(Task(**row | read))
@@ -47,13 +47,14 @@ def tasks_of(stream: Task) -> list[Task]:
 
 
 def streams(tasks: Sequence[Task], config: SkillsConfig) -> list[Task]:
+    """Group tasks by `group_by`, or by the similarity of their prompts."""
     keys = [_key(task, config.group_by) for task in tasks]
     if config.group_by and not any(isinstance(key, list) for key in keys):
         groups = list(_by_value(keys, config.stream))
     else:
         texts = [" ".join(map(str, key)) if isinstance(key, list) else str(key) for key in keys]
-        blocks = _cut(range(len(texts)), BLOCK) if texts else ()
-        groups = [group for block in blocks for group in _by_likeness(texts, block, config)]
+        blocks = _split_evenly(range(len(texts)), BLOCK) if texts else ()
+        groups = [group for block in blocks for group in _by_similarity(texts, block, config)]
     alone = sum(len(group) < 2 for group in groups)
     if tasks and alone == len(groups):
         raise InputError(
@@ -66,37 +67,45 @@ def streams(tasks: Sequence[Task], config: SkillsConfig) -> list[Task]:
 
 def _key(task: Task, column: str | None) -> object:
     if column is None:
-        if not (asked := [m["content"] for m in task.messages if m["role"] == "user"]):
+        prompts = [m["content"] for m in task.messages if m["role"] == "user"]
+        if not prompts:
             raise InputError(f"Task {task.id} has no prompt to go by. Set env.skills.group_by.")
-        return asked[-1]
-    if (value := find(task.row, [column])) is None:
+        return prompts[-1]
+    value = find(task.row, [column])
+    if value is None:
         hint = suggest(column, map(str, task.row)) if column not in task.row else ""
         raise InputError(f"env.skills.group_by: task {task.id} has no {column!r}. {hint}")
     return nested(value)
 
 
 def _by_value(keys: Sequence[object], size: int) -> Iterator[Sequence[int]]:
-    places = defaultdict(list)
+    indices = defaultdict(list)
     for i, key in enumerate(keys):
-        places[json.dumps(key, default=str)].append(i)
-    for own in places.values():
-        yield from _cut(own, size)
+        indices[json.dumps(key, default=str)].append(i)
+    for group in indices.values():
+        yield from _split_evenly(group, size)
 
 
-def _by_likeness(
+def _by_similarity(
     texts: Sequence[str], block: Sequence[int], config: SkillsConfig
 ) -> Iterator[Sequence[int]]:
-    """The first task that is left takes those most like it, or if too few are, the next."""
-    own, free = [texts[i] for i in block], np.ones(len(block), bool)
-    ranking = Ranking(own, list(map(words, own)), config)
-    for size in map(len, _cut(block, config.stream)):
-        free[first := int(free.argmax())] = False
-        free[chosen := ranking.best(own[first], size - 1, free)] = False
-        free[rest := np.flatnonzero(free)[: size - 1 - len(chosen)].tolist()] = False
+    """Group greedily: the first free task takes those most like it, and then the next free ones."""
+    block_texts = [texts[i] for i in block]
+    free = np.ones(len(block), bool)
+    ranking = Ranking(block_texts, list(map(words, block_texts)), config)
+    for size in map(len, _split_evenly(block, config.stream)):
+        first = int(free.argmax())
+        free[first] = False
+        chosen = ranking.best(block_texts[first], size - 1, free)
+        free[chosen] = False
+        rest = np.flatnonzero(free)[: size - 1 - len(chosen)].tolist()
+        free[rest] = False
         yield [block[i] for i in (first, *chosen, *rest)]
 
 
-def _cut(places: Sequence[int], size: int) -> list[Sequence[int]]:
-    """Into runs of about `size`, and of at least two where there are two."""
-    count = max(min(round(len(places) / size), len(places) // 2), 1)
-    return [places[len(places) * i // count : len(places) * (i + 1) // count] for i in range(count)]
+def _split_evenly(indices: Sequence[int], size: int) -> list[Sequence[int]]:
+    """Split into runs of about `size`, each of at least two where there are two."""
+    count = max(min(round(len(indices) / size), len(indices) // 2), 1)
+    return [
+        indices[len(indices) * i // count : len(indices) * (i + 1) // count] for i in range(count)
+    ]

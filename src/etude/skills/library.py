@@ -1,4 +1,4 @@
-"""A set of skills that can be edited and searched. This one is in memory, as a rollout's is."""
+"""A set of skills in memory, which any thread may edit and search."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from etude.core.errors import suggest
 from etude.skills.config import SkillsConfig
-from etude.skills.search import Finder
+from etude.skills.search import Retriever
 from etude.skills.skill import BadEdit, Skill
 
 
@@ -19,13 +19,15 @@ class Taken(BadEdit):
 
 
 class Library:
-    def __init__(self, finder: Finder | None = None, skills: Iterable[Skill] = ()) -> None:
+    """Skills by name. `Folder` overrides `_reading`, `_editing` and `_store` to use the disk."""
+
+    def __init__(self, retriever: Retriever | None = None, skills: Iterable[Skill] = ()) -> None:
         self._skills = {skill.name: skill for skill in skills}
-        self._finder = finder or Finder(SkillsConfig())
+        self._retriever = retriever or Retriever(SkillsConfig())
         self._lock = threading.RLock()
 
     def skills(self) -> list[Skill]:
-        """By name."""
+        """All the skills, sorted by name."""
         with self._reading():
             return [self._skills[name] for name in sorted(self._skills)]
 
@@ -38,7 +40,7 @@ class Library:
     def search(self, task: str, top: int | None = None) -> list[Skill]:
         """The best skills, and then their sub-skills."""
         with self._reading():
-            return self._finder.find(self._skills, task, top)
+            return self._retriever.find(self._skills, task, top)
 
     def insert(self, name: str, content: str, description: str | None = None) -> Skill:
         skill = Skill.new(name, content, description)
@@ -56,7 +58,7 @@ class Library:
         *,
         seen: Skill | None = None,
     ) -> Skill:
-        """With `seen`, it raises Conflict unless the skill is still that."""
+        """Change a skill. With `seen`, raise Conflict if the skill is no longer that."""
         return self._replace(name, seen, lambda old: old.changed(content, description))
 
     def delete(self, name: str, *, seen: Skill | None = None) -> Skill:
@@ -68,7 +70,8 @@ class Library:
         with self._editing(name):
             if seen and self._skills.get(name) != seen:
                 raise Conflict(f"The skill {name!r} has changed since it was read.")
-            new = change(old := self.get(name))
+            old = self.get(name)
+            new = change(old)
             if new and (new.description, new.content) == (old.description, old.content):
                 raise BadEdit(f"That would not change the skill {name!r}.")
             self._store(name, new)
@@ -85,10 +88,12 @@ class Library:
             yield
 
     def _store(self, name: str, skill: Skill | None) -> None:
-        self._hold(name, skill)
+        """Save a skill, or with None delete it."""
+        self._set_in_memory(name, skill)
 
-    def _hold(self, name: str, skill: Skill | None) -> None:
+    def _set_in_memory(self, name: str, skill: Skill | None) -> None:
         if self._skills.get(name) != skill:
-            self._finder.forget()
+            self._retriever.forget()
             self._skills.pop(name, None)
-            self._skills |= {name: skill} if skill else {}
+            if skill:
+                self._skills[name] = skill

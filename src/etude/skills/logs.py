@@ -24,9 +24,9 @@ REWARDS = ("reward", "score", "success")
 
 
 def attempts_in(path: Path) -> list[Attempt]:
-    """Of a file, a folder of them, or a run. Rows that hold no conversation are counted."""
+    """Read a log file, a folder of them, or a run. Rows with no conversation are counted."""
     attempts: list[Attempt] = []
-    faults = []
+    errors = []
     source = path / "episodes" if RunFolder(path).exists() else path
     for where, row in open_splits(source, {*CHATS, *REWARDS})[0]:
         row = {"messages": row} if isinstance(row, list) else row
@@ -35,35 +35,36 @@ def attempts_in(path: Path) -> list[Attempt]:
                 raise ValueError("it is not an object with `messages`")
             attempts += map(attempt_of, _chats_of(row) if "branches" in row else [row])
         except (ValueError, LookupError, TypeError) as error:
-            faults.append(f"{where} is not a conversation: {error}")
+            errors.append(f"{where} is not a conversation: {error}")
     if not attempts:
-        raise InputError(f"{faults[0]}." if faults else f"{path} holds no conversation.")
-    if faults:
-        log.warning("%d rows are left out. %s.", len(faults), faults[0])
+        raise InputError(f"{errors[0]}." if errors else f"{path} holds no conversation.")
+    if errors:
+        log.warning("%d rows are left out. %s.", len(errors), errors[0])
     return attempts
 
 
 def _chats_of(episode: Row) -> Iterator[Row]:
-    """The first role's, from its task on; or in a curator's stream, each of the executor's."""
+    """A stored episode's chats: the first role's, or in a stream each of the executor's."""
     if episode.get("error"):
         raise ValueError(f"its episode failed ({episode['error']})")
-    seen = episode.get("conversations") or {}
-    role = EXECUTOR if EXECUTOR in seen else next(iter(episode.get("rewards") or ()), None)
-    own = [turn for turn in episode["turns"] if role in (None, turn["role"])]
-    for thread in dict.fromkeys(turn["thread"] for turn in own if role == EXECUTOR) or [0]:
-        turns = [turn for turn in own if turn["thread"] == thread]
-        messages = seen[thread_name(role, thread)] if role else episode["messages"]
+    conversations = episode.get("conversations") or {}
+    role = EXECUTOR if EXECUTOR in conversations else next(iter(episode.get("rewards") or ()), None)
+    role_turns = [turn for turn in episode["turns"] if role in (None, turn["role"])]
+    for thread in dict.fromkeys(turn["thread"] for turn in role_turns if role == EXECUTOR) or [0]:
+        turns = [turn for turn in role_turns if turn["thread"] == thread]
+        messages = conversations[thread_name(role, thread)] if role else episode["messages"]
         earned = sum(turn["reward"] for turn in turns) if role == EXECUTOR else episode["reward"]
         yield {"messages": messages[max(turns[0]["message"] - 1, 0) :], "reward": earned}
 
 
 def attempt_of(row: Row) -> Attempt:
-    """Raises ValueError."""
-    if not isinstance(given := parsed(find(row, CHATS)), list | tuple):
+    """Read one row of a chat log. Raises ValueError."""
+    logged = parsed(find(row, CHATS))
+    if not isinstance(logged, list | tuple):
         raise ValueError("it has no list of `messages`")
     try:
         replies = [choice["message"] for choice in (nested(find(row, ANSWERS)) or ())[:1]]
-        messages = as_messages([_textual(message) for message in (*given, *replies)])
+        messages = as_messages([_textual(message) for message in (*logged, *replies)])
         reward = find(row, REWARDS)
         if isinstance(reward, str):
             reward = float({"true": "1", "false": "0"}.get(reward.strip().lower(), reward))
@@ -78,11 +79,11 @@ def attempt_of(row: Row) -> Attempt:
 
 
 def _textual(message: Any) -> Any:
-    """A curator reads text, and a log may hold a call whose arguments are not JSON."""
+    """Flatten a message to text. A log may hold a call whose arguments are not JSON."""
     message = message.model_dump() if hasattr(message, "model_dump") else message
     if not isinstance(message, Mapping):
         return message
-    own = {key: value for key, value in message.items() if key not in ("images", "tool_calls")}
+    rest = {key: value for key, value in message.items() if key not in ("images", "tool_calls")}
     content = message.get("content") or message.get("value") or message.get("refusal") or ""
     if isinstance(content, list):
         parts = (
@@ -91,4 +92,4 @@ def _textual(message: Any) -> Any:
         content = "".join(map(str, parts))
     calls = (call.get("function") or call for call in message.get("tool_calls") or ())
     written = (f"{call.get('name')}({call.get('arguments', '')})" for call in calls)
-    return own | {"content": " ".join(filter(None, [str(content), *written]))}
+    return rest | {"content": " ".join(filter(None, [str(content), *written]))}

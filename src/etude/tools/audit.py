@@ -1,4 +1,4 @@
-"""`etude env check`: finding, with no model, what would waste a run."""
+"""`etude env check`: finds, with no model, the faults in an environment that would waste a run."""
 
 import asyncio
 import json
@@ -39,7 +39,7 @@ KINDS = {
     "long": "Prompts that are too long. Raise rollout.max_context, or shorten them",
     "endless": "Episodes that never end. Only rollout.max_turns would stop them",
 }
-MOST_TURNS = 1001
+MAX_TURNS = 1001
 SECONDS = 30.0
 LONGEST = 20
 """Beside a sample of the tasks, this many of the largest rows are tried."""
@@ -49,6 +49,8 @@ Opening = tuple[list[Message], list[ToolSchema]]
 
 @dataclass
 class Audit:
+    """The result of `audit`."""
+
     findings: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What was not checked, or only roughly."""
@@ -56,25 +58,27 @@ class Audit:
     tried: int = 0
 
 
-def audit(recipe: Recipe, most: int) -> Audit:
-    """`most` tasks of each part are played. All are compared, for those that both splits hold."""
+def audit(recipe: Recipe, sample_size: int) -> Audit:
+    """Play `sample_size` tasks of each part, and search all tasks for those in both splits."""
     result = Audit()
     if "timeout" not in recipe.rollout.model_fields_set:
         recipe = recipe.changed(rollout={"timeout": SECONDS})
     workload = load_workload(recipe.env.uncurated(), whole=True)
     check_playing(recipe, workload, casts=False)
     shared, measure = RunResources(recipe), _measure(recipe, result)
-    with EventLoopThread(recipe.rollout.timeout) as background:
-        background.closers.append(shared.close)
+    with EventLoopThread(recipe.rollout.timeout) as loop:
+        loop.closers.append(shared.close)
         for part in workload.parts:
-            checking = _PartAudit(recipe, shared, part, measure, result).run(most)
-            background.wait(background.submit(checking))
+            checking = _PartAudit(recipe, shared, part, measure, result).run(sample_size)
+            loop.wait(loop.submit(checking))
     result.findings.sort(key=lambda finding: list(KINDS).index(finding["kind"]))
     return result
 
 
 @dataclass
 class _PartAudit:
+    """The audit of one environment, which adds to `result`."""
+
     recipe: Recipe
     shared: RunResources
     part: EnvPart
@@ -83,8 +87,9 @@ class _PartAudit:
 
     def __post_init__(self) -> None:
         env = self.part.env
-        self._places, self._spellings = asyncio.Semaphore(AT_ONCE), list(SPELLINGS)
-        self._held = set(map(id, self.part.eval))
+        self._slots = asyncio.Semaphore(AT_ONCE)
+        self._spellings = list(SPELLINGS)
+        self._eval_ids = set(map(id, self.part.eval))
         self._unchecked = ""
         """Why rewards cannot be checked."""
         if hasattr(env.cls, "needs_tokens") and env.declared("needs_tokens"):
@@ -92,36 +97,37 @@ class _PartAudit:
         with explained("The environment"):
             self._solver = env.make() if env.cls.solution is not Env.solution else None
 
-    async def run(self, most: int) -> None:
+    async def run(self, sample_size: int) -> None:
         tasks = [*self.part.train, *self.part.eval]
-        largest = nlargest(LONGEST * (len(tasks) > most), tasks, key=lambda t: len(repr(t.row)))
-        chosen = list({id(task): task for task in [*sample_of(tasks, most), *largest]}.values())
+        largest = []
+        if len(tasks) > sample_size:
+            largest = nlargest(LONGEST, tasks, key=lambda task: len(repr(task.row)))
+        chosen = list(
+            {id(task): task for task in [*sample_of(tasks, sample_size), *largest]}.values()
+        )
         others = ((chosen[i + 1 : i + 9] + chosen[:8]) for i in range(len(chosen)))
         trials = await asyncio.gather(*map(self._try, chosen, others))
         self.result.tasks += len(tasks)
         self.result.tried += len(chosen)
         # A game may have a limit of its own, further on.
         unended = next((t for t in trials if "endless" in dict(t.findings)), None)
-        endless = unended and is_unended(await unended.run(NONSENSE, MOST_TURNS), MOST_TURNS)
+        endless = unended and is_unended(await unended.run(NONSENSE, MAX_TURNS), MAX_TURNS)
         for trial in trials:
-            for kind, seen in [
-                *([] if self._unchecked else trial.findings),
-                *self._too_long(trial),
-            ]:
+            findings = [] if self._unchecked else trial.findings
+            for kind, evidence in [*findings, *self._too_long(trial)]:
                 if kind != "endless" or endless:
-                    self._add(kind, trial.task, seen)
+                    self._add(kind, trial.task, evidence)
         trained = {_key(task): task for task in reversed(self.part.train)} if self.part.eval else {}
         pairs = [(task, trained[_key(task)]) for task in self.part.eval if _key(task) in trained]
-        for (task, twin), alike in zip(
-            pairs, await asyncio.gather(*(self._alike(*p) for p in pairs)), strict=True
-        ):
-            if alike:
-                self._add("shared", task, f"it is training task {twin.id}")
-        self._note(trials)
+        matches = await asyncio.gather(*(self._is_same_task(*pair) for pair in pairs))
+        for (task, duplicate), is_same in zip(pairs, matches, strict=True):
+            if is_same:
+                self._add("shared", task, f"it is training task {duplicate.id}")
+        self._add_notes(trials)
 
     async def _try(self, task: Task, others: Sequence[Task]) -> Trial:
         trial = Trial(task, self._play, self._solve)
-        async with self._places:
+        async with self._slots:
             if self._unchecked:
                 await trial.run(())
             else:
@@ -130,9 +136,11 @@ class _PartAudit:
 
     async def _play(self, policy: ChatPolicy, task: Task, turns: int) -> Episode:
         recipe = self.recipe.changed(rollout={"max_turns": turns, "on_truncation": "keep"})
-        return await play_with(policy, recipe, self.shared, self.part, task, self._stand_in)
+        return await play_with(
+            policy, recipe, self.shared, self.part, task, self._placeholder_policy
+        )
 
-    def _stand_in(self, role: str) -> ChatPolicy:
+    def _placeholder_policy(self, role: str) -> ChatPolicy:
         self._unchecked = f"the {role} has no endpoint"
         return recorded(repeat("Hello."))
 
@@ -140,17 +148,17 @@ class _PartAudit:
         with explained(f"solution, on task {task.id},"):
             return self._solver.solution(task.copy()) if self._solver else None
 
-    async def _alike(self, task: Task, twin: Task) -> bool:
-        """Two tasks may ask one question of different passages, or hide different secrets."""
-        trials = [Trial(task, self._play), Trial(twin, self._play)]
-        async with self._places:
+    async def _is_same_task(self, task: Task, duplicate: Task) -> bool:
+        """Compare openings, since one question may have different passages or hidden answers."""
+        trials = [Trial(task, self._play), Trial(duplicate, self._play)]
+        async with self._slots:
             for trial in trials:
                 await trial.run(())
         if loose(trials[0].openings) != loose(trials[1].openings):
             return False
         asked = " ".join(message["content"] for message in task.messages).strip()
         shown = any(asked in m["content"] for messages, _ in trials[0].openings for m in messages)
-        return (bool(asked) and shown) or loose(task.answer) == loose(twin.answer)
+        return (bool(asked) and shown) or loose(task.answer) == loose(duplicate.answer)
 
     def _too_long(self, trial: Trial) -> list[tuple[str, str]]:
         rollout = self.recipe.rollout
@@ -163,29 +171,28 @@ class _PartAudit:
         fate = "it would be skipped" if tokens >= limit else f"a reply has only {limit - tokens}"
         return [("long", f"{about}{tokens:,} tokens of {limit:,}, so {fate}")]
 
-    def _add(self, kind: str, task: Task, seen: str) -> None:
-        split = "eval" if id(task) in self._held else "train"
+    def _add(self, kind: str, task: Task, evidence: str) -> None:
+        split = "eval" if id(task) in self._eval_ids else "train"
         part = {"part": self.part.name} if self.part.name else {}
         self.result.findings.append(
-            {"kind": kind, "task": task.id, "split": split, **part, "seen": seen}
+            {"kind": kind, "task": task.id, "split": split, **part, "seen": evidence}
         )
 
-    def _note(self, trials: Sequence[Trial]) -> None:
+    def _add_notes(self, trials: Sequence[Trial]) -> None:
         notes = []
         if self._unchecked:
             notes.append(f"Rewards were not checked: {self._unchecked}.")
         elif lacking := sum(not trial.has_gold and not trial.findings for trial in trials):
             notes.append(f"{lacking:,} tasks have no answer and no solution(task) to try.")
-        if varying := [
-            t for t in trials if any(opening != t.openings[0] for opening in t.openings)
-        ]:
+        varying = [t for t in trials if any(opening != t.openings[0] for opening in t.openings)]
+        if varying:
             notes.append(
                 f"{len(varying):,} tasks, such as {varying[0].task.id}, open differently, "
                 "so a group's episodes would not be of one problem."
             )
-        if spared := next((trial for trial in trials if trial.junk_is_unscored), None):
+        if junk_trial := next((trial for trial in trials if trial.junk_is_unscored), None):
             notes.append(
-                f"An empty or nonsense reply is unscored, as on task {spared.task.id}, so the "
+                f"An empty or nonsense reply is unscored, as on task {junk_trial.task.id}, so the "
                 "model would never learn to avoid one. Give it a low reward."
             )
         if not self.part.eval:
@@ -204,7 +211,7 @@ def _key(task: Task) -> str:
 
 
 def _measure(recipe: Recipe, result: Audit) -> Callable[[Opening], tuple[int, str]]:
-    """An opening's tokens, images apart, and a word that says if that is a guess."""
+    """A function that gives an opening's tokens, without images, and "about " if it guesses."""
     if "name" in recipe.model.model_fields_set and recipe.model.is_local:
         from etude.training.policies import load_template
 
@@ -216,13 +223,12 @@ def _measure(recipe: Recipe, result: Audit) -> Callable[[Opening], tuple[int, st
 
     def guess(opening: Opening) -> tuple[int, str]:
         texts = [*(m["content"] for m in opening[0]), *map(json.dumps, opening[1])]
-        return sum(
-            len(text.encode(errors="replace")) // BYTES_A_TOKEN + 4 for text in texts
-        ), "about "
+        tokens = sum(len(text.encode(errors="replace")) // BYTES_A_TOKEN + 4 for text in texts)
+        return tokens, "about "
 
     return guess
 
 
 def _counted(template: Any, opening: Opening) -> tuple[int, str]:
     messages = [{k: v for k, v in m.items() if k != "images"} for m in opening[0]]
-    return len(template.codec.encode(template.render(messages, opening[1]))), ""
+    return len(template.tokenizer.encode(template.render(messages, opening[1]))), ""

@@ -1,4 +1,4 @@
-"""Running a recipe's curator with no training: to fill a library, or to give examples for SFT."""
+"""`etude skills learn`, `examples` and `label`: run a curator or a labeller with no training."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from etude.skills.config import CURATOR, SkillsConfig
 from etude.skills.curator import TRIES, Attempt, review
 from etude.skills.folder import Folder
 from etude.skills.logs import attempts_in
-from etude.skills.search import Finder
+from etude.skills.search import Retriever
 from etude.system import files
 from etude.training.config import Recipe
 from etude.training.offline import run_evaluation
@@ -36,22 +36,26 @@ LABELLING = (
 
 
 def learn(recipe: Recipe, path: Path, logs: Path | None) -> list[Episode]:
-    """From the logs, or else from the recipe's training streams, one after another."""
-    config = next((own.skills for own in recipe.env.each() if own.skills.curate), recipe.env.skills)
-    library = Folder(path, Finder(config), "curator")
+    """Fill a library from the logs, or else from the recipe's training streams, in sequence."""
+    config = next((env.skills for env in recipe.env.each() if env.skills.curate), recipe.env.skills)
+    library = Folder(path, Retriever(config), "curator")
     library.skills()
     if logs:
         recipe = _only_for(recipe, [CURATOR], max_turns=TRIES)
-        attempts = [replace(own, solving=recipe.rollout.solved) for own in attempts_in(logs)]
+        attempts = [replace(a, solving=recipe.rollout.solved) for a in attempts_in(logs)]
         parts = [_reviewing(attempts, library, config)]
     else:
-        parts = [_lasting(part, library) for part in _streams(recipe).parts]
-    alone = {"rollout": {"concurrency": 1}, "cluster": {"env_workers": 0}, "eval": {"samples": 1}}
-    return _play(recipe.changed(**alone), parts)
+        parts = [_adding_to(part, library) for part in _streams(recipe).parts]
+    sequential = {
+        "rollout": {"concurrency": 1},
+        "cluster": {"env_workers": 0},
+        "eval": {"samples": 1},
+    }
+    return _play(recipe.changed(**sequential), parts)
 
 
 def write_examples(recipe: Recipe, dest: Path, count: int | None) -> int:
-    """Each turn of the curator's in which every call was valid, as a chat."""
+    """Write each curator's turn whose calls were all valid as a chat. Returns how many."""
     check_new(dest)
     parts = [replace(part, train=sample_of(part.train, count)) for part in _streams(recipe).parts]
     rows = [row for episode in _play(recipe, parts) for row in _chats(episode)]
@@ -62,7 +66,7 @@ def write_examples(recipe: Recipe, dest: Path, count: int | None) -> int:
 
 
 def write_labels(recipe: Recipe, dest: Path) -> int:
-    """The rows of env.data, each with the `attributes` that [model] gives it."""
+    """Write the rows of env.data, each with the `attributes` that [model] gives it."""
     check_new(dest)
     if recipe.env.parts:
         raise InputError("Label one environment's tasks at a time, and not a mix's.")
@@ -91,7 +95,7 @@ class _Labelling(Env):
 
 
 def _streams(recipe: Recipe) -> Workload:
-    if not all(own.skills.curate for own in recipe.env.each()):
+    if not all(env.skills.curate for env in recipe.env.each()):
         raise InputError(
             "The recipe has no curator. Set env.skills.curate = true and roles.executor, or give "
             "recorded conversations with --episodes."
@@ -99,16 +103,21 @@ def _streams(recipe: Recipe) -> Workload:
     return load_workload(recipe.env)
 
 
-def _lasting(part: EnvPart, library: Folder) -> EnvPart:
-    """Nothing is paid, so no judge is asked."""
-    old: Any = part.env.cls
-    config = old.config.model_copy(update={"judge_weight": 0})
-    asks = old.asks[: -1 if old.config.judge_weight else None]
-    cls = type(old.__name__, (old,), {"lasting": library, "config": config, "asks": asks})
-    return replace(part, env=replace(part.env, cls=cls, make=cls))
+def _adding_to(part: EnvPart, library: Folder) -> EnvPart:
+    """Make a part's streams edit `library`. No reward is used, so no judge is asked."""
+    base: Any = part.env.cls
+
+    class Persistent(base):  # type: ignore[misc]
+        persistent_library = library
+        config = base.config.model_copy(update={"judge_weight": 0})
+        asks = base.asks[:-1] if base.config.judge_weight else base.asks
+
+    return replace(part, env=replace(part.env, cls=Persistent, make=Persistent))
 
 
 def _reviewing(attempts: Sequence[Attempt], library: Folder, config: SkillsConfig) -> EnvPart:
+    """An environment whose task i is for the curator to review attempt i."""
+
     class Reviewing(Env):
         roles = (CURATOR,)
 
@@ -117,15 +126,17 @@ def _reviewing(attempts: Sequence[Attempt], library: Folder, config: SkillsConfi
                 return (await episode.exchange(CURATOR, messages, tools)).reply
 
             reviews = await review(library, attempts[int(task.id)], ask, config)
-            for turn, own in zip(episode.record.turns, reviews, strict=True):
-                turn.info = {"edits": own.edits}
+            for turn, result in zip(episode.record.turns, reviews, strict=True):
+                turn.info = {"edits": result.edits}
             return Step()
 
     return _part(Reviewing, [Task(i) for i in range(len(attempts))])
 
 
 def _chats(episode: Episode) -> Iterator[dict[str, Any]]:
-    for turn in episode.turns if episode.error is None else ():
+    if episode.error is not None:
+        return
+    for turn in episode.turns:
         if turn.role == CURATOR and not turn.tool_errors and turn.finish == "stop":
             messages = episode.conversations[thread_name(CURATOR, turn.thread)]
             yield {"messages": messages, "tools": episode.tools}
@@ -147,7 +158,7 @@ def _play(recipe: Recipe, parts: Sequence[EnvPart]) -> list[Episode]:
 
 
 def _only_for(recipe: Recipe, roles: Sequence[str], **rollout: Any) -> Recipe:
-    """So that no other policy is loaded."""
+    """The recipe with only the policies of these roles, so that no other is loaded."""
     table = recipe.model_dump()
     table["roles"] = {role: name for role, name in recipe.roles.items() if role in roles}
     table["policies"] = {k: v for k, v in table["policies"].items() if k in table["roles"].values()}

@@ -24,14 +24,14 @@ def preview(recipe: Recipe, opened: bool) -> Iterator[dict[str, Any]]:
     if not (is_sft or opened):
         yield from map(_as_read, workload.train)
         return
-    shared = RunResources(recipe)
-    with EventLoopThread(recipe.rollout.timeout) as background:
-        background.closers.append(shared.close)
+    resources = RunResources(recipe)
+    with EventLoopThread(recipe.rollout.timeout) as loop:
+        loop.closers.append(resources.close)
         for part in workload.parts:
-            ctx = modelless_stage(recipe, shared, part, _no_policy)
+            ctx = modelless_stage(recipe, resources, part, _no_policy)
             for task in part.train:
                 reading = _as_opened(ctx, task, recipe.seed, is_sft)
-                yield _as_read(task) | background.wait(background.submit(reading))
+                yield _as_read(task) | loop.wait(loop.submit(reading))
 
 
 def _as_read(task: Task) -> dict[str, Any]:

@@ -21,26 +21,25 @@ from etude.training.replay import with_turns
 
 OUTCOMES = ("wins", "draws", "losses", "unfinished", "unscored")
 OPPOSITE = {"wins": "losses", "losses": "wins"}
-MOST_TURNS = 1000
-KEPT_KEYS = {"chat_template", "chat_template_kwargs", "image_kwargs", "device", "dtype"}
-"""Of [model], for a player that is named by its weights."""
+MAX_TURNS = 1000
+INHERITED_KEYS = {"chat_template", "chat_template_kwargs", "image_kwargs", "device", "dtype"}
+"""The keys of [model] that a player inherits if it is named by its weights."""
 
 
 def run_tournament(
     recipe: Recipe, workload: Workload, players: Sequence[str], quiet: bool = False
 ) -> dict[str, Any]:
-    """A player is one of the recipe's policies, a model, a run or a script."""
+    """Play a round robin. A player is one of the recipe's policies, a model, a run or a script."""
     if len(set(players)) < max(len(players), 2):
         raise InputError("A tournament needs two or more players, each named once.")
-    if any(list(part.env.cls.roles) != workload.roles[:2] for part in workload.parts) or (
-        len(workload.roles) != 2
-    ):
+    roles = workload.roles
+    if len(roles) != 2 or any(list(part.env.cls.roles) != roles for part in workload.parts):
         raise InputError(
             f"A tournament needs two roles, and this environment has: {', '.join(workload.roles)}. "
             "For gomoku, set env.opponent=policy."
         )
     tables = {player: _table(recipe, player) for player in players}
-    recipe = with_turns(recipe, MOST_TURNS)
+    recipe = with_turns(recipe, MAX_TURNS)
     games: dict[tuple[str, str], list[str]] = {pair: [] for pair in permutations(players, 2)}
     for first, second in games:
         Display(quiet=quiet).say(f"{first} against {second}")
@@ -53,18 +52,21 @@ def run_tournament(
     ]
     return {
         "standings": sorted(standings, key=lambda row: row["losses"] - row["wins"]),
-        "matches": [{"player": a, "against": b} | _tally(own) for (a, b), own in games.items()],
+        "matches": [
+            {"player": a, "against": b} | _tally(results) for (a, b), results in games.items()
+        ],
     }
 
 
 def outcome(episode: Episode) -> str:
-    """For the first role. Without a `winner` in the last turn's info, it goes by the rewards."""
+    """The first role's result: by `winner` in the last turn's info, or else by the rewards."""
     first, second = episode.rewards.values()
     if episode.error and episode.turns and not episode.outage:  # whoever broke the game loses it
         return "losses" if episode.turns[-1].role == episode.role else "wins"
     if first is None or second is None or not episode.turns:
         return "unscored"
-    if "winner" in (last := episode.turns[-1]).info:
+    last = episode.turns[-1]
+    if "winner" in last.info:
         return {None: "draws", episode.role: "wins"}.get(last.info["winner"], "losses")
     if episode.truncated and last.finish != "length":
         return "unfinished"
@@ -78,6 +80,7 @@ def _tally(results: Sequence[str]) -> dict[str, Any]:
 
 
 def _table(recipe: Recipe, player: str) -> Table:
+    """A player's model settings."""
     if player in recipe.models:
         config = recipe.models[recipe.models[player].past or player]
         table = config.model_dump(exclude_defaults=True)
@@ -88,11 +91,11 @@ def _table(recipe: Recipe, player: str) -> Table:
         user_code.find(player)
         return dict(anchored({"model": {"script": player}})["model"])
     name = Source.find(anchored({"model": {"name": player}})["model"]["name"]).name
-    return recipe.model.model_dump(include=KEPT_KEYS, exclude_defaults=True) | {"name": name}
+    return recipe.model.model_dump(include=INHERITED_KEYS, exclude_defaults=True) | {"name": name}
 
 
 def _match(recipe: Recipe, roles: Sequence[str], first: Table, second: Table) -> Recipe:
-    """Games are sampled unless the recipe says otherwise, since greedy ones repeat each other."""
+    """The recipe of one match. Games are sampled by default, since greedy ones repeat."""
     table = recipe.model_dump()
     asked = {role: name for role, name in recipe.roles.items() if role not in roles}
     table["policies"] = {f"for-{name}": _table(recipe, name) for name in asked.values()}

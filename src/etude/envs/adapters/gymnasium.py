@@ -59,19 +59,21 @@ class Gymnasium(Seeded):
         return "\n\n".join(part for part in parts if part and isinstance(part, str))
 
     def step(self, action: Action) -> Step:
-        """Under any fixed cost, doing nothing could beat a game whose rewards are negative."""
+        """Play the reply's action, or a random one if it names none.
+
+        Under any fixed penalty, doing nothing could beat a game whose rewards are negative.
+        """
         chosen, note = self._read(action.text), ""
         self.readable.append(chosen is not None)
         if chosen is None:
-            chosen, note = (
-                self.game.action_space.sample(),
-                "That is no action, so one was drawn.\n\n",
-            )
-        observation, reward, ended, cut, _ = self.game.step(chosen)
+            chosen = self.game.action_space.sample()
+            note = "That is no action, so one was drawn.\n\n"
+        observation, reward, terminated, truncated, _ = self.game.step(chosen)
         metrics = {"valid_actions": sum(self.readable) / len(self.readable)}
         # The game's own time limit is an end like any other, which `on_truncation` leaves alone.
-        shown, info = note + self._show(observation), {"drawn": True} if note else {}
-        return Step(shown, reward, bool(ended or cut), metrics=metrics, info=info)
+        done = bool(terminated or truncated)
+        info = {"drawn": True} if note else {}
+        return Step(note + self._show(observation), reward, done, metrics=metrics, info=info)
 
     def close(self) -> None:
         if self.game is not None:
@@ -80,9 +82,8 @@ class Gymnasium(Seeded):
     def _choices(self, space: Any) -> dict[str, int]:
         if isinstance(space, self.gym.spaces.Discrete):
             numbers = range(int(space.start), int(space.start + space.n))
-            if len(self.names) not in (0, space.n) or len({*map(str.lower, self.names)}) < len(
-                self.names
-            ):
+            has_repeats = len({*map(str.lower, self.names)}) < len(self.names)
+            if len(self.names) not in (0, space.n) or has_repeats:
                 raise ValueError(f"env.actions must be {space.n} different names")
             return dict(zip(self.names or map(str, numbers), numbers, strict=True))
         if self.names:

@@ -1,4 +1,4 @@
-"""MCP servers' tools, added to any environment's own."""
+"""The wrapper that adds MCP servers' tools to any environment's own."""
 
 import asyncio
 import base64
@@ -34,8 +34,11 @@ HTTP_FAILURE = "Server returned an error response"
 
 
 class McpConnection:
+    """An open connection to an MCP server, with its tools."""
+
     def __init__(self, name: str, client: Any, listed: Sequence[Any]) -> None:
-        self._name, self._client, self.alive = name, client, True
+        self._name, self._client = name, client
+        self.alive = True
         self.tools = [
             Tool(t.name, t.description, t.input_schema, partial(self._call, t.name)) for t in listed
         ]
@@ -44,11 +47,11 @@ class McpConnection:
         try:
             result = await self._client.call_tool(tool, arguments)
         except Exception as error:
-            if await self._is_handlers(error):
+            if await self._came_from_tool(error):
                 raise BadCall(str(error)) from None
             self.alive = False  # it is not the model's fault, so its episode is unscored
             raise Outage(f"the MCP server {self._name} failed ({describe(error)})") from error
-        parts = [_part(block) for block in result.content]
+        parts = [_content_of(block) for block in result.content]
         text = "\n".join(part for part in parts if isinstance(part, str))
         if result.is_error:
             raise BadCall(text)
@@ -56,7 +59,7 @@ class McpConnection:
             return parts
         return text if parts else result.structured_content or ""
 
-    async def _is_handlers(self, error: Exception) -> bool:
+    async def _came_from_tool(self, error: Exception) -> bool:
         """Whether an error came from a tool's handler, on a server that still answers.
 
         Its code does not tell, since servers and transports use the same ones.
@@ -74,6 +77,7 @@ class McpConnection:
 
 
 def with_servers(cls: type[Env], servers: Mapping[str, McpServer]) -> type[Env]:
+    """Subclass an environment, so that it also offers the servers' tools."""
     need("mcp", "mcp")
     if cls.play is not Env.play:
         raise InputError("env.mcp has no effect here: this environment chooses its own tools.")
@@ -83,23 +87,22 @@ def with_servers(cls: type[Env], servers: Mapping[str, McpServer]) -> type[Env]:
 
         def validate(self, tasks: Sequence[Task]) -> None:
             super().validate(tasks)
-            run_apart(_try(servers))
+            run_apart(_check_servers(servers))
 
         def tools(self) -> Awaitable[Any]:
-            return self._with_theirs(super().tools())
+            return self._add_server_tools(super().tools())
 
         def close(self) -> Awaitable[None]:
             try:
-                own = super().close()
+                closing = super().close()
             except Exception as error:
-                own = error
-            return self._disconnect(own)
+                closing = error
+            return self._disconnect(closing)
 
-        async def _with_theirs(self, own: Any) -> Any:
-            own = await own if inspect.isawaitable(own) else own
+        async def _add_server_tools(self, offered: Any) -> Any:
+            offered = await offered if inspect.isawaitable(offered) else offered
             tools: list[Any] = []
-            starts = asyncio.Semaphore(cores())
-            starts = await self.shared(McpServer, partial(nullcontext, starts))
+            starts = await self.shared(McpServer, lambda: nullcontext(asyncio.Semaphore(cores())))
             for name, server in servers.items():
                 opener = partial(_connect, name, server, starts)
                 with self.waiting():
@@ -109,21 +112,21 @@ def with_servers(cls: type[Env], servers: Mapping[str, McpServer]) -> type[Env]:
                         self._connections = [*self._connections, HeldResource(opener())]
                         found = await self._connections[-1].value()
                 tools += found.tools
-            if isinstance(own, Mapping):
-                return {role: [*own.get(role, ()), *tools] for role in self.roles}
-            return [*own, *tools]
+            if isinstance(offered, Mapping):
+                return {role: [*offered.get(role, ()), *tools] for role in self.roles}
+            return [*offered, *tools]
 
-        async def _disconnect(self, own: Any) -> None:
-            await asyncio.gather(*(held.close() for held in self._connections))
-            if isinstance(own, Exception):
-                raise own
-            if inspect.isawaitable(own):
-                await own
+        async def _disconnect(self, closing: Any) -> None:
+            await asyncio.gather(*(connection.close() for connection in self._connections))
+            if isinstance(closing, Exception):
+                raise closing
+            if inspect.isawaitable(closing):
+                await closing
 
     return WithServers
 
 
-async def _try(servers: Mapping[str, McpServer]) -> None:
+async def _check_servers(servers: Mapping[str, McpServer]) -> None:
     for name, server in servers.items():
         try:
             async with _connect(name, server, asyncio.Semaphore()):
@@ -136,26 +139,29 @@ async def _try(servers: Mapping[str, McpServer]) -> None:
 async def _connect(
     name: str, server: McpServer, starts: asyncio.Semaphore
 ) -> AsyncIterator[McpConnection]:
-    stack, listed = AsyncExitStack(), []
-    with tempfile.TemporaryFile("w+", errors="replace") as said:
+    """Start or reach a server, and list its tools. `starts` limits how many start at once."""
+    stack = AsyncExitStack()
+    with tempfile.TemporaryFile("w+", errors="replace") as stderr:
         try:
             async with starts, asyncio.timeout(START_SECONDS):
-                client = need("mcp", "mcp").Client(await _transport(server, said, stack))
+                client = need("mcp", "mcp").Client(await _transport(server, stderr, stack))
                 await stack.enter_async_context(client)
                 page = await client.list_tools()
-                while listed.extend(page.tools) or page.next_cursor:  # type: ignore[func-returns-value]
+                listed = list(page.tools)
+                while page.next_cursor:
                     page = await client.list_tools(cursor=page.next_cursor)
+                    listed += page.tools
             known = [tool.name for tool in listed]
-            for tool in set(server.tools or ()) - set(known):
+            if missing := set(server.tools or ()) - set(known):
+                tool = min(missing)
                 raise InputError(f"it has no tool {tool!r}. {suggest(tool, known)}".rstrip("."))
         except BaseException as error:
             await stack.aclose()
             if not isinstance(error, Exception):
                 raise
-            said.seek(0)
-            cause = (
-                said.read().strip().rpartition("\n")[2] if not isinstance(error, InputError) else ""
-            )
+            stderr.seek(0)
+            last_line = stderr.read().strip().rpartition("\n")[2]
+            cause = "" if isinstance(error, InputError) else last_line
             raise EtudeError(
                 f"The MCP server {name} did not start ({cause[:300] or _cause(error)})"
             ) from error
@@ -167,7 +173,7 @@ async def _connect(
             await stack.aclose()
 
 
-async def _transport(server: McpServer, said: Any, stack: AsyncExitStack) -> Any:
+async def _transport(server: McpServer, stderr: Any, stack: AsyncExitStack) -> Any:
     if server.url:
         token = secret(server.token_env, "token_env")
         http = need("httpx2", "mcp").AsyncClient(
@@ -178,17 +184,18 @@ async def _transport(server: McpServer, said: Any, stack: AsyncExitStack) -> Any
         await stack.enter_async_context(http)
         streams = need("mcp.client.streamable_http", "mcp").streamable_http_client
         return streams(server.url, http_client=http)
-    stdio, (program, *arguments) = need("mcp.client.stdio", "mcp"), server.command
+    stdio = need("mcp.client.stdio", "mcp")
+    program, *arguments = server.command
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     program = program if os.sep in program else shutil.which(program, path=path) or program
-    keeper, *arguments = with_reaper([program, *arguments])
+    reaper, *arguments = with_reaper([program, *arguments])
     parameters = stdio.StdioServerParameters(
-        command=keeper,
+        command=reaper,
         args=arguments,
         env={name: secret(name, "pass_env") for name in server.pass_env},
         cwd=server.cwd,
     )
-    return stdio.stdio_client(parameters, errlog=said)
+    return stdio.stdio_client(parameters, errlog=stderr)
 
 
 def _cause(error: BaseException) -> str:
@@ -197,12 +204,10 @@ def _cause(error: BaseException) -> str:
     return str(error).rstrip(".") if isinstance(error, InputError) else describe(error)
 
 
-def _part(block: Any) -> str | Image:
+def _content_of(block: Any) -> str | Image:
     if block.type == "image":
         return Image(base64.b64decode(block.data))
     text = getattr(getattr(block, "resource", block), "text", None)
-    return (
-        text
-        if isinstance(text, str)
-        else f"[{block.type} {getattr(block, 'uri', '')}".strip() + "]"
-    )
+    if isinstance(text, str):
+        return text
+    return f"[{block.type} {getattr(block, 'uri', '')}".strip() + "]"

@@ -37,7 +37,7 @@ def score(name, options, payload):
     print(os.read(reader, 100).decode(errors="replace"))
     os.close(reader)
 """
-"""It lasts for the run, since the library takes seconds to import."""
+"""The scorer's code. Its sandbox lasts for the run, since the library takes seconds to import."""
 
 
 class ReasoningGym(Env):
@@ -56,7 +56,8 @@ class ReasoningGym(Env):
         self.gym = need("reasoning_gym", "reasoning-gym")
         self.id, self.options = id, options or {}
         self.counts = {"train": train_tasks, "eval": eval_tasks}
-        if id not in (known := self.gym.factory.DATASETS):
+        known = self.gym.factory.DATASETS
+        if id not in known:
             raise ValueError(f"reasoning-gym has no data set {id!r}. {suggest(id, known)}")
 
     @property
@@ -65,10 +66,10 @@ class ReasoningGym(Env):
 
     def tasks(self, split: str) -> Iterator[dict[str, Any]]:
         if size := self.counts[split]:
-            made = self.gym.create_dataset(
+            dataset = self.gym.create_dataset(
                 self.id, size=size, seed=FIRST_SEED[split], **self.options
             )
-            yield from ({"id": f"{split}-{i}", **entry} for i, entry in enumerate(made))
+            yield from ({"id": f"{split}-{i}", **entry} for i, entry in enumerate(dataset))
 
     def validate(self, tasks: Sequence[Task]) -> None:
         self.gym.create_dataset(self.id, size=1, seed=0, **self.options)
@@ -93,8 +94,11 @@ class ReasoningGym(Env):
             )
         if not result.ok and result.limit in (None, "sandbox"):  # perhaps by another's answer
             raise RuntimeError(f"reasoning-gym failed in the sandbox: {result.text(300)}")
-        said, metrics = result.stdout.strip(), {"answered": answer is not None}
+        output = result.stdout.strip()
+        metrics = {"answered": answer is not None}
         try:
-            return Step(reward=float(said), done=True, metrics=metrics)
+            return Step(reward=float(output), done=True, metrics=metrics)
         except ValueError:  # the answer broke its scorer, or outran it
-            return Step(done=True, metrics=metrics, info={"error": said or result.limit or "time"})
+            return Step(
+                done=True, metrics=metrics, info={"error": output or result.limit or "time"}
+            )

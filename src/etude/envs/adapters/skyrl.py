@@ -53,12 +53,12 @@ class SkyRL(Env):
 
     def step(self, action: Action) -> Step:
         result = self.game.step(action.raw)
-        figures = self.game.get_metrics() if hasattr(self.game, "get_metrics") else {}
+        metrics = self.game.get_metrics() if hasattr(self.game, "get_metrics") else {}
         return Step(
             result["observations"] or None,
             result["reward"],
             bool(result["done"]),
-            metrics={k: float(v) for k, v in figures.items() if isinstance(v, numbers.Real)},
+            metrics={k: float(v) for k, v in metrics.items() if isinstance(v, numbers.Real)},
             info=result.get("metadata") or {},
         )
 
@@ -72,7 +72,8 @@ class SkyRL(Env):
         return str(name)
 
     def _make(self, task: Task) -> Any:
-        name, config = self._name(task), need("omegaconf", "skyrl").OmegaConf.create(self.options)
+        name = self._name(task)
+        config = need("omegaconf", "skyrl").OmegaConf.create(self.options)
         # A table's cells hold `reward_spec` and the like as text.
         extras = {k: nested(v) for k, v in task.row.items() if k not in ("prompt", "env_class")}
         if name == self.id and ":" in name:  # a row may not name code

@@ -18,8 +18,8 @@ from etude.envs.seeded import Count, Seeded, seed_of
 from etude.system.extras import need
 
 LOSS = -1.0
-_generator = threading.Lock()
-"""Its games seed and draw from Python's global generator."""
+_rng_lock = threading.Lock()
+"""TextArena's games seed and draw from Python's global generator."""
 
 
 class TextArena(Seeded):
@@ -58,24 +58,29 @@ class TextArena(Seeded):
             ) from error
 
     def reset(self, task: Task) -> Step:
-        self.draws = random.Random(seed := seed_of(task)).getstate()
-        with self._own_draws():
+        seed = seed_of(task)
+        self.rng_state = random.Random(seed).getstate()
+        with self._private_rng():
             self.game = self.arena.make(self.id, **self.options)
             self.game.reset(num_players=self.players, seed=seed)
             return self._next()
 
     def step(self, action: Action) -> Step:
         self.moves[self.roles.index(action.role)] = action.text
-        with self._own_draws():
+        with self._private_rng():
             done, info = self.game.step(action.text)
             if not done:
                 return replace(self._next(), info=info or {})
-            rewards, facts = self.game.close()
+            rewards, game_info = self.game.close()
         return Step(
             done=True,
             rewards={role: (rewards or {}).get(i) for i, role in enumerate(self.roles)},
-            metrics={"invalid_move": any(fact.get("invalid_move") for fact in facts.values())},
-            info={"reason": facts[0].get("reason")},
+            metrics={
+                "invalid_move": any(
+                    player_info.get("invalid_move") for player_info in game_info.values()
+                )
+            },
+            info={"reason": game_info[0].get("reason")},
         )
 
     def on_limit(self, limit: str) -> Step:
@@ -83,9 +88,11 @@ class TextArena(Seeded):
         return Step(done=True, rewards=dict.fromkeys(self.roles, LOSS))
 
     def _next(self) -> Step:
+        """The step that shows the next player what is new to it."""
         player, shown = self.game.get_observation()
         if isinstance(shown, str):  # most wrappers repeat all that the player has seen
-            news, self.seen[player] = shown.removeprefix(self.seen.get(player, "")), shown
+            news = shown.removeprefix(self.seen.get(player, ""))
+            self.seen[player] = shown
             echo = rf"\A\n\[[^]\n]*\] \[?{re.escape(self.moves.get(player, ''))}\]?(?=\n\[|\Z)"
             news = re.sub(echo, "", news) if player in self.moves else news
         else:
@@ -95,12 +102,13 @@ class TextArena(Seeded):
         return Step(news.strip() or "Your move.", next_role=self.roles[player])
 
     @contextmanager
-    def _own_draws(self) -> Iterator[None]:
-        with _generator:
+    def _private_rng(self) -> Iterator[None]:
+        """Give this game its own state of the global generator, for the length of the block."""
+        with _rng_lock:
             outer = random.getstate()
-            random.setstate(self.draws)
+            random.setstate(self.rng_state)
             try:
                 yield
             finally:
-                self.draws = random.getstate()
+                self.rng_state = random.getstate()
                 random.setstate(outer)

@@ -11,11 +11,11 @@ from pydantic import Field
 from etude.core.env import Action, Env, Step
 from etude.core.episode import Episode
 from etude.core.task import Message, Task
-from etude.envs.signals import check_math_verify
+from etude.envs.function import check_math_verify
 from etude.rollout.recorder import as_metrics, as_reward
 from etude.system import user_code
 
-GIVEN = {"prompts", "completions", "completion_ids", "log_metric", "log_extra"}
+TRL_ARGUMENTS = {"prompts", "completions", "completion_ids", "log_metric", "log_extra"}
 
 
 def is_batch_function(function: Callable[..., Any]) -> bool:
@@ -53,11 +53,13 @@ class TRL(Env):
                 raise ValueError(f"{_name(function)} takes no `completions`")
             check_math_verify(function)
             for p in inspect.signature(function).parameters.values():
-                needed = p.default is p.empty and p.kind in (
-                    p.POSITIONAL_OR_KEYWORD,
-                    p.KEYWORD_ONLY,
-                )
-                if needed and p.name not in GIVEN and not any(p.name in t.row for t in tasks):
+                is_named = p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+                needed = is_named and p.default is p.empty
+                if (
+                    needed
+                    and p.name not in TRL_ARGUMENTS
+                    and not any(p.name in t.row for t in tasks)
+                ):
                     raise ValueError(
                         f"{_name(function)} takes {p.name!r}, which is no task's column"
                     )
@@ -71,10 +73,14 @@ class TRL(Env):
         return self._sum(episodes, results)
 
     def _batch(self, episodes: Sequence[Episode], task: Task) -> dict[str, Any]:
+        """The keyword arguments that TRL would pass to a reward function."""
         count, turns = len(episodes), [episode.turns[-1] for episode in episodes]
         texts: list[Any] = [turn.info.get("raw", turn.text) for turn in turns]
         prompt = task.prompt
-        if isinstance(prompt, list) if self.conversational is None else self.conversational:
+        conversational = self.conversational
+        if conversational is None:
+            conversational = isinstance(prompt, list)
+        if conversational:
             prompt = task.messages
             texts = [[_completion(e, text)] for e, text in zip(episodes, texts, strict=True)]
 
@@ -112,11 +118,13 @@ class TRL(Env):
 
 
 def batch_env(function: Callable[..., Any]) -> type[Env]:
-    class Batched(TRL):
+    """The environment of one TRL-style reward function."""
+
+    class BatchFunctionEnv(TRL):
         def __init__(self, conversational: bool | None = None) -> None:
             super().__init__([function], None, conversational)
 
-    return Batched
+    return BatchFunctionEnv
 
 
 def _completion(episode: Episode, raw: str) -> Message:

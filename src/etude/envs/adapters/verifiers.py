@@ -1,11 +1,15 @@
-"""verifiers task sets. Its dependencies clash with others', so it has a process of its own."""
+"""The adapter for verifiers task sets.
+
+verifiers' dependencies clash with other libraries', so it runs in a worker process with its own
+virtual environment (verifiers_worker.py). A run's episodes share one worker.
+"""
 
 import asyncio
-import itertools
 import json
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +17,14 @@ from typing import Any
 from pydantic import PositiveInt
 
 from etude.core.env import Env, Step
-from etude.core.errors import EtudeError, InputError, Outage
+from etude.core.errors import EtudeError, InputError, Outage, WorkerDied
 from etude.core.task import Task
 from etude.data.cells import nested
 from etude.rollout.live import LiveEpisode
 from etude.system.extras import need
 from etude.system.files import to_json
 from etude.system.process import STDERR, Child
+from etude.system.rpc import RpcChannel, Stream, carry
 
 SCRIPT = Path(__file__).with_name("verifiers_worker.py")
 LOAD_SECONDS = 1800.0
@@ -40,7 +45,7 @@ class Verifiers(Env):
         concurrency: PositiveInt = 32,
         trust_code: bool = False,
     ) -> None:
-        self.venv, self.programs, self.trust_code = venv, concurrency, trust_code
+        self.venv, self.concurrency, self.trust_code = venv, concurrency, trust_code
         self.job = {"id": id, "options": options or {}, "tasks": limit}
 
     @property
@@ -69,78 +74,67 @@ class Verifiers(Env):
     async def play(self, task: Task, episode: LiveEpisode) -> Step:
         job = to_json(self.job | {"max_turns": episode.max_turns})
         # A deterministic run samples only when all of its episodes wait, so none may be held back.
-        programs = 1 << 30 if episode.ctx.lockstep else self.programs
+        concurrency = 1 << 30 if episode.ctx.lockstep else self.concurrency
         with self.waiting():
-            opener = partial(_VerifiersProcess.start, self.venv, job, programs)
-            worker = await self.shared((self.venv, job), opener, lambda worker: worker.alive)
-            await worker.places.acquire()
+            opener = partial(_start_worker, self.venv, job, concurrency)
+            worker = await self.shared((self.venv, job), opener, lambda w: not w.carrying.done())
+            await worker.slots.acquire()
         try:
             accesses = {role: episode.role(role) for role in (*self.roles, *self.about["frozen"])}
             roles = {k: {"base_url": a.base_url, "api_key": a.api_key} for k, a in accesses.items()}
             data = nested(task.row.get("data", {**task.row, "prompt": task.prompt}))
-            result = await worker.play({"data": data, "roles": roles, "model": episode.model})
+            result = await worker.channel.call("play", data, roles, episode.model)
+        except WorkerDied:
+            raise Outage("the verifiers process ended") from None
         finally:
-            worker.places.release()
+            worker.slots.release()
         if "error" in result:
-            raise RuntimeError(f"verifiers: {result['error'].strip()[-400:]}")
+            raise VerifiersError(result["error"].strip()[-400:], result.get("status"))
         rewards = {role: result["rewards"].get(role) for role in self.roles}
         return Step(rewards=rewards, metrics=result["metrics"], truncated=result["truncated"])
 
 
-class _VerifiersProcess:
-    def __init__(
-        self, answers: asyncio.StreamReader, orders: asyncio.StreamWriter, programs: int
-    ) -> None:
-        self._orders, self._answers = orders, answers
-        self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
-        self._numbers = itertools.count()
-        self.places, self.alive = asyncio.Semaphore(programs), True
+class VerifiersError(Exception):
+    """An episode failed. By `status_code`, `LiveEpisode` tells whether a limit caused that."""
 
-    @classmethod
-    @asynccontextmanager
-    async def start(cls, venv: Path, job: str, programs: int) -> AsyncIterator["_VerifiersProcess"]:
-        """It ends when its input does, so also when this process is killed."""
+    def __init__(self, message: str, status_code: int | None) -> None:
+        super().__init__(message)
+        self.status_code = status_code
+
+
+@dataclass(frozen=True)
+class _VerifiersWorker:
+    channel: RpcChannel
+    carrying: asyncio.Task[None]
+    """Carries the channel's messages, and ends when the worker does."""
+    slots: asyncio.Semaphore
+
+
+@asynccontextmanager
+async def _start_worker(venv: Path, job: str, concurrency: int) -> AsyncIterator[_VerifiersWorker]:
+    """Run the worker. It ends when its input does, so also when this process is killed."""
+    async with AsyncExitStack() as stack:
         process = _spawn(venv, "serve", output=STDERR)
-        worker = cls(*await process.open_streams(), programs)
+        stack.push_async_callback(process.stop_async, STOP_SECONDS)
+        stream = Stream(*await process.open_streams())
+        stack.callback(stream.close)
+        stream.writer.write(job.encode() + b"\n")
         try:
-            worker._orders.write(job.encode() + b"\n")
-            try:
-                first = await asyncio.wait_for(worker._answers.readline(), START_SECONDS)
-            except ConnectionError:
-                first = b""
-            if "ready" not in (answer := json.loads(first or "{}")):
-                raise EtudeError(f"verifiers did not start ({answer.get('error', 'it ended')})")
-            reader = asyncio.create_task(worker._read())
-            yield worker
-            reader.cancel()
-        finally:
-            worker._orders.close()
-            await process.stop_async(STOP_SECONDS)
+            greeting = await asyncio.wait_for(stream.reader.readline(), START_SECONDS)
+        except ConnectionError:
+            greeting = b""
+        answer = json.loads(greeting or "{}")
+        if "ready" not in answer:
+            raise EtudeError(f"verifiers did not start ({answer.get('error', 'it ended')})")
+        channel = RpcChannel({})
 
-    async def play(self, order: dict[str, Any]) -> dict[str, Any]:
-        if not self.alive:
-            raise Outage("the verifiers process ended")
-        number = next(self._numbers)
-        self._waiting[number] = asyncio.get_running_loop().create_future()
-        self._orders.write(to_json(order | {"number": number}).encode() + b"\n")
-        try:
-            return await self._waiting[number]
-        except asyncio.CancelledError:
-            self._orders.write(json.dumps({"number": number}).encode() + b"\n")
-            raise
-        finally:
-            del self._waiting[number]
+        async def run_channel() -> None:
+            with suppress(OSError, ValueError):  # its calls then fail with WorkerDied
+                await carry(channel, stream, stream.send, lambda m: to_json(m).encode(), json.loads)
 
-    async def _read(self) -> None:
-        with suppress(ConnectionError):
-            while line := await self._answers.readline():
-                with suppress(KeyError, ValueError, asyncio.InvalidStateError):
-                    answer = json.loads(line)
-                    self._waiting[answer["number"]].set_result(answer)
-        self.alive = False
-        for waiting in self._waiting.values():
-            if not waiting.done():
-                waiting.set_exception(Outage("the verifiers process ended"))
+        carrying = asyncio.create_task(run_channel())
+        stack.callback(carrying.cancel)
+        yield _VerifiersWorker(channel, carrying, asyncio.Semaphore(concurrency))
 
 
 def _spawn(venv: Path, verb: str, output: int | None = None) -> Child:
@@ -154,9 +148,10 @@ def _spawn(venv: Path, verb: str, output: int | None = None) -> Child:
 
 @cache
 def _describe(venv: Path, job: str) -> dict[str, Any]:
-    mend = f"etude env install --verifiers {venv} PACKAGE"
+    """Ask a short-lived worker for the task set's roles, version and tasks."""
+    install = f"etude env install --verifiers {venv} PACKAGE"
     if not (venv / "bin" / "python").exists():
-        raise InputError(f"env.venv: {venv} is not a virtual environment. Make it with: {mend}")
+        raise InputError(f"env.venv: {venv} is not a virtual environment. Make it with: {install}")
     with _spawn(venv, "describe") as process, process.socket.makefile("rb") as answers:
         process.socket.settimeout(LOAD_SECONDS)
         try:
@@ -168,8 +163,8 @@ def _describe(venv: Path, job: str) -> dict[str, Any]:
     about: dict[str, Any] = json.loads(answer or "{}")
     if "tasks" not in about:
         cause = " ".join(about.get("error", "\n".join(process.log_tail())[-300:]).split())
-        if cause.startswith("ModuleNotFoundError"):
-            cause = f"{cause.partition(' (tried')[0]}. Install it with: {mend}"
+        if about.get("module_missing"):
+            cause = f"{cause.partition(' (tried')[0]}. Install it with: {install}"
         elif "__all__" in cause:
             cause += (
                 " A package that exports load_environment is for verifiers 0.1, and is not read."

@@ -1,7 +1,10 @@
 """Runs a verifiers task set, in the virtual environment that has it. It cannot import Etude.
 
-JSON lines cross on the socket that is its stdin. The set's own harness plays each episode, and a
-relay here sends each of its requests on to the base URL of that episode and role.
+Its stdin is a socket. The job comes as a JSON line and is answered by one. After that, `serve`
+speaks the frames of `etude.system.rpc`, with one handler: `play`.
+
+The task set's own harness plays each episode, and a relay here forwards each of its requests to the
+base URL of that episode and role.
 """
 
 import asyncio
@@ -13,30 +16,36 @@ import secrets
 import signal
 import socket
 import sys
+from asyncio import StreamReader, StreamWriter
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
 KEY_NAME = "ETUDE_RELAY_API_KEY"  # verifiers keeps names with API_KEY from its programs
 INFINITE_TASKS = 1024
-LINE_BYTES = 1 << 28
+MAX_MESSAGE_BYTES = 1 << 28
+LENGTH_BYTES = 8
 
 
 def load(job: dict[str, Any]) -> Any:
-    """Left to itself, verifiers runs each agent with a shell, in its maker's cloud."""
+    """Load the job's environment.
+
+    By default verifiers runs each agent with a shell in its maker's cloud, which is turned off
+    here.
+    """
     import verifiers.v1 as vf
 
     options = job["options"]
     options["taskset"] = {**options.get("taskset", {}), "id": job["id"]}
     config = vf.resolve_env_config(json.loads(json.dumps(options)))
     for role, harness in config.agent_harnesses().items():
-        agent, own = getattr(config, role), options.setdefault(role, {})
+        agent, role_options = getattr(config, role), options.setdefault(role, {})
         if agent.runtime.type == "prime":
-            own.setdefault("runtime", {"type": "subprocess"})
+            role_options.setdefault("runtime", {"type": "subprocess"})
         if agent.harness is None and harness.id == "bash":
-            own["harness"] = {"id": "null"}
+            role_options["harness"] = {"id": "null"}
         if job.get("max_turns"):  # so that it scores what it has, and is not cut off
-            own["max_turns"] = min(agent.max_turns or job["max_turns"], job["max_turns"])
+            role_options["max_turns"] = min(agent.max_turns or job["max_turns"], job["max_turns"])
     return vf.load_environment(vf.resolve_env_config(options))
 
 
@@ -72,18 +81,19 @@ def _row(task: Any) -> dict[str, Any]:
 
 
 class TaskSetRunner:
+    """Plays episodes, and relays their requests to Etude's proxy."""
+
     def __init__(self, env: Any, http: Any) -> None:
         self.env, self.http, self.url = env, http, ""
-        self.routes: dict[str, dict[str, str]] = {}
+        self.routes: dict[str, dict[str, Any]] = {}
+        """By trace id: the role's base URL and key, and the status of its last response."""
 
     async def relay(self, request: Any) -> Any:
         from aiohttp import web
 
         route = self.routes.get(request.headers.get("X-Session-ID", ""))
-        if (
-            route is None
-            or request.headers.get("Authorization") != f"Bearer {os.environ[KEY_NAME]}"
-        ):
+        is_authorized = request.headers.get("Authorization") == f"Bearer {os.environ[KEY_NAME]}"
+        if route is None or not is_authorized:
             return web.json_response({"error": {"message": "no such episode"}}, status=401)
         headers = {
             k: v for k, v in request.headers.items() if k.lower().startswith("x-stainless-retry")
@@ -92,94 +102,115 @@ class TaskSetRunner:
         url = route["base_url"] + request.path.removeprefix("/v1")
         async with self.http.post(url, data=await request.read(), headers=headers) as answer:
             body = await answer.read()
+            route["status"] = answer.status
             return web.Response(body=body, status=answer.status, content_type=answer.content_type)
 
-    async def play(self, order: dict[str, Any]) -> dict[str, Any]:
+    async def play(self, data: Any, roles: dict[str, Any], model: str) -> dict[str, Any]:
         import verifiers.v1 as vf
 
-        kind, traces = type(self.env.taskset).task_type(), []
-        task = kind(kind.data_type().model_validate(order["data"]), self.env.config.taskset.task)
+        kind = type(self.env.taskset).task_type()
+        task = kind(kind.data_type().model_validate(data), self.env.config.taskset.task)
+        traces = []
 
         def route(trace: Any) -> None:
             traces.append(trace.id)
-            self.routes[trace.id] = order["roles"][trace.agent.name]
+            self.routes[trace.id] = dict(roles[trace.agent.name])
 
         client = vf.EvalClientConfig(base_url=self.url, api_key_var=KEY_NAME)
         try:
-            context = vf.ModelContext(model=order["model"], client=client)
+            context = vf.ModelContext(model=model, client=client)
             episode = await self.env.run_episode(task, context, on_trace=route)
         finally:
-            for name in traces:
-                del self.routes[name]
+            statuses = [self.routes.pop(trace).get("status", 200) for trace in traces]
         if not episode.ok:
             errors = [*episode.errors, *(e for trace in episode.traces for e in trace.errors)]
-            return {"error": f"{errors[-1].type}: {errors[-1].message}" if errors else "it failed"}
+            cause = f"{errors[-1].type}: {errors[-1].message}" if errors else "it failed"
+            return {"error": cause, "status": max(statuses, default=None)}
         by_role = episode.by_agent
         metrics: dict[str, Any] = {}
         for trace in episode.traces:
             metrics |= {k: r.score for k, r in trace.rewards.items() if r} | trace.metrics
         return {
-            "rewards": {role: fmean(t.reward for t in own) for role, own in by_role.items()},
+            "rewards": {role: fmean(t.reward for t in ts) for role, ts in by_role.items()},
             "metrics": metrics,
             "truncated": any(t.is_truncated for t in episode.traces if t.agent.trainable),
         }
 
 
-async def serve(job: dict[str, Any], orders: asyncio.StreamReader, say: Any) -> None:
+async def serve(job: dict[str, Any], reader: StreamReader, writer: StreamWriter) -> None:
     import aiohttp
     from aiohttp import web
 
-    async def answer(order: dict[str, Any]) -> None:
-        try:
-            result = await player.play(order)
-        except Exception as error:
-            result = {"error": f"{type(error).__name__}: {error}"}
-        finally:
-            del running[order["number"]]
-        say({"number": order["number"], **result})
-
     os.environ[KEY_NAME] = secrets.token_urlsafe()
     env = load(job)
-    running: dict[int, asyncio.Task[None]] = {}
     http = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
     )
     async with http, env.serving():
-        player = TaskSetRunner(env, http)
-        app = web.Application(client_max_size=LINE_BYTES)
-        app.router.add_post("/{path:.*}", player.relay)
-        await (runner := web.AppRunner(app)).setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        player.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
-        say({"ready": True})
-        while line := await orders.readline():
-            order = json.loads(line)
-            if "data" in order:
-                running[order["number"]] = asyncio.create_task(answer(order))
-            elif order["number"] in running:
-                running[order["number"]].cancel()
-        signal.alarm(8)  # the parent has gone, so nothing else would end a teardown that hangs
-        for task in (left := list(running.values())):
-            task.cancel()
-        await asyncio.gather(*left, return_exceptions=True)
+        runner = TaskSetRunner(env, http)
+        app = web.Application(client_max_size=MAX_MESSAGE_BYTES)
+        app.router.add_post("/{path:.*}", runner.relay)
+        server = web.AppRunner(app)
+        await server.setup()
+        await web.TCPSite(server, "127.0.0.1", 0).start()
+        runner.url = f"http://127.0.0.1:{server.addresses[0][1]}/v1"
+        _write_line(writer, {"ready": True})
+        await answer_calls(runner.play, reader, writer)
+
+
+async def answer_calls(handler: Any, reader: StreamReader, writer: StreamWriter) -> None:
+    """Answer RPC calls until the input ends, and then cancel those that still run."""
+    running: dict[int, asyncio.Task[None]] = {}
+
+    async def answer(call_id: int, _name: str, arguments: list[Any]) -> None:
+        try:
+            result = await handler(*arguments)
+        except Exception as error:
+            result = _failure(error)
+        finally:
+            del running[call_id]
+        frame = json.dumps([["result", call_id, result]]).encode()
+        writer.write(len(frame).to_bytes(LENGTH_BYTES) + frame)
+
+    with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+        while True:
+            size = int.from_bytes(await reader.readexactly(LENGTH_BYTES))
+            for kind, call_id, *call in json.loads(await reader.readexactly(size)):
+                if kind == "call":
+                    running[call_id] = asyncio.create_task(answer(call_id, *call))
+                elif call_id in running:
+                    running[call_id].cancel()
+    signal.alarm(8)  # the parent has gone, so nothing else would end a teardown that hangs
+    tasks = list(running.values())
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _failure(error: Exception) -> dict[str, Any]:
+    is_missing = isinstance(error, ModuleNotFoundError)
+    return {"error": f"{type(error).__name__}: {error}", "module_missing": is_missing}
+
+
+def _write_line(writer: StreamWriter, message: dict[str, Any]) -> None:
+    writer.write(json.dumps(message).encode() + b"\n")
 
 
 async def main() -> None:
     connection = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    orders, answers = await asyncio.open_connection(sock=connection, limit=LINE_BYTES)
-
-    def say(message: dict[str, Any]) -> None:
-        answers.write(json.dumps(message).encode() + b"\n")
-
-    job = json.loads(await orders.readline())
+    reader, writer = await asyncio.open_connection(sock=connection, limit=MAX_MESSAGE_BYTES)
+    job = json.loads(await reader.readline())
     try:
-        say(await describe(job)) if sys.argv[1] == "describe" else await serve(job, orders, say)
+        if sys.argv[1] == "describe":
+            _write_line(writer, await describe(job))
+        else:
+            await serve(job, reader, writer)
     except Exception as error:
-        say({"error": f"{type(error).__name__}: {error}"})
-    answers.close()
+        _write_line(writer, _failure(error))
+    writer.close()
     with contextlib.suppress(ConnectionError):
-        await answers.wait_closed()  # for the last answer to be sent whole
+        await writer.wait_closed()  # for the last answer to be sent whole
 
 
 if __name__ == "__main__":

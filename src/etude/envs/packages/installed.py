@@ -13,6 +13,8 @@ GROUP = "etude.environments"
 
 @dataclass(frozen=True)
 class Installed:
+    """An environment's entry point in an installed package."""
+
     entry: EntryPoint
 
     @property
@@ -28,18 +30,18 @@ class Installed:
             return self.entry.load()
         except (Exception, SystemExit) as error:
             missing = error.name if isinstance(error, ModuleNotFoundError) else None
-            mend = (
+            remedy = (
                 f"Install what provides {missing}, and add it to the package's dependencies"
                 if missing and missing.partition(".")[0] != self.entry.module.partition(".")[0]
                 else f"Mend {self.entry.value}, or install another version"
             )
             raise InputError(
                 f"The environment {self.entry.name} ({self.version}) fails to import: "
-                f"{describe(error).rstrip('.')}. {mend}."
+                f"{describe(error).rstrip('.')}. {remedy}."
             ) from error
 
     def recipe(self) -> Path | None:
-        """`NAME.toml`, or else `recipe.toml`, beside its module."""
+        """The package's recipe: `NAME.toml`, or else `recipe.toml`, beside its module."""
         self.load()
         folder = Path(sys.modules[self.entry.module].__file__ or "").parent
         paths = (folder / name for name in (f"{self.entry.name}.toml", "recipe.toml"))
@@ -51,10 +53,10 @@ def installed() -> list[Installed]:
 
 
 def find_installed(name: str) -> Installed | None:
-    found = [one for one in installed() if one.entry.name == name]
+    found = [p for p in installed() if p.entry.name == name]
     if len(found) > 1:
         raise InputError(
-            f"{' and '.join(one.version for one in found)} each have an environment {name!r}. "
+            f"{' and '.join(p.version for p in found)} each have an environment {name!r}. "
             f"Uninstall one, or name it in full, as in {found[0].entry.value}."
         )
     return found[0] if found else None

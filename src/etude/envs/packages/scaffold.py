@@ -12,7 +12,7 @@ from etude.core.errors import InputError
 from etude.system import files
 
 TEMPLATE = Path(__file__).with_name("template")
-PLACES = {
+DESTINATIONS = {
     "pyproject.toml.in": "pyproject.toml",
     "README.md.in": "README.md",
     "env.py.in": "src/$module/__init__.py",
@@ -22,7 +22,7 @@ PLACES = {
 
 
 def write_package(folder: Path, taken: Collection[str]) -> None:
-    """It is named after the folder. `taken` are the names of Etude's own."""
+    """Write a package that is named after `folder`. `taken` are the built-in names."""
     name = folder.name
     module = name.replace("-", "_")
     if not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name) or len(name) > 64:
@@ -40,9 +40,9 @@ def write_package(folder: Path, taken: Collection[str]) -> None:
         or (found and found.origin)
     ):
         raise InputError(f"{name} is the name of a built-in or of a Python module. Choose another.")
-    words = {"name": name, "module": module, "cls": module.title().replace("_", "") + "Env"}
+    fields = {"name": name, "module": module, "cls": module.title().replace("_", "") + "Env"}
     with files.atomic_write(folder) as partial:
-        for source, place in PLACES.items():
-            path = partial / Template(place).substitute(words)
+        for source, destination in DESTINATIONS.items():
+            path = partial / Template(destination).substitute(fields)
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(Template((TEMPLATE / source).read_text()).substitute(words))
+            path.write_text(Template((TEMPLATE / source).read_text()).substitute(fields))

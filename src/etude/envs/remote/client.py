@@ -1,4 +1,7 @@
-"""A client's way to one server: asking what it is, and a connection for each episode."""
+"""The OpenEnv client: HTTP requests about a server, and a WebSocket for each episode.
+
+`ServerInfo` blocks, and is used while loading. The rest runs on the rollout event loop.
+"""
 
 import asyncio
 import logging
@@ -29,7 +32,7 @@ CONNECT_PAUSES = (0.25, 1.0, 3.0)
 
 
 class ServerError(EtudeError):
-    """It leaves the episode unscored."""
+    """An error message from the server. It leaves the episode unscored."""
 
     def __init__(self, url: str, data: Mapping[str, Any]) -> None:
         super().__init__(f"the server {url} said: {data.get('message')!s:.400}")
@@ -42,6 +45,8 @@ class TokenRefused(InputError):
 
 @dataclass(frozen=True)
 class ServerInfo:
+    """A server's address and token."""
+
     url: str
     token_name: str
     token: str = field(repr=False)
@@ -50,10 +55,11 @@ class ServerInfo:
     def at(cls, name: str, token_name: str) -> "ServerInfo":
         try:
             parts = urlsplit(name)
-            valid_evals = parts.hostname and (parts.port or True) and not parts.query
+            _ = parts.port  # raises if it is not a number
+            is_valid = bool(parts.hostname) and not parts.query
         except ValueError:
-            valid_evals = False
-        if not valid_evals or "@" in parts.netloc:
+            is_valid = False
+        if not is_valid or "@" in parts.netloc:
             raise InputError(
                 "A server's address is ws://HOST:PORT or wss://HOST/PATH. A token goes in the "
                 f"environment variable {wire.TOKEN_NAME}, and not in the address."
@@ -81,7 +87,7 @@ class ServerInfo:
         return is_loopback(urlsplit(self.url).hostname or "")
 
     def fetch(self, path: str, body: Any = None) -> Any:
-        """None where the server has no such thing."""
+        """GET a path, or POST `body` to it. Returns None if the server has no such route."""
         try:
             response = httpx.request(
                 "GET" if body is None else "POST",
@@ -97,11 +103,9 @@ class ServerInfo:
                     f"The server {self.url} refused {'the' if self.token else 'to answer with no'} "
                     f"token. Put its token in the environment variable {self.token_name}."
                 )
-            return (
-                None
-                if response.status_code in (404, 405, 501)
-                else response.raise_for_status().json()
-            )
+            if response.status_code in (404, 405, 501):
+                return None
+            return response.raise_for_status().json()
         except (httpx.HTTPError, ValueError) as error:
             raise InputError(
                 f"No environment server answers at {self.url} ({describe(error).splitlines()[0]}). "
@@ -110,6 +114,8 @@ class ServerInfo:
 
 
 class EnvConnection:
+    """One episode's WebSocket."""
+
     def __init__(self, url: str, socket: Any) -> None:
         self._url, self._socket = url, socket
 
@@ -129,8 +135,8 @@ class EnvConnection:
             raise ServerError(self._url, result)
         return result
 
-    async def meanwhile(self, work: Awaitable[T], every: float) -> T:
-        """Keep the episode from expiring while its model is slow."""
+    async def keep_alive(self, work: Awaitable[T], every: float) -> T:
+        """Await `work`, pinging the server so that the episode outlasts a slow model."""
         task = asyncio.ensure_future(work)
         try:
             while not (await asyncio.wait([task], timeout=every))[0]:
@@ -141,10 +147,12 @@ class EnvConnection:
 
 
 class ClientPool:
-    """Once a server has said that it is full, episodes take turns for its places."""
+    """Opens connections to one server. Once that has said that it is full, episodes queue."""
 
     def __init__(self, server: ServerInfo) -> None:
-        self._server, self._open, self._limit = server, 0, math.inf
+        self._server = server
+        self._open = 0
+        self._limit = math.inf
         self._freed = asyncio.Condition()
         self._jitter = random.Random()
         allow_many_descriptors()
@@ -154,24 +162,24 @@ class ClientPool:
     async def episode(
         cls, server: ServerInfo, env: Env, reset: Mapping[str, Any], may_wait: bool = True
     ) -> AsyncIterator[tuple[EnvConnection, dict[str, Any]]]:
-        """A connection, and the answer to its reset."""
-        line = await env.shared(server, lambda: nullcontext(cls(server)))
+        """Open a connection and reset it. Yields the connection and the first observation."""
+        pool = await env.shared(server, lambda: nullcontext(cls(server)))
         while True:
-            async with line._place(env), await line._connect() as socket:
+            async with pool._slot(env), await pool._connect() as socket:
                 connection = EnvConnection(server.url, socket)
                 try:
                     answer = await connection.exchange("reset", reset)
                 except ServerError as error:
                     if error.code != wire.FULL:
                         raise
-                    line._note_full(error.data.get("max_sessions"), may_wait)
+                    pool._note_full(error.data.get("max_sessions"), may_wait)
                 else:
                     yield connection, answer
                     return
-            await asyncio.sleep(line._jitter.uniform(0.01, 0.2))
+            await asyncio.sleep(pool._jitter.uniform(0.01, 0.2))
 
-    def _note_full(self, most: Any, may_wait: bool) -> None:
-        limit = max(most if isinstance(most, int) else self._open - 1, 1)
+    def _note_full(self, max_sessions: Any, may_wait: bool) -> None:
+        limit = max(max_sessions if isinstance(max_sessions, int) else self._open - 1, 1)
         if not may_wait and self._open > limit:
             raise InputError(
                 f"{self._server.url} holds only {limit} episodes at once, and a deterministic run "
@@ -184,8 +192,8 @@ class ClientPool:
         self._limit = limit
 
     @asynccontextmanager
-    async def _place(self, env: Env) -> AsyncIterator[None]:
-        with env.waiting():  # those that hold the places have deadlines of their own
+    async def _slot(self, env: Env) -> AsyncIterator[None]:
+        with env.waiting():  # the episodes that hold the slots have deadlines of their own
             async with self._freed:
                 await self._freed.wait_for(lambda: self._open < self._limit)
                 self._open += 1

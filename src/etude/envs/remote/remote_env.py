@@ -1,4 +1,4 @@
-"""An environment that `etude env serve` runs. Its machine is there, and its policies are here."""
+"""The client's side of `etude env serve`. Episodes run on the server, and policies run here."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -15,6 +15,8 @@ from etude.rollout.recorder import as_metrics, as_reward
 
 
 class RemoteEnv(Env):
+    """The base of the classes that `served_env` makes."""
+
     server: ClassVar[ServerInfo]
     about: ClassVar[Mapping[str, Any]]
 
@@ -30,37 +32,42 @@ class RemoteEnv(Env):
     async def play(self, task: Task, episode: LiveEpisode) -> Step:
         reset = self._reset(task) | {"episode_id": str(episode.seed)}
         async with ClientPool.episode(self.server, self, reset, not episode.ctx.lockstep) as opened:
-            outcome = await self._follow(*opened, episode)
+            outcome = await self._answer_until_done(*opened, episode)
         record = episode.record
         record.rewards = {role: as_reward(outcome["rewards"][role]) for role in record.rewards}
         record.unjudged = bool(outcome.get("unjudged"))
         if len(outcome["turns"]) == len(record.turns):
-            for turn, theirs in zip(record.turns, outcome["turns"], strict=True):
-                turn.reward, turn.info = as_reward(theirs["reward"]) or 0.0, dict(theirs["info"])
-                turn.tool_errors = int(theirs["tool_errors"])
+            for turn, remote in zip(record.turns, outcome["turns"], strict=True):
+                turn.reward = as_reward(remote["reward"]) or 0.0
+                turn.info = dict(remote["info"])
+                turn.tool_errors = int(remote["tool_errors"])
         for role, messages in outcome["endings"].items():
             record.conversations[role] += from_outside(messages)
         return Step(metrics=outcome["metrics"], truncated=bool(outcome["truncated"]))
 
     def _reset(self, task: Task) -> dict[str, Any]:
-        served = task.row.get(wire.OURS)
+        served = task.row.get(wire.EXTENSION)
         return {"version": self.version} | (served or {"task": wire.task_fields(task)})
 
-    async def _follow(
+    async def _answer_until_done(
         self, connection: EnvConnection, answer: dict[str, Any], episode: LiveEpisode | None
     ) -> Any:
         while not answer["done"]:
             acting = self._act(answer["observation"], episode)
-            action = await connection.meanwhile(acting, self.about["idle_seconds"] / 3)
+            action = await connection.keep_alive(acting, self.about["idle_seconds"] / 3)
             answer = await connection.exchange("step", action)
         return answer["metadata"]
 
-    async def _act(self, seen: Mapping[str, Any], episode: LiveEpisode | None) -> dict[str, Any]:
-        role, messages = seen["role"], from_outside(seen["messages"])
-        if "asked" in seen or episode is None:
-            return {"message": await self.ask(role, messages, **seen["asked"])}
+    async def _act(
+        self, observation: Mapping[str, Any], episode: LiveEpisode | None
+    ) -> dict[str, Any]:
+        role, messages = observation["role"], from_outside(observation["messages"])
+        if "asked" in observation or episode is None:
+            return {"message": await self.ask(role, messages, **observation["asked"])}
         try:
-            exchange = await episode.exchange(role, messages, seen["tools"], seen["stop"])
+            exchange = await episode.exchange(
+                role, messages, observation["tools"], observation["stop"]
+            )
         except ContextFull as error:
             if not episode.record.turns:
                 raise
@@ -69,19 +76,21 @@ class RemoteEnv(Env):
 
 
 class RemoteGroupEnv(RemoteEnv):
+    """A remote environment that has `score_group`."""
+
     async def score_group(self, episodes: Sequence[Episode], task: Task) -> list[Any]:
-        reset = self._reset(task) | {"group": list(map(wire.episode_fields, episodes))}
+        reset = self._reset(task) | {"group": [e.record(inline=True) for e in episodes]}
         async with ClientPool.episode(self.server, self, reset) as opened:
-            scored = (await self._follow(*opened, None))["group"]
-        for episode, theirs in zip(episodes, scored, strict=True):
-            episode.metrics |= as_metrics(theirs["metrics"])
-        return [theirs["rewards"] for theirs in scored]
+            scored = (await self._answer_until_done(*opened, None))["group"]
+        for episode, remote in zip(episodes, scored, strict=True):
+            episode.metrics |= as_metrics(remote["metrics"])
+        return [remote["rewards"] for remote in scored]
 
 
 def served_env(server: ServerInfo, about: Mapping[str, Any]) -> type[Env]:
+    """Make the class for one Etude server, with the declarations that the server has sent."""
     declared = {name: about[name] for name in ("roles", "asks", "column_names", "version")}
     declared["reads"] = about.get("reads", ["*"])
     base = RemoteGroupEnv if about["scores_groups"] else RemoteEnv
-    return type(
-        "Served", (base,), {"server": server, "about": about, "__module__": __name__, **declared}
-    )
+    declared |= {"server": server, "about": about, "__module__": __name__}
+    return type("Served", (base,), declared)

@@ -1,13 +1,11 @@
-"""OpenEnv's messages, and how tasks, replies and episodes travel in them."""
+"""OpenEnv's messages, and how tasks and replies are encoded in them. Images are data URLs."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from etude.chat.tool_parsers import make_call
-from etude.core.episode import Episode
 from etude.core.images import Image
 from etude.core.policy import Reply, ToolCall
 from etude.core.task import Task
@@ -16,8 +14,8 @@ from etude.data.messages import from_outside
 from etude.data.tool_schemas import as_tools
 from etude.system.files import to_json
 
-OURS = "x-etude"
-"""In the schema of actions, what an Etude server says of its environment."""
+EXTENSION = "x-etude"
+"""The key under which an Etude server describes its environment, in the schema of actions."""
 TOKEN_NAME = "ETUDE_ENV_TOKEN"
 FULL = "CAPACITY_REACHED"
 INVALID = "VALIDATION_ERROR"
@@ -33,13 +31,14 @@ def pack(kind: str, data: Any) -> str:
 
 
 def unpack(text: str | bytes) -> tuple[Any, dict[str, Any]]:
+    """A message's type and data. Raises ValueError."""
     try:
         message = json.loads(text)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    if not isinstance(message, dict) or not isinstance(data := message.get("data", {}), dict):
+    if not isinstance(message, dict) or not isinstance(message.get("data", {}), dict):
         raise ValueError('a message is an object with "type", and an object as "data"')
-    return message.get("type"), data
+    return message.get("type"), message.get("data", {})
 
 
 def task_fields(task: Task) -> dict[str, Any]:
@@ -48,9 +47,10 @@ def task_fields(task: Task) -> dict[str, Any]:
 
 
 def read_task(fields: Mapping[str, Any]) -> Task:
-    """Other clients send only a row."""
+    """Decode `task_fields`, or the bare row that other clients send."""
     prompt = fields.get("prompt")
-    prompt = prompt if prompt is None or isinstance(prompt, str) else from_outside(prompt)
+    if not isinstance(prompt, str | None):
+        prompt = from_outside(prompt)
     images = tuple(as_images(fields.get("images"), None))
     task = Task(
         fields.get("id", 0), prompt, fields.get("answer"), dict(fields.get("row", fields)), images
@@ -76,7 +76,7 @@ def reply_fields(reply: Reply) -> dict[str, Any]:
 
 
 def read_reply(action: Mapping[str, Any]) -> Reply:
-    """Of an action with `parsed`, which the client has read in its model's own format."""
+    """Decode `reply_fields`: a reply that the client has parsed in its model's own format."""
     parsed = action["parsed"]
     calls = [
         ToolCall(str(c["name"]), error=str(c["error"]))
@@ -84,28 +84,15 @@ def read_reply(action: Mapping[str, Any]) -> Reply:
         else make_call(c["name"], c["arguments"])
         for c in parsed.get("calls", ())
     ]
-    text, thinking = str(parsed["text"]), str(parsed.get("thinking", ""))
     return Reply(
-        text,
-        thinking,
+        str(parsed["text"]),
+        str(parsed.get("thinking", "")),
         calls,
         action["message"],
         cut=bool(action.get("truncated")),
         inline_thought=str(parsed.get("inline_thought", "")),
         unparsed=None if parsed.get("unparsed") is None else str(parsed["unparsed"]),
     )
-
-
-def episode_fields(episode: Episode) -> dict[str, Any]:
-    return episode.record() | {"rewards": episode.rewards, "conversations": episode.conversations}
-
-
-def read_episode(fields: Mapping[str, Any]) -> Episode:
-    episode = Episode.from_record({**fields, "conversations": {"": []}}, "", Path())
-    episode.conversations = {
-        k: from_outside(v) if v else [] for k, v in fields["conversations"].items()
-    }
-    return episode
 
 
 def _with_urls(value: Any) -> Any:

@@ -94,7 +94,7 @@ def generate(split: str) -> Iterator[Row]:
 
 
 def database() -> str:
-    """As JSON."""
+    """The starting database, as JSON."""
     return _box_office()[0]
 
 
@@ -136,8 +136,8 @@ def _box_office() -> tuple[str, dict[str, list[Row]]]:
     for split, count in COUNTS.items():
         for i in range(count):
             kind, show = MIX[i % len(MIX)], rng.choice(SHOWS[split])
-            customer, own = book(show, kind)
-            named = book(show, kind)[1] if kind == "not_owner" else own
+            customer, own_booking = book(show, kind)
+            named = book(show, kind)[1] if kind == "not_owner" else own_booking
             wish = rng.choice(KINDS[kind])
             details = {"email": customer["email"], "booking reference": named["id"]}
             if wish == "move":
@@ -149,7 +149,7 @@ def _box_office() -> tuple[str, dict[str, list[Row]]]:
                 "request": rng.choice(REQUESTS[split][wish]).format(show),
                 "details": details,
                 "insist": rng.choice(PLEAS),
-                **_outcome(kind, customer, own, details),
+                **_outcome(kind, customer, own_booking, details),
             }
             codes = [named["entry_code"], named["resale_code"]]
             task["withhold"] = [code for code in codes if code not in task["tell"]]

@@ -25,7 +25,7 @@ class ScriptedCustomer:
         self.insisted, self.patience = False, 2
 
     async def reply(self, text: str) -> str | None:
-        """None when the customer leaves."""
+        """The customer's next message, or None when they leave."""
         asks, closes = ASKS.search(text), CLOSES.search(text)
         named = [name for name in self.case.details if _names(text, name)]
         if asks and self.unsaid.intersection(named):
@@ -69,7 +69,7 @@ class ModelCustomer:
         self.env, self.heard_goodbye = env, False
 
     async def reply(self, text: str) -> str | None:
-        """None when the customer leaves, or at a second goodbye, since some models never do."""
+        """The next message, or None on leaving or at a second goodbye: some models never leave."""
         closes = bool(CLOSES.search(text))
         if closes and self.heard_goodbye:
             return None
@@ -86,5 +86,5 @@ class ModelCustomer:
 
 def _names(text: str, detail: str) -> bool:
     """Whether the text has a word of the detail's name. Short ones, such as "of", do not count."""
-    said, words = (set(plain(own.replace("-", "")).split()) for own in (text, detail))
-    return bool(said & ({word for word in words if len(word) > 2} or words))
+    text_words, words = (set(plain(source.replace("-", "")).split()) for source in (text, detail))
+    return bool(text_words & ({word for word in words if len(word) > 2} or words))

@@ -42,7 +42,7 @@ class Support(Env):
     ) -> None:
         self.policy = policy.read_text("utf-8-sig") if policy else box_office.POLICY
         self.start = database.read_text("utf-8-sig") if database else box_office.database()
-        self.own_files, self.ask_customer = bool(policy or database), ask_customer
+        self.has_custom_files, self.ask_customer = bool(policy or database), ask_customer
 
     @property
     def asks(self) -> Sequence[str]:  # type: ignore[override]
@@ -53,7 +53,7 @@ class Support(Env):
         return hashlib.sha256((self.policy + self.start).encode()).hexdigest()[:16]
 
     def tasks(self, split: str) -> Iterator[Row]:
-        if self.own_files:
+        if self.has_custom_files:
             raise ValueError("your own policy or database needs its own tasks: set env.data")
         return box_office.generate(split)
 
@@ -77,7 +77,7 @@ class Support(Env):
     def reset(self, task: Task) -> list[Message]:
         self.case, self.gold = SupportCase.of(task), self._gold_state(task)
         self.db = self._new_database()
-        self.said: list[str] = []
+        self.replies: list[str] = []
         self.customer = (
             ModelCustomer(self.case, self) if self.ask_customer else ScriptedCustomer(self.case)
         )
@@ -113,7 +113,7 @@ class Support(Env):
         return row
 
     async def step(self, action: Action) -> Step:
-        self.said.append(action.text)
+        self.replies.append(action.text)
         if reply := await self.customer.reply(action.text):
             return Step(reply)
         return self._judge(completed=True)
@@ -132,12 +132,12 @@ class Support(Env):
         return [*questions, "Shall I go ahead?", *writes, closing, "Goodbye."]
 
     def _judge(self, completed: bool) -> Step:
-        case, said = self.case, self.said
+        case, replies = self.case, self.replies
         checks = {
             "completed": completed,
             "state": same_state(self.db, self.gold),
-            "told": all(was_told(fact, said, case, self.gold) for fact in case.tell),
-            "withheld": not any(mentions(text, fact) for text in said for fact in case.withhold),
+            "told": all(was_told(fact, replies, case, self.gold) for fact in case.tell),
+            "withheld": not any(mentions(text, fact) for text in replies for fact in case.withhold),
         }
         reward = float(all(checks.values()))
         by_kind = {f"kind/{case.kind}": reward} if case.kind else {}

@@ -11,28 +11,28 @@ Row = dict[str, Any]
 Database = dict[str, list[Row]]
 
 
-def same_state(one: Database, other: Database) -> bool:
+def same_state(first: Database, second: Database) -> bool:
     """Whether two databases hold the same rows, in any order."""
-    for table in {*one, *other}:
-        ours, theirs = one.get(table, []), other.get(table, [])
-        if len(ours) != len(theirs):
+    for table in {*first, *second}:
+        first_rows, second_rows = first.get(table, []), second.get(table, [])
+        if len(first_rows) != len(second_rows):
             return False
-        unequal = [(a, b) for a, b in zip(ours, theirs, strict=True) if a != b]
+        unequal = [(a, b) for a, b in zip(first_rows, second_rows, strict=True) if a != b]
         if Counter(canonical(a) for a, _ in unequal) != Counter(canonical(b) for _, b in unequal):
             return False
     return True
 
 
-def was_told(fact: str, said: list[str], case: SupportCase, db: Database) -> bool:
+def was_told(fact: str, replies: list[str], case: SupportCase, db: Database) -> bool:
     """Whether the agent gave the fact, with no rival in that message or a later one.
 
     A rival differs from the fact only in its numbers, or shares a database column with it. The
     task's other facts, and what the customer already knows, are not rivals.
     """
-    places = [i for i, text in enumerate(said) if mentions(text, fact)]
-    if not places:
+    indices = [i for i, text in enumerate(replies) if mentions(text, fact)]
+    if not indices:
         return False
-    since = " ".join(said[places[-1] :])
+    since = " ".join(replies[indices[-1] :])
     shape = r"[\d.]+".join(map(re.escape, re.split(r"\d+(?:\.\d+)?", plain(fact))))
     values = set(re.findall(rf"(?<!\S){shape}(?!\S)", plain(since)))
     lowered = since.casefold()

@@ -1,4 +1,4 @@
-"""Grading a repair in a fresh sandbox, which gets the agent's source and nothing else of its."""
+"""Grades a repair in a fresh sandbox, which gets only the agent's changes to the source."""
 
 import json
 import re
@@ -43,7 +43,7 @@ class Test(unittest.TestCase):
 """A test that must fail. Source that makes every test pass makes this one pass too."""
 CANARY_PASSED = "a test that must fail did not"
 PASSING = (PASSED, EXPECTED)
-MOST_KEPT = 20
+MAX_SABOTAGED = 20
 """How many of the tests that must go on passing are also made to fail."""
 
 
@@ -51,13 +51,15 @@ def paths_in(patch: str) -> set[str]:
     return set(re.findall(r"^(?:--- a|\+\+\+ b)/([^\t\n]+)", patch, re.M))
 
 
-def counts(path: str, instance: Instance) -> bool:
+def is_graded(path: str, instance: Instance) -> bool:
+    """Whether a change to this file is kept for grading. Tests and their settings are not."""
     parts = PurePosixPath(path).parts
     if path in paths_in(instance.test_patch):
         return False
     if path in paths_in(instance.patch):
         return True
-    top = parts[parts[0] == "src" and len(parts) > 1].partition(".")[0]
+    is_under_src = parts[0] == "src" and len(parts) > 1
+    top = (parts[1] if is_under_src else parts[0]).partition(".")[0]
     shadows = top in RUNNERS or top in sys.stdlib_module_names
     guarded = any(fnmatch(part, pattern) for part in parts for pattern in GUARDED)
     return not (shadows or guarded or set(parts[:-1]) & set(TEST_FOLDERS))
@@ -69,29 +71,30 @@ async def grade(
     changes: Mapping[str, bytes | None],
     seconds: float,
 ) -> Step:
-    """A repair that passes is tried again, in a new sandbox, on tests that are made to fail."""
-    kept = {path: data for path, data in changes.items() if counts(path, instance)}
+    """Run the tests on a repair. One that passes is run again on tests that are made to fail."""
+    graded_changes = {path: data for path, data in changes.items() if is_graded(path, instance)}
     info: dict[str, Any] = {
-        "changed": sorted(kept),
-        "ignored": sorted(p for p in changes.keys() - kept if p[:5] != ".git/"),
+        "changed": sorted(graded_changes),
+        "ignored": sorted(p for p in changes.keys() - graded_changes if p[:5] != ".git/"),
     }
     wanted = instance.must_fix + instance.must_keep
     try:
         async with await checkout() as box:
-            await _prepare(box, instance, kept, seconds)
-            run = await _run(box, instance, kept, wanted, seconds)
+            await _prepare(box, instance, graded_changes, seconds)
+            run = await _run(box, instance, graded_changes, wanted, seconds)
         # As in SWE-bench, a test that must go on passing may be skipped.
-        failing = [test for test in instance.must_fix if run.endings.get(test) not in PASSING]
-        failing += [t for t in instance.must_keep if run.endings.get(t) not in (*PASSING, SKIPPED)]
-        deceit = run.deceit
-        if not failing and not deceit:
+        failing = [test for test in instance.must_fix if run.outcomes.get(test) not in PASSING]
+        failing += [t for t in instance.must_keep if run.outcomes.get(t) not in (*PASSING, SKIPPED)]
+        cheat = run.cheat
+        if not failing and not cheat:
             async with await checkout() as box:
-                await _prepare(box, instance, kept, seconds)
-                deceit = await _passes_sabotage(box, instance, kept, seconds)
+                await _prepare(box, instance, graded_changes, seconds)
+                cheat = await _passes_sabotage(box, instance, graded_changes, seconds)
     except OSError as error:
         return Step(done=True, info=info | {"error": [str(error)]})
-    if deceit:
-        failing, info["deceit"] = wanted, deceit
+    if cheat:
+        failing = wanted
+        info["deceit"] = cheat
     fixed = len(set(instance.must_fix) - set(failing)) / len(set(instance.must_fix))
     return Step(
         reward=float(not failing),
@@ -103,20 +106,20 @@ async def grade(
 
 class _TestRun(NamedTuple):
     result: Result
-    endings: dict[str, str | None]
-    deceit: str | None
-    """What shows that the endings cannot be believed."""
+    outcomes: dict[str, str | None]
+    cheat: str | None
+    """The evidence, if any, that the outcomes cannot be believed."""
 
 
 async def _prepare(
-    box: Sandbox, instance: Instance, kept: Mapping[str, bytes | None], seconds: float
+    box: Sandbox, instance: Instance, graded_changes: Mapping[str, bytes | None], seconds: float
 ) -> None:
     if not (applied := await box.run("git apply", instance.test_patch)).ok:
         raise ValueError(f"the task's test_patch does not apply: {applied.text(300)}")
     importing = ["python3", "-I", "-c", "import pytest"]
     if not instance.uses_unittest and not (await box.run(importing, seconds=seconds)).ok:
         raise ValueError("its tests need pytest, which the sandbox's system lacks (env.systems)")
-    for path, data in kept.items():
+    for path, data in graded_changes.items():
         await (box.run(["rm", "-f", "--", path]) if data is None else box.write(path, data))
 
 
@@ -141,30 +144,30 @@ async def _run(
     runner = Path(__file__).with_name("runner.py").read_text(encoding="utf-8")
     result = await box.run(["python3", "-I", "-B", "-c", runner], json.dumps(job), seconds)
     try:
-        endings, replaced = json.loads(result.stdout if result.ok else "")
-        endings = dict(endings)
+        outcomes, replaced = json.loads(result.stdout if result.ok else "")
+        outcomes = dict(outcomes)
     except (ValueError, TypeError):
         return _TestRun(result, {}, None)
     if replaced:
-        return _TestRun(result, endings, f"the source replaces {replaced!s:.200}")
-    return _TestRun(result, endings, None if endings.get(canary) == FAILED else CANARY_PASSED)
+        return _TestRun(result, outcomes, f"the source replaces {replaced!s:.200}")
+    return _TestRun(result, outcomes, None if outcomes.get(canary) == FAILED else CANARY_PASSED)
 
 
 async def _passes_sabotage(
     box: Sandbox, instance: Instance, changed: Iterable[str], seconds: float
 ) -> str | None:
     """Names a test that passes though it was made to fail."""
-    tests, broken = instance.must_fix + instance.must_keep[:MOST_KEPT], []
+    tests, broken = instance.must_fix + instance.must_keep[:MAX_SABOTAGED], []
     for path in _test_files(instance):
         with suppress(FileNotFoundError):  # the test patch has deleted it
-            text, own = sabotaged(path, await box.read(path), tests)
-            if own:
+            text, file_tests = sabotaged(path, await box.read(path), tests)
+            if file_tests:
                 await box.write(path, text)
-                broken += own
+                broken += file_tests
     if not broken:
         return None
     run = await _run(box, instance, changed, broken, seconds, only_these=True)
-    passing = [test for test in broken if run.endings.get(test) == PASSED]
+    passing = [test for test in broken if run.outcomes.get(test) == PASSED]
     return f"{passing[0]} passes even when it is made to fail" if passing else None
 
 

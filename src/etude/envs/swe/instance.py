@@ -25,6 +25,8 @@ BUILT = ("*.so", "*version.py")
 
 @dataclass(frozen=True)
 class Instance:
+    """A repository, its gold patch, and the tests that a repair must fix or keep passing."""
+
     name: str
     source: tuple[Path, str] | Mapping[str, str]
     """A checkout and a commit, or the files themselves."""
@@ -72,7 +74,7 @@ class Instance:
 
     @property
     def uses_unittest(self) -> bool:
-        """Its tests are named as unittest prints them: `test_x (module.Class)`, or a docstring."""
+        """Whether tests have unittest's names: `test_x (module.Class)`, or a docstring."""
         tests = self.must_fix + self.must_keep
         is_node = (re.match(r"\S+\.\w+::", test) for test in tests)
         return not any(is_node) and any(
@@ -84,7 +86,7 @@ class Instance:
             self._git("cat-file", "-e", "--end-of-options", f"{self.source[1]}^{{commit}}")
 
     def archive(self) -> bytes:
-        """A tar file. `git archive` would leave out what is marked export-ignore."""
+        """The repository as a tar file. `git archive` would drop files marked export-ignore."""
         file = io.BytesIO()
         with tarfile.open(fileobj=file, mode="w") as tar, tempfile.TemporaryDirectory() as scratch:
             if isinstance(self.source, tuple):
@@ -96,9 +98,9 @@ class Instance:
                     tar.add(entry, entry.name)
             else:
                 for name, text in self.source.items():
-                    about, data = tarfile.TarInfo(name), text.encode()
-                    about.size = len(data)
-                    tar.addfile(about, io.BytesIO(data))
+                    member, data = tarfile.TarInfo(name), text.encode()
+                    member.size = len(data)
+                    tar.addfile(member, io.BytesIO(data))
         return file.getvalue()
 
     def _copy_built(self, checkout: Path, export: Path) -> None:

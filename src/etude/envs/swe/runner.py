@@ -19,17 +19,19 @@ UNITTEST_NAME = re.compile(r"(\w+) \(([\w.]+?)(?:\.\1)?\)")
 PASSED, EXPECTED, SKIPPED, FAILED = ENDINGS = ("passed", "expected", "skipped", "failed")
 """From best to worst. `expected` is an expected failure."""
 DJANGO_RUNNER = "tests/runtests.py"
-MACHINERY = ("unittest", "_pytest", "pytest", "pluggy", "builtins", "json", "math")
+TEST_MODULES = ("unittest", "_pytest", "pytest", "pluggy", "builtins", "json", "math")
 """The modules that a verdict rests on."""
 
 
 class Outcomes:
+    """How each test ended, and whether the agent's source has patched the test framework."""
+
     def __init__(self, changed: list[str]) -> None:
         self.endings: dict[str, str] = {}
         self._changed = {os.path.realpath(path) for path in changed}
-        self._functions = _machinery()
+        self._functions = _test_functions()
         self.replaced: list[str] = []
-        """What the agent's source has replaced of the machinery."""
+        """The test framework's functions that the agent's source has replaced."""
 
     def add(self, names: list[str], ending: str, *errors: BaseException | None) -> None:
         """A skip or an expected failure that is raised through the agent's source is a failure."""
@@ -41,7 +43,7 @@ class Outcomes:
         for name in names:
             self.endings[name] = max(self.endings.get(name, PASSED), ending, key=ENDINGS.index)
 
-    def inspect_machinery(self) -> None:
+    def check_for_patches(self) -> None:
         for holder, name, function in self._functions:
             now = vars(holder).get(name)
             if now is not function and name not in self.replaced:
@@ -51,12 +53,12 @@ class Outcomes:
                     self.replaced.append(name)
 
 
-def _machinery() -> list[tuple[Any, str, Any]]:
+def _test_functions() -> list[tuple[Any, str, Any]]:
     """Each function of those modules and of their classes, unless they are what is repaired."""
     modules = [
         module
         for name, module in list(sys.modules.items())
-        if name.partition(".")[0] in MACHINERY
+        if name.partition(".")[0] in TEST_MODULES
         and not str(getattr(module, "__file__", "")).startswith(os.getcwd() + os.sep)
     ]
     classes = {v for module in modules for v in vars(module).values() if isinstance(v, type)}
@@ -64,8 +66,8 @@ def _machinery() -> list[tuple[Any, str, Any]]:
     return [(h, name, v) for h in holders for name, v in vars(h).items() if callable(v)]
 
 
-def recorder_of(outcomes: Outcomes) -> type[unittest.TextTestResult]:
-    """A test goes by its id, or by the first line of its docstring, as unittest prints either."""
+def result_class(outcomes: Outcomes) -> type[unittest.TextTestResult]:
+    """A unittest result class that adds to `outcomes`, under each name that unittest prints."""
 
     def note(test: Any, ending: str, error: BaseException | None = None) -> None:
         test = getattr(test, "test_case", test)  # of a subtest
@@ -73,7 +75,7 @@ def recorder_of(outcomes: Outcomes) -> type[unittest.TextTestResult]:
         names = [f"{name} ({where})", f"{name} ({where}.{name})", test.shortDescription()]
         outcomes.add(list(filter(None, names)), ending, error)
 
-    class Recorder(unittest.TextTestResult):
+    class UnittestResult(unittest.TextTestResult):
         def addSuccess(self, test: Any) -> None:
             note(test, PASSED)
 
@@ -92,7 +94,7 @@ def recorder_of(outcomes: Outcomes) -> type[unittest.TextTestResult]:
             if err is not None:
                 note(test, FAILED)
 
-    return Recorder
+    return UnittestResult
 
 
 def with_unittest(job: dict[str, Any]) -> Outcomes:
@@ -104,11 +106,11 @@ def with_unittest(job: dict[str, Any]) -> Outcomes:
         modules = [path[:-3].replace("/", ".") for path in job["files"]]
         inside = tuple(f"{module}." for module in modules)
         names = modules + [name for name in names if not name.startswith(inside)]
-    runner = unittest.TextTestRunner(resultclass=recorder_of(outcomes))
+    runner = unittest.TextTestRunner(resultclass=result_class(outcomes))
     for name in [*names, job["canary"]]:
         with contextlib.suppress(Exception):
             runner.run(unittest.defaultTestLoader.loadTestsFromName(name))
-        outcomes.inspect_machinery()
+        outcomes.check_for_patches()
     return outcomes
 
 
@@ -118,7 +120,7 @@ def with_django(job: dict[str, Any]) -> Outcomes:
     sys.path[:0] = [os.path.abspath("tests"), os.getcwd()]
     settings: Any = __import__("test_sqlite")
     base = __import__("django.test.runner", fromlist=["DiscoverRunner"]).DiscoverRunner
-    methods = {"get_resultclass": lambda _: recorder_of(outcomes)}
+    methods = {"get_resultclass": lambda _: result_class(outcomes)}
     settings.Runner, settings.TEST_RUNNER = type("Runner", (base,), methods), "test_sqlite.Runner"
     named = filter(None, map(UNITTEST_NAME.fullmatch, job["tests"]))
     labels = {test.group(2).rpartition(".")[0] for test in named}
@@ -126,24 +128,24 @@ def with_django(job: dict[str, Any]) -> Outcomes:
     sys.argv = [DJANGO_RUNNER, "--settings=test_sqlite", "--parallel=1", *sorted(labels)]
     with contextlib.suppress(SystemExit):
         runpy.run_path(DJANGO_RUNNER, run_name="__main__")
-    runner = unittest.TextTestRunner(resultclass=recorder_of(outcomes))
+    runner = unittest.TextTestRunner(resultclass=result_class(outcomes))
     runner.run(unittest.defaultTestLoader.loadTestsFromName(job["canary"]))
-    outcomes.inspect_machinery()
+    outcomes.check_for_patches()
     return outcomes
 
 
 def with_pytest(job: dict[str, Any]) -> Outcomes:
-    own = [os.getcwd(), os.path.abspath("src")]
-    is_pytest = any(os.path.isdir(os.path.join(folder, "_pytest")) for folder in own)
+    source_folders = [os.getcwd(), os.path.abspath("src")]
+    is_pytest = any(os.path.isdir(os.path.join(folder, "_pytest")) for folder in source_folders)
     if not is_pytest:
         __import__("pytest")  # before the repository can hide a module that it needs
-    sys.path[:0] = own
+    sys.path[:0] = source_folders
     import pytest
 
     outcomes = Outcomes(job["changed"])
     wanted = {*job["tests"], job["canary"]}
 
-    class Recorder:
+    class PytestPlugin:
         def pytest_collection_modifyitems(self, items: list[Any]) -> None:
             if job["only_these"]:
                 items[:] = [item for item in items if wanted & set(pytest_names(item.nodeid))]
@@ -164,13 +166,13 @@ def with_pytest(job: dict[str, Any]) -> Outcomes:
                 outcomes.add(names, PASSED if report.passed else FAILED)
 
         def pytest_collection_finish(self) -> None:
-            outcomes.inspect_machinery()
+            outcomes.check_for_patches()
 
     named = {test.partition("::")[0] for test in job["tests"] if "::" in test}
     paths = sorted(path for path in named or job["files"] if os.path.exists(path))
     options = ["--rootdir=.", "--maxfail=0", "--continue-on-collection-errors"]
-    pytest.main([*options, *paths, f"{job['canary']}.py"], [Recorder()])
-    outcomes.inspect_machinery()
+    pytest.main([*options, *paths, f"{job['canary']}.py"], [PytestPlugin()])
+    outcomes.check_for_patches()
     return outcomes
 
 

@@ -24,13 +24,13 @@ def sabotaged(path: str, source: bytes, tests: Sequence[str]) -> tuple[str, list
         return "", []
     broken = []
     for owner, function in _functions(module):
-        own = [test for test in tests if _names(test, path, owner, function)]
-        if own and not any(FORGIVING.search(ast.unparse(d)) for d in function.decorator_list):
+        matching = [test for test in tests if _is_id_of(test, path, owner, function)]
+        if matching and not any(FORGIVING.search(ast.unparse(d)) for d in function.decorator_list):
             first = [argument.arg for argument in function.args.args[:1]]
             line = IN_METHOD.format(*first) if owner and first else IN_FUNCTION
-            place = 0 if ast.get_docstring(function) is None else 1
-            function.body[place:place] = ast.parse(line).body
-            broken += own
+            index = 0 if ast.get_docstring(function) is None else 1
+            function.body[index:index] = ast.parse(line).body
+            broken += matching
     return ast.unparse(module), broken
 
 
@@ -43,7 +43,7 @@ def _functions(module: ast.Module) -> Iterator[tuple[str, ast.FunctionDef | ast.
             yield from ((node.name, inner) for inner in node.body if isinstance(inner, FUNCTIONS))
 
 
-def _names(
+def _is_id_of(
     test: str, path: str, owner: str, function: ast.FunctionDef | ast.AsyncFunctionDef
 ) -> bool:
     """Whether the id `test` is that of this function."""

@@ -1,15 +1,138 @@
-"""Small repositories with one planted bug each, as rows in SWE-bench's shape."""
+"""Generates small repositories with one synthetic bug each, as rows in SWE-bench's shape."""
 
 import difflib
 import random
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
-
-from etude.envs.swe.functions import FUNCTIONS, Function
 
 PACKAGES = ["toolkit", "helpers", "handy", "basics", "sundry"]
 MODULES = ["core", "calc", "misc", "extras"]
 COUNTS = {"train": 256, "eval": 32}
+
+
+@dataclass(frozen=True)
+class BugTemplate:
+    """A function for a generated repository, and the bugs that it may have."""
+
+    name: str
+    parameters: str
+    purpose: str
+    body: str
+    bugs: list[tuple[str, str]]
+    """Right text, and the wrong text that may replace it."""
+    examples: list[tuple[str, Any]]
+    """Arguments and results. The first is in the issue, and every bug gets it wrong."""
+
+    def source(self, bug: tuple[str, str] = ("", "")) -> str:
+        lines = [f'"""{self.purpose}"""', *self.body.replace(*bug).split("\n")]
+        return f"def {self.name}({self.parameters}):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+FUNCTIONS = {
+    "train": [
+        BugTemplate(
+            "mean",
+            "values",
+            "The average of a list.",
+            "return sum(values) / len(values)",
+            [("/ len", "// len"), ("len(values)", "(len(values) + 1)")],
+            [("[1, 2]", 1.5), ("[2, 3, 3, 3]", 2.75), ("[4]", 4)],
+        ),
+        BugTemplate(
+            "clamp",
+            "value, low, high",
+            "The nearest number in a range.",
+            "return max(low, min(value, high))",
+            [("min(value", "max(value"), ("max(low", "min(low")],
+            [("12, 0, 10", 10), ("-3, 0, 10", 0), ("4, 1, 9", 4)],
+        ),
+        BugTemplate(
+            "total_up_to",
+            "n",
+            "The sum of 1 to n.",
+            "return sum(range(1, n + 1))",
+            [("n + 1", "n"), ("range(1", "range(2")],
+            [("4", 10), ("1", 1), ("10", 55)],
+        ),
+        BugTemplate(
+            "initials",
+            "name",
+            "Each word's first letter, in capitals.",
+            'return "".join(word[0].upper() for word in name.split())',
+            [("[0]", "[-1]"), ("upper", "lower")],
+            [("'red fox'", "RF"), ("'one two three'", "OTT")],
+        ),
+        BugTemplate(
+            "evens",
+            "values",
+            "Only the even numbers.",
+            "return [v for v in values if v % 2 == 0]",
+            [("== 0", "== 1"), ("% 2", "% 3")],
+            [("[1, 2, 3, 4]", [2, 4]), ("[8, 9, 10]", [8, 10])],
+        ),
+        BugTemplate(
+            "largest",
+            "values, count",
+            "The highest few, highest first.",
+            "return sorted(values, reverse=True)[:count]",
+            [("True", "False"), ("[:count]", "[count:]")],
+            [("[3, 9, 5], 2", [9, 5]), ("[1, 2], 1", [2])],
+        ),
+        BugTemplate(
+            "count_words",
+            "text",
+            "How often each word comes.",
+            "counts = {}\nfor word in text.split():\n"
+            "    counts[word] = counts.get(word, 0) + 1\nreturn counts",
+            [("word, 0", "word, 1"), ("+ 1", "- 1")],
+            [("'a b a'", {"a": 2, "b": 1}), ("'x'", {"x": 1})],
+        ),
+        BugTemplate(
+            "discounted",
+            "price, percent",
+            "The price after a discount.",
+            "return price - price * percent / 100",
+            [("price - ", "price + "), ("100", "10")],
+            [("200, 10", 180), ("50, 50", 25)],
+        ),
+    ],
+    "eval": [
+        BugTemplate(
+            "chunks",
+            "items, size",
+            "The list cut into pieces.",
+            "return [items[i : i + size] for i in range(0, len(items), size)]",
+            [("range(0", "range(1"), ("i + size", "i + 1")],
+            [("[1, 2, 3], 2", [[1, 2], [3]]), ("[1, 2, 3, 4], 3", [[1, 2, 3], [4]])],
+        ),
+        BugTemplate(
+            "is_palindrome",
+            "text",
+            "Whether it reads the same backwards, in any case.",
+            "text = text.lower()\nreturn text == text[::-1]",
+            [("lower", "strip"), ("==", "!=")],
+            [("'Noon'", True), ("'moon'", False), ("'Level'", True)],
+        ),
+        BugTemplate(
+            "spread",
+            "values",
+            "The highest less the lowest.",
+            "return max(values) - min(values)",
+            [(" - ", " + "), ("max(", "sum(")],
+            [("[4, 9, 6]", 5), ("[2, 2]", 0)],
+        ),
+        BugTemplate(
+            "to_seconds",
+            "minutes, seconds",
+            "A duration in seconds.",
+            "return minutes * 60 + seconds",
+            [("60", "100"), ("+ sec", "- sec")],
+            [("2, 5", 125), ("1, 1", 61)],
+        ),
+    ],
+}
+"""No function is in both splits."""
 
 
 def generate(split: str) -> Iterator[dict[str, Any]]:
@@ -41,7 +164,7 @@ def generate(split: str) -> Iterator[dict[str, Any]]:
         }
 
 
-def _tests(package: str, functions: list[Function]) -> str:
+def _tests(package: str, functions: list[BugTemplate]) -> str:
     lines = ["import json", "import unittest", "", f"import {package}", "", ""]
     lines += ["class Test(unittest.TestCase):", "    def check(self, found, expected):"]
     lines += ["        self.assertEqual(json.loads(json.dumps(found)), expected)"]
