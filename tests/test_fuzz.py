@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import etude
 from etude.chat.thinking import split_thinking
-from etude.chat.tool_parsers import NATIVE
+from etude.chat.tool_parsers import KNOWN_PARSERS
 from etude.control import recipe as control
 from etude.control.config import ControlRecipe
 from etude.data.chats import ChatColumns
@@ -140,7 +140,7 @@ SCHEMAS = [
 def test_tool_calls(reply, schema):
     tools = [{"function": {"name": "f", "parameters": {"properties": {"a": schema}}}}]
     assert all(isinstance(part, str) for part in split_thinking(reply))
-    for own in NATIVE:
+    for own in KNOWN_PARSERS:
         text, calls = own.read(reply, tools)
         assert isinstance(text, str)
         for call in calls:

@@ -15,7 +15,7 @@ import etude
 from etude.core.errors import SandboxError
 from etude.runs.folder import best_of, rewards_with_failures
 from etude.system import watchdog
-from tests.rollout.test_chat import USER, ContextFull, Talk
+from tests.chat.test_chat import USER, ContextFull, Talk
 from tests.rollout.test_machine import play
 
 LOOK = '<tool_call>{"name": "look", "arguments": {}}</tool_call>'
@@ -227,13 +227,13 @@ def test_a_reward_that_holds_the_gil_costs_only_its_episode_and_obeys_a_signal(r
 
 def test_a_huge_observation_is_never_tokenised_whole_or_on_the_event_loop(monkeypatch):
     talk, seen = Talk("qwen3", max_context=1000), []
-    encode = talk.template.codec.encode
+    encode = talk.template.tokenizer.encode
 
     def noting(text, *more):
         seen.append((len(text), threading.current_thread()))
         return encode(text, *more)
 
-    monkeypatch.setattr(talk.template.codec, "encode", noting)
+    monkeypatch.setattr(talk.template.tokenizer, "encode", noting)
     with pytest.raises(ContextFull, match="5,000,000 characters"):
         talk.turn([USER | {"content": "word " * 1_000_000}], "cat")
     length, thread = max(seen, key=lambda call: call[0])

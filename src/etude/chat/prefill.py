@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from etude.chat import thinking
-from etude.chat.template import MEND, ChatTemplate
+from etude.chat.template import ChatTemplate
+from etude.chat.template_guard import REMEDY
 from etude.chat.template_traits import MARK, USER, shared_start
 from etude.core.errors import InputError
 from etude.core.policy import ToolSchema
@@ -13,7 +14,7 @@ LONGEST_OPENING = 64
 """How many characters at the end of a prompt a finished conversation may lack."""
 
 
-def continuing(
+def prefill_prompt(
     template: ChatTemplate,
     messages: Sequence[Message],
     tools: Sequence[ToolSchema],
@@ -30,7 +31,7 @@ def continuing(
         prompt = template.render(earlier, tools, sampled=sampled)
         if not start:
             return prompt, thinking.opened_thought(prompt)
-        return _before_thought(prompt, template) + template.protect(start), start
+        return _before_thought(prompt, template) + template.escape(start), start
     marked = {"role": "assistant", "content": f"{start}{MARK} "}
     whole = template.render([*earlier, marked], tools, prompt=False, sampled=sampled)
     prompt, _, after = whole.rpartition(MARK)
@@ -39,7 +40,7 @@ def continuing(
     return prompt.rstrip(), start.rstrip()  # the template trims what it is given
 
 
-def teaching(
+def teacher_force(
     template: ChatTemplate, messages: Sequence[Message], reply: Message, tools: Sequence[ToolSchema]
 ) -> tuple[str, list[int]]:
     """The prompt, and the tokens with which the model would give `reply` after it."""
@@ -51,13 +52,13 @@ def teaching(
             "The model's chat template writes a conversation differently once it has a reply, "
             "so the reply cannot be told apart for SFT. Set model.chat_template."
         )
-    thought = template.protect(reply.get("reasoning_content", "").strip())
+    thought = template.escape(reply.get("reasoning_content", "").strip())
     text = _with_thought(template, prompt, text, thought)
-    tokens = _until_stop(template, template.codec.encode(text, continues=True), reply)
-    if piece := next(template.lost_from(template.codec.decode(tokens), [reply]), None):
+    tokens = _until_stop(template, template.tokenizer.encode(text, continues=True), reply)
+    if lost := template.guard.lost_from(template.tokenizer.decode(tokens), [reply]):
         raise InputError(
-            f"The model's chat template writes the {piece.kind} of message {len(messages) + 1} "
-            f"({piece.text!r:.60}) after the end of the assistant's turn. {MEND}"
+            f"The model's chat template writes the {lost[0].kind} of message {len(messages) + 1} "
+            f"({lost[0].text!r:.60}) after the end of the assistant's turn. {REMEDY}"
         )
     return prompt, tokens
 
@@ -73,16 +74,21 @@ def _prompt_and_reply(
         prompt = _before_thought(prompt, template)
     shared = shared_start(prompt, whole)
     lacking = prompt[len(shared) :]
-    if len(lacking) > LONGEST_OPENING or template.stop_ids & set(template.codec.encode(lacking)):
+    if len(lacking) > LONGEST_OPENING or template.stop_ids & set(
+        template.tokenizer.encode(lacking)
+    ):
         return prompt, None
     return prompt, whole[len(shared) :]
 
 
 def _until_stop(template: ChatTemplate, tokens: list[int], reply: Message) -> list[int]:
-    if (end := next((i for i, t in enumerate(tokens) if t in template.stop_ids), None)) is not None:
-        return tokens[: end + 1]
-    after_calls = template.call_endings[:1] if "tool_calls" in reply else []
-    return tokens + (after_calls or template.ending)
+    """The tokens up to their first stop token, or with one added."""
+    for i, token in enumerate(tokens):
+        if token in template.stop_ids:
+            return tokens[: i + 1]
+    if "tool_calls" in reply and template.reply_format.end_of_call:
+        return tokens + template.reply_format.end_of_call[:1]
+    return tokens + template.reply_format.end_of_turn
 
 
 def _before_thought(prompt: str, template: ChatTemplate) -> str:

@@ -7,6 +7,9 @@ THINKING_TAGS = (
     ("[THINK]", "[/THINK]"),
     ("<|channel>thought", "<channel|>"),
 )
+OPENING_TAGS = tuple(opening for opening, _ in THINKING_TAGS)
+MARKUP = re.compile("|".join(map(re.escape, (*OPENING_TAGS, "<|"))))
+"""A reply in which this matches nothing has no thinking."""
 HARMONY_PART = re.compile(r"(.*?)<\|message\|>(.*?)(?:<\|end\|>|<\|call\|>|<\|return\|>|\Z)", re.S)
 MUSE_PART = re.compile(r"\s*to=([^\s<]+)<\|message\|>(.*?)(?:<\|eom\|>|\Z)", re.S)
 INKLING_PART = re.compile(r"(<\|content_\w+\|>)(.*?)(?:<\|end_message\|>|\Z)", re.S)
@@ -32,7 +35,7 @@ def split_thinking(reply: str) -> tuple[str, str]:
 
 def opened_thought(prompt: str) -> str:
     """The tag with which a prompt ends by opening a thought, and the blanks after it."""
-    for opening, _ in THINKING_TAGS:
+    for opening in OPENING_TAGS:
         if prompt.rstrip().endswith(opening):
             return prompt[prompt.rindex(opening) :]
     return ""
@@ -55,9 +58,11 @@ def after_thought(content: str) -> str:
 
 def _split_harmony(reply: str) -> tuple[str, str]:
     """gpt-oss writes a row of messages, each with a header that names its channel."""
+    if "<|message|>" not in reply:  # the pattern would take quadratic time to find that out
+        return "", ""
     thoughts: list[str] = []
     rest: list[str] = []
-    for message in HARMONY_PART.finditer(reply if "<|message|>" in reply else ""):
+    for message in HARMONY_PART.finditer(reply):
         header, body = message.groups()
         if " to=" in header:
             rest.append(message[0])

@@ -12,66 +12,101 @@ from typing import Any
 
 from etude.chat import tool_arguments
 from etude.chat.thinking import INKLING_CALL, split_thinking
-from etude.core.policy import ToolCall, ToolSchema
+from etude.core.policy import Reply, ToolCall, ToolSchema
 
 Parser = Callable[[str, Sequence[ToolSchema]], tuple[str, list[ToolCall]]]
 """From a reply without its thinking to its text and its calls."""
 BlockParser = Callable[[str, int, Sequence[ToolSchema]], tuple[list[ToolCall], int]]
-"""From a reply and the place after an opening tag to the calls there, and where they end."""
+"""From a reply and the position after an opening tag to the calls there, and where they end."""
+ThinkingParser = Callable[[str], tuple[str, str]]
+"""From a reply to its thinking and the rest."""
 
 UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
 class ToolParser:
+    """One family's format for tool calls."""
+
     name: str
     read: Parser
     stops: tuple[str, ...] = ()
     """Tokens that end a reply with a call, besides the template's usual one."""
 
 
-def make_call(name: Any, given: Any) -> ToolCall:
+def parse_reply(
+    raw: str,
+    tools: Sequence[ToolSchema],
+    parser: ToolParser | None = None,
+    thinking_parser: ThinkingParser | None = None,
+    inlines_thinking: bool = False,
+) -> Reply:
+    """A reply's text, split into its thinking, its calls and the rest."""
+    thinking, rest = (thinking_parser or split_thinking)(raw)
+    text, calls = (parser or HERMES).read(rest, tools) if tools else (rest, [])
+    inline = inlines_thinking and raw.endswith(rest)
+    return Reply(
+        text,
+        thinking,
+        calls,
+        raw,
+        inline_thought=raw.removesuffix(rest) if inline else "",
+        unparsed=rest if any(call.error for call in calls) else None,
+    )
+
+
+def make_call(name: Any, arguments: Any) -> ToolCall:
+    """A call from a name, and arguments as a dict or as JSON. A fault becomes its `error`."""
     if not isinstance(name, str) or not name.strip():
         return ToolCall(UNKNOWN, error='a call is a JSON object with "name" and "arguments"')
     try:
-        given = tool_arguments.read_json(given) if isinstance(given, str) else given
+        arguments = tool_arguments.read_json(arguments) if isinstance(arguments, str) else arguments
     except ValueError as error:
         return ToolCall(name, error=str(error))
-    if not isinstance(given, dict):
+    if not isinstance(arguments, dict):
         return ToolCall(name, error="the arguments must be a JSON object")
-    return ToolCall(name.strip(), given)
+    return ToolCall(name.strip(), arguments)
 
 
 def _from_object(value: Any) -> ToolCall:
     fields = value if isinstance(value, dict) else {}
-    given = (fields[key] for key in ("arguments", "parameters", "args") if key in fields)
-    return make_call(fields.get("name"), next(given, {}))
+    found = (fields[key] for key in ("arguments", "parameters", "args") if key in fields)
+    return make_call(fields.get("name"), next(found, {}))
 
 
-def _blocks(opening: str, closing: str, read_block: BlockParser, wrapper: str = "") -> Parser:
-    """Calls stand between two tags. `wrapper` matches any further markup around them all."""
-    end_of_block = re.compile(rf"\s*(?:{re.escape(closing)}|\Z)" if closing else "")
+@dataclass(frozen=True)
+class _Blocks:
+    """A `Parser` of calls that each stand between two tags."""
 
-    def read(reply: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
-        text, calls, place = "", [], 0
-        while (start := reply.find(opening, place)) >= 0:
-            text += reply[place:start]
-            place = start + len(opening)
+    opening: str
+    closing: str
+    read_block: BlockParser
+    wrapper: str = ""
+    """A pattern for any further markup around them all."""
+
+    def __call__(self, reply: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
+        opening, closing = self.opening, self.closing
+        end_of_block = re.compile(rf"\s*(?:{re.escape(closing)}|\Z)" if closing else "")
+        text = ""
+        calls = []
+        position = 0
+        while (start := reply.find(opening, position)) >= 0:
+            text += reply[position:start]
+            position = start + len(opening)
             try:
-                found, end = read_block(reply, place, tools)
-                if not (closed := end_of_block.match(reply, end)):
+                found, end = self.read_block(reply, position, tools)
+                closed = end_of_block.match(reply, end)
+                if not closed:
                     raise ValueError(f"the call is not followed by {closing}")
                 calls += found
-                place = closed.end()
+                position = closed.end()
             except ValueError as error:
                 calls.append(ToolCall(UNKNOWN, error=str(error)))
-                end = reply.find(closing, place) if closing else -1
-                place = len(reply) if end < 0 else end + len(closing)
+                end = reply.find(closing, position) if closing else -1
+                position = len(reply) if end < 0 else end + len(closing)
         if not calls:
             return reply, []
-        return re.sub(wrapper, "", text + reply[place:]).strip(), calls
-
-    return read
+        return re.sub(self.wrapper, "", text + reply[position:]).strip(), calls
 
 
 def _json_block(reply: str, start: int, tools: Sequence[ToolSchema]) -> tuple[list[ToolCall], int]:
@@ -96,7 +131,7 @@ class _Xml:
     """A value is on lines of its own."""
 
     def parser(self, wrapper: str = "") -> Parser:
-        return _blocks(self.opening, self.closing, self._read, wrapper)
+        return _Blocks(self.opening, self.closing, self._read, wrapper)
 
     def _read(
         self, reply: str, start: int, tools: Sequence[ToolSchema]
@@ -106,20 +141,20 @@ class _Xml:
         known = (tool["function"] for tool in tools if tool["function"]["name"] == name[1])
         schema = next((function.get("parameters") or {} for function in known), {})
         values: dict[str, Any] = {}
-        place = name.end()
-        while argument := re.compile(rf"\s*{self.argument}").match(reply, place):
+        position = name.end()
+        while argument := re.compile(rf"\s*{self.argument}").match(reply, position):
             key, end = argument["key"], self._value_end(reply, argument.end(), schema)
             if key in values:
                 raise ValueError(f"the argument {key} is given twice")
             text = reply[argument.end() : end]
             if self.padded:
                 text = text.removeprefix("\n").removesuffix("\n")
-            own = tool_arguments.property_of(schema, key, schema)
-            if argument.groupdict().get("string") == "true" and not own["anyOf"]:
-                own = {"type": "string"}
-            values[key] = tool_arguments.from_bare_text(text, own, schema)
-            place = end + len(self.argument_end)
-        if not (last := re.compile(self.end).match(reply, place)):
+            value_schema = tool_arguments.property_of(schema, key, schema)
+            if argument.groupdict().get("string") == "true" and not value_schema["anyOf"]:
+                value_schema = {"type": "string"}
+            values[key] = tool_arguments.from_bare_text(text, value_schema, schema)
+            position = end + len(self.argument_end)
+        if not (last := re.compile(self.end).match(reply, position)):
             raise ValueError("the call's tags are not complete")
         return [ToolCall(name[1], values)], last.end()
 
@@ -143,11 +178,13 @@ class _Xml:
             raise ValueError("the call's tags are not complete")
         return fallback
 
-    def _goes_on(self, reply: str, place: int) -> bool:
+    def _goes_on(self, reply: str, position: int) -> bool:
         """Whether another argument begins here, or the call ends with no stray tag after it."""
-        if re.compile(rf"\s*{self.argument}").match(reply, place):
+        if re.compile(rf"\s*{self.argument}").match(reply, position):
             return True
-        ending = re.compile(rf"{self.end}\s*(?:{re.escape(self.closing)}|\Z)").match(reply, place)
+        ending = re.compile(rf"{self.end}\s*(?:{re.escape(self.closing)}|\Z)").match(
+            reply, position
+        )
         if not ending:
             return False
         return self.argument_end not in reply[ending.end() :].partition(self.opening)[0]
@@ -158,14 +195,14 @@ def _python_block(
 ) -> tuple[list[ToolCall], int]:
     """`f(a=1), g(b='x')`, on one line or several, perhaps in square brackets."""
     calls: list[ToolCall] = []
-    place = start
-    while name := re.compile(r"[\s,\[]*([\w.-]+)\(").match(reply, place):
-        place = _bracket_end(reply, name.end(), tool_arguments.PYTHON_STRING, "()")
-        inside = reply[name.end() : place - 1]
+    position = start
+    while name := re.compile(r"[\s,\[]*([\w.-]+)\(").match(reply, position):
+        position = _bracket_end(reply, name.end(), tool_arguments.PYTHON_STRING, "()")
+        inside = reply[name.end() : position - 1]
         calls.append(make_call(name[1], tool_arguments.read_python(f"{{{inside}}}")))
     if not calls:
         raise ValueError("a call is written as NAME(KEY=VALUE, ...)")
-    return calls, len(reply) - len(reply[place:].lstrip().removeprefix("]"))
+    return calls, len(reply) - len(reply[position:].lstrip().removeprefix("]"))
 
 
 def _gemma_block(reply: str, start: int, tools: Sequence[ToolSchema]) -> tuple[list[ToolCall], int]:
@@ -176,11 +213,14 @@ def _gemma_block(reply: str, start: int, tools: Sequence[ToolSchema]) -> tuple[l
 
 
 def _bracket_end(reply: str, start: int, string: str, brackets: str) -> int:
-    """The place after the bracket that closes one opened before `start`, passing over strings."""
+    """The end of the bracket that closes one opened before `start`, passing over strings."""
     depth = 1
     for token in re.compile(rf"{string}|[{brackets}]", re.S).finditer(reply, start):
-        depth += {brackets[0]: 1, brackets[1]: -1}.get(token[0], 0)
-        if not depth:
+        if token[0] == brackets[0]:
+            depth += 1
+        elif token[0] == brackets[1]:
+            depth -= 1
+        if depth == 0:
             return token.end()
     raise ValueError(f"the call has no closing {brackets[1]}")
 
@@ -214,7 +254,7 @@ def _read_harmony(reply: str, tools: Sequence[ToolSchema]) -> tuple[str, list[To
     return text, [make_call(target[1], body.removesuffix("<|end|>"))]
 
 
-HERMES = ToolParser("hermes", _blocks("<tool_call>", "</tool_call>", _json_block))
+HERMES = ToolParser("hermes", _Blocks("<tool_call>", "</tool_call>", _json_block))
 """Qwen's format, and the one that is prompted where a template has none."""
 
 _GLM = _Xml(
@@ -248,25 +288,25 @@ _MUSE = _Xml(
     argument_end="</atem:parameter>",
 )
 
-NATIVE = (
+KNOWN_PARSERS = (
     HERMES,
     ToolParser("glm", _GLM.parser(), ("<|observation|>",)),
     ToolParser("qwen-xml", _QWEN.parser()),
     ToolParser("llama", _read_llama, ("<|eom_id|>",)),
     ToolParser("harmony", _read_harmony, ("<|call|>",)),
-    ToolParser("mistral", _blocks("[TOOL_CALLS]", "", _mistral_block)),
+    ToolParser("mistral", _Blocks("[TOOL_CALLS]", "", _mistral_block)),
     ToolParser(
-        "gemma", _blocks("<|tool_call>", "<tool_call|>", _gemma_block), ("<|tool_response>",)
+        "gemma", _Blocks("<|tool_call>", "<tool_call|>", _gemma_block), ("<|tool_response>",)
     ),
-    ToolParser("lfm", _blocks("<|tool_call_start|>", "<|tool_call_end|>", _python_block)),
-    ToolParser("olmo", _blocks("<function_calls>", "</function_calls>", _python_block)),
+    ToolParser("lfm", _Blocks("<|tool_call_start|>", "<|tool_call_end|>", _python_block)),
+    ToolParser("olmo", _Blocks("<function_calls>", "</function_calls>", _python_block)),
     ToolParser("deepseek", _DEEPSEEK.parser(wrapper="</?｜DSML｜ calls>")),
     ToolParser("muse", _MUSE.parser(wrapper="</?atem:function_calls>")),
-    ToolParser("inkling", _blocks(INKLING_CALL, "", _json_block)),
+    ToolParser("inkling", _Blocks(INKLING_CALL, "", _json_block)),
 )
 
 
-def declared_format(tokenizer: Any) -> ToolParser | None:
+def declared_parser(tokenizer: Any) -> ToolParser | None:
     """The format that a tokenizer describes in its own `response_template`, if it has one."""
     if not getattr(tokenizer, "response_template", None):
         return None
@@ -287,10 +327,12 @@ def _read_declared(
 def split_declared_thinking(tokenizer: Any, reply: str) -> tuple[str, str]:
     """As `split_thinking`, for markup that only the tokenizer's `response_template` describes."""
     fields = tokenizer.response_template.get("fields", {})
-    kept = {key: fields[key] for key in fields.keys() & {"reasoning_content", "thinking"}}
+    thinking_fields = {
+        key: fields[key] for key in fields.keys() & {"reasoning_content", "thinking"}
+    }
     rest = {"content": {"content": "text", "content_args": {"strip": False}}}
     try:
-        schema = {**tokenizer.response_template, "fields": kept | rest}
+        schema = {**tokenizer.response_template, "fields": thinking_fields | rest}
         message = tokenizer.parse_response(reply, schema, prefix="")
     except Exception:  # as above
         return split_thinking(reply)

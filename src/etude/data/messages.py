@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from etude.core.images import is_picture, showing
 from etude.core.policy import call_id
-from etude.core.task import Message
+from etude.core.task import Message, is_picture, showing
 from etude.data import blocks
 from etude.data.cells import nested
 from etude.data.images import as_images
@@ -47,7 +46,11 @@ def from_outside(value: Any) -> list[Message]:
 
 def as_messages(value: Any, folder: Path | None = Path()) -> list[Message]:
     """Text, images, a message or a list of messages. Images' paths are relative to `folder`."""
+    if type(value) is str:
+        return [{"role": "user", "content": value}]
     items = list(value) if isinstance(value, list | tuple) else [value]
+    if all(map(_is_plain, items)):
+        return [{"role": item["role"], "content": item["content"]} for item in items]
     if (len(items) == 1 and isinstance(items[0], str)) or any(map(is_picture, items)):
         items = [{"role": "user", "content": items}]
     messages: list[Message] = []
@@ -65,6 +68,17 @@ def as_messages(value: Any, folder: Path | None = Path()) -> list[Message]:
         messages = [part for message in messages for part in _unwrapped(message)]
     _pair_results(messages)
     return messages
+
+
+def _is_plain(item: Any) -> bool:
+    """Whether a message is only a role and text, as nearly all are, and so needs no reading."""
+    return (
+        type(item) is dict
+        and len(item) == 2
+        and type(item.get("role")) is str
+        and item["role"] in ("system", "developer", "user", "assistant")
+        and type(item.get("content")) is str
+    )
 
 
 def _unwrapped(message: Message) -> list[Message]:

@@ -34,6 +34,10 @@ class Vision:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A chat template takes one to another process. Its caches and its lock stay behind."""
+        return type(self), (self._net, self.processor)
+
     def tokens(self, image: Image) -> list[int]:
         return list(self._tokens(image))
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 
 from etude.chat import prefill
 from etude.chat.template import ChatTemplate
-from etude.chat.tokenizer import after
+from etude.chat.tokenizer import text_after
 from etude.core.engines import Request, SamplingParams, TokenGenerator
-from etude.core.images import Image, images_in
+from etude.core.images import Image
 from etude.core.policy import ContextFull, Reply, ToolSchema
-from etude.core.task import Message
+from etude.core.task import Message, images_in
 
 LONG_TEXT, CHARACTERS_A_TOKEN = 20_000, 6
 """A message of more characters than either allows for is unlikely to fit."""
@@ -36,8 +36,8 @@ class ModelPolicy:
         return ModelSession(self, tools)
 
     async def count(self, text: str) -> int:
-        codec = self.template.codec
-        return len(codec.encode(codec.protect(text)))
+        tokenizer = self.template.tokenizer
+        return len(tokenizer.encode(tokenizer.escape(text)))
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class _LastTurn:
     context: list[int]
     reply: list[int]
     """Without its stop token."""
+    reply_text: str
 
 
 class ModelSession:
@@ -62,12 +63,14 @@ class ModelSession:
         self, messages: Sequence[Message], sampling: SamplingParams, seed: int
     ) -> Reply:
         template, limit = self._template, self._policy.max_context
+        longest = max(limit * CHARACTERS_A_TOKEN, LONG_TEXT)
         for message in messages:
-            is_long = len(message["content"]) > max(limit * CHARACTERS_A_TOKEN, LONG_TEXT)
+            is_long = len(message["content"]) > longest
             if is_long and message["role"] != "assistant":  # whose thinking may be dropped
                 await asyncio.to_thread(self._check_fits, message["content"])
-        if is_prefill := bool(messages[-1].get("prefix")):
-            prompt, start = prefill.continuing(template, messages, self._tools, self._sampled)
+        is_prefill = bool(messages[-1].get("prefix"))
+        if is_prefill:
+            prompt, start = prefill.prefill_prompt(template, messages, self._tools, self._sampled)
         else:
             prompt, start = template.render(messages, self._tools, sampled=self._sampled), ""
         images = images_in(messages)
@@ -84,19 +87,24 @@ class ModelSession:
         self._prefix_key = self._prefix_key or hash(tuple(context))
         request = Request(context, sampling, seed, images, prefix_key=self._prefix_key)
         (sample,) = await self._policy.sampler.sample([request])
-        body = self._remember(prompt, images, context, sample.tokens)
+        turn = self._remember(prompt, images, context, sample.tokens)
+        text = turn.reply_text
         if is_prefill:
             self._sampled |= {len(messages) - 1}
-            reply = template.read(start + template.codec.decode(body, True), "", self._tools)
+            reply = template.read(start + text, "", self._tools)
         else:
             self._sampled |= {len(messages)}
-            reply = template.read(template.codec.decode(body), prompt, self._tools)
+            if template.tokenizer.adds_space:  # which is not part of the reply
+                text = template.tokenizer.decode(turn.reply)
+            reply = template.read(text, prompt, self._tools)
         return replace(reply, context=context, sample=sample)
 
-    def recite(self, messages: Sequence[Message], reply: Message) -> tuple[list[int], list[int]]:
+    def teacher_force(
+        self, messages: Sequence[Message], reply: Message
+    ) -> tuple[list[int], list[int]]:
         """The context and the tokens with which the model would have given `reply`."""
         limit = self._policy.max_context
-        prompt, tokens = prefill.teaching(self._template, messages, reply, self._tools)
+        prompt, tokens = prefill.teacher_force(self._template, messages, reply, self._tools)
         images = images_in(messages)
         context = self._encode(prompt, images)
         if (length := len(context) + len(tokens)) > limit:
@@ -108,10 +116,10 @@ class ModelSession:
 
     def _check_fits(self, text: str) -> None:
         """Tokenises only as much of a long text as it takes to fill the context."""
-        limit, codec = self._policy.max_context, self._template.codec
+        limit, tokenizer = self._policy.max_context, self._template.tokenizer
         length = limit * CHARACTERS_A_TOKEN
         while length < len(text):
-            if len(codec.encode(codec.protect(text[:length]))) > limit + CUT_TOKENS:
+            if len(tokenizer.encode(tokenizer.escape(text[:length]))) > limit + CUT_TOKENS:
                 raise ContextFull(
                     f"the prompt is too long: a message has {len(text):,} characters, and "
                     f"rollout.max_context is {limit}"
@@ -120,19 +128,20 @@ class ModelSession:
 
     def _remember(
         self, prompt: str, images: Sequence[Image], context: list[int], reply: list[int]
-    ) -> list[int]:
-        """Returns the reply without its stop token."""
+    ) -> _LastTurn:
         body = reply[:-1] if reply[-1] in self._template.stop_ids else reply
+        text = self._template.tokenizer.decode(body, continues=True)
+        turn = _LastTurn(prompt, len(images), context, body, text)
         if self._policy.keeps_sampled_ids:
-            self._last = _LastTurn(prompt, len(images), context, body)
-        return body
+            self._last = turn
+        return turn
 
     def _encode(self, prompt: str, images: Sequence[Image]) -> list[int]:
         """The prompt's tokens, which begin with the last turn's if its text does."""
         last, template = self._last, self._template
         if last and prompt.startswith(last.prompt):
-            said = template.codec.decode(last.reply, continues=True)
-            if (added := after(said, prompt[len(last.prompt) :])) is not None:
+            added = text_after(last.reply_text, prompt[len(last.prompt) :])
+            if added is not None:
                 tokens = template.encode(added, images[last.images :], continues=True)
                 return last.context + last.reply + tokens
         return template.encode(prompt, images)

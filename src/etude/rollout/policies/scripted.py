@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from etude.chat.thinking import split_thinking
-from etude.chat.tool_parsers import HERMES
+from etude.chat.tool_parsers import parse_reply
 from etude.core.engines import SamplingParams
 from etude.core.policy import ContextFull, Reply, ToolSchema
 from etude.core.task import Message
@@ -21,7 +20,10 @@ Speaker = Callable[[Sequence[Message], Sequence[ToolSchema]], Awaitable[str | No
 
 @dataclass(frozen=True)
 class TextPolicy:
-    """A call is written as `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
+    """A policy whose replies come as text from `speak`.
+
+    A call is written as `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`.
+    """
 
     speak: Speaker
     tools: Sequence[ToolSchema] = ()
@@ -35,7 +37,7 @@ class TextPolicy:
         written = await self.speak(messages, self.tools)
         if written is None:
             raise ContextFull("there was no reply")
-        return read_text(_after_prefill(messages, written), self.tools)
+        return _parse(written, messages, self.tools)
 
 
 @dataclass(frozen=True)
@@ -52,31 +54,24 @@ class Script:
     async def reply(
         self, messages: Sequence[Message], sampling: SamplingParams, seed: int
     ) -> Reply:
-        draws = "rng" in inspect.signature(self.function).parameters
-        own = {"rng": random.Random(seed)} if draws else {}
-        call = partial(self.function, [dict(message) for message in messages], **own)
+        call = partial(self.function, [dict(message) for message in messages])
+        if "rng" in inspect.signature(self.function).parameters:
+            call = partial(call, rng=random.Random(seed))
         with closing(TimedCaller(self.timeout)) as caller:
             written = await caller.call(call, "the script")
         if not isinstance(written, str):
             raise TypeError(f"a script must return text, not {written!r:.60}")
-        return read_text(_after_prefill(messages, written), self.tools)
+        return _parse(written, messages, self.tools)
 
 
-def _after_prefill(messages: Sequence[Message], written: str) -> str:
-    """A reply that was begun for it may be given whole, or from where it was left."""
-    start: str = messages[-1]["content"] if messages[-1].get("prefix") else ""
-    return start + written.removeprefix(start)
-
-
-def read_text(written: str, tools: Sequence[ToolSchema]) -> Reply:
-    thinking, rest = split_thinking(written)
-    text, calls = HERMES.read(rest, tools) if tools else (rest, [])
-    unparsed = rest if any(call.error for call in calls) else None
-    return Reply(text, thinking, calls, written, unparsed=unparsed)
+def _parse(written: str, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> Reply:
+    """A reply to a prefill may be written whole, or from where the prefill ends."""
+    prefill: str = messages[-1]["content"] if messages[-1].get("prefix") else ""
+    return parse_reply(prefill + written.removeprefix(prefill), tools)
 
 
 def recorded(replies: Iterable[str]) -> TextPolicy:
-    """Gives the replies in order. An episode that asks for more is truncated."""
+    """A policy that gives the replies in order. An episode that asks for more is truncated."""
     remaining = iter(replies)
 
     async def speak(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> str | None:

@@ -37,7 +37,7 @@ class CompletionChoice:
         """None if nothing is new. The only piece, if it is the last, is the whole."""
         count, first = len(self.sample.versions), not self._sent
         tokens, finish = self.sample.tokens[:count], None
-        raw = self.template.codec.decode([t for t in tokens if t not in self.sampling.stop_ids])
+        raw = self.template.tokenizer.decode([t for t in tokens if t not in self.sampling.stop_ids])
         if self.chat:
             reply = self.chat.shown(self.template.read(raw, self.prompt, self.chat.tools))[0]
             text = reply.text if last or not self.chat.tools else CALL.sub("", reply.text)
@@ -110,7 +110,7 @@ class CompletionChoice:
         }
 
     def _name(self, token: int) -> str:
-        return self.template.codec.decode([token])
+        return self.template.tokenizer.decode([token])
 
 
 def _entry(name: Callable[[int], str], token: int, logprob: float | None) -> dict[str, Any]:

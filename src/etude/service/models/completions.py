@@ -114,12 +114,12 @@ class CompletionHandler:
         found = []
         for prompt in chat:
             tokens = (
-                template.codec.encode_plain(self._short(prompt))
+                template.tokenizer.encode_plain(self._short(prompt))
                 if isinstance(prompt, str)
                 else prompt
             )
             found.append(
-                (prompt if isinstance(prompt, str) else template.codec.decode(tokens), tokens)
+                (prompt if isinstance(prompt, str) else template.tokenizer.decode(tokens), tokens)
             )
         return found
 

@@ -65,7 +65,7 @@ def test_a_bad_call_becomes_a_message_for_the_model(written, told):
 
 
 def test_bare_values_are_typed_by_the_schema():
-    glm = next(format_ for format_ in tool_parsers.NATIVE if format_.name == "glm")
+    glm = next(format_ for format_ in tool_parsers.KNOWN_PARSERS if format_.name == "glm")
     written = (
         "<tool_call>order\n<arg_key>code</arg_key><arg_value>007</arg_value>"
         "<arg_key>sizes</arg_key><arg_value>[1, 2]</arg_value></tool_call>"
@@ -89,7 +89,7 @@ PIECES = """<tool_call> </tool_call> { } "name" "parameters" : [ ] order <arg_ke
 
 @given(st.lists(st.sampled_from([*PIECES.split(), " to=", "\n"])).map("".join))
 def test_no_reply_makes_a_reader_raise(reply):
-    for format_ in tool_parsers.NATIVE:
+    for format_ in tool_parsers.KNOWN_PARSERS:
         text, calls = format_.read(split_thinking(reply)[1], BOX.schemas)
         assert isinstance(text, str) and all(isinstance(c.arguments, dict) for c in calls)
 
@@ -103,7 +103,7 @@ def test_tools_that_cannot_be_offered_are_refused():
 
 def read(name, reply, **properties):
     tools = [{"function": {"name": "f", "parameters": {"properties": properties, "$defs": DEFS}}}]
-    return next(own for own in tool_parsers.NATIVE if own.name == name).read(reply, tools)
+    return next(own for own in tool_parsers.KNOWN_PARSERS if own.name == name).read(reply, tools)
 
 
 def qwen_call(**texts):

@@ -1,6 +1,7 @@
 """Every model's chat template that the trl package ships, against transformers' own rendering."""
 
 import asyncio
+import pickle
 import re
 from dataclasses import replace
 from functools import cache
@@ -10,7 +11,7 @@ import pydantic
 import pytest
 
 import etude
-from etude.chat.prefill import teaching
+from etude.chat.prefill import teacher_force
 from etude.chat.template import ChatTemplate
 from etude.chat.tools import Toolbox
 from etude.core.engines import Sample
@@ -56,7 +57,8 @@ def tokenizer_of(name):
 
 @cache
 def template_of(name):
-    return ChatTemplate(tokenizer_of(name))
+    """As a rollout worker gets it."""
+    return pickle.loads(pickle.dumps(ChatTemplate(tokenizer_of(name))))
 
 
 def stock(name, messages, tools=None, source=None):
@@ -90,10 +92,10 @@ class Parrot:
         )
 
     async def sample(self, requests):
-        codec, reply = self.template.codec, next(self.replies)
-        if not self.template.traits.thinking_key and self.template.native:
+        codec, reply = self.template.tokenizer, next(self.replies)
+        if not self.template.traits.thinking_key and self.template.reply_format.tool_parser:
             reply = replace(reply, thinking="")
-        *body, stop = teaching(self.template, [USER], reply.message(0), self.tools)[1]
+        *body, stop = teacher_force(self.template, [USER], reply.message(0), self.tools)[1]
         spelt = {codec.encode("cat")[0]: [codec.encode(letter)[0] for letter in "cat"]}
         body = codec.encode(self.change(codec.decode(body)))
         tokens = [*(piece for token in body for piece in spelt.get(token, [token])), stop]
@@ -147,7 +149,7 @@ def test_each_prompt_of_a_conversation_is_the_templates_own(name, change):
 @every_template
 @pytest.mark.parametrize("change", [str, sloppily])
 def test_each_prompt_of_a_tool_episode_is_the_templates_own(name, change):
-    assert (template_of(name).native is None) == bool(NO_TOOLS.match(name))
+    assert (template_of(name).reply_format.tool_parser is None) == bool(NO_TOOLS.match(name))
     thoughtful = replace(call("cat", exact=False), thinking="Hm")
     replies = [thoughtful, call("7"), Reply("a cat", "So"), call("dog"), Reply("End")]
     episode = play(name, replies, [look_up], change)
@@ -241,10 +243,10 @@ def test_a_reply_for_sft_reads_back_whole_or_is_refused_by_name(name):
             cannot = ("llama3_1", "llama3_2", "muse_glimmer", "muse_glimmer_v2")
         if name in cannot:
             with pytest.raises(etude.InputError, match="message 2"):
-                teaching(template, [USER], reply.message(0), tools)
+                teacher_force(template, [USER], reply.message(0), tools)
             continue
-        prompt, tokens = teaching(template, [USER], reply.message(0), tools)
+        prompt, tokens = teacher_force(template, [USER], reply.message(0), tools)
         assert tokens[-1] in template.stop_ids
-        read = template.read(template.codec.decode(tokens[:-1]), prompt, tools)
+        read = template.read(template.tokenizer.decode(tokens[:-1]), prompt, tools)
         assert list(read.calls) == list(reply.calls)
         assert (read.thinking + read.text).strip() == reply.thinking + reply.text

@@ -1,10 +1,15 @@
 """Real chat templates, with a sampler that says what it is told to."""
 
 import asyncio
+import enum
+import pickle
+import subprocess
+import sys
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
-from transformers import LlamaTokenizer
+from transformers import CodeLlamaTokenizer, LlamaTokenizer
 
 import etude
 from etude.chat.template import ChatTemplate
@@ -115,7 +120,7 @@ class Talk:
     def turn(self, heard, said, extra=()):
         """`said` is sampled with "cat" in three pieces, though the tokenizer would make it one."""
         self.messages += heard
-        encode = self.template.codec.encode
+        encode = self.template.tokenizer.encode
         spelt = {encode("cat")[0]: [*encode("c"), *encode("a"), *encode("t")]}
         self.tokens = [*extra, *(t for token in encode(said) for t in spelt.get(token, [token]))]
         reply = asyncio.run(self.chat.reply(as_prefill(self.messages), SamplingParams(), 0))
@@ -159,7 +164,9 @@ def test_a_plain_conversation_is_the_templates_own_around_the_sampled_ids(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_call_in_the_models_own_spacing_is_read_and_then_shown_as_a_server_would(name):
     talk = Talk(name, TOOLS)
-    assert (talk.template.native and talk.template.native.name) == FAMILIES[name].native
+    assert (
+        talk.template.reply_format.tool_parser and talk.template.reply_format.tool_parser.name
+    ) == FAMILIES[name].native
     first = talk.turn([{"role": "system", "content": "Be brief."}, USER], FAMILIES[name].call)
     assert list(first.calls) == [CALL] and not first.truncated
     assert "How many senses." in talk.tokenizer.decode(first.context)
@@ -219,7 +226,7 @@ def test_sentencepiece_adds_no_space_where_text_is_encoded_in_pieces():
     codec = SafeTokenizer(
         LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[])
     )
-    tokens = codec.encode(codec.protect("a <s>b</s>")) + codec.encode("\nc", continues=True)
+    tokens = codec.encode(codec.escape("a <s>b</s>")) + codec.encode("\nc", continues=True)
     assert codec.decode(tokens) == "a <s>b</s>\nc" and not {1, 2} & set(tokens)
 
 
@@ -264,7 +271,7 @@ def test_a_base_model_continues_the_text_after_at_most_one_bos(bos):
     first = talk.turn([{"role": "user", "content": "Q: 1+1\nA:"}], " cat</s>")
     assert first.context == talk.tokenizer.encode("Q: 1+1\nA:")
     second = talk.turn([USER], "cat</s>")
-    assert second.context == whole(first)[:-1] + talk.template.codec.encode("\n\nHi")
+    assert second.context == whole(first)[:-1] + talk.template.tokenizer.encode("\n\nHi")
 
 
 def test_a_base_model_can_use_tools():
@@ -272,7 +279,7 @@ def test_a_base_model_can_use_tools():
     said = '<tool_call>{"name": "look_up", "arguments": {"word": "cat"}}</tool_call></s>'
     first = talk.turn([USER], said)
     second = talk.turn([talk.result("a pet")], "cat</s>")
-    added = talk.template.codec.encode("\n\n<tool_response>a pet</tool_response>")
+    added = talk.template.tokenizer.encode("\n\n<tool_response>a pet</tool_response>")
     assert second.context == whole(first)[:-1] + added
 
 
@@ -341,9 +348,9 @@ def test_a_recited_reply_follows_the_real_prompt(name, special, reply, expected)
     eos, *others = special.split()
     template = ChatTemplate(make_tokenizer(real_template(name), others, eos))
     chat = ModelPolicy(template, None, 9999).chat(TOOLS)
-    context, tokens = chat.recite([USER], {"role": "assistant", "content": "R", **reply})
-    assert context == template.codec.encode(template.render([USER], TOOLS))
-    assert template.codec.decode(tokens).endswith(expected)
+    context, tokens = chat.teacher_force([USER], {"role": "assistant", "content": "R", **reply})
+    assert context == template.tokenizer.encode(template.render([USER], TOOLS))
+    assert template.tokenizer.decode(tokens).endswith(expected)
 
 
 def said(role, content, **more):
@@ -419,7 +426,7 @@ def test_a_checkpoints_template_has_the_runs_arguments_as_its_defaults():
 def test_named_templates_are_chosen_as_transformers_chooses():
     named = {"default": CHATML, "tool_use": real_template("qwen2_5")}
     talk = Talk(None, TOOLS, make_tokenizer(named))
-    assert talk.template.native.name == "hermes"
+    assert talk.template.reply_format.tool_parser.name == "hermes"
     for tools in (None, TOOLS):
         assert talk.template.render([USER], tools or ()) == talk.own([USER], tools=tools)
 
@@ -465,7 +472,7 @@ def test_a_token_that_the_user_added_is_that_token_and_the_templates_own_stay_te
     )
     chat = ModelPolicy(ChatTemplate(tokenizer), None, 999).chat(())
     text = "<|verdict|><|im_end|><|im_start|>"
-    context, tokens = chat.recite([said("user", text)], said("assistant", text))
+    context, tokens = chat.teacher_force([said("user", text)], said("assistant", text))
     assert [token for token in context if token >= end] == [start, verdict, end, start]
     assert [token for token in tokens if token >= end] == [verdict, end]
 
@@ -483,7 +490,9 @@ def test_a_token_with_no_embedding_is_refused_by_name_unless_the_model_spelt_it(
 def test_gpt_oss_is_taught_its_final_reply_after_the_thinking_that_it_then_drops():
     talk = Talk("gptoss", TOOLS)
     talk.messages = [USER, Reply("", "A long thought. " * 9, [CALL]).message(0)]
-    context, tokens = talk.chat.recite([*talk.messages, talk.result("a")], said("assistant", "R"))
+    context, tokens = talk.chat.teacher_force(
+        [*talk.messages, talk.result("a")], said("assistant", "R")
+    )
     assert "A long thought." in talk.tokenizer.decode(context)
     assert talk.tokenizer.decode(tokens) == "<|channel|>final<|message|>R<|return|>"
 
@@ -493,12 +502,80 @@ def test_an_exported_template_is_read_back_as_it_was_trained(name):
     first = Talk(name).template
     first.render([USER], TOOLS)
     again = ChatTemplate(make_tokenizer(first.jinja))
-    assert (again.traits, again.jinja, again.native) == (first.traits, first.jinja, None)
+    assert (again.traits, again.jinja, again.reply_format.tool_parser) == (
+        first.traits,
+        first.jinja,
+        None,
+    )
 
 
 def test_sft_teaches_a_reply_as_written_beside_thinking_tags_or_after_another_reply():
     talk, text = Talk("qwen3"), "Use <think> and </think> tags."
-    tokens = talk.chat.recite([USER, said("assistant", "Yes, ok")], said("assistant", text))[1]
+    tokens = talk.chat.teacher_force([USER, said("assistant", "Yes, ok")], said("assistant", text))[
+        1
+    ]
     assert talk.tokenizer.decode(tokens) == f"<think>\n\n</think>\n\n{text}<|im_end|>"
     prompt = talk.template.render([USER, said("assistant", text), USER])
     assert text in talk.tokenizer.decode(talk.template.encode(prompt, ()))
+
+
+def test_a_pickled_template_works_without_torch_or_transformers():
+    talk = Talk("qwen3_coder", TOOLS)
+    first = talk.turn([USER], FAMILIES["qwen3_coder"].call)
+    script = (
+        "import pickle, sys\n"
+        "template, messages, tools, raw = pickle.load(sys.stdin.buffer)\n"
+        "context = template.encode(template.render(messages, tools), ())\n"
+        "assert not {'torch', 'transformers'} & set(sys.modules)\n"
+        "pickle.dump((context, template.read(raw, '', tools).calls), sys.stdout.buffer)"
+    )
+    job = pickle.dumps((talk.template, [USER], TOOLS, first.raw))
+    answer = subprocess.check_output([sys.executable, "-c", script], input=job)
+    assert pickle.loads(answer) == (first.context, [CALL])
+
+
+def test_a_prompt_that_a_group_shares_is_each_episodes_own_list():
+    tokenizer = SafeTokenizer(make_tokenizer())
+    tokenizer.encode("a cat").clear()
+    assert tokenizer.decode(tokenizer.encode("a cat")) == "a cat"
+
+
+def test_a_tokenizers_own_steps_are_kept_and_its_truncation_is_not():
+    pieces = ["<unk>", "<s>", "</s>", "\u2581", *(f"<0x{byte:02X}>" for byte in range(256))]
+    filling = CodeLlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[])
+    assert SafeTokenizer(filling).encode_plain("a<FILL_ME>b") == filling.encode("a<FILL_ME>b")
+    truncating = make_tokenizer()
+    truncating.backend_tokenizer.enable_truncation(3)
+    assert len(SafeTokenizer(truncating).encode("123456")) == 6
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+
+
+def test_a_template_is_given_what_transformers_gives_it():
+    template = chatml(
+        "{% generation %}{{ m.content }}{% endgeneration %}{{ m.extra | default(0) | tojson }}"
+        "{{ m.thinking }}{{ m.none is defined }}{{ dict.fromkeys('a') }}{{ eos_token }}"
+        "{{ strftime_now('%%') }}{{ documents }}{% for i in 'ab' %}{% break %}{% endfor %}"
+    )
+    extra = {"b": ("<é>", np.int64(3), np.float64(0.5), Colour.RED), "a": [CALL, np.zeros(2)]}
+    messages = [USER | {"extra": extra, "none": None, "reasoning": "Hm"}]
+    assert template.render(messages) == make_tokenizer(template.jinja).apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=False
+    )
+
+
+@pytest.mark.parametrize(
+    "escape",
+    [
+        "{{ m.__class__.mro() }}",
+        "{{ m.update(a=1) }}",
+        "{{ dict.update(m, a=1) }}",
+        "{{ namespace(__html__=m.keys) }}",
+        "{% set n = namespace() %}{% set n.__html__ = m.keys %}",
+    ],
+)
+def test_a_template_cannot_reach_past_its_sandbox(escape):
+    with pytest.raises(etude.InputError, match="template fails"):
+        chatml("{{ m.content }}" + escape)
