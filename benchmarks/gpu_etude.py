@@ -40,7 +40,7 @@ from etude.model.source import Source
 from etude.optim.config import OptimizerConfig
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
-from etude.training.loop import TrainingLoop
+from etude.training.checkpointing import Checkpointing
 
 sys.path.append(str(HERE.parent))  # for the tests' tiny models
 
@@ -163,7 +163,7 @@ def steps(args):
         rollout = {"tasks_per_step": TASKS, "group_size": GROUP, "max_context": CONTEXT}
         rollout |= {"max_tokens": workload.reply, "max_turns": workload.turns}
         # A checkpoint is no part of a step.
-        with tempfile.TemporaryDirectory() as out, patch.object(TrainingLoop, "_save"):
+        with tempfile.TemporaryDirectory() as out, patch.object(Checkpointing, "_save"):
             run = etude.train(
                 model={"name": args.folder, "lora_rank": args.lora_rank, "dtype": "bfloat16"},
                 env=Noise,

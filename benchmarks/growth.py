@@ -28,7 +28,7 @@ class Talk(etude.Env):
 
 
 def trial(folder, size):
-    import etude.training.loop  # imports are no part of the work
+    import etude.training.assembly  # imports are no part of the work
 
     with (data := folder / "tasks.jsonl").open("w") as file:
         for i in range(size["tasks"]):

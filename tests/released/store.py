@@ -17,7 +17,7 @@ import xxhash
 import etude
 from etude import control
 from etude.runs import checksums
-from etude.training.loop import TrainingLoop
+from etude.training.checkpointing import Checkpointing
 from tests.service.running import Running, reaches, until
 from tests.service.test_tinker import ADAM, DATA, logprobs_of
 from tests.tiny import save_model
@@ -54,14 +54,14 @@ def adapting(root):
 
 def write_runs(root):
     etude.train(model=root / "model", out=root / "run", **settings(root))
-    save = TrainingLoop._save
+    save = Checkpointing._save
 
     def save_and_stop(loop, *arguments, **more):
         save(loop, *arguments, **more)
         until(lambda: list(root.glob("adapted/pending/*2.jsonl")))
         raise SystemExit
 
-    with patch.object(TrainingLoop, "_save", save_and_stop), suppress(SystemExit):
+    with patch.object(Checkpointing, "_save", save_and_stop), suppress(SystemExit):
         etude.train(**adapting(root))
     small = {"policy": {"hidden": [4]}, "rollout": {"envs": 2, "length": 16}}
     control.train("cartpole", steps=2, out=root / "control", eval={"episodes": 2}, **small)

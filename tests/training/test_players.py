@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import etude
 from etude.training import policies
 from etude.training.api import recipe_of
-from etude.training.deployment import Deployment
+from etude.training.deployment import open_deployment
 from etude.training.launch import workload_of
 from etude.training.offline import run_evaluation
 from etude.training.opponents import members
@@ -61,9 +61,9 @@ def test_adapters_and_frozen_policies_hold_one_copy_of_their_base(tiny):
     workload, sources = workload_of(recipe, given), policies.find_sources(recipe)
     specs = policies.engine_specs(recipe, workload, sources, {"default", "other"})
     with ExitStack() as stack:
-        loaded = Deployment(recipe, stack).deploy(specs, stack).values()
+        loaded = open_deployment(recipe, stack).start_engines(specs, stack).values()
     places = [{p.data_ptr() for p in own.sampler.inference_model.parameters()} for own in loaded]
-    trained = [{p.data_ptr() for p in own.sampler.moving.values()} for own in loaded]
+    trained = [{p.data_ptr() for p in own.sampler.trainable.values()} for own in loaded]
     assert places[0] - trained[0] == places[1] - trained[1] == places[2]
     assert trained[0] and not trained[0] & trained[1]
 

@@ -15,8 +15,8 @@ from tests.training.toys import TASKS, Twice, lower_case, weights_of
 def drawn(schedule, steps, count=4, reward=lambda pick: 0.5):
     picks = []
     for step in steps:
-        picks += (new := schedule.picks(step, 0, count))
-        schedule.trained(
+        picks += (new := schedule.draw(step, 0, count))
+        schedule.mark_trained(
             step, [[Episode(0, {"agent": reward(p) + i}) for i in (0, 0.5)] for p in new], 1.0
         )
     return picks
@@ -41,7 +41,7 @@ def test_pools_thin_out_easy_and_hard_tasks_and_survive_a_checkpoint():
     schedule, restored = (TaskSampler([30], [1], 0, config) for _ in range(2))
     drawn(schedule, range(3), 10, reward)
     assert list(schedule.metrics().values()) == [10, 10, 10, 0, 0]
-    handed_out = schedule.picks(3, 0, 10)
+    handed_out = schedule.draw(3, 0, 10)
     restored.restore(json.loads(json.dumps(schedule.state())))
     picks = drawn(restored, range(3, 163), 10, reward)
     assert picks[:10] == handed_out and picks == drawn(schedule, range(3, 163), 10, reward)

@@ -62,21 +62,23 @@ def _grader() -> str:
 def recipe_findings(recipe: "Recipe") -> Iterator[tuple[str, str]]:
     """Its cluster's devices and transport, and the memory that it will take."""
     from etude.training import checks, policies
-    from etude.training.deployment import Deployment
+    from etude.training.deployment import open_deployment
     from etude.training.launch import workload_of
 
     with ExitStack() as stack:
-        deployment = Deployment(recipe, stack)
-        if deployment.ray:
+        deployment = open_deployment(recipe, stack)
+        if recipe.cluster.address:
+            from etude.cluster.deployment import RayDeployment
             from etude.cluster.diagnostics import survey
 
+            assert isinstance(deployment, RayDeployment)
             yield from survey(
                 recipe.cluster,
                 deployment.nodes,
-                deployment.wanted,
+                deployment.demands,
                 recipe.sampler.backend == "vllm",
             )
-        if recipe.sampler.backend == "vllm" and not recipe.sampler.base_url and deployment.is_here:
+        if recipe.sampler.backend == "vllm" and not recipe.sampler.base_url and deployment.is_local:
             from etude.sampler.vllm.server import python_of
 
             yield "vllm", f"found by {python_of(recipe.sampler)}"

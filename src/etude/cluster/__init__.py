@@ -1,1 +1,1 @@
-"""Where the engines run: in this process, or on Ray workers. Ray is imported only for those."""
+"""Running engines and rollout workers on Ray. A run without `[cluster]` imports none of it."""

@@ -13,11 +13,11 @@ import psutil
 
 from etude.core.errors import InputError, describe
 from etude.engines.config import LOCAL
-from etude.system.cpus import cores
-from etude.system.extras import need
 from etude.system.http import is_loopback
 from etude.system.process import killed_on_exit
 from etude.system.scratch import Scratch
+from etude.system.threads import cores
+from etude.system.user_code import need
 
 NO_PROBE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 """Unless it is 0 when Ray is imported, Ray finds its address by aiming at a public DNS server."""
@@ -61,7 +61,7 @@ def connected(address: str) -> Iterator[Any]:
             if address == LOCAL:
                 _start(ray, stack, quiet)
             else:
-                _knock(address)
+                _check_port(address)
                 stack.callback(ray.shutdown)
                 ray.init(address, **quiet)
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
@@ -96,7 +96,7 @@ def _start(ray: Any, stack: ExitStack, settings: Mapping[str, Any]) -> None:
     last.enter_context(killed_on_exit(new.pid for new in set(us.children(recursive=True)) - before))
 
 
-def _knock(address: str) -> None:
+def _check_port(address: str) -> None:
     """Ray would try a closed port for minutes."""
     if address != "auto":
         host, _, port = address.rpartition(":")

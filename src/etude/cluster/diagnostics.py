@@ -11,7 +11,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from etude.cluster import placement, rendezvous
 from etude.cluster.group import WorkerGroup
-from etude.cluster.weight_transport import open_rendezvous
 from etude.cluster.worker import RayWorker
 from etude.core.errors import EtudeError
 from etude.engines.config import ClusterConfig
@@ -23,18 +22,21 @@ TRIAL_BYTES = 64 << 20
 def survey(
     config: ClusterConfig,
     nodes: Mapping[str, placement.Resources],
-    wanted: Mapping[str, placement.Demand],
+    demands: Mapping[str, placement.Demand],
     by_vllm: bool,
 ) -> Iterator[tuple[str, str]]:
-    yield "ray", f"{ray.__version__}, {len(nodes)} node{'s' * (len(nodes) > 1)}"
-    yield from (("node", f"{name} has {placement.shown(own)}") for name, own in nodes.items())
-    yield "workers", " and ".join(str(demand) for demand in wanted.values() if demand.count)
-    automatic = "files" if by_vllm else "in_place" if config.colocated else "broadcast"
-    yield (
-        "weights",
-        f"reach samplers by {automatic if config.transfer == 'auto' else config.transfer}",
-    )
-    gpus = "GPU" in wanted["learners"].each
+    """Findings for `etude doctor`, each as a label and its text."""
+    yield "ray", f"{ray.__version__}, {len(nodes)} {'nodes' if len(nodes) > 1 else 'node'}"
+    for name, resources in nodes.items():
+        yield "node", f"{name} has {placement.shown(resources)}"
+    yield "workers", " and ".join(str(demand) for demand in demands.values() if demand.count)
+    transfer = config.transfer
+    if transfer == "auto" and by_vllm:
+        transfer = "files"
+    elif transfer == "auto":
+        transfer = "in_place" if config.colocated else "broadcast"
+    yield "weights", f"reach samplers by {transfer}"
+    gpus = "GPU" in demands["learners"].each
     found = [n for n in ray.nodes() if n["Alive"] and (not gpus or n["Resources"].get("GPU"))]
     if len(found) == 1 and (not gpus or found[0]["Resources"]["GPU"] > 1):
         found *= 2
@@ -46,12 +48,12 @@ def survey(
                 workers.spawn("learners", "a trial", scheduling_strategy=place) for place in places
             ]
             workers.await_places(handles)
-            first, one_node = handles[0], len({m.about["node"] for m in handles}) == 1
-            (meeting,) = workers.call(
-                {first: first.run(open_rendezvous, len(handles), first.about["host"], one_node)}
-            )
+            meeting = workers.open_rendezvous(handles)
             results = workers.call(
-                {m: m.run(_trial, meeting, i, m.about["host"], gpus) for i, m in enumerate(handles)}
+                {
+                    handle: handle.run(_trial, meeting, i, handle.about["host"], gpus)
+                    for i, handle in enumerate(handles)
+                }
             )
     except EtudeError as error:
         yield "transport", f"does not work: {error}"
@@ -74,7 +76,7 @@ def _trial(
     if gpu:
         card = torch.cuda.get_device_properties(0)
         name = devices.find_fault(device) or f"{card.name}, {card.total_memory / 1e9:.0f} GB"
-    group, data = meeting.join_apart(rank, device, 60), torch.ones(TRIAL_BYTES // 4, device=device)
+    group, data = meeting.new_group(rank, device, 60), torch.ones(TRIAL_BYTES // 4, device=device)
     for _ in range(2):  # the first makes the connections
         started = time.perf_counter()
         group.broadcast(data, 0).wait()

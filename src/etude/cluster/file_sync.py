@@ -20,12 +20,13 @@ NOT_CODE = ("pyvenv.cfg", "run.json", "conda-meta")
 def stamp(path: Path) -> list[tuple[str, int, int]] | None:
     """Equal on two machines if they see the same thing there."""
     try:
-        own = [path] if path.is_file() else sorted(p for p in path.iterdir() if p.is_file())[:64]
-        # Nodes of one disk image have the same inodes. Only code is timed: a log may be growing.
-        inner = [
-            (p.name, p.stat().st_ino, p.stat().st_mtime_ns * (p == path or p.suffix == ".py"))
-            for p in own
-        ]
+        files = [path] if path.is_file() else sorted(p for p in path.iterdir() if p.is_file())[:64]
+        inner = []
+        for file in files:
+            # Nodes of one disk image have the same inodes. Only code is timed: a log may grow.
+            is_timed = file == path or file.suffix == ".py"
+            status = file.stat()
+            inner.append((file.name, status.st_ino, status.st_mtime_ns if is_timed else 0))
         return [*inner, ("", path.stat().st_ino, 0)]
     except OSError:
         return None
@@ -53,7 +54,7 @@ def walk(path: Path, code: bool) -> Iterator[Path]:
 
 
 class FileServer:
-    """A Ray actor on the driver's node."""
+    """A Ray actor on the driver's node, which reads and writes files there for workers."""
 
     def stamp(self, path: Path) -> list[tuple[str, int, int]] | None:
         return stamp(path)
@@ -83,11 +84,14 @@ class FileServer:
 
     def mark(self, path: Path, there: bool) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch() if there else path.unlink()
+        if there:
+            path.touch()
+        else:
+            path.unlink()
 
 
 class FileSync:
-    """A worker's side. With no courier, it is on the driver's machine."""
+    """A worker's access to the driver's files. With no `FileServer`, both are on one machine."""
 
     def __init__(self, file_server: Any = None) -> None:
         self._file_server = file_server
@@ -95,12 +99,14 @@ class FileSync:
         self._pulled: set[tuple[Path, bool]] = set()
 
     def pull(self, path: Path, code: bool = False) -> Path:
-        """Copies keep their places relative to each other. `code` leaves out what is not."""
-        if (
-            self._file_server is None
-            or (theirs := self._ask("stamp", path)) is None
-            or stamp(path) == theirs
-        ):
+        """The path itself if this worker sees it, or else a copy. `code` copies only code.
+
+        Copies keep their places relative to each other.
+        """
+        if self._file_server is None:
+            return path
+        driver_stamp = self._ask("stamp", path)
+        if driver_stamp is None or stamp(path) == driver_stamp:
             return path
         if (path, code) not in self._pulled:
             for file, size, mode in self._ask("listing", path, code):

@@ -1,12 +1,12 @@
-"""The driver's hold on one worker: calling it, and noticing that it has gone."""
+"""The driver's handle on one Ray worker: calling it, and noticing that it has died."""
 
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import cloudpickle
 import ray
-from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
 from etude.core.errors import WorkerDied, describe
@@ -30,27 +30,29 @@ class WorkerHandle:
         self.busy = 0.0
         """Seconds that its present call has taken."""
         self.age = 0
-        """In beats."""
+        """Heartbeats since it was started."""
         self._handlers, self._patience = handlers, patience
         self._ping, self._silent = self.hello, 0
-        self._link: RpcChannel | None = None
+        self._channel: RpcChannel | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pumps: list[asyncio.Task[None]] = []
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Start `function(worker, *arguments)` on its engines' thread. Returns Ray's reference."""
         return self.actor.run.remote(cloudpickle.dumps((function, arguments)))
 
     async def call(self, name: str, *arguments: Any) -> Any:
-        if self._link is None:
-            self._loop, self._link = asyncio.get_running_loop(), RpcChannel(self._handlers)
+        """Call one of its handlers. Calls cross in batches, as one Ray call each costs too much."""
+        if self._channel is None:
+            self._loop, self._channel = asyncio.get_running_loop(), RpcChannel(self._handlers)
             self._pumps = [
-                asyncio.create_task(pump(self._link)) for pump in (self._post, self._poll)
+                asyncio.create_task(pump(self._channel)) for pump in (self._post, self._poll)
             ]
         if self.gone:
             raise WorkerDied(self.gone)
-        return await self._link.call(name, *arguments)
+        return await self._channel.call(name, *arguments)
 
-    def beat(self) -> list[str]:
+    def heartbeat(self) -> list[str]:
         """Call it once a second. Returns the worker's notices.
 
         Ray itself takes over a minute to give up on a node that has stopped answering.
@@ -59,14 +61,15 @@ class WorkerHandle:
         if self.gone:
             return []
         if not ray.wait([self._ping], timeout=0)[0]:
-            self._silent += bool(self.about)
+            if self.about:
+                self._silent += 1
             if self._silent > self._patience:
-                self.lose(f"has not answered for {self._patience:g} s")
+                self.kill(f"has not answered for {self._patience:g} s")
             return []
         try:
             answer = ray.get(self._ping)
         except RayError as error:
-            self.lose(cause_of(error))
+            self.kill(cause_of(error))
             return []
         self._ping, self._silent = self.actor.ping.remote(), 0
         if isinstance(answer, dict):
@@ -76,35 +79,35 @@ class WorkerHandle:
         self.fault = self.fault or fault
         return list(notices)
 
-    def lose(self, cause: str) -> None:
+    def kill(self, cause: str) -> None:
         if not self.gone:
             self.gone = (
                 f"{self.name}{f' on {host}' if (host := self.about.get('host')) else ''} {cause}"
             )
             ray.kill(self.actor)
-            if self._link and self._loop:
+            if self._channel and self._loop:
                 with suppress(RuntimeError):  # the episodes' loop has closed
-                    self._loop.call_soon_threadsafe(self._hang_up, self._link, self.gone)
+                    self._loop.call_soon_threadsafe(self._disconnect, self._channel, self.gone)
 
-    def _hang_up(self, link: RpcChannel, why: str) -> None:
-        link.close(why)
+    def _disconnect(self, channel: RpcChannel, why: str) -> None:
+        channel.close(why)
         for pump in self._pumps:
             pump.cancel()
 
-    async def _post(self, link: RpcChannel) -> None:
+    async def _post(self, channel: RpcChannel) -> None:
         while True:
-            messages = await link.outgoing()
+            messages = await channel.outgoing()
             try:
                 await self.actor.post.remote(messages)
             except Exception as error:
-                return self.lose(cause_of(error))
+                return self.kill(cause_of(error))
 
-    async def _poll(self, link: RpcChannel) -> None:
+    async def _poll(self, channel: RpcChannel) -> None:
         while True:
             try:
-                link.receive(await self.actor.poll.remote())
+                channel.receive(await self.actor.poll.remote())
             except Exception as error:
-                return self.lose(cause_of(error))
+                return self.kill(cause_of(error))
 
 
 def cause_of(error: BaseException) -> str:
@@ -133,7 +136,7 @@ def gather_results(
             except RayTaskError as error:
                 results[handle] = error.cause
             except RayError as error:
-                handle.lose(cause_of(error))
+                handle.kill(cause_of(error))
                 results[handle] = WorkerDied(handle.gone)
         for ref in [ref for ref, handle in waiting.items() if handle.gone]:
             handle = waiting.pop(ref)

@@ -1,21 +1,21 @@
-"""The ranks of a learner, as the one Learner that the loop sees."""
+"""A cluster's learner ranks, behind the `Learner` protocol. The functions run on the ranks."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from etude.cluster.group import WorkerGroup
-from etude.cluster.pickled_code import PickledCode
 from etude.cluster.worker import RayWorker
 from etude.core.engines import Datum, ForwardOutput, Loss
 from etude.learner.local import LocalLearner
 from etude.learner.mesh import ParallelDims
 from etude.learner.packing import partition
+from etude.system.pickled_code import PickledCode
 
 
 class LearnerGroup:
-    def __init__(self, workers: WorkerGroup, policy: str, layout: ParallelDims) -> None:
-        self._workers, self._policy, self._layout = workers, policy, layout
+    def __init__(self, workers: WorkerGroup, policy: str, dims: ParallelDims) -> None:
+        self._workers, self._policy, self._dims = workers, policy, dims
         self._loss: Loss | None = None
         self.changes = 0
 
@@ -38,39 +38,42 @@ class LearnerGroup:
         return norm
 
     def save(self, folder: Path) -> None:
-        self._each(write, folder.absolute(), "save")
+        self._each(_write, folder.absolute(), "save")
 
-    def export(self, folder: Path) -> None:
-        self._each(write, folder.absolute(), "export")
+    def export(self, folder: Path, untied: bool = False) -> None:
+        self._each(_write, folder.absolute(), "export", untied)
 
     def load(self, folder: Path) -> None:
         self._each(_load, folder.absolute())
         self.changes += 1
 
     def _each(self, function: Any, *arguments: Any) -> list[Any]:
-        calls = {m: m.run(function, self._policy, *arguments) for m in self._workers.learners}
+        calls = {
+            handle: handle.run(function, self._policy, *arguments)
+            for handle in self._workers.learners
+        }
         return self._workers.call(calls)
 
     def _pass(self, function: Any, data: Sequence[Datum], *arguments: Any) -> ForwardOutput:
-        layout = self._layout
-        shares = partition(data, layout.dp_size)
+        dims = self._dims
+        shares = partition(data, dims.dp_size)
         calls = {
             handle: handle.run(
-                function, self._policy, [data[i] for i in shares[layout.way_of(rank)]], *arguments
+                function, self._policy, [data[i] for i in shares[dims.dp_rank(rank)]], *arguments
             )
             for rank, handle in enumerate(self._workers.learners)
         }
-        passes: list[ForwardOutput] = self._workers.call(calls)
-        result = ForwardOutput.of(len(data), any(own.values for own in passes))
-        for own in passes[:: layout.tensor]:  # each of these has routed other tokens
-            result.count_experts(own.expert_tokens)
-        for share, own in zip(shares, passes[:: layout.tensor * layout.context], strict=True):
-            result.loss += own.loss
-            result.tokens_computed += own.tokens_computed
+        outputs: list[ForwardOutput] = self._workers.call(calls)
+        result = ForwardOutput.of(len(data), any(output.values for output in outputs))
+        for output in outputs[:: dims.tensor]:  # each of these has routed other tokens
+            result.count_experts(output.expert_tokens)
+        for share, output in zip(shares, outputs[:: dims.tensor * dims.context], strict=True):
+            result.loss += output.loss
+            result.tokens_computed += output.tokens_computed
             for place, i in enumerate(share):
-                result.logprobs[i] = own.logprobs[place].copy()  # Ray's arrays are read-only
-                if own.values:
-                    result.values[i] = own.values[place].copy()
+                result.logprobs[i] = output.logprobs[place].copy()  # Ray's arrays are read-only
+                if output.values:
+                    result.values[i] = output.values[place].copy()
         return result
 
 
@@ -80,8 +83,8 @@ def learner_of(worker: RayWorker, policy: str) -> LocalLearner:
     return learner
 
 
-def write(worker: RayWorker, policy: str, folder: Path, verb: str, *arguments: Any) -> None:
-    """What the first rank writes ends in the driver's `folder`."""
+def _write(worker: RayWorker, policy: str, folder: Path, verb: str, *arguments: Any) -> None:
+    """Call the learner's method `verb`. What rank 0 writes ends in the driver's `folder`."""
     learner = learner_of(worker, policy)
     place = worker.files.place_for(folder) if learner.is_rank0 else folder
     getattr(learner, verb)(place, *arguments)
@@ -95,13 +98,11 @@ def _forward(worker: RayWorker, policy: str, *arguments: Any) -> ForwardOutput:
 def _forward_backward(
     worker: RayWorker, policy: str, data: Sequence[Datum], temperature: float
 ) -> ForwardOutput:
-    return learner_of(worker, policy).forward_backward(
-        data, temperature, worker.kept["loss", policy]
-    )
+    return learner_of(worker, policy).forward_backward(data, temperature, worker.losses[policy])
 
 
 def _keep_loss(worker: RayWorker, policy: str, pickled: PickledCode) -> None:
-    worker.kept["loss", policy] = pickled.open(worker.files)
+    worker.losses[policy] = pickled.load(worker.files.pull)
 
 
 def _step(worker: RayWorker, policy: str, lr: float) -> float:

@@ -17,21 +17,25 @@ LEAST_CPUS, CPUS_BESIDE_A_GPU = 0.25, 4
 
 @dataclass(frozen=True)
 class Demand:
+    """How many workers of one kind a run needs, and the resources that each takes."""
+
     name: str
     count: int
     each: Resources
 
     def __str__(self) -> str:
-        each = shown(self.each) + " each" * (self.count > 1) if self.each else "anywhere"
+        if not self.each:
+            return f"{self.name} = {self.count} (anywhere)"
+        each = f"{shown(self.each)} each" if self.count > 1 else shown(self.each)
         return f"{self.name} = {self.count} ({each})"
 
     @property
     def options(self) -> dict[str, Any]:
-        own = {name: value for name, value in self.each.items() if name not in ("CPU", "GPU")}
+        custom = {name: value for name, value in self.each.items() if name not in ("CPU", "GPU")}
         return {
             "num_cpus": self.each.get("CPU", 0),
             "num_gpus": self.each.get("GPU", 0),
-            "resources": own,
+            "resources": custom,
         }
 
 
@@ -39,11 +43,13 @@ def nodes_of(ray: Any) -> dict[str, Resources]:
     """By address, and by id too where nodes share one."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     counts = Counter(node["NodeManagerAddress"] for node in nodes)
-    return {
-        address + f" ({node['NodeID'][:6]})" * (counts[address] > 1): node["Resources"]
-        for node in nodes
-        for address in [node["NodeManagerAddress"]]
-    }
+    resources = {}
+    for node in nodes:
+        name = node["NodeManagerAddress"]
+        if counts[name] > 1:
+            name += f" ({node['NodeID'][:6]})"
+        resources[name] = node["Resources"]
+    return resources
 
 
 def shown(resources: Mapping[str, float]) -> str:
@@ -75,26 +81,28 @@ def demands(
     cpus = config.cpus or _even_share(
         [node.get("CPU", 0) for node in nodes.values()], config.learners + samplers
     )
-    cpus = min(cpus, CPUS_BESIDE_A_GPU) if gpus and not config.cpus else cpus
+    if gpus and not config.cpus:
+        cpus = min(cpus, CPUS_BESIDE_A_GPU)
 
-    def engine(count: int, kind: str | None) -> Resources:
-        return (
-            {"CPU": cpus}
-            | ({"GPU": count} if gpus else {})
-            | ({KIND + kind: 0.001} if kind else {})
-        )
+    def engine(gpu_count: int, kind: str | None) -> Resources:
+        resources: Resources = {"CPU": cpus}
+        if gpus:
+            resources["GPU"] = gpu_count
+        if kind:
+            resources[KIND + kind] = 0.001
+        return resources
 
     wanted = {
         "learners": (config.learners, engine(1, config.learner_gpu)),
         "samplers": (samplers, engine(sampler_gpus, config.sampler_gpu)),
         "env_workers": (config.env_workers, {}),
     }
-    own = {str(kind): resources for kind, resources in config.resources.items()}
-    return {k: Demand(k, count, each | own.get(k, {})) for k, (count, each) in wanted.items()}
+    extra = {str(kind): resources for kind, resources in config.resources.items()}
+    return {k: Demand(k, count, each | extra.get(k, {})) for k, (count, each) in wanted.items()}
 
 
 def check_fit(wanted: Sequence[Demand], nodes: Mapping[str, Resources]) -> None:
-    """The choosiest go first, each to the node that has least to spare."""
+    """Refuse demands that no packing meets. The most specific go first, to the fullest node."""
     free = [dict(node) for node in nodes.values()]
     for demand in sorted(wanted, key=lambda d: (-len(d.each), -d.each.get("GPU", 0))):
         for _ in range(demand.count):
@@ -115,5 +123,5 @@ def _even_share(cpus: Sequence[float], workers: int) -> float:
     whole = range(int(max(cpus, default=1)), 0, -1)
     shares = [*whole, 0.5]
     return next(
-        (s for s in shares if sum(math.floor(own / s) for own in cpus) >= workers), LEAST_CPUS
+        (s for s in shares if sum(math.floor(count / s) for count in cpus) >= workers), LEAST_CPUS
     )

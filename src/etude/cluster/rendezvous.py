@@ -13,13 +13,13 @@ from etude.system.scratch import Scratch
 
 dist: Any = torch.distributed
 """Its stores and groups have no complete annotations."""
-_kept: list[Any] = []
-"""What a group's first member must keep while the group lasts."""
+_stores: list[Any] = []
+"""The stores that a group's first rank must keep while the group lasts."""
 
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """A file, if the members are on one node, and otherwise an address."""
+    """Where a process group's ranks meet: a file if they are on one node, or else an address."""
 
     size: int
     file: str | None = None
@@ -27,14 +27,14 @@ class Rendezvous:
     port: int = 0
 
     @classmethod
-    def call(cls, size: int, host: str, one_node: bool) -> "Rendezvous":
-        """On the first member."""
+    def create(cls, size: int, host: str, one_node: bool) -> "Rendezvous":
+        """Call this on the group's first rank."""
         if one_node:
-            _kept.append(scratch := Scratch())
+            _stores.append(scratch := Scratch())
             return cls(size, str(scratch.path / "store"))
         listener = listen(host)
         port = listener.getsockname()[1]
-        _kept.append(
+        _stores.append(
             dist.TCPStore(
                 host,
                 port,
@@ -55,13 +55,13 @@ class Rendezvous:
         store.set_timeout(timeout)
         return store
 
-    def join_default(self, rank: int, device: torch.device, seconds: float) -> None:
+    def init_process_group(self, rank: int, device: torch.device, seconds: float) -> None:
         backend, timeout = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=seconds)
         dist.init_process_group(
             backend, store=self.store(seconds), rank=rank, world_size=self.size, timeout=timeout
         )
 
-    def join_apart(self, rank: int, device: torch.device, seconds: float) -> Any:
+    def new_group(self, rank: int, device: torch.device, seconds: float) -> Any:
         """A group beside the default one, which can be given up and made again."""
         store, timeout = self.store(seconds), timedelta(seconds=seconds)
         store.set(f"here {rank}", "")  # NCCL would wait for ever for one that has died
@@ -78,6 +78,6 @@ def use_interface_of(host: str) -> None:
 
 
 def close() -> None:
-    for kept in _kept:
-        if isinstance(kept, Scratch):
-            kept.close()
+    for store in _stores:
+        if isinstance(store, Scratch):
+            store.close()

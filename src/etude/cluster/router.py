@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 S = TypeVar("S", bound=Hashable)
 
-FAMILIES = 1 << 17
+MAX_PREFIXES = 1 << 17
 """How many are remembered."""
 IMBALANCE = 1.25
 
@@ -26,7 +26,7 @@ class Router(Generic[S]):
         holders = [held for held in self._holders.pop(prefix_key, ()) if held in samplers]
         chosen = next((held for held in holders if load(held) < limit), least)
         self._holders[prefix_key] = holders if chosen in holders else [*holders, chosen]
-        if len(self._holders) > FAMILIES:
+        if len(self._holders) > MAX_PREFIXES:
             self._holders.popitem(last=False)
         self._loads[chosen] += 1
         return chosen

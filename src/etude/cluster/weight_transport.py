@@ -1,7 +1,5 @@
-"""The ways for weights to reach samplers. Each has a driver's side and workers'."""
+"""How weights reach a cluster's samplers. Classes run in the driver, and functions on workers."""
 
-import itertools
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -13,132 +11,85 @@ from torch import Tensor
 
 from etude.cluster.group import WorkerGroup
 from etude.cluster.handle import WorkerHandle, gather_results
-from etude.cluster.learner_group import learner_of, write
+from etude.cluster.learner_group import learner_of
 from etude.cluster.rendezvous import Rendezvous
 from etude.cluster.worker import RayWorker
 from etude.core.errors import describe
-from etude.engines.weight_sync import Shelf
+from etude.engines.weight_sync import WeightSource, folder_bytes
 from etude.sampler.engine import Engine
-from etude.system.files import writing
 
 SECONDS = 20.0
-"""For one tensor, or for all to join."""
+"""The time allowed for one tensor, or for all to join."""
 DEADLINE = timedelta(seconds=SECONDS)
-"""Only with one does NCCL block, and raise in the caller."""
+"""Only with a deadline does NCCL block, and raise in the caller."""
+
+Results = dict[WorkerHandle, int | Exception]
+"""The bytes that each sampler was sent, or its error."""
 
 
 class WeightTransport(Protocol):
-    def publish(
-        self, samplers: Sequence[WorkerHandle], version: int
-    ) -> dict[WorkerHandle, int | Exception]:
-        """The bytes that each was sent, or its error. One that fails samples nothing meanwhile."""
+    def publish(self, samplers: Sequence[WorkerHandle], version: int) -> Results:
+        """Send the current weights. A sampler that fails samples nothing until it has them."""
 
 
 @dataclass
-class InPlace:
+class InPlaceTransport:
     """Each rank copies into the sampler beside it, or shares its storage if it is the only one."""
 
     workers: WorkerGroup
     policy: str
 
-    def publish(
-        self, samplers: Sequence[WorkerHandle], version: int
-    ) -> dict[WorkerHandle, int | Exception]:
+    def publish(self, samplers: Sequence[WorkerHandle], version: int) -> Results:
         ranks = self.workers.learners
-        sent = self.workers.call({rank: rank.run(_copy, self.policy, version) for rank in ranks})
-        return {
-            handle: size for handle, size in zip(ranks, sent, strict=True) if handle in samplers
-        }
+        sizes = self.workers.call({rank: rank.run(_copy, self.policy, version) for rank in ranks})
+        return {rank: size for rank, size in zip(ranks, sizes, strict=True) if rank in samplers}
 
 
 @dataclass
-class Broadcast:
+class BroadcastTransport:
     """The first rank sends each whole tensor to every sampler, over gloo or NCCL."""
 
     workers: WorkerGroup
     policy: str
     _joined: Sequence[WorkerHandle] = ()
 
-    def publish(
-        self, samplers: Sequence[WorkerHandle], version: int
-    ) -> dict[WorkerHandle, int | Exception]:
-        workers, meeting, first = self.workers, None, self.workers.learners[0]
+    def publish(self, samplers: Sequence[WorkerHandle], version: int) -> Results:
+        ranks = self.workers.learners
+        meeting = None
         if samplers != self._joined:
-            one_node = all(handle.about.get("node") == first.about["node"] for handle in samplers)
-            (meeting,) = workers.call(
-                {
-                    first: first.run(
-                        open_rendezvous, len(samplers) + 1, first.about["host"], one_node
-                    )
-                }
-            )
-        taking = {
-            m: m.run(_take, self.policy, version, meeting, i) for i, m in enumerate(samplers, 1)
+            meeting = self.workers.open_rendezvous([ranks[0], *samplers])
+        receiving = {
+            sampler: sampler.run(_receive, self.policy, version, meeting, rank)
+            for rank, sampler in enumerate(samplers, 1)
         }
-        size = workers.call(
-            {rank: rank.run(_give, self.policy, meeting) for rank in workers.learners}
-        )[0]
-        results = {handle: error or size for handle, error in gather_results(taking).items()}
-        self._joined = () if any(isinstance(r, Exception) for r in results.values()) else samplers
-        return results
+        size = self.workers.call({rank: rank.run(_send, self.policy, meeting) for rank in ranks})[0]
+        errors = gather_results(receiving)
+        self._joined = () if any(errors.values()) else samplers
+        return {sampler: error or size for sampler, error in errors.items()}
 
 
 @dataclass
-class ThroughFiles:
-    """A model's folder or an adapter's, which samplers load. It stays while one holds it."""
+class FileTransport:
+    """Samplers load a folder, which stays on disk while any of them holds its weights."""
 
-    workers: WorkerGroup
     policy: str
-    root: Path
-    for_vllm: bool
-    _numbers: Iterator[int] = field(default_factory=itertools.count)
+    source: WeightSource
     _held: dict[WorkerHandle, Path] = field(default_factory=dict)
 
-    def publish(
-        self, samplers: Sequence[WorkerHandle], version: int
-    ) -> dict[WorkerHandle, int | Exception]:
-        folder = self.root / f"{self.policy}.{version}-{next(self._numbers)}"
-        with writing(folder):
-            calls = {
-                m: m.run(write, self.policy, folder, "export", self.for_vllm)
-                for m in self.workers.learners
-            }
-            self.workers.call(calls)
-        results = gather_results(
-            {handle: handle.run(_read, self.policy, version, folder) for handle in samplers}
+    def publish(self, samplers: Sequence[WorkerHandle], version: int) -> Results:
+        folder = self.source.folder()
+        errors = gather_results(
+            {sampler: sampler.run(_load, self.policy, version, folder) for sampler in samplers}
         )
-        self._held = {m: own for m, own in self._held.items() if not m.gone}
+        self._held = {sampler: path for sampler, path in self._held.items() if not sampler.gone}
         self._held |= dict.fromkeys(samplers, folder)
-        for old in set(self.root.glob(f"{self.policy}.*")) - set(self._held.values()):
-            shutil.rmtree(old, ignore_errors=True)
-        return {handle: error or folder_bytes(folder) for handle, error in results.items()}
-
-
-@dataclass
-class FromShelf:
-    workers: WorkerGroup
-    policy: str
-    shelf: Shelf
-
-    def publish(
-        self, samplers: Sequence[WorkerHandle], version: int
-    ) -> dict[WorkerHandle, int | Exception]:
-        folder = self.shelf.folder
-        assert folder
-        results = gather_results({m: m.run(_read, self.policy, version, folder) for m in samplers})
-        return {handle: error or folder_bytes(folder) for handle, error in results.items()}
-
-
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-
-
-def open_rendezvous(worker: RayWorker, size: int, host: str, one_node: bool) -> Rendezvous:
-    return Rendezvous.call(size, host, one_node)
+        self.source.prune(self._held.values())
+        return {sampler: error or folder_bytes(folder) for sampler, error in errors.items()}
 
 
 def _copy(worker: RayWorker, policy: str, version: int) -> int:
-    engines, sizes = worker.engines[policy], []
+    engines = worker.engines[policy]
+    sizes = []
 
     def counted() -> Iterator[tuple[str, Tensor]]:
         for name, weight in learner_of(worker, policy).weights():
@@ -149,47 +100,49 @@ def _copy(worker: RayWorker, policy: str, version: int) -> int:
     return sum(sizes)
 
 
-def _give(worker: RayWorker, policy: str, meeting: Rendezvous | None) -> int:
-    """It goes through every tensor whatever happens, since the other ranks gather each with it."""
-    learner, key = learner_of(worker, policy), ("group", policy)
-    size, failed = 0, False
+def _send(worker: RayWorker, policy: str, meeting: Rendezvous | None) -> int:
+    """Goes through every tensor whatever happens, since the other ranks gather each with it."""
+    learner = learner_of(worker, policy)
+    size = 0
+    failed = False
     for _, weight in learner.weights():
+        if failed or not learner.is_rank0:
+            continue
         try:
-            if learner.is_rank0 and not failed:
-                if meeting and not size:
-                    worker.kept[key] = meeting.join_apart(0, weight.device, SECONDS)
-                worker.kept[key].broadcast(weight.contiguous(), 0).wait(DEADLINE)
-                size += weight.nbytes
+            if meeting and not size:
+                worker.process_groups[policy] = meeting.new_group(0, weight.device, SECONDS)
+            worker.process_groups[policy].broadcast(weight.contiguous(), 0).wait(DEADLINE)
+            size += weight.nbytes
         except RuntimeError:  # the samplers fail too, and say why
             failed = True
-            worker.kept.pop(key, None)  # closing it frees the samplers that still wait
+            worker.process_groups.pop(policy, None)  # closing it frees the samplers that still wait
     return size
 
 
-def _take(
+def _receive(
     worker: RayWorker, policy: str, version: int, meeting: Rendezvous | None, rank: int
 ) -> None:
-    engine, key = worker.engines[policy].sampler, ("group", policy)
+    engine = worker.engines[policy].sampler
     assert isinstance(engine, Engine)
 
     def received(group: Any) -> Iterator[tuple[str, Tensor]]:
-        for name, like in engine.trainable.items():
-            group.broadcast(
-                weight := torch.empty_like(like, memory_format=torch.contiguous_format), 0
-            ).wait(DEADLINE)
+        for name, parameter in engine.trainable.items():
+            weight = torch.empty_like(parameter, memory_format=torch.contiguous_format)
+            group.broadcast(weight, 0).wait(DEADLINE)
             yield name, weight
 
     try:
         if meeting:
-            worker.kept[key] = meeting.join_apart(rank, engine.device, SECONDS)
-        engine.update_weights(version, received(worker.kept[key]))
+            worker.process_groups[policy] = meeting.new_group(rank, engine.device, SECONDS)
+        engine.update_weights(version, received(worker.process_groups[policy]))
     except RuntimeError as error:
-        worker.kept.pop(key, None)
+        worker.process_groups.pop(policy, None)
         raise RuntimeError(describe(error)) from None
 
 
-def _read(worker: RayWorker, policy: str, version: int, folder: Path) -> None:
+def _load(worker: RayWorker, policy: str, version: int, folder: Path) -> None:
     worker.engines[policy].update_weights(version, worker.files.pull(folder))
-    if older := worker.kept.get(("folder", policy)):
-        worker.files.drop(older)
-    worker.kept["folder", policy] = folder
+    previous = worker.weight_folders.get(policy)
+    if previous and previous != folder:
+        worker.files.drop(previous)
+    worker.weight_folders[policy] = folder

@@ -12,11 +12,12 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude._version import __version__
 from etude.cluster.file_sync import FileSync
-from etude.core.engines import Request, Sample
+from etude.core.engines import Loss, Request, Sample
 from etude.optim.allocator import retained_memory
 from etude.sampler.loop import EngineLoop
 from etude.system.rpc import RpcChannel
@@ -33,16 +34,20 @@ class RayWorker:
         self.files = FileSync(file_server)
         self.engines: dict[str, Engines] = {}
         self.handlers: dict[str, Callable[..., Awaitable[Any]]] = {"sample": self._sample}
-        self.link = RpcChannel(self.handlers)
+        self.channel = RpcChannel(self.handlers)
         self.closers: list[Callable[[], Any]] = [self.files.close]
-        self.kept: dict[Any, Any] = {}
+        self.losses: dict[str, Loss] = {}
+        self.process_groups: dict[str, Any] = {}
+        """Each policy's group for broadcasting weights."""
+        self.weight_folders: dict[str, Path] = {}
+        """The driver's folder that each policy's sampler was last loaded from."""
         self._loop = EngineLoop()
         self._fault: BaseException | None = None
         self._notices = _LogBuffer()
         logging.getLogger("etude").addHandler(self._notices)
         if retains_memory:
-            self.kept[retained_memory] = memory = retained_memory()
-            memory.__enter__()
+            self._retained_memory = retained_memory()
+            self._retained_memory.__enter__()
         threading.Thread(target=self._work, name="etude-engines", daemon=True).start()
 
     def add_engines(self, policy: str, engines: "Engines") -> None:
@@ -57,7 +62,7 @@ class RayWorker:
         return {"node": node, "host": host, "pid": os.getpid(), "version": __version__}
 
     async def ping(self) -> tuple[list[str], BaseException | None, float]:
-        notices, self._notices.said = self._notices.said, []
+        notices, self._notices.messages = self._notices.messages, []
         return notices, self._fault, time.monotonic() - self._loop.heartbeat
 
     async def run(self, call: bytes) -> Any:
@@ -73,13 +78,13 @@ class RayWorker:
         return await self._loop.call(job)
 
     async def post(self, messages: list[Sequence[Any]]) -> None:
-        self.link.receive(messages)
+        self.channel.receive(messages)
 
     async def poll(self) -> list[Sequence[Any]]:
-        return await self.link.outgoing()
+        return await self.channel.outgoing()
 
     async def close(self) -> None:
-        self.link.close("the run has ended")
+        self.channel.close("the run has ended")
         for close in reversed(self.closers):
             with suppress(Exception):
                 if asyncio.iscoroutine(closing := close()):
@@ -105,7 +110,7 @@ class RayWorker:
 class _LogBuffer(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.INFO)
-        self.said: list[str] = []
+        self.messages: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.said.append(record.getMessage())
+        self.messages.append(record.getMessage())

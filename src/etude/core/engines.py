@@ -1,4 +1,4 @@
-"""The two engines' protocols. The training loop knows nothing else about them."""
+"""The protocols of the two engines, `Sampler` and `Learner`, and the values that they take."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Request:
     images: Sequence[Image] = ()
     """Those whose patches are in the context."""
     priority: bool = False
-    """It goes ahead of those that wait."""
+    """Whether it is admitted ahead of the requests that wait."""
     prefix_key: int | None = None
     """The same for requests that share a long prefix: a group's, and their later turns'."""
 
@@ -80,10 +80,10 @@ class Sampler(TokenGenerator, Protocol):
         """Running totals, by the name of their metric."""
 
     def update_weights(self, version: int) -> None:
-        """Take up the learner's weights, between two decode steps, and forget the cache."""
+        """Take the learner's weights, between two decode steps, and clear the KV cache."""
 
     def sleep(self) -> None:
-        """Let go of memory that the learner could use, until the next update."""
+        """Free memory for the learner, until the next `update_weights`."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class ForwardOutput:
 
     @classmethod
     def of(cls, episodes: int, has_values: bool) -> ForwardOutput:
-        """To be filled in."""
+        """An empty output for this many episodes."""
         import numpy as np
 
         empty = [np.empty(0, dtype=np.float32)] * episodes
@@ -144,6 +144,9 @@ class ForwardOutput:
 
 
 class Learner(Protocol):
+    changes: int
+    """How often the weights have changed since the model was loaded."""
+
     def forward(
         self, data: Sequence[Datum], temperature: float, reference: bool = False
     ) -> ForwardOutput:
@@ -157,9 +160,15 @@ class Learner(Protocol):
     def step(self, lr: float) -> float:
         """Apply and clear the gathered gradient. Returns its norm before clipping."""
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path) -> None:
+        """Write the model and the optimiser's state."""
 
-    def export(self, folder: Path) -> None:
-        """Only the model, or its adapter."""
+    def export(self, folder: Path, untied: bool = False) -> None:
+        """Write only the model, or its adapter. vLLM needs a tied output head `untied`."""
 
     def load(self, folder: Path) -> None: ...
+
+
+def vllm_needs_half(device: str, dtype: str, lora_rank: int) -> bool:
+    """Whether vLLM must sample at 16 bits from a float32 model: its LoRA kernels take no more."""
+    return device.startswith("cuda") and dtype == "float32" and lora_rank > 0

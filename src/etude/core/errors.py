@@ -21,7 +21,7 @@ class RunError(EtudeError):
 
 
 class NothingScored(RunError):
-    """The fault is the environment's, so the weights are still worth saving."""
+    """No episode got a score. The fault is the environment's, so the weights are still saved."""
 
 
 class WorkerDied(RunError):
@@ -29,7 +29,7 @@ class WorkerDied(RunError):
 
 
 class LearnerDied(WorkerDied):
-    """The run can begin again from its last checkpoint."""
+    """A rank of the learner has died. The run can begin again from its last checkpoint."""
 
 
 class Outage(EtudeError):
@@ -62,9 +62,10 @@ def locate(error: BaseException) -> str:
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (PACKAGE, str(Path(traceback.__file__).parent))
-    own = [
+    user_frames = [
         f for f in frames if not f.filename.startswith(libraries) and "-packages" not in f.filename
     ]
-    if not (frames := own or frames):  # type: ignore[assignment]
+    if not frames:
         return describe(error)
-    return f"{describe(error)} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
+    frame = (user_frames or frames)[-1]
+    return f"{describe(error)} ({Path(frame.filename).name}, line {frame.lineno})"

@@ -12,10 +12,10 @@ class Outcome(NamedTuple):
     part: str | None
     reward: float | None
     failed: bool
-    """Its environment raised or timed out, or its prompt was too long."""
+    """Whether the environment raised or timed out, or the prompt was too long."""
     unjudged: bool
     ending: float
-    """What its last turn earned."""
+    """What the last turn earned."""
 
     @classmethod
     def of(cls, episode: Episode, role: str | None = None) -> "Outcome":
@@ -28,9 +28,9 @@ class Outcome(NamedTuple):
     def of_record(cls, record: Mapping[str, Any]) -> "Outcome":
         """From a line of a run folder."""
         role = next(iter(record.get("rewards") or ()), None)
-        own = [turn for turn in record.get("turns") or () if role in (None, turn["role"])]
+        turns = [turn for turn in record.get("turns") or () if role in (None, turn["role"])]
         failed = record.get("error") is not None and not record.get("outage")
-        ending = own[-1]["reward"] if own else 0.0
+        ending = turns[-1]["reward"] if turns else 0.0
         return cls(
             record.get("part"), record["reward"], failed, bool(record.get("unjudged")), ending
         )
@@ -51,13 +51,13 @@ def scores_of(outcomes: Sequence[Outcome], beside: Sequence[Outcome] = ()) -> li
     everything = [*outcomes, *beside]
     scores: list[float | None] = [None] * len(everything)
     for part in {outcome.part for outcome in outcomes}:
-        own = {i: outcome for i, outcome in enumerate(everything) if outcome.part == part}
-        ending, lowest = worst_ending(own.values()), 0.0
-        for i, outcome in own.items():
+        of_part = {i: outcome for i, outcome in enumerate(everything) if outcome.part == part}
+        ending, lowest = worst_ending(of_part.values()), 0.0
+        for i, outcome in of_part.items():
             if outcome.reward is not None:
                 scores[i] = score = outcome.reward + (ending if outcome.unjudged else 0.0)
                 lowest = min(lowest, score)
-        for i, outcome in own.items():
+        for i, outcome in of_part.items():
             if outcome.reward is None and outcome.failed:
                 scores[i] = lowest
     return scores[: len(outcomes)]

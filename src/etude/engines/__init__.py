@@ -1,1 +1,1 @@
-"""What the samplers and learners of one process settle between them."""
+"""Building a policy's sampler and learner, dividing memory between them, and weight sync."""

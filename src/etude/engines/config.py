@@ -1,10 +1,10 @@
-"""The `[cluster]` table."""
+"""The `[cluster]` table: where a run's engines are. Only a run that sets it needs Ray."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from etude.core.settings import Settings
+from etude.core.settings import Refers, Settings
 
 LOCAL = "local"
 
@@ -20,7 +20,7 @@ class ClusterConfig(Settings):
     samplers: int | None = Field(None, ge=1)
     """By default one for each rank if colocated, and otherwise 1."""
     env_workers: int = Field(0, ge=0)
-    """Processes for environments and their sandboxes. With 0 they run in the driver."""
+    """Ray actors that play episodes, with their sandboxes. With 0 that is done in the driver."""
     tensor_parallel: int = Field(1, ge=1)
     """Ranks that split each layer, by the model's own plan."""
     context_parallel: int = Field(1, ge=1)
@@ -37,7 +37,7 @@ class ClusterConfig(Settings):
     """Ray's custom resources that each worker of a kind takes, to choose its nodes."""
     cpus: float | None = Field(None, gt=0)
     """Cores for each rank and sampler. By default an even share, and at most 4 beside a GPU."""
-    files: list[str] = []
+    files: Annotated[list[str], Refers.PATH] = []
     """More files or folders for environment workers, beside the user's code."""
     pass_env: list[str] = []
     """Environment variables that workers get, beside `HF_` and `NCCL_` ones."""
@@ -63,24 +63,28 @@ class ClusterConfig(Settings):
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:
-        groups = self.tensor_parallel * self.context_parallel * self.replicas
-        faults = {
-            f"cluster.learners = {self.learners} must be a multiple of tensor_parallel x "
-            f"context_parallel x replicas, which is {groups}.": self.learners % groups,
-            "Colocated samplers share the learner's devices, so cluster.samplers is at most "
-            "cluster.learners. For more, set cluster.placement = 'disaggregated'.": (
-                self.colocated and self.sampler_count > self.learners
-            ),
-            "Colocated samplers have the learner's devices, so cluster.sampler_gpu and "
-            "cluster.resources.samplers have no effect.": (
-                self.colocated and (self.sampler_gpu or "samplers" in self.resources)
-            ),
-            f"cluster.transfer = {self.transfer!r} cannot be used when {self.placement}.": (
-                self.transfer == ("broadcast" if self.colocated else "in_place")
-            ),
-        }
-        if fault := self.address and next((text for text, found in faults.items() if found), None):
-            raise ValueError(fault)
+        if not self.address:
+            return self
+        ranks = self.tensor_parallel * self.context_parallel * self.replicas
+        if self.learners % ranks:
+            raise ValueError(
+                f"cluster.learners = {self.learners} must be a multiple of tensor_parallel x "
+                f"context_parallel x replicas, which is {ranks}."
+            )
+        if self.colocated and self.sampler_count > self.learners:
+            raise ValueError(
+                "Colocated samplers share the learner's devices, so cluster.samplers is at most "
+                "cluster.learners. For more, set cluster.placement = 'disaggregated'."
+            )
+        if self.colocated and (self.sampler_gpu or "samplers" in self.resources):
+            raise ValueError(
+                "Colocated samplers have the learner's devices, so cluster.sampler_gpu and "
+                "cluster.resources.samplers have no effect."
+            )
+        if self.transfer == ("broadcast" if self.colocated else "in_place"):
+            raise ValueError(
+                f"cluster.transfer = {self.transfer!r} cannot be used when {self.placement}."
+            )
         return self
 
     @property

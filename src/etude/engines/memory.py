@@ -18,23 +18,27 @@ PREFILL_SHARE = 0.1
 """Kept from the caches, for the activations of a prefill chunk."""
 
 
-class Budget(NamedTuple):
-    """In bytes."""
+class MemoryBudget(NamedTuple):
+    """A GPU's memory as it has been divided, in bytes."""
 
     learner: float
     """For whichever learner is working: its gradients, workspace and activations."""
     caches: list[float]
 
 
-class Cache(NamedTuple):
+class CacheLimits(NamedTuple):
+    """The fewest bytes that a KV cache can work with, and the most that it would take."""
+
     least: float
     most: float
     sleeps: bool
-    """It is freed while the learners work."""
+    """Whether it is freed while the learners work."""
 
 
-def divide(free: float, learner: tuple[float, float], caches: Sequence[Cache]) -> Budget:
-    """`learner` is the least that it can work with, and the most that it would take."""
+def divide(
+    free: float, learner: tuple[float, float], caches: Sequence[CacheLimits]
+) -> MemoryBudget:
+    """Divide `free` bytes. `learner` is the least that it can work with, and the most it takes."""
     usable = USABLE * free
     for_caches = (1 - PREFILL_SHARE) * usable
     awake = [cache for cache in caches if not cache.sleeps]
@@ -43,12 +47,12 @@ def divide(free: float, learner: tuple[float, float], caches: Sequence[Cache]) -
     spare -= min(spare / 2, learner[1] - learner[0])
     # A cache that stays must also leave those that sleep their part of the samplers' turn.
     sizes = [min(cache.least + spare / len(caches), cache.most) for cache in caches]
-    held = sum(size for size, cache in zip(sizes, caches, strict=True) if not cache.sleeps)
+    always_in_use = sum(size for size, cache in zip(sizes, caches, strict=True) if not cache.sleeps)
     for i, cache in enumerate(caches):
         if cache.sleeps:
-            share = (for_caches - held) / (len(caches) - len(awake))
+            share = (for_caches - always_in_use) / (len(caches) - len(awake))
             sizes[i] = min(max(share, cache.least), cache.most)
-    return Budget((for_caches if awake else usable) - held, sizes)
+    return MemoryBudget((for_caches if awake else usable) - always_in_use, sizes)
 
 
 def token_bytes(meta_model: LanguageModel, width: int) -> int:
@@ -63,9 +67,10 @@ def token_bytes(meta_model: LanguageModel, width: int) -> int:
 def share_memory(
     learners: Sequence[LocalLearner], samplers: Mapping[Engine | VllmSampler, bool]
 ) -> None:
-    """Call it once all of a process's engines are loaded, and before any vLLM server is started.
+    """Size the KV caches and micro-batches of a process's engines, device by device.
 
-    Each sampler is given with whether it sleeps.
+    Call this once all are loaded, and before any vLLM server is started. Each sampler is given with
+    whether it sleeps while the learners work.
     """
     models = [learner.model for learner in learners]
     models += [sampler.inference_model for sampler in samplers if isinstance(sampler, Engine)]
@@ -73,12 +78,16 @@ def share_memory(
         free = next(model for model in models if model.device == device).backend.free_memory()
         if free is None:
             continue
-        own_learners = [learner for learner in learners if learner.model.device == device]
-        own_samplers = [sampler for sampler in samplers if sampler.device == device]
-        least, most = zip((0, 0), *(learner.memory_limits for learner in own_learners), strict=True)
-        caches = [Cache(*sampler.cache_limits, samplers[sampler]) for sampler in own_samplers]
+        device_learners = [learner for learner in learners if learner.model.device == device]
+        device_samplers = [sampler for sampler in samplers if sampler.device == device]
+        least, most = zip(
+            (0, 0), *(learner.memory_limits for learner in device_learners), strict=True
+        )
+        caches = [
+            CacheLimits(*sampler.cache_limits, samplers[sampler]) for sampler in device_samplers
+        ]
         budget = divide(free, (max(least), max(most)), caches)
-        for learner in own_learners:
+        for learner in device_learners:
             learner.fit_memory(budget.learner)
-        for sampler, size in zip(own_samplers, budget.caches, strict=True):
+        for sampler, size in zip(device_samplers, budget.caches, strict=True):
             sampler.fit_cache(size)

@@ -1,7 +1,7 @@
 """All that it takes to build one policy's engines, in this process or in a worker."""
 
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from etude.chat.tokenizer import SafeTokenizer
-from etude.cluster.file_sync import FileSync
+from etude.core.engines import vllm_needs_half
 from etude.core.errors import InputError
 from etude.engines.memory import share_memory, token_bytes
 from etude.learner.config import LearnerConfig
@@ -27,12 +27,12 @@ from etude.rollout.config import DEFAULT_CONTEXT
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
 from etude.sampler.vllm.client import VllmSampler
-from etude.sampler.vllm.server import VllmModelSpec, VllmServer, needs_half
+from etude.sampler.vllm.server import VllmModelSpec, VllmServer
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What a driver, which may hold no weights, needs to know of a model."""
+    """What the trainer's process, which may hold no weights, needs to know of a model."""
 
     device: str
     dtype: str
@@ -49,15 +49,17 @@ class ModelInfo:
 
 @dataclass
 class Engines:
-    facts: ModelInfo | None = None
+    """The engines that one process holds of a policy."""
+
+    info: ModelInfo | None = None
     learner: LocalLearner | None = None
     sampler: Engine | VllmSampler | None = None
     shares_weights: bool = False
     """The sampler takes its weights from the learner's model by itself."""
     takes_turns: bool = False
-    """They have a device in common, and each must make room for the other."""
+    """The two share a device, and each must make room for the other."""
     sampler_sleeps: bool = False
-    """Its KV cache is freed while the learners work."""
+    """The KV cache is freed while the learners work."""
 
     def update_weights(
         self, version: int, source: Path | Iterable[tuple[str, Tensor]] | None = None
@@ -86,17 +88,19 @@ class Engines:
 
 def share_memory_of(policies: Collection[Engines]) -> None:
     """Budget the GPU that one process's engines share."""
-    learners = [one.learner for one in policies if one.learner]
+    learners = [engines.learner for engines in policies if engines.learner]
     samplers = {
-        one.sampler: one.sampler_sleeps
-        for one in policies
-        if isinstance(one.sampler, Engine) or (one.sampler and one.sampler.is_ours)
+        engines.sampler: engines.sampler_sleeps
+        for engines in policies
+        if isinstance(engines.sampler, Engine) or (engines.sampler and engines.sampler.is_managed)
     }
     share_memory(learners, samplers)
 
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """A policy's settings, resolved. It is plain data, so it can be sent to a Ray worker."""
+
     name: str
     source: Source
     model: ModelConfig
@@ -109,10 +113,10 @@ class EngineSpec:
     has_values: bool
     keeps_reference: bool
     scores: bool
-    """It needs a learner."""
+    """Whether it needs a learner."""
     samples: bool
     loads_snapshots: bool = False
-    """Its weights come from files, as another policy's past ones."""
+    """Whether its weights are another policy's past ones, read from files."""
     longest_example: int | None = None
     """For SFT: a guess at the longest example's tokens, for the estimate of memory."""
 
@@ -124,37 +128,46 @@ class EngineSpec:
         self,
         learns: bool,
         samples: bool,
-        bases: SharedWeights,
+        shared_weights: SharedWeights,
         mesh: Mesh | None = None,
-        files: FileSync | None = None,
+        pull: Callable[[Path], Path] = lambda path: path,
     ) -> Engines:
-        source, engines = self._source_here(files or FileSync()), Engines()
+        """Build the learner, the sampler or both. `pull` brings a folder to this machine."""
+        source = self._local_source(pull)
+        engines = Engines()
         learns, samples = learns and self.scores, samples and self.samples
         by_vllm = self.sampler.backend == "vllm"
         if learns or (samples and not by_vllm):
             model = weights.load_model(
                 source, self.model, self.seed, to_shard=bool(learns and mesh)
             )
-            engines.facts = facts = self._facts(model, mesh)
+            engines.info = info = self._model_info(model, mesh)
             if not (learns and mesh):
-                bases.share(model)
+                shared_weights.share(model)
         if samples:
             decode = SafeTokenizer(weights.load_tokenizer(source)).decode
             engines.shares_weights = learns and not mesh and not by_vllm
             engines.takes_turns = learns and not engines.shares_weights and not self.asynchronous
             engines.sampler_sleeps = learns and self.trains and not self.asynchronous
         if samples and not by_vllm:
-            own = weights.load_model(source, self.model, self.seed) if learns and mesh else model
-            apart = engines.shares_weights and self.asynchronous
-            engines.sampler = Engine(
-                own, self.sampler, facts.max_context, decode, apart, bases.packed
+            sampled_model = (
+                weights.load_model(source, self.model, self.seed) if learns and mesh else model
             )
-            facts.kernels.update(engines.sampler.runner.kernels)
+            copy_weights = engines.shares_weights and self.asynchronous
+            engines.sampler = Engine(
+                sampled_model,
+                self.sampler,
+                info.max_context,
+                decode,
+                copy_weights,
+                shared_weights.packed,
+            )
+            info.kernels.update(engines.sampler.runner.kernels)
         if learns:
             engines.learner = self._learner(model, mesh)
-            facts.kernels.update(model.backend.kernels)
+            info.kernels.update(model.backend.kernels)
         if samples and by_vllm:
-            server = VllmServer(self.sampler, self._served(source, engines.takes_turns))
+            server = VllmServer(self.sampler, self._vllm_spec(source, engines.takes_turns))
             engines.sampler = VllmSampler(server, decode)
         return engines
 
@@ -172,7 +185,7 @@ class EngineSpec:
 
         return ShardedLearner(*arguments, mesh)
 
-    def _served(self, source: Source, sleeps: bool) -> VllmModelSpec:
+    def _vllm_spec(self, source: Source, sleeps: bool) -> VllmModelSpec:
         from etude.model.lora import Adapter
 
         device, dtype = devices.choose(self.model.device, self.model.dtype)
@@ -181,7 +194,7 @@ class EngineSpec:
         if source.adapter and (rank or self.model.frozen):
             adapter = Adapter.read(source.adapter)
             rank, layers = adapter.rank, [name.rpartition(".")[0] for name in adapter.weights]
-        if needs_half(device, dtype, rank):
+        if vllm_needs_half(device.type, str(dtype).removeprefix("torch."), rank):
             native = torch.cuda.is_bf16_supported(including_emulation=False)
             dtype = torch.bfloat16 if native else torch.float16
         device = torch.empty(0, device=device).device  # with its index, as a loaded model has it
@@ -200,22 +213,27 @@ class EngineSpec:
             frozenset(name.rpartition(".")[2] for name in layers),
         )
 
-    def _source_here(self, files: FileSync) -> Source:
-        def here(source: Source) -> Source:
+    def _local_source(self, pull: Callable[[Path], Path]) -> Source:
+        def local(source: Source) -> Source:
             path = Path(source.name)
-            return replace(source, name=str(files.pull(path))) if path.is_absolute() else source
+            return replace(source, name=str(pull(path))) if path.is_absolute() else source
 
-        own = here(self.source)
-        return replace(own, over=here(self.source.over)) if self.source.over else own
+        if self.source.over:
+            return replace(local(self.source), over=local(self.source.over))
+        return local(self.source)
 
-    def _facts(self, model: LanguageModel, mesh: Mesh | None) -> ModelInfo:
-        values = (model.head.weight.shape[1] + 1) * self.has_values
+    def _model_info(self, model: LanguageModel, mesh: Mesh | None) -> ModelInfo:
+        trained = 0
+        if self.trains:
+            trained = sum(p.numel() for p in model.trainable().values())
+            if self.has_values:
+                trained += model.head.weight.shape[1] + 1
         return ModelInfo(
             str(mesh.device if mesh else model.device),
             str(model.head.weight.dtype).removeprefix("torch."),
             len(model.head.weight),
-            model.shares,
-            (sum(p.numel() for p in model.trainable().values()) + values) * self.trains,
+            model.shares_prefixes,
+            trained,
             self._max_context(model),
             list(model.stop_ids),
             model.vision.token_id if model.vision else None,

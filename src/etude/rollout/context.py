@@ -1,4 +1,4 @@
-"""What episodes have in common, and opening an environment with all that it may ask for."""
+"""What the episodes of one environment share, and opening an environment for an episode."""
 
 import asyncio
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import Any
 
 from etude.core.engines import SamplingParams
 from etude.core.env import Env, Observation
-from etude.core.episode import Episode
+from etude.core.episode import Episode, Group
 from etude.core.errors import SandboxError
 from etude.core.policy import ChatPolicy
 from etude.core.seeds import derive_seed
@@ -23,14 +23,14 @@ from etude.sandbox.pool import Sandboxes
 from etude.sandbox.snapshot import Snapshot
 
 AskHook = Callable[[str, list[Message], Mapping[str, Any]], Awaitable[str] | None]
-RemoteRunner = Callable[
-    ["RolloutContext", Task, int, list[Episode] | None], Awaitable[list[Episode]]
-]
-"""Plays an episode in another process, or with a group, scores that there."""
+RemoteRunner = Callable[["RolloutContext", Task, int, Group | None], Awaitable[list[Episode]]]
+"""Plays an episode of a task from a seed. Given a group, it scores that group instead."""
 
 
 @dataclass(frozen=True)
 class RolloutContext:
+    """All that it takes to play one environment's episodes, apart from a task and a seed."""
+
     make_env: Callable[[], Env]
     env_class: type[Env]
     policy_for_role: Callable[[str], tuple[str, ChatPolicy]]
@@ -39,26 +39,14 @@ class RolloutContext:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     system_prompt: str | None = None
     part: str | None = None
-    """Its name in a mix of environments."""
-    is_sft: bool = False
-    """Its tasks are worked examples, to be read and not played."""
+    """The environment's name in a mix."""
     sandboxes: Sandboxes | None = None
     resources: SharedResources = field(default_factory=SharedResources)
     lockstep: bool = False
-    """Nothing is sampled until every episode waits for a reply."""
-    remote_runner: RemoteRunner | None = None
+    """Whether nothing is sampled until every episode waits for a reply."""
     ask_hook: AskHook = lambda *_: None
-    """May take an `ask` over, with its role, messages and sampling settings."""
+    """May answer `Env.ask` in the policy's place, given its role, messages and settings."""
     evaluates: bool = False
-
-    def put_system(self, messages: list[Message]) -> None:
-        """With several roles, their own system messages tell them apart, so those are kept."""
-        if self.system_prompt is not None:
-            own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-            kept = own if len(self.env_class.roles) > 1 else []
-            messages.insert(
-                0, {"role": "system", "content": "\n\n".join([self.system_prompt, *kept])}
-            )
 
 
 @asynccontextmanager
@@ -79,6 +67,8 @@ async def open_env(ctx: RolloutContext, seed: int) -> AsyncIterator[tuple[Env, T
 
 
 class _EpisodeHost:
+    """Serves one episode's `Env.ask`, `Env.sandbox`, `Env.shared` and `Env.waiting`."""
+
     def __init__(
         self, ctx: RolloutContext, caller: TimedCaller, seed: int, stack: AsyncExitStack
     ) -> None:

@@ -1,63 +1,73 @@
-"""Episodes that are played in another process. Their policies stay here, and are called back."""
+"""The two ends of an episode that is played in another process than its policies.
+
+The trainer's `PolicyServer` sends an `EpisodeRequest`, and answers the calls that come back while
+the episode runs: `reply` for a conversation, from a `PolicyClient`, or `sample` for token ids, from
+the `SamplerClient` of a worker that renders its own prompts.
+"""
 
 import copy
 import itertools
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from etude.core.engines import SamplingParams
-from etude.core.episode import Episode
+from etude.core.engines import Request, Sample, SamplingParams
+from etude.core.episode import Episode, Group
 from etude.core.errors import EtudeError
-from etude.core.policy import ChatPolicy, ChatSession, Reply, ToolSchema, count_tokens
+from etude.core.policy import ChatSession, Reply, ToolSchema, count_tokens
 from etude.core.task import Message, Task
 from etude.rollout.config import RolloutConfig
 from etude.rollout.context import RolloutContext
-from etude.rollout.episode import play_episode
-from etude.rollout.groups import score_group
+from etude.rollout.policies.model import ModelPolicy
 from etude.system.rpc import Handlers
 
 Call = Callable[..., Awaitable[Any]]
+"""Calls a handler of the other process by name."""
 
 
 @dataclass(frozen=True)
 class EpisodeRequest:
-    """An episode to play, or with `group`, one to score."""
+    """An episode to play, or with `group`, a group to score."""
 
     number: int
+    """Names the episode in the calls that come back."""
     part: str | None
     task: Task
     seed: int
     config: RolloutConfig
     sampling: SamplingParams
-    group: list[Episode] | None
+    group: Group | None
     evaluates: bool
 
 
 class PolicyServer:
-    """The side that has the policies."""
+    """Serves the trainer's policies to the episodes that it has sent out."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._open: dict[int, tuple[RolloutContext, list[ChatSession]]] = {}
+        self._running: dict[int, tuple[RolloutContext, list[ChatSession]]] = {}
         self.handlers: Handlers = {"reply": self._reply, "count": self._count}
+        """Without `sample`, which is only for the trainer's own workers."""
 
     async def send(
-        self,
-        call: Call,
-        ctx: RolloutContext,
-        task: Task,
-        seed: int,
-        group: list[Episode] | None = None,
+        self, call: Call, ctx: RolloutContext, task: Task, seed: int, group: Group | None = None
     ) -> list[Episode]:
-        settings = ctx.config, ctx.sampling, group, ctx.evaluates
-        order = EpisodeRequest(next(self._numbers), ctx.part, task, seed, *settings)
-        self._open[order.number] = ctx, []
+        number = next(self._numbers)
+        request = EpisodeRequest(
+            number, ctx.part, task, seed, ctx.config, ctx.sampling, group, ctx.evaluates
+        )
+        self._running[number] = ctx, []
         try:
-            episodes: list[Episode] = await call("play", order)
+            episodes: list[Episode] = await call("play", request)
         finally:
-            del self._open[order.number]
+            del self._running[number]
         return episodes
+
+    async def sample(self, number: int, role: str, requests: Sequence[Request]) -> list[Sample]:
+        ctx, _ = self._episode(number)
+        _, policy = ctx.policy_for_role(role)
+        assert isinstance(policy, ModelPolicy)
+        return await policy.sampler.sample(requests)
 
     async def _reply(
         self,
@@ -69,57 +79,37 @@ class PolicyServer:
         sampling: SamplingParams,
         seed: int,
     ) -> tuple[Reply, int]:
-        """`after` is the number of the reply that it carries on from. It returns this one's."""
-        ctx, chats = self._opened(number)
-        chat = (
-            ctx.policy_for_role(role)[1].chat(tools) if after is None else copy.copy(chats[after])
-        )
-        reply = await chat.reply(messages, sampling, seed)
-        chats.append(chat)
-        return reply, len(chats) - 1
+        """Returns the reply and its index, which a later call gives as `after` to continue it."""
+        ctx, sessions = self._episode(number)
+        if after is None:
+            session = ctx.policy_for_role(role)[1].chat(tools)
+        else:
+            session = copy.copy(sessions[after])
+        reply = await session.reply(messages, sampling, seed)
+        sessions.append(session)
+        return reply, len(sessions) - 1
 
     async def _count(self, number: int, role: str, text: str) -> int | None:
-        return await count_tokens(self._opened(number)[0].policy_for_role(role)[1], text)
+        ctx, _ = self._episode(number)
+        return await count_tokens(ctx.policy_for_role(role)[1], text)
 
-    def _opened(self, number: int) -> tuple[RolloutContext, list[ChatSession]]:
-        if number not in self._open:
+    def _episode(self, number: int) -> tuple[RolloutContext, list[ChatSession]]:
+        if number not in self._running:
             raise EtudeError("the episode has ended")
-        return self._open[number]
-
-
-async def play_remote(
-    contexts: Mapping[str | None, RolloutContext],
-    policy_of: Callable[[str], str],
-    call: Call,
-    order: EpisodeRequest,
-) -> list[Episode]:
-    """On the side that has the environments."""
-
-    def policy_for_role(role: str) -> tuple[str, ChatPolicy]:
-        return policy_of(role), _PolicyClient(call, order.number, role)
-
-    ctx = replace(
-        contexts[order.part],
-        policy_for_role=policy_for_role,
-        config=order.config,
-        sampling=order.sampling,
-    )
-    ctx = replace(ctx, evaluates=order.evaluates)
-    if order.group is None:
-        return [await play_episode(ctx, order.task, order.seed)]
-    await score_group(ctx, order.group, order.task, order.seed)
-    return order.group
+        return self._running[number]
 
 
 @dataclass
-class _PolicyClient:
+class PolicyClient:
+    """One role's policy on the `PolicyServer`. It is also that policy's chat session."""
+
     call: Call
     number: int
     role: str
-    tools: Sequence[ToolSchema] = field(default=())
+    tools: Sequence[ToolSchema] = ()
     after: int | None = None
 
-    def chat(self, tools: Sequence[ToolSchema]) -> "_PolicyClient":
+    def chat(self, tools: Sequence[ToolSchema]) -> "PolicyClient":
         return replace(self, tools=tools)
 
     async def count(self, text: str) -> int | None:
@@ -129,7 +119,21 @@ class _PolicyClient:
     async def reply(
         self, messages: Sequence[Message], sampling: SamplingParams, seed: int
     ) -> Reply:
-        asked = self.number, self.role, self.tools, self.after, list(messages), sampling, seed
-        answer: tuple[Reply, int] = await self.call("reply", *asked)
+        answer: tuple[Reply, int] = await self.call(
+            "reply", self.number, self.role, self.tools, self.after, list(messages), sampling, seed
+        )
         reply, self.after = answer
         return reply
+
+
+@dataclass(frozen=True)
+class SamplerClient:
+    """The sampler of one role's model on the `PolicyServer`."""
+
+    call: Call
+    number: int
+    role: str
+
+    async def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        samples: list[Sample] = await self.call("sample", self.number, self.role, requests)
+        return samples

@@ -51,6 +51,8 @@ class HeldResource(Generic[T]):
 
 
 class SharedResources:
+    """The agents' proxy, and whatever environments open through `Env.shared`."""
+
     def __init__(self) -> None:
         self.proxy = Proxy()
         self._held: dict[Hashable, HeldResource[Any]] = {}

@@ -22,11 +22,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.core.errors import EtudeError, InputError, RunError, WorkerDied, locate
+from etude.core.errors import EtudeError, InputError, Outage, RunError, WorkerDied, locate
 from etude.core.policy import ContextFull
 
 Handlers = Mapping[str, Callable[..., Awaitable[Any]]]
-PRESERVED_ERRORS = {kind.__name__: kind for kind in (InputError, RunError, ContextFull)}
+PRESERVED_ERRORS = {kind.__name__: kind for kind in (InputError, RunError, Outage, ContextFull)}
 """Errors that the caller gets with their own type. Any other becomes an `EtudeError`."""
 LENGTH_BYTES = 8
 
@@ -150,8 +150,12 @@ async def carry(
     send: Callable[[bytes], Awaitable[None]],
     dumps: Callable[[Any], bytes],
     loads: Callable[[Any], Any],
+    batched: bool = False,
 ) -> None:
-    """Runs a channel over a transport until either direction fails or ends, then closes it."""
+    """Runs a channel over a transport until either direction fails or ends, then closes it.
+
+    Each message has its own frame, unless the transport has no size limit and can be `batched`.
+    """
 
     async def read() -> None:
         async for data in incoming:
@@ -159,9 +163,12 @@ async def carry(
 
     async def write() -> None:
         while True:
-            # One frame for each message, since a whole batch could be over a frame's size limit.
-            for message in await channel.outgoing():
-                await send(dumps([message]))
+            messages = await channel.outgoing()
+            if batched:
+                await send(dumps(messages))
+            else:
+                for message in messages:
+                    await send(dumps([message]))
 
     try:
         await first_of(read(), write())

@@ -48,9 +48,9 @@ def train(
         quiet: Show no progress.
         settings: Any other key or table of a recipe, as in `rollout={"group_size": 8}`.
     """
-    checked, given = recipe_of(recipe, model, env, data, eval_data, settings)
+    checked, overrides = recipe_of(recipe, model, env, data, eval_data, settings)
     folder = expanded(out) if out else default_out(recipe or checked.env.name)
-    run_training(checked, folder, given, quiet)
+    run_training(checked, folder, overrides, quiet)
     return Run(folder)
 
 
@@ -69,10 +69,10 @@ def evaluate(
 
     With `out`, the evaluation is kept in that folder as a run, and an unfinished one carries on.
     """
-    checked, given = recipe_of(recipe, model, env, data, eval_data, settings)
+    checked, overrides = recipe_of(recipe, model, env, data, eval_data, settings)
     if out:
-        return evaluate_into(expanded(out), checked, workload_of(checked, given), quiet=quiet)
-    return run_evaluation(checked, workload_of(checked, given), quiet)[0]
+        return evaluate_into(expanded(out), checked, workload_of(checked, overrides), quiet=quiet)
+    return run_evaluation(checked, workload_of(checked, overrides), quiet)[0]
 
 
 def compare(a: PathName | Reader, b: PathName | Reader) -> dict[str, Any]:
@@ -93,13 +93,13 @@ def recipe_of(
         table = settings["model"] = _table(model)
         if isinstance(table.get("name"), Run):
             table["name"] = table["name"].path
-    settings["env"], given = _env({} if env is None else _table(env), data, eval_data)
+    settings["env"], overrides = _env({} if env is None else _table(env), data, eval_data)
     functions = {}
     if isinstance(algorithm := settings.get("algorithm"), str | Mapping):
         table = settings["algorithm"] = _table(algorithm)
         functions = {key: table[key] for key in ("advantage", "loss") if callable(table.get(key))}
         table |= {key: name_of(function) for key, function in functions.items()}
-    return load_recipe(recipe, settings), replace(given, algorithm=functions)
+    return load_recipe(recipe, settings), replace(overrides, algorithm=functions)
 
 
 def _env(
@@ -121,11 +121,11 @@ def _env(
     if isinstance(table.get("parts"), Mapping):
         parts = {name: _env(_table(part)) for name, part in table["parts"].items()}
         table["parts"] = {name: part for name, (part, _) in parts.items()}
-        objects["parts"] = {name: given for name, (_, given) in parts.items()}
+        objects["parts"] = {name: overrides for name, (_, overrides) in parts.items()}
     return table, Overrides(**objects)
 
 
-def _table(given: Any) -> dict[str, Any]:
-    if isinstance(given, list):  # of reward functions, as TRL takes them
-        return {"name": "trl", "functions": given}
-    return dict(given) if isinstance(given, Mapping) else {"name": given}
+def _table(overrides: Any) -> dict[str, Any]:
+    if isinstance(overrides, list):  # of reward functions, as TRL takes them
+        return {"name": "trl", "functions": overrides}
+    return dict(overrides) if isinstance(overrides, Mapping) else {"name": overrides}

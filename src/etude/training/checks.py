@@ -1,4 +1,4 @@
-"""What a recipe and its tasks cannot do together. It is refused before any model loads."""
+"""Checking a recipe against its environments and tasks, before any model loads."""
 
 import logging
 from difflib import get_close_matches
@@ -19,21 +19,23 @@ SAMPLING_KEYS = ("group_size", "max_tokens", "max_turns", "on_truncation", "temp
 
 
 def check_playing(recipe: Recipe, workload: Workload, casts: bool = True) -> None:
-    """For anything that plays episodes. With `casts`, each role that is asked needs a policy."""
+    """Check that episodes can be played. With `casts`, each role that is asked needs a policy."""
     check_template_kwargs(recipe, workload)
     if recipe.algorithm.is_sft:
         return
     for part in workload.parts:
         validate_tasks(part)
-        for role in set(part.env.declared("asks")) - set(recipe.roles) if casts else ():
-            spare = " Or set env.skills.judge_weight = 0." * bool(
-                part.env.wrapped and role == JUDGE
-            )
-            raise InputError(
+        uncast = set(part.env.declared("asks")) - set(recipe.roles)
+        if casts and uncast:
+            role = min(uncast)
+            message = (
                 f"The environment asks the role {role}, and the model in training must not be its "
                 f"own. Set roles.{role} = 'NAME', and name a model or an endpoint in "
-                "[policies.NAME]." + spare
+                "[policies.NAME]."
             )
+            if part.env.wrapped and role == JUDGE:
+                message += " Or set env.skills.judge_weight = 0."
+            raise InputError(message)
     # Where `asks` depends on the environment's keys, casting a role without its key does nothing.
     if all(isinstance(part.env.cls.asks, property) for part in workload.parts):
         asked = {role for part in workload.parts for role in part.env.declared("asks")}
@@ -43,8 +45,8 @@ def check_playing(recipe: Recipe, workload: Workload, casts: bool = True) -> Non
                 "`etude env list` shows its keys.",
                 role,
             )
-    here = not (recipe.cluster.address and recipe.cluster.env_workers)
-    if here and any(part.env.declared("needs_sandbox") for part in workload.parts):
+    plays_here = not (recipe.cluster.address and recipe.cluster.env_workers)
+    if plays_here and any(part.env.declared("needs_sandbox") for part in workload.parts):
         require_isolation(recipe.sandbox)
     if recipe.sandbox.backend == "unisolated":
         log.warning(
@@ -101,13 +103,14 @@ def check_training(recipe: Recipe, workload: Workload) -> None:
 
 
 def trained_policies(recipe: Recipe, workload: Workload) -> set[str]:
-    """Those that take turns and are not frozen. One that is only asked is never trained."""
+    """The policies that take turns and are not frozen. One that is only asked is never trained."""
     roles = workload.roles
     for role in set(recipe.roles) - set(roles):  # it may only be asked, which cannot be checked
         if meant := get_close_matches(role, set(roles) - set(recipe.roles), n=1, cutoff=0.8):
             raise InputError(f"roles.{role}: the environment has no such role. Is it {meant[0]!r}?")
     acting = {recipe.policy_of(role) for role in roles}
-    acting -= {TEACHER} if recipe.algorithm.distils else set()
+    if recipe.algorithm.distils:
+        acting.discard(TEACHER)
     for name, config in recipe.models.items():
         if config.past and config.past not in acting:
             raise InputError(f"The policy {config.past!r} plays no role, so it has no past selves.")
@@ -116,7 +119,8 @@ def trained_policies(recipe: Recipe, workload: Workload) -> set[str]:
                 f"The policy {name!r} sets lora_rank, but plays none of the roles that take turns "
                 f"({', '.join(roles)}), so it would not be trained. Check [roles]."
             )
-    if not (trained := {name for name in acting if recipe.models[name].is_trainable}):
+    trained = {name for name in acting if recipe.models[name].is_trainable}
+    if not trained:
         raise InputError(
             "Every policy that takes turns is frozen, an endpoint or a script, so there is nothing "
             "to train."

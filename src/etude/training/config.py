@@ -12,7 +12,7 @@ from etude.core.settings import OPERATIONAL, Settings
 from etude.engines.config import ClusterConfig
 from etude.envs.config import EnvConfig
 from etude.learner.config import LearnerConfig
-from etude.model.config import DEFAULT_POLICY, OWN_KEYS, ModelConfig
+from etude.model.config import DEFAULT_POLICY, KEYS_BY_KIND, ModelConfig
 from etude.optim.config import OptimizerConfig
 from etude.rollout.config import RolloutConfig
 from etude.runs.config import CheckpointConfig, LoggingConfig
@@ -61,13 +61,16 @@ class CurriculumConfig(Settings):
     def _pools_are_used(self) -> Self:
         if self.hard_up_to >= self.easy_from:
             raise ValueError("curriculum.hard_up_to must be below curriculum.easy_from.")
-        for key, value in () if self.thins else self:
+        if self.thins:
+            return self
+        for key, value in self:
             if value != type(self).model_fields[key].default:
                 raise ValueError(f"curriculum.{key} needs keep_easy or keep_hard below 1.")
         return self
 
     @property
     def thins(self) -> bool:
+        """Whether any task is ever passed over."""
         return min(self.keep_easy, self.keep_hard) < 1
 
 
@@ -126,52 +129,66 @@ class Recipe(Settings):
         return table | {"algorithm": algorithm, "rollout": rollout, "env": env}
 
     @model_validator(mode="after")
-    def _tables_agree(self) -> Self:
+    def _engines_agree(self) -> Self:
+        cluster, sampler = self.cluster, self.sampler
+        if sampler.backend == "vllm" and self.deterministic:
+            raise ValueError(
+                "vLLM's samples are not repeatable, so deterministic needs the built-in sampler."
+            )
+        if not cluster.address:
+            return self
+        if sampler.backend == "vllm" and cluster.transfer not in ("auto", "files"):
+            raise ValueError(
+                "vLLM takes its weights from files, so cluster.transfer must be 'auto' or 'files'."
+            )
+        if sampler.base_url and cluster.sampler_count > 1:
+            raise ValueError("sampler.base_url is one server, so cluster.samplers must be 1.")
+        if sampler.gpus > 1 and cluster.colocated:
+            raise ValueError(
+                "A colocated sampler has its rank's one GPU. For sampler.gpus above 1, set "
+                "cluster.placement = 'disaggregated'."
+            )
+        if any(":" in config.device for config in self.models.values()):
+            raise ValueError(
+                "Ray gives each worker its GPU, so model.device names no index on a cluster."
+            )
+        if cluster.env_workers and self.rollout.workers:
+            raise ValueError(
+                "Set rollout.workers for processes on this machine, or cluster.env_workers for "
+                "Ray actors, not both."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _algorithm_agrees(self) -> Self:
         algorithm, rollout = self.algorithm, self.rollout
-        cluster, by_vllm = self.cluster, self.sampler.backend == "vllm"
-        faults = {
-            "vLLM's samples are not repeatable, so deterministic needs the built-in sampler.": (
-                by_vllm and self.deterministic
-            ),
-            "vLLM takes its weights from files, so cluster.transfer must be 'auto' or 'files'.": (
-                by_vllm and cluster.address and cluster.transfer not in ("auto", "files")
-            ),
-            "sampler.base_url is one server, so cluster.samplers must be 1.": (
-                self.sampler.base_url and cluster.address and cluster.sampler_count > 1
-            ),
-            "A colocated sampler has its rank's one GPU. For sampler.gpus above 1, set "
-            "cluster.placement = 'disaggregated'.": (
-                self.sampler.gpus > 1 and cluster.address and cluster.colocated
-            ),
-            "Ray gives each worker its GPU, so model.device names no index on a cluster.": (
-                cluster.address and any(":" in config.device for config in self.models.values())
-            ),
-            "deterministic needs rollout.max_staleness = 0: timing decides which weights an "
-            "asynchronous episode meets.": self.deterministic and rollout.max_staleness,
-            "sft samples nothing, so rollout.max_staleness must be 0.": (
-                algorithm.is_sft and rollout.max_staleness
-            ),
-            f"[curriculum] goes by rewards, which {algorithm.name} does not use.": (
-                self.curriculum.thins and not algorithm.rewarded
-            ),
-            f"{algorithm.name} needs a teacher: set policies.{TEACHER}.name.": (
-                algorithm.distils and TEACHER not in self.policies
-            ),
-            f"{algorithm.name} needs log-probs, which no base_url or script gives.": (
-                not algorithm.rewarded
-                and {DEFAULT_POLICY, TEACHER} & (self.models.keys() - self.local_models.keys())
-            ),
-            "algorithm.minibatches take whole groups, so it must be at most "
-            "rollout.tasks_per_step.": algorithm.minibatches > rollout.tasks_per_step,
-            "algorithm.length_free must be below rollout.max_tokens.": (
-                algorithm.length_free >= rollout.max_tokens
-            ),
-            "optimizer.value_lr is for a value head, which only algorithm.name = 'ppo' has.": (
-                self.optimizer.value_lr != OptimizerConfig().value_lr and not algorithm.has_values
-            ),
-        }
-        if fault := next((message for message, found in faults.items() if found), None):
-            raise ValueError(fault)
+        if self.deterministic and rollout.max_staleness:
+            raise ValueError(
+                "deterministic needs rollout.max_staleness = 0: timing decides which weights an "
+                "asynchronous episode meets."
+            )
+        if algorithm.is_sft and rollout.max_staleness:
+            raise ValueError("sft samples nothing, so rollout.max_staleness must be 0.")
+        if self.curriculum.thins and not algorithm.rewarded:
+            raise ValueError(f"[curriculum] goes by rewards, which {algorithm.name} does not use.")
+        if algorithm.distils and TEACHER not in self.policies:
+            raise ValueError(f"{algorithm.name} needs a teacher: set policies.{TEACHER}.name.")
+        not_local = self.models.keys() - self.local_models.keys()
+        if not algorithm.rewarded and not_local & {DEFAULT_POLICY, TEACHER}:
+            raise ValueError(
+                f"{algorithm.name} needs log-probs, which no base_url or script gives."
+            )
+        if algorithm.minibatches > rollout.tasks_per_step:
+            raise ValueError(
+                "algorithm.minibatches take whole groups, so it must be at most "
+                "rollout.tasks_per_step."
+            )
+        if algorithm.length_free >= rollout.max_tokens:
+            raise ValueError("algorithm.length_free must be below rollout.max_tokens.")
+        if self.optimizer.value_lr != OptimizerConfig().value_lr and not algorithm.has_values:
+            raise ValueError(
+                "optimizer.value_lr is for a value head, which only algorithm.name = 'ppo' has."
+            )
         return self
 
     @model_validator(mode="after")
@@ -186,9 +203,10 @@ class Recipe(Settings):
                 raise ValueError(f"policies.{name}.name is not set.")
             if name not in self.roles.values() and not (name == TEACHER and self.algorithm.distils):
                 raise ValueError(f"No role is played by policies.{name}. Add one under [roles].")
-        own = {DEFAULT_POLICY: self.model, **self.policies}
-        for name, past in ((name, config.past) for name, config in own.items() if config.past):
-            if past not in own or not own[past].is_trainable:
+        written = {DEFAULT_POLICY: self.model, **self.policies}
+        for name, config in written.items():
+            past = config.past
+            if past and (past not in written or not written[past].is_trainable):
                 raise ValueError(
                     f"The past of {name!r} must be a policy that is trained, not {past!r}."
                 )
@@ -200,14 +218,13 @@ class Recipe(Settings):
 
     @property
     def models(self) -> dict[str, ModelConfig]:
-        """A pool of past selves has the settings of the policy that they are of."""
-        own = {DEFAULT_POLICY: self.model, **self.policies}
-        return {
-            name: own[c.past].model_copy(update={key: getattr(c, key) for key in OWN_KEYS["past"]})
-            if c.past and c.past in own
-            else c
-            for name, c in own.items()
-        }
+        """Every policy by name. A pool of past selves has the settings of their policy."""
+        models = {DEFAULT_POLICY: self.model, **self.policies}
+        for name, config in list(models.items()):
+            if config.past and config.past in models:
+                pool_keys = {key: getattr(config, key) for key in KEYS_BY_KIND["past"]}
+                models[name] = models[config.past].model_copy(update=pool_keys)
+        return models
 
     @property
     def local_models(self) -> dict[str, ModelConfig]:
@@ -218,6 +235,13 @@ class Recipe(Settings):
         return 1 if self.algorithm.is_sft else self.rollout.group_size
 
     @property
+    def rollout_workers(self) -> int:
+        """How many processes or Ray actors play the episodes."""
+        if self.cluster.address and self.cluster.env_workers:
+            return self.cluster.env_workers
+        return self.rollout.workers
+
+    @property
     def temperature(self) -> float:
         return 1.0 if self.algorithm.is_sft else self.rollout.temperature
 
@@ -225,9 +249,9 @@ class Recipe(Settings):
         return self.optimizer.rate(step, self.steps, self.models[policy].lora_rank > 0)
 
     def changed(self, **tables: Mapping[str, Any]) -> Self:
-        """With these keys of these tables, unchecked."""
-        own = {name: getattr(self, name).model_copy(update=keys) for name, keys in tables.items()}
-        return self.model_copy(update=own)
+        """A copy with these keys of these tables replaced. It is not validated again."""
+        new = {name: getattr(self, name).model_copy(update=keys) for name, keys in tables.items()}
+        return self.model_copy(update=new)
 
     def trained_roles(self, roles: list[str]) -> list[str]:
         return [role for role in roles if self.models[self.policy_of(role)].is_trainable]

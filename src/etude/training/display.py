@@ -13,15 +13,18 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from etude.core.episode import Group
 from etude.core.intervals import with_interval
 from etude.core.task import Message
-from etude.runs import health, monitor
+from etude.runs import health
 from etude.runs.examples import own_replies
 from etude.runs.folder import INTERVALS, RunFolder
-from etude.system import progress
-from etude.system.text import printable
+from etude.system.text import printable, progress_log
+
+log = logging.getLogger(__name__)
 
 SHOWN_CHARACTERS = 400
+MAX_ERRORS = 10
 COUNTS = ("truncated", "unscored", "skipped")
 
 
@@ -70,8 +73,11 @@ def show_tournament(result: Mapping[str, Any]) -> str:
 
     lines = []
     for row in result["standings"]:
-        own = (match for match in result["matches"] if match["player"] == row["player"])
-        lines += [line(row["player"], row), *(line(f"  against {m['against']}", m) for m in own)]
+        matches = (match for match in result["matches"] if match["player"] == row["player"])
+        lines += [
+            line(row["player"], row),
+            *(line(f"  against {m['against']}", m) for m in matches),
+        ]
     return "\n".join(lines)
 
 
@@ -92,19 +98,19 @@ class Display:
         )
         self._task = self._progress.add_task("loading", total=None)
         self._first: tuple[int, float] | None = None  # the first step's start, for the time left
-        self._waits, self._stack = _Waits(self), ExitStack()
+        self._progress_handler, self._stack = _ProgressHandler(self), ExitStack()
 
     def __enter__(self) -> Self:
         self._progress.start()
-        self._stack.enter_context(monitor.telling(self.say))
-        progress.log.addHandler(self._waits)
-        progress.log.propagate = False
+        self._stack.enter_context(health.showing_lines(self.say))
+        progress_log.addHandler(self._progress_handler)
+        progress_log.propagate = False
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
-        progress.log.removeHandler(self._waits)
-        progress.log.propagate = True
+        progress_log.removeHandler(self._progress_handler)
+        progress_log.propagate = True
         if not self._progress.disable:
             self._progress.stop()
 
@@ -166,7 +172,22 @@ class Display:
         self.say("\n".join(show_message(message, SHOWN_CHARACTERS) for message in messages[start:]))
 
 
-class _Waits(logging.Handler):
+class ErrorLog:
+    """Warns of each kind of error in episodes, once. The counts are in the metrics."""
+
+    def __init__(self) -> None:
+        self._shown: set[str] = set()
+
+    def show(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            for episode in group:
+                kind = (episode.error or "").partition(":")[0]
+                if episode.error and kind not in self._shown and len(self._shown) < MAX_ERRORS:
+                    self._shown.add(kind)
+                    log.warning("Task %s went unscored: %s.", episode.task_id, episode.error)
+
+
+class _ProgressHandler(logging.Handler):
     """Shows what the engines are waiting for, such as a compiler."""
 
     def __init__(self, display: Display) -> None:

@@ -1,7 +1,7 @@
 """An evaluation: the same rollouts as in training, with no gradients."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,14 +13,14 @@ from etude.core.episode import Group
 from etude.core.errors import NothingScored
 from etude.core.policy import ChatPolicy
 from etude.core.seeds import derive_seed
+from etude.core.task import Task
 from etude.data.tasks import sample_of
 from etude.rollout.context import RolloutContext
 from etude.rollout.groups import GroupRequest
 from etude.rollout.policies.model import ModelPolicy
 from etude.training.config import TEACHER, Recipe
 from etude.training.metrics import by_part, first_error, per_token, summarise_evaluation
-from etude.training.policies import LoadedPolicy
-from etude.training.rollout_worker import RolloutWorker
+from etude.training.rollout_manager import RolloutManager
 
 LOOKAHEAD = 4
 """Times `rollout.concurrency`, the episodes that may be played while an earlier task is slow."""
@@ -29,51 +29,48 @@ LOOKAHEAD = 4
 @dataclass
 class Evaluation:
     recipe: Recipe
-    worker: RolloutWorker
-    policies: Mapping[str, LoadedPolicy]
+    rollouts: RolloutManager
 
     def __post_init__(self) -> None:
-        self._tasks = [
-            (ctx, task)
-            for ctx, part in zip(
-                map(self._for_evaluation, self.worker.contexts), self.worker.parts, strict=True
-            )
-            for task in sample_of(part.eval, self.recipe.eval.tasks)
-        ]
+        self._tasks: list[tuple[RolloutContext, Task]] = []
+        for part, training_ctx in zip(self.rollouts.parts, self.rollouts.contexts, strict=True):
+            ctx = self._for_evaluation(training_ctx)
+            self._tasks += [(ctx, task) for task in sample_of(part.eval, self.recipe.eval.tasks)]
         self.samples = 1 if self.recipe.algorithm.is_sft else self.recipe.eval.samples
         self.episodes = len(self._tasks) * self.samples
 
-    def stream(self, tick: Callable[[], None], start: int = 0) -> Iterator[Group]:
+    def stream(self, on_episode: Callable[[], None], start: int = 0) -> Iterator[Group]:
         """Each task's group, in order from the task at `start`, as soon as it has finished."""
         seed = derive_seed(self.recipe.seed, "eval")  # the same for every evaluation of a run
         requests = [
             GroupRequest(
-                ctx, task, self.samples, derive_seed(seed, i), on_episode=lambda *_: tick()
+                ctx, task, self.samples, derive_seed(seed, i), on_episode=lambda *_: on_episode()
             )
             for i, (ctx, task) in enumerate(self._tasks[start:], start)
         ]
-        worker, at_once = self.worker, max(self.recipe.rollout.concurrency // self.samples, 1)
+        rollouts = self.rollouts
+        at_once = max(self.recipe.rollout.concurrency // self.samples, 1)
         if self.recipe.deterministic:
             for first in range(0, len(requests), at_once):
-                wave = worker.runner.play(requests[first : first + at_once])
-                yield from worker.wait(worker.submit(wave))
+                wave = rollouts.groups.play(requests[first : first + at_once])
+                yield from rollouts.run_until(rollouts.submit(wave))
             return
         playing: deque[Future[list[Group]]] = deque()
         for request in requests:
-            playing.append(worker.submit(worker.runner.play([request])))
+            playing.append(rollouts.submit(rollouts.groups.play([request])))
             if len(playing) >= LOOKAHEAD * at_once:
-                yield from worker.wait(playing.popleft())
+                yield from rollouts.run_until(playing.popleft())
         while playing:
-            yield from worker.wait(playing.popleft())
+            yield from rollouts.run_until(playing.popleft())
 
-    def run(self, tick: Callable[[], None]) -> tuple[dict[str, Any], list[Group]]:
-        groups = list(self.stream(tick))
+    def run(self, on_episode: Callable[[], None]) -> tuple[dict[str, Any], list[Group]]:
+        groups = list(self.stream(on_episode))
         return self.summary_of(groups), groups
 
     def summary_of(self, groups: Sequence[Group]) -> dict[str, Any]:
         algorithm = self.recipe.algorithm
         name, totals = self._token_measure(groups)
-        roles = [role for part in self.worker.parts for role in part.env.cls.roles]
+        roles = [role for part in self.rollouts.parts for role in part.env.cls.roles]
         trained, solved = self.recipe.trained_roles(roles), self.recipe.rollout.solved
 
         def summarise(chosen: Sequence[Group]) -> dict[str, Any]:
@@ -91,11 +88,11 @@ class Evaluation:
         if temperature is None:
             sampled = config.samples > 1 or self.recipe.algorithm.distils
             temperature = ctx.sampling.temperature if sampled else 0.0
-        shaped = replace(
+        sampling = replace(
             ctx.sampling, temperature=temperature, top_k=config.top_k, top_p=config.top_p
         )
         # Evaluation reports the environment's own reward: `on_truncation` is a device for training.
-        unshaped = ctx.config.model_copy(update={"on_truncation": "keep"})
+        rollout = ctx.config.model_copy(update={"on_truncation": "keep"})
 
         def as_served(role: str) -> tuple[str, ChatPolicy]:
             name, policy = ctx.policy_for_role(role)
@@ -104,7 +101,7 @@ class Evaluation:
             return name, policy
 
         return replace(
-            ctx, policy_for_role=as_served, sampling=shaped, config=unshaped, evaluates=True
+            ctx, policy_for_role=as_served, sampling=sampling, config=rollout, evaluates=True
         )
 
     def _token_measure(self, groups: Sequence[Group]) -> tuple[str, dict[int, list[float]]]:
@@ -117,11 +114,13 @@ class Evaluation:
         for role in dict.fromkeys(group[0].role for group in groups):
             found = [(g, traces_of(g, role, algorithm)) for g in groups if g[0].role == role]
             traces = [(group, trace) for group, traces in found for trace in traces if trace.turns]
-            scorer = self.policies[TEACHER if algorithm.distils else self.recipe.policy_of(role)]
+            scorer = self.rollouts.policies[
+                TEACHER if algorithm.distils else self.recipe.policy_of(role)
+            ]
             temperature = sampling.temperature if algorithm.distils else 1.0
             scored = scorer.learner.forward([trace.datum() for _, trace in traces], temperature)
             for (group, trace), logprobs in zip(traces, scored.logprobs, strict=True):
-                own = trace.inputs.get("sampled_logprobs", np.zeros(1))
-                totals[id(group)][0] += float(own.sum() - logprobs.sum())
+                sampled = trace.inputs.get("sampled_logprobs", np.zeros(1))
+                totals[id(group)][0] += float(sampled.sum() - logprobs.sum())
                 totals[id(group)][1] += trace.size
         return "teacher_kl" if algorithm.distils else "loss", totals

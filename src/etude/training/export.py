@@ -8,7 +8,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from etude.chat.template import ChatTemplate
 from etude.core.errors import InputError
-from etude.model import lora, processor_files, serving, weights
+from etude.model import lora, serving, weights
 from etude.model.config import ModelConfig
 from etude.model.source import TRAINING_FILES, Source, point_at_base
 from etude.rollout.config import RolloutConfig
@@ -43,9 +43,9 @@ def _write_merged(source: Source, adapter: Path, folder: Path) -> None:
     weights.save_net(net, folder)
     if (adapter / GENERATION_CONFIG_NAME).exists():
         shutil.copyfile(adapter / GENERATION_CONFIG_NAME, folder / GENERATION_CONFIG_NAME)
-    processor_files.write(weights.read_processor_files(source), folder)
+    serving.write_files(weights.read_processor_files(source), folder)
     if isinstance(jinja := weights.load_tokenizer(source).chat_template, str):
-        processor_files.set_template(jinja, folder)
+        serving.set_template(jinja, folder)
 
 
 def _write_serving_files(source: Source, folder: Path) -> None:

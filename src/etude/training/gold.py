@@ -44,11 +44,11 @@ def check_gold(recipe: Recipe, workload: Workload) -> None:
     ]
     if not splits:
         return
-    shared = RunResources(recipe)
-    shared.policies.clear()
-    with EventLoopThread(recipe.rollout.timeout) as background:
-        background.closers.append(shared.close)
-        background.wait(background.submit(_check(recipe, shared, splits)))
+    resources = RunResources(recipe)
+    resources.policies.clear()
+    with EventLoopThread(recipe.rollout.timeout) as event_loop:
+        event_loop.closers.append(resources.close)
+        event_loop.wait(event_loop.submit(_check(recipe, resources, splits)))
 
 
 @dataclass(frozen=True)
@@ -71,28 +71,28 @@ def _states_gold(cls: type[Env]) -> bool:
 def _splits(part: EnvPart, config: OneEnv) -> list[_Split]:
     where = f" of env.parts.{part.name}" if part.name else ""
     training = config.data or f"the training tasks{where}"
-    held = (
+    evaluation = (
         config.eval_data or f"the evaluation tasks{f' of {config.data}' if config.data else where}"
     )
     if part.train is part.eval or not part.train:
-        return [_Split(part, config.eval_data or config.data or held, part.eval)]
-    return [_Split(part, training, part.train), _Split(part, held, part.eval)]
+        return [_Split(part, config.eval_data or config.data or evaluation, part.eval)]
+    return [_Split(part, training, part.train), _Split(part, evaluation, part.eval)]
 
 
-async def _check(recipe: Recipe, shared: RunResources, splits: Sequence[_Split]) -> None:
+async def _check(recipe: Recipe, resources: RunResources, splits: Sequence[_Split]) -> None:
     jobs = [
         [
-            asyncio.create_task(_shortfall(recipe, shared, split.part, task))
+            asyncio.create_task(_shortfall(recipe, resources, split.part, task))
             for task in sample_of(list(split.tasks), SAMPLE)
         ]
         for split in splits
     ]
-    if every := [job for own in jobs for job in own]:
-        _, late = await asyncio.wait(every, timeout=SECONDS)
+    if all_jobs := [job for split_jobs in jobs for job in split_jobs]:
+        _, late = await asyncio.wait(all_jobs, timeout=SECONDS)
         for job in late:
             job.cancel()
-    for split, own in zip(splits, jobs, strict=True):
-        graded = [job.result() for job in own if job.done()]
+    for split, split_jobs in zip(splits, jobs, strict=True):
+        graded = [job.result() for job in split_jobs if job.done()]
         if faults := [fault for fault in graded if fault]:
             log.warning(
                 "In %s, the gold answer does not earn full marks on %d of %d tasks tried: %s. "
@@ -104,7 +104,9 @@ async def _check(recipe: Recipe, shared: RunResources, splits: Sequence[_Split])
             )
 
 
-async def _shortfall(recipe: Recipe, shared: RunResources, part: EnvPart, task: Task) -> str | None:
+async def _shortfall(
+    recipe: Recipe, resources: RunResources, part: EnvPart, task: Task
+) -> str | None:
     """What is wrong with the task's solution. One that needs another role's reply is let pass."""
     asked: list[str] = []
 
@@ -113,8 +115,8 @@ async def _shortfall(recipe: Recipe, shared: RunResources, part: EnvPart, task: 
         return recorded(repeat("Hello."))
 
     async def play(policy: ChatPolicy, task: Task, turns: int) -> Episode:
-        own = recipe.changed(rollout={"max_turns": turns, "on_truncation": "keep"})
-        return await play_with(policy, own, shared, part, task, stand_in)
+        limited = recipe.changed(rollout={"max_turns": turns, "on_truncation": "keep"})
+        return await play_with(policy, limited, resources, part, task, stand_in)
 
     try:
         with explained("its solution"):

@@ -8,8 +8,10 @@ from typing import Any
 from etude.core.episode import Episode, Group
 from etude.core.intervals import interval
 from etude.core.scores import Outcome, scores_of, worst_ending
-from etude.rollout.episode import WITHOUT_SKILLS
-from etude.skills.config import CURATOR
+from etude.skills.config import CURATOR, WITHOUT_SKILLS
+
+MAX_UNSCORED_TASKS = 64
+"""A run stops after this many tasks in a row with no score, or all its tasks if it has fewer."""
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -23,8 +25,8 @@ def by_part(
     """The summary of all, and of each part of a mix as `parts/NAME/KEY`."""
     summary = summarise(groups)
     for part in sorted({group[0].part for group in groups if group[0].part}):
-        own = summarise([group for group in groups if group[0].part == part])
-        summary |= {f"parts/{part}/{key}": value for key, value in own.items()}
+        part_summary = summarise([group for group in groups if group[0].part == part])
+        summary |= {f"parts/{part}/{key}": value for key, value in part_summary.items()}
     return summary
 
 
@@ -84,8 +86,8 @@ def summarise_evaluation(
     summary |= {"reward": mean(means), "reward_interval": interval(means), "tasks": len(groups)}
     summary |= {"failed": len(failed), "missing": summary["unscored"] - len(failed)}
     for role in [key.removeprefix("reward/") for key in summary if key.startswith("reward/")]:
-        own = _scores([episode for episode in episodes if role in episode.rewards], [role])
-        summary[f"reward/{role}"] = mean(_task_means(groups, own))
+        role_scores = _scores([episode for episode in episodes if role in episode.rewards], [role])
+        summary[f"reward/{role}"] = mean(_task_means(groups, role_scores))
     unjudged = {id(episode) for episode in episodes if episode.unjudged} - failed
     if failed or unjudged:
         summary |= _rates(episodes, failed | unjudged)
@@ -104,7 +106,7 @@ def summarise_evaluation(
     ]
     size = len(groups[0])
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-        summary[f"pass@{k}"] = mean(pass_at(min(k, len(own)), own) for own in passes if own)
+        summary[f"pass@{k}"] = mean(pass_at(min(k, len(task)), task) for task in passes if task)
     return summary
 
 
@@ -141,7 +143,7 @@ def _paired(groups: Sequence[Group], scores: Mapping[int, float | None]) -> dict
         plain, score = episode.metrics.get(WITHOUT_SKILLS), scores[id(episode)]
         return None if plain is None or score is None else score - plain
 
-    gains = [own for group in groups if (own := mean(map(gain, group))) is not None]
+    gains = [task_gain for group in groups if (task_gain := mean(map(gain, group))) is not None]
     return (
         {"skills_gain": fmean(gains), "skills_gain_interval": interval(gains, signed=True)}
         if gains

@@ -2,11 +2,11 @@
 
 import json
 import logging
+import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,16 +17,14 @@ from etude.rollout.context import RemoteRunner
 from etude.rollout.event_loop import EventLoopThread
 from etude.runs.folder import RunFolder
 from etude.runs.health import health_line
-from etude.runs.interrupts import Interrupts
-from etude.runs.resume import ending
+from etude.runs.lifecycle import Interrupts, ending
 from etude.system import files
 from etude.training import checks, resume, stored_evaluation
-from etude.training.abort import BARREN_TASKS, AbortConditions
 from etude.training.config import Recipe
-from etude.training.deployment import Deployment
-from etude.training.display import Display
+from etude.training.deployment import open_deployment, start_executor
+from etude.training.display import Display, ErrorLog
 from etude.training.gold import check_gold
-from etude.training.metrics import first_error, mean
+from etude.training.metrics import MAX_UNSCORED_TASKS, first_error, mean
 from etude.training.resources import RunResources
 
 if TYPE_CHECKING:
@@ -46,7 +44,7 @@ def run_evaluation(
     check_gold(recipe, workload)
     with Display(quiet=quiet) as display, _loaded(recipe, workload) as evaluation:
         summary, groups = evaluation.run(display.phase("evaluating", evaluation.episodes))
-    AbortConditions(len(groups), has_scored=True).show_errors(groups)
+    ErrorLog().show(groups)
     return summary, groups
 
 
@@ -74,7 +72,7 @@ def evaluate_into(
         if remote_runner is None:
             check_gold(recipe, workload)
         with _loaded(recipe, workload, remote_runner, specs) as evaluation, Interrupts():
-            policies = evaluation.policies
+            policies = evaluation.rollouts.policies
             facts = {name: models[name] | policy.facts for name, policy in policies.items()}
             stored_evaluation.begin(folder, recipe, work | {"policies": facts})
             for name, policy in policies.items():
@@ -98,11 +96,11 @@ def infer_into(
         for number, group in _play_into(folder, path, evaluation, Display()):
             if failed == number and all(e.error and not e.skipped for e in group):
                 failed += 1
-            if failed == min(tasks, BARREN_TASKS):
+            if failed == min(tasks, MAX_UNSCORED_TASKS):
                 path.unlink()
                 raise NothingScored(f"Every episode failed: {first_error([group])}.")
-    with path.open("rb") as lines:
-        rows = [(row["reward"], bool(row["error"])) for row in map(json.loads, lines)]
+    records = (json.loads(line.raw) for line in files.scan_lines(path))
+    rows = [(record["reward"], bool(record["error"])) for record in records]
     rewards, errors = zip(*rows, strict=True)
     return {"tasks": tasks, "episodes": len(rows), "errors": sum(errors), "reward": mean(rewards)}
 
@@ -117,17 +115,17 @@ def to_score(workload: Workload) -> Workload:
 
 def _evaluate(folder: RunFolder, evaluation: "Evaluation", display: Display) -> None:
     path, started = folder.episodes_file(0, evaluation=True), time.perf_counter()
-    abort = AbortConditions(evaluation.episodes, has_scored=True)
+    errors = ErrorLog()
     for _, group in _play_into(folder, path, evaluation, display):
-        abort.show_errors([group])
-    roles = {part.name: part.env.cls.roles[0] for part in evaluation.worker.parts}
+        errors.show([group])
+    roles = {part.name: part.env.cls.roles[0] for part in evaluation.rollouts.parts}
     episodes = [
         Episode.from_record(record, roles[record.get("part")], folder.path)
         for record in files.read_lines(path)
     ]
     size = evaluation.samples
     groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
-    abort.show_errors(groups)
+    errors.show(groups)
     try:
         summary = evaluation.summary_of(groups)
     except NothingScored:
@@ -164,10 +162,10 @@ def _play_into(
 def _cut_to_whole_groups(path: Path, size: int) -> int:
     if not path.exists():
         return 0
-    with path.open("r+b") as file:
-        lengths = [len(line) for line in file if line.endswith(b"\n")]
-        file.truncate(sum(islice(lengths, len(lengths) // size * size)))
-    return len(lengths) // size
+    ends = [0, *(line.end for line in files.scan_lines(path))]
+    groups = (len(ends) - 1) // size
+    os.truncate(path, ends[groups * size])
+    return groups
 
 
 def _engine_specs(recipe: Recipe, workload: Workload) -> dict[str, "EngineSpec"]:
@@ -183,21 +181,22 @@ def _loaded(
     remote_runner: RemoteRunner | None = None,
     specs: Mapping[str, "EngineSpec"] | None = None,
 ) -> Iterator["Evaluation"]:
-    shared = RunResources(recipe)
+    """Load the policies and start the rollouts, for as long as the block lasts."""
+    resources = RunResources(recipe)
     with ExitStack() as stack:
-        deployment = Deployment(recipe, stack, remote_runner=remote_runner)
+        deployment = open_deployment(recipe, stack)
 
         from etude.training.evaluation import Evaluation
         from etude.training.policies import load_policies
-        from etude.training.rollout_worker import RolloutWorker
+        from etude.training.rollout_manager import RolloutManager
 
         specs = specs or _engine_specs(recipe, workload)
         policies = load_policies(recipe, workload, specs, deployment, stack)
-        remote_runner = deployment.remote_runner(workload, stack)
+        executor = remote_runner or start_executor(recipe, workload, policies, deployment, stack)
         for policy in policies.values():
             policy.sampler.update_weights(0)
-        background = stack.enter_context(EventLoopThread(recipe.rollout.timeout))
-        worker = RolloutWorker(
-            recipe, workload, policies, shared, background, remote_runner, deployment.check_health
+        event_loop = stack.enter_context(EventLoopThread(recipe.rollout.timeout))
+        rollouts = RolloutManager(
+            recipe, workload, policies, resources, event_loop, executor, deployment.check_health
         )
-        yield Evaluation(recipe, worker, policies)
+        yield Evaluation(recipe, rollouts)

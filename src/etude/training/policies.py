@@ -12,13 +12,14 @@ import torch
 from transformers.utils import CHAT_TEMPLATE_FILE
 
 from etude.chat.template import ChatTemplate
-from etude.cluster.deploy import Deployed
 from etude.core.engines import Learner, Sampler
 from etude.core.errors import InputError
 from etude.core.seeds import derive_seed
 from etude.data.encoding import read_text
 from etude.data.tasks import guess_tokens
+from etude.engines.deployment import Deployment
 from etude.engines.estimate import estimate
+from etude.engines.local import PolicyEngines
 from etude.engines.spec import EngineSpec, ModelInfo
 from etude.envs.workload import Workload
 from etude.model import lora, serving, weights
@@ -33,19 +34,20 @@ from etude.sampler.config import SamplerConfig
 from etude.sampler.vllm.server import HEAD
 from etude.system import files
 from etude.training.config import TEACHER, Recipe
-from etude.training.deployment import Deployment
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class LoadedPolicy:
+    """A local model: its engines, and its tokenizer and template in the trainer's process."""
+
     tokenizer: Any
     template: ChatTemplate
     max_context: int
-    engines: Deployed
+    engines: PolicyEngines
     trains: bool
-    """If not, its learner only scores."""
+    """If False, its learner only scores tokens."""
     vision: Vision | None
     facts: dict[str, Any]
     """For run.json."""
@@ -58,10 +60,14 @@ class LoadedPolicy:
 
     @property
     def learner(self) -> Learner:
+        assert self.engines.learner, "an opponent that plays saved weights has no learner"
         return self.engines.learner
 
     def save(self, folder: Path, weights_only: bool = False) -> None:
-        (self.learner.export if weights_only else self.learner.save)(folder)
+        if weights_only:
+            self.learner.export(folder)
+        else:
+            self.learner.save(folder)
         if self.serving_files:
             self.serving_files.write(folder, self.template.jinja)
 
@@ -158,13 +164,14 @@ def show_memory(
             torch.device("cpu"),
             torch.bfloat16 if deployment.uses_gpus else torch.float32,
         )
-        if deployment.is_here or config.dtype != "auto":
+        if deployment.is_local or config.dtype != "auto":
             device, dtype = devices.choose(
-                config.device if deployment.is_here else "cpu", config.dtype
+                config.device if deployment.is_local else "cpu", config.dtype
             )
-        say(f"{config.name}: {(own := estimate(spec, recipe.cluster, dtype.itemsize))}.")
-        needs += own.most
-    if deployment.is_here and specs:
+        memory = estimate(spec, recipe.cluster, dtype.itemsize)
+        say(f"{config.name}: {memory}.")
+        needs += memory.most
+    if deployment.is_local and specs:
         has = devices.total_memory(device)
         if needs > has:
             log.warning(
@@ -182,8 +189,8 @@ def load_policies(
     stack: ExitStack,
 ) -> dict[str, LoadedPolicy]:
     policies = {}
-    for name, engines in deployment.deploy(specs, stack).items():
-        _check_images(recipe, workload, name, engines.facts)
+    for name, engines in deployment.start_engines(specs, stack).items():
+        _check_images(recipe, workload, name, engines.info)
         policies[name] = _policy(specs[name], engines, recipe.rollout)
     for name in _students(recipe, workload):
         _check_teacher(policies[name], policies[TEACHER])
@@ -199,8 +206,12 @@ def load_template(config: ModelConfig) -> ChatTemplate:
 
 
 def _check_tokenizers(student: Source, teacher: Source) -> None:
-    ours, theirs = (weights.load_tokenizer(source).get_vocab() for source in (student, teacher))
-    if different := sorted(set(ours.items()) - set(theirs.items()), key=lambda item: item[1]):
+    student_vocab, teacher_vocab = (
+        weights.load_tokenizer(source).get_vocab() for source in (student, teacher)
+    )
+    if different := sorted(
+        set(student_vocab.items()) - set(teacher_vocab.items()), key=lambda item: item[1]
+    ):
         raise InputError(
             f"policies.{TEACHER}: {teacher.name} has another tokenizer than {student.name} "
             f"({len(different):,} tokens differ, such as {different[0][0]!r}). A teacher scores "
@@ -298,8 +309,8 @@ def _for_vllm(config: ModelConfig, source: Source, net: Any) -> ModelConfig:
     return config
 
 
-def _policy(spec: EngineSpec, engines: Deployed, rollout: RolloutConfig) -> LoadedPolicy:
-    config, source, facts, vision = spec.model, spec.source, engines.facts, None
+def _policy(spec: EngineSpec, engines: PolicyEngines, rollout: RolloutConfig) -> LoadedPolicy:
+    config, source, facts, vision = spec.model, spec.source, engines.info, None
     template_text = read_text(Path(config.chat_template)) if config.chat_template else None
     tokenizer = weights.load_tokenizer(source)  # the rollouts' own: one is not safe across threads
     if facts.image_token is not None:

@@ -9,8 +9,7 @@ from etude.core.episode import Episode
 from etude.core.errors import InputError
 from etude.core.policy import ChatPolicy
 from etude.core.task import Task
-from etude.data.cells import nested
-from etude.data.names import find, plain
+from etude.data.cells import find, nested, plain
 from etude.envs.registry import load_environment
 from etude.envs.workload import EnvPart, Workload, columns_for, read_tasks
 from etude.rollout.context import RolloutContext
@@ -26,9 +25,9 @@ log = logging.getLogger(__name__)
 AT_ONCE = 32
 
 
-def modelless_stage(
+def context_without_model(
     recipe: Recipe,
-    shared: RunResources,
+    resources: RunResources,
     part: EnvPart,
     policy_for_role: Callable[[str], tuple[str, ChatPolicy]],
 ) -> RolloutContext:
@@ -38,8 +37,8 @@ def modelless_stage(
         policy_for_role,
         recipe.rollout,
         system_prompt=part.system_prompt,
-        sandboxes=shared.sandboxes,
-        resources=shared.resources,
+        sandboxes=resources.sandboxes,
+        resources=resources.resources,
     )
 
 
@@ -53,7 +52,7 @@ def with_turns(recipe: Recipe, turns: int) -> Recipe:
 async def play_with(
     policy: ChatPolicy,
     recipe: Recipe,
-    shared: RunResources,
+    resources: RunResources,
     part: EnvPart,
     task: Task,
     stand_in: Callable[[str], ChatPolicy] | None = None,
@@ -64,16 +63,16 @@ async def play_with(
     def policy_for_role(role: str) -> tuple[str, ChatPolicy]:
         if role in env.cls.roles:
             return "text", policy
-        if (name := recipe.policy_of(role)) not in shared.policies:
+        if (name := recipe.policy_of(role)) not in resources.policies:
             if stand_in:
                 return name, stand_in(role)
             raise InputError(
                 f"The environment asks the role {role!r}, which needs a model. Give it an "
                 "endpoint, or use `etude eval`."
             )
-        return name, shared.policies[name]
+        return name, resources.policies[name]
 
-    ctx = modelless_stage(recipe, shared, part, policy_for_role)
+    ctx = context_without_model(recipe, resources, part, policy_for_role)
     ((episode,),) = await play_groups(ctx, [task], 1, recipe.seed)
     return episode
 
@@ -84,22 +83,22 @@ def grade_file(recipe: Recipe) -> list[Episode]:
     tasks = read_tasks(str(recipe.env.data), columns, recipe.env.encoding)
     part = EnvPart(None, env, tasks, [], system_prompt=recipe.env.system_prompt)
     check_playing(recipe, Workload([part]))
-    shared = RunResources(recipe)
+    resources = RunResources(recipe)
     scripts = [_replies(task, recipe) for task in tasks]
     recipe = with_turns(recipe, max(map(len, scripts)))
 
     async def play_all() -> list[Episode]:
-        places = asyncio.Semaphore(AT_ONCE)
+        slots = asyncio.Semaphore(AT_ONCE)
 
         async def play(task: Task, replies: list[str]) -> Episode:
-            async with places:
-                return await play_with(recorded(replies), recipe, shared, part, task)
+            async with slots:
+                return await play_with(recorded(replies), recipe, resources, part, task)
 
         return await asyncio.gather(*map(play, tasks, scripts))
 
-    with EventLoopThread(recipe.rollout.timeout) as background:
-        background.closers.append(shared.close)
-        episodes = background.wait(background.submit(play_all()))
+    with EventLoopThread(recipe.rollout.timeout) as event_loop:
+        event_loop.closers.append(resources.close)
+        episodes = event_loop.wait(event_loop.submit(play_all()))
     for episode in episodes:
         if episode.error:
             log.warning("Task %s went unscored: %s.", episode.task_id, episode.error)

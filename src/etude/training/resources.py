@@ -1,4 +1,4 @@
-"""What a recipe's episodes share, apart from local models: endpoints, sandboxes and so on."""
+"""Opening what a recipe's episodes share: endpoints, scripted policies and sandboxes."""
 
 import inspect
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class RunResources:
             if c.base_url
         }
         self.policies: dict[str, ChatPolicy] = {**self._endpoints}
-        """Those with no local model."""
+        """The policies that have no local model."""
         for name, config in recipe.models.items():
             if config.script:
                 self.policies[name] = Script(_function(config.script), seconds)

@@ -7,15 +7,15 @@ from typing import Any
 
 from etude.algorithms.custom import Function
 from etude.data.tasks import fingerprint, sample_of
-from etude.envs.registry import BUILT_IN
+from etude.envs.registry import BUILT_IN, built_in_class
 from etude.envs.workload import Workload
 from etude.model.config import DEFAULT_POLICY
 from etude.model.source import Source
-from etude.runs import versions
+from etude.runs import lifecycle, versions
 from etude.runs.folder import LANGUAGE, RunFolder
+from etude.runs.lifecycle import check_resumable, has_steps
 from etude.runs.pairing import task_identity
-from etude.runs.recipes import differences, read_table, validate
-from etude.runs.resume import check_same, holds_steps, record, storable
+from etude.runs.recipes import differences, read_table, storable, validate
 from etude.system import files
 from etude.system.user_code import version_of
 from etude.training.config import Recipe
@@ -32,15 +32,15 @@ def resolved(recipe: Recipe, workload: Workload) -> Recipe:
     """The recipe as it is stored: with the environment's own defaults, and its learning rate."""
     table = recipe.model_dump()
     for part in workload.parts:
-        own = table["env"] if part.name is None else table["env"]["parts"][part.name]
-        own |= {key: storable(value) for key, value in part.env.settings.items()}
+        env = table["env"] if part.name is None else table["env"]["parts"][part.name]
+        env |= {key: storable(value) for key, value in part.env.settings.items()}
     if len(rates := {recipe.optimizer.peak(m.lora_rank > 0) for m in recipe.models.values()}) == 1:
         table["optimizer"]["lr"] = rates.pop()
     return validate(table, Recipe)
 
 
 def describe_work(
-    recipe: Recipe, workload: Workload, own: Mapping[str, Function]
+    recipe: Recipe, workload: Workload, custom: Mapping[str, Function]
 ) -> dict[str, Any]:
     parts = {part.name: part.env.version for part in workload.parts}
     trained = recipe.trained_roles(workload.roles)
@@ -52,7 +52,7 @@ def describe_work(
             for task in sample_of(part.eval, recipe.eval.tasks)
         ],
         "environment": parts.get(None, parts),
-        "algorithm": {key: version_of(function) for key, function in own.items()},
+        "algorithm": {key: version_of(function) for key, function in custom.items()},
         "reward_role": None if workload.roles[0] in trained else next(iter(trained), None),
     }
 
@@ -61,20 +61,21 @@ def check_code(
     folder: RunFolder, workload: Workload, work: Mapping[str, Any], finished: bool
 ) -> None:
     """A finished run still opens after an upgrade has changed its built-in environment."""
-    classes = [own for part in workload.parts for own in (part.env.cls, part.env.origin[1])]
+    classes = [cls for part in workload.parts for cls in (part.env.cls, part.env.origin[1])]
     built_in = [
         version_of(cls)
         for cls in classes
         if isinstance(cls, type) and cls.__module__.startswith("etude.")
     ]
-    built_in += [cls.version for cls in BUILT_IN.values() if isinstance(cls.version, str)]
+    declared = (built_in_class(name).version for name in BUILT_IN)
+    built_in += [version for version in declared if isinstance(version, str)]
     code = {name: work[name] for name in ("environment", "algorithm")}
     versions.check_code(folder, code, finished, built_in)
 
 
 def as_begun(folder: RunFolder, workload: Workload) -> Workload:
     """A run that began with evaluation tasks in training keeps them: its order counts on them."""
-    if not any(part.with_repeats for part in workload.parts) or not holds_steps(folder, LANGUAGE):
+    if not any(part.with_repeats for part in workload.parts) or not has_steps(folder, LANGUAGE):
         return workload
     whole, has_trained = workload.whole(), folder.checkpoints() or folder.metrics()
     if not has_trained or folder.about()["data"]["train"] != fingerprint(whole.train):
@@ -88,7 +89,7 @@ def as_begun(folder: RunFolder, workload: Workload) -> Workload:
 
 def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bool:
     """Whether the folder holds steps of this very run. Steps of another are refused."""
-    if not holds_steps(folder, LANGUAGE):
+    if not has_steps(folder, LANGUAGE):
         return False
     about, fresh = folder.about(), not folder.checkpoints() and not folder.metrics()
     stored = validate(read_table(folder.recipe_file), Recipe)
@@ -99,7 +100,7 @@ def carries_on(folder: RunFolder, recipe: Recipe, work: Mapping[str, Any]) -> bo
     if changes and fresh:
         return False
     advice = f"With model.name={folder.path}, a new run starts from this one's weights."
-    check_same(folder, changes, recipe.steps, advice)
+    check_resumable(folder, changes, recipe.steps, advice)
     optimizer = recipe.optimizer
     if (
         stored.steps != recipe.steps
@@ -128,20 +129,18 @@ def _with_moved_models(stored: Recipe, recipe: Recipe, about: Mapping[str, Any])
     for name, config in recipe.local_models.items():
         digest = about["policies"].get(name, {}).get("digest")
         if digest and not config.past and digest == Source(config.name).digest:
-            own = table["model"] if name == DEFAULT_POLICY else table["policies"][name]
-            own["name"] = config.name
+            model = table["model"] if name == DEFAULT_POLICY else table["policies"][name]
+            model["name"] = config.name
     return validate(table, Recipe)
 
 
 def begin(folder: RunFolder, recipe: Recipe, facts: Mapping[str, Any], step: int | None) -> None:
     """Record the run, and cut its logs back to `step`; with None, to nothing."""
-    folder.cut_back(-1 if step is None else step)
     if step is None or not versions.same(folder.about()["environment"], facts["environment"]):
         for path in folder.pending().values():
             path.unlink()
     facts = keep_eval_tasks(folder, facts)
-    changes = versions.changes_on_resume(folder, facts, step or 0)
-    record(folder, recipe, {"kind": LANGUAGE, **facts, **changes}, ("torch", "transformers"))
+    lifecycle.begin(folder, recipe, {"kind": LANGUAGE, **facts}, ("torch", "transformers"), step)
 
 
 def keep_eval_tasks(folder: RunFolder, facts: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from etude.core.errors import InputError
 from etude.runs import versions
 from etude.runs.folder import EVALUATION, RunFolder
-from etude.runs.resume import record
+from etude.runs.lifecycle import record
 from etude.system import files
 from etude.training import resume
 from etude.training.config import Recipe
@@ -50,8 +50,8 @@ def begin(folder: RunFolder, recipe: Recipe, facts: Mapping[str, Any]) -> None:
     files.write_lines(folder.metrics_file, [])
     files.write_lines(folder.evals_file, [])
     facts = resume.keep_eval_tasks(folder, facts)
-    own = {"kind": EVALUATION, "contents": _contents(recipe)}
-    record(folder, recipe, own | facts, ("torch", "transformers"))
+    about = {"kind": EVALUATION, "contents": _contents(recipe)}
+    record(folder, recipe, about | facts, ("torch", "transformers"))
 
 
 def _contents(recipe: Recipe) -> dict[str, str]:
@@ -78,8 +78,8 @@ def _holds_episodes(folder: RunFolder) -> bool:
 
 
 def _weights(model: Mapping[str, Any]) -> list[str | None]:
-    own = [model.get("digest"), model.get("revision")]
-    return own + _weights(model["base"]) if "base" in model else own
+    identity = [model.get("digest"), model.get("revision")]
+    return identity + _weights(model["base"]) if "base" in model else identity
 
 
 def _refuse(folder: RunFolder, changes: Sequence[str]) -> None:

@@ -36,9 +36,9 @@ def check_point(path: Path, recipe: Recipe, workload: Workload, trains: bool) ->
     checks.check_playing(recipe, workload)
     folder, recipe = RunFolder(path), resume.resolved(recipe, workload)
     if trains:
-        own = find_custom(recipe.algorithm, {})
+        custom = find_custom(recipe.algorithm, {})
         if folder.exists():
-            resume.carries_on(folder, recipe, resume.describe_work(recipe, workload, own))
+            resume.carries_on(folder, recipe, resume.describe_work(recipe, workload, custom))
     elif folder.exists():
         work = resume.describe_work(recipe, to_score(workload), {})
         stored_evaluation.check_work(folder, recipe, work)

@@ -12,6 +12,8 @@ from etude.training.config import CurriculumConfig
 
 
 class TaskRef(NamedTuple):
+    """A training task: which environment of the mix it is from, and its index there."""
+
     part: int
     place: int
 
@@ -19,7 +21,7 @@ class TaskRef(NamedTuple):
 class TaskSampler:
     """Every task of a part comes once in each pass over it, in a new order each time.
 
-    A pick is kept until its step is trained, so a resume plays what was handed out and not trained.
+    A task is remembered until its step is trained, so a resume plays what was handed out before.
     """
 
     def __init__(
@@ -33,24 +35,25 @@ class TaskSampler:
         self._orders: dict[int, tuple[int, list[int]]] = {}
         self._lock = threading.Lock()  # a refill draws from the rollouts' thread
 
-    def picks(self, step: int, round_: int, count: int) -> list[TaskRef]:
+    def draw(self, step: int, round_: int, count: int) -> list[TaskRef]:
         """The step's first tasks in round 0, and then those of each refill."""
         with self._lock:
             rounds = self._rounds.setdefault(step, [])
-            if round_ == len(rounds) and count:
-                rounds.append([self._draw() for _ in range(count)])
+            if round_ == len(rounds) and count > 0:
+                rounds.append([self._next_task() for _ in range(count)])
             return rounds[round_] if round_ < len(rounds) else []
 
-    def trained(self, step: int, groups: Sequence[Group], solving: float) -> None:
+    def mark_trained(self, step: int, groups: Sequence[Group], solving: float) -> None:
+        """Release the step's tasks, and record how often each was solved."""
         with self._lock:
-            picks = [pick for picks in self._rounds.pop(step) for pick in picks]
-            for pick, group in zip(picks, groups, strict=True):
+            tasks = [task for tasks in self._rounds.pop(step) for task in tasks]
+            for task, group in zip(tasks, groups, strict=True):
                 solved = [e.reward >= solving for e in group if e.reward is not None]
                 if solved and self._config.thins:
-                    if pick in self._rates:
-                        self._pools[self._pool(self._rates[pick])] -= 1
-                    self._rates[pick] = sum(solved) / len(solved)
-                    self._pools[self._pool(self._rates[pick])] += 1
+                    if task in self._rates:
+                        self._pools[self._pool(self._rates[task])] -= 1
+                    self._rates[task] = sum(solved) / len(solved)
+                    self._pools[self._pool(self._rates[task])] += 1
 
     def metrics(self) -> dict[str, int]:
         if not self._config.thins:
@@ -67,7 +70,7 @@ class TaskSampler:
             return {
                 "taken": list(self._taken),
                 "cursors": list(self._cursors),
-                "rates": [[*pick, rate] for pick, rate in self._rates.items()],
+                "rates": [[*task, rate] for task, rate in self._rates.items()],
                 "rounds": {step: list(rounds) for step, rounds in self._rounds.items()},
             }
 
@@ -76,12 +79,12 @@ class TaskSampler:
         self._rates = {TaskRef(part, place): rate for part, place, rate in state["rates"]}
         self._pools = Counter(map(self._pool, self._rates.values()))
         self._rounds = {
-            int(step): [[TaskRef(*pick) for pick in picks] for picks in rounds]
+            int(step): [[TaskRef(*task) for task in tasks] for tasks in rounds]
             for step, rounds in state["rounds"].items()
         }
 
-    def _draw(self) -> TaskRef:
-        """From the part that is furthest behind its share."""
+    def _next_task(self) -> TaskRef:
+        """The next task, from the part that is furthest behind its share."""
         part = min(range(len(self._sizes)), key=lambda i: (self._taken[i] + 0.5) / self._weights[i])
         self._taken[part] += 1
         keep = {"easy": self._config.keep_easy, "hard": self._config.keep_hard, "normal": 1.0}
@@ -89,10 +92,10 @@ class TaskSampler:
             cursor = self._cursors[part]
             self._cursors[part] += 1
             epoch, place = divmod(cursor, self._sizes[part])
-            pick = TaskRef(part, self._order(part, epoch)[place])
-            chance = keep[self._pool(self._rates[pick])] if pick in self._rates else 1.0
+            task = TaskRef(part, self._order(part, epoch)[place])
+            chance = keep[self._pool(self._rates[task])] if task in self._rates else 1.0
             if derive_seed(self._seed, "keep", part, cursor) < chance * 2**63:
-                return pick
+                return task
 
     def _pool(self, rate: float) -> str:
         if rate >= self._config.easy_from:
@@ -101,9 +104,7 @@ class TaskSampler:
 
     def _order(self, part: int, epoch: int) -> list[int]:
         if self._orders.get(part, (None,))[0] != epoch:
-            rng, size = (
-                random.Random(derive_seed(self._seed, "order", epoch) + part),
-                self._sizes[part],
-            )
+            rng = random.Random(derive_seed(self._seed, "order", epoch) + part)
+            size = self._sizes[part]
             self._orders[part] = epoch, rng.sample(range(size), size)
         return self._orders[part][1]

@@ -8,8 +8,7 @@ from itertools import repeat
 from etude.core.episode import Episode
 from etude.core.policy import ChatPolicy, ToolSchema
 from etude.core.task import Message, Task
-from etude.data.cells import listed
-from etude.data.names import find
+from etude.data.cells import find, listed
 from etude.rollout.policies.scripted import TextPolicy
 
 TURNS = 50
@@ -32,9 +31,11 @@ Script = str | Sequence[str]
 
 @dataclass
 class Trial:
+    """Plays one task with junk, with its gold answer and with another task's, to find faults."""
+
     task: Task
     play: Callable[[ChatPolicy, Task, int], Awaitable[Episode]]
-    """It takes the most turns to allow."""
+    """Plays an episode, with at most this many turns."""
     solve: Callable[[Task], Script | None] = lambda _: None
     openings: list[tuple[list[Message], list[ToolSchema]]] = field(default_factory=list)
     findings: list[tuple[str, str]] = field(default_factory=list)
@@ -75,13 +76,16 @@ class Trial:
                 continue  # in a zero-sum game, one side's junk may well beat the other's
             if _earned(episode) > 0 or _earned(episode) > _earned(gold) > -math.inf:
                 self.findings.append(("junk", f"{name} earns {episode.reward:g}"))
-        for said, first in ((NONSENSE, junk["a nonsense reply"]), (script, gold)):
-            if first and not _same(first.reward, (again := await self.run(said)).reward):
-                seen = f"{said!r:.70} earns {_shown(first.reward)}, and then {_shown(again.reward)}"
+        for reply_script, first in ((NONSENSE, junk["a nonsense reply"]), (script, gold)):
+            if first is None:
+                continue
+            again = await self.run(reply_script)
+            if not _same(first.reward, again.reward):
+                seen = f"{reply_script!r:.70} earns {_shown(first.reward)}, and then {_shown(again.reward)}"
                 self.findings.append(("repeat", seen))
                 break
         if all(map(is_unended, junk.values())) and (gold is None or gold.truncated):
-            also = "its gold answer, " * bool(gold)
+            also = "its gold answer, " if gold else ""
             self.findings.append(("endless", f"not ended by {also}nonsense or empty replies"))
 
     async def _judge_gold(
@@ -102,9 +106,9 @@ class Trial:
                 ("gold", f"it takes {turns} turns, and rollout.max_turns is {max_turns}")
             )
         elif _earned(gold) > floor:
-            own = [script for _, script in self._scripts(self.task, [spelling])]
-            theirs = (s for other in others for _, s in self._scripts(other, [spelling]))
-            wrong = next((s for s in theirs if s not in own), None)
+            own_scripts = [script for _, script in self._scripts(self.task, [spelling])]
+            other_scripts = (s for other in others for _, s in self._scripts(other, [spelling]))
+            wrong = next((s for s in other_scripts if s not in own_scripts), None)
             if wrong is not None and (earned := _earned(await self.run(wrong))) >= _earned(gold):
                 self.findings.append(
                     ("wrong", f"{wrong!r:.70} earns {earned:g}, as {script!r:.70} does")
@@ -118,7 +122,7 @@ class Trial:
             if _earned(episode) > floor:
                 spellings.sort(key=lambda other: other != spelling)
                 return tried[-1]
-        return max(tried, key=lambda one: _earned(one[2])) if tried else ("", "", None)
+        return max(tried, key=lambda attempt: _earned(attempt[2])) if tried else ("", "", None)
 
     def _scripts(self, task: Task, spellings: list[str]) -> Iterator[tuple[str, Script]]:
         if (solution := self.solve(task)) is not None:

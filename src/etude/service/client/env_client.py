@@ -16,20 +16,17 @@ from etude.core.policy import Reply
 from etude.envs.private import task_files
 from etude.envs.workload import Workload
 from etude.rollout.config import RolloutConfig
-from etude.rollout.remote import EpisodeRequest, play_remote
-from etude.rollout.resources import SharedResources
+from etude.rollout.remote import EpisodeRequest
 from etude.sandbox.pool import Sandboxes
 from etude.service import wire
 from etude.service.client.connection import ServiceConnection
 from etude.service.schemas import REPLACED
 from etude.system.rpc import RpcChannel, carry
 from etude.training.config import Recipe
+from etude.workers.worker import RolloutWorker
 
 REFUSALS = 20
-SAMPLING, GROUP = (
-    TypeAdapter(SamplingParams),
-    TypeAdapter[list[Episode] | None](list[Episode] | None),
-)
+SAMPLING = TypeAdapter(SamplingParams)
 ANSWER = TypeAdapter(tuple[Reply, int])
 
 
@@ -38,13 +35,10 @@ class EnvClient:
         self, connection: ServiceConnection, id: str, recipe: Recipe, workload: Workload
     ) -> None:
         self._connection, self._id, self._recipe = connection, id, recipe
-        self._sandboxes = Sandboxes(task_files(recipe.env.each()), **dict(recipe.sandbox))
-        self._resources = SharedResources()
+        sandboxes = Sandboxes(task_files(recipe.env.each()), **dict(recipe.sandbox))
+        parts = {part.name: part for part in workload.parts}
+        self._worker = RolloutWorker(parts, recipe.roles, sandboxes, recipe.deterministic)
         self._tasks = {part.name: [*part.train, *part.eval] for part in workload.parts}
-        self._contexts = {
-            part.name: part.remote_context(self._sandboxes, self._resources, recipe.deterministic)
-            for part in workload.parts
-        }
 
     async def attend(self) -> None:
         """Until it is cancelled, through any loss of the connection or restart of the job."""
@@ -80,8 +74,7 @@ class EnvClient:
             await asyncio.sleep(0.5)
 
     async def close(self) -> None:
-        await self._resources.close()
-        await self._sandboxes.close()
+        await self._worker.close()
 
     def _link(self) -> RpcChannel:
         async def call(name: str, *arguments: Any) -> Any:
@@ -95,11 +88,9 @@ class EnvClient:
                 "task": self._tasks[sent["part"]][sent["task"]].copy(),
                 "config": RolloutConfig(**sent["config"]),
                 "sampling": SAMPLING.validate_python(sent["sampling"]),
-                "group": GROUP.validate_python(sent["group"]),
+                "group": sent["group"] and wire.read_episodes(sent["group"]),
             }
-            return await play_remote(
-                self._contexts, self._recipe.policy_of, call, EpisodeRequest(**sent | typed)
-            )
+            return await self._worker.play(call, EpisodeRequest(**sent | typed))
 
         link = RpcChannel({"play": play})
         return link

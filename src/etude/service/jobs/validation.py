@@ -23,10 +23,11 @@ from etude.service.jobs import bundle
 from etude.service.planner import Size
 from etude.service.schemas import ON_CLIENT, JobSpec
 from etude.skills.config import SkillsConfig
+from etude.rollout.config import RolloutConfig
 from etude.system import user_code
 from etude.training.config import Recipe
 
-OPEN = ("rollout", "curriculum", "optimizer", "learner", "eval", "checkpoint")
+OPEN = ("curriculum", "optimizer", "learner", "eval", "checkpoint")
 """Tables that hold no path, code or address."""
 ALLOWED = {
     "model": {"name", "frozen", "lora_rank", "lora_alpha", "lora_targets", "dtype", "base_url"}
@@ -38,6 +39,7 @@ ALLOWED = {
     | {"tensor_parallel", "context_parallel", "replicas", "learner_gpu", "sampler_gpu"},
     "sandbox": {"path", "seconds", "memory_mb", "processes", "disk_mb", "output_kb", "queue"},
     "logging": {"tensorboard"},
+    "rollout": set(RolloutConfig.model_fields) - {"workers"},
     "algorithm": set(AlgorithmConfig.model_fields),
     "": {"steps", "seed", "deterministic", "policies", "roles", *OPEN},
 }
@@ -92,7 +94,7 @@ class RecipeValidator(Submission):
     def recipe(self, size: Size) -> Recipe:
         asked, table = self.asked, self.asked.model_dump()
         _only(asked, ALLOWED[""] | ALLOWED.keys(), "")
-        for name in ("sampler", "cluster", "sandbox", "logging"):
+        for name in ("rollout", "sampler", "cluster", "sandbox", "logging"):
             _only(getattr(asked, name), ALLOWED[name], f"{name}.")
         for name, policy in {DEFAULT_POLICY: asked.model, **asked.policies}.items():
             own = table["model"] if name == DEFAULT_POLICY else table["policies"][name]

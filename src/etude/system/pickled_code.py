@@ -1,13 +1,15 @@
-"""A value for a worker, with the user's own modules that it comes from."""
+"""Pickling a value for another process, with the user's own modules that it comes from."""
 
 import sys
 import sysconfig
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from etude.cluster.file_sync import FileSync
+import cloudpickle
+
 from etude.core.errors import PACKAGE, InputError, describe
 from etude.system import user_code
 
@@ -18,12 +20,11 @@ LIBRARIES = (PACKAGE, sysconfig.get_path("stdlib"))
 class PickledCode:
     payload: bytes
     modules: list[tuple[str, Path, Path]]
-    """Each one's name, its file, and the folder that it is imported from."""
+    """Each module's name, its file, and the folder that it is imported from."""
 
     @classmethod
     def of(cls, value: Any, what: str) -> "PickledCode":
-        from ray import cloudpickle
-
+        """`what` names the value in an error."""
         try:
             payload: bytes = cloudpickle.dumps(value)
         except Exception as error:  # each type that cannot be pickled has an error of its own
@@ -34,23 +35,23 @@ class PickledCode:
         modules = []
         for name, module in list(sys.modules.items()):
             file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-            own = (
-                isinstance(file, str) and not file.startswith(LIBRARIES) and "-packages" not in file
-            )
-            if own and name.encode() in payload and (path := Path(str(file)).resolve()).is_file():
-                depth = name.count(".") + (path.name == "__init__.py")
-                modules.append((name, path, path.parents[depth]))
+            if not isinstance(file, str) or file.startswith(LIBRARIES) or "-packages" in file:
+                continue
+            path = Path(file).resolve()
+            if name.encode() in payload and path.is_file():
+                package = path.parent if path.name == "__init__.py" else path
+                modules.append((name, path, package.parents[name.count(".")]))
         return cls(payload, modules)
 
-    def open(self, files: FileSync) -> Any:
-        from ray import cloudpickle
-
+    def load(self, pull: Callable[..., Path] = lambda path, code=False: path) -> Any:
+        """On another machine, `pull` copies a file or a folder of code, and returns the copy."""
         for name, file, folder in self.modules:
-            if str(here := files.pull(folder, code=True)) not in sys.path:
-                sys.path.append(str(here))
-            files.pull(file)  # even if git ignores it
+            local_folder = pull(folder, code=True)
+            if str(local_folder) not in sys.path:
+                sys.path.append(str(local_folder))
+            pull(file)  # even if git ignores it
             if name.startswith(user_code.PREFIX) and name not in sys.modules:
-                user_code.import_file(here / file.relative_to(folder), name)
+                user_code.import_file(local_folder / file.relative_to(folder), name)
         try:
             return cloudpickle.loads(self.payload)
         except ImportError as error:

@@ -1,0 +1,65 @@
+"""Putting the training loop together, with the callbacks that a recipe needs."""
+
+from collections.abc import Mapping
+
+from etude.algorithms.custom import Function
+from etude.envs.workload import Workload
+from etude.runs.folder import PendingEpisodes, RunFolder
+from etude.runs.loggers import Loggers
+from etude.training.abort import AbortConditions
+from etude.training.checkpointing import Checkpointing
+from etude.training.config import TEACHER, Recipe
+from etude.training.display import Display
+from etude.training.loop import Callback, TrainingLoop
+from etude.training.opponents import OpponentPools
+from etude.training.probe import SamplerProbe
+from etude.training.rollout_manager import RolloutManager
+from etude.training.rollout_queue import RolloutQueue
+from etude.training.step_log import StepLog
+from etude.training.task_sampler import TaskSampler
+from etude.training.trainer import Trainer
+
+
+def build_loop(
+    recipe: Recipe,
+    workload: Workload,
+    custom: Mapping[str, Function],
+    rollouts: RolloutManager,
+    folder: RunFolder,
+    display: Display,
+    loggers: Loggers,
+    step: int,
+) -> TrainingLoop:
+    """A loop that carries on after `step`. `custom` has the user's own loss or advantage."""
+    algorithm, policies = recipe.algorithm, rollouts.policies
+    teacher = policies[TEACHER].learner if algorithm.distils else None
+    trainers = []
+    for name, policy in policies.items():
+        if policy.trains:
+            roles = [role for role in workload.roles if recipe.policy_of(role) == name]
+            trainers.append(Trainer(recipe, name, policy.learner, roles, teacher, custom))
+
+    sizes = [len(part.train) for part in workload.parts]
+    weights = [part.weight for part in workload.parts]
+    tasks = TaskSampler(sizes, weights, recipe.seed, recipe.curriculum)
+    # What is sampled together changes the last bits, so a deterministic run plays all again.
+    pending = None if recipe.deterministic or algorithm.is_sft else PendingEpisodes(folder, step)
+    if pending:
+        display.say(f"{len(pending)} episodes had finished, and are not played again.")
+    roles = [role for trainer in trainers for role in trainer.roles]
+    queue = RolloutQueue(recipe, rollouts, tasks, pending, roles, display)
+
+    abort = AbortConditions(recipe, sum(sizes), has_scored=step > 0)
+    opponents = OpponentPools(recipe, policies, folder)
+    checkpointing = Checkpointing(recipe, rollouts, queue, opponents, abort, folder, display)
+    if step:
+        checkpointing.restore(step)
+    callbacks: list[Callback] = [abort, checkpointing]
+    if opponents.configs:
+        callbacks.append(opponents)
+    if not algorithm.is_sft and (recipe.sampler.backend == "vllm" or recipe.rollout.max_staleness):
+        callbacks.append(SamplerProbe(recipe, rollouts))
+
+    log = StepLog(recipe, rollouts, queue, recipe.trained_roles(workload.roles), folder, display)
+    log.listeners += [display.step, checkpointing.schedule.note, lambda _: loggers.check()]
+    return TrainingLoop(rollouts, queue, trainers, log, callbacks, step)

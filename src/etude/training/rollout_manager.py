@@ -1,0 +1,134 @@
+"""The trainer's side of rollouts, for training and evaluation alike.
+
+Episodes are coroutines on the event loop's thread, and their requests wait in a sampler's queue.
+A local sampler has no thread: the main thread steps it in `run_until`, and in an asynchronous run
+a helper does so `while_learning`. All methods here are for the main thread.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+from etude.core.engines import SamplingParams
+from etude.core.policy import ChatPolicy
+from etude.envs.workload import Workload
+from etude.rollout.context import RemoteRunner, RolloutContext
+from etude.rollout.event_loop import EventLoopThread
+from etude.rollout.groups import GroupRunner
+from etude.rollout.lockstep import Lockstep
+from etude.rollout.policies.model import ModelPolicy
+from etude.sampler.loop import EngineLoop
+from etude.training.config import Recipe
+from etude.training.policies import LoadedPolicy
+from etude.training.resources import RunResources
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class RolloutManager:
+    def __init__(
+        self,
+        recipe: Recipe,
+        workload: Workload,
+        policies: Mapping[str, LoadedPolicy],
+        resources: RunResources,
+        event_loop: EventLoopThread,
+        executor: RemoteRunner,
+        check_health: Callable[[], None],
+    ) -> None:
+        """`check_health` is called about once a second while there is nothing to sample."""
+        self.policies = policies
+        self.parts = workload.parts
+        self._recipe = recipe
+        self._event_loop = event_loop
+        self._check_health = check_health
+        event_loop.closers.append(resources.close)
+
+        engines = [policy.engines for policy in policies.values()]
+        local_samplers = [each.stepped for each in engines if each.stepped]
+        self._engine_loop = EngineLoop(local_samplers)
+        self._samples_in_background = bool(local_samplers and recipe.rollout.max_staleness)
+        self._threaded_layers = [layer for each in engines for layer in each.threaded_layers]
+
+        lockstep = Lockstep() if recipe.deterministic else None
+        self._chat_policies: dict[str, ChatPolicy] = dict(resources.policies)
+        for name, policy in policies.items():
+            sampler = lockstep.gate(policy.sampler) if lockstep else policy.sampler
+            self._chat_policies[name] = ModelPolicy(policy.template, sampler, policy.max_context)
+        self._known_roles = {*workload.roles, *recipe.roles}
+
+        config = recipe.rollout
+        self.groups = GroupRunner(config.concurrency, lockstep, executor)
+        self.contexts = [
+            RolloutContext(
+                part.env.make,
+                part.env.cls,
+                self._policy_for_role,
+                config,
+                SamplingParams(config.max_tokens, config.temperature, stop=tuple(config.stop)),
+                part.system_prompt,
+                part.name,
+                resources.sandboxes,
+                resources.resources,
+                recipe.deterministic,
+            )
+            for part in workload.parts
+        ]
+
+    def sync_weights(self, step: int) -> None:
+        """Give the samplers the weights that `step` steps have made."""
+        recipe = self._recipe
+        for policy in self.policies.values():
+            if snapshots := policy.engines.snapshots:
+                version = snapshots.step
+            else:
+                version = step if policy.trains else 0
+            may_be_asleep = policy.trains and not recipe.rollout.max_staleness
+            # A resumed run has no KV cache, so in a deterministic one frozen policies keep none.
+            if policy.sampler.version != version or may_be_asleep or recipe.deterministic:
+                policy.sampler.update_weights(version)
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Start a coroutine on the episodes' event loop."""
+        return self._event_loop.submit(coroutine)
+
+    def run_until(self, future: Future[T]) -> T:
+        """Sample on this thread until `future` is done, and return its result."""
+        return self._engine_loop.run_until(future, self._on_idle)
+
+    def while_learning(self) -> AbstractContextManager[None]:
+        """A synchronous run's samplers free their memory. An asynchronous run's keep sampling."""
+        if not self._recipe.rollout.max_staleness:
+            for policy in self.policies.values():
+                if policy.trains:
+                    policy.sampler.sleep()
+        return self.in_background()
+
+    def in_background(self) -> AbstractContextManager[None]:
+        """In an asynchronous run, sampling goes on during the block."""
+        if self._samples_in_background:
+            return self._engine_loop.in_background(self._threaded_layers)
+        return nullcontext()
+
+    def counters(self) -> Counter[str]:
+        """The samplers' running totals, by the name of their metric."""
+        totals: Counter[str] = Counter()
+        for policy in self.policies.values():
+            totals.update(policy.sampler.counters())
+        return totals
+
+    def _on_idle(self) -> None:
+        self._event_loop.check()
+        self._check_health()
+
+    def _policy_for_role(self, role: str) -> tuple[str, ChatPolicy]:
+        if role not in self._known_roles:
+            self._known_roles.add(role)
+            log.warning("The role %r is not under [roles], so [model] answers for it.", role)
+        name = self._recipe.policy_of(role)
+        return name, self._chat_policies[name]
