@@ -33,15 +33,15 @@ import sys, torch
 from etude import control
 print(control.Run({str(run.path)!r}).policy().act(torch.tensor({seen.tolist()}))["push"].tolist())
 assert "transformers" not in sys.modules"""
-    said = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
-    assert json.loads(said) == actions["push"].tolist()
+    message = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
+    assert json.loads(message) == actions["push"].tolist()
 
     exported = session(run, tmp_path / "policy.onnx")
     names = [output.name for output in exported.get_outputs()]
     outputs = dict(zip(names, exported.run(None, {"observation": seen.numpy()}), strict=True))
     np.testing.assert_allclose(outputs["action.push"], actions["push"], atol=1e-5)
-    for i, own in enumerate(actions["pick"]):
-        assert outputs[f"action.pick.{i}"].tolist() == own.tolist()
+    for i, part in enumerate(actions["pick"]):
+        assert outputs[f"action.pick.{i}"].tolist() == part.tolist()
 
 
 def test_no_forbidden_action_is_taken_in_training_evaluation_or_export(tmp_path):
@@ -63,7 +63,7 @@ def spoil(tensor):
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"),
+    ("fault", "message"),
     [
         (lambda t: spoil(t.observation["policy"]), "3 of 8 .* in its observation, at its step 50"),
         (
@@ -84,8 +84,8 @@ def spoil(tensor):
         (lambda t: 1 / 0, r"ZeroDivisionError.*test_runs.py, line"),
     ],
 )
-def test_a_faulty_environment_is_named_and_the_checkpoint_stays_finite(tmp_path, fault, said):
-    with pytest.raises(etude.EtudeError, match=said):
+def test_a_faulty_environment_is_named_and_the_checkpoint_stays_finite(tmp_path, fault, message):
+    with pytest.raises(etude.EtudeError, match=message):
         control.train(
             env=lambda num_envs: Faulty(num_envs, fault),
             checkpoint={"every": 1},
@@ -97,12 +97,12 @@ def test_a_faulty_environment_is_named_and_the_checkpoint_stays_finite(tmp_path,
     assert json.loads((tmp_path / "run.json").read_text())["state"] == "failed"
 
 
-def spaced(**own):
-    return type("Own", (Match,), own)
+def spaced(**attributes):
+    return type("Spaced", (Match,), attributes)
 
 
 @pytest.mark.parametrize(
-    ("settings", "said"),
+    ("settings", "message"),
     [
         ({"env": spaced(action_space=spaces.Dict(say=spaces.Text(5)))}, r"\['say'\] is Text"),
         ({"env": spaced(action_space=spaces.Box(0, 5, (2,), int))}, "not supported"),
@@ -122,8 +122,8 @@ def spaced(**own):
         ({"env": Match, "optimizer": {"target_kl": 0.1}}, "needs optimizer.schedule"),
     ],
 )
-def test_what_is_refused(tmp_path, settings, said):
-    with pytest.raises(etude.InputError, match=said):
+def test_what_is_refused(tmp_path, settings, message):
+    with pytest.raises(etude.InputError, match=message):
         control.train(out=tmp_path, **settings, **QUICK)
 
 
@@ -194,9 +194,9 @@ def test_an_rsl_rl_environment_is_learned_and_its_actor_sees_no_privileged_group
             extras = {"time_outs": done.bool(), "log": {"/miss": -reward}}
             return self.get_observations(), reward, done, extras
 
-    own = {"policy": {"critic_inputs": ["policy", "privileged"]}, "algorithm": {"gamma": 0.5}}
-    own |= QUICK | {"eval": {"every": 10}}
-    run = control.train(env=Reach, steps=20, out=tmp_path, **own)
+    tables = {"policy": {"critic_inputs": ["policy", "privileged"]}, "algorithm": {"gamma": 0.5}}
+    tables |= QUICK | {"eval": {"every": 10}}
+    run = control.train(env=Reach, steps=20, out=tmp_path, **tables)
     assert run.evals[-1]["reward"] == control.evaluate(run)["reward"]
     assert run.policy().inputs.sizes == (1, 3) and control.evaluate(run)["env/miss"] < 0.15
 
@@ -218,13 +218,13 @@ def test_a_dicts_mask_goes_by_key_and_one_that_could_be_misread_is_refused():
 
     doors = (np.array([1, 0]), np.array([0, 0, 1]))
     assert flags({"way": [0, 1], "door": doors}) == [1, 0, 0, 0, 1, 0, 1]
-    for mask, said in (
+    for mask, message in (
         ([0, 1, 1, 0, 0, 0, 1], "must be a dict"),
         ({"way": [0, 1]}, "should have"),
         ({"way": [0, 1], "door": doors[::-1]}, r"\['door'\]\[0\] has 3 flags, not 2"),
         ({"way": [0, -np.inf], "door": doors}, "only 1 for allowed"),
     ):
-        with pytest.raises(etude.InputError, match=said):
+        with pytest.raises(etude.InputError, match=message):
             flags(mask)
 
 
@@ -256,7 +256,7 @@ def test_a_wide_box_is_learned_and_a_run_is_evaluated_with_the_keys_it_had(tmp_p
 
 
 def test_a_key_that_is_given_wins_over_the_recipes_own_for_evaluation(tmp_path):
-    own = QUICK | {"eval": {"every": 0, "env": {"gains": 100}}}
-    run = control.train(env={"name": Throttle, "gains": 50}, steps=1, out=tmp_path, **own)
+    tables = QUICK | {"eval": {"every": 0, "env": {"gains": 100}}}
+    run = control.train(env={"name": Throttle, "gains": 50}, steps=1, out=tmp_path, **tables)
     assert control.evaluate(run)["env/extra"] == 105
     assert control.evaluate(run, env={"gains": 1})["env/extra"] == 6

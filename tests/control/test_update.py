@@ -47,9 +47,9 @@ def textbook(policy, batch, config):
     if sizes := joined(policy.decoder.layout, "sizes"):
         logits = outputs[:, numbers:]
         logits = logits if batch.mask is None else logits.masked_fill(~batch.mask, -torch.inf)
-        for own, choices in zip(logits.split(sizes, 1), batch.choices.T, strict=True):
-            logprobs = logprobs + Categorical(logits=own).log_prob(choices)
-            entropy = entropy + Categorical(logits=own).entropy()
+        for branch, choices in zip(logits.split(sizes, 1), batch.choices.T, strict=True):
+            logprobs = logprobs + Categorical(logits=branch).log_prob(choices)
+            entropy = entropy + Categorical(logits=branch).entropy()
     ratio = (logprobs - batch.logprobs).exp()
     assert 0.02 < ((ratio - 1).abs() > 0.2).float().mean() < 0.98
     gain = torch.min(ratio * batch.advantages, ratio.clamp(0.8, 1.2) * batch.advantages)
@@ -82,8 +82,8 @@ def test_the_gradient_is_that_of_the_textbook_loss(space, masked, policy):
         ppo.differentiate(batch)
     reference.load_state_dict(rollout.policy.state_dict())
     textbook(reference, batch, recipe.algorithm).backward()
-    for ours, theirs in zip(rollout.policy.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-6, rtol=1e-3)
+    for found, expected in zip(rollout.policy.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, expected.grad, atol=2e-6, rtol=1e-3)
 
 
 def test_samples_follow_the_distribution_and_its_mask():

@@ -89,5 +89,5 @@ def rollout_of(make, length=4, envs=2, policy=None, **tables):
     table = {"env": {"name": "own"}, "rollout": {"envs": envs}, "policy": policy or {}}
     recipe = ControlRecipe(**table, **tables)
     env = EnvFactory(recipe, make).make(torch.device("cpu"))
-    own, first = policy_for(env, recipe, {})
-    return RolloutCollector(env, own, length, first), recipe
+    built, first = policy_for(env, recipe, {})
+    return RolloutCollector(env, built, length, first), recipe

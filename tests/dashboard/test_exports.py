@@ -9,7 +9,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 import etude
-from etude.dashboard.logs import Logs
+from etude.dashboard.logs import RunLogs
 from etude.dashboard.registry import RunLocation
 from etude.dashboard.report import write_report
 from etude.dashboard.viewer import make_app
@@ -158,5 +158,5 @@ def test_a_report_has_whole_groups_and_every_skill_edit(tmp_path):
 
 def test_a_killed_jobs_run_shows_the_reason_that_only_the_service_knows(tmp_path):
     path = write_run(tmp_path / "run", steps_of([0.5] * 6), state="running").path
-    summary = Logs().summary(RunLocation(path, path, "job", "failed", "It took 3 GB."))
+    summary = RunLogs().summary(RunLocation(path, path, "job", "failed", "It took 3 GB."))
     assert (summary["error"], summary["health_line"]) == ("It took 3 GB.", "the run failed")

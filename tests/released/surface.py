@@ -39,7 +39,7 @@ NAMESAKES = {f"etude.Skill.{name}" for name in ("new", "read", "shown")}
 NAMESAKES |= {f"etude.control.Policy.{n}" for n in ("about", "actor", "config", "critic", "inputs")}
 NAMESAKES |= {"etude.Image.key", "etude.Skills.by", "etude.Rubric.parts", "etude.Snapshot.path"}
 """The manual has these words for other things."""
-INNER = {("etude.control.Run", "given"), ("etude.Sandboxes", "private")}
+INNER = {("etude.control.Run", "objects"), ("etude.Sandboxes", "private")}
 INNER |= {("etude.Sandboxes.open", "waiting")}
 NAMED = ["etude.envs.gomoku:random_player", "etude.envs.gomoku:heuristic_player"]
 NAMED += [f"etude.skills.scripts:{n}" for n in ("keep_nothing", "note_a_line", "store_successes")]

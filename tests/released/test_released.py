@@ -13,7 +13,7 @@ import torch
 import etude
 from etude import control
 from etude.dashboard.filters import Filter
-from etude.dashboard.pages import Memory, Pages
+from etude.dashboard.pages import PageCache, Pages
 from etude.dashboard.registry import RunRegistry
 from tests.released.store import KEY, PLACE, adapting, moved, settings
 from tests.released.surface import PINNED, surface
@@ -39,7 +39,7 @@ def test_a_run_is_read_shown_exported_and_carried_on(stored):
     run = etude.Run(stored / "run")
     before = run.metrics
     assert [row["step"] for row in before + run.evals] == [1, 2, 0, 2]
-    pages = Pages(RunRegistry.under(stored), Memory())
+    pages = Pages(RunRegistry.under(stored), PageCache())
     pages.memory.index(pages.shelf.run("run")).refresh(None)
     assert pages.run("run")["notes"] == [] and len(pages.episodes("run", Filter())["rows"]) == 8
     assert pages.group("run", 2, False, 0)["episodes"] == len(run.episodes(2)) == 2

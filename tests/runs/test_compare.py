@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from etude.core.errors import InputError
+from etude.core.intervals import paired_interval, t_interval, t_quantile
 from etude.runs.compare import compare
-from etude.runs.uncertainty import paired_interval, t_interval, t_quantile
 
 RELEASED = Path(__file__).parents[1] / "released/format-1"
 TRIALS = 400

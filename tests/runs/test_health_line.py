@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from etude.runs.columns import MetricColumns
-from etude.runs.health import HealthCheck
+from etude.runs.health import health_check
+from etude.runs.series import MetricColumns
 from etude.training.display import show_evaluation
 
 STEPS = 40
@@ -14,15 +14,24 @@ def ramp(first, last, until=10):
     return np.interp(range(STEPS), [0, until], [first, last])
 
 
-def checkup(evals=(), kind="language", **columns):
+def health(evals=(), kind="language", **columns):
     """A run that masters its tasks, but for `columns`."""
-    usual = {"reward": ramp(0.2, 1), "reward_max": 1, "entropy": ramp(0.53, 0.004), "episodes": 64}
-    usual |= {"no_signal": ramp(0.2, 1), "stuck": ramp(0.2, 0), "logprob_gap": 1e-6}
-    usual |= {"truncated": 0, "errors": 0, "unscored": 0, "skipped": 0}
-    series = {key: np.broadcast_to(own, STEPS).tolist() for key, own in (usual | columns).items()}
-    rows = [{"step": i + 1} | {key: own[i] for key, own in series.items()} for i in range(STEPS)]
+    healthy = {
+        "reward": ramp(0.2, 1),
+        "reward_max": 1,
+        "entropy": ramp(0.53, 0.004),
+        "episodes": 64,
+    }
+    healthy |= {"no_signal": ramp(0.2, 1), "stuck": ramp(0.2, 0), "logprob_gap": 1e-6}
+    healthy |= {"truncated": 0, "errors": 0, "unscored": 0, "skipped": 0}
+    series = {
+        key: np.broadcast_to(values, STEPS).tolist() for key, values in (healthy | columns).items()
+    }
+    rows = [
+        {"step": i + 1} | {key: values[i] for key, values in series.items()} for i in range(STEPS)
+    ]
     about = {"kind": kind, "policies": {"default": {"dtype": "float32"}}}
-    return HealthCheck(MetricColumns(rows), list(evals), about, {})
+    return health_check(MetricColumns(rows), list(evals), about, {})
 
 
 def scores(*values, half=0.05, **more):
@@ -58,8 +67,8 @@ SLOW = {"reward": ramp(0.2, 0.5), "entropy": 0.5, "no_signal": 0.3}
     ],
 )
 def test_healthy(run):
-    own = checkup(**run)
-    assert own.line(own.signs()) == "healthy"
+    check = health(**run)
+    assert check.line(check.warnings()) == "healthy"
 
 
 @pytest.mark.parametrize(
@@ -86,9 +95,9 @@ def test_healthy(run):
     ],
 )
 def test_each_fault_is_named_with_a_setting(run, kind, setting):
-    own = checkup(**run)
-    assert [sign.kind for sign in own.signs()] == [kind]
-    assert setting in own.line(own.signs())
+    check = health(**run)
+    assert [warning.kind for warning in check.warnings()] == [kind]
+    assert setting in check.line(check.warnings())
 
 
 def test_a_score_says_what_failed_and_what_is_missing():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from etude.runs.resume import storable
-from etude.system.files import to_json
+from etude.runs.recipes import storable
+from etude.system.files import scan_lines, to_json
 
 VALUES = [
     (np.int64(3), 3),
@@ -29,3 +29,14 @@ def test_arrays_are_stored_as_numbers_whatever_is_beside_them(value, expected, b
 
 def test_a_setting_is_recorded_by_its_number():
     assert storable({"levels": [np.int64(2), torch.tensor(0.5)]}) == {"levels": [2, 0.5]}
+
+
+def test_a_growing_log_is_read_from_an_offset_without_its_unfinished_line(tmp_path):
+    path = tmp_path / "log.jsonl"
+    assert not list(scan_lines(path))
+    path.write_bytes(b'{"a": 1}\nbroken\n[2]\n{"a":')
+    lines = list(scan_lines(path))
+    assert [line.parse() for line in lines] == [{"a": 1}, None, None]
+    with path.open("ab") as file:
+        file.write(b" 3}\n")
+    assert [line.parse() for line in scan_lines(path, lines[-1].end)] == [{"a": 3}]

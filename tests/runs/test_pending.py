@@ -1,8 +1,7 @@
 import PIL.Image
 
 import etude
-from etude.runs.folder import RunFolder
-from etude.runs.pending import PendingEpisodes
+from etude.runs.folder import PendingEpisodes, RunFolder
 from tests.algorithms.episodes import episode
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import etude
-from etude.dashboard.pages import Memory, Pages
+from etude.dashboard.pages import PageCache, Pages
 from etude.dashboard.registry import RunRegistry
 from etude.service.jobs.runner import JobWork
 from etude.service.schemas import JobSpec
@@ -69,7 +69,7 @@ def test_a_kept_evaluation_is_a_run_with_the_same_figures(evaluate, tmp_path, de
     run = etude.Run(tmp_path / "kept")
     assert run.evals == [row]
     assert [e["group"] for e in run.episodes(0, True)] == [i // 2 for i in range(24)]
-    shown = Pages(RunRegistry.under(tmp_path), Memory()).run("kept")
+    shown = Pages(RunRegistry.under(tmp_path), PageCache()).run("kept")
     assert shown["state"] == "finished" and shown["notes"] == []
     assert etude.compare(run, run)["a"]["score"] == pytest.approx(row["reward"])
 

@@ -14,7 +14,7 @@ _MODULES = {"BatchEnv": "env", "Transition": "env", "Policy": "policy"}
 
 
 def __getattr__(name: str) -> Any:
-    """Reading a recipe should not cost torch's import."""
+    """Import public names lazily, so that reading a recipe does not import torch."""
     if name not in __all__:
         raise AttributeError(f"module 'etude.control' has no attribute {name!r}")
     return getattr(import_module(f"etude.control.{_MODULES.get(name, 'api')}"), name)

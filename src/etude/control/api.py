@@ -25,21 +25,23 @@ from etude.system.user_code import name_of
 log = logging.getLogger(__name__)
 
 PathName = str | os.PathLike[str]
+OBJECT_KEYS = {"env": ("env", "name"), "actor": ("policy", "actor"), "critic": ("policy", "critic")}
+"""The recipe keys that may be given a class or a function in place of its name."""
 
 
 class Run(Reader):
     """Reads a control run's folder, finished or not."""
 
-    def __init__(self, path: PathName, given: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, path: PathName, objects: Mapping[str, Any] | None = None) -> None:
         super().__init__(path)
         self._folder.expect(CONTROL)
-        self._given = dict(given or {})
+        self._objects = dict(objects or {})
 
     def policy(self, checkpoint: int | str | None = None) -> Policy:
-        """On the CPU. `checkpoint` is a step or "best"; by default, the last."""
+        """Load a policy on the CPU. `checkpoint` is a step or "best"; by default, the last."""
         which = None if checkpoint is None else str(checkpoint)
         folder = self._folder.policy_folder(which, POLICY, kind=CONTROL)
-        return Policy.load(check_weights(folder), self._given)
+        return Policy.load(check_weights(folder), self._objects)
 
     def export(self, dest: PathName, *, checkpoint: int | str | None = None) -> Path:
         """Write an ONNX file."""
@@ -62,10 +64,10 @@ def train(
         settings: Any key or table of a recipe. `env` may be only a name. `env.name`, `policy.actor`
             and `policy.critic` may be classes.
     """
-    checked, given = recipe_of(recipe, settings)
+    checked, objects = recipe_of(recipe, settings)
     folder = expanded(out) if out else default_out(recipe or checked.env.name)
-    run_training(checked, folder, given, quiet)
-    return Run(folder, given)
+    run_training(checked, folder, objects, quiet)
+    return Run(folder, objects)
 
 
 def evaluate(
@@ -84,21 +86,21 @@ def evaluate(
         path, which = split_run_name(os.fspath(run))
         if RunFolder(path).exists() or ((which or path.is_dir()) and run not in BUILT_IN):
             run, checkpoint = Run(path), checkpoint or which
-    recipe, given = recipe_of(run.path / "recipe.toml" if isinstance(run, Run) else run, settings)
-    asked = given.pop("keys")
+    recipe, objects = recipe_of(run.path / "recipe.toml" if isinstance(run, Run) else run, settings)
+    env_keys = objects.pop("keys")
     if isinstance(run, Run):
-        given = run._given | given
-        trained = Run(run.path, given).policy(checkpoint)
+        objects = run._objects | objects
+        trained = Run(run.path, objects).policy(checkpoint)
     else:
         log.warning("%s is no run folder, so this scores an untrained policy.", run)
     table = recipe.model_dump(exclude={"env", "eval"})
-    table["env"] = dict(recipe.env) | given.get("keys", {}) | asked
-    outdone = asked.keys() - dict(settings.get("eval", {})).get("env", {}).keys()
-    held_out = {key: value for key, value in recipe.eval.env.items() if key not in outdone}
-    recipe = validate(table | {"eval": dict(recipe.eval) | {"env": held_out}}, ControlRecipe)
+    table["env"] = dict(recipe.env) | objects.get("keys", {}) | env_keys
+    overridden = env_keys.keys() - dict(settings.get("eval", {})).get("env", {}).keys()
+    eval_keys = {key: value for key, value in recipe.eval.env.items() if key not in overridden}
+    recipe = validate(table | {"eval": dict(recipe.eval) | {"env": eval_keys}}, ControlRecipe)
     device, _ = choose(recipe.device, "float32")
-    with closing(EnvFactory(recipe, given.get("env")).make(device, evaluation=True)) as env:
-        policy, _ = policy_for(env, recipe, given)
+    with closing(EnvFactory(recipe, objects.get("env")).make(device, evaluation=True)) as env:
+        policy, _ = policy_for(env, recipe, objects)
         if trained:
             trained.check_fits(policy)
         folder = expanded(out) if out else None
@@ -108,18 +110,18 @@ def evaluate(
 def recipe_of(
     name: PathName | None, settings: Mapping[str, Any]
 ) -> tuple[ControlRecipe, dict[str, Any]]:
-    """With it, the objects that stood where it has names, and the `[env]` `keys` as given."""
+    """The recipe, and the Python objects for which it holds only a name.
+
+    Among the objects, `keys` holds the `[env]` keys that `settings` sets.
+    """
     table = {k: dict(v) if isinstance(v, Mapping) else v for k, v in settings.items()}
     if "env" in table and not isinstance(table["env"], dict):
         table["env"] = {"name": table["env"]}
-    given: dict[str, Any] = {}
-    for role, own, key in (
-        ("env", "env", "name"),
-        ("actor", "policy", "actor"),
-        ("critic", "policy", "critic"),
-    ):
-        if isinstance(table.get(own), dict) and callable(found := table[own].get(key)):
-            given[role], table[own][key] = found, name_of(found)
+    objects: dict[str, Any] = {}
+    for role, (section, key) in OBJECT_KEYS.items():
+        if isinstance(table.get(section), dict) and callable(table[section].get(key)):
+            objects[role] = table[section][key]
+            table[section][key] = name_of(objects[role])
     recipe = load_recipe(name, table)
     keys = {k: v for k, v in (recipe.env.model_extra or {}).items() if k in table.get("env", ())}
-    return recipe, given | {"keys": keys}
+    return recipe, objects | {"keys": keys}

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from etude.core.settings import OPERATIONAL, Settings
+from etude.core.settings import OPERATIONAL, Refers, Settings
 from etude.runs.config import CheckpointConfig, LoggingConfig
 
 Width = Annotated[int, Field(ge=1, le=65536)]
@@ -13,7 +13,7 @@ Width = Annotated[int, Field(ge=1, le=65536)]
 class ControlEnvConfig(Settings):
     model_config = ConfigDict(extra="allow")
 
-    name: str
+    name: Annotated[str, Refers.CODE]
     """`maintenance`, `quadruped`, a Gymnasium id, `file.py:Name` or `module:Name`."""
 
 
@@ -22,9 +22,9 @@ class PolicyConfig(Settings):
     """The widths of the actor's hidden layers, and of the critic's."""
     activation: Literal["tanh", "relu", "elu"] = "tanh"
     """Between the layers."""
-    actor: str | None = None
+    actor: Annotated[str | None, Refers.CODE] = None
     """Your own module in place of the MLP, as `file.py:Name`: `Name(inputs, outputs)`."""
-    critic: str | None = None
+    critic: Annotated[str | None, Refers.CODE] = None
     """The same, with one output."""
     actor_inputs: list[str] | None = Field(None, min_length=1)
     """The keys that the actor sees. By default `policy` or `actor`, or all but `critic`."""
@@ -76,8 +76,8 @@ class ControlOptimizerConfig(Settings):
 
     @model_validator(mode="after")
     def _target_is_used(self) -> Self:
-        usual = type(self).model_fields["target_kl"].default
-        if self.target_kl != usual and self.schedule != "adaptive":
+        default = type(self).model_fields["target_kl"].default
+        if self.target_kl != default and self.schedule != "adaptive":
             raise ValueError("optimizer.target_kl needs optimizer.schedule = 'adaptive'.")
         return self
 
@@ -91,7 +91,7 @@ class ControlEvalConfig(Settings):
     """An episode is cut after this many actions, and counted as `cut`."""
     greedy: bool = True
     """Take the likeliest actions. If false, draw them as training does."""
-    env: dict[str, Any] = {}
+    env: Annotated[dict[str, Any], Refers.ARGUMENT] = {}
     """Keys of `[env]` that differ in evaluation."""
 
 
@@ -116,13 +116,15 @@ class ControlRecipe(Settings):
     @model_validator(mode="before")
     @classmethod
     def _checkpoints_are_rarer(cls, table: Any) -> Any:
-        if isinstance(table, dict) and isinstance(own := table.get("checkpoint"), dict):
-            return table | {"checkpoint": cls.model_fields["checkpoint"].default.model_dump() | own}
-        return table
+        if not isinstance(table, dict) or not isinstance(table.get("checkpoint"), dict):
+            return table
+        defaults = cls.model_fields["checkpoint"].default.model_dump()
+        return table | {"checkpoint": defaults | table["checkpoint"]}
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
-        if self.algorithm.minibatches > (size := self.rollout.envs * self.rollout.length):
+        size = self.rollout.envs * self.rollout.length
+        if self.algorithm.minibatches > size:
             raise ValueError(f"algorithm.minibatches must be at most the rollout's {size} actions.")
         if "name" in self.eval.env:
             raise ValueError("eval.env may change the environment's keys, and not its name.")

@@ -20,8 +20,8 @@ class SampledActions(NamedTuple):
 class ActionScores(NamedTuple):
     logprobs: Tensor
     entropy: Tensor  # the batch's mean
-    back: Callable[[Tensor, float], Tensor]
-    """`back(w, b)` is the outputs' gradient of `w . logprobs + b entropy`. It sets log_std's."""
+    backward: Callable[[Tensor, float], Tensor]
+    """`backward(w, b)` is the outputs' gradient of `w . logprobs + b entropy`. Sets log_std's."""
 
 
 class Branches(nn.Module):
@@ -43,20 +43,22 @@ class Branches(nn.Module):
         self.register_buffer("place", torch.arange(self.total) - first[branch], persistent=False)
 
     def score(self, logits: Tensor, choices: Tensor) -> ActionScores:
-        logs, picks = self._log_softmax(logits), choices + self.first
-        chances = logs.exp()
-        terms = chances * logs
+        logprobs, picks = self._log_softmax(logits), choices + self.first
+        probs = logprobs.exp()
+        terms = probs * logprobs
 
-        def back(weights: Tensor, bonus: float) -> Tensor:
+        def backward(weights: Tensor, bonus: float) -> Tensor:
             column = weights.unsqueeze(1)
-            grad = (chances * -column).scatter_add_(1, picks, column.expand_as(picks))
+            grad = (probs * -column).scatter_add_(1, picks, column.expand_as(picks))
             if bonus:
                 grad.add_(
-                    chances * self._spread(self._sums(terms)) - terms, alpha=bonus / len(logs)
+                    probs * self._spread(self._sums(terms)) - terms, alpha=bonus / len(logprobs)
                 )
             return grad
 
-        return ActionScores(logs.gather(1, picks).sum(1), terms.sum() / -len(logs), back)
+        return ActionScores(
+            logprobs.gather(1, picks).sum(1), terms.sum() / -len(logprobs), backward
+        )
 
     def argmax(self, scores: Tensor) -> Tensor:
         if self.count == 1:
@@ -88,6 +90,8 @@ class Branches(nn.Module):
 
 
 class Distribution(nn.Module):
+    """A diagonal Gaussian over the numbers, and a categorical for each discrete branch."""
+
     def __init__(self, numbers: int, sizes: list[int], initial_std: float) -> None:
         super().__init__()
         self.numbers, self.outputs = numbers, numbers + sum(sizes)
@@ -107,23 +111,25 @@ class Distribution(nn.Module):
 
     def mode(self, outputs: Tensor, mask: Tensor | None) -> SampledActions:
         means, logits = self._split(outputs)
-        choices = branches.argmax(_masked(logits, mask)) if (branches := self.branches) else None
+        choices = self.branches.argmax(_masked(logits, mask)) if self.branches else None
         return SampledActions(means if self.numbers else None, choices)
 
-    def score(self, outputs: Tensor, mask: Tensor | None, drawn: SampledActions) -> ActionScores:
+    def score(self, outputs: Tensor, mask: Tensor | None, actions: SampledActions) -> ActionScores:
         means, logits = self._split(outputs)
         scores = []
-        if self.log_std is not None and drawn.numbers is not None:
-            scores.append(_gaussian(means, self.log_std, drawn.numbers))
-        if (branches := self.branches) and drawn.choices is not None:
-            scores.append(branches.score(_masked(logits, mask), drawn.choices))
+        if self.log_std is not None and actions.numbers is not None:
+            scores.append(_gaussian(means, self.log_std, actions.numbers))
+        if self.branches and actions.choices is not None:
+            scores.append(self.branches.score(_masked(logits, mask), actions.choices))
         if len(scores) == 1:
             return scores[0]
-        one, other = scores
+        continuous, discrete = scores
         return ActionScores(
-            one.logprobs + other.logprobs,
-            one.entropy + other.entropy,
-            lambda *weights: torch.cat([one.back(*weights), other.back(*weights)], 1),
+            continuous.logprobs + discrete.logprobs,
+            continuous.entropy + discrete.entropy,
+            lambda *weights: torch.cat(
+                [continuous.backward(*weights), discrete.backward(*weights)], 1
+            ),
         )
 
     def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,12 +143,12 @@ def _gaussian(means: Tensor, log_std: Tensor, numbers: Tensor) -> ActionScores:
     z = (numbers - means) * precision
     squares, spread = z * z, log_std.sum() + len(log_std) * HALF_LOG_TAU
 
-    def back(weights: Tensor, bonus: float) -> Tensor:
+    def backward(weights: Tensor, bonus: float) -> Tensor:
         torch.sub(weights @ squares, weights.sum() - bonus, out=log_std.grad)
         return z * precision * weights.unsqueeze(1)
 
     return ActionScores(
-        torch.sub(-spread, squares.sum(1), alpha=0.5), spread + 0.5 * len(log_std), back
+        torch.sub(-spread, squares.sum(1), alpha=0.5), spread + 0.5 * len(log_std), backward
     )
 
 

@@ -1,4 +1,4 @@
-"""What a batched environment is."""
+"""The interface of a batched environment."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +13,8 @@ MASK = "action_mask"
 
 
 class Transition(NamedTuple):
+    """What `BatchEnv.step` returns. Each tensor has one row an environment."""
+
     observation: Observation
     """Where an episode has ended, the first observation of the next one."""
     reward: Tensor
@@ -34,7 +36,7 @@ class BatchEnv:
 
     num_envs: int
     action_space: Space[Any]
-    """Of one environment."""
+    """The action space of one environment."""
 
     def reset(self, seed: int) -> Observation:
         raise NotImplementedError(f"{type(self).__name__} needs a method reset(self, seed).")

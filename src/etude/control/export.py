@@ -14,18 +14,18 @@ from etude.control.policy import Policy
 from etude.control.spaces import leaves
 from etude.core.errors import InputError, describe
 from etude.system import files
-from etude.system.extras import need
+from etude.system.user_code import need
 
 
-class _Acting(nn.Module):
+class _GreedyPolicy(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = policy
 
     def forward(self, rows: Tensor, mask: Tensor | None = None) -> list[Tensor]:
         policy = self.policy
-        drawn = policy.distribution.mode(policy.actor(policy.actor_scale(rows)), mask)
-        return policy.decoder.flat(*drawn)
+        actions = policy.distribution.mode(policy.actor(policy.actor_scale(rows)), mask)
+        return policy.decoder.flat(*actions)
 
 
 def export(policy: Policy, dest: Path) -> Path:
@@ -36,13 +36,13 @@ def export(policy: Policy, dest: Path) -> Path:
     if policy.inputs.mask:
         examples[MASK] = torch.ones(2, policy.inputs.mask, dtype=torch.bool)
     batch = torch.export.Dim("batch")
-    chatter = logging.getLogger("torch.onnx")
-    level = chatter.level
+    onnx_log = logging.getLogger("torch.onnx")
+    level = onnx_log.level
     try:
-        chatter.setLevel(logging.ERROR)
+        onnx_log.setLevel(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _Acting(policy).eval(),
+                _GreedyPolicy(policy).eval(),
                 tuple(examples.values()),
                 input_names=list(examples),
                 output_names=[name for name, _ in leaves(policy.decoder.layout)],
@@ -54,7 +54,7 @@ def export(policy: Policy, dest: Path) -> Path:
         cause = describe(error.__cause__ or error).splitlines()[0]
         raise InputError(f"torch cannot write this actor as ONNX: {cause}") from error
     finally:
-        chatter.setLevel(level)
+        onnx_log.setLevel(level)
     assert program
     program.model.metadata_props["etude"] = json.dumps(policy.about())
     with files.atomic_write(dest) as partial:

@@ -1,9 +1,9 @@
-"""A control run: play, learn, record; and now and then evaluate and save."""
+"""The control training loop: collect a rollout, update, log; now and then evaluate and save."""
 
 import logging
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from pathlib import Path
@@ -16,15 +16,13 @@ from etude.control.evaluation import evaluate, show_evaluation
 from etude.control.observations import Inputs
 from etude.control.policy import Policy
 from etude.control.ppo import PPO
-from etude.control.rollout import RolloutCollector, call
+from etude.control.rollout import RolloutCollector, call_env
 from etude.control.seeds import seed_all
 from etude.control.spaces import joined, layout_of
 from etude.optim.allocator import retained_memory
 from etude.optim.devices import choose
-from etude.runs import health, monitor, resume, versions
+from etude.runs import health, lifecycle, versions
 from etude.runs.folder import CONTROL, RunFolder
-from etude.runs.interrupts import Interrupts
-from etude.runs.lifecycle import CheckpointAndEval
 from etude.runs.loggers import Loggers
 from etude.runs.recipes import differences, read_table, validate
 from etude.system import files
@@ -36,109 +34,122 @@ LINE_SECONDS = 2.0
 
 
 def policy_for(
-    env: BatchEnv, recipe: ControlRecipe, given: Mapping[str, Any], step: int = 0
+    env: BatchEnv, recipe: ControlRecipe, objects: Mapping[str, Any], step: int = 0
 ) -> tuple[Policy, Observation]:
-    """A new policy that fits the environment, and that one's first observation."""
+    """Reset the environment. Returns a new policy that fits it, and its first observation."""
     seed = seed_all(recipe, "training", step)
     layout = layout_of(getattr(env, "action_space", None))
-    first = call(env.reset, seed)
+    first = call_env(env.reset, seed)
     inputs = Inputs.of(first, recipe.policy, sum(joined(layout, "sizes")))
-    return Policy(recipe.policy, inputs, layout, given), first
+    return Policy(recipe.policy, inputs, layout, objects), first
 
 
 def run_training(
-    recipe: ControlRecipe, out: Path, given: Mapping[str, Any] | None = None, quiet: bool = False
+    recipe: ControlRecipe, out: Path, objects: Mapping[str, Any] | None = None, quiet: bool = False
 ) -> None:
-    """`given` has the objects that the recipe only names: `env`, `actor` and `critic`."""
-    source, folder = EnvFactory(recipe, (given or {}).get("env")), RunFolder(out)
-    recipe = source.resolved()
+    """Train, or resume the run in `out`. `objects` may hold `env`, `actor` and `critic`."""
+
+    def say(text: str) -> None:
+        if not quiet:
+            print(text, file=sys.stderr, flush=True)
+
+    objects = objects or {}
+    factory = EnvFactory(recipe, objects.get("env"))
+    recipe = factory.resolved()
+    folder = RunFolder(out)
     with ExitStack() as stack:
         stack.enter_context(folder.lock())
-        step = 0
-        if resume.holds_steps(folder, CONTROL):
-            stored = validate(read_table(folder.recipe_file), ControlRecipe)
-            resume.check_same(folder, differences(stored, recipe, out), recipe.steps)
-            step = resume.last_whole(folder)
-            versions.check_code(folder, {"environment": source.version}, step == recipe.steps)
-            if stored.steps != recipe.steps and recipe.optimizer.schedule == "linear":
-                log.warning("The learning rate now falls over %d steps.", recipe.steps)
-        say = (lambda _: None) if quiet else lambda text: print(text, file=sys.stderr, flush=True)
-        if step == recipe.steps and folder.about()["state"] == "finished":
-            say(f"{out} has finished its {step} steps. Raise steps to go on.")
-        else:
+        step = _resume_step(folder, recipe, factory)
+        if not lifecycle.is_finished(folder, step, recipe.steps, say):
             stack.enter_context(retained_memory())
-            stack.enter_context(monitor.telling(say))
-            ControlLoop(recipe, source, given or {}, folder, step, say, stack).run()
+            stack.enter_context(health.showing_lines(say))
+            ControlLoop(recipe, factory, objects, folder, step, say, stack).run()
         say(f"Health:       {health.health_line(folder)}")
         say(f"Run folder:   {folder.path}\nCurve:        {folder.curve_file}")
 
 
+def _resume_step(folder: RunFolder, recipe: ControlRecipe, factory: EnvFactory) -> int:
+    """The step to carry on from, or 0. A folder that holds another run is refused."""
+    if not lifecycle.has_steps(folder, CONTROL):
+        return 0
+    stored = validate(read_table(folder.recipe_file), ControlRecipe)
+    lifecycle.check_resumable(folder, differences(stored, recipe, folder.path), recipe.steps)
+    step = lifecycle.resume_step(folder)
+    versions.check_code(folder, {"environment": factory.version}, step == recipe.steps)
+    if stored.steps != recipe.steps and recipe.optimizer.schedule == "linear":
+        log.warning("The learning rate now falls over %d steps.", recipe.steps)
+    return step
+
+
 class ControlLoop:
+    """Builds the environments, the policy and PPO, and trains from `step` to the recipe's end."""
+
     def __init__(
         self,
         recipe: ControlRecipe,
-        source: EnvFactory,
-        given: Mapping[str, Any],
+        factory: EnvFactory,
+        objects: Mapping[str, Any],
         folder: RunFolder,
         step: int,
-        say: Callable[[str], None],
+        say: lifecycle.Say,
         stack: ExitStack,
     ) -> None:
         self.recipe, self.folder, self.step, self.say = recipe, folder, step, say
         device, _ = choose(recipe.device, "float32")
-        env = stack.enter_context(closing(source.make(device, step=step)))
-        self.held_out = None
+        env = stack.enter_context(closing(factory.make(device, step=step)))
+        self.eval_env = None
         if recipe.eval.every:
-            self.held_out = stack.enter_context(closing(source.make(device, evaluation=True)))
-        policy, first = policy_for(env, recipe, given, step)
+            self.eval_env = stack.enter_context(closing(factory.make(device, evaluation=True)))
+        policy, first = policy_for(env, recipe, objects, step)
         if step:
-            policy, fresh = Policy.load(folder.checkpoint_path(step) / POLICY, given), policy
-            policy.check_fits(fresh)
+            saved = Policy.load(folder.checkpoint_path(step) / POLICY, objects)
+            saved.check_fits(policy)
+            policy = saved
         self.policy = policy.to(device)
         self.ppo = PPO(policy, recipe)
         self.rollout = RolloutCollector(env, policy, recipe.rollout.length, first)
         count = self.ppo.optimizer.weights.numel()
         say(f"{env.num_envs} of {recipe.env.name} on {device}, training {count:,} parameters")
         if isinstance(first, Mapping) and len(first.keys() - {MASK}) > 1:
-            sees = (", ".join(keys) for keys in (policy.inputs.actor, policy.inputs.critic))
-            say("The actor sees {}; the critic sees {}.".format(*sees))
+            actor, critic = ", ".join(policy.inputs.actor), ", ".join(policy.inputs.critic)
+            say(f"The actor sees {actor}; the critic sees {critic}.")
         if step:
             self.ppo.optimizer.load(folder.checkpoint_path(step) / POLICY)
             say(f"Carrying on from step {step}, with new episodes.")
-        folder.cut_back(step or -1)
-        facts = {"kind": CONTROL, "environment": source.version, "device": str(device)}
-        facts |= versions.changes_on_resume(folder, facts, step)
-        resume.record(folder, recipe, facts, ("torch", "gymnasium"))
+        facts = {"kind": CONTROL, "environment": factory.version, "device": str(device)}
+        lifecycle.begin(folder, recipe, facts, ("torch", "gymnasium"), step or None)
         self._loggers = stack.enter_context(Loggers(recipe.logging, folder))
-        cadence = recipe.steps, recipe.checkpoint, recipe.eval.every
-        self._keeper = CheckpointAndEval(folder, *cadence, self._save, self._evaluate)
-        self._interrupts = Interrupts()
+        self._between_steps = lifecycle.CheckpointAndEval(
+            folder, recipe.steps, recipe.checkpoint, recipe.eval.every, self._save, self._evaluate
+        )
+        self._interrupts = lifecycle.Interrupts()
         self._unshown: list[dict[str, Any]] = []
-        self._start = step, time.monotonic()
-        self._shown_at = time.monotonic()
+        self._first_step = step
+        self._started_at = self._shown_at = time.monotonic()
 
     def run(self) -> None:
-        with resume.ending(self.folder, self.say), self._interrupts:
+        with lifecycle.ending(self.folder, self.say), self._interrupts:
             try:
                 if not self.step and self.recipe.policy.normalize:
-                    self._look_around()
-                self._keeper.after(self.step)
+                    self._warm_up_normalisers()
+                self._between_steps.after(self.step)
                 while self.step < self.recipe.steps:
                     self._train_step()
-                    self._keeper.after(self.step)
+                    self._between_steps.after(self.step)
             except KeyboardInterrupt:
                 self._save()
-                self._keeper.tidy()
+                self._between_steps.tidy()
                 raise
 
-    def _look_around(self) -> None:
-        """One rollout for the normaliser alone, or the first update would fit unscaled inputs."""
+    def _warm_up_normalisers(self) -> None:
+        """Play one rollout that is not trained on, or the first update would fit raw inputs."""
         self.rollout.collect()
         self.rollout.episodes()
         self.rollout.normalise()
 
     def _train_step(self) -> None:
-        rollout, step, started = self.rollout, self.step + 1, time.perf_counter()
+        rollout, step = self.rollout, self.step + 1
+        started = time.perf_counter()
         rollout.collect()
         row = {"step": step, **rollout.episodes()}
         row["env_steps"] = step * rollout.length * rollout.count
@@ -151,14 +162,16 @@ class ControlLoop:
             files.append_line(self.folder.metrics_file, row, sync=False)
             self.step = step
         self._unshown.append(row)
-        if due := step == self.recipe.steps or time.monotonic() - self._shown_at > LINE_SECONDS:
+        due = step == self.recipe.steps or time.monotonic() - self._shown_at > LINE_SECONDS
+        if due:
             self._show()
-        self._keeper.note(row, check=due)
+        self._between_steps.note(row, check=due)
 
     def _evaluate(self) -> dict[str, Any]:
-        assert self.held_out
-        started, step, last = time.perf_counter(), self.step, self.step == self.recipe.steps
-        row = {"step": step} | evaluate(self.held_out, self.policy, self.recipe, baselines=last)
+        assert self.eval_env
+        started, step = time.perf_counter(), self.step
+        is_last = step == self.recipe.steps
+        row = {"step": step} | evaluate(self.eval_env, self.policy, self.recipe, baselines=is_last)
         files.append_line(self.folder.evals_file, row | {"seconds": time.perf_counter() - started})
         self.say(f"evaluation at step {step}: {show_evaluation(row)}")
         return row
@@ -171,19 +184,17 @@ class ControlLoop:
                 self.ppo.optimizer.save(partial_path / POLICY)
 
     def _show(self) -> None:
-        """One line for the steps since the last."""
-        rows, self._unshown, self._shown_at = self._unshown, [], time.monotonic()
-        steps, episodes = self.recipe.steps, sum(row["episodes"] for row in rows)
-        reward = sum(row["reward"] * row["episodes"] for row in rows if row["episodes"])
-        rate = (
-            len(rows) * self.rollout.length * self.rollout.count / sum(r["seconds"] for r in rows)
-        )
-        left = (
-            (self._shown_at - self._start[1]) / (self.step - self._start[0]) * (steps - self.step)
-        )
-        self.say(
-            f"step {self.step:>{len(str(steps))}}/{steps}  "
-            + (f"reward {reward / episodes:.4g}" if episodes else "no episode ended")
-            + f"  {rate:,.0f} actions/s  {timedelta(seconds=round(left))} left"
-        )
+        """Print one line for the steps since the last."""
+        rows, steps = self._unshown, self.recipe.steps
+        self._unshown = []
+        self._shown_at = time.monotonic()
+        episodes = sum(row["episodes"] for row in rows)
+        total = sum(row["reward"] * row["episodes"] for row in rows if row["episodes"])
+        reward = f"reward {total / episodes:.4g}" if episodes else "no episode ended"
+        actions = len(rows) * self.rollout.length * self.rollout.count
+        rate = actions / sum(row["seconds"] for row in rows)
+        step_seconds = (self._shown_at - self._started_at) / (self.step - self._first_step)
+        left = timedelta(seconds=round(step_seconds * (steps - self.step)))
+        count = f"{self.step:>{len(str(steps))}}/{steps}"
+        self.say(f"step {count}  {reward}  {rate:,.0f} actions/s  {left} left")
         self._loggers.check()

@@ -10,13 +10,13 @@ from torch.nn.functional import elu_, linear
 
 from etude.core.errors import InputError, locate
 
-Maker = Callable[[int, int], nn.Module]
-MOST_DEVIATIONS = 10.0
+NetworkFactory = Callable[[int, int], nn.Module]
+MAX_DEVIATIONS = 10.0
 MINUS_ONE = torch.tensor(-1.0)
 
 
 def _tanh_(x: Tensor) -> Tensor:
-    """A CPU's sigmoid is four times as fast as its tanh, which repays two more passes."""
+    """tanh in place. A CPU's sigmoid is four times as fast, which repays two more passes."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or not x.is_cpu or x.numel() < 8192:
         return x.tanh_()
     return torch.add(MINUS_ONE, x.add_(x).sigmoid_(), alpha=2, out=x)
@@ -30,6 +30,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Normaliser(nn.Module):
+    """Standardises rows by a running mean and variance."""
+
     mean: Tensor
     variance: Tensor
     scale: Tensor
@@ -43,12 +45,13 @@ class Normaliser(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.long))
 
     def forward(self, rows: Tensor) -> Tensor:
-        return ((rows - self.mean) * self.scale).clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+        return ((rows - self.mean) * self.scale).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
 
     def update(self, rows: Tensor) -> None:
         """Chan's merge of two samples, which stays accurate when the mean dwarfs the spread."""
         self.count += len(rows)
-        share, offsets = len(rows) / self.count, rows - rows[0]
+        share = len(rows) / self.count
+        offsets = rows - rows[0]
         centre = offsets.mean(0)
         moved = rows[0] - self.mean + centre
         variance = (offsets - centre).square().mean(0)
@@ -62,7 +65,8 @@ class MLP(nn.Module):
         """Orthogonal weights. A small `gain` for the last makes the first policy nearly uniform."""
         super().__init__()
         self.activate_ = ACTIVATIONS[activation]
-        self.layers = nn.ModuleList(layers := [nn.Linear(*pair) for pair in pairwise(widths)])
+        layers = [nn.Linear(*pair) for pair in pairwise(widths)]
+        self.layers = nn.ModuleList(layers)
         self.pairs: list[tuple[Tensor, Tensor]] = [(layer.weight, layer.bias) for layer in layers]
         for layer in layers:
             nn.init.orthogonal_(layer.weight, gain if layer is layers[-1] else math.sqrt(2))
@@ -74,8 +78,8 @@ class MLP(nn.Module):
         return linear(rows, *self.pairs[-1])
 
 
-def own_network(make: Maker, inputs: int, outputs: int, key: str) -> nn.Module:
-    """It stays in evaluation mode: with dropout, a policy would differ from itself."""
+def custom_network(make: NetworkFactory, inputs: int, outputs: int, key: str) -> nn.Module:
+    """Build a user's network, in evaluation mode: with dropout, it would differ from itself."""
     try:
         module = make(inputs, outputs).eval()
         shape = tuple(module(torch.zeros(2, inputs)).shape)
@@ -87,14 +91,15 @@ def own_network(make: Maker, inputs: int, outputs: int, key: str) -> nn.Module:
 
 
 def for_acting(actor: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
-    """From rows and noise to the outputs plus that noise. It holds until the weights change.
+    """A function that gives the actor's outputs plus noise, valid until the weights change.
 
     For a few rows the calls cost more than their arithmetic, so an MLP's are made few and cheap:
     tanh(x) is 2 sigmoid(2x) - 1, whose constants go into the weights on either side.
     """
     if not isinstance(actor, MLP):
         return lambda rows, noise: actor(rows) + noise
-    folds, pairs = actor.activate_ is _tanh_, []
+    folds = actor.activate_ is _tanh_
+    pairs = []
     for i, (weight, bias) in enumerate(actor.pairs):
         if folds and i:
             weight, bias = 2 * weight, bias - weight.sum(1)

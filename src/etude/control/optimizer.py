@@ -1,4 +1,4 @@
-"""Adam over one flat tensor. In a small network, a call a parameter outweighs the maths."""
+"""Adam over one flat tensor. In a small network, a call per parameter outweighs the maths."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,27 +16,29 @@ from etude.core.errors import InputError
 FILE = "optimizer.safetensors"
 ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-5, "weight_decay": 0.0}
 ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
-RATE_FACTOR, LEAST_RATE, MOST_RATE = 1.5, 1e-5, 1e-2
+RATE_FACTOR, MIN_RATE, MAX_RATE = 1.5, 1e-5, 1e-2
 
 
 class FlatAdam:
+    """Adam with its learning-rate schedule, over parameters that are views of one tensor."""
+
     def __init__(
         self, groups: Sequence[Sequence[nn.Parameter]], config: ControlOptimizerConfig
     ) -> None:
         """Each group's gradient is clipped by itself. Parameters and gradients become views."""
-        self._config, parameters = config, [p for group in groups for p in group]
+        self._config = config
+        parameters = [p for group in groups for p in group]
         self.weights = torch.cat([p.detach().flatten() for p in parameters])
         self._gradient = gradient = torch.zeros_like(self.weights)
         sizes = [p.numel() for p in parameters]
-        for p, own, grad in zip(
+        for p, weights, grad in zip(
             parameters, self.weights.split(sizes), gradient.split(sizes), strict=True
         ):
-            p.data, p.grad = own.view(p.shape), grad.view(p.shape)
+            p.data, p.grad = weights.view(p.shape), grad.view(p.shape)
         self._groups = gradient.split([sum(p.numel() for p in group) for group in groups])
-        self._most = self.weights.new_tensor(config.max_grad_norm)
-        self.rate = self.weights.new_tensor(
-            config.lr
-        )  # a tensor, so adapting it reads nothing back
+        self._max_norm = self.weights.new_tensor(config.max_grad_norm)
+        # A tensor, so that adapting it reads nothing back from the device.
+        self.rate = self.weights.new_tensor(config.lr)
         self._state = {
             "exp_avg": torch.zeros_like(gradient),
             "exp_avg_sq": torch.zeros_like(gradient),
@@ -45,10 +47,10 @@ class FlatAdam:
         }
 
     def step(self) -> Tensor:
-        """Returns each group's gradient norm, before clipping."""
+        """Clip and apply the gradient. Returns each group's gradient norm, before clipping."""
         norms = torch.stack([torch.linalg.vector_norm(group) for group in self._groups])
         if self._config.max_grad_norm:
-            factors = (norms / self._most).clamp_min_(1).unbind()
+            factors = (norms / self._max_norm).clamp_min_(1).unbind()
             for group, factor in zip(self._groups, factors, strict=True):
                 group.div_(factor)
         mean, square, count, rate = self._state.values()
@@ -60,12 +62,13 @@ class FlatAdam:
             self.rate.fill_(self._config.lr * (1 - (step - 1) / steps))
 
     def adapt(self, kl: Tensor) -> None:
-        """The rate stays while the KL is within a factor of two of its target."""
+        """Move an adaptive rate, unless the KL is within a factor of two of its target."""
         config = self._config
         if config.schedule == "adaptive":
+            # Written without an `if`, which would wait for the device.
             power = (kl < config.target_kl / 2).float() - (kl > config.target_kl * 2).float()
             self.rate.mul_(RATE_FACTOR**power)
-            self.rate.clamp_(min(LEAST_RATE, config.lr), max(MOST_RATE, config.lr))
+            self.rate.clamp_(min(MIN_RATE, config.lr), max(MAX_RATE, config.lr))
 
     def save(self, folder: Path) -> None:
         save_file({name: value.cpu() for name, value in self._state.items()}, folder / FILE)

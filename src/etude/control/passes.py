@@ -8,11 +8,11 @@ from torch.nn.functional import linear
 
 from etude.control.networks import MLP
 
-Back = Callable[[Tensor, Tensor], None]
+Backward = Callable[[Tensor, Tensor], None]
 """Takes the gradients of the actor's outputs and of the critic's."""
 
 aten = torch.ops.aten
-SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+ACTIVATION_BACKWARDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "tanh": lambda g, y: aten.tanh_backward.grad_input(g, y, grad_input=g),
     "relu": lambda g, y: aten.threshold_backward.grad_input(g, y, 0, grad_input=g),
     "elu": lambda g, y: aten.elu_backward.grad_input(g, 1, 1, 1, True, y, grad_input=g),
@@ -20,74 +20,86 @@ SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 """Each activation's backward pass, in place and from its output."""
 
 
-class Autograd:
-    """For any two networks."""
+class AutogradPass:
+    """The forward and backward pass of any actor and critic, by autograd."""
 
     def __init__(self, actor: nn.Module, critic: nn.Module) -> None:
         self._actor, self._critic = actor, critic
 
-    def __call__(self, seen: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Back]:
+    def __call__(self, actor_rows: Tensor, critic_rows: Tensor) -> tuple[Tensor, Tensor, Backward]:
         with torch.enable_grad():
-            ends = self._actor(seen), self._critic(known)
+            ends = self._actor(actor_rows), self._critic(critic_rows)
 
-        def back(*grads: Tensor) -> None:
+        def backward(*grads: Tensor) -> None:
             for network in (self._actor, self._critic):
                 network.zero_grad(set_to_none=False)
             for end, grad in zip(ends, grads, strict=True):
                 if end.requires_grad:
                     end.backward(grad)
 
-        return ends[0].detach(), ends[1].detach(), back
+        return ends[0].detach(), ends[1].detach(), backward
 
 
-class Twins:
-    """Two MLPs with the same hidden layers as one batch of two, with the way back written out.
+class PairedMlpPass:
+    """Two MLPs with the same hidden layers as one batch of two, with a hand-written backward.
 
     At these sizes a call costs as much as its arithmetic, and a lone matmul keeps to one core. The
     parameters must be views of one tensor, and so must their gradients.
     """
 
     def __init__(self, actor: MLP, critic: MLP, activation: str) -> None:
-        self._activate_, self._slope = actor.activate_, SLOPES[activation]
-        self._first, *between, self._last = zip(actor.pairs, critic.pairs, strict=True)
-        self._between = [
-            (_both(w, v), _both(b, c).unsqueeze(1), _both(w.grad, v.grad), _both(b.grad, c.grad))
-            for (w, b), (v, c) in between
+        self._activate_, self._activation_backward = (
+            actor.activate_,
+            ACTIVATION_BACKWARDS[activation],
+        )
+        self._first, *middle, self._last = zip(actor.pairs, critic.pairs, strict=True)
+        self._middle = [
+            (
+                _stacked(w, v),
+                _stacked(b, c).unsqueeze(1),
+                _stacked(w.grad, v.grad),
+                _stacked(b.grad, c.grad),
+            )
+            for (w, b), (v, c) in middle
         ]
 
-    def __call__(self, seen: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Back]:
-        hidden = seen.new_empty(2, len(seen), len(self._first[0][1]))
+    def __call__(self, actor_rows: Tensor, critic_rows: Tensor) -> tuple[Tensor, Tensor, Backward]:
+        hidden = actor_rows.new_empty(2, len(actor_rows), len(self._first[0][1]))
         for rows, (weight, bias), out in zip(
-            (seen, known), self._first, hidden.unbind(), strict=True
+            (actor_rows, critic_rows), self._first, hidden.unbind(), strict=True
         ):
             torch.addmm(bias, rows, weight.t(), out=out)
         layers = [self._activate_(hidden)]  # each (2, batch, width)
-        for weights, biases, _, _ in self._between:
+        for weights, biases, _, _ in self._middle:
             layers.append(self._activate_(torch.baddbmm(biases, layers[-1], weights.mT)))
         ends = layers[-1].unbind()
 
-        def back(*grads: Tensor) -> None:
+        def backward(*grads: Tensor) -> None:
             grad = torch.empty_like(layers[-1])
-            for own, rows, pair, out in zip(grads, ends, self._last, grad.unbind(), strict=True):
-                _set_gradients(*pair, rows, own)
-                torch.mm(own, pair[0], out=out)
-            for weights, _, weight_grads, bias_grads in reversed(self._between):
-                grad = self._slope(grad, layers.pop())
+            for local_grad, rows, pair, out in zip(
+                grads, ends, self._last, grad.unbind(), strict=True
+            ):
+                _set_gradients(*pair, rows, local_grad)
+                torch.mm(local_grad, pair[0], out=out)
+            for weights, _, weight_grads, bias_grads in reversed(self._middle):
+                grad = self._activation_backward(grad, layers.pop())
                 weight_grads.copy_(torch.bmm(grad.mT, layers[-1]))
                 torch.sum(grad, 1, out=bias_grads)
                 grad = torch.bmm(grad, weights)
-            firsts = self._slope(grad, layers.pop()).unbind()
-            for own, rows, pair in zip(firsts, (seen, known), self._first, strict=True):
-                _set_gradients(*pair, rows, own)
+            firsts = self._activation_backward(grad, layers.pop()).unbind()
+            for local_grad, rows, pair in zip(
+                firsts, (actor_rows, critic_rows), self._first, strict=True
+            ):
+                _set_gradients(*pair, rows, local_grad)
 
-        return linear(ends[0], *self._last[0]), linear(ends[1], *self._last[1]), back
+        return linear(ends[0], *self._last[0]), linear(ends[1], *self._last[1]), backward
 
 
-def _both(one: Tensor | None, other: Tensor | None) -> Tensor:
+def _stacked(first: Tensor | None, second: Tensor | None) -> Tensor:
     """Two views of one storage as a stack, with no copy."""
-    assert one is not None and other is not None
-    apart = other.storage_offset() - one.storage_offset()
-    return one.detach().as_strided((2, *one.shape), (int(apart), *one.stride()))
+    assert first is not None and second is not None
+    apart = second.storage_offset() - first.storage_offset()
+    return first.detach().as_strided((2, *first.shape), (int(apart), *first.stride()))
 
 
 def _set_gradients(weight: Tensor, bias: Tensor, rows: Tensor, grad: Tensor) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from etude.control.config import PolicyConfig
 from etude.control.distribution import Distribution
 from etude.control.env import MASK, Observation
-from etude.control.networks import MLP, Maker, Normaliser, own_network
+from etude.control.networks import MLP, NetworkFactory, Normaliser, custom_network
 from etude.control.observations import Inputs
 from etude.control.spaces import ActionDecoder, Layout, joined
 from etude.core.errors import InputError
@@ -24,10 +24,16 @@ ABOUT, WEIGHTS = "policy.json", "policy.safetensors"
 
 
 class Policy(nn.Module):
+    """An actor and a critic, with their normalisers and the action distribution."""
+
     def __init__(
-        self, config: PolicyConfig, inputs: Inputs, layout: Layout, own: Mapping[str, Maker]
+        self,
+        config: PolicyConfig,
+        inputs: Inputs,
+        layout: Layout,
+        factories: Mapping[str, NetworkFactory],
     ) -> None:
-        """`own` has the modules that were given as objects, where the recipe has only a name."""
+        """`factories` has the networks that were passed from Python, which `config` only names."""
         super().__init__()
         self.config, self.inputs, self.decoder = config, inputs, ActionDecoder(layout)
         self.distribution = Distribution(
@@ -36,8 +42,8 @@ class Policy(nn.Module):
 
         def network(key: str, size: int, outputs: int, gain: float) -> nn.Module:
             if name := getattr(config, key):
-                return own_network(
-                    own.get(key) or user_code.find(name), size, outputs, f"policy.{key}"
+                return custom_network(
+                    factories.get(key) or user_code.find(name), size, outputs, f"policy.{key}"
                 )
             return MLP([size, *config.hidden, outputs], config.activation, gain)
 
@@ -58,14 +64,15 @@ class Policy(nn.Module):
     def act(self, observation: Observation, sample: bool = False) -> Any:
         """Actions for a batch of observations: the likeliest, or with `sample`, drawn."""
         rows, _, mask = self.inputs.for_actor(observation, self.decoder.layout)
-        home, rows = rows.device, rows.to(self.device, torch.float32)
+        env_device = rows.device
+        rows = rows.to(self.device, torch.float32)
         mask = None if mask is None else mask.to(self.device)
         if fault := first_fault(self.faults(rows, mask)):
             raise InputError(f"Environment {fault[1]} has {fault[0]}.")
         outputs = self.actor(self.actor_scale(rows))
         if sample:
             outputs = outputs + self.distribution.noise(len(rows))
-        return self.decoder.decode(*self.distribution.mode(outputs, mask), home)
+        return self.decoder.decode(*self.distribution.mode(outputs, mask), env_device)
 
     def faults(self, rows: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         """For each thing that may be wrong with a row, whether it is."""
@@ -79,6 +86,7 @@ class Policy(nn.Module):
         return {"inputs": asdict(self.inputs), "actions": self.decoder.layout}
 
     def check_fits(self, other: "Policy") -> None:
+        """Refuse `other`, a policy made for some environment, if its spaces are not this one's."""
         for key, name in (("inputs", "observations"), ("actions", "actions")):
             if json.dumps(self.about()[key]) != json.dumps(other.about()[key]):
                 raise InputError(
@@ -93,14 +101,14 @@ class Policy(nn.Module):
         save_file(weights, folder / WEIGHTS)
 
     @classmethod
-    def load(cls, folder: Path, own: Mapping[str, Maker] | None = None) -> Self:
+    def load(cls, folder: Path, factories: Mapping[str, NetworkFactory] | None = None) -> Self:
         try:
             about, weights = json.loads((folder / ABOUT).read_bytes()), load_file(folder / WEIGHTS)
             config, inputs = PolicyConfig(**about["policy"]), Inputs(**about["inputs"])
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise InputError(f"The checkpoint {folder} is damaged: {error}") from error
         with torch.random.fork_rng([]):
-            policy = cls(config, inputs, about["actions"], own or {})
+            policy = cls(config, inputs, about["actions"], factories or {})
         try:
             policy.load_state_dict(weights)
         except RuntimeError as error:
@@ -109,7 +117,7 @@ class Policy(nn.Module):
 
 
 def not_finite(rows: Tensor) -> Tensor:
-    """For each row. Times 0, a number is 0 and all else is NaN; `isfinite` is far slower."""
+    """Whether each row holds NaN or infinity. Multiplying by 0 is far quicker than `isfinite`."""
     return (rows * 0).sum(-1).isnan()
 
 

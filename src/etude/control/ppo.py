@@ -1,4 +1,4 @@
-"""The update."""
+"""PPO's update. The loss's gradient is written out by hand, which is quicker than autograd."""
 
 import logging
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from etude.control.config import ControlRecipe
 from etude.control.distribution import SampledActions
 from etude.control.networks import MLP
 from etude.control.optimizer import FlatAdam
-from etude.control.passes import Autograd, Twins
+from etude.control.passes import AutogradPass, PairedMlpPass
 from etude.control.policy import Policy
 from etude.control.rollout import RolloutStorage
 from etude.core.errors import RunError, describe
@@ -20,54 +20,69 @@ log = logging.getLogger(__name__)
 
 
 class PPO:
+    """Trains a policy on one rollout at a time."""
+
     def __init__(self, policy: Policy, recipe: ControlRecipe) -> None:
         self.policy, self._config, self._steps = policy, recipe.algorithm, recipe.steps
         self._adapts = recipe.optimizer.schedule == "adaptive"
         trained = [p for p in policy.parameters() if p.requires_grad]
         critic = {id(p) for p in policy.critic.parameters()}
-        groups = [[p for p in trained if (id(p) in critic) == side] for side in (False, True)]
-        self.optimizer = FlatAdam(groups, recipe.optimizer)
-        self._passes: Twins | Autograd = Autograd(policy.actor, policy.critic)
+        actor_group = [p for p in trained if id(p) not in critic]
+        critic_group = [p for p in trained if id(p) in critic]
+        self.optimizer = FlatAdam([actor_group, critic_group], recipe.optimizer)
+        self._passes: PairedMlpPass | AutogradPass = AutogradPass(policy.actor, policy.critic)
         if (
             isinstance(policy.actor, MLP)
             and isinstance(policy.critic, MLP)
             and policy.config.hidden
         ):
-            self._passes = Twins(policy.actor, policy.critic, policy.config.activation)
-        self._slopes: Callable[..., tuple[Tensor, ...]] = self._loss_slopes
+            self._passes = PairedMlpPass(policy.actor, policy.critic, policy.config.activation)
+        self._gradients: Callable[..., tuple[Tensor, ...]] = self._loss_gradients
         self._to_compile = recipe.compile
 
     def differentiate(self, batch: RolloutStorage) -> list[Tensor]:
         """Set the loss's gradient. Returns each log-ratio, the entropy and each value's error."""
-        known = batch.actor if batch.critic is None else batch.critic
-        outputs, values, back = self._passes(batch.actor, known)
-        of_outputs, of_values, *seen = self._slopes(outputs, values.squeeze(1), batch)
-        back(of_outputs, of_values.unsqueeze(1))
-        return seen
+        critic_rows = batch.actor if batch.critic is None else batch.critic
+        outputs, values, backward = self._passes(batch.actor, critic_rows)
+        output_grads, value_grads, *stats = self._gradients(outputs, values.squeeze(1), batch)
+        backward(output_grads, value_grads.unsqueeze(1))
+        return stats
 
-    def _loss_slopes(
+    def _loss_gradients(
         self, outputs: Tensor, values: Tensor, batch: RolloutStorage
     ) -> tuple[Tensor, ...]:
-        """Of the mean of -min(r A, clip(r) A), plus `value_weight` times the mean of the larger of
-        the clipped and unclipped squared errors, less `entropy_weight` times the entropy."""
+        """The loss's gradients by `outputs` and by `values`, and then `differentiate`'s results.
+
+        The loss is the mean of -min(r A, clip(r) A), plus `value_weight` times the mean of the
+        larger of the clipped and unclipped squared errors, less `entropy_weight` times the entropy.
+        """
         config, size = self._config, len(outputs)
         score = self.policy.distribution.score(
             outputs, batch.mask, SampledActions(batch.numbers, batch.choices)
         )
-        moved = score.logprobs - batch.logprobs
-        gains = moved.exp() * batch.advantages
+        log_ratios = score.logprobs - batch.logprobs
+        gains = log_ratios.exp() * batch.advantages
         clipped = gains > torch.add(batch.advantages, batch.advantages.abs(), alpha=config.clip)
-        of_outputs = score.back(gains.masked_fill_(clipped, 0) / -size, -config.entropy_weight)
+        output_grads = score.backward(
+            gains.masked_fill_(clipped, 0) / -size, -config.entropy_weight
+        )
 
-        errors = pull = values - batch.returns
+        errors = active_errors = values - batch.returns
         if config.value_clip:
             moves = values - batch.values
-            held = errors - (moves - moves.clamp(-config.value_clip, config.value_clip))
-            pull = errors.masked_fill(held.abs() > errors.abs(), 0)
-        return of_outputs, pull * (2 * config.value_weight / size), moved, score.entropy, errors
+            clipped_errors = errors - (moves - moves.clamp(-config.value_clip, config.value_clip))
+            active_errors = errors.masked_fill(clipped_errors.abs() > errors.abs(), 0)
+        return (
+            output_grads,
+            active_errors * (2 * config.value_weight / size),
+            log_ratios,
+            score.entropy,
+            errors,
+        )
 
     def update(self, batch: RolloutStorage, step: int) -> dict[str, Any]:
-        with torch.inference_mode() if isinstance(self._passes, Twins) else torch.no_grad():
+        """Make the recipe's epochs over a rollout. Returns the step's metrics."""
+        with torch.inference_mode() if isinstance(self._passes, PairedMlpPass) else torch.no_grad():
             return self._update(batch, step)
 
     def _update(self, batch: RolloutStorage, step: int) -> dict[str, Any]:
@@ -78,26 +93,26 @@ class PPO:
         if size > 1:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         batch = batch._replace(advantages=advantages)
-        seen: list[tuple[Tensor, ...]] = []
+        stats: list[tuple[Tensor, ...]] = []
         for _ in range(config.epochs):
-            for rows in torch.randperm(size, device=advantages.device).tensor_split(
-                config.minibatches
-            ):
+            order = torch.randperm(size, device=advantages.device)
+            for rows in order.tensor_split(config.minibatches):
                 columns = (None if x is None else x.index_select(0, rows) for x in batch)
-                part = RolloutStorage(*columns)  # type: ignore[arg-type]
+                minibatch = RolloutStorage(*columns)  # type: ignore[arg-type]
                 if self._to_compile:
-                    self._compile(part)
-                moved, entropy, error = self.differentiate(part)
-                if self._adapts and seen:  # the first minibatch's KL is 0, whatever the rate
-                    optimizer.adapt(_kl(moved))
-                seen.append((moved, entropy, error, optimizer.step()))
+                    self._compile(minibatch)
+                log_ratios, entropy, error = self.differentiate(minibatch)
+                if self._adapts and stats:  # the first minibatch's KL is 0, whatever the rate
+                    optimizer.adapt(_kl(log_ratios))
+                stats.append((log_ratios, entropy, error, optimizer.step()))
 
-        moves, entropies, errors, norms = zip(*seen, strict=True)
-        moved, norm = torch.cat(moves), torch.stack(norms).mean(0)
-        figures = {
+        all_log_ratios, entropies, errors, norms = zip(*stats, strict=True)
+        log_ratios = torch.cat(all_log_ratios)
+        norm = torch.stack(norms).mean(0)
+        metrics = {
             "entropy": torch.stack(entropies).mean(),
-            "update_kl": _kl(moved),
-            "clipped": (moved.expm1().abs() > config.clip).float().mean(),
+            "update_kl": _kl(log_ratios),
+            "clipped": (log_ratios.expm1().abs() > config.clip).float().mean(),
             "value_error": torch.cat(errors).square().mean(),
             "explained_variance": explained,
             "grad_norm": norm[0],
@@ -105,29 +120,30 @@ class PPO:
             "lr": optimizer.rate,
         }
         if (log_std := self.policy.distribution.log_std) is not None:
-            figures["action_std"] = log_std.detach().exp().mean()
+            metrics["action_std"] = log_std.detach().exp().mean()
         if not optimizer.weights.sum().isfinite():
             raise RunError(
                 f"The weights became NaN in step {step}, and were not saved. Lower optimizer.lr, "
                 "or algorithm.reward_scale if rewards are huge."
             )
-        return dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
+        return dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
 
     def _compile(self, batch: RolloutStorage) -> None:
-        """The loss, and a user's own networks. An MLP gains nothing by it."""
-        self._to_compile, eager = False, (self._slopes, self._passes)
+        """Compile the loss, and a user's own networks. An MLP gains nothing by it."""
+        self._to_compile = False
+        eager = self._gradients, self._passes
         try:
-            self._slopes = torch.compile(self._loss_slopes, dynamic=False)
-            if isinstance(self._passes, Autograd):
+            self._gradients = torch.compile(self._loss_gradients, dynamic=False)
+            if isinstance(self._passes, AutogradPass):
                 networks: list[Any] = [self.policy.actor, self.policy.critic]
-                networks = [torch.compile(own, dynamic=False) for own in networks]
-                self._passes = Autograd(*networks)
+                networks = [torch.compile(network, dynamic=False) for network in networks]
+                self._passes = AutogradPass(*networks)
             self.differentiate(batch)
         except Exception as error:  # no compiler, or a module that it cannot follow
-            self._slopes, self._passes = eager
+            self._gradients, self._passes = eager
             log.warning("Going on without torch.compile: %s", describe(error).splitlines()[0])
 
 
-def _kl(moved: Tensor) -> Tensor:
+def _kl(log_ratios: Tensor) -> Tensor:
     """Schulman's k3 estimate, from log-ratios."""
-    return (moved.expm1() - moved).mean()
+    return (log_ratios.expm1() - log_ratios).mean()

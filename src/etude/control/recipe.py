@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,7 @@ from etude.control.config import ControlRecipe
 from etude.core.errors import InputError
 from etude.core.paths import expanded
 from etude.runs.recipes import ENDINGS, Table, merge, read_table, validate
-from etude.system import user_code
-from etude.system.signatures import located
+from etude.runs.references import make_absolute, rewrite
 
 BUILT_IN = {
     path.stem: path
@@ -19,7 +19,10 @@ BUILT_IN = {
 
 
 def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> ControlRecipe:
-    """Paths are relative to the recipe's folder; in an override, to the working directory."""
+    """Load a recipe file, a built-in recipe or an environment's name, and apply `overrides`.
+
+    Paths are relative to the recipe's folder; in an override, to the working directory.
+    """
     table: Table = {"env": {}}
     if name is not None:
         path = expanded(name)
@@ -37,13 +40,4 @@ def load_recipe(name: str | os.PathLike[str] | None, overrides: Mapping[str, Any
 
 
 def _anchored(table: Mapping[str, Any], base: Path = Path()) -> Table:
-    def anchor(key: str, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {name: anchor(f"{key}.{name}", inner) for name, inner in value.items()}
-        if not isinstance(value, str):
-            return value
-        if key in ("env.name", "policy.actor", "policy.critic"):
-            return user_code.anchored(value, base)
-        return located(value, base) if key.startswith(("env.", "eval.env.")) else value
-
-    return {key: anchor(key, value) for key, value in table.items()}
+    return dict(rewrite(table, ControlRecipe, partial(make_absolute, base=base)))

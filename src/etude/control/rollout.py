@@ -1,4 +1,7 @@
-"""Playing. Storage is allocated once, and nothing is read back to the host until a rollout ends."""
+"""Collecting rollouts, and computing their advantages.
+
+Storage is allocated once, and nothing is read back to the host until a rollout ends.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -11,16 +14,17 @@ from etude.control.config import PPOConfig
 from etude.control.distribution import SampledActions
 from etude.control.env import BatchEnv, Observation, Transition
 from etude.control.networks import Normaliser, for_acting
-from etude.control.observations import Seen, shaped
+from etude.control.observations import SplitObservation, shaped
 from etude.control.policy import Policy, first_fault, not_finite
 from etude.core.errors import EtudeError, InputError, RunError, locate
 
 T = TypeVar("T")
-ROWS_AT_ONCE, NOISE_AT_ONCE = 1024, 1 << 18
+ROWS_AT_ONCE = 1024
+NOISE_AT_ONCE = 1 << 18
 
 
 class RolloutStorage(NamedTuple):
-    """One row an action. The inputs are normalised."""
+    """A rollout as PPO takes it, with one row an action. The inputs are normalised."""
 
     actor: Tensor
     critic: Tensor | None
@@ -33,8 +37,8 @@ class RolloutStorage(NamedTuple):
     returns: Tensor
 
 
-def call(function: Callable[..., T], *arguments: Any) -> T:
-    """Run the environment's own code."""
+def call_env(function: Callable[..., T], *arguments: Any) -> T:
+    """Call the environment's code, and turn what it raises into a RunError."""
     try:
         return function(*arguments)
     except EtudeError:
@@ -43,7 +47,8 @@ def call(function: Callable[..., T], *arguments: Any) -> T:
         raise RunError(f"The environment failed: {locate(error)}") from error
 
 
-def checked(transition: Any, count: int) -> Transition:
+def checked_transition(transition: Any, count: int) -> Transition:
+    """The transition, once its type and its shapes have been checked."""
     if not isinstance(transition, Transition):
         found = type(transition).__name__
         raise InputError(f"The environment's step gave a {found}, not an etude.control.Transition.")
@@ -73,13 +78,12 @@ def accumulate(terms: Tensor, factors: Tensor) -> Tensor:
 
 
 class RolloutCollector:
+    """Steps a batched environment with the policy, into tensors of (time, environment, ...)."""
+
     def __init__(self, env: BatchEnv, policy: Policy, length: int, first: Observation) -> None:
         self.env, self.policy, self.length, self.count = env, policy, length, env.num_envs
-        inputs, distribution, branches = (
-            policy.inputs,
-            policy.distribution,
-            policy.distribution.branches,
-        )
+        inputs, distribution = policy.inputs, policy.distribution
+        branches = distribution.branches
 
         def store(*shape: int, dtype: Any = torch.float32, steps: int = length) -> Tensor:
             return torch.zeros(steps, self.count, *shape, dtype=dtype, device=policy.device)
@@ -102,22 +106,21 @@ class RolloutCollector:
         self._metrics: dict[str, Tensor] = {}
         self._totals = store(2, steps=1)[0]  # each open episode's reward and length
         self._rollouts = 0
-        self._home = self._see(length, first).actor.device
+        self._env_device = self._store_observation(length, first).actor.device
 
     @torch.inference_mode()
     def collect(self) -> None:
-        policy, self.env_seconds = self.policy, 0.0
+        """Take `length` actions in every environment, carrying on from the last rollout."""
+        policy = self.policy
+        self.env_seconds = 0.0
         for stored in (self.actor, self.critic, self.mask):
             if stored is not None:
                 stored[0] = stored[-1]
         for stored in (self.final, *self._metrics.values()):
             stored.fill_(torch.nan)
         self.truncated.zero_()
-        actor, scale, mode = (
-            for_acting(policy.actor),
-            policy.actor_scale.forward,
-            policy.distribution.mode,
-        )
+        actor = for_acting(policy.actor)
+        scale, mode = policy.actor_scale.forward, policy.distribution.mode
         decode, rows = policy.decoder.decode, self._rows
         for t, noise in enumerate(self._noise()):
             row = rows[t]
@@ -126,15 +129,15 @@ class RolloutCollector:
                 row["numbers"].copy_(numbers)
             if choices is not None:
                 row["choices"].copy_(choices)
-            actions = decode(numbers, choices, self._home)
+            actions = decode(numbers, choices, self._env_device)
             started = time.perf_counter()
             try:
-                transition = call(self.env.step, actions)
+                transition = call_env(self.env.step, actions)
             except RunError:
                 self._check(t)  # it may have been given an action made from its own NaN
                 raise
             self.env_seconds += time.perf_counter() - started
-            self._keep(t, checked(transition, self.count))
+            self._store_transition(t, checked_transition(transition, self.count))
         self._check(self.length)
         self._rollouts += 1
 
@@ -145,10 +148,12 @@ class RolloutCollector:
         actor = policy.actor_scale(self.actor.flatten(0, 1))
         critic = None if self.critic is None else policy.critic_scale(self.critic.flatten(0, 1))
         values = self._values(actor if critic is None else critic).view(-1, self.count)
-        following = values[1:] * ~self.terminated
-        if len(final := self.final[cut := self.truncated & ~self.terminated]):
-            following[cut] = self._values(policy.critic_scale(final))
-        errors = self.rewards * config.reward_scale + config.gamma * following - values[:-1]
+        next_values = values[1:] * ~self.terminated
+        timed_out = self.truncated & ~self.terminated
+        final = self.final[timed_out]
+        if len(final):
+            next_values[timed_out] = self._values(policy.critic_scale(final))
+        errors = self.rewards * config.reward_scale + config.gamma * next_values - values[:-1]
         factors = ~(self.terminated | self.truncated) * (config.gamma * config.gae_lambda)
         advantages = accumulate(errors.flip(0), factors.flip(0)).flip(0).flatten()
 
@@ -159,11 +164,10 @@ class RolloutCollector:
         logprobs = torch.empty_like(advantages)
         for start in range(0, size, ROWS_AT_ONCE):
             rows = slice(start, min(start + ROWS_AT_ONCE, size))
-            own = [None if part is None else part[rows] for part in (mask, numbers, choices)]
+            allowed, *taken = (None if x is None else x[rows] for x in (mask, numbers, choices))
             outputs = policy.actor(actor[rows])
-            logprobs[rows] = policy.distribution.score(
-                outputs, own[0], SampledActions(*own[1:])
-            ).logprobs
+            scores = policy.distribution.score(outputs, allowed, SampledActions(*taken))
+            logprobs[rows] = scores.logprobs
         values = values.flatten()[:size]
         inputs = actor[:size], None if critic is None else critic[:size]
         return RolloutStorage(
@@ -172,7 +176,7 @@ class RolloutCollector:
 
     @torch.no_grad()
     def normalise(self) -> None:
-        """Only between updates, so that acting and learning see the same inputs."""
+        """Update the normalisers. Call it between updates, so acting and learning agree."""
         critic = self.actor if self.critic is None else self.critic
         for scale, rows in (
             (self.policy.actor_scale, self.actor),
@@ -182,7 +186,7 @@ class RolloutCollector:
                 scale.update(rows[:-1].flatten(0, 1))
 
     def episodes(self) -> dict[str, Any]:
-        """The means of those that ended in this rollout. Call it once for each."""
+        """Means over the episodes that ended in this rollout. Call it once for each rollout."""
         ended = self.terminated | self.truncated
         goes_on = (~ended).unsqueeze(2).float()
         terms = torch.stack([self.rewards, torch.ones_like(self.rewards)], 2)
@@ -204,18 +208,18 @@ class RolloutCollector:
         for start in range(0, self.length, at_once):
             yield from distribution.noise(min(at_once, self.length - start), self.count).unbind()
 
-    def _see(self, t: int, observation: Observation) -> Seen:
+    def _store_observation(self, t: int, observation: Observation) -> SplitObservation:
         row, policy = self._rows[t], self.policy
-        seen = policy.inputs.split(observation, policy.decoder.layout, self.count)
-        row["actor"].copy_(seen.actor)
-        if seen.critic is not None:
-            row["critic"].copy_(seen.critic)
-        if seen.mask is not None:
-            row["mask"].copy_(seen.mask)
-        return seen
+        split = policy.inputs.split(observation, policy.decoder.layout, self.count)
+        row["actor"].copy_(split.actor)
+        if split.critic is not None:
+            row["critic"].copy_(split.critic)
+        if split.mask is not None:
+            row["mask"].copy_(split.mask)
+        return split
 
-    def _keep(self, t: int, transition: Transition) -> None:
-        self._see(t + 1, transition.observation)
+    def _store_transition(self, t: int, transition: Transition) -> None:
+        self._store_observation(t + 1, transition.observation)
         row = self._rows[t]
         row["rewards"].copy_(transition.reward)
         row["terminated"].copy_(transition.terminated)
@@ -228,16 +232,19 @@ class RolloutCollector:
                 self._metrics[key] = torch.full_like(self.rewards, torch.nan)
             self._metrics[key][t] = value
 
-    def _check(self, made: int) -> None:
-        """Row t of the table is what the t-th action brought, and row 0 what came before them."""
+    def _check(self, actions_taken: int) -> None:
+        """Raise at the first fault in what the environment gave, up to `actions_taken`.
+
+        Row t of the table is what the t-th action brought, and row 0 what came before them.
+        """
 
         def after(flags: Tensor) -> Tensor:
-            return torch.cat([flags.new_zeros(self.count), flags[:made].flatten()])
+            return torch.cat([flags.new_zeros(self.count), flags[:actions_taken].flatten()])
 
-        mask = None if self.mask is None else self.mask[: made + 1].flatten(0, 1)
-        faults = self.policy.faults(self.actor[: made + 1].flatten(0, 1), mask)
+        mask = None if self.mask is None else self.mask[: actions_taken + 1].flatten(0, 1)
+        faults = self.policy.faults(self.actor[: actions_taken + 1].flatten(0, 1), mask)
         if self.critic is not None:
-            critic = not_finite(self.critic[: made + 1]).flatten()
+            critic = not_finite(self.critic[: actions_taken + 1]).flatten()
             faults["NaN or infinity in its critic's observation"] = critic
         faults["NaN or infinity as its reward"] = after(~self.rewards.isfinite())
         lacking = self.truncated & ~self.terminated & not_finite(self.final)

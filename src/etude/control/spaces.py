@@ -13,11 +13,12 @@ from etude.core.errors import InputError
 
 Layout = dict[str, Any]
 """`kind`, then `parts` for a dict or a tuple, or `shape` and a leaf's own flat lists."""
-MOST = float(np.finfo(np.float32).max)
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 UNBOUNDED = 1e30
 
 
 def layout_of(space: Any, where: str = "The action space") -> Layout:
+    """A Gymnasium space as plain data. `where` names it in an error."""
     if isinstance(space, spaces.Dict) and len(space):
         parts = {str(key): layout_of(part, f"{where}[{key!r}]") for key, part in space.items()}
         return {"kind": "dict", "parts": parts}
@@ -26,12 +27,18 @@ def layout_of(space: Any, where: str = "The action space") -> Layout:
         return {"kind": "tuple", "parts": parts}
     shape = list(getattr(space, "shape", None) or ())
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating) and all(shape):
-        low, high = (np.clip(end.astype(float), -MOST, MOST) for end in (space.low, space.high))
+        low, high = (
+            np.clip(end.astype(float), -FLOAT32_MAX, FLOAT32_MAX) for end in (space.low, space.high)
+        )
         return {"kind": "box", "shape": shape, "low": _flat(low), "high": _flat(high)}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and all(shape):
         sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        own = {"sizes": _flat(sizes), "start": _flat(space.start)}
-        return {"kind": "choice", "shape": shape} | own
+        return {
+            "kind": "choice",
+            "shape": shape,
+            "sizes": _flat(sizes),
+            "start": _flat(space.start),
+        }
     if isinstance(space, spaces.MultiBinary):
         count = math.prod(shape)
         return {"kind": "choice", "shape": shape, "sizes": [2] * count, "start": [0] * count}
@@ -42,6 +49,7 @@ def layout_of(space: Any, where: str = "The action space") -> Layout:
 
 
 def leaves(layout: Layout, name: str = "action") -> Iterator[tuple[str, Layout]]:
+    """The layout's innermost spaces in order, each with its dotted name."""
     if "parts" not in layout:
         yield name, layout
     for key, part in layout.get("parts", {}).items():
@@ -49,11 +57,15 @@ def leaves(layout: Layout, name: str = "action") -> Iterator[tuple[str, Layout]]
 
 
 def joined(layout: Layout, key: str) -> list[Any]:
+    """One of the leaves' flat lists, such as `sizes` or `low`, joined over all leaves."""
     return [item for _, leaf in leaves(layout) for item in leaf.get(key, ())]
 
 
 class ActionDecoder(nn.Module):
-    """From -1 to 1, a number spans its bounds. Choices count from their space's start."""
+    """Turns the policy's flat numbers and choices into members of the action space.
+
+    From -1 to 1, a number spans its bounds. Choices count from their space's start.
+    """
 
     low: Tensor
     high: Tensor
@@ -80,7 +92,7 @@ class ActionDecoder(nn.Module):
             self._leaves.append((leaf["kind"], slice(first, used[leaf["kind"]]), leaf["shape"]))
 
     def flat(self, numbers: Tensor | None, choices: Tensor | None) -> list[Tensor]:
-        """One tensor for each leaf of the space. None shares memory with what is given."""
+        """One tensor for each leaf of the space. None of them shares memory with an argument."""
         pools = {}
         if numbers is not None:
             pools["box"] = torch.addcmul(self.centre, numbers, self.radius).clamp(
@@ -94,7 +106,7 @@ class ActionDecoder(nn.Module):
         return [pools[kind][:, span].reshape(-1, *shape) for kind, span, shape in self._leaves]
 
     def decode(self, numbers: Tensor | None, choices: Tensor | None, device: torch.device) -> Any:
-        """For an environment that lives on `device`."""
+        """Actions nested as the space is, for an environment that lives on `device`."""
         tensors = self.flat(numbers, choices)
         return _nested(self.layout, (t if t.device == device else t.to(device) for t in tensors))
 

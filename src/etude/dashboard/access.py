@@ -16,7 +16,10 @@ LOOPBACK_HEX = "0100007F" if sys.byteorder == "little" else "7F000001"
 
 
 class OwnUserOnly(BaseHTTPMiddleware):
-    """Every user of a machine can reach loopback, whatever the permissions of the run folders."""
+    """Admits the viewer's own user, or whoever has its key.
+
+    Every user of a machine can reach loopback, whatever the permissions of the run folders.
+    """
 
     def __init__(self, app: ASGIApp, key: str, port: int) -> None:
         super().__init__(app)
@@ -35,21 +38,23 @@ class OwnUserOnly(BaseHTTPMiddleware):
         detail = "This dashboard is another user's, or its address has a key that was left out."
         return JSONResponse({"detail": detail}, 403)
 
-    def _is_key(self, given: str) -> bool:
-        return secrets.compare_digest(given.encode(), self._key.encode())
+    def _is_key(self, key: str) -> bool:
+        return secrets.compare_digest(key.encode(), self._key.encode())
 
 
 def tells_owners(listener: socket.socket) -> bool:
     """Whether this system says who made a connection. If not, the key is needed."""
-    with socket.create_connection(listener.getsockname()) as own:
-        return owner_of(own.getsockname()[1], listener.getsockname()[1]) == os.getuid()
+    with socket.create_connection(listener.getsockname()) as probe:
+        return owner_of(probe.getsockname()[1], listener.getsockname()[1]) == os.getuid()
 
 
 def owner_of(client_port: int, server_port: int) -> int | None:
     """The user who made a connection on loopback. Only Linux tells."""
     ends = [f"{LOOPBACK_HEX}:{port:04X}" for port in (client_port, server_port)]
     for table in (CONNECTIONS, CONNECTIONS.with_name("tcp6")):
-        for line in table.read_text().splitlines() if table.exists() else []:
+        if not table.exists():
+            continue
+        for line in table.read_text().splitlines():
             _, local, remote, state, _, _, _, user, *_ = line.split()
             if state == "01" and local.endswith(ends[0]) and remote.endswith(ends[1]):
                 return int(user)

@@ -42,4 +42,5 @@ def digest(text: str) -> str:
 
 
 def allowing(scripts: Iterable[str]) -> str:
+    """A content security policy that lets only these inline scripts run."""
     return POLICY + " ".join(f"'sha256-{digest(script)}'" for script in scripts)

@@ -9,29 +9,29 @@ from typing import Any
 
 import PIL.Image
 
+from etude.core.episode import thread_name
 from etude.core.images import FORMATS, MAX_BYTES, MAX_PIXELS
 from etude.dashboard.library import changes
-from etude.dashboard.records import Record, laid_out, text_of
+from etude.dashboard.records import StoredEpisode, format_call, text_of
 from etude.dashboard.registry import Missing, RunLocation
 from etude.dashboard.tokens import speller
 
 LARGEST_SIDE = 1200
+TURN_FIELDS = {"policy", "reward", "advantage", "trained", "finish", "info"}
 
 
-def describe(place: RunLocation, record: Record) -> dict[str, Any]:
-    spellers = cache(partial(speller, place))
+def describe(location: RunLocation, record: StoredEpisode) -> dict[str, Any]:
+    spellers = cache(partial(speller, location))
 
     def turn_at(index: int) -> dict[str, Any]:
         turn = record.turns[index]
         ids = record.branches[turn.branch] if 0 <= turn.branch < len(record.branches) else []
         lead = min(turn.start, 4)  # a token's spelling may depend on the one before
         pieces = spellers(turn.policy)(ids[turn.start - lead : turn.end])[lead:]
-        chances = [None if p is None else math.exp(min(p, 0)) for p in turn.logprobs]
-        chances += [None] * (len(pieces) - len(chances))
-        own = turn.model_dump(
-            include={"policy", "reward", "advantage", "trained", "finish", "info"}
-        )
-        return own | {"context": turn.start, "tokens": list(zip(pieces, chances, strict=False))}
+        probs = [None if p is None else math.exp(min(p, 0)) for p in turn.logprobs]
+        probs += [None] * (len(pieces) - len(probs))
+        fields = turn.model_dump(include=TURN_FIELDS)
+        return fields | {"context": turn.start, "tokens": list(zip(pieces, probs, strict=False))}
 
     def messages_of(thread: str, messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         turns = record.turns_of(thread)
@@ -40,7 +40,7 @@ def describe(place: RunLocation, record: Record) -> dict[str, Any]:
                 "role": str(message.get("role")),
                 "text": str(message.get("content") or ""),
                 "thought": str(message.get("reasoning_content") or ""),
-                "calls": [laid_out(call) for call in _listed(message.get("tool_calls"))],
+                "calls": [format_call(call) for call in _listed(message.get("tool_calls"))],
                 "images": [str(name) for name in _listed(message.get("images"))],
                 "turn": turn_at(turns[i]) if i in turns else None,
             }
@@ -48,48 +48,47 @@ def describe(place: RunLocation, record: Record) -> dict[str, Any]:
     threads = [
         {
             "name": name,
-            "role": (role := name.partition("#")[0]),
-            "reward": record.reward_of(role),
+            "role": name.partition("#")[0],
+            "reward": record.reward_of(name.partition("#")[0]),
             "messages": list(messages_of(name, messages)),
         }
         for name, messages in record.threads().items()
     ]
-    own = record.model_dump(include={"metrics", "tools", "skipped"})
-    return record.row() | own | {"threads": threads, "edits": list(_edits(record))}
+    fields = record.model_dump(include={"metrics", "tools", "skipped"})
+    return record.row() | fields | {"threads": threads, "edits": list(_edits(record))}
 
 
-def image(place: RunLocation, name: str) -> str:
-    """As a data address. It is drawn anew, so that only a picture reaches the page."""
+def image(location: RunLocation, name: str) -> str:
+    """An image as a data URL. It is encoded anew, so that only a picture reaches the page."""
     if not name.startswith("images/") or name.count("/") != 1:
         raise Missing(f"{name!a:.100} is not one of the run's images.")
     try:
-        picture = PIL.Image.open(io.BytesIO(place.read(name, MAX_BYTES)), formats=FORMATS)
+        picture = PIL.Image.open(io.BytesIO(location.read(name, MAX_BYTES)), formats=FORMATS)
         if picture.width * picture.height > MAX_PIXELS:
             raise ValueError
         picture.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
-        picture.convert("RGBA").save(data := io.BytesIO(), "WEBP", quality=90, method=0)
+        data = io.BytesIO()
+        picture.convert("RGBA").save(data, "WEBP", quality=90, method=0)
     except (OSError, ValueError, PIL.Image.DecompressionBombError) as error:
         raise Missing(f"{name} is damaged.") from error
     return f"data:image/webp;base64,{base64.b64encode(data.getvalue()).decode()}"
 
 
-def _edits(record: Record) -> Iterator[dict[str, Any]]:
+def _edits(record: StoredEpisode) -> Iterator[dict[str, Any]]:
     """What a curator did to its library, in the shape of a library's own history."""
     texts: dict[str, str | None] = {}
     for number, turn in enumerate(record.turns, 1):
         info = (turn.model_extra or {}).get("info")
-        made = _listed(info.get("edits")) if isinstance(info, dict) else []
-        messages = record.threads().get(
-            f"{turn.role}#{turn.thread}" if turn.thread else turn.role, []
-        )
-        said = messages[turn.message] if 0 <= turn.message < len(messages) else {}
-        for edit, call in zip(made, _listed(said.get("tool_calls")), strict=False):
+        edits = _listed(info.get("edits")) if isinstance(info, dict) else []
+        messages = record.threads().get(thread_name(turn.role, turn.thread), [])
+        reply = messages[turn.message] if 0 <= turn.message < len(messages) else {}
+        for edit, call in zip(edits, _listed(reply.get("tool_calls")), strict=False):
             try:
-                name, given = str(edit["name"]), call["function"]["arguments"]
+                name, arguments = str(edit["name"]), call["function"]["arguments"]
                 before = after = texts.get(name)
                 if "error" not in edit:
-                    kept = text_of(given) or before
-                    after = texts[name] = None if edit["tool"] == "delete_skill" else kept
+                    text = text_of(arguments) or before
+                    after = texts[name] = None if edit["tool"] == "delete_skill" else text
             except (LookupError, TypeError, AttributeError):
                 continue
             yield {

@@ -9,7 +9,7 @@ from typing import IO, Any
 from etude.dashboard import records
 from etude.dashboard.filters import Filter
 from etude.dashboard.index import EpisodeIndex
-from etude.dashboard.logs import Tail
+from etude.dashboard.logs import LogFollower
 from etude.dashboard.registry import Missing, RunLocation
 from etude.system.files import to_json
 from etude.system.text import cell
@@ -18,12 +18,12 @@ EPISODE_KEYS = ("step", "evaluation", "line", "group", "task", "role", "reward",
 EPISODE_KEYS_AFTER = ("turns", "truncated", "error", "text")
 
 
-def write_metrics(place: RunLocation, out: IO[bytes]) -> None:
-    """One row a step. An evaluation is in the columns `eval/KEY` of its step's row."""
+def write_metrics(location: RunLocation, out: IO[bytes]) -> None:
+    """Write one row a step. An evaluation is in the columns `eval/KEY` of its step's row."""
     steps: dict[int, dict[str, Any]] = {}
     for name, prefix in (("metrics.jsonl", ""), ("evals.jsonl", "eval/")):
-        log = Tail(name, keeps_rows=True)
-        log.follow(place)
+        log = LogFollower(name, keeps_rows=True)
+        log.follow(location)
         for row in log.rows:
             step = row.pop("step")
             steps.setdefault(step, {"step": step}).update(_cells(row, prefix))
@@ -32,8 +32,10 @@ def write_metrics(place: RunLocation, out: IO[bytes]) -> None:
     _write(out, keys, (steps[step] for step in sorted(steps)))
 
 
-def write_episodes(place: RunLocation, index: EpisodeIndex, wanted: Filter, out: IO[bytes]) -> None:
-    """All that match, whichever page of the list `wanted` is on."""
+def write_episodes(
+    location: RunLocation, index: EpisodeIndex, wanted: Filter, out: IO[bytes]
+) -> None:
+    """Write all the episodes that match, whichever page of the list `wanted` is on."""
     index.refresh(None)
     if index.fault:
         raise Missing(f"The episodes could not be indexed: {index.fault}.")
@@ -43,15 +45,15 @@ def write_episodes(place: RunLocation, index: EpisodeIndex, wanted: Filter, out:
     by_role = {f"reward/{role}": role for role in roles} if len(roles) > 1 else {}
 
     def rows() -> Iterator[dict[str, Any]]:
-        for where, record in records.read(place, index.every(wanted)):
+        for address, record in records.read(location, index.every(wanted)):
             if record is None:
-                name = records.file_of(where["step"], where["evaluation"])
+                name = records.file_of(address["step"], address["evaluation"])
                 raise Missing(
-                    f"Line {where['line'] + 1} of {name} has changed or is damaged, so the file "
+                    f"Line {address['line'] + 1} of {name} has changed or is damaged, so the file "
                     "would lack it. Try again, or filter it out."
                 )
             rewards = {key: record.reward_of(role) for key, role in by_role.items()}
-            yield where | record.row(wanted.role) | rewards | {"text": record.transcript()}
+            yield address | record.row(wanted.role) | rewards | {"text": record.transcript()}
 
     _write(out, [*EPISODE_KEYS, *by_role, *EPISODE_KEYS_AFTER], rows())
 

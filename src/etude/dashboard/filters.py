@@ -10,6 +10,8 @@ SHOWN_DIGITS = 3
 
 
 class Filter(BaseModel):
+    """The query parameters of a list of episodes."""
+
     step: int | None = Field(None, ge=0, lt=1 << 50)
     kind: Literal["training", "evaluation"] | None = None
     task: str | None = Field(None, max_length=1000)
@@ -32,7 +34,7 @@ class Filter(BaseModel):
         return self.model_copy(update={"before": None, "offset": 0})
 
     def where(self) -> str:
-        """Every test but that of the words."""
+        """The SQL conditions for everything but the text search."""
         reward = self._column("reward")
         tests = {
             "instr(roles, char(10) || :role || char(10))": self.role,
@@ -65,8 +67,8 @@ class Filter(BaseModel):
     def _column(self, name: str) -> str:
         if not self.role:
             return name
-        own = f"(select value from json_each({name}s) where key = :role)"
-        return f"iif({name}s is null, {name}, {own})"
+        role_value = f"(select value from json_each({name}s) where key = :role)"
+        return f"iif({name}s is null, {name}, {role_value})"
 
 
 def _rounding(bound: float) -> float:

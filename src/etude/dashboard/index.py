@@ -1,4 +1,8 @@
-"""A SQLite index of one run's episodes. It lies in the user's cache, and can be made again."""
+"""A SQLite index of one run's episodes. It lies in the user's cache, and can be made again.
+
+One background thread, which `refresh` starts, writes it. Any thread may query it, since each query
+has a connection of its own.
+"""
 
 import hashlib
 import json
@@ -46,18 +50,23 @@ VERSION = 2
 NAME = re.compile(r"step-(\d{1,15})\.jsonl")
 ALONE = re.compile(r"([^\w\s]|[_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff])")
 """Signs, and the letters of scripts that are written without spaces, are each a word."""
-PATIENCE_SECONDS, COMMIT_SECONDS, FEW = 0.4, 2.0, 2000
+PATIENCE_SECONDS = 0.4
+COMMIT_SECONDS = 2.0
+FEW = 2000
 KEPT_DAYS = 30
 
 
 class EpisodeIndex:
-    def __init__(self, place: RunLocation) -> None:
-        self._place = place
-        self._file = _file_of(place.path)
-        self._thread, self._starting = threading.Thread(), threading.Lock()
+    def __init__(self, location: RunLocation) -> None:
+        self._location = location
+        self._file = _file_of(location.path)
+        self._thread = threading.Thread()
+        self._starting = threading.Lock()
         self._seen: object = None
-        self.left, self.fault = 0, ""
-        """Files that are still to be read; and why the last reading stopped, if it did."""
+        self.left = 0
+        """The number of files that are still to be read."""
+        self.fault = ""
+        """Why the last reading stopped, if it did."""
 
     def refresh(self, seconds: float | None = PATIENCE_SECONDS) -> None:
         """Bring it up to date in the background, and wait a little for that."""
@@ -72,9 +81,11 @@ class EpisodeIndex:
         return self._thread.is_alive() or bool(self.left and not self.fault)
 
     def find(self, wanted: Filter, limit: int) -> list[sqlite3.Row]:
-        """One page."""
-        where, (source, values) = wanted.where(), _source(wanted)
-        words, values["limit"] = values["words"], limit
+        """One page of the rows that match."""
+        where = wanted.where()
+        source, values = _source(wanted)
+        words = values["words"]
+        values["limit"] = limit
         with self._connect() as db:
             if (
                 wanted.role
@@ -110,7 +121,7 @@ class EpisodeIndex:
             )
 
     def count(self, wanted: Filter) -> int:
-        """Over all pages."""
+        """The number of rows that match, over all pages."""
         source, values = _source(wanted.unpaged())
         with self._connect() as db:
             return int(db.execute(f"select count(*) from {source}", values).fetchone()[0])
@@ -151,7 +162,7 @@ class EpisodeIndex:
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 self._seen = None
-                remove_index(self._place.path)
+                remove_index(self._location.path)
             raise Missing(
                 f"The index {self._file} failed ({error}). Load the page again."
             ) from error
@@ -159,7 +170,8 @@ class EpisodeIndex:
     def _update(self) -> None:
         try:
             self.fault = ""
-            if (stamps := self._stamps()) != self._seen or not self._file.exists():
+            stamps = self._stamps()
+            if stamps != self._seen or not self._file.exists():
                 with FileLock(self._file.with_suffix(".lock"), timeout=0), self._connect() as db:
                     self._catch_up(db, stamps)
                 self._seen = stamps
@@ -172,7 +184,7 @@ class EpisodeIndex:
     def _stamps(self) -> dict[int, str]:
         stamps = {}
         for evaluation, name in enumerate(records.FOLDERS):
-            if (folder := self._place.find(name)) and folder.is_dir():
+            if (folder := self._location.find(name)) and folder.is_dir():
                 for entry in os.scandir(folder):
                     with suppress(OSError):
                         if found := NAME.fullmatch(entry.name):
@@ -183,13 +195,14 @@ class EpisodeIndex:
         return stamps
 
     def _catch_up(self, db: sqlite3.Connection, stamps: dict[int, str]) -> None:
-        """From the first file that differs, since a resume writes all that follows again."""
+        """Index again from the first file that differs, since a resume rewrites what follows."""
         known = dict(map(tuple, db.execute("select place, stamp from files")))
         first = min((p for p in known | stamps if known.get(p) != stamps.get(p)), default=None)
         self._file.touch()
         if first is None:
             return
-        places, saved = sorted(place for place in stamps if place >= first), time.monotonic()
+        places = sorted(place for place in stamps if place >= first)
+        saved = time.monotonic()
         self.left = len(places)
         db.execute("pragma synchronous = off")
         for table in ("files", "episodes"):
@@ -205,31 +218,36 @@ class EpisodeIndex:
         db.commit()
 
     def _add(self, db: sqlite3.Connection, place: int) -> int:
-        """Returns how many of the file's lines are damaged."""
-        damaged, end, texts, names = 0, 0, [], set()
+        """Index one file. Returns how many of its lines are damaged."""
+        damaged = end = 0
+        texts = []
+        names = set()
         try:
-            file = self._place.open(records.file_of(place // 2, bool(place % 2)))
+            file = self._location.open(records.file_of(place // 2, bool(place % 2)))
         except Missing:
             return 1
         with file:
             for number, line in enumerate(file):
                 offset, end = end, end + len(line)
                 try:
-                    one = _heading(line)
-                    roles = _encodable("\n".join(["", *one.roles, ""]))
+                    header = _header(line)
+                    roles = _encodable("\n".join(["", *header.roles, ""]))
                 except records.DAMAGE:
-                    damaged += bool(line.strip())
+                    if line.strip():
+                        damaged += 1
                     continue
                 rewards = advantages = None
-                if len(one.rewards) > 1:
-                    rewards = to_json(one.rewards)
-                    advantages = to_json({role: one.advantage_of(role) for role in one.rewards})
-                row = (place, number, offset, one.task, one.reward, roles, rewards)
+                if len(header.rewards) > 1:
+                    rewards = to_json(header.rewards)
+                    advantages = to_json(
+                        {role: header.advantage_of(role) for role in header.rewards}
+                    )
+                row = (place, number, offset, header.task, header.reward, roles, rewards)
                 id = db.execute(
                     "insert into episodes values (null, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                    (*row, one.advantage_of(one.role), advantages),
+                    (*row, header.advantage_of(header.role), advantages),
                 ).lastrowid
-                texts.append((id, "\n".join(map(_spaced_line, one.text().split("\n")))))
+                texts.append((id, "\n".join(map(_spaced_line, header.text().split("\n")))))
                 names.update(roles.split("\n"))
         db.executemany("insert into words (rowid, text) values (?, ?)", texts)
         db.executemany(
@@ -247,6 +265,7 @@ def _source(wanted: Filter) -> tuple[str, dict[str, Any]]:
 
 
 def spaced(text: str) -> str:
+    """The text with spaces around each character that counts as a word."""
     return _encodable(" ".join(ALONE.split(text.replace("\0", " "))))
 
 
@@ -254,7 +273,7 @@ _remembered = lru_cache(4096)(spaced)
 
 
 def _spaced_line(line: str) -> str:
-    """Prompts repeat."""
+    """`spaced`, with short lines cached, since prompts repeat."""
     return _remembered(line) if len(line) < 2000 else spaced(line)
 
 
@@ -262,11 +281,11 @@ def _encodable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def _heading(line: bytes) -> records.Heading:
+def _header(line: bytes) -> records.EpisodeHeader:
     try:
-        return records.Heading.model_validate_json(line)
+        return records.EpisodeHeader.model_validate_json(line)
     except ValueError:
-        return records.Heading.model_validate(json.loads(line))
+        return records.EpisodeHeader.model_validate(json.loads(line))
 
 
 @cache
@@ -275,7 +294,7 @@ def _fallback() -> tempfile.TemporaryDirectory[str]:
 
 
 def _cache_folder() -> Path:
-    """Private, since it holds the episodes' words. Indexes that have lain unused are removed."""
+    """The indexes' folder, which is private since they hold episodes' words. Old ones go."""
     folder = expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "etude/dashboard"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -296,5 +315,6 @@ def _file_of(run: Path) -> Path:
 
 
 def remove_index(run: Path) -> None:
-    for path in (file := _file_of(run)).parent.glob(f"{file.name}*"):
+    file = _file_of(run)
+    for path in file.parent.glob(f"{file.name}*"):
         path.unlink(missing_ok=True)

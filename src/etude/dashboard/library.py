@@ -12,8 +12,8 @@ import numpy as np
 
 from etude.core.errors import InputError
 from etude.dashboard.registry import Missing, RunLocation, subfolders
-from etude.dashboard.series import extremes
 from etude.data.encoding import read_text
+from etude.runs.series import extremes
 from etude.skills.folder import DEPTH, OWN
 from etude.skills.history import Edit
 from etude.skills.skill import FILE, MOST_BYTES
@@ -22,29 +22,33 @@ PAGE = 100
 
 
 def describe(
-    place: RunLocation, text: str = "", before: int | None = None, most: int | None = PAGE
+    location: RunLocation, text: str = "", before: int | None = None, most: int | None = PAGE
 ) -> dict[str, Any]:
     """The skills whose names hold `text`, and their newest edits before that number.
 
     It gives at most `most` of each, or all if that is None.
     """
     notes: list[str] = []
-    names = dict(_skills(place))
+    names = dict(_skills(location))
     wanted = [name for name in sorted(names) if text.lower() in name.lower()]
-    edits, sizes, size = deque[Edit](maxlen=most), [], 0
-    matching = 0
-    for edit in _history(place, notes):
-        size += (edit.before is None) - (edit.after is None)
+    edits = deque[Edit](maxlen=most)
+    sizes = []
+    size = matching = 0
+    for edit in _history(location, notes):
+        if edit.before is None:
+            size += 1
+        if edit.after is None:
+            size -= 1
         sizes.append(size)
         if text.lower() in edit.name.lower() and (before is None or edit.number < before):
             edits.append(edit)
             matching += 1
     shown = list(reversed(edits))
     return {
-        "title": place.title,
+        "title": location.title,
         "count": len(names),
         "matching": len(wanted),
-        "skills": [{"name": name, "text": _text(place, names[name])} for name in wanted[:most]],
+        "skills": [{"name": name, "text": _text(location, names[name])} for name in wanted[:most]],
         # Skills that were not made by an edit are counted from the start.
         "sizes": [
             (i + 1, len(names) - size + sizes[i]) for i in extremes(np.array(sizes)).tolist()
@@ -63,34 +67,35 @@ def describe(
 
 
 def changes(before: str | None, after: str | None) -> list[str]:
-    """Lines that begin with +, - or a space."""
+    """A diff, as lines that begin with +, - or a space."""
     lines = difflib.unified_diff(
         (before or "").splitlines(), (after or "").splitlines(), lineterm=""
     )
     return [" …" if line.startswith("@@") else line for line in islice(lines, 3, None)]
 
 
-def _skills(place: RunLocation) -> Iterator[tuple[str, str]]:
-    level = [place.path]
+def _skills(location: RunLocation) -> Iterator[tuple[str, str]]:
+    level = [location.path]
     for _ in range(DEPTH):
-        folders, level = [inner for folder in level for inner in subfolders(folder)], []
+        folders = [inner for folder in level for inner in subfolders(folder)]
+        level = []
         for folder in folders:
             if (folder / FILE).is_symlink() or (folder / FILE).is_file():
-                yield folder.name, str(folder.relative_to(place.path) / FILE)
+                yield folder.name, str(folder.relative_to(location.path) / FILE)
             else:
                 level.append(folder)
 
 
-def _text(place: RunLocation, name: str) -> str:
+def _text(location: RunLocation, name: str) -> str:
     try:
-        place.read(name, MOST_BYTES)
-        return read_text(place.path / name)
+        location.read(name, MOST_BYTES)
+        return read_text(location.path / name)
     except InputError as error:
         return f"({error})"
 
 
-def _history(place: RunLocation, notes: list[str]) -> Iterator[Edit]:
-    with suppress(Missing), place.open(f"{OWN}/history.jsonl") as file:
+def _history(location: RunLocation, notes: list[str]) -> Iterator[Edit]:
+    with suppress(Missing), location.open(f"{OWN}/history.jsonl") as file:
         for number, line in enumerate(file, 1):
             try:
                 edit = Edit(**json.loads(line))

@@ -1,131 +1,139 @@
-"""A run's own files, followed as they grow. What is damaged becomes a note."""
+"""A run's logs, followed as they grow. What is damaged becomes a note on the page."""
 
 import fcntl
 import json
 import os
 import threading
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from etude.core.errors import InputError, describe
 from etude.dashboard.registry import Missing, RunLocation
-from etude.dashboard.series import MOST_POINTS, extremes
-from etude.runs.columns import MetricColumns, Numbers, number
 from etude.runs.folder import CONTROL, EVALUATION, FORMAT, INTERVALS, LOCK, Rows, measure_of
-from etude.runs.health import HealthCheck
+from etude.runs.health import health_check
 from etude.runs.masking import masked
+from etude.runs.recipes import flatten
+from etude.runs.series import MAX_POINTS, MetricColumns, Numbers, extremes, number
+from etude.system.files import JsonLine, scan_lines
 
 SPARK_POINTS = 96
 POLICY_FACTS = ("revision", "digest", "device", "dtype")
 
 
-class Tail:
+class LogFollower:
+    """Follows metrics.jsonl or evals.jsonl as it grows, reading each line once."""
+
     def __init__(self, name: str, keeps_rows: bool) -> None:
         self._name, self._keeps_rows = name, keeps_rows
-        self._begin()
+        self._restart()
 
-    def follow(self, place: RunLocation) -> list[str]:
-        """Read what is new. Returns notes."""
+    def follow(self, location: RunLocation) -> list[str]:
+        """Read what is new. Returns notes for the page, about what could not be read."""
         try:
-            file = place.open(self._name)
+            file = location.open(self._name)
         except Missing as error:
-            self._begin()
-            return [str(error)] if os.path.lexists(place.path / self._name) else []
+            self._restart()
+            return [str(error)] if os.path.lexists(location.path / self._name) else []
+        notes = []
         with file:
-            file.seek(self._offset - len(self._last))
-            if file.read(len(self._last)) != self._last:  # a resume has cut it back
-                self._begin()
-                file.seek(0)
-            notes = []
-            for line in file:
-                if not line.endswith(b"\n"):
-                    notes.append(f"The last line of {self._name} is unfinished, and is left out.")
-                    break
+            file.seek(self._last.end - len(self._last.raw))
+            if file.read(len(self._last.raw)) != self._last.raw:  # a resume has cut it back
+                self._restart()
+            for line in scan_lines(file, self._last.end):
                 self._add(line)
-        if bad := self._damaged:
-            more = f" and {len(bad) - 1:,} more are" if len(bad) > 1 else " is"
-            notes.append(f"Line {bad[0]:,} of {self._name}{more} damaged, and left out.")
+            if file.tell() > self._last.end:
+                notes.append(f"The last line of {self._name} is unfinished, and is left out.")
+        if damaged := self._damaged:
+            more = f" and {len(damaged) - 1:,} more are" if len(damaged) > 1 else " is"
+            notes.append(f"Line {damaged[0]:,} of {self._name}{more} damaged, and left out.")
         return notes
 
-    def _begin(self) -> None:
-        self.columns, self._offset, self._last, self._lines = MetricColumns(), 0, b"", 0
+    def _restart(self) -> None:
+        self.columns = MetricColumns()
         self.rows: list[dict[str, Any]] = []
+        self._last = JsonLine(b"", 0)
+        self._line_count = 0
         self._damaged: list[int] = []
 
-    def _add(self, line: bytes) -> None:
-        self._offset, self._last, self._lines = self._offset + len(line), line, self._lines + 1
-        try:
-            row = json.loads(line)
-            if type(row["step"]) is not int:
-                raise TypeError
-        except (ValueError, LookupError, TypeError, RecursionError):
-            self._damaged += [self._lines] * bool(line.strip())
-            return
-        self.columns.add(row)
-        if self._keeps_rows:
-            self.rows.append(row)
+    def _add(self, line: JsonLine) -> None:
+        self._last = line
+        self._line_count += 1
+        row = line.parse()
+        if row and type(row.get("step")) is int:
+            self.columns.add(row)
+            if self._keeps_rows:
+                self.rows.append(row)
+        elif line.raw.strip():
+            self._damaged.append(self._line_count)
 
 
-class Logs:
+class RunLogs:
+    """A run's summary and its charts' data. Any request's thread may call it."""
+
     def __init__(self) -> None:
-        self._metrics, self._evals = Tail("metrics.jsonl", False), Tail("evals.jsonl", True)
+        self._metrics, self._evals = (
+            LogFollower("metrics.jsonl", False),
+            LogFollower("evals.jsonl", True),
+        )
         self._lock = threading.Lock()
 
-    def summary(self, place: RunLocation) -> dict[str, Any]:
+    def summary(self, location: RunLocation) -> dict[str, Any]:
         with self._lock:
-            return self._read(place)[0]
+            return self._read(location)[0]
 
-    def detail(self, place: RunLocation) -> dict[str, Any]:
+    def detail(self, location: RunLocation) -> dict[str, Any]:
         with self._lock:
-            summary, about, recipe = self._read(place)
+            summary, about, recipe = self._read(location)
             metrics, evals = self._metrics.columns, self._evals.columns
-            columns = {key: metrics[key] for key in metrics.keys()}  # noqa: SIM118
-            scored = {key: evals[key] for key in evals.keys()}  # noqa: SIM118
+            columns = {key: metrics[key] for key in metrics}
+            eval_columns = {key: evals[key] for key in evals}
             for ends in INTERVALS.values():
                 pairs = np.array([_pair(row.get(ends)) for row in self._evals.rows]).reshape(-1, 2)
-                scored |= {f"{ends}/low": pairs[:, 0], f"{ends}/high": pairs[:, 1]}
+                eval_columns |= {f"{ends}/low": pairs[:, 0], f"{ends}/high": pairs[:, 1]}
             scores = [_score(row, summary["measure"]) for row in self._evals.rows]
         columns |= _derived(columns)
         drawn, steps = _thinned(columns)
         return summary | {
-            "recipe": dict(_flat(recipe)),
-            "facts": dict(_flat(_facts(about))),
+            "recipe": _as_text(recipe),
+            "facts": _as_text(_facts(about)),
             "metrics": drawn,
             "metric_steps": steps,
-            "evals": _known(scored),
+            "evals": _as_lists(eval_columns),
             "scores": scores,
         }
 
-    def _read(self, place: RunLocation) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-        notes = [*self._metrics.follow(place), *self._evals.follow(place)]
-        about, recipe = (_table(place, name, notes) for name in ("run.json", "recipe.toml"))
+    def _read(self, location: RunLocation) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        notes = [*self._metrics.follow(location), *self._evals.follow(location)]
+        about, recipe = (_table(location, name, notes) for name in ("run.json", "recipe.toml"))
         recipe = masked(recipe)
         if (number(about.get("format")) or 0) > FORMAT:
             notes.append("A newer Etude wrote this run, so some of it may not show.")
-        metrics, evals, settings = self._metrics.columns, self._evals.rows, dict(_flat(recipe))
-        judged: Rows = evals
+        metrics, evals = self._metrics.columns, self._evals.rows
+        settings = _as_text(recipe)
+        comparable: Rows = evals
         try:
-            checkup = HealthCheck(metrics, evals, about, recipe)
-            judged = checkup.comparable()
-            line = checkup.line(signs := checkup.signs())
+            health = health_check(metrics, evals, about, recipe)
+            comparable = health.comparable()
+            warnings = health.warnings()
+            line = health.line(warnings)
         except (TypeError, ValueError, AttributeError) as error:
-            signs, line = [], "not checked"
+            warnings, line = [], "not checked"
             notes.append(f"Its health could not be checked: {describe(error)}.")
-        state = place.state or str(about.get("state", "damaged"))
-        if state == "running" and not (place.state or _is_locked(place)):
+        state = location.state or str(about.get("state", "damaged"))
+        if state == "running" and not (location.state or _is_locked(location)):
             state = "interrupted"
-        if state in ("failed", "damaged") and not signs:
+        if state in ("failed", "damaged") and not warnings:
             line = f"the run is {state}" if state == "damaged" else "the run failed"
-        failure = place.error or about.get("error")
-        keys = metrics.keys()
-        measure = measure_of(evals or [dict.fromkeys(keys, 0)])
-        steps, log = metrics["step"], place.find("metrics.jsonl") or place.path
+        failure = location.error or about.get("error")
+        measure = measure_of(evals or [dict.fromkeys(metrics, 0)])
+        steps = metrics["step"]
+        log = location.find("metrics.jsonl") or location.path
         trained = metrics[measure]
         summary = {
-            "title": place.title,
+            "title": location.title,
             "control": about.get("kind") == CONTROL,
             "evaluation": about.get("kind") == EVALUATION,
             "state": state,
@@ -135,24 +143,26 @@ class Logs:
             "step": int(steps[-1]) if len(steps) else 0,
             "steps": number(recipe.get("steps")),
             "measure": measure,
-            "best": _best_evaluation(judged, measure) if evals else _best_step(metrics, measure),
+            "best": _best_evaluation(comparable, measure)
+            if evals
+            else _best_step(metrics, measure),
             "spark": [(i, trained[i]) for i in extremes(trained, SPARK_POINTS).tolist()],
             "updated": os.path.getmtime(log) if os.path.exists(log) else None,
-            "health": [sign._asdict() for sign in signs],
+            "health": [warning._asdict() for warning in warnings],
             "health_line": line,
             "notes": notes,
         }
         return summary, about, recipe
 
 
-def is_evaluation(place: RunLocation) -> bool:
-    """Whether it is a kept evaluation, which has no steps."""
-    return bool(_table(place, "run.json", []).get("kind") == EVALUATION)
+def is_evaluation(location: RunLocation) -> bool:
+    """Whether it is a stored evaluation, which has no steps."""
+    return bool(_table(location, "run.json", []).get("kind") == EVALUATION)
 
 
-def _table(place: RunLocation, name: str, notes: list[str]) -> dict[str, Any]:
+def _table(location: RunLocation, name: str, notes: list[str]) -> dict[str, Any]:
     try:
-        text = place.read(name).decode("utf-8-sig")
+        text = location.read(name).decode("utf-8-sig")
         return dict(json.loads(text) if name.endswith(".json") else tomllib.loads(text))
     except InputError as error:
         notes.append(str(error))
@@ -161,10 +171,10 @@ def _table(place: RunLocation, name: str, notes: list[str]) -> dict[str, Any]:
     return {}
 
 
-def _is_locked(place: RunLocation) -> bool:
-    """A killed run cannot say so, but the system drops its lock."""
+def _is_locked(location: RunLocation) -> bool:
+    """Whether a process holds the run's lock. A killed run still says "running" in run.json."""
     try:
-        with place.open(LOCK) as file:
+        with location.open(LOCK) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except Missing:
         return False
@@ -174,7 +184,7 @@ def _is_locked(place: RunLocation) -> bool:
 
 
 def _best_at(values: Numbers, measure: str) -> int | None:
-    """The latest of equals."""
+    """The index of the best value; the latest of equals."""
     if not np.isfinite(values).any():
         return None
     pick = np.nanargmax if measure == "reward" else np.nanargmin
@@ -213,28 +223,31 @@ def _facts(about: Mapping[str, Any]) -> dict[str, Any]:
         "version": about.get("versions"),
     }
     policies = about.get("policies")
-    for name, own in policies.items() if isinstance(policies, dict) else ():
-        if isinstance(own, dict):
-            facts[f"policy {name}"] = {k: own[k] for k in POLICY_FACTS if own.get(k)}
+    if isinstance(policies, dict):
+        for name, policy in policies.items():
+            if isinstance(policy, dict):
+                facts[f"policy {name}"] = {k: policy[k] for k in POLICY_FACTS if policy.get(k)}
     return {key: value for key, value in facts.items() if value}
 
 
 def _derived(columns: Mapping[str, Numbers]) -> dict[str, Numbers]:
+    """The series that are computed from the logged ones."""
+
     def of(key: str) -> Numbers:
         return columns.get(key, np.full(len(columns.get("step", ())), np.nan))
 
     with np.errstate(all="ignore"):
-        made = {f"share/{key}": of(key) / of("episodes") for key in ("truncated", "unscored")}
-        made["time/learning"] = of("seconds") - of("learner_wait")
-        made["time/sampling"] = of("learner_wait") - np.nan_to_num(of("env_seconds"))
+        derived = {f"share/{key}": of(key) / of("episodes") for key in ("truncated", "unscored")}
+        derived["time/learning"] = of("seconds") - of("learner_wait")
+        derived["time/sampling"] = of("learner_wait") - np.nan_to_num(of("env_seconds"))
         for key in (key for key in columns if key.partition("/")[0] == "tokens_flat"):
-            own = key.removeprefix("tokens_flat")
-            saved = of(key) - of("tokens_skipped" + own) - of("tokens_computed" + own)
-            made["tokens_saved" + own] = saved
-    return made
+            suffix = key.removeprefix("tokens_flat")
+            saved = of(key) - of("tokens_skipped" + suffix) - of("tokens_computed" + suffix)
+            derived["tokens_saved" + suffix] = saved
+    return derived
 
 
-def _known(columns: Mapping[str, Numbers]) -> dict[str, list[float | None]]:
+def _as_lists(columns: Mapping[str, Numbers]) -> dict[str, list[float | None]]:
     return {
         key: np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]
         for key, values in columns.items()
@@ -244,13 +257,14 @@ def _known(columns: Mapping[str, Numbers]) -> dict[str, list[float | None]]:
 
 def _thinned(columns: Mapping[str, Numbers]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The values to draw. In a long run each key keeps steps of its own, which come second."""
-    if len(columns.get("step", ())) <= MOST_POINTS:
-        return _known(columns), {}
-    kept = {key: at for key, values in columns.items() if len(at := extremes(values))}
+    if len(columns.get("step", ())) <= MAX_POINTS:
+        return _as_lists(columns), {}
+    indices = {key: extremes(values) for key, values in columns.items()}
+    indices = {key: at for key, at in indices.items() if len(at)}
     steps = columns["step"].astype(int)
     return (
-        {key: columns[key][at].tolist() for key, at in kept.items()},
-        {key: steps[at].tolist() for key, at in kept.items()},
+        {key: columns[key][at].tolist() for key, at in indices.items()},
+        {key: steps[at].tolist() for key, at in indices.items()},
     )
 
 
@@ -259,16 +273,12 @@ def _pair(ends: Any) -> list[float]:
     return ends if whole else [np.nan, np.nan]
 
 
-def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            plain = isinstance(value, str)
-            yield (
-                prefix + key,
-                value if plain else json.dumps(value, ensure_ascii=False, default=str),
-            )
+def _as_text(table: Mapping[str, Any]) -> dict[str, str]:
+    """A nested table's values as text, by their dotted keys."""
+    return {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        for key, value in flatten(table).items()
+    }
 
 
 def _last_part(name: str | None) -> str:

@@ -14,21 +14,21 @@ from etude.dashboard.registry import Missing, RunLocation
 
 FOLDERS = ("episodes", "eval_episodes")
 GROUP = re.compile(rb'\{"step": \d+, "group": (\d+),')
-FIRST = "agent"
+DEFAULT_ROLE = "agent"
 """The role of an episode in which nobody spoke."""
 SHORT = 80
 """A tool's argument that is longer than this gets lines of its own."""
 DAMAGE = (ValueError, LookupError, TypeError, RecursionError, OverflowError)
 
 
-class Speaker(BaseModel):
-    role: str = FIRST
+class TurnHeader(BaseModel):
+    role: str = DEFAULT_ROLE
     start: int = 0
     end: int = 0
     advantage: float | None = None
 
 
-class TurnRecord(Speaker):
+class StoredTurn(TurnHeader):
     model_config = ConfigDict(extra="allow")
 
     policy: str = "default"
@@ -41,8 +41,8 @@ class TurnRecord(Speaker):
     thread: int = 0
 
 
-class Heading(BaseModel):
-    """What the index needs. The tokens, which are most of a line, are not read."""
+class EpisodeHeader(BaseModel):
+    """The part of an episode that the index needs. Tokens, most of a line, are not read."""
 
     group: int = Field(0, ge=0, lt=1 << 40)
     task_id: int | str
@@ -52,7 +52,7 @@ class Heading(BaseModel):
     conversations: dict[str, list[dict[str, Any]]] = {}
     rewards: dict[str, float | None] = {}
     error: str | None = None
-    turns: Sequence[Speaker] = []
+    turns: Sequence[TurnHeader] = []
 
     @property
     def task(self) -> str:
@@ -61,12 +61,12 @@ class Heading(BaseModel):
 
     @property
     def roles(self) -> list[str]:
-        """Those that spoke."""
+        """The roles that spoke."""
         return list(dict.fromkeys(turn.role for turn in self.turns))
 
     @property
     def role(self) -> str:
-        return next(iter(self.rewards), self.turns[0].role if self.turns else FIRST)
+        return next(iter(self.rewards), self.turns[0].role if self.turns else DEFAULT_ROLE)
 
     def advantage_of(self, role: str) -> float | None:
         """The mean over the role's tokens."""
@@ -76,11 +76,13 @@ class Heading(BaseModel):
 
     def text(self) -> str:
         threads = self.conversations.values() or [self.messages]
-        return "\n".join([*(_whole(m) for thread in threads for m in thread), self.error or ""])
+        return "\n".join([*(_full_text(m) for thread in threads for m in thread), self.error or ""])
 
 
-class Record(Heading):
-    turns: list[TurnRecord] = []
+class StoredEpisode(EpisodeHeader):
+    """A whole stored episode, with a default for whatever the page can do without."""
+
+    turns: list[StoredTurn] = []
     branches: list[list[int]] = []
     metrics: dict[str, float | None] = {}
     truncated: bool = False
@@ -91,9 +93,12 @@ class Record(Heading):
         return self.conversations or {self.role: self.messages}
 
     def turns_of(self, thread: str) -> dict[int, int]:
-        """From a message's place to its turn's."""
-        own = (i for i, t in enumerate(self.turns) if thread_name(t.role, t.thread) == thread)
-        return {self.turns[i].message: i for i in own}
+        """For each reply in a conversation, from its message's index to its turn's."""
+        return {
+            turn.message: i
+            for i, turn in enumerate(self.turns)
+            if thread_name(turn.role, turn.thread) == thread
+        }
 
     def reward_of(self, role: str) -> float | None:
         return self.rewards.get(role, self.reward if role == self.role else None)
@@ -104,15 +109,15 @@ class Record(Heading):
         for name, messages in threads.items():
             if len(threads) > 1:
                 lines.append(f"[{name}]")
-            lines += [f"{message.get('role')}: {_whole(message)}" for message in messages]
+            lines += [f"{message.get('role')}: {_full_text(message)}" for message in messages]
         return "\n".join(lines)
 
     def row(self, role: str | None = None) -> dict[str, Any]:
-        """For a list, as one role saw it."""
+        """The episode's row in a list, as one role saw it."""
         role = role or self.role
         messages, turns = self.threads().get(role, []), self.turns_of(role)
         first, last = min(turns, default=len(messages)), max(turns, default=-1)
-        asked = [message for message in messages[:first] if message.get("role") == "user"]
+        prompts = [message for message in messages[:first] if message.get("role") == "user"]
         return {
             "task": self.task,
             "group": self.group,
@@ -120,35 +125,39 @@ class Record(Heading):
             "reward": self.reward_of(role),
             "advantage": self.advantage_of(role),
             "turns": len(self.turns),
-            "prompt": text_of(asked[-1])[:300] if asked else "",
+            "prompt": text_of(prompts[-1])[:300] if prompts else "",
             "reply": text_of(messages[last])[:300] if 0 <= last < len(messages) else "",
             "truncated": self.truncated,
             "error": self.error,
         }
 
 
-def _whole(message: dict[str, Any]) -> str:
-    """With its thinking, and with a call's lines as lines and not as escapes."""
+def _full_text(message: dict[str, Any]) -> str:
+    """A message's text with its thinking and its tool calls, whose newlines are not escaped."""
     parts = [message.get("reasoning_content"), message.get("content")]
     calls = message.get("tool_calls")
-    for head, blocks in map(laid_out, calls if isinstance(calls, list) else ()):
-        parts += [head, *(f"{name}:\n{text}" for name, text in blocks)]
+    if isinstance(calls, list):
+        for head, blocks in map(format_call, calls):
+            parts += [head, *(f"{name}:\n{text}" for name, text in blocks)]
     return "\n".join(str(part) for part in parts if part)
 
 
 def text_of(message: dict[str, Any]) -> str:
+    """A message on one line, with its tool calls."""
     text, calls = str(message.get("content") or ""), message.get("tool_calls")
-    return " ".join(filter(None, [text, *map(written, calls)])) if isinstance(calls, list) else text
+    return (
+        " ".join(filter(None, [text, *map(_call_text, calls)])) if isinstance(calls, list) else text
+    )
 
 
-def written(call: Any) -> str:
+def _call_text(call: Any) -> str:
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict):
         return str(call)
     return f"{function.get('name')}({json.dumps(function.get('arguments'), ensure_ascii=False)})"
 
 
-def laid_out(call: Any) -> tuple[str, list[tuple[str, str]]]:
+def format_call(call: Any) -> tuple[str, list[tuple[str, str]]]:
     """A call on one line; or, if it holds code or long text, its name and each argument as text."""
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict):
@@ -182,26 +191,28 @@ def file_of(step: int, evaluation: bool) -> str:
     return f"{FOLDERS[evaluation]}/step-{step:06}.jsonl"
 
 
-def parse(line: bytes) -> Record:
-    """Through `json`, which unlike pydantic's parser takes half of a character."""
-    return Record.model_validate(json.loads(line))
+def parse(line: bytes) -> StoredEpisode:
+    """Parse a line with `json`, which unlike pydantic's parser takes a lone surrogate."""
+    return StoredEpisode.model_validate(json.loads(line))
 
 
 def address_of(row: Any) -> dict[str, Any]:
-    """Of a row of the index."""
+    """The step, kind and line of the episode at a row of the index."""
     return {"step": row["place"] // 2, "evaluation": row["place"] % 2, "line": row["line"]}
 
 
-def read(place: RunLocation, rows: Iterable[Any]) -> Iterator[tuple[dict[str, Any], Record | None]]:
+def read(
+    location: RunLocation, rows: Iterable[Any]
+) -> Iterator[tuple[dict[str, Any], StoredEpisode | None]]:
     """The episodes at rows of the index, with None where a file has changed since it was read."""
-    for at, own in groupby(rows, lambda row: row["place"]):
+    for place, file_rows in groupby(rows, lambda row: row["place"]):
         try:
-            file = place.open(file_of(at // 2, at % 2))
+            file = location.open(file_of(place // 2, place % 2))
         except Missing:
-            yield from ((address_of(row), None) for row in own)
+            yield from ((address_of(row), None) for row in file_rows)
             continue
         with file:
-            for row in own:
+            for row in file_rows:
                 file.seek(row["offset"])
                 try:
                     record = parse(file.readline())
@@ -210,8 +221,9 @@ def read(place: RunLocation, rows: Iterable[Any]) -> Iterator[tuple[dict[str, An
                 yield address_of(row), record
 
 
-def record_at(place: RunLocation, step: int, evaluation: bool, line: int) -> Record:
-    with place.open(name := file_of(step, evaluation)) as file:
+def record_at(location: RunLocation, step: int, evaluation: bool, line: int) -> StoredEpisode:
+    name = file_of(step, evaluation)
+    with location.open(name) as file:
         try:
             return parse(next(islice(file, line, None)))
         except (StopIteration, *DAMAGE):
@@ -219,14 +231,17 @@ def record_at(place: RunLocation, step: int, evaluation: bool, line: int) -> Rec
 
 
 def group_at(
-    place: RunLocation, step: int, evaluation: bool, group: int
-) -> Iterator[tuple[int, Record]]:
-    """With their lines. Damaged ones are left out."""
-    with place.open(file_of(step, evaluation)) as file:
+    location: RunLocation, step: int, evaluation: bool, group: int
+) -> Iterator[tuple[int, StoredEpisode]]:
+    """A group's episodes with their line numbers. Damaged ones are left out."""
+    with location.open(file_of(step, evaluation)) as file:
         for line, text in enumerate(file):
-            if (found := GROUP.match(text)) is None or int(found[1]) == group:
-                try:
-                    if (record := parse(text)).group == group:
-                        yield line, record
-                except DAMAGE:
-                    continue
+            start = GROUP.match(text)
+            if start and int(start[1]) != group:  # which saves parsing most lines
+                continue
+            try:
+                record = parse(text)
+            except DAMAGE:
+                continue
+            if record.group == group:
+                yield line, record

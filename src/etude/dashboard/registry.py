@@ -1,7 +1,7 @@
 """What a viewer may see. Every file is opened through a `RunLocation`, which keeps to its root."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -10,8 +10,10 @@ from etude.core.errors import InputError
 from etude.skills.folder import OWN
 from etude.skills.skill import FILE
 
-DEPTH, MOST_FOLDERS, MOST_LINKS = 5, 20_000, 20
-PASSED_OVER = ("node_modules", "site-packages", "__pycache__")
+DEPTH = 5
+MAX_FOLDERS = 20_000
+MAX_LINKS = 20
+IGNORED = ("node_modules", "site-packages", "__pycache__")
 
 
 class Missing(InputError):
@@ -20,16 +22,18 @@ class Missing(InputError):
 
 @dataclass(frozen=True)
 class RunLocation:
+    """A run's or a library's folder, and the root that no link in it may lead out of."""
+
     path: Path
     root: Path
     title: str
     state: str | None = None
-    """If someone knows it better than the folder does."""
+    """The run's state, if the service knows it better than the folder does."""
     error: str | None = None
     """Why it failed, likewise. A run that was killed cannot say."""
 
     def find(self, name: str) -> Path | None:
-        """None if it is not there, or if links lead out of the root."""
+        """A file's real path. None if it is not there, or if links lead out of the root."""
         try:
             path = (self.path / name).resolve(strict=True)
         except (OSError, ValueError, RuntimeError):
@@ -54,13 +58,16 @@ class RunLocation:
 
     def read(self, name: str, most: int = 1 << 24) -> bytes:
         with self.open(name) as file:
-            if len(data := file.read(most + 1)) > most:
-                raise Missing(f"{name} of {self.title} is over the limit of {most >> 20} MiB.")
+            data = file.read(most + 1)
+        if len(data) > most:
+            raise Missing(f"{name} of {self.title} is over the limit of {most >> 20} MiB.")
         return data
 
 
 @dataclass(frozen=True)
 class RunRegistry:
+    """The runs and skill libraries that one request may see, by name."""
+
     title: str
     runs: Mapping[str, RunLocation]
     libraries: Mapping[str, RunLocation] = field(default_factory=dict)
@@ -72,8 +79,8 @@ class RunRegistry:
         found: dict[str, dict[str, RunLocation]] = {"runs": {}, "libraries": {}, "links": {}}
         searched = set()
         for count, (kind, path) in enumerate(_walk(root)):
-            if count == MOST_FOLDERS:
-                notes.append(f"Only the first {MOST_FOLDERS:,} folders were searched for runs.")
+            if count == MAX_FOLDERS:
+                notes.append(f"Only the first {MAX_FOLDERS:,} folders were searched for runs.")
                 break
             searched.add(path)
             if kind:
@@ -103,29 +110,28 @@ class RunRegistry:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """Links are not followed."""
-    try:
-        with os.scandir(folder) as entries:
-            names = [e.name for e in entries if e.is_dir(follow_symlinks=False)]
-    except OSError:
-        return []
-    return [folder / name for name in sorted(names) if name[0] != "." and name not in PASSED_OVER]
+    """The folders in a folder. Links are not followed."""
+    return _entries(folder, lambda entry: entry.is_dir(follow_symlinks=False))
 
 
 def _links(folder: Path) -> list[Path]:
     """The symbolic links in a folder, but for those that lead to a file."""
+    return _entries(folder, lambda entry: entry.is_symlink() and not os.path.isfile(entry.path))
+
+
+def _entries(folder: Path, wanted: Callable[[os.DirEntry[str]], bool]) -> list[Path]:
     try:
         with os.scandir(folder) as entries:
-            names = [e.name for e in entries if e.is_symlink() and not os.path.isfile(e.path)]
+            names = [entry.name for entry in entries if wanted(entry)]
     except OSError:
         return []
-    return [folder / name for name in sorted(names) if name[0] != "." and name not in PASSED_OVER]
+    return [folder / name for name in sorted(names) if name[0] != "." and name not in IGNORED]
 
 
 def _about_links(names: list[str], root: Path) -> str:
-    listed = ", ".join(names[:MOST_LINKS])
-    if len(names) > MOST_LINKS:
-        listed += f" and {len(names) - MOST_LINKS:,} more"
+    listed = ", ".join(names[:MAX_LINKS])
+    if len(names) > MAX_LINKS:
+        listed += f" and {len(names) - MAX_LINKS:,} more"
     return (
         f"Symbolic links that are broken, or lead out of the folders searched in {root.name}, are "
         f"not followed: {listed}. `etude view LINK` shows the runs behind one."
@@ -133,7 +139,7 @@ def _about_links(names: list[str], root: Path) -> str:
 
 
 def _walk(root: Path) -> Iterator[tuple[str | None, Path]]:
-    """Breadth first, so that a limit costs the deepest."""
+    """Each folder with its kind, if any. Breadth first, so that a limit costs the deepest."""
     level, libraries = [root], set[Path]()
     for _ in range(DEPTH):
         below = []
@@ -142,11 +148,11 @@ def _walk(root: Path) -> Iterator[tuple[str | None, Path]]:
                 yield "runs", path
                 continue
             inner = subfolders(path)
-            if os.path.lexists(path / OWN) or any(os.path.lexists(one / FILE) for one in inner):
+            if os.path.lexists(path / OWN) or any(os.path.lexists(child / FILE) for child in inner):
                 yield None if libraries.intersection(path.parents) else "libraries", path
                 libraries.add(path)
             else:
                 yield None, path
             yield from (("links", link) for link in _links(path))
-            below += [one for one in inner if not os.path.lexists(one / FILE)]
+            below += [child for child in inner if not os.path.lexists(child / FILE)]
         level = below

@@ -10,20 +10,21 @@ from typing import Any
 from etude.core.errors import InputError
 from etude.dashboard import assets, library, records
 from etude.dashboard.filters import Filter
-from etude.dashboard.pages import Memory, Pages
+from etude.dashboard.pages import PageCache, Pages
 from etude.dashboard.registry import Missing, RunRegistry
 from etude.system import files
 
-MOST_RUNS, GROUPS = 20, 3
-"""The newest runs are shown; and of each, this many groups from training and from evaluation."""
-MOST_COMPARED = 6
+MAX_RUNS = 20
+GROUPS = 3
+"""Of each run, this many groups are shown from training, and as many from evaluation."""
+MAX_COMPARED = 6
 """Each pair among this many of the newest evaluated runs is compared task by task."""
 
 
 def write_report(folder: Path, dest: Path) -> None:
     if dest.is_dir() or (dest.exists() and b'data-mode="report"' not in dest.read_bytes()[:200]):
         raise InputError(f"{dest} exists, and is not a report. Name another file.")
-    answers = _Answers(Pages(RunRegistry.under(folder), Memory()))
+    answers = _Answers(Pages(RunRegistry.under(folder), PageCache()))
     answers.gather()
     texts = assets.assets()
     scripts = [texts[name].replace("</script", "<\\/script") for name in ("plotly.js", "app.js")]
@@ -37,6 +38,8 @@ def write_report(folder: Path, dest: Path) -> None:
 
 
 class _Answers:
+    """Collects the answers to the requests that a report can make."""
+
     def __init__(self, pages: Pages) -> None:
         self._pages = pages
         self.known: dict[str, Any] = {}
@@ -45,15 +48,15 @@ class _Answers:
         home = self._ask(self._pages.home)
         if not home["runs"] and not home["libraries"]:
             raise InputError(f"There is no run or skill library in {home['title']}.")
-        if len(home["runs"]) > MOST_RUNS:
-            home["notes"] += (f"These are the newest {MOST_RUNS} of {len(home['runs'])} runs.",)
-            del home["runs"][MOST_RUNS:]
+        if len(home["runs"]) > MAX_RUNS:
+            home["notes"] += (f"These are the newest {MAX_RUNS} of {len(home['runs'])} runs.",)
+            del home["runs"][MAX_RUNS:]
         for summary in home["runs"]:
             self._ask(self._pages.run, run=summary["run"])
             if not summary["control"]:
                 self._sample(summary["run"])
         evaluated = [run["run"] for run in home["runs"] if (run["best"] or {}).get("evaluated")]
-        for a, b in permutations(evaluated[:MOST_COMPARED], 2):
+        for a, b in permutations(evaluated[:MAX_COMPARED], 2):
             try:
                 self._ask(self._pages.comparison, a=a, b=b)
             except InputError as error:
@@ -64,7 +67,7 @@ class _Answers:
 
     def _sample(self, run: str) -> None:
         pages = self._pages
-        pages.memory.index(pages.registry.run(run)).refresh(None)
+        pages.cache.index(pages.registry.run(run)).refresh(None)
         rows = [*self._last_groups(run, evaluation=True), *self._last_groups(run, evaluation=False)]
         listing = pages.episodes(run, Filter()) | {"rows": rows, "before": None}
         self.known[_key("episodes", {"run": run})] = listing
@@ -76,38 +79,41 @@ class _Answers:
                 self._episode(run, visit)
         for row in rows:
             self._episode(run, row)
-            where = {"run": run} | {key: row[key] for key in ("step", "evaluation", "group")}
-            for role in self._ask(pages.group, **where)["roles"]:
-                self._ask(pages.group, **where, role=role)
+            address = {"run": run} | {key: row[key] for key in ("step", "evaluation", "group")}
+            for role in self._ask(pages.group, **address)["roles"]:
+                self._ask(pages.group, **address, role=role)
 
     def _last_groups(self, run: str, evaluation: bool) -> Iterator[dict[str, Any]]:
         """The rows of the newest groups, each of them whole."""
-        place, kind = self._pages.registry.run(run), "evaluation" if evaluation else "training"
+        location, kind = self._pages.registry.run(run), "evaluation" if evaluation else "training"
         wanted = Filter.model_validate({"kind": kind})
         groups: list[tuple[int, int]] = []
-        for where, record in records.read(place, self._pages.memory.index(place).every(wanted)):
-            if record and (where["step"], record.group) not in groups:
-                groups.append((where["step"], record.group))
-                members = records.group_at(place, where["step"], evaluation, record.group)
+        for address, record in records.read(
+            location, self._pages.cache.index(location).every(wanted)
+        ):
+            if record and (address["step"], record.group) not in groups:
+                groups.append((address["step"], record.group))
+                members = records.group_at(location, address["step"], evaluation, record.group)
                 for line, member in reversed(list(members)):
-                    yield where | {"line": line} | member.row()
+                    yield address | {"line": line} | member.row()
                 if len(groups) == GROUPS:
                     return
 
     def _episode(self, run: str, row: dict[str, Any]) -> None:
         with suppress(Missing):
-            where = {key: row[key] for key in ("step", "evaluation", "line")}
-            threads = self._ask(self._pages.episode, run=run, **where)["threads"]
+            address = {key: row[key] for key in ("step", "evaluation", "line")}
+            threads = self._ask(self._pages.episode, run=run, **address)["threads"]
             for name in (n for thread in threads for m in thread["messages"] for n in m["images"]):
                 self._ask(self._pages.image, run=run, name=name)
 
     def _ask(self, page: Callable[..., Any], **query: Any) -> Any:
-        if (key := _key(page.__name__, query)) not in self.known:
+        key = _key(page.__name__, query)
+        if key not in self.known:
             self.known[key] = page(**query)
         return self.known[key]
 
 
 def _key(name: str, query: dict[str, Any]) -> str:
-    """As source.js makes it."""
+    """The key under which source.js looks a request's answer up."""
     pairs = sorted([key, str(value)] for key, value in query.items())
     return json.dumps([name, *pairs], separators=(",", ":"), ensure_ascii=False)

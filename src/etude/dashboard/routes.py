@@ -1,4 +1,4 @@
-"""The dashboard's routes. Whoever mounts them says which shelf a request may see."""
+"""The dashboard's routes. Whoever mounts them says which runs a request may see."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,12 +15,12 @@ from etude.core.errors import InputError
 from etude.core.settings import explain
 from etude.dashboard import assets
 from etude.dashboard.filters import Filter
-from etude.dashboard.pages import Memory, Pages
+from etude.dashboard.pages import PageCache, Pages
 from etude.dashboard.registry import RunRegistry
 from etude.system.files import to_json
 
 OPEN = ("/", "/view/app.js", "/view/style.css", "/view/plotly.js")
-"""They hold nothing of any run's."""
+"""The routes that need no key, since they hold nothing of any run."""
 HEADERS = {
     "Content-Security-Policy": f"{assets.POLICY}'self'; connect-src 'self'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -31,18 +31,18 @@ HEADERS = {
 Number = Annotated[int, Query(ge=0, lt=1 << 50)]
 
 
-def make_router(shelf_of: Callable[[Request], RunRegistry], mode: str, memory: Memory) -> APIRouter:
+def make_router(
+    registry_of: Callable[[Request], RunRegistry], mode: str, cache: PageCache
+) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     def pages_of(request: Request) -> Pages:
-        return Pages(shelf_of(request), memory)
+        return Pages(registry_of(request), cache)
 
     @router.get("/")
     def page() -> Response:
-        head, body = (
-            '<link rel="stylesheet" href="view/style.css">',
-            '<script src="view/app.js"></script>',
-        )
+        head = '<link rel="stylesheet" href="view/style.css">'
+        body = '<script src="view/app.js"></script>'
         return Response(assets.page(mode, head, body), media_type="text/html", headers=HEADERS)
 
     @router.get("/view/{name}")
@@ -127,7 +127,8 @@ def _filter(request: Request) -> Filter:
 def _csv(write: Callable[[IO[bytes]], None]) -> Response:
     """The file is made whole on disk first, so that a failure is an error and not a short file."""
     with ExitStack() as stack:
-        write(file := stack.enter_context(tempfile.TemporaryFile()))
+        file = stack.enter_context(tempfile.TemporaryFile())
+        write(file)
         stack.pop_all()
 
     def chunks() -> Iterator[bytes]:

@@ -15,9 +15,9 @@ Spell = Callable[[Sequence[int]], list[str]]
 PATCH = "▦"
 
 
-def speller(place: RunLocation, policy: str) -> Spell:
-    """With no tokenizer, it gives the ids."""
-    path = place.find(f"{TOKENIZERS}/{policy}.json")
+def speller(location: RunLocation, policy: str) -> Spell:
+    """A function that spells a policy's tokens. If the run has no tokenizer, it gives the ids."""
+    path = location.find(f"{TOKENIZERS}/{policy}.json")
     tokenizer = _load(path, path.stat().st_mtime_ns) if path and path.is_file() else None
 
     def spell(ids: Sequence[int]) -> list[str]:

@@ -1,51 +1,55 @@
 """A group as the prefix tree that it is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import groupby
 from os.path import commonprefix
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from etude.dashboard.records import Record, text_of
+from etude.dashboard.records import StoredEpisode, text_of
 from etude.dashboard.registry import RunLocation
 from etude.dashboard.tokens import speller
 
 
 class Strand(NamedTuple):
+    """One path from the root of the tree: a branch of an episode."""
+
     units: list[Any]
     """Tokens; or whole messages, for a policy whose tokens the run does not have."""
     pieces: list[str]
-    own: dict[int, float | None]
+    written: dict[int, float | None]
     """Where the role itself wrote, with that turn's advantage."""
     line: int
 
 
-def grow(
-    place: RunLocation, group: Sequence[tuple[int, Record]], role: str | None
+def describe(
+    location: RunLocation, group: Sequence[tuple[int, StoredEpisode]], role: str | None
 ) -> dict[str, Any]:
+    """The tree of one role's side of a group, as nodes in depth-first order."""
     roles = list(dict.fromkeys(r for _, e in group for r in (e.role, *(t.role for t in e.turns))))
     role = role if role in roles else roles[0]
     rewards = {line: record.reward_of(role) for line, record in group}
-    given = {line: record.advantage_of(role) for line, record in group}
-    trained = any(value is not None for value in given.values())
-    if not trained and (scored := [reward for reward in rewards.values() if reward is not None]):
-        given = {line: None if r is None else r - fmean(scored) for line, r in rewards.items()}
-    strands = list(_token_strands(place, group, role))
+    advantages = {line: record.advantage_of(role) for line, record in group}
+    trained = any(value is not None for value in advantages.values())
+    scored = _known(rewards.values())
+    if scored and not trained:
+        advantages = {line: None if r is None else r - fmean(scored) for line, r in rewards.items()}
+    strands = list(_token_strands(location, group, role))
     in_tokens = bool(strands)
     strands = strands or list(_message_strands(group, role))
     nodes = []
     for depth, start, end, members in _segments(strands):
         lines = sorted({strand.line for strand in members})
-        values = [value for line in lines if (value := given[line]) is not None]
-        written = [a for s in members for i in range(start, end) if (a := s.own.get(i)) is not None]
-        first, values = members[0], written or values
-        stretches = groupby(range(start, end), first.own.__contains__)
+        by_token = (s.written.get(i) for s in members for i in range(start, end))
+        values = _known(by_token) or _known(advantages[line] for line in lines)
+        first = members[0]
+        stretches = groupby(range(start, end), first.written.__contains__)
         nodes.append(
             {
                 "depth": depth,
                 "size": end - start,
-                "text": [(own, "".join(first.pieces[i] for i in at)) for own, at in stretches],
+                "text": [(wrote, "".join(first.pieces[i] for i in at)) for wrote, at in stretches],
                 "count": len(lines),
                 "advantage": _mean(values),
                 "ends": [
@@ -68,20 +72,20 @@ def grow(
 
 
 def _token_strands(
-    place: RunLocation, group: Sequence[tuple[int, Record]], role: str
+    location: RunLocation, group: Sequence[tuple[int, StoredEpisode]], role: str
 ) -> Iterator[Strand]:
-    spellers = cache(partial(speller, place))
+    spellers = cache(partial(speller, location))
     for line, record in group:
         turns = [turn for turn in record.turns if turn.role == role and turn.end > turn.start]
         for branch, ids in enumerate(record.branches):
-            if own := [turn for turn in turns if turn.branch == branch]:
+            if in_branch := [turn for turn in turns if turn.branch == branch]:
                 written = {
-                    i: t.advantage for t in own for i in range(t.start, min(t.end, len(ids)))
+                    i: t.advantage for t in in_branch for i in range(t.start, min(t.end, len(ids)))
                 }
-                yield Strand(ids, spellers(own[0].policy)(ids), written, line)
+                yield Strand(ids, spellers(in_branch[0].policy)(ids), written, line)
 
 
-def _message_strands(group: Sequence[tuple[int, Record]], role: str) -> Iterator[Strand]:
+def _message_strands(group: Sequence[tuple[int, StoredEpisode]], role: str) -> Iterator[Strand]:
     for line, record in group:
         for name, messages in record.threads().items():
             if name.partition("#")[0] == role:
@@ -90,20 +94,26 @@ def _message_strands(group: Sequence[tuple[int, Record]], role: str) -> Iterator
 
 
 def _segments(strands: list[Strand]) -> Iterator[tuple[int, int, int, list[Strand]]]:
-    """Each stretch that some strands share: its depth, its span and those. Parents first."""
+    """Each stretch that some strands share: its depth, its span and the strands. Parents first."""
     stack = [(0, 0, sorted(strands, key=lambda strand: strand.units))] if strands else []
     while stack:
         depth, start, members = stack.pop()
         end = start + len(commonprefix([members[0].units[start:], members[-1].units[start:]]))
         if end > start:
             yield depth, start, end, members
+            depth += 1
         longer = [strand for strand in members if len(strand.units) > end]
         parts = [list(part) for _, part in groupby(longer, lambda strand: strand.units[end])]  # noqa: B023
-        stack += [(depth + (end > start), end, part) for part in sorted(parts, key=len)]
+        stack += [(depth, end, part) for part in sorted(parts, key=len)]
+
+
+def _known(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None]
 
 
 def _mean(values: Sequence[float]) -> float | None:
-    """Advantages are stored to six digits, so those that cancel leave a crumb."""
+    """The mean, or exactly 0 if the values, which are stored to six digits, cancel."""
     if not values:
         return None
-    return mean if abs(mean := fmean(values)) > 1e-5 * max(map(abs, values)) else 0.0
+    mean = fmean(values)
+    return mean if abs(mean) > 1e-5 * max(map(abs, values)) else 0.0

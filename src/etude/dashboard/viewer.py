@@ -1,34 +1,32 @@
 """`etude view`: the dashboard on loopback, for the user who starts it."""
 
 import secrets
-import signal
 import threading
 import webbrowser
 from pathlib import Path
 
-import uvicorn
 from fastapi import FastAPI, Request
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.responses import Response
 
 from etude.core.errors import EtudeError, InputError
 from etude.dashboard.access import OwnUserOnly, tells_owners
-from etude.dashboard.pages import Memory, Pages
+from etude.dashboard.pages import PageCache, Pages
 from etude.dashboard.registry import RunRegistry
 from etude.dashboard.routes import make_router
 from etude.system.files import to_json
-from etude.system.http import LOOPBACK, address_of, listen
+from etude.system.http import LOOPBACK, address_of, listen, serve_until_signal
 
 PORT = 8400
 
 
 def make_app(folder: Path) -> FastAPI:
-    app, memory = FastAPI(openapi_url=None), Memory()
+    app, cache = FastAPI(openapi_url=None), PageCache()
     # The logs are read while the browser opens.
     threading.Thread(
-        target=lambda: Pages(RunRegistry.under(folder), memory).home(), daemon=True
+        target=lambda: Pages(RunRegistry.under(folder), cache).home(), daemon=True
     ).start()
-    app.include_router(make_router(lambda _: RunRegistry.under(folder), "local", memory))
+    app.include_router(make_router(lambda _: RunRegistry.under(folder), "local", cache))
     # Another site's name can be made to point here, and its pages could then read the runs.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=[LOOPBACK, "localhost"])
 
@@ -56,10 +54,4 @@ def view(folder: Path, port: int | None, opens: bool) -> None:
         print(f"Showing {folder} at {url}", flush=True)
         if opens:
             webbrowser.open(url)
-        for number in (
-            signal.SIGINT,
-            signal.SIGTERM,
-        ):  # uvicorn raises it again once it has stopped
-            signal.signal(number, lambda *_: None)
-        settings = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
-        uvicorn.Server(settings).run([listener])
+        serve_until_signal(app, listener, timeout_graceful_shutdown=1)

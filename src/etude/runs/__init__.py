@@ -1,1 +1,1 @@
-"""Recipes, overrides and the run folder."""
+"""What every kind of run shares: recipes, the run folder, lifecycle, health and experiments."""

@@ -9,7 +9,7 @@ from etude.core.errors import InputError
 
 FILE = "checksums.json"
 EDITABLE = ("generation_config.json", "chat_template.jinja")
-"""A resume reads neither, and a user may want others for the model."""
+"""Files that a user may replace, since a resume reads neither."""
 
 
 def write_checksums(checkpoint: Path) -> None:
@@ -19,7 +19,7 @@ def write_checksums(checkpoint: Path) -> None:
 
 
 def find_damage(checkpoint: Path, weights_of: str | None = None) -> str | None:
-    """Of all its files, or only of one policy's weights."""
+    """The first damage to any of a checkpoint's files, or only to one policy's weights."""
     try:
         sums = dict(json.loads((checkpoint / FILE).read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
@@ -35,8 +35,12 @@ def find_damage(checkpoint: Path, weights_of: str | None = None) -> str | None:
 
 
 def check_weights(policy: Path) -> Path:
-    """A past self has no checksums, and the settings beside weights are the user's to edit."""
-    if (policy.parent / FILE).exists() and (damage := find_damage(policy.parent, policy.name)):
+    """Refuse a policy's folder whose weights are damaged, and otherwise return it.
+
+    An opponent's snapshot has no checksums, and the settings beside weights are the user's to edit.
+    """
+    damage = (policy.parent / FILE).exists() and find_damage(policy.parent, policy.name)
+    if damage:
         raise InputError(f"The checkpoint {policy.parent} is damaged: {damage}. Name another step.")
     return policy
 

@@ -1,23 +1,22 @@
 """Comparing two evaluations: B minus A, the tasks that changed, and how the two were set up."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from etude.core.errors import InputError
-from etude.core.intervals import Z
+from etude.core.intervals import Z, paired_interval, t_quantile, unpaired_interval
 from etude.runs import versions
 from etude.runs.evaluated import Evaluated
 from etude.runs.folder import CONTROL, EVALUATION, INTERVALS
 from etude.runs.masking import masked
 from etude.runs.pairing import pair_tasks
-from etude.runs.recipes import read_table
-from etude.runs.uncertainty import paired_interval, t_quantile, unpaired_interval
+from etude.runs.recipes import flatten, read_table
 
 
 def compare(a: str, b: str) -> dict[str, Any]:
-    """Each is a folder, RUN@STEP or RUN@best. docs/experiments.md describes the result."""
+    """Compare two of: a folder, RUN@STEP or RUN@best. docs/experiments.md describes the result."""
     first, second = Evaluated.open(a), Evaluated.open(b)
     is_control = first.about.get("kind") == CONTROL
     if is_control != (second.about.get("kind") == CONTROL):
@@ -36,7 +35,7 @@ def compare(a: str, b: str) -> dict[str, Any]:
     else:
         result = _paired(first, second)
     differs = _differs(first, second)
-    result["notes"] += _cautions(first, second, {own["key"] for own in differs})
+    result["notes"] += _cautions(first, second, {row["key"] for row in differs})
     return {"measure": first.measure, **result, "differs": differs}
 
 
@@ -66,7 +65,8 @@ def _paired(a: Evaluated, b: Evaluated) -> dict[str, Any]:
     changed = [row for row in rows if not math.isclose(row["a"], row["b"], abs_tol=1e-12)]
     changed.sort(key=lambda row: -abs(row["b"] - row["a"]))
     only_a, only_b = len(a_tasks) - len(shared), len(b_tasks) - len(shared)
-    unscored, notes = len(shared) - len(rows), []
+    unscored = len(shared) - len(rows)
+    notes = []
     if only_a or only_b:
         notes.append(f"{only_a:,} tasks are only in A and {only_b:,} only in B, and are left out.")
     if unscored:
@@ -95,7 +95,7 @@ def _unpaired(a: Evaluated, b: Evaluated, reason: str) -> dict[str, Any]:
             "the tasks that they share cannot be picked out. Evaluate both on the same data."
         )
     before, after = a.row[name], b.row[name]
-    a_ends, b_ends = _own_interval(a), _own_interval(b)
+    a_ends, b_ends = _student_interval(a), _student_interval(b)
     notes = [f"{reason}, so the two are compared as independent samples."]
     if a.row.get("tasks") != b.row.get("tasks"):
         notes.append(f"A's mean is over {a.row['tasks']:,} tasks, and B's over {b.row['tasks']:,}.")
@@ -115,8 +115,8 @@ def _unpaired(a: Evaluated, b: Evaluated, reason: str) -> dict[str, Any]:
     }
 
 
-def _own_interval(evaluated: Evaluated) -> list[float] | None:
-    """The stored one is normal. It is widened to Student's, which holds for few tasks too."""
+def _student_interval(evaluated: Evaluated) -> list[float] | None:
+    """The stored normal interval, widened to Student's, which holds for few tasks too."""
     row, name = evaluated.row, evaluated.measure
     if not (ends := row.get(INTERVALS[name])):
         return None
@@ -144,28 +144,20 @@ def _differs(a: Evaluated, b: Evaluated) -> list[dict[str, Any]]:
 
 
 def _bears_on(key: str, a: Evaluated, b: Evaluated) -> bool:
-    """Training data plays no part in an evaluation alone."""
+    """Whether a setting matters here. Training data plays no part in an evaluation alone."""
     return key != "data.train" or EVALUATION not in (a.about.get("kind"), b.about.get("kind"))
 
 
 def _setup(evaluated: Evaluated) -> dict[str, Any]:
     """Its recipe by dotted keys, and the hashes of its data, code and starting weights."""
     about, recipe = evaluated.about, evaluated.folder.recipe_file
-    setup = dict(_flat(read_table(recipe))) if recipe.exists() else {}
-    setup |= dict(_flat({"data": about.get("data", {}), "code": about.get("algorithm", {})}))
+    setup = flatten(read_table(recipe)) if recipe.exists() else {}
+    setup |= flatten({"data": about.get("data", {}), "code": about.get("algorithm", {})})
     for name, facts in about.get("policies", {}).items():
         if weights := facts.get("digest") or facts.get("revision"):
             setup[f"weights.{name}"] = weights
     setup |= {f"contents.{key}": value for key, value in about.get("contents", {}).items()}
     return setup | {"environment": about.get("environment")}
-
-
-def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _cautions(a: Evaluated, b: Evaluated, differing: set[str]) -> Sequence[str]:

@@ -10,7 +10,8 @@ def draw_curve(folder: RunFolder) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    name = measure_of(metrics := folder.metrics())
+    metrics = folder.metrics()
+    name = measure_of(metrics)
     trained = [row for row in metrics if row.get(name) is not None]
     steps, values = [row["step"] for row in trained], [row[name] for row in trained]
     axes.plot(steps, values, ".-", alpha=0.6, label="training")

@@ -1,7 +1,7 @@
 """Reading one stored evaluation, named as a folder, RUN@STEP or RUN@best."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -26,6 +26,8 @@ class _EpisodeLine(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluated:
+    """One evaluation in a run folder, with the scores of its tasks."""
+
     folder: RunFolder
     about: Mapping[str, Any]
     row: Mapping[str, Any]
@@ -34,7 +36,7 @@ class Evaluated:
 
     @classmethod
     def open(cls, name: str) -> Self:
-        """A run alone means its last evaluation."""
+        """Open a folder, RUN@STEP or RUN@best. A run alone means its last evaluation."""
         path, which = split_run_name(name)
         folder = RunFolder(path)
         if not folder.exists() and not which and (path / EPISODES).is_file():
@@ -81,10 +83,10 @@ class Evaluated:
         identities = files.read_lines(self.folder.eval_tasks_file)
         tasks = []
         for (group, task_id, part), members in groupby(lines, lambda line: line.task):
-            own = list(members)
-            known = [score for line in own if (score := scores[line.number]) is not None]
-            opening = next((line.opening for line in own if line.opening), None)
-            numbers = [line.number for line in own]
+            task_lines = list(members)
+            opening = next((line.opening for line in task_lines if line.opening), None)
+            numbers = [line.number for line in task_lines]
+            known = [score for score in (scores[n] for n in numbers) if score is not None]
             task = ScoredTask(task_id, part, numbers, fmean(known) if known else None, opening)
             if group is not None and group < len(identities):
                 task.row, task.question = identities[group]["row"], identities[group]["question"]
@@ -94,23 +96,24 @@ class Evaluated:
 
     @cached_property
     def _lines(self) -> list[_EpisodeLine]:
-        return list(self._read_lines())
-
-    def _read_lines(self) -> Iterator[_EpisodeLine]:
-        """One at a time, since the tokens of all the episodes may not fit in memory."""
+        """A summary of each episode. The tokens of them all may not fit in memory."""
+        lines = []
         with self.episodes_file.open("rb") as file:
             for number, text in enumerate(file):
                 try:
                     record = json.loads(text)
                     task = (record.get("group"), record["task_id"], record.get("part"))
-                    yield _EpisodeLine(number, task, _opening(record), self._outcome(record))
+                    lines.append(
+                        _EpisodeLine(number, task, _opening(record), self._outcome(record))
+                    )
                 except (ValueError, LookupError, TypeError, AttributeError) as error:
                     raise InputError(
                         f"{self.episodes_file}, line {number + 1} is damaged."
                     ) from error
+        return lines
 
     def _outcome(self, record: Mapping[str, Any]) -> Outcome:
-        """That of the role whose reward the run reports."""
+        """The outcome of the role whose reward the run reports."""
         role, rewards = self.about.get("reward_role"), record.get("rewards", {})
         if role in rewards:
             record = {**record, "reward": rewards[role], "rewards": {role: rewards[role]}}
@@ -119,5 +122,5 @@ class Evaluated:
 
 def _opening(record: Mapping[str, Any]) -> str | None:
     first_reply = record["turns"][0]["message"] if record.get("turns") else None
-    said = [m for m in record["messages"][:first_reply] if m["role"] != "system"]
-    return digest(said) if said else None
+    messages = [m for m in record["messages"][:first_reply] if m["role"] != "system"]
+    return digest(messages) if messages else None

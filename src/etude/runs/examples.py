@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from etude.core.errors import InputError
-from etude.data.weights import is_taught
+from etude.data.chats import is_taught
 from etude.runs.folder import RunFolder
 from etude.system import files
 
@@ -19,27 +19,28 @@ def check_new(dest: Path) -> None:
 
 
 def write_examples(folder: RunFolder, dest: Path, min_reward: float | None, per_task: int) -> int:
-    """Evaluation episodes are left out, since training on them would spoil the evaluation."""
+    """Write each task's best episodes, and return their number.
+
+    Evaluation episodes are left out, since training on them would spoil the evaluation.
+    """
     check_new(dest)
     if per_task < 1:
         raise InputError("At least one episode a task must be asked for.")
     if min_reward is None:
-        min_reward = _usual_reward(folder)
+        min_reward = _mean_reward(folder)
     best: dict[str, dict[str, tuple[float, int, Record]]] = defaultdict(dict)
     for step in (row["step"] for row in folder.metrics()):
         for episode in files.read_lines(folder.episodes_file(step)):
             reward = episode["reward"]
-            if reward is not None and reward >= min_reward and not episode["truncated"]:
-                found, example = (
-                    best[repr((episode.get("part"), episode["task_id"]))],
-                    _example(episode),
-                )
-                if not any(map(is_taught, example["messages"])):
-                    continue
-                found[files.to_json(example["messages"])] = reward, step, example
-                if len(found) > per_task:
-                    del found[min(found, key=lambda text: found[text][:2])]
-    examples = [example for found in best.values() for *_, example in found.values()]
+            if reward is None or reward < min_reward or episode["truncated"]:
+                continue
+            of_task = best[repr((episode.get("part"), episode["task_id"]))]
+            example = _example(episode)
+            if any(map(is_taught, example["messages"])):
+                of_task[files.to_json(example["messages"])] = reward, step, example
+            if len(of_task) > per_task:
+                del of_task[min(of_task, key=lambda text: of_task[text][:2])]
+    examples = [example for of_task in best.values() for *_, example in of_task.values()]
     if not examples:
         raise InputError(
             f"{folder.path} has no whole episode with a reward of {min_reward:g} or more."
@@ -57,7 +58,7 @@ def own_replies(episode: Record) -> set[int]:
     return {turn["message"] for turn in turns if not turn["thread"]}
 
 
-def _usual_reward(folder: RunFolder) -> float:
+def _mean_reward(folder: RunFolder) -> float:
     rewards = [row["reward"] for row in folder.metrics() if row["reward"] is not None]
     if not any(rewards):
         raise InputError(f"No episode of {folder.path} earned anything, so none is the best.")
@@ -65,11 +66,11 @@ def _usual_reward(folder: RunFolder) -> float:
 
 
 def _example(episode: Record) -> Record:
-    """Replies that the model did not write, such as a prompt's worked examples, get weight 0."""
-    own = own_replies(episode)
+    """An episode as an SFT row. Replies that the model did not write get weight 0."""
+    replies = own_replies(episode)
     messages = [
-        message | {"weight": int(i in own)} if message["role"] == "assistant" else message
-        for i, message in enumerate(episode["messages"][: max(own, default=0) + 1])
+        message | {"weight": int(i in replies)} if message["role"] == "assistant" else message
+        for i, message in enumerate(episode["messages"][: max(replies, default=0) + 1])
     ]
     tools = {"tools": episode["tools"]} if "tools" in episode else {}
     return {"id": episode["task_id"], "reward": episode["reward"], "messages": messages, **tools}

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import pairwise
@@ -26,6 +27,7 @@ LOCK = ".lock"
 START = "start"
 PAST = "past"
 TOKENIZERS = "tokenizers"
+SUBFOLDERS = ("checkpoints", "episodes", "eval_episodes", "pending", "images", PAST, TOKENIZERS)
 EPISODES = "episodes.jsonl"
 """Where a service's evaluation and inference jobs leave their episodes."""
 CHANGES = "scoring_changed_after"
@@ -48,6 +50,7 @@ INTERVALS = {
 
 
 def measure_of(rows: Rows) -> str:
+    """The key of `INTERVALS` by which a log's rows are judged."""
     known = (name for name in INTERVALS if any(row.get(name) is not None for row in rows))
     return next(known, "reward")
 
@@ -70,7 +73,26 @@ def default_out(name: str | os.PathLike[str]) -> Path:
     return Path("runs") / re.sub(r"[^\w-]", "", stem)
 
 
+@contextmanager
+def lock_folder(path: Path, busy_message: str) -> Iterator[None]:
+    """Create a folder and hold its lock, which the system drops however the process ends."""
+    lock = FileLock(path / LOCK)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0.2)  # a dashboard may be testing it
+    except Timeout:
+        raise InputError(busy_message) from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {path}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class RunFolder:
+    """Reads and writes the files of one run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.recipe_file = path / "recipe.toml"
@@ -85,28 +107,18 @@ class RunFolder:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Be the only writer. The system drops the lock with the process, however that ends."""
+        """Become the run's only writer. A folder that holds anything else is refused."""
         if self.path.exists() and not self.exists():
-            # These are written before run.json.
-            first = (self.recipe_file, self.metrics_file, self.evals_file, self.eval_tasks_file)
-            ours = (LOCK, START, *(p.name for p in first)) if (self.path / LOCK).exists() else ()
+            expected = []
+            if (self.path / LOCK).exists():  # these are written before run.json
+                logs = (self.recipe_file, self.metrics_file, self.evals_file, self.eval_tasks_file)
+                expected = [LOCK, START, *(path.name for path in logs)]
             entries = self.path.iterdir() if self.path.is_dir() else [self.path]
-            if any(e.name not in ours and e.suffix != files.PARTIAL_SUFFIX for e in entries):
+            if any(e.name not in expected and e.suffix != files.PARTIAL_SUFFIX for e in entries):
                 raise InputError(f"{self.path} is in use, and is not a run. Choose another --out.")
-        lock = FileLock(self.path / LOCK)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0.2)  # a dashboard may be testing it
-        except Timeout:
-            raise InputError(
-                f"Another process is writing to {self.path}. Stop it, or choose another --out."
-            ) from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
-        try:
+        busy = f"Another process is writing to {self.path}. Stop it, or choose another --out."
+        with lock_folder(self.path, busy):
             yield
-        finally:
-            lock.release()
 
     def about(self) -> dict[str, Any]:
         """The content of run.json."""
@@ -122,6 +134,7 @@ class RunFolder:
         return about
 
     def expect(self, kind: str) -> None:
+        """Refuse a run of another kind."""
         if (found := self.about().get("kind", LANGUAGE)) != kind:
             raise InputError(f"{self.path} is {KINDS[found]}.")
 
@@ -146,7 +159,7 @@ class RunFolder:
         files.write_lines(path, ({"step": step, **record} for record in records))
 
     def keep_images(self, episodes: Iterable[Episode]) -> None:
-        """Each is stored once, however many episodes show it."""
+        """Store the episodes' images, each once however many episodes show it."""
         for image in {image for episode in episodes for image in episode.images}:
             with self._copying, suppress(ValueError):  # its file has gone, and its episode says so
                 if not (path := self.path / repr(image)).exists():
@@ -154,7 +167,7 @@ class RunFolder:
                         partial.write_bytes(image.data())
 
     def keep_tokenizer(self, policy: str, tokenizer: Any) -> None:
-        """So that its episodes' tokens can be read with nothing but the folder."""
+        """Store a policy's tokenizer, so that tokens can be read with nothing but the folder."""
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             files.write_text(self.path / TOKENIZERS / f"{policy}.json", backend.to_str())
 
@@ -167,15 +180,7 @@ class RunFolder:
     def cut_back(self, step: int) -> None:
         """Forget all that was logged after `step`."""
         files.sweep(self.path)
-        for name in (
-            "checkpoints",
-            "episodes",
-            "eval_episodes",
-            "pending",
-            "images",
-            PAST,
-            TOKENIZERS,
-        ):
+        for name in SUBFOLDERS:
             files.sweep(self.path / name)
         for number, path in self.past().items():
             if number > step:
@@ -195,22 +200,25 @@ class RunFolder:
 
     @contextmanager
     def saving(self, step: int) -> Iterator[Path]:
-        """A folder to write a checkpoint in."""
+        """Yields a folder to write in, which then gets checksums and becomes the checkpoint."""
         with files.atomic_write(self.checkpoint_path(step)) as partial_path:
             yield partial_path
             checksums.write_checksums(partial_path)
 
     def past(self) -> dict[int, Path]:
+        """The snapshots that are kept as opponents, by step."""
         return _by_step(self.path / PAST)
 
     def past_path(self, step: int) -> Path:
         return self.path / PAST / f"step-{step:06}"
 
     def best(self, steps: Iterable[int]) -> int | None:
-        found = bests_of(list(steps), self.evals(), self.metrics, self.changes())
-        return max(found, default=None)
+        """The best of `steps`, among the latest that were scored by the same code."""
+        bests = bests_of(list(steps), self.evals(), self.metrics, self.changes())
+        return max(bests, default=None)
 
     def changes(self) -> list[int]:
+        """The steps after which a resume scored by other code."""
         return list(self.about().get(CHANGES, ())) if self.exists() else []
 
     def prune(self, keep: int, *best: int | None) -> None:
@@ -230,7 +238,8 @@ class RunFolder:
         """
         self.expect(kind)
         which, _, named = (which or "last").partition(":")
-        policy, any_one = named or policy, any_one and not named
+        if named:
+            policy = named
         checkpoints = self.checkpoints()
         if not checkpoints:
             raise InputError(f"The run {self.path} has no checkpoint yet.")
@@ -241,16 +250,16 @@ class RunFolder:
             step = int(which) if which.isdecimal() else None
         checkpoints = dict(sorted((self.past() | checkpoints).items()))
         if step is None or step not in checkpoints:
-            kept = ", ".join(map(str, checkpoints))
+            steps = ", ".join(map(str, checkpoints))
             raise InputError(
-                f"The run {self.path} has no checkpoint {which!r}. It has: best, {kept}."
+                f"The run {self.path} has no checkpoint {which!r}. It has: best, {steps}."
             )
         policies = [
             entry.name
             for entry in checkpoints[step].iterdir()
             if entry.is_dir() and entry.suffix != files.PARTIAL_SUFFIX
         ]
-        if policy not in policies and len(policies) == 1 and any_one:
+        if policy not in policies and len(policies) == 1 and any_one and not named:
             return checkpoints[step] / policies[0]
         if policy not in policies:
             hint = suggest(policy, policies)
@@ -259,11 +268,12 @@ class RunFolder:
 
 
 def valid_evals(evals: Rows) -> Rows:
-    """A mean says little where many of its episodes are missing."""
+    """The evaluations that miss few episodes. A mean says little where many are missing."""
 
     def missing(row: Mapping[str, Any]) -> int:
-        """A loss has no worst value to give an episode that failed."""
-        return int(row.get("missing" if "missing" in row and "loss" not in row else "unscored", 0))
+        if "missing" in row and "loss" not in row:
+            return int(row["missing"])
+        return int(row.get("unscored", 0))  # a loss has no worst value to give a failed episode
 
     least = min(map(missing, evals), default=0)
     return [r for r in evals if missing(r) <= least + UNSCORED_MARGIN * r.get("episodes", 0)]
@@ -279,8 +289,10 @@ def bests_of(
     """Of `steps`, the best in each stretch that was scored by the same code."""
 
     def best_between(after: float, until: float) -> int | None:
-        own = [step for step in steps if after < step <= until]
-        return best_of(own, between(evals, after, until), lambda: between(metrics(), after, until))
+        candidates = [step for step in steps if after < step <= until]
+        return best_of(
+            candidates, between(evals, after, until), lambda: between(metrics(), after, until)
+        )
 
     found = (best_between(*ends) for ends in pairwise([-1, *changes, math.inf]))
     return [step for step in found if step is not None]
@@ -288,7 +300,8 @@ def bests_of(
 
 def best_of(steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows]) -> int | None:
     """Of `steps`, the one with the best evaluation; the latest of equals."""
-    if not (scores := _scores(valid_evals(evals))).keys() & steps:
+    scores = _scores(valid_evals(evals))
+    if not scores.keys() & steps:
         trained = _scores(metrics())
         for step in steps:
             recent = [trained.get(step - back) for back in range(RECENT_STEPS)]
@@ -325,3 +338,58 @@ def rewards_with_failures(rows: Rows) -> dict[int, float]:
 def _by_step(folder: Path) -> dict[int, Path]:
     numbers = ((path.stem.removeprefix("step-"), path) for path in folder.glob("step-*"))
     return dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))
+
+
+Key = tuple[int, ...]
+"""Which group of its step an episode is in, and of which task."""
+
+
+def survives(value: object) -> bool:
+    """Whether JSON gives a value back unchanged."""
+    return repr(json.loads(files.to_json(value))) == repr(value)
+
+
+class PendingEpisodes:
+    """A run folder's finished episodes that are in no checkpoint yet, for a restart to reuse."""
+
+    def __init__(self, folder: RunFolder, version: int) -> None:
+        """Drops what was sampled with weights after `version`, which no checkpoint holds."""
+        self._folder = folder
+        self._restored: dict[tuple[int, Key], dict[int, Episode]] = defaultdict(dict)
+        for step, path in folder.pending().items():
+            lines = files.scan_lines(path) if step > version else ()
+            usable = [line.raw for line in lines if self._restore(step, line.parse(), version)]
+            files.write_text(path, b"".join(usable).decode())
+
+    def __len__(self) -> int:
+        return sum(map(len, self._restored.values()))
+
+    def take(self, step: int, key: Key) -> dict[int, Episode]:
+        """The restored episodes of one group, by their index in it."""
+        return self._restored.pop((step, key), {})
+
+    def add(self, step: int, key: Key, index: int, episode: Episode) -> None:
+        """Store an episode, unless it failed: its cause may be mended before the restart."""
+        if episode.error is not None:
+            return
+        self._folder.keep_images([episode])
+        record = {"key": key, "index": index, "role": episode.role, **episode.record()}
+        path = self._folder.pending_file(step)
+        with files.writing(path):
+            path.parent.mkdir(exist_ok=True)
+        files.append_line(path, record, sync=False)
+
+    def forget(self, steps: Sequence[int]) -> None:
+        for step, path in self._folder.pending().items():
+            if step in steps:
+                path.unlink()
+
+    def _restore(self, step: int, record: dict[str, Any] | None, version: int) -> bool:
+        if record is None:  # lines are not synced, so may be damaged
+            return False
+        with suppress(ValueError, KeyError, TypeError):
+            episode = Episode.from_record(record, record["role"], self._folder.path)
+            if all(sampled <= version for turn in episode.turns for sampled in turn.versions):
+                self._restored[step, tuple(record["key"])][record["index"]] = episode
+                return True
+        return False

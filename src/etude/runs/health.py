@@ -1,16 +1,19 @@
-"""Signs in a run's logs that it is learning nothing, or not what it seems to.
+"""Warnings, from a run's logs, that it is learning nothing or not what it seems to.
 
-The terminal and the dashboard ask the same question of the same logs. docs/health.md has the rules.
+The terminal and the dashboard run the same checks on the same logs. docs/health.md has the rules.
 """
 
+import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from etude.runs.columns import MetricColumns, Numbers, number
+from etude.core.engines import vllm_needs_half
 from etude.runs.folder import (
     CHANGES,
     CONTROL,
@@ -23,19 +26,43 @@ from etude.runs.folder import (
     valid_evals,
 )
 from etude.runs.recipes import read_table
-from etude.runs.trends import LEAST_STEPS, RECENT_STEPS, Level, Trend, is_rising, noise_of_change
+from etude.runs.series import (
+    MIN_STEPS,
+    TREND_STEPS,
+    Level,
+    MetricColumns,
+    Numbers,
+    Trend,
+    finite,
+    is_rising,
+    noise_of_change,
+    number,
+)
 
-GAP_LIMITS = {"float32": 1e-2, "bfloat16": 0.1}
+log = logging.getLogger(__name__)
+
 MASTERED = 0.9
+STEPS_A_LINE = 25
+IDLE_REMEDIES = {
+    "learner": (
+        "a higher rollout.max_staleness",
+        "Raise rollout.max_staleness or rollout.concurrency, or add samplers.",
+    ),
+    "sampler": ("more cluster.learners", "Move devices from cluster.samplers to cluster.learners."),
+}
+_say: ContextVar[Callable[[str], None] | None] = ContextVar("say", default=None)
 
 
 class HealthWarning(NamedTuple):
+    """One thing that is wrong with a run."""
+
     kind: str
     name: str
     """What is wrong, for the health line."""
     remedy: str
     """The setting to try, for the health line."""
     seen: str
+    """The evidence, as a sentence."""
     advice: str
 
 
@@ -43,7 +70,7 @@ class Progress(NamedTuple):
     """How far a policy's training has come."""
 
     share: float
-    """Of the way from its first reward to the best that any episode earned."""
+    """The share of the way from its first reward to the best that any episode earned."""
     mastered: bool
     """Nearly every task is solved, so a sure policy and groups that agree are the aim."""
     behind: bool
@@ -56,61 +83,129 @@ class Progress(NamedTuple):
 
 @dataclass
 class HealthCheck:
+    """The checks on one run's logs. Each kind of run has a subclass: see `health_check`."""
+
     metrics: MetricColumns
     evals: Rows
     about: Mapping[str, Any]
     recipe: Mapping[str, Any]
 
-    @classmethod
-    def of(cls, folder: RunFolder) -> Self:
-        recipe = read_table(folder.recipe_file)
-        return cls(MetricColumns(folder.metrics()), folder.evals(), folder.about(), recipe)
+    def warnings(self) -> list[HealthWarning]:
+        raise NotImplementedError
 
-    def signs(self) -> list[HealthWarning]:
-        if self.about.get("kind") == CONTROL:
-            return [*self._evaluation(), *self._control()]
-        evaluated = MetricColumns(self.evals[-1:])
-        if self.about.get("kind") == EVALUATION:
-            return [*_errors(evaluated, "its"), *self._truncation(evaluated), *_unscored(evaluated)]
-        errors = [*_errors(self.metrics, "recent"), *_errors(evaluated, "the last evaluation's")]
-        found = [*errors[:1], *self._truncation(self.metrics), *_unscored(self.metrics)]
-        for name, facts in self.about.get("policies", {}).items():
-            suffix = "" if name == "default" else f"/{name}"
-            own = [*self._learning(name, suffix), *self._gap(suffix, self._gap_limit(name, facts))]
-            found += [_of_policy(sign, name) for sign in own] if suffix else own
-        return [*found, *self._evaluation(), *self._idle()]
-
-    def line(self, signs: Sequence[HealthWarning]) -> str:
+    def line(self, warnings: Sequence[HealthWarning]) -> str:
         """The health line: "healthy", or each thing that is wrong with the setting to try."""
-        if signs:
-            return "; ".join(f"{sign.name} (try {sign.remedy})" for sign in signs)
-        if self.about.get("kind") == EVALUATION:
-            return "healthy" if self.evals else "not judged until it has finished"
-        if self.metrics.count < LEAST_STEPS:
-            return f"healthy so far; trends show from step {LEAST_STEPS}"
-        return "healthy"
+        if warnings:
+            return "; ".join(f"{warning.name} (try {warning.remedy})" for warning in warnings)
+        return self._healthy_line()
 
     def comparable(self) -> Rows:
-        """The sound evaluations since the scoring last changed."""
+        """The valid evaluations since the scoring last changed."""
         return valid_evals(between(self.evals, max(self.about.get(CHANGES, ()), default=-1)))
 
-    def _gap_limit(self, policy: str, facts: Mapping[str, Any]) -> float:
-        """On a GPU, vLLM serves an adapter at 16 bits, whatever the learner's type."""
-        by_vllm = policy == "default" and self.recipe.get("sampler", {}).get("backend") == "vllm"
-        adapts = self.recipe.get("model", {}).get("lora_rank")
-        if by_vllm and adapts and str(facts.get("device")).startswith("cuda"):
-            return GAP_LIMITS["bfloat16"]
-        return GAP_LIMITS.get(facts.get("dtype", ""), 0.1)
+    def _healthy_line(self) -> str:
+        if self.metrics.count < MIN_STEPS:
+            return f"healthy so far; trends show from step {MIN_STEPS}"
+        return "healthy"
+
+    def _overfitting(self) -> Iterator[HealthWarning]:
+        """Warns if training has improved since an earlier evaluation, and the last one has not."""
+        name = measure_of(self.evals)
+        sign = 1 if name == "reward" else -1
+        rows = [row for row in self.comparable() if number(row.get(name)) is not None]
+        if len(rows) < 2:
+            return
+        best, last = max(rows, key=lambda row: sign * row[name]), rows[-1]
+        steps, trained = self.metrics["step"], sign * self.metrics[name]
+        now = Level.at(steps, trained, last["step"])
+        spread = np.ptp([row[name] for row in rows])
+        for earlier in (best, rows[0], rows[len(rows) // 2]):
+            then = Level.at(steps, trained, earlier["step"])
+            apart = last["step"] - max(earlier["step"], MIN_STEPS) >= MIN_STEPS
+            if not (apart and now.is_above(then)):
+                continue
+            half_widths = [np.ptp(row.get(INTERVALS[name]) or [0]) / 2 for row in (earlier, last)]
+            noise = math.hypot(*half_widths)
+            gain = now.mean - then.mean
+            eval_gain = sign * (last[name] - earlier[name])
+            falls = -eval_gain > max(noise, 0.25 * spread)
+            # Greedy evaluation may be at its ceiling while sampled training catches up with it.
+            left_behind = now.mean - sign * last[name] > gain / 2
+            flat = eval_gain < gain / 4 and gain - eval_gain > noise and left_behind
+            if falls or flat:
+                yield HealthWarning(
+                    "evaluation",
+                    f"training {name} improves while evaluation does not",
+                    "more tasks in env.data, or algorithm.kl_weight",
+                    f"From step {earlier['step']} to {last['step']} the training {name} went from "
+                    f"{sign * then.mean:.3g} to {sign * now.mean:.3g}, but the evaluation's from "
+                    f"{earlier[name]:.3g} to {last[name]:.3g}.",
+                    "It may be memorising its tasks, or gaming the reward. Compare one task before "
+                    "and after, put more tasks in env.data or set algorithm.kl_weight, and use "
+                    "RUN@best.",
+                )
+                return
+
+
+class ControlHealth(HealthCheck):
+    """The checks on a control run."""
+
+    def warnings(self) -> list[HealthWarning]:
+        return [*self._overfitting(), *self._updates()]
+
+    def _updates(self) -> Iterator[HealthWarning]:
+        metrics = self.metrics
+        key = "action_std" if "action_std" in metrics else "entropy"
+        first, recent = Trend.of(metrics[key], opening=1)
+        steps, rewards = metrics["step"], metrics["reward"]
+        then, now = Level.at(steps, rewards, 0), Level.at(steps, rewards)
+        floor = max(0.05 * first, 0.01 if key == "entropy" else 0)  # it may go in one update
+        if recent < floor and math.isfinite(now.mean) and not now.is_above(then):
+            yield HealthWarning(
+                "entropy",
+                "collapsed entropy",
+                "a lower optimizer.lr, or a higher algorithm.entropy_weight",
+                f"The policy's {key} has collapsed from {first:.3g} to {recent:.3g}, and the "
+                "reward has not risen.",
+                "Lower optimizer.lr, or raise algorithm.entropy_weight.",
+            )
+        if (kl := Trend.of(metrics["update_kl"]).recent) > 0.25:
+            yield HealthWarning(
+                "kl",
+                "updates that are too large",
+                "a lower optimizer.lr",
+                f"Each update moves the policy by a KL of {kl:.3g}; 0.01 is usual.",
+                "Lower optimizer.lr or algorithm.epochs, or set optimizer.schedule = 'adaptive'.",
+            )
+
+
+class LanguageHealth(HealthCheck):
+    """The checks on a language model's training run."""
+
+    def warnings(self) -> list[HealthWarning]:
+        last_eval = MetricColumns(self.evals[-1:])
+        errors = [*_errors(self.metrics, "recent"), *_errors(last_eval, "the last evaluation's")]
+        warnings = [*errors[:1], *self._truncation(self.metrics), *_unscored(self.metrics)]
+        for policy, facts in self.about.get("policies", {}).items():
+            is_default = policy == "default"
+            suffix = "" if is_default else f"/{policy}"
+            by_vllm = is_default and self._setting("sampler", "backend") == "vllm"
+            limit = gap_limit(facts, by_vllm, self._setting("model", "lora_rank", 0))
+            for warning in (*self._learning(policy, suffix), *self._gap(suffix, limit)):
+                warnings.append(warning if is_default else _of_policy(warning, policy))
+        return [*warnings, *self._overfitting(), *self._idle()]
+
+    def _setting(self, table: str, key: str, default: Any = None) -> Any:
+        return self.recipe.get(table, {}).get(key, default)
 
     def _roles_of(self, policy: str) -> list[str]:
-        """Empty unless there are several."""
-        cast, keys = self.recipe.get("roles", {}), self.metrics.keys()
-        roles = (key.removeprefix("reward/") for key in keys if key.startswith("reward/"))
-        return [role for role in roles if cast.get(role, "default") == policy]
+        """The roles that a policy plays. Empty if the run has only one role."""
+        roles = (key.removeprefix("reward/") for key in self.metrics if key.startswith("reward/"))
+        return [role for role in roles if self._setting("roles", role, "default") == policy]
 
     def _progress(self, roles: Sequence[str] = ()) -> Progress:
         metrics = self.metrics
-        if self.recipe.get("algorithm", {}).get("advantage") == "teacher":
+        if any(key.startswith("teacher_kl") for key in metrics):
             first, recent = Trend.of(metrics["teacher_kl"], opening=3)
             if recent >= first:
                 return Progress(0.0, mastered=False, behind=True, rising=False, shortfall=0.0)
@@ -119,12 +214,13 @@ class HealthCheck:
         first, recent = Trend.of(rewards, opening=3)
         is_first = np.array_equal(rewards, metrics["reward"], equal_nan=True)
         tops = np.fmax(metrics["reward_max"], rewards) if is_first else rewards
-        best, least = np.fmax.reduce(tops, initial=-np.inf), np.fmin.reduce(rewards, initial=0.0)
+        best = np.fmax.reduce(tops, initial=-np.inf)
+        least = np.fmin.reduce(rewards, initial=0.0)
         share = 0.0
         if recent > first and not math.isclose(recent, first):
             share = float((recent - first) / (best - first))
         # Where rewards go beyond rollout.solved, reaching it says nothing.
-        solved = self.recipe.get("rollout", {}).get("solved", 1.0)
+        solved = self._setting("rollout", "solved", 1.0)
         solves = math.isclose(best, solved) and recent >= best - (1 - MASTERED) * (best - least)
         mastered = bool(share >= MASTERED or solves)
         return Progress(
@@ -137,14 +233,15 @@ class HealthCheck:
 
     def _learning(self, policy: str, suffix: str) -> Iterator[HealthWarning]:
         metrics, roles = self.metrics, self._roles_of(policy)
-        progress, steps = self._progress(roles), metrics["step"]
-        silent = Trend.of(metrics["no_signal" + suffix]).recent
+        progress = self._progress(roles)
+        no_signal = Trend.of(metrics["no_signal" + suffix]).recent
         stuck = Trend.of(metrics["stuck" + suffix]).recent
         if math.isnan(stuck):  # it is logged only where groups are compared
-            stuck = silent * progress.shortfall
+            stuck = no_signal * progress.shortfall
         stalled = stuck >= 0.12 and not progress.mastered and not progress.rising
         entropies = metrics["entropy" + suffix]
-        first, now = Trend.of(entropies, opening=1).first, Level.at(steps, entropies).mean
+        first = Trend.of(entropies, opening=1).first
+        now = Level.at(metrics["step"], entropies).mean
         collapsed = now < min(first / 4, 0.1) if stalled else now < min(first / 10, 0.1)
         if collapsed and (stalled or progress.behind) and len(roles) < 2:  # self-play may draw
             alike = f"{stuck:.0%} of groups fail alike" if stalled else "the task is unlearned"
@@ -157,10 +254,10 @@ class HealthCheck:
                 "again from an earlier checkpoint.",
             )
         never_any = not (metrics["no_signal" + suffix] < 1).any()
-        if silent > 0.8 and (stalled or progress.behind or never_any):
-            yield _no_signal(silent, too_easy=progress.mastered)
-        kls = (kls := metrics["kl" + suffix])[np.isfinite(kls)][-RECENT_STEPS:]
-        kl = np.median(kls) if len(kls) >= LEAST_STEPS else 0  # one rare token can swamp a mean
+        if no_signal > 0.8 and (stalled or progress.behind or never_any):
+            yield _no_signal(no_signal, too_easy=progress.mastered)
+        kls = finite(metrics["kl" + suffix])[-TREND_STEPS:]
+        kl = np.median(kls) if len(kls) >= MIN_STEPS else 0  # one rare token can swamp a mean
         if kl > (1 if progress.share < 0.2 else 3):
             yield HealthWarning(
                 "kl",
@@ -179,10 +276,11 @@ class HealthCheck:
             )
 
     def _gap(self, suffix: str, limit: float) -> Iterator[HealthWarning]:
-        gaps = (gaps := self.metrics["logprob_gap" + suffix])[np.isfinite(gaps)]
+        gaps = finite(self.metrics["logprob_gap" + suffix])
         first, recent = Trend.of(gaps, opening=1)
         grows = recent > max(10 * first, 0.1 * limit)
-        if grows or (worst := gaps[-RECENT_STEPS:].max(initial=0)) > limit:
+        worst = gaps[-TREND_STEPS:].max(initial=0)
+        if grows or worst > limit:
             amount = f"{recent:.3g}, up from {first:.3g}" if grows else f"{worst:.3g}"
             yield HealthWarning(
                 "gap",
@@ -213,105 +311,64 @@ class HealthCheck:
         )
 
     def _truncation_costs(self, rows: MetricColumns, share: float) -> bool:
-        """It does not if cut episodes are paid and the reward rises, as with a one-word answer."""
-        if self.recipe.get("algorithm", {}).get("name") == "sft":  # its replies are not sampled
+        """Whether truncation costs reward. With a one-word answer, say, it need not."""
+        if self._setting("algorithm", "name") == "sft":  # its replies are not sampled
             return False
-        rewards = (rewards := rows["reward"])[np.isfinite(rewards)]
+        rewards = finite(rows["reward"])
         if not len(rewards):
             return False
         best = np.fmax.reduce(rows["reward_max"], initial=rewards.max())
-        least, recent = rewards.min(initial=0), rewards[-RECENT_STEPS:].mean()
+        least, recent = rewards.min(initial=0), rewards[-TREND_STEPS:].mean()
         if recent - least <= (1 - share) * (best - least) + 1e-9:  # the others earn all there is
             return True
-        if self.about.get("kind") == EVALUATION:
-            return bool(recent < MASTERED * best)
-        progress = self._progress()
-        return rows.count >= RECENT_STEPS and progress.share < 0.1 and not progress.mastered
+        return self._falls_short(recent, best)
 
-    def _evaluation(self) -> Iterator[HealthWarning]:
-        """Training has improved since an earlier evaluation, and the last one has not."""
-        name = measure_of(self.evals)
-        sign = 1 if name == "reward" else -1
-        rows = [row for row in self.comparable() if number(row.get(name)) is not None]
-        if len(rows) < 2:
-            return
-        best, last = max(rows, key=lambda row: sign * row[name]), rows[-1]
-        steps, trained = self.metrics["step"], sign * self.metrics[name]
-        now, spread = Level.at(steps, trained, last["step"]), np.ptp([row[name] for row in rows])
-        for earlier in (best, rows[0], rows[len(rows) // 2]):
-            then = Level.at(steps, trained, earlier["step"])
-            apart = last["step"] - max(earlier["step"], LEAST_STEPS) >= LEAST_STEPS
-            if not (apart and now.is_above(then)):
-                continue
-            halves = [np.ptp(row.get(INTERVALS[name]) or [0]) / 2 for row in (earlier, last)]
-            doubt, gain = math.hypot(*halves), now.mean - then.mean
-            followed = sign * (last[name] - earlier[name])
-            falls = -followed > max(doubt, 0.25 * spread)
-            # Greedy evaluation may be at its ceiling while sampled training catches up with it.
-            left_behind = now.mean - sign * last[name] > gain / 2
-            flat = followed < gain / 4 and gain - followed > doubt and left_behind
-            if falls or flat:
-                yield HealthWarning(
-                    "evaluation",
-                    f"training {name} improves while evaluation does not",
-                    "more tasks in env.data, or algorithm.kl_weight",
-                    f"From step {earlier['step']} to {last['step']} the training {name} went from "
-                    f"{sign * then.mean:.3g} to {sign * now.mean:.3g}, but the evaluation's from "
-                    f"{earlier[name]:.3g} to {last[name]:.3g}.",
-                    "It may be memorising its tasks, or gaming the reward. Compare one task before "
-                    "and after, put more tasks in env.data or set algorithm.kl_weight, and use "
-                    "RUN@best.",
-                )
-                return
+    def _falls_short(self, recent: float, best: float) -> bool:
+        """Whether the reward is poor, though truncated episodes are paid."""
+        progress = self._progress()
+        return self.metrics.count >= TREND_STEPS and progress.share < 0.1 and not progress.mastered
 
     def _idle(self) -> Iterator[HealthWarning]:
-        """In a synchronous run on one device, the two sides take turns by design."""
-        overlaps = self.recipe.get("rollout", {}).get("max_staleness")
-        if not (overlaps or self.recipe.get("cluster", {}).get("placement") == "disaggregated"):
+        """Warns of an idle engine, unless the sampler and the learner take turns by design."""
+        overlaps = self._setting("rollout", "max_staleness")
+        if not (overlaps or self._setting("cluster", "placement") == "disaggregated"):
             return
-        if self.recipe.get("algorithm", {}).get("name") == "sft":  # it has no sampler
+        if self._setting("algorithm", "name") == "sft":  # it has no sampler
             return
-        for side, remedy, advice in (
-            (
-                "learner",
-                "a higher rollout.max_staleness",
-                "Raise rollout.max_staleness or rollout.concurrency, or add samplers.",
-            ),
-            (
-                "sampler",
-                "more cluster.learners",
-                "Move devices from cluster.samplers to cluster.learners.",
-            ),
-        ):
+        for side, (remedy, advice) in IDLE_REMEDIES.items():
             waited, whole = (Trend.of(self.metrics[k]).recent for k in (f"{side}_wait", "seconds"))
             if waited > 0.85 * whole:
                 seen = f"The {side} is idle {waited / whole:.0%} of the time."
                 yield HealthWarning(f"idle_{side}", f"an idle {side}", remedy, seen, advice)
 
-    def _control(self) -> Iterator[HealthWarning]:
-        metrics = self.metrics
-        key = "action_std" if "action_std" in metrics.keys() else "entropy"  # noqa: SIM118
-        first, recent = Trend.of(metrics[key], opening=1)
-        steps, rewards = metrics["step"], metrics["reward"]
-        then, now = Level.at(steps, rewards, 0), Level.at(steps, rewards)
-        least = max(0.05 * first, 0.01 if key == "entropy" else 0)  # it may go in one update
-        if recent < least and math.isfinite(now.mean) and not now.is_above(then):
-            yield HealthWarning(
-                "entropy",
-                "collapsed entropy",
-                "a lower optimizer.lr, or a higher algorithm.entropy_weight",
-                f"The policy's {key} has collapsed from {first:.3g} to {recent:.3g}, and the "
-                "reward has not risen.",
-                "Lower optimizer.lr, or raise algorithm.entropy_weight.",
-            )
-        if (kl := Trend.of(metrics["update_kl"]).recent) > 0.25:
-            yield HealthWarning(
-                "kl",
-                "updates that are too large",
-                "a lower optimizer.lr",
-                f"Each update moves the policy by a KL of {kl:.3g}; 0.01 is usual.",
-                "Lower optimizer.lr or algorithm.epochs, or set optimizer.schedule = 'adaptive'.",
-            )
+
+class EvaluationHealth(LanguageHealth):
+    """The checks on a stored evaluation, which has no steps."""
+
+    def warnings(self) -> list[HealthWarning]:
+        row = MetricColumns(self.evals[-1:])
+        return [*_errors(row, "its"), *self._truncation(row), *_unscored(row)]
+
+    def _healthy_line(self) -> str:
+        return "healthy" if self.evals else "not judged until it has finished"
+
+    def _falls_short(self, recent: float, best: float) -> bool:
+        return bool(recent < MASTERED * best)
+
+
+def health_check(
+    metrics: MetricColumns, evals: Rows, about: Mapping[str, Any], recipe: Mapping[str, Any]
+) -> HealthCheck:
+    """The checks for the kind of run that `about`, its run.json, names."""
+    kinds = {CONTROL: ControlHealth, EVALUATION: EvaluationHealth}
+    return kinds.get(str(about.get("kind")), LanguageHealth)(metrics, evals, about, recipe)
+
+
+def gap_limit(facts: Mapping[str, Any], by_vllm: bool, lora_rank: int) -> float:
+    """The largest healthy `logprob_gap` for a policy with these `device` and `dtype` facts."""
+    device, dtype = str(facts.get("device")), facts.get("dtype", "")
+    at_16_bits = dtype != "float32" or (by_vllm and vllm_needs_half(device, dtype, lora_rank))
+    return 0.1 if at_16_bits else 1e-2
 
 
 def _no_signal(share: float, too_easy: bool) -> HealthWarning:
@@ -353,7 +410,7 @@ def _errors(rows: MetricColumns, whose: str) -> Iterator[HealthWarning]:
 
 
 def _unscored(rows: MetricColumns) -> Iterator[HealthWarning]:
-    """Episodes that had no error, and still no reward."""
+    """Warns of episodes that had no error, and still no reward."""
     counts = rows["unscored"] - np.nan_to_num(rows["errors"]) - np.nan_to_num(rows["skipped"])
     shares = counts / np.maximum(rows["episodes"], 1)
     first, recent = Trend.of(shares)
@@ -374,19 +431,63 @@ def _unscored(rows: MetricColumns) -> Iterator[HealthWarning]:
 
 
 def _recent_share(rows: MetricColumns, counts: Numbers) -> float:
-    """Of the last steps' episodes."""
-    episodes = np.nansum(rows["episodes"][-RECENT_STEPS:])
-    return float(np.nansum(counts[-RECENT_STEPS:]) / max(episodes, 1))
+    """`counts` as a share of the last steps' episodes."""
+    episodes = np.nansum(rows["episodes"][-TREND_STEPS:])
+    return float(np.nansum(counts[-TREND_STEPS:]) / max(episodes, 1))
 
 
-def _of_policy(sign: HealthWarning, policy: str) -> HealthWarning:
-    return sign._replace(
-        kind=f"{sign.kind}/{policy}",
-        name=f"{sign.name} in policy {policy}",
-        seen=f"Policy {policy}: {sign.seen}",
+def _of_policy(warning: HealthWarning, policy: str) -> HealthWarning:
+    return warning._replace(
+        kind=f"{warning.kind}/{policy}",
+        name=f"{warning.name} in policy {policy}",
+        seen=f"Policy {policy}: {warning.seen}",
     )
 
 
 def health_line(folder: RunFolder) -> str:
-    checkup = HealthCheck.of(folder)
-    return checkup.line(checkup.signs())
+    """The health line of a stored run."""
+    check = _check_of(folder, folder.metrics(), folder.evals())
+    return check.line(check.warnings())
+
+
+def _check_of(folder: RunFolder, metrics: Rows, evals: Rows) -> HealthCheck:
+    recipe = read_table(folder.recipe_file)
+    return health_check(MetricColumns(metrics), evals, folder.about(), recipe)
+
+
+@contextmanager
+def showing_lines(say: Callable[[str], None]) -> Iterator[None]:
+    """Within this context, a run passes its health line to `say` as it trains."""
+    token = _say.set(say)
+    try:
+        yield
+    finally:
+        _say.reset(token)
+
+
+class HealthMonitor:
+    """Logs each warning once while a run trains, and shows its health line now and then."""
+
+    def __init__(self, folder: RunFolder, metrics: Rows, evals: Rows) -> None:
+        """The caller appends later evaluations to `evals`."""
+        self._health = _check_of(folder, metrics, evals)
+        self._logged_kinds: set[str] = set()
+        self._shown_kinds: list[str] | None = None
+        self._shown_at = 0
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        self._health.metrics.add(row)
+
+    def check(self) -> None:
+        warnings = self._health.warnings()
+        for warning in warnings:
+            if warning.kind not in self._logged_kinds:
+                self._logged_kinds.add(warning.kind)
+                log.warning("%s %s", warning.seen, warning.advice)
+        steps, say = self._health.metrics.count, _say.get()
+        kinds = [warning.kind for warning in warnings]
+        due = kinds != self._shown_kinds or steps >= self._shown_at + STEPS_A_LINE
+        if say and due and (self._logged_kinds or steps >= MIN_STEPS):
+            self._shown_kinds = kinds
+            self._shown_at = steps
+            say(f"health at step {steps}: {self._health.line(warnings)}")

@@ -1,6 +1,5 @@
 """The process that copies a run's logs to TensorBoard or W&B, until its input closes."""
 
-import json
 import os
 import shutil
 import sys
@@ -14,13 +13,14 @@ from pathlib import Path
 from etude.core.errors import describe
 from etude.runs.folder import RunFolder
 from etude.runs.masking import masked
+from etude.system.files import scan_lines
 
 Write = Callable[[int, dict[str, float]], None]
 
 
 @contextmanager
 def tensorboard(folder: RunFolder, _: str) -> Iterator[Write]:
-    """Written afresh, since a resume may have cut the logs back."""
+    """The events are written afresh, since a resume may have cut the logs back."""
     from tensorboard.summary import Writer
 
     shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
@@ -59,19 +59,19 @@ def wandb(folder: RunFolder, target: str) -> Iterator[Write]:
 
 
 def follow(folder: RunFolder, write: Write, ended: threading.Event) -> None:
-    read = {(folder.metrics_file, "train/"): 0, (folder.evals_file, "eval/"): 0}
-    while True:
-        last = ended.wait(1.0)
-        for (path, prefix), offset in read.items():
-            with path.open("rb") as file:
-                file.seek(offset)
-                lines = file.read().split(b"\n")[:-1]
-            read[path, prefix] += sum(len(line) + 1 for line in lines)
-            for row in map(json.loads, lines):
-                step = row.pop("step")
-                write(step, {prefix + k: v for k, v in row.items() if isinstance(v, int | float)})
-        if last:
-            return
+    """Write the logs' new rows once a second, and one last time after `ended` is set."""
+    logs = {"train/": folder.metrics_file, "eval/": folder.evals_file}
+    offsets = dict.fromkeys(logs, 0)
+    has_ended = False
+    while not has_ended:
+        has_ended = ended.wait(1.0)
+        for prefix, path in logs.items():
+            for line in scan_lines(path, offsets[prefix]):
+                offsets[prefix] = line.end
+                if row := line.parse():
+                    step = row.pop("step")
+                    numbers = {k: v for k, v in row.items() if isinstance(v, int | float)}
+                    write(step, {prefix + key: value for key, value in numbers.items()})
 
 
 def _watch_parent(ended: threading.Event) -> None:

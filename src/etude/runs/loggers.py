@@ -15,6 +15,8 @@ CLOSING_SECONDS = 30.0
 
 
 class Loggers:
+    """Starts a process for each logger that is configured, and warns of one that stops."""
+
     def __init__(self, config: LoggingConfig, folder: RunFolder) -> None:
         self._wanted = {name: str(setting) for name, setting in config if setting}
         self._folder = folder
@@ -45,6 +47,7 @@ class Loggers:
             self._end(name)
 
     def check(self) -> None:
+        """Warn of each logger whose process has ended."""
         for name, worker in list(self._workers.items()):
             if worker.status is not None:
                 self._end(name)

@@ -31,21 +31,21 @@ class Move:
             return {key: self.follow(value) for key, value in stored.items()}
         if isinstance(stored, list):
             return [self.follow(value) for value in stored]
-        if is_path(stored) and not _exists(stored) and _exists(moved := self._moved(stored)):
-            return moved
+        if is_path(stored) and not _exists(stored) and _exists(self._moved(stored)):
+            return self._moved(stored)
         return stored
 
-    def explains(self, stored: Any, given: Any) -> bool:
+    def explains(self, stored: Any, current: Any) -> bool:
         """Whether two values of a setting differ only in where their files are."""
-        if isinstance(stored, list) and isinstance(given, list) and len(stored) == len(given):
-            return all(map(self.explains, stored, given))
-        if stored == given:
+        if isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
+            return all(map(self.explains, stored, current))
+        if stored == current:
             return True
-        if not (is_path(stored) and is_path(given)):
+        if not (is_path(stored) and is_path(current)):
             return False
-        if given == self._moved(stored):
+        if current == self._moved(stored):
             return True
-        return Path(stored).name == Path(given).name and not _exists(stored)
+        return Path(stored).name == Path(current).name and not _exists(stored)
 
     def _moved(self, path: str) -> str:
         return os.path.normpath(os.path.join(self.new, os.path.relpath(path, self.old)))

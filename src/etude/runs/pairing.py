@@ -18,7 +18,7 @@ class ScoredTask:
     task_id: int | str
     part: str | None
     lines: list[int]
-    """Of its episodes in their file, from 0."""
+    """Its episodes' line numbers in their file, from 0."""
     score: float | None
     """The mean over its episodes. None if all are missing."""
     opening: str | None
@@ -37,8 +37,8 @@ def task_identity(task: Task) -> dict[str, Any]:
     answer = task.answer
     if isinstance(answer, int | float):  # a CSV file has it as text
         answer = str(answer)
-    asked = digest([question(task), answer])
-    return {"task_id": task.id, "row": fingerprint([task])[:16], "question": asked}
+    question_hash = digest([question(task), answer])
+    return {"task_id": task.id, "row": fingerprint([task])[:16], "question": question_hash}
 
 
 def digest(value: Any) -> str:
@@ -56,7 +56,8 @@ def pair_tasks(a: Sequence[ScoredTask], b: Sequence[ScoredTask], same_data: bool
         loose = _unique(a, b, lambda task: (task.part, task.task_id))
     else:
         exact, loose = [], _unique(a, b, lambda task: task.opening)
-    partners, taken = dict(exact), {second for _, second in exact}
+    partners = dict(exact)
+    taken = {second for _, second in exact}
     for first, second in loose:
         if first not in partners and second not in taken:
             partners[first] = second
@@ -69,8 +70,8 @@ def _in_order(a: Sequence[ScoredTask], b: Sequence[ScoredTask], key: Key) -> lis
     others = _by_key(b, key)
     return [
         pair
-        for name, own in _by_key(a, key).items()
-        for pair in zip(own, others[name], strict=False)
+        for name, tasks in _by_key(a, key).items()
+        for pair in zip(tasks, others[name], strict=False)
     ]
 
 
@@ -78,9 +79,9 @@ def _unique(a: Sequence[ScoredTask], b: Sequence[ScoredTask], key: Key) -> list[
     """Tasks with equal keys that no other task of either evaluation has."""
     others = _by_key(b, key)
     return [
-        (own[0], others[name][0])
-        for name, own in _by_key(a, key).items()
-        if name is not None and len(own) == len(others[name]) == 1
+        (tasks[0], others[name][0])
+        for name, tasks in _by_key(a, key).items()
+        if name is not None and len(tasks) == len(others[name]) == 1
     ]
 
 

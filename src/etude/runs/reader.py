@@ -8,6 +8,8 @@ from etude.runs.folder import RunFolder
 
 
 class Reader:
+    """The base of `etude.Run` and `etude.control.Run`."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = expanded(path).absolute()
         self._folder = RunFolder(self.path)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import tomli_w
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from etude.core.errors import InputError
 from etude.core.settings import MOVABLE, OPERATIONAL, explain
@@ -21,6 +21,7 @@ from etude.runs.folder import RunFolder
 from etude.runs.masking import masked
 from etude.runs.moves import Move
 from etude.system.signatures import is_none
+from etude.system.user_code import name_of
 
 Table = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)
@@ -30,7 +31,7 @@ MAX_RECIPE_BYTES = 1 << 20
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML lets the last of two equal keys win, in silence."""
+    """Refuses a repeated key. PyYAML lets the last one win in silence."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
@@ -42,7 +43,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_table(path: Path) -> Table:
-    """The paths in a run's own recipe follow the run, if its project has moved."""
+    """Read a recipe file. The paths in a run's own recipe follow the run if it has moved."""
     if path.suffix.lower() not in ENDINGS:
         raise InputError(f"{path} is not a recipe: its name should end in {', '.join(ENDINGS)}.")
     if path.stat().st_size > MAX_RECIPE_BYTES:
@@ -57,7 +58,8 @@ def read_table(path: Path) -> Table:
     if not isinstance(table, dict):
         raise InputError(f"{path} holds no settings.")
     limits.check_row(table, str(path))
-    if path == (run := RunFolder(path.parent)).recipe_file and run.exists():
+    run = RunFolder(path.parent)
+    if path == run.recipe_file and run.exists():
         return dict(Move.of(run.path).follow(table))
     return table
 
@@ -80,6 +82,7 @@ def parse_overrides(overrides: Iterable[str], settings: type[BaseModel]) -> Tabl
 
 
 def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
+    """`base` with the values of `over`, table by table."""
     merged = dict(base)
     for key, value in over.items():
         both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
@@ -99,8 +102,42 @@ def to_toml(settings: BaseModel) -> str:
     return tomli_w.dumps(_without_none(settings.model_dump(mode="json")))
 
 
+def storable(value: Any) -> Any:
+    """A setting as TOML would give it back. An object from Python is recorded by its type."""
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)  # its order differs from one process to the next
+    if isinstance(value, list) and any(map(callable, value)):
+        return [name_of(item) if callable(item) else storable(item) for item in value]
+    try:
+        return TypeAdapter(Any, config={"ser_json_inf_nan": "constants"}).dump_python(
+            _with_plain_numbers(value), mode="json"
+        )
+    except ValueError:
+        return f"<{type(value).__name__}>"
+
+
+def _with_plain_numbers(value: Any) -> Any:
+    """`value` with Python's numbers in place of numpy's and torch's."""
+    if isinstance(value, dict):
+        return {_with_plain_numbers(k): _with_plain_numbers(v) for k, v in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_plain_numbers, value))
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
+    """A nested table's values by their dotted keys."""
+    flat: Table = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
 def fixed_settings(settings: BaseModel) -> Table:
-    """Those that are not operational, by their dotted keys."""
+    """The settings that a resume may not change, by their dotted keys."""
     return dict(_fixed(settings))
 
 
@@ -119,7 +156,7 @@ def differences(old: BaseModel, new: BaseModel, run: Path | None = None) -> list
 
 
 def _check_text(value: Any, key: str = "") -> None:
-    """A shell or a file system may pass on bytes that are not text, which no recipe can hold."""
+    """Refuse bytes that are not text, which a shell or a file system may pass on."""
     if isinstance(value, Mapping):
         for name, inner in value.items():
             _check_text(name, key or "A key")
@@ -132,6 +169,7 @@ def _check_text(value: Any, key: str = "") -> None:
 
 
 def _value(text: str, annotation: Any) -> Any:
+    """An override's text as a value for a field of this type."""
     options = _options(annotation)
     if is_none(text) and type(None) in options:
         return None
@@ -156,6 +194,7 @@ def _is_table(annotation: Any) -> bool:
 
 
 def _field(annotation: Any, path: list[str]) -> Any:
+    """The type of the field at `path`, or Any if it is unknown."""
     for part in path:
         if typing.get_origin(annotation) is dict:
             annotation = typing.get_args(annotation)[1]
@@ -167,6 +206,7 @@ def _field(annotation: Any, path: list[str]) -> Any:
 
 
 def _names(annotation: Any) -> Table:
+    """The valid keys, nested as a recipe is. `*` stands for any name."""
     if typing.get_origin(annotation) is dict:
         return {"*": _names(typing.get_args(annotation)[1])}
     fields = annotation.model_fields if _is_table(annotation) else {}
@@ -186,7 +226,7 @@ def _fixed(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _without_none(value: Any) -> Any:
-    """TOML has no null."""
+    """`value` without its Nones, since TOML has no null."""
     if isinstance(value, dict):
         return {key: _without_none(item) for key, item in value.items() if item is not None}
     return [_without_none(item) for item in value] if isinstance(value, list) else value

@@ -1,10 +1,13 @@
-"""Running a grid's points, here or elsewhere, so that one that fails costs only itself."""
+"""Running a grid's points, here or elsewhere, so that one that fails costs only itself.
+
+Each point runs on a thread of a pool. The main thread waits, and stops them on an interrupt.
+"""
 
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
@@ -12,22 +15,22 @@ from pathlib import Path
 from threading import Lock
 from typing import BinaryIO, Protocol
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from etude.core.errors import EtudeError, InputError, RunError
-from etude.runs.folder import LOCK, RunFolder
-from etude.runs.interrupts import Interrupts
+from etude.runs.folder import RunFolder, lock_folder
+from etude.runs.lifecycle import Interrupts, Say
 from etude.runs.masking import masked
 from etude.runs.sweep_grid import Point
 from etude.system import files
 from etude.system.process import Child
 
-Say = Callable[[str], None]
 POLL_SECONDS = 0.2
 
 
 class SweepRunner(Protocol):
+    """Where points run: in processes here, or as jobs on a service."""
+
     def run(self, point: Point, folder: Path, say: Say) -> None:
         """Leave the point's finished run in `folder`, or raise an EtudeError."""
 
@@ -37,7 +40,7 @@ class SweepRunner(Protocol):
 
 @contextmanager
 def naming(point: Point) -> Iterator[None]:
-    """Says which point a refusal is about."""
+    """Add the point's settings to the message of a refusal."""
     try:
         yield
     except InputError as error:
@@ -46,38 +49,30 @@ def naming(point: Point) -> Iterator[None]:
 
 
 def check_distinct(points: Sequence[Point], recipes: Sequence[BaseModel]) -> None:
-    """A run that is counted twice would narrow its interval."""
+    """Refuse two points with one recipe. A run that is counted twice would narrow its interval."""
     seen: dict[str, Point] = {}
     for point, recipe in zip(points, recipes, strict=True):
-        if twin := seen.get(text := repr(recipe)):
-            raise InputError(f"{twin.name} and {point.name} are the same recipe. Leave one out.")
+        text = repr(recipe)
+        if earlier := seen.get(text):
+            raise InputError(f"{earlier.name} and {point.name} are the same recipe. Leave one out.")
         seen[text] = point
 
 
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
+    """Become the only writer of a sweep's folder."""
     if RunFolder(out).exists():
         raise InputError(
             f"{out} holds a run, and a sweep needs its own folder. Choose another --out."
         )
-    lock = FileLock(out / LOCK)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0.2)
-    except Timeout:
-        raise InputError(f"Another sweep is writing to {out}. Stop it first.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write to {out}: {error.strerror}.") from error
-    try:
+    with lock_folder(out, f"Another sweep is writing to {out}. Stop it first."):
         yield
-    finally:
-        lock.release()
 
 
 def run_points(
     points: Sequence[Point], out: Path, runner: SweepRunner, parallel: int, say: Say
 ) -> dict[str, str]:
-    """Returns the error of each point that failed, by its name."""
+    """Run every point. Returns the error of each point that failed, by its name."""
     errors = {}
 
     def run(point: Point) -> None:
@@ -124,7 +119,8 @@ class Processes:
             log.seek(0, os.SEEK_END)
             process = stack.enter_context(self._start(words, output))
             for line in filter(str.strip, _follow(log, process)):
-                say(last := line)
+                say(line)
+                last = line
                 if line.startswith("Error: "):
                     error = [line.removeprefix("Error: ")]
                 elif error:
@@ -136,7 +132,7 @@ class Processes:
             raise RunError("\n".join(error) or f"It exited with status {status}. {last}")
 
     def stop(self) -> None:
-        """Each saves first."""
+        """Stop every process, and wait for each to save."""
         with self._lock:
             self._stopped = True
         for process in self._started:

@@ -11,7 +11,7 @@ from etude.runs.masking import masked
 from etude.runs.pairing import digest
 
 SEED = "seed"
-MOST_POINTS = 1000
+MAX_POINTS = 1000
 LONGEST_NAME = 120
 PLAIN = re.compile(r"[a-z0-9._-]+")
 """What a folder's name may hold on any file system, including one that ignores case."""
@@ -19,28 +19,31 @@ PLAIN = re.compile(r"[a-z0-9._-]+")
 
 @dataclass(frozen=True)
 class Point:
+    """One run of a sweep."""
+
     overrides: tuple[str, ...]
     """As `etude train` takes them."""
     settings: Mapping[str, str]
     """Its value for each key that varies and for the seed, as typed, with secrets masked."""
     name: str
-    """Of its folder. It stays the same when values are added to the grid."""
+    """Its folder's name. It stays the same when values are added to the grid."""
 
 
 def grid_of(words: Sequence[str]) -> list[Point]:
-    """The seed varies slowest, so that a sweep that is stopped early has tried every setting."""
+    """The points, with the seed varying slowest, so that an early stop has tried every setting."""
     axes: dict[str, list[str]] = {}
     for word in words:
         key, equals, text = word.partition("=")
-        if not equals or not (key := key.strip()):
+        key = key.strip()
+        if not equals or not key:
             raise InputError(f"{word!r} is not a setting. Write key=a,b, as in seed=1,2,3.")
         if key in axes:
             raise InputError(f"{key} is given twice. List its values once, as in {key}=a,b.")
         axes[key] = split_values(text)
         if len(axes[key]) > 1 and not all(axes[key]):
             raise InputError(f'{key} has an empty value among its list. Write "" for empty text.')
-    if (count := math.prod(map(len, axes.values()))) > MOST_POINTS:
-        raise InputError(f"The grid has {count:,} points, over the limit of {MOST_POINTS:,}.")
+    if (count := math.prod(map(len, axes.values()))) > MAX_POINTS:
+        raise InputError(f"The grid has {count:,} points, over the limit of {MAX_POINTS:,}.")
     keys = sorted(axes, key=lambda key: key != SEED)
     varied = sorted(
         (k for k in axes if len(axes[k]) > 1 or k == SEED), key=lambda k: (k == SEED, k)
@@ -57,8 +60,11 @@ def grid_of(words: Sequence[str]) -> list[Point]:
 
 
 def split_values(text: str) -> list[str]:
-    """At each comma that is outside brackets and quotes. An apostrophe in a word is no quote."""
-    values, start, depth, quote, escaped = [], 0, 0, "", False
+    """Split at each comma outside brackets and quotes. An apostrophe in a word is no quote."""
+    values = []
+    start = depth = 0
+    quote = ""
+    escaped = False
     for i, character in enumerate(text):
         if escaped:
             escaped = False

@@ -37,10 +37,10 @@ def draw_sweep(path: Path, rows: Rows) -> None:
 
 def _draw_curves(axes: Axes, rows: Rows, measure: str) -> None:
     for i, row in enumerate(rows):
-        steps = [own["step"] for own in row["curve"]]
-        axes.plot(steps, [own["mean"] for own in row["curve"]], ".-", color=f"C{i}")
+        steps = [point["step"] for point in row["curve"]]
+        axes.plot(steps, [point["mean"] for point in row["curve"]], ".-", color=f"C{i}")
         if row["interval"] and steps:
-            low, high = zip(*(own["interval"] for own in row["curve"]), strict=True)
+            low, high = zip(*(point["interval"] for point in row["curve"]), strict=True)
             axes.fill_between(steps, low, high, color=f"C{i}", alpha=0.15, linewidth=0)
     axes.set(xlabel="step", ylabel=measure)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

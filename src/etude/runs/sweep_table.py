@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from etude.core.intervals import t_interval
 from etude.runs.folder import RECENT_STEPS, RunFolder, measure_of, rewards_with_failures
 from etude.runs.sweep_grid import SEED, Point
-from etude.runs.uncertainty import t_interval
 from etude.system import files
 from etude.system.text import cell
 
@@ -22,7 +22,7 @@ def tabulate(points: Sequence[Point], out: Path, errors: Mapping[str, str]) -> l
     for point in points:
         setting = tuple(o for o in point.overrides if o.partition("=")[0] != SEED)
         by_setting[setting].append(point)
-    return [_row(own, out, errors) for own in by_setting.values()]
+    return [_row(seeds, out, errors) for seeds in by_setting.values()]
 
 
 def label_of(row: Mapping[str, Any]) -> str:
@@ -40,14 +40,16 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
         for row in rows:
             low, high = row["interval"] or (None, None)
             errors = "\n".join(dict.fromkeys(run["error"] for run in row["runs"] if run["error"]))
-            own = {**row, "low": low, "high": high, "errors": cell(errors)}
-            table.writerow([*map(cell, row["settings"].values()), *(own[key] for key in figures)])
+            cells = {**row, "low": low, "high": high, "errors": cell(errors)}
+            table.writerow([*map(cell, row["settings"].values()), *(cells[key] for key in figures)])
 
 
 def _row(points: Sequence[Point], out: Path, errors: Mapping[str, str]) -> dict[str, Any]:
     runs, curves, measure = [], [], None
     for point in points:
-        folder, error, score = out / point.name, errors.get(point.name), None
+        folder = out / point.name
+        error = errors.get(point.name)
+        score = None
         if error is None:
             name, curve = _curve(RunFolder(folder))
             if curve:
@@ -55,7 +57,8 @@ def _row(points: Sequence[Point], out: Path, errors: Mapping[str, str]) -> dict[
                 curves.append(curve)
             else:
                 error = "It finished with no score."
-        seed, state = point.settings.get(SEED), "failed" if error else "finished"
+        seed = point.settings.get(SEED)
+        state = "failed" if error else "finished"
         runs.append(
             {"seed": seed, "folder": str(folder), "state": state, "score": score, "error": error}
         )
@@ -83,11 +86,12 @@ def _curve(folder: RunFolder) -> tuple[str, dict[int, float]]:
     if evals := folder.evals():
         name = measure_of(evals)
         return name, {row["step"]: row[name] for row in evals if row.get(name) is not None}
-    name = measure_of(metrics := folder.metrics())
+    metrics = folder.metrics()
+    name = measure_of(metrics)
     if name == "reward":
         metrics = [{"step": k, name: v} for k, v in rewards_with_failures(metrics).items()]
     scored = [row for row in metrics if row.get(name) is not None]
     return f"training {name}", {
-        row["step"]: fmean(own[name] for own in scored[max(i - RECENT_STEPS, 0) : i])
+        row["step"]: fmean(recent[name] for recent in scored[max(i - RECENT_STEPS, 0) : i])
         for i, row in enumerate(scored, 1)
     }

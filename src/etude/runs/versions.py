@@ -21,8 +21,8 @@ def same(old: Any, new: Any, ignored: Collection[str | None] = ()) -> bool:
     if HASH.sub("#", before) != HASH.sub("#", after):
         return False
     return all(
-        ours in ignored or set(theirs.split("-")) & set(ours.split("-"))
-        for theirs, ours in zip(HASH.findall(before), HASH.findall(after), strict=True)
+        new_hash in ignored or set(old_hash.split("-")) & set(new_hash.split("-"))
+        for old_hash, new_hash in zip(HASH.findall(before), HASH.findall(after), strict=True)
     )
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from etude.dashboard.pages import Memory
+from etude.dashboard.pages import PageCache
 from etude.service.accounts import Accounts
 from etude.service.catalogue import Catalogue
 from etude.service.config import ServiceConfig
@@ -35,4 +35,4 @@ class Service:
         self.library, self.futures = TinkerStore(database, home, catalogue), Futures(fleet)
         self.training = Training(self.library, fleet, self.futures, accounts, config.max_rank)
         self.signer = Signer()
-        self.memory = Memory()
+        self.memory = PageCache()

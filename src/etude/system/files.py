@@ -1,4 +1,4 @@
-"""Writing so that a kill or a full disk leaves either the old content or the new."""
+"""Atomic writes and JSONL logs. A kill or a full disk leaves the old content or the new."""
 
 import errno
 import json
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from etude.core.errors import InputError, RunError
 
@@ -19,7 +19,7 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Explain a failure to write."""
+    """Turn a failure to write into a RunError that names the file and the cause."""
     try:
         yield
     except Exception as error:
@@ -36,7 +36,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """A name to write a file or a folder under. It becomes `path` only if all goes well."""
+    """Yields a temporary path for a file or a folder, which becomes `path` if all goes well."""
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     try:
         with writing(path):
@@ -55,7 +55,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
-    """A folder to write in, whose content goes into `folder` only if all goes well.
+    """Yields a temporary folder, whose content goes into `folder` if all goes well.
 
     An empty `folder` is filled and not replaced: it may be a mount point, or a working directory.
     """
@@ -83,7 +83,7 @@ def _is_content(entry: Path) -> bool:
 
 
 def remove(path: Path) -> None:
-    """Rename first, so that half of a folder is never left under its own name."""
+    """Delete atomically: half of a folder is never left under its own name."""
     delete(path.replace(path.with_name(f".{path.name}{PARTIAL_SUFFIX}")))
 
 
@@ -95,7 +95,7 @@ def link_or_copy(source: str, dest: str) -> None:
 
 
 def sweep(folder: Path) -> None:
-    """Delete what a killed writer left aside."""
+    """Delete the partial files that a killed writer left in `folder`."""
     for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
         delete(partial)
 
@@ -126,15 +126,47 @@ def append_line(path: Path, record: Mapping[str, Any], sync: bool = True) -> Non
             os.fsync(file.fileno())
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """A last line with no newline was cut off by a kill, and is left out."""
-    records = []
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    for number, line in enumerate(lines, 1):
+class JsonLine(NamedTuple):
+    """One whole line of a JSONL file."""
+
+    raw: bytes
+    end: int
+    """The offset of the next line."""
+
+    def parse(self) -> dict[str, Any] | None:
+        """The line's object, or None if the line is damaged."""
         try:
-            records.append(json.loads(line))
-        except ValueError as error:
-            raise InputError(f"{path}, line {number} is damaged. Delete that line.") from error
+            record = json.loads(self.raw)
+        except (ValueError, RecursionError):
+            return None
+        return record if isinstance(record, dict) else None
+
+
+def scan_lines(source: Path | IO[bytes], offset: int = 0) -> Iterator[JsonLine]:
+    """The lines of a JSONL file from the byte `offset` on. A missing file has none.
+
+    A last line with no newline is still being written, or was cut off by a kill, and is left out.
+    """
+    if isinstance(source, Path):
+        if source.exists():
+            with source.open("rb") as file:
+                yield from scan_lines(file, offset)
+        return
+    source.seek(offset)
+    for raw in source:
+        if not raw.endswith(b"\n"):
+            return
+        offset += len(raw)
+        yield JsonLine(raw, offset)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The object on each whole line of a JSONL file. A damaged line is refused."""
+    records = []
+    for number, line in enumerate(scan_lines(path), 1):
+        if (record := line.parse()) is None:
+            raise InputError(f"{path}, line {number} is damaged. Delete that line.")
+        records.append(record)
     return records
 
 
@@ -159,6 +191,7 @@ def _plain_key(key: Any) -> Any:
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -167,6 +200,7 @@ def sync(path: Path) -> None:
 
 
 def delete(path: Path) -> None:
+    """Delete a file or a folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     elif path.exists():

@@ -19,7 +19,7 @@ from etude.data.sources import open_splits
 
 log = logging.getLogger(__name__)
 
-MOST_COMPONENTS, MOST_EDGES = 5000, 50_000
+MAX_COMPONENTS, MAX_EDGES = 5000, 50_000
 STRENGTH = 0.3
 COLUMNS = {"component", "weight", "depends_on", "strength"}
 GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
@@ -32,6 +32,8 @@ GROUPED_WITH_FRACTION = re.compile(
 
 @dataclass(frozen=True)
 class Graph:
+    """Weighted components and the dependencies between them."""
+
     names: list[str]
     weights: list[float]
     edges: dict[tuple[int, int], float]
@@ -58,7 +60,7 @@ class Graph:
 
 
 def seeded_graph(components: int, seed: int) -> Graph:
-    """Each depends on up to two earlier ones, and more often on those that others depend on."""
+    """A random graph. Each component depends on up to two earlier ones, often popular ones."""
     random, edges, drawn_from = np.random.default_rng(seed), {}, [0]
     for child in range(1, components):
         for place in random.integers(len(drawn_from), size=random.integers(3)):
@@ -70,7 +72,7 @@ def seeded_graph(components: int, seed: int) -> Graph:
 
 
 def read_graph(path: Path) -> Graph:
-    """One row for each dependency. A component that has none needs one row, for its name."""
+    """Read a table with a row for each dependency. A component with none needs one row too."""
     weights: dict[str, float | None] = {}
     edges: dict[tuple[str, str], tuple[float, str]] = {}
     unread: set[str] = set()
@@ -79,7 +81,8 @@ def read_graph(path: Path) -> Graph:
     for where, row in rows:
         for key in row.keys() - COLUMNS - unread:  # the user's own, unless mistyped
             unread.add(key)
-            if (hint := suggest(key, COLUMNS - row.keys())).startswith("Did"):
+            hint = suggest(key, COLUMNS - row.keys())
+            if hint.startswith("Did"):
                 raise InputError(f"{where} has the column {key!r}. {hint}")
         if not (name := _text(row.get("component"))):
             raise InputError(f"{where} has no `component`. Its columns are {list(row)}.")
@@ -87,15 +90,16 @@ def read_graph(path: Path) -> Graph:
         if None not in (weight, weights.get(name)) and weight != weights[name]:
             raise InputError(f"{where} gives {name!r} a second, different weight.")
         weights[name] = weights.get(name) if weight is None else weight
-        strength, named = _number(row, "strength", 1, mark, where), row.get("depends_on")
+        strength = _number(row, "strength", 1, mark, where)
+        named = row.get("depends_on")
         for parent in filter(None, map(_text, named if isinstance(named, list) else [named])):
             if parent == name or (name, parent) in edges:
                 raise InputError(f"{where}: {name!r} depends on {parent!r} twice, or on itself.")
             edges[name, parent] = STRENGTH if strength is None else strength, where
-        if len(weights) > MOST_COMPONENTS or len(edges) > MOST_EDGES:
+        if len(weights) > MAX_COMPONENTS or len(edges) > MAX_EDGES:
             raise InputError(
-                f"{path} is over the limit of {MOST_COMPONENTS:,} components and "
-                f"{MOST_EDGES:,} dependencies."
+                f"{path} is over the limit of {MAX_COMPONENTS:,} components and "
+                f"{MAX_EDGES:,} dependencies."
             )
     index = {name: i for i, name in enumerate(weights)}
     for (_, parent), (_, where) in edges.items():
@@ -112,11 +116,13 @@ def read_graph(path: Path) -> Graph:
 
 
 def _warn_of_strays(path: Path, names: Collection[str], linked: Collection[str]) -> None:
-    """A row of totals, or a name that was typed two ways, reads as one more component."""
+    """Warn of a row of totals, or a name typed two ways: each reads as one more component."""
     if not linked:
         log.warning("%s has no `depends_on`, so no risk spreads.", path)
     elif alone := [name for name in names if name not in linked]:
-        shown = ", ".join(map(repr, alone[-5:])) + f" and {len(alone) - 5} more" * (len(alone) > 5)
+        shown = ", ".join(map(repr, alone[-5:]))
+        if len(alone) > 5:
+            shown += f" and {len(alone) - 5} more"
         log.warning("%s: nothing links to %s. Each still counts as a component.", path, shown)
     seen: dict[str, str] = {}
     for name in names:

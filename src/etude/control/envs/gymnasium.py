@@ -4,7 +4,6 @@ One that ends is reset within the same step, so there is no reset step to keep o
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,14 @@ import torch
 from gymnasium import Env, spaces
 
 from etude.control.env import MASK, BatchEnv, Observation, Transition
-from etude.control.masks import Flat, pieces
-from etude.control.observations import WHOLE
+from etude.control.observations import WHOLE, FlatMask, mask_pieces
 from etude.control.spaces import layout_of
 from etude.core.errors import InputError
 
 
 class GymnasiumBatch(BatchEnv):
+    """Steps a list of Gymnasium environments one after another."""
+
     def __init__(self, envs: Sequence[Env[Any, Any]]) -> None:
         self._envs, self.num_envs, self.action_space = envs, len(envs), envs[0].action_space
         space, self._layout = envs[0].observation_space, layout_of(self.action_space)
@@ -88,8 +88,9 @@ class GymnasiumBatch(BatchEnv):
 
     def _mask(self, i: int, mask: Any) -> Any:
         flat = []
-        for name, piece, size in pieces(mask, self._layout):
-            if len(flags := np.ravel(piece)) != size:
+        for name, piece, size in mask_pieces(mask, self._layout):
+            flags = np.ravel(piece)
+            if len(flags) != size:
                 raise InputError(
                     f"Environment {i}'s {name} has {len(flags)} flags, not {size}: one for each "
                     "choice of each branch, and two for each bit of a MultiBinary."
@@ -98,20 +99,21 @@ class GymnasiumBatch(BatchEnv):
         return np.concatenate(flat)
 
     def _stack(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        if 0 < sum(masked := [MASK in row for row in rows]) < len(rows):
+        masked = [MASK in row for row in rows]
+        if any(masked) and not all(masked):
             raise InputError(f"Environment {masked.index(False)}'s {MASK} is missing.")
         stacked: dict[str, Any] = {
             key: torch.from_numpy(np.array([row[key] for row in rows], np.float32))
             for key in rows[0]
         }
-        return stacked | {MASK: Flat(stacked[MASK])} if masked[0] else stacked
+        return stacked | {MASK: FlatMask(stacked[MASK])} if masked[0] else stacked
 
 
 def _members(space: Any, actions: Any) -> Sequence[Any]:
     """Each environment's action, in its space's own type."""
     if isinstance(space, spaces.Dict):
         columns = (_members(part, actions[str(key)]) for key, part in space.items())
-        return list(map(dict, map(partial(zip, space), zip(*columns, strict=True))))
+        return [dict(zip(space, row, strict=True)) for row in zip(*columns, strict=True)]
     if isinstance(space, spaces.Tuple):
         return list(zip(*map(_members, space, actions), strict=True))
     if isinstance(space, spaces.Discrete):

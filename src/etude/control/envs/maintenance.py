@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from etude.control.env import BatchEnv, Transition
-from etude.control.envs.dependencies import MOST_COMPONENTS, read_graph, seeded_graph
+from etude.control.envs.dependencies import MAX_COMPONENTS, read_graph, seeded_graph
 from etude.core.errors import InputError
 from etude.system.files import atomic_write
 from etude.system.text import cell
@@ -33,7 +33,7 @@ class Maintenance(BatchEnv):
         self,
         num_envs: int,
         device: torch.device | str = "cpu",
-        components: Annotated[int, Field(ge=1, le=MOST_COMPONENTS)] = 337,
+        components: Annotated[int, Field(ge=1, le=MAX_COMPONENTS)] = 337,
         crews: Annotated[int, Field(ge=1, le=100)] = 3,
         days: Annotated[int, Field(ge=1)] = 365,
         shape: Positive = 1.2,
@@ -85,8 +85,8 @@ class Maintenance(BatchEnv):
 
         def greedy_spread(observation: Tensor) -> Tensor:
             """By the whole system's fall in risk today, to first order."""
-            valid_evals = self.weights - observation[:, count : 2 * count]
-            return first(observation[:, :count] * (valid_evals @ self.spread))
+            intact_weight = self.weights - observation[:, count : 2 * count]
+            return first(observation[:, :count] * (intact_weight @ self.spread))
 
         return {"nothing": nothing, "greedy": greedy, "greedy_spread": greedy_spread}
 
@@ -160,7 +160,9 @@ class Ranker(nn.Module):
         scores = 10 * (self.out.weight @ hidden.relu()).view(-1, self.count)
         best = scores.topk(min(self.crews, self.count)).indices
         best = torch.cat([best, best[:, -1:].expand(-1, self.crews - best.shape[1])], 1)
-        bars, own = scores.gather(1, best), best[:, :, None]
+        bars, favourites = scores.gather(1, best), best[:, :, None]
         logits = -(scores[:, None] - bars[:, :, None]).abs()
-        logits = logits.scatter(2, own, 1e-3)  # or crews would all take the first of equal scores
+        logits = logits.scatter(
+            2, favourites, 1e-3
+        )  # or crews would all take the first of equal scores
         return torch.cat([logits, (self.day_off - bars)[:, :, None]], 2).flatten(1)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from etude.control.env import BatchEnv, Observation, Transition
 from etude.control.envs import go2
-from etude.system.extras import need
 from etude.system.files import atomic_write
+from etude.system.user_code import need
 
 Array = NDArray[Any]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -46,10 +46,11 @@ class Quadruped(BatchEnv):
         )
         self._pose, self._motion, self._targets = map(self._physics.bind, ("qpos", "qvel", "ctrl"))
         self._joint_of_motor = self._model.actuator_trnid[:, 0] - 1
-        self._command, self._last = np.zeros((num_envs, 3)), np.zeros((num_envs, 12))
+        self._command, self._last_action = np.zeros((num_envs, 3)), np.zeros((num_envs, 12))
         self._age = np.zeros(num_envs, int)
         # Of the velocity's error: the sum over this second, the worst second, and the sum of sizes.
-        self._drift, self._worst, self._missed = np.zeros((num_envs, 2)), *np.zeros((2, num_envs))
+        self._drift = np.zeros((num_envs, 2))
+        self._worst, self._missed = np.zeros((2, num_envs))
 
     def reset(self, seed: int) -> Observation:
         self._random = np.random.default_rng(seed)
@@ -69,19 +70,21 @@ class Quadruped(BatchEnv):
             - 0.02 * _squared(spin[:, :2])
             - 2 * _squared(down[:, :2])
             - 30 * (self._pose[:, 2] - HEIGHT) ** 2
-            - 0.005 * _squared(action - self._last)
+            - 0.005 * _squared(action - self._last_action)
             - 0.05 * np.abs(self._pose[:, 7:] - STANCE).sum(1)
         ).clip(min=0) / HERTZ  # below 0, falling would pay
-        self._last[:], self._age = action, self._age + 1
+        self._last_action[:] = action
+        self._age += 1
         fell = (down[:, 2] > -0.7) | (self._pose[:, 2] < 0.15)
         late = self._age >= self._limit
         metrics = self._measure(error, fell)
         final = observation = self._observe(velocity, down)
-        if len(ended := np.flatnonzero(fell | late)):
+        ended = np.flatnonzero(fell | late)
+        if len(ended):
             self._begin(ended)
             observation = self._observe(*self._sense())
-        flags = map(torch.from_numpy, (fell, late))
-        return Transition(observation, _tensor(reward), next(flags), next(flags), final, metrics)
+        terminated, truncated = torch.from_numpy(fell), torch.from_numpy(late)
+        return Transition(observation, _tensor(reward), terminated, truncated, final, metrics)
 
     def frame(self) -> tuple[Array, str]:
         forward, asked = self._sense()[0][0, 0], self._command[0, 0]
@@ -101,7 +104,7 @@ class Quadruped(BatchEnv):
         self._pose[ids, 7:] = STANCE + self._random.uniform(-0.1, 0.1, (len(ids), 12))
         low, high = self._spans
         self._command[ids] = low + (high - low) * self._random.random((len(ids), 3))
-        for tally in (self._last, self._age, self._drift, self._worst, self._missed):
+        for tally in (self._last_action, self._age, self._drift, self._worst, self._missed):
             tally[ids] = 0
 
     def _sense(self) -> Array:
@@ -113,9 +116,16 @@ class Quadruped(BatchEnv):
 
     def _observe(self, velocity: Array, down: Array) -> Observation:
         spin, joints = self._motion[:, 3:6] * 0.25, self._pose[:, 7:] - STANCE
-        sensed = [spin, down, self._command * 2, joints, self._motion[:, 6:] * 0.05, self._last]
-        known = _tensor(np.hstack([*sensed, velocity * 2, self._pose[:, 2:3]]))
-        return {"policy": known[:, :45], "critic": known}
+        sensed = [
+            spin,
+            down,
+            self._command * 2,
+            joints,
+            self._motion[:, 6:] * 0.05,
+            self._last_action,
+        ]
+        privileged = _tensor(np.hstack([*sensed, velocity * 2, self._pose[:, 2:3]]))
+        return {"policy": privileged[:, :45], "critic": privileged}
 
     def _measure(self, error: Array, fell: Array) -> dict[str, Tensor]:
         self._missed += np.sqrt(_squared(error))
@@ -124,8 +134,8 @@ class Quadruped(BatchEnv):
         self._worst[whole] = np.maximum(self._worst, np.sqrt(_squared(self._drift)))[whole]
         self._drift[whole] = 0
         success = ~fell & (self._worst <= TOLERANCE) & (self._age >= self._limit)
-        figures = {"success": success, "fell": fell, "speed_error": self._missed / self._age}
-        return {key: _tensor(values) for key, values in figures.items()}
+        metrics = {"success": success, "fell": fell, "speed_error": self._missed / self._age}
+        return {key: _tensor(values) for key, values in metrics.items()}
 
 
 def _squared(rows: Array) -> Array:

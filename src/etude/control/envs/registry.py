@@ -16,23 +16,23 @@ from etude.control.env import BatchEnv
 from etude.control.envs.gymnasium import GymnasiumBatch
 from etude.control.envs.maintenance import Maintenance
 from etude.control.envs.quadruped import Quadruped
-from etude.control.envs.rsl_rl import RslRl
+from etude.control.envs.rsl_rl import RslRlBatch
 from etude.control.recipe import BUILT_IN as RECIPES
 from etude.control.seeds import seeded
 from etude.core.errors import InputError, locate, suggest
 from etude.core.settings import explain
-from etude.runs.recipes import validate
-from etude.runs.resume import storable
+from etude.runs.recipes import storable, validate
 from etude.system import user_code
 from etude.system.signatures import arguments_of, parameters_model
 
 BUILT_IN: dict[str, type[BatchEnv]] = {"maintenance": Maintenance, "quadruped": Quadruped}
 SUPPLIED = {"num_envs": "rollout.envs", "device": "device"}
 """Parameters that Etude gives a constructor, with the key that sets each."""
-NONE, OBJECT = "<None>", "<object "
+NONE_MARK, OBJECT_MARK = "<None>", "<object "
 
 
 def find(name: str) -> Callable[..., Any]:
+    """The constructor that `env.name` stands for."""
     if name in BUILT_IN:
         return BUILT_IN[name]
     if user_code.is_code(name):
@@ -48,8 +48,11 @@ def find(name: str) -> Callable[..., Any]:
 
 
 class EnvFactory:
-    def __init__(self, recipe: ControlRecipe, given: Callable[..., Any] | None = None) -> None:
-        self._recipe, self._make = recipe, given or find(recipe.env.name)
+    """Checks a recipe's `[env]` keys, and makes its environments for training and evaluation."""
+
+    def __init__(self, recipe: ControlRecipe, make: Callable[..., Any] | None = None) -> None:
+        self._recipe = recipe
+        self._make = make or find(recipe.env.name)
         self._parameters = inspect.signature(self._make).parameters
         keys = recipe.env.model_extra or {}
         self.keys = self._checked(keys, "env.")
@@ -57,9 +60,9 @@ class EnvFactory:
 
     @property
     def version(self) -> str:
-        """Of the user's own code, and of the files that its keys name."""
-        own = user_code.is_code(self._recipe.env.name) and user_code.version_of(self._make)
-        digests = [hashlib.sha256(part.encode()) for part in str(own).split("-")]
+        """A hash of the user's own code, and of the files that its keys name."""
+        code = user_code.is_code(self._recipe.env.name) and user_code.version_of(self._make)
+        digests = [hashlib.sha256(part.encode()) for part in str(code).split("-")]
         for path in self.keys.values():
             if isinstance(path, Path) and path.is_file():
                 with path.open("rb") as file:
@@ -85,8 +88,9 @@ class EnvFactory:
         make = partial(
             self._make, **keys, **{k: supplied[k] for k in SUPPLIED if k in self._parameters}
         )
+        seed_parts = ("evaluation",) if evaluation else ("making", step)
         try:
-            with seeded(recipe, *(("evaluation",) if evaluation else ("making", step))):
+            with seeded(recipe, *seed_parts):
                 env = make()
                 if isinstance(env, gymnasium.Env):
                     return GymnasiumBatch([env, *(make() for _ in range(count - 1))])
@@ -96,7 +100,7 @@ class EnvFactory:
             raise InputError(f"{recipe.env.name} could not be made: {locate(error)}") from error
         if not isinstance(env, BatchEnv):
             if hasattr(env, "get_observations"):
-                return RslRl(env, make)
+                return RslRlBatch(env, make)
             raise InputError(
                 f"{recipe.env.name} makes a {type(env).__name__}. It should make one "
                 "gymnasium.Env, an etude.control.BatchEnv or an rsl_rl VecEnv."
@@ -107,28 +111,33 @@ class EnvFactory:
         return env
 
     def _stored(self, key: str, value: Any) -> Any:
-        """What would come back from TOML as something else is marked, so that it never does."""
+        """A key's value as the recipe stores it. What TOML would change is marked as such."""
         parameter, stored = self._parameters.get(key), storable(value)
         if value is None:
-            return None if parameter and parameter.default is None else NONE
+            return None if parameter and parameter.default is None else NONE_MARK
         typed = parameter and parameter.annotation not in (parameter.empty, Any, "Any")
         if _is_plain(value) or (typed and stored != f"<{type(value).__name__}>"):
             return stored
-        return f"{OBJECT}{type(value).__name__}: {stored}>"
+        return f"{OBJECT_MARK}{type(value).__name__}: {stored}>"
 
-    def _checked(self, given: Mapping[str, Any], where: str) -> dict[str, Any]:
-        texts = {key: value for key, value in given.items() if isinstance(value, str)}
-        for key in (key for key, text in texts.items() if text.startswith(OBJECT)):
-            raise InputError(f"{where}{key} was a Python object. Give it again, from Python.")
-        given = {**given, **{key: None for key, text in texts.items() if text == NONE}}
-        for key in SUPPLIED.keys() & given.keys():
-            raise InputError(f"{where}{key} is Etude's to give. Set {SUPPLIED[key]}.")
+    def _checked(self, keys: Mapping[str, Any], where: str) -> dict[str, Any]:
+        texts = {key: value for key, value in keys.items() if isinstance(value, str)}
+        for key, text in texts.items():
+            if text.startswith(OBJECT_MARK):
+                raise InputError(f"{where}{key} was a Python object. Give it again, from Python.")
+        keys = {**keys, **{key: None for key, text in texts.items() if text == NONE_MARK}}
+        for key, setting in SUPPLIED.items():
+            if key in keys:
+                raise InputError(f"{where}{key} is Etude's to give. Set {setting}.")
         model = parameters_model(self._make, leave_out=SUPPLIED)
         names = [str(field.alias) for field in model.model_fields.values()]
         takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
-        loose = {key: value for key, value in given.items() if takes_any and key not in names}
+        unchecked = {key: value for key, value in keys.items() if takes_any and key not in names}
         try:
-            return arguments_of(model, {k: v for k, v in given.items() if k not in loose}) | loose
+            return (
+                arguments_of(model, {k: v for k, v in keys.items() if k not in unchecked})
+                | unchecked
+            )
         except ValidationError as error:
             raise InputError(explain(error, dict.fromkeys(names), where)) from None
 

@@ -11,7 +11,9 @@ from torch import Tensor
 from etude.control.env import BatchEnv, Observation, Transition
 
 
-class RslRl(BatchEnv):
+class RslRlBatch(BatchEnv):
+    """Adapts an rsl_rl VecEnv to `BatchEnv`."""
+
     def __init__(self, env: Any, remake: Callable[[], Any]) -> None:
         self._remake, self._stepped = remake, False
         self._env, self.num_envs = env, env.num_envs

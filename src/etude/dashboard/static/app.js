@@ -29,16 +29,16 @@ function pageAt(hash) {
   return PAGES[known ? name : "runs"](Object.fromEntries(query), query);
 }
 
-function comeBack(own) {
-  main.replaceChildren(...own.nodes);
-  frame(own);
-  own.focus?.focus({ preventScroll: true });
-  scrollTo(0, own.scroll);
+function comeBack(visit) {
+  main.replaceChildren(...visit.nodes);
+  frame(visit);
+  visit.focus?.focus({ preventScroll: true });
+  scrollTo(0, visit.scroll);
 }
 
-function forgetVisits(kept) {
-  for (const [id, own] of [...visits].slice(0, Math.max(visits.size - kept, 0))) {
-    dropCharts(own.nodes ?? []);
+function forgetVisits(count) {
+  for (const [id, visit] of [...visits].slice(0, Math.max(visits.size - count, 0))) {
+    dropCharts(visit.nodes ?? []);
     visits.delete(id);
   }
 }
@@ -52,13 +52,13 @@ function signInAs(key) {
 }
 
 // One at a time, so that an old answer never follows a new one.
-function refresh(own = current) {
-  return (own.turn = own.turn.then(async () => {
-    if (own !== current) return;
-    clearTimeout(own.timer);
+function refresh(visit = current) {
+  return (visit.turn = visit.turn.then(async () => {
+    if (visit !== current) return;
+    clearTimeout(visit.timer);
     let again = true;
-    if (!document.hidden || !own.shown) again = await update(own);
-    if (again && MODE !== "report") own.timer = setTimeout(() => refresh(own), REFRESH_MS);
+    if (!document.hidden || !visit.shown) again = await update(visit);
+    if (again && MODE !== "report") visit.timer = setTimeout(() => refresh(visit), REFRESH_MS);
   }));
 }
 
@@ -68,52 +68,52 @@ function redraw() {
   return refresh();
 }
 
-async function update(own) {
+async function update(visit) {
   try {
     if (MODE === "service") user ??= (await api("about")).user;
-    const data = await own.page.load();
+    const data = await visit.page.load();
     const text = JSON.stringify(data);
-    if (own !== current) return false;
-    if (own.failed) complain((own.failed = undefined));
-    if (text !== own.shown) place(own, own.page.show(data), own.page.crumbs?.(data) ?? []);
-    own.shown = text;
-    return own.page.live;
+    if (visit !== current) return false;
+    if (visit.failed) complain((visit.failed = undefined));
+    if (text !== visit.shown) place(visit, visit.page.show(data), visit.page.crumbs?.(data) ?? []);
+    visit.shown = text;
+    return visit.page.live;
   } catch (error) {
-    if (own !== current) return false;
+    if (visit !== current) return false;
     if (error instanceof SignedOut) {
       sessionStorage.removeItem("key");
       forgetVisits(0);
-      user = own.shown = undefined;
-      place(own, signIn(error.message), []);
+      user = visit.shown = undefined;
+      place(visit, signIn(error.message), []);
       return false;
     }
-    if (!own.shown) place(own, h("p.empty", link("runs", {}, "Back to the runs")), []);
-    complain((own.failed = error));
+    if (!visit.shown) place(visit, h("p.empty", link("runs", {}, "Back to the runs")), []);
+    complain((visit.failed = error));
     return true;
   }
 }
 
-function place(own, content, crumbs) {
+function place(visit, content, crumbs) {
   const nodes = [content].flat(Infinity).filter(Boolean);
-  if (own.placed) {
+  if (visit.placed) {
     patch(main, nodes);
   } else {
     main.replaceChildren(...nodes);
     scrollTo(0, 0);
   }
-  Object.assign(own, { placed: true, crumbs });
-  frame(own);
+  Object.assign(visit, { placed: true, crumbs });
+  frame(visit);
 }
 
 // What surrounds the page, and what must follow its being on screen.
-function frame(own) {
+function frame(visit) {
   const trail = document.getElementById("crumbs");
-  patch(trail, own.crumbs.map((crumb) => h("span", crumb instanceof Node ? crumb.cloneNode(true) : crumb)));
+  patch(trail, visit.crumbs.map((crumb) => h("span", crumb instanceof Node ? crumb.cloneNode(true) : crumb)));
   document.title = [...[...trail.children].map((crumb) => crumb.textContent).reverse(), "Etude"].join(" · ");
   const places = user ? [link("runs", {}, "Runs"), link("jobs", {}, "Jobs"), h("span.quiet.user", user), button("Sign out", () => signInAs())] : [];
   patch(document.getElementById("places"), places);
   watchCharts(main);
-  own.page.placed?.();
+  visit.page.placed?.();
   main.dataset.ready = "";
   // It takes a second, and curves come next. A chart that needs it says so if it fails.
   if (main.querySelector(".spark")) setTimeout(() => loadPlotly().catch(() => {}), 200);

@@ -38,22 +38,22 @@ function hueColour(index) {
 function traces(series, share) {
   const digits = Math.max(4, digitsFor(series.flatMap((one) => one.y)));
   return series.flatMap((one) => {
-    const kept = one.y.flatMap((y, i) => (y === null ? [] : [i]));
-    const [x, y] = [one.x, one.y].map((values) => kept.map((i) => values[i]));
+    const drawn = one.y.flatMap((y, i) => (y === null ? [] : [i]));
+    const [x, y] = [one.x, one.y].map((values) => drawn.map((i) => values[i]));
     const color = hueColour(one.hue);
     const line = { color, width: one.faint ? 1.2 : 1.8, dash: one.dashed ? "dot" : "solid" };
     const main = { x, y, line, mode: x.length < 2 || (one.dots && x.length < 60) ? "lines+markers" : "lines" };
-    const bounded = kept.filter((i) => isKnown(one.low?.[i]));
-    const said = (i) => [
+    const bounded = drawn.filter((i) => isKnown(one.low?.[i]));
+    const hoverText = (i) => [
       one.name && `${escaped(one.name)}: `,
       share ? `${figure(100 * one.y[i], digits)}%` : figure(one.y[i], digits),
       isKnown(one.low?.[i]) ? ` (${range([one.low[i], one.high[i]], digits)})` : "",
     ].join("");
-    Object.assign(main, { marker: { size: 6 }, hovertext: kept.map(said), hovertemplate: "%{hovertext}<extra></extra>", opacity: one.faint ? 0.6 : 1 });
+    Object.assign(main, { marker: { size: 6 }, hovertext: drawn.map(hoverText), hovertemplate: "%{hovertext}<extra></extra>", opacity: one.faint ? 0.6 : 1 });
     if (one.stacked) Object.assign(main, { stackgroup: "all", stackgaps: "interpolate", fillcolor: `${color}99`, line: { ...line, width: 0.5 } });
     const edge = (ends) => ({ x: bounded.map((i) => one.x[i]), y: bounded.map((i) => ends[i]), mode: "lines", line: { width: 0 }, hoverinfo: "skip" });
     if (bounded.length === 1) {
-      main.error_y = { array: kept.map((i) => one.high[i] - one.y[i]), arrayminus: kept.map((i) => one.y[i] - one.low[i]), color };
+      main.error_y = { array: drawn.map((i) => one.high[i] - one.y[i]), arrayminus: drawn.map((i) => one.y[i] - one.low[i]), color };
     }
     return bounded.length > 1 ? [edge(one.low), { ...edge(one.high), fill: "tonexty", fillcolor: `${color}26` }, main] : [main];
   });

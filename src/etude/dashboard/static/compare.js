@@ -47,15 +47,15 @@ function taskByTask(runs, result, query, all) {
   const digits = digitsFor([a.score, b.score]);
   const side = (key, run) => {
     const options = run.scores.map((score) => [score.step, `step ${figure(score.step)}`]);
-    const go = (step) => address("compare", [...runs.map((own) => ["run", own.run]), ...Object.entries({ a: query.a, b: query.b, [key]: step })]);
+    const go = (step) => address("compare", [...runs.map((shown) => ["run", shown.run]), ...Object.entries({ a: query.a, b: query.b, [key]: step })]);
     return h(".card.gauge", h("span.quiet", `${key.toUpperCase()}: ${run.title}`), h("strong", figure(result[key].score, digits), lacks(result[key])),
       options.length > 1 && MODE !== "report" ? chooser(options, result[key].step, `Step of ${key.toUpperCase()}`, go) : !run.evaluation && h("span.quiet.small", `step ${figure(result[key].step)}`));
   };
-  const own = digitsFor([difference, ...(interval ?? [])]);
+  const differenceDigits = digitsFor([difference, ...(interval ?? [])]);
   const swapped = [["run", runs[1].run], ["run", runs[0].run], ["a", query.b], ["b", query.a]];
   return [
     h(".gauges", side("a", runs[0]), side("b", runs[1]),
-      h(".card.gauge.difference", h("span.quiet", `B minus A, in evaluation ${result.measure}`), h("strong", signed(difference, own)), interval && h("span.small", `95% interval ${range(interval, own, signed)}`))),
+      h(".card.gauge.difference", h("span.quiet", `B minus A, in evaluation ${result.measure}`), h("strong", signed(difference, differenceDigits)), interval && h("span.small", `95% interval ${range(interval, differenceDigits, signed)}`))),
     h("p", result.paired && `Paired on ${count(result.tasks, "task")}. `, verdict(result), " ", link("compare", swapped, "Swap A and B")),
     notes(result.notes),
   ];

@@ -7,7 +7,7 @@ function h(spec, ...children) {
   node.classList.add(...classes);
   if (children[0]?.constructor === Object) {
     const { style, ...properties } = children.shift();
-    Object.assign(node, properties, { given: properties });
+    Object.assign(node, properties, { assigned: properties });
     for (const [name, value] of Object.entries(style ?? {})) node.style.setProperty(name, value);
   }
   return fill(node, children);

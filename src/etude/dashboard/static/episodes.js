@@ -79,8 +79,8 @@ PAGES.episodes = (query) => {
       const data = await ask("episodes", query);
       if (!listed?.rows.length || !isReading()) listed = data;
       if (data.newest !== countedAt && !counting) recount(data.newest);
-      const held = JSON.stringify(listed.rows) !== JSON.stringify(data.rows);
-      return { ...data, rows: listed.rows, before: listed.before, offset: listed.offset, counts, held };
+      const hasNewer = JSON.stringify(listed.rows) !== JSON.stringify(data.rows);
+      return { ...data, rows: listed.rows, before: listed.before, offset: listed.offset, counts, hasNewer };
     },
     crumbs: (data) => [link("run", { run }, data.title), "Episodes"],
     show: (data) => [
@@ -88,7 +88,7 @@ PAGES.episodes = (query) => {
       runTabs(run, "episodes", data),
       episodeFilters(query, data.roles),
       indexing(data),
-      h("p.quiet.tally", h("span", tally(data.counts, data.rows.length)), data.held && h("button.more", { type: "button", onclick: catchUp }, "Show the newer episodes")),
+      h("p.quiet.tally", h("span", tally(data.counts, data.rows.length)), data.hasNewer && h("button.more", { type: "button", onclick: catchUp }, "Show the newer episodes")),
       h(".listing", data.rows.length ? episodeTable(query, data.rows) : h("p.empty", "No episode matches.")),
       h(".actions",
         data.before && link("episodes", { ...query, before: data.before, offset: data.offset }, data.offset ? "Next episodes →" : "Older episodes →"),

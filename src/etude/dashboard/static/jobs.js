@@ -4,14 +4,14 @@ const api = async (path, query, method) => (await request(`api/${path}`, query, 
 const VERBS = { queued: ["pause", "cancel"], running: ["pause", "cancel"], paused: ["resume", "cancel"], failed: ["resume"], cancelled: ["resume"] };
 const LOG_CHARACTERS = 200000;
 
-function signIn(said) {
+function signIn(message) {
   const key = h("input.long", { type: "password", name: "key", required: true, autocomplete: "current-password", pattern: "\\s*[!-~]+\\s*" });
   const onsubmit = (event) => {
     event.preventDefault();
     signInAs(event.target.elements.key.value.trim());
   };
   return h("form.card.gate", { onsubmit }, h("h1", "Sign in"), h("p.quiet", "With the key that an admin gave you. It is kept until this tab closes."),
-    field("Key", key), said && h("p.down", { role: "alert" }, said), h("button.primary", "Sign in"));
+    field("Key", key), message && h("p.down", { role: "alert" }, message), h("button.primary", "Sign in"));
 }
 
 // Each verb keeps its place, so that another never appears under the pointer. Rows may still move,
@@ -50,7 +50,7 @@ PAGES.jobs = ({ offset = 0, state }) => ({
     return [
       h("h1", "Jobs"),
       h(".gauges", Object.entries({ cpus: "CPUs in use", memory_gb: "Memory in use, GB", gpus: "GPUs in use" }).map(gauge)),
-      tabs(["", "running", "queued", "failed"].map((own) => [own ? own[0].toUpperCase() + own.slice(1) : "All", "jobs", { state: own }, own === (state ?? "")])),
+      tabs(["", "running", "queued", "failed"].map((name) => [name ? name[0].toUpperCase() + name.slice(1) : "All", "jobs", { state: name }, name === (state ?? "")])),
       !jobs.length ? h("p.empty", "There is no such job. `etude submit RECIPE` sends one.") : table([
         ["Job", (job) => [link("job", { id: job.id }, job.name || job.id), h(".quiet.small", `${job.id} · ${job.kind} · ${job.user}`)]],
         ["State", (job) => [stateBadge(job.state), h(".quiet.small.text", job.reason), h(".small", jobScore(job))]],

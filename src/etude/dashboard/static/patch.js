@@ -31,8 +31,8 @@ function patchNode(node, fresh) {
   }
   if (node.unfolded) return node;
   // Only what the page itself has changed is set, and not what the user has.
-  for (const [name, value] of Object.entries(fresh.given ?? {})) if (node.given?.[name] !== value) node[name] = value;
-  node.given = fresh.given;
+  for (const [name, value] of Object.entries(fresh.assigned ?? {})) if (node.assigned?.[name] !== value) node[name] = value;
+  node.assigned = fresh.assigned;
   if (node.spec) return node; // its content is Plotly's
   const attributes = new Set([...node.getAttributeNames(), ...fresh.getAttributeNames()]);
   attributes.delete("open"); // the user's

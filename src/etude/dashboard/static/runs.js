@@ -25,13 +25,13 @@ function chartsOf(runs) {
   const used = new Set(["step", "share/truncated", "share/unscored", "truncated", "unscored"]);
   const lines = (labels, options = {}, log = "metrics") => runs.flatMap((run, r) => {
     const policies = Object.keys(run.recipe).flatMap((key) => key.match(/^policies\.([^.]+)\./)?.[1] ?? []);
-    const keys = Object.keys(labels).flatMap((key) => ["", ...new Set(key === "reward" ? [] : policies)].map((own) => [own ? `${key}/${own}` : key, [labels[key], own].join(" ").trim()]));
+    const keys = Object.keys(labels).flatMap((key) => ["", ...new Set(key === "reward" ? [] : policies)].map((policy) => [policy ? `${key}/${policy}` : key, [labels[key], policy].join(" ").trim()]));
     return keys.filter(([key]) => Object.hasOwn(run[log], key)).map(([key, label], k) => {
       if (log === "metrics") used.add(key);
       const look = several ? { hue: r, dashed: k > 0, label: r ? "" : label } : { hue: k, stacked: options.stacked, label };
       const name = [several && run.title, label].filter(Boolean).join(", ");
-      const own = log === "metrics" && Object.hasOwn(run.metric_steps, key);
-      return { x: own ? run.metric_steps[key] : run[log].step, y: run[log][key], name, ...look };
+      const isThinned = log === "metrics" && Object.hasOwn(run.metric_steps, key);
+      return { x: isThinned ? run.metric_steps[key] : run[log].step, y: run[log][key], name, ...look };
     });
   });
   const headline = [...new Set(runs.map((run) => run.measure))].flatMap((measure) => {
@@ -49,8 +49,8 @@ function chartsOf(runs) {
     const shown = several && alone ? { [alone]: labels[alone] ?? "" } : labels;
     return { title, ...options, series: lines(shown, options) };
   });
-  const own = keysOf("metrics").filter((key) => /^(env|reward)\//.test(key) || /^parts\/.*\/reward$/.test(key));
-  const first = [...headline, ...usual, ...own.map((key) => ({ title: key, series: lines({ [key]: "" }) }))];
+  const customKeys = keysOf("metrics").filter((key) => /^(env|reward)\//.test(key) || /^parts\/.*\/reward$/.test(key));
+  const first = [...headline, ...usual, ...customKeys.map((key) => ({ title: key, series: lines({ [key]: "" }) }))];
   const rest = keysOf("metrics").filter((key) => !used.has(key) && !key.startsWith("time/"));
   const scored = keysOf("evals").filter((key) => !/^(step|seconds)$|interval/.test(key));
   return [first, [

@@ -8,8 +8,8 @@ from typing import Any
 
 from etude.core.errors import InputError, RunError
 from etude.runs.folder import RunFolder
+from etude.runs.lifecycle import Say
 from etude.runs.pairing import digest
-from etude.runs.sweep import Say
 from etude.runs.sweep_grid import Point
 from etude.service.client.client import Client
 from etude.service.schemas import Kind

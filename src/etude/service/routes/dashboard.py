@@ -15,7 +15,7 @@ MOST_RUNS = 200
 
 
 def router_for(service: Service) -> APIRouter:
-    def shelf_of(request: Request) -> RunRegistry:
+    def registry_of(request: Request) -> RunRegistry:
         query, scope = select(JobRow), request.scope["caller"].scope
         if scope is not None:
             query = query.filter_by(user=scope)
@@ -33,7 +33,7 @@ def router_for(service: Service) -> APIRouter:
         more = f"These are the newest {MOST_RUNS}. The page of an older job leads to its run."
         return RunRegistry("your jobs", runs, notes=(more,) if len(jobs) == MOST_RUNS else ())
 
-    return make_router(shelf_of, "service", service.memory)
+    return make_router(registry_of, "service", service.memory)
 
 
 def _place(job: JobRow, path: Path) -> RunLocation:

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 import os
 import secrets
 from contextlib import suppress
@@ -196,7 +195,7 @@ def _view(service: Service, job: JobRow) -> JobView:
 
 
 def _last_step(metrics: Path) -> int | None:
-    with suppress(OSError, ValueError, LookupError, TypeError), metrics.open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
-        return int(json.loads(file.read().split(b"\n")[-2])["step"])
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        *_, last = files.scan_lines(metrics, max(metrics.stat().st_size - TAIL_BYTES, 0))
+        return int((last.parse() or {})["step"])
     return None
