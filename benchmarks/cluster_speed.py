@@ -21,7 +21,7 @@ from etude.envs.calculator import Calculator
 PLACES = {
     "one process": [],
     "Ray": ["cluster.address=local"],
-    "Ray, with an environment worker": ["cluster.env_workers=1"],
+    "Ray, with a rollout worker": ["cluster.env_workers=1"],
 }
 APART = "cluster.placement=disaggregated"
 TRANSFERS = {

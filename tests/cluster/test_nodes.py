@@ -46,7 +46,7 @@ def test_each_kind_of_worker_runs_on_the_other_node(nodes, tmp_path):
     assert hosts == {
         "learner rank 0": HOSTS[0],
         "sampler 0": HOSTS[1],
-        "environment worker 0": HOSTS[1],
+        "rollout worker 0": HOSTS[1],
     }
     far = [*on("second", "learners"), "cluster.transfer=files"]
     train(nodes, tmp_path, *APART, *far, *on("first", "samplers"), "steps=4")

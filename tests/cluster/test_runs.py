@@ -77,10 +77,10 @@ def test_with_lora_only_the_adapter_moves(tmp_path, cli, transfer):
 
 @slow
 def test_a_sampler_and_an_environment_worker_that_die_are_replaced(tmp_path, cli):
-    kills = 'env.kills=["sampler 0", "environment worker 0"]'
+    kills = 'env.kills=["sampler 0", "rollout worker 0"]'
     said = cli(*TRAIN, *APART, "cluster.env_workers=1", "steps=12", kills).stderr
     assert "Sampler 0 on 127.0.0.1 died" in said
-    assert "Environment worker 0 on 127.0.0.1 died" in said
+    assert "Rollout worker 0 on 127.0.0.1 died" in said
     run = assert_whole(tmp_path, 12)
     assert max(row["staleness_max"] for row in run.metrics) == 2
     assert run.metrics[-1]["logprob_gap"] is not None  # so the new sampler has today's weights

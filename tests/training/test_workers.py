@@ -1,4 +1,5 @@
 import os
+import socket
 
 import psutil
 import pytest
@@ -48,7 +49,34 @@ def test_a_dead_worker_is_replaced_and_loses_no_episode(train, tmp_path, caplog)
     env = {"name": Twice, "kills": str(tmp_path / "killed")}
     run = train(env=env, steps=1, rollout={"workers": 1, "tasks_per_step": 2, "group_size": 2})
     assert (run.metrics[0]["episodes"], run.metrics[0]["unscored"]) == (4, 0)
-    assert "Environment worker 0 died. It is replaced" in caplog.text
+    assert "Rollout worker 0 died. It is replaced" in caplog.text
+
+
+def test_an_endpoint_s_outage_is_not_counted_against_an_episode_on_a_worker():
+    class Flaky(etude.Env):
+        async def step(self, action):
+            await self.ask("judge", "Well?")
+
+        def reset(self, task):
+            return etude.Step(reward=1, done=True) if task.id == "sound" else task.messages
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        judge = {"name": "j", "base_url": f"http://127.0.0.1:{closed.getsockname()[1]}/v1"}
+        row = etude.evaluate(
+            model={"script": f"{__name__}:hello"},
+            env=Flaky,
+            data=[{"id": "sound", "prompt": "A."}, {"id": "asks", "prompt": "B."}],
+            policies={"judge": judge | {"retries": 0}},
+            roles={"judge": "judge"},
+            rollout={"workers": 1},
+            quiet=True,
+        )
+    assert (row["reward"], row["failed"], row["missing"]) == (1, 0, 1)
+
+
+def hello(messages):
+    return "Hello."
 
 
 def test_a_template_that_a_worker_had_to_adapt_is_saved_adapted(train):

@@ -38,7 +38,7 @@ def start_actors(workers: WorkerGroup, spec: WorkerSpec, count: int) -> WorkerPo
     def check_health() -> None:
         handles = [actor.handle for actor in actors.values()]
         if all(not handle.about and handle.age > workers.config.wait for handle in handles):
-            raise workers.no_room("No environment worker is left. ")
+            raise workers.no_room("No rollout worker is left. ")
 
     pool = WorkerPool(spec, count, spawn)
     handles = [actor.handle for actor in actors.values()]

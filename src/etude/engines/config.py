@@ -38,7 +38,7 @@ class ClusterConfig(Settings):
     cpus: float | None = Field(None, gt=0)
     """Cores for each rank and sampler. By default an even share, and at most 4 beside a GPU."""
     files: Annotated[list[str], Refers.PATH] = []
-    """More files or folders for environment workers, beside the user's code."""
+    """More files or folders for rollout workers, beside the user's code."""
     pass_env: list[str] = []
     """Environment variables that workers get, beside `HF_` and `NCCL_` ones."""
     restarts: int = Field(3, ge=0)

@@ -81,8 +81,8 @@ class Trial:
                 continue
             again = await self.run(reply_script)
             if not _same(first.reward, again.reward):
-                seen = f"{reply_script!r:.70} earns {_shown(first.reward)}, and then {_shown(again.reward)}"
-                self.findings.append(("repeat", seen))
+                rewards = f"{_shown(first.reward)}, and then {_shown(again.reward)}"
+                self.findings.append(("repeat", f"{reply_script!r:.70} earns {rewards}"))
                 break
         if all(map(is_unended, junk.values())) and (gold is None or gold.truncated):
             also = "its gold answer, " if gold else ""

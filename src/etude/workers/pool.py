@@ -55,7 +55,7 @@ class WorkerPool:
         }
         self._loads: Counter[WorkerClient] = Counter()
         self._last_try = asyncio.Lock()
-        self.workers = [spawn(f"environment worker {i}", self._handlers) for i in range(count)]
+        self.workers = [spawn(f"rollout worker {i}", self._handlers) for i in range(count)]
 
     async def run(
         self, ctx: RolloutContext, task: Task, seed: int, group: Group | None = None
