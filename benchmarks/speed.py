@@ -41,12 +41,13 @@ def matmul_peak():
     """The best rate of any of a few shapes, through torch's default or oneDNN, in FLOP a second."""
     import torch
 
-    from etude.model.cpu.linear import _apply, _pack
+    from etude.optim.torch_private import onednn_linear, onednn_pack
 
     best = 0.0
     for m, k, n in [(1024, 576, 1536), (1024, 1536, 576), (2048, 2048, 2048)]:
         a, b, out = torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)
-        ways = [partial(torch.mm, a, b, out=out), partial(_apply, a, _pack(b.T.contiguous()), None)]
+        packed = onednn_pack(b.T.contiguous())
+        ways = [partial(torch.mm, a, b, out=out), partial(onednn_linear, a, packed, None)]
         for multiply in 15 * ways:
             started = time.perf_counter()
             multiply()

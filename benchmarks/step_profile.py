@@ -19,26 +19,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import etude
 from etude.learner.local import LocalLearner
-from etude.model.cpu import linear
-from etude.model.cpu.attention import _CpuFlash
-from etude.sampler import cpu, engine, runners
+from etude.model.cpu import layers
+from etude.model.cpu.backend import _CpuFlash
+from etude.sampler import engine, runners
 
 STEPS = 3
 MATMULS = ("aten.mm", "aten.addmm", "mkldnn.")
 SAMPLER = {
-    "matmuls": [(linear, "_apply"), (linear, "_apply_times"), (linear, "linear")],
-    "packing": [(linear, "_pack")],
-    "attention": [(cpu, "attend"), (cpu.SparseAttention, "__call__")],
-    "drawing": [(runners, "draw_next")],
+    "matmuls": [(layers, "onednn_linear"), (layers, "onednn_linear_mul"), (layers, "linear")],
+    "packing": [(layers, "onednn_pack")],
+    "attention": [(runners, "attend"), (runners.SparseAttention, "__call__")],
+    "drawing": [(runners, "sample_next")],
 }
 spent, within = Counter(), Counter()
 
 
 def timed(function, part):
     def call(*arguments):
-        started = time.perf_counter()
+        before, started = within[part], time.perf_counter()
         result = function(*arguments)
-        within[part] += time.perf_counter() - started
+        within[part] = before + time.perf_counter() - started  # one timed call may make another
         return result
 
     return call

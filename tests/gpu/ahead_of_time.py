@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from etude.model.attention.interface import Options
 from etude.model.cuda.head import FusedHead
-from etude.model.head import Head, Pulls
+from etude.model.head import ChunkGradients, Head
 from etude.sampler.paged import decoder, kernels, sampling, tiles
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -52,7 +52,7 @@ def launch_attention(heads, kv_heads, key_dim, value_dim, dtype, options):
 
 def launch_head(vocabulary):
     logits, row, head = torch.zeros(2, vocabulary), torch.zeros(2), FusedHead(1 << 30)
-    pulls = Pulls(integers(2), integers(2), row, None)
+    pulls = ChunkGradients(integers(2), integers(2), row, None)
     head.gradient(logits, head.normalise(logits), pulls, Head(row.to(BF16)), 1.0)
     sampling.draw(logits, row, row.double())
 

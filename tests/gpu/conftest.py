@@ -24,4 +24,4 @@ def cuda_backends():
 
 @pytest.fixture(autouse=True)
 def fresh_notices(monkeypatch):
-    monkeypatch.setattr("etude.model.cuda.checks._said", set())
+    monkeypatch.setattr("etude.model.cuda.checks._reported", set())

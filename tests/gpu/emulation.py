@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
-from etude.model import backends, compiler
+from etude.model import backends
 from etude.model.cuda import backend, checks, layers
+from etude.optim import torch_private
 from etude.sampler.paged import attention, decoder, graphs, tiles
 
 aten = torch.ops.aten
@@ -180,10 +181,12 @@ def cuda_on_cpu():
         patch.setattr(backend.devices, "total_memory", lambda device: CARD_BYTES)
         patch.setattr(flex_attention, "_validate_device", lambda *_: None)  # it refuses gradients
         patch.setattr(graphs, "GraphPool", RecordedGraphs)
-        patch.setattr(compiler, "COMPILER", "aot_eager")  # traced as for a GPU, with no code made
+        patch.setattr(
+            torch_private, "COMPILER", "aot_eager"
+        )  # traced as for a GPU, with no code made
         # The interpreter takes milliseconds for each program, padding's too.
         patch.setattr(tiles, "SPLITS", 4)
-        patch.setattr(decoder, "LEAST_BUCKET", 3)
-        patch.setattr(checks, "TRIAL_OPENING", 45)
+        patch.setattr(decoder, "MIN_BUCKET", 3)
+        patch.setattr(checks, "TRIAL_PREFIX", 45)
         patch.setattr(layers, "TRIAL_SEQUENCES", 3)
         yield

@@ -18,7 +18,7 @@ from etude.model.attention.interface import Options
 from etude.model.cuda import head as fused
 from etude.model.head import Head
 from etude.sampler.paged import kernels, sampling, tiles
-from etude.sampler.sampling import Draw, draw_tokens
+from etude.sampler.sampling import Draw, sample_tokens
 from tests.tiny import DEVICE
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -92,7 +92,7 @@ def test_the_device_draws_the_token_that_the_host_would():
     temperatures, uniforms = [1.0, 0.3, 0.0] * 4, rng.random(12)
     found = sampling.draw(logits, on_device(temperatures, torch.float32), on_device(uniforms))
     draws = [Draw(i, SamplingParams(temperature=temperatures[i]), uniforms[i]) for i in range(12)]
-    tokens, logprobs = zip(*draw_tokens(logits, draws), strict=True)
+    tokens, logprobs = zip(*sample_tokens(logits, draws), strict=True)
     assert found[0].tolist() == list(tokens)
     assert found[1].tolist() == pytest.approx(logprobs, abs=1e-5)
 

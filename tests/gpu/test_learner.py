@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from etude.core.engines import Branch, Datum
 from etude.core.tree import TokenTree
-from etude.model.attention import flex, varlen_layout
+from etude.model.attention import flex, varlen
 from etude.model.cuda import layers
 from etude.model.cuda.checks import require_close
 from tests import trees
@@ -70,7 +70,7 @@ def test_log_probs_entropy_and_gradients_on_random_trees(wide, family, branches,
     with pytest.MonkeyPatch.context() as patch:
         if family not in FLEX:
             patch.setitem(model.backend._fused.keywords, "max_keys", max_keys)
-            patch.setattr(varlen_layout, "QUERY_COST", 0 if max_keys > 1 else 2)  # stems or few
+            patch.setattr(varlen, "QUERY_COST", 0 if max_keys > 1 else 2)  # stems or few
         assert_flat(model, net, branches)
 
 
@@ -78,8 +78,8 @@ def test_log_probs_entropy_and_gradients_on_random_trees(wide, family, branches,
 def test_in_the_calls_each_node_meets_each_ancestor_once(sequences, query_cost, max_keys):
     tree = TokenTree.of(sequences)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(varlen_layout, "QUERY_COST", query_cost)
-        calls = varlen_layout.plan_calls(tree, max_keys, windowed=False)
+        patch.setattr(varlen, "QUERY_COST", query_cost)
+        calls = varlen.plan_calls(tree, max_keys, windowed=False)
     seen = [[] for _ in tree.tokens]
     for causal, queries, keys in calls:
         assert len(set(np.concatenate(queries))) == sum(map(len, queries))
@@ -95,7 +95,7 @@ def test_short_prompts_take_one_call_and_a_documents_keys_are_not_copied_for_eac
         sequences = [
             [0] * opening + [t] * task + [i] * reply for t in range(1, 17) for i in range(17, 25)
         ]
-        planned = varlen_layout.plan_calls(TokenTree.of(sequences), 1 << 20, windowed=False)
+        planned = varlen.plan_calls(TokenTree.of(sequences), 1 << 20, windowed=False)
         return [(sum(map(len, call.queries)), sum(map(len, call.keys))) for call in planned]
 
     assert calls(0, 100, 256) == [(16 * 100 + 128 * 256, 128 * 356)]

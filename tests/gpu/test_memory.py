@@ -14,10 +14,10 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from benchmarks.gpu_workloads import config_of
 from etude.core.engines import Branch, Datum, Request, SamplingParams
-from etude.engines.memory import Cache, divide, share_memory
+from etude.engines.memory import CacheLimits, divide, share_memory
 from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
-from etude.learner.transfers import PassResults
+from etude.learner.packing import PassResults
 from etude.model import lora, parity
 from etude.model.attention import varlen
 from etude.model.cuda import backend, checks
@@ -34,15 +34,15 @@ GB = 1e9
 
 def test_in_turns_each_has_nearly_all_and_together_each_has_half():
     learner = (10, 1000)
-    assert divide(100, learner, [Cache(1, 1000, sleeps=True)]) == (90, [81])
-    assert divide(100, learner, [Cache(1, 1000, sleeps=False)]) == (45, [36])
-    assert divide(100, (10, 20), [Cache(1, 1000, sleeps=False)]) == (20, [61])
-    assert divide(100, (0, 0), [Cache(1, 1000, sleeps=False)] * 2) == (0, [40.5, 40.5])
+    assert divide(100, learner, [CacheLimits(1, 1000, sleeps=True)]) == (90, [81])
+    assert divide(100, learner, [CacheLimits(1, 1000, sleeps=False)]) == (45, [36])
+    assert divide(100, (10, 20), [CacheLimits(1, 1000, sleeps=False)]) == (20, [61])
+    assert divide(100, (0, 0), [CacheLimits(1, 1000, sleeps=False)] * 2) == (0, [40.5, 40.5])
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 99), st.booleans()), max_size=4))
 def test_what_is_in_use_at_one_time_fits(wanted):
-    caches = [Cache(least, least + more, sleeps) for least, more, sleeps in wanted]
+    caches = [CacheLimits(least, least + more, sleeps) for least, more, sleeps in wanted]
     learner, sizes = divide(100, (10, 60), caches)
     pairs = list(zip(caches, sizes, strict=True))
     assert all(cache.least <= size <= cache.most for cache, size in pairs)
@@ -118,11 +118,11 @@ def test_lora_at_a_real_size_fits_its_card_with_the_defaults(
         lora.attach(net, 32, 64, None)
         model = LanguageModel(net, backend.CudaBackend(net.device, compiles=False))
         net.set_attn_implementation(parity.IMPLEMENTATION)
-        model.shares = model.plain_head = True
+        model.shares_prefixes = model.has_linear_head = True
         parity._check_tree(model, parity._probe(100), None)
         model.backend.prepare(model, sharded=False)
         assert model.backend.kernels["attention"] == "varlen"
-        engine = Engine(model, SamplerConfig(), 4096, str, own_weights=not in_turns)
+        engine = Engine(model, SamplerConfig(), 4096, str, copy_weights=not in_turns)
         learner = LocalLearner(model, Source(shape), LearnerConfig(), OptimizerConfig())
         share_memory([learner], {engine: in_turns})
 
@@ -139,6 +139,6 @@ def test_lora_at_a_real_size_fits_its_card_with_the_defaults(
         for rows in (documents, np.tile(apart, 2)):
             data = [Datum([Branch(row, range(len(row) - 255, len(row)))]) for row in rows]
             learner.forward_backward(data, 1.0, lambda scores, _: scores.logprobs.sum())
-    print(f"{card.peak / GB:.1f} GB, {learner.budget} and {engine.runner.capacity} tokens")
+    print(f"{card.peak / GB:.1f} GB, {learner.token_budget} and {engine.runner.capacity} tokens")
     assert 0.5 * usable < card.peak < 0.95 * usable
-    assert learner.budget > 1000 and engine.runner.capacity > 10 * 4096
+    assert learner.token_budget > 1000 and engine.runner.capacity > 10 * 4096

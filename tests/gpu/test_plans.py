@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from etude.core.tree import TokenTree, prefix_order
 from etude.sampler.paged import tiles
-from etude.sampler.paged.radix_cache import SCRATCH_SLOT, RadixCache
+from etude.sampler.paged.kv_cache import SCRATCH_SLOT, RadixCache
 from tests import trees
 
 

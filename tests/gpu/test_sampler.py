@@ -33,7 +33,7 @@ def small_sizes(monkeypatch):
     """So that short sequences cross bursts, prefill chunks and shared tiles."""
     monkeypatch.setattr(decoder, "BURST", 3)
     monkeypatch.setattr(runner, "PREFILL_TOKENS", 37)
-    monkeypatch.setattr(tiles, "LEAST_SHARED", 2)
+    monkeypatch.setattr(tiles, "MIN_SHARED", 2)
 
 
 def plain_engine(folder):
@@ -143,7 +143,7 @@ def test_a_sequence_at_the_end_of_its_context_stays_there_while_others_go_on(tin
 
 def test_graphs_outlast_an_update_in_flight_and_a_cache_that_is_freed(tiny):
     model, net = load(tiny(), compile=False), stock(tiny())
-    engine = new_engine(model, own_weights=True)
+    engine = new_engine(model, copy_weights=True)
     graphs = dict(engine.runner.decoder._graphs)
     (under_way,) = engine.submit([Request(PROMPTS[1], SamplingParams(5))])
     engine.step()
@@ -284,7 +284,7 @@ def test_out_of_memory_shrinks_the_cache_and_the_prefill_chunk(tiny, monkeypatch
         patch.setattr(torch, "empty", small_store)
         KVCache.allocate(engine.runner._cache, 1024)
     assert engine.runner._cache.capacity == 432
-    monkeypatch.setattr(runner, "LEAST_PREFILL_TOKENS", 4)
+    monkeypatch.setattr(runner, "MIN_PREFILL_TOKENS", 4)
     monkeypatch.setattr(runner.PagedRunner, "_prefill", small_chunk)
     request = Request(list(range(50)), SamplingParams(1))
     assert_plain_logprobs(stock(tiny("qwen3")), request, run(engine, [request])[0])

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from etude.core.engines import Request, SamplingParams
-from etude.model import compiler
 from etude.model.attention import varlen
 from etude.model.cuda.head import FusedHead
+from etude.optim import torch_private
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
 from etude.sampler.paged import attention, graphs
@@ -55,7 +55,7 @@ def test_attention_and_a_head_that_are_wrong_give_way_to_the_plain_ones(wide, mo
     ("fault", "cause"), [(broken, "no compiler here"), (miscompiled, "differ")]
 )
 def test_layers_that_do_not_compile_rightly_run_eagerly(wide, monkeypatch, caplog, fault, cause):  # noqa: F811
-    monkeypatch.setattr(compiler, "COMPILER", fault)
+    monkeypatch.setattr(torch_private, "COMPILER", fault)
     model = learner_of(wide("llama"), dtype=FUSED_DTYPE).model
     assert model.backend.kernels == {"attention": "varlen", "head": "fused", "layers": "eager"}
     (notice,) = notices(caplog)
@@ -66,7 +66,7 @@ def test_layers_that_do_not_compile_rightly_run_eagerly(wide, monkeypatch, caplo
 @pytest.mark.slow
 @pytest.mark.on_gpu
 def test_a_sampler_whose_layers_do_not_compile_keeps_its_graphs(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(compiler, "COMPILER", broken)
+    monkeypatch.setattr(torch_private, "COMPILER", broken)
     engine = new_engine(load(tiny()))
     assert engine.runner.kernels == {
         "sampler": "paged",
@@ -118,7 +118,7 @@ def test_without_triton_the_plain_paths_run(tiny, monkeypatch, caplog):
 
 CACHED = """
 import torch
-from etude.model.compiler import call_compiled
+from etude.optim.torch_private import call_compiled
 
 assert call_compiled(lambda x: x.sin() + 1, torch.zeros(5, device="{}")).sum() == 5
 print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])

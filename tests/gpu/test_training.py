@@ -5,7 +5,7 @@ import json
 import pytest
 
 import etude
-from etude.model import compiler
+from etude.optim import torch_private
 from tests.gpu.emulation import RecordedGraphs
 from tests.gpu.models import EXACT, FUSED_DTYPE
 from tests.tiny import DEVICE
@@ -69,7 +69,7 @@ def test_sft_takes_the_same_path(tiny, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [{}, {"dtype": "bfloat16", "lora_rank": 4}], ids=["full", "lora"])
 def test_with_code_from_the_real_compiler(tiny, tmp_path, monkeypatch, model):
-    monkeypatch.setattr(compiler, "COMPILER", "inductor")
+    monkeypatch.setattr(torch_private, "COMPILER", "inductor")
     # A recording would miss the C++ that Inductor writes for a CPU.
     monkeypatch.setattr(RecordedGraphs, "capture", lambda self, step, rewind: step)
     for row in train(tiny("qwen3"), tmp_path, model, quiet=True):

@@ -70,7 +70,7 @@ def exercise(learner, share, folder):
     seen, step = {"gradients": [], "norms": []}, learner._optimizer.step
 
     def watched(lr):
-        masters, whole = learner._optimizer.masters, learner._held.shards.whole
+        masters, whole = learner._optimizer.masters, learner._local.shards.gather
         seen["gradients"].append(
             {k: whole(k, m.grad.to_dense()).clone() for k, m in masters.items()}
         )
@@ -104,7 +104,7 @@ def main(rank, size, folder):
             learner.load(Path(case["start"]))
 
         def share(data, layout=layout):
-            return [data[i] for i in partition(data, layout.dp_size)[layout.way_of(rank)]]
+            return [data[i] for i in partition(data, layout.dp_size)[layout.dp_rank(rank)]]
 
         seen = exercise(learner, share, folder / name)
         if rank == 0:

@@ -270,7 +270,7 @@ def test_one_episode_that_does_not_fit_is_recomputed_then_offloaded_then_refused
     running_out(learner, lambda: 0)
     with pytest.raises(torch.OutOfMemoryError):
         learner.forward_backward(DATA, 1.0, loss)
-    assert (learner.budget, learner._offloads_from) == (3, 5)  # what did not help is undone
+    assert (learner.token_budget, learner._offloads_from) == (3, 5)  # what did not help is undone
 
 
 def test_shrinking_ends_when_episodes_are_too_small_to_be_parted(tiny):
@@ -291,4 +291,4 @@ def test_a_loss_may_change_its_inputs_in_place(tiny):
 
 def test_layers_are_not_recomputed_to_share_a_few_tokens():
     data = [Datum([Branch([1] * 10 + [i] * 101, [110])]) for i in range(4, 12)]
-    assert [batch.tokens for batch in pack(data, 410, stretch=5)] == [410, 410]
+    assert [batch.tokens for batch in pack(data, 410, recompute_factor=5)] == [410, 410]

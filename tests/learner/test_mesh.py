@@ -7,13 +7,13 @@ import pytest
 
 RANK = """
 import os, sys, time, torch, torch.distributed as dist
-from etude.cluster.rendezvous import Meeting, use_interface_of
-from etude.learner.mesh import Layout, Mesh
+from etude.cluster.rendezvous import Rendezvous, use_interface_of
+from etude.learner.mesh import ParallelDims, Mesh
 
 rank, cpu = int(sys.argv[1]), torch.device("cpu")
 use_interface_of("127.0.0.1")
-Meeting(4, sys.argv[2]).join_default(rank, cpu, 200)
-mesh = Mesh(Layout(4, replicas=2), cpu, seconds=1)
+Rendezvous(4, sys.argv[2]).join_default(rank, cpu, 200)
+mesh = Mesh(ParallelDims(4, replicas=2), cpu, seconds=1)
 if rank == 0:
     try:
         dist.all_reduce(torch.ones(1), group=mesh.shard)

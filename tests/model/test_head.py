@@ -14,5 +14,5 @@ def test_only_a_bounded_number_of_logits_outlives_the_forward_pass():
         _, entropy = head.Head(torch.randn(500, 8)).score(
             hidden, rows, rows % 500, 1.0, None, kernels
         )
-    held = sum(x.numel() for x in [*saved, *entropy.grad_fn.kept.values()])
-    assert held < 1000 * 500 / 10
+    numbers = sum(x.numel() for x in [*saved, *entropy.grad_fn.saved_logits.values()])
+    assert numbers < 1000 * 500 / 10

@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 from etude.core.engines import Branch
 from etude.core.tree import TokenTree
 from etude.model import parity, weights
-from etude.model.attention import blocks
+from etude.model.attention import blocked
 from etude.model.attention.interface import IMPLEMENTATION
 from etude.model.config import ModelConfig
-from etude.model.cpu import matmul
-from etude.model.cpu.attention import CpuAttention
-from etude.model.cpu.norm import FusedRMSNorm
-from etude.model.cpu.rotary import RotaryAttention, fuse_attention
+from etude.model.cpu import layers as cpu_layers
+from etude.model.cpu.backend import CpuAttention
+from etude.model.cpu.layers import FusedRMSNorm, RotaryAttention, fuse_attention
 from etude.model.mlp import GatedMLP
 from etude.model.source import Source
 from etude.optim import devices
+from etude.optim.torch_private import has_onednn
 from tests import trees
 from tests.tiny import DEVICE, SHARED, UNSHARED, load, plain_scores, save_model, stock
 
@@ -55,9 +55,9 @@ def assert_same(model, net, branches, temperature):
 @given(trees.branches(), st.sampled_from([1.0, 0.7]), st.sampled_from([3, 7, 1024]))
 def test_log_probs_entropy_and_gradients_on_random_trees(tiny, family, branches, temperature, rows):
     model, net = pair(tiny(family))
-    assert model.shares
+    assert model.shares_prefixes
     with pytest.MonkeyPatch.context() as patch:  # small trees must cross blocks and chunks too
-        patch.setattr(blocks, "MAX_ROWS", rows)
+        patch.setattr(blocked, "MAX_ROWS", rows)
         patch.setattr(model.backend.head, "chunk_logits", rows * 272)
         assert_same(model, net, branches, temperature)
 
@@ -65,10 +65,10 @@ def test_log_probs_entropy_and_gradients_on_random_trees(tiny, family, branches,
 @pytest.mark.parametrize("family", ["llama", "phi"])
 @pytest.mark.skipif(DEVICE != "cpu", reason="Only a CPU uses it.")
 def test_onednn_gives_the_same_numbers(tiny, monkeypatch, family):
-    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    if not has_onednn():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(matmul, "LEAST_WORK", 1)
-    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(cpu_layers, "ONEDNN_MIN_WORK", 1)
+    monkeypatch.setattr(cpu_layers, "_onednn_is_faster", lambda: True)
     branches = [Branch([1, 2, 3, 4, 5, 6], [3, 4, 5]), Branch([1, 2, 3, 7, 8], [3, 4])]
     assert_same(load(tiny(family)), stock(tiny(family)), branches, 0.7)
 
@@ -83,7 +83,7 @@ def test_a_large_tree_at_the_real_block_sizes(tiny):
 @pytest.mark.parametrize("family", UNSHARED)
 def test_a_model_that_the_tree_cannot_serve_runs_unshared_and_says_so(tiny, family, caplog):
     model = load(tiny(family))
-    assert not model.shares
+    assert not model.shares_prefixes
     assert "runs unshared" in caplog.text
     branches = [Branch([5, 6, 7, 8, 9], [2, 3, 4]), Branch([5, 6, 7, 1, 2, 3], [3, 5])]
     assert_same(model, stock(tiny(family)), branches, 0.8)
@@ -94,18 +94,18 @@ def test_the_numbers_catch_a_hybrid_that_its_configuration_does_not_reveal(
     tiny, monkeypatch, caplog
 ):
     monkeypatch.setattr(parity, "_check_layers", lambda model: None)
-    assert not load(tiny("lfm2")).shares
+    assert not load(tiny("lfm2")).shares_prefixes
     assert "do not use attention" in caplog.text
 
 
 def test_a_model_that_mixes_tokens_beside_attention_is_caught(tiny, caplog):
     model = load(tiny("granite"))
     model.net.set_attn_implementation("sdpa")
-    model.shares = False
+    model.shares_prefixes = False
     layer = model.net.model.layers[0].mlp
     layer.register_forward_hook(lambda _, __, output: output + 0.01 * output.cumsum(1))
     parity.enable_sharing(model)
-    assert not model.shares
+    assert not model.shares_prefixes
     assert "differ from its own" in caplog.text
 
 
@@ -115,11 +115,11 @@ def test_in_bfloat16_a_models_own_rounding_is_told_from_a_fault(tmp_path, mixes)
         save_model(tmp_path, num_hidden_layers=24, initializer_range=0.5), dtype="bfloat16"
     )
     model.net.set_attn_implementation("sdpa")
-    model.shares = False
+    model.shares_prefixes = False
     norm = model.net.model.norm
     norm.register_forward_hook(lambda _, __, output: output + mixes * output.cumsum(1))
     parity.enable_sharing(model)
-    assert model.shares == (not mixes)
+    assert model.shares_prefixes == (not mixes)
 
 
 def test_an_unknown_output_head_is_left_to_the_model(tiny):
@@ -129,11 +129,11 @@ def test_an_unknown_output_head_is_left_to_the_model(tiny):
         output.logits = output.logits * 2
 
     model.net.set_attn_implementation("sdpa")
-    model.shares = False
+    model.shares_prefixes = False
     for each in (model.net, net):
         each.register_forward_hook(sharpen)
     parity.enable_sharing(model)
-    assert not model.plain_head
+    assert not model.has_linear_head
     assert_same(model, net, [Branch([1, 2, 3, 4], [2, 3])], 0.7)
 
 
@@ -154,7 +154,7 @@ def test_a_model_on_its_way_to_gpus_has_no_layer_that_is_made_for_a_cpu(tiny, mo
     monkeypatch.setattr(devices, "choose", lambda *_: (torch.device("cuda"), torch.float32))
     config = ModelConfig(name=str(tiny()))
     model = weights.load_model(Source(config.name), config, to_shard=True)
-    assert model.shares
+    assert model.shares_prefixes
     assert not any(isinstance(m, FusedRMSNorm | RotaryAttention) for m in model.modules())
 
 
@@ -185,7 +185,7 @@ def test_each_distinct_token_is_computed_once(tiny):
 def test_masks_grow_with_a_block_and_its_depth_not_with_the_tree():
     tree = TokenTree.of([[7] * 50 + [i] * 200 for i in range(100, 200)])
     nodes = np.arange(len(tree))
-    planned = blocks.plan_blocks(tree, nodes, nodes, CpuAttention.costs, torch.device("cpu"))
+    planned = blocked.plan_blocks(tree, nodes, nodes, CpuAttention.costs, torch.device("cpu"))
     entries = sum(block.view(None, 1, torch.float32)[1].numel() for block in planned)
     assert entries < len(tree) * 400 < len(tree) ** 2 / 50
 
@@ -194,6 +194,6 @@ def test_bfloat16_stays_near_float32(tmp_path):
     folder = save_model(tmp_path, "qwen3", initializer_range=0.05)
     branches = [Branch([1, 2, 3, 4, 5, 6], [2, 4, 5]), Branch([1, 2, 3, 9, 8], [3, 4])]
     half = load(folder, dtype="bfloat16")
-    assert half.shares and half.device.type == DEVICE
+    assert half.shares_prefixes and half.device.type == DEVICE
     found, expected = half(branches, 1.0)[0], load(folder)(branches, 1.0)[0]
     torch.testing.assert_close(found, expected, atol=0.03, rtol=0)

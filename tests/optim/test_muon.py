@@ -2,8 +2,7 @@ import torch
 from torch import nn
 
 from etude.optim.config import OptimizerConfig
-from etude.optim.muon import orthogonalised
-from etude.optim.optimizer import Optimizer
+from etude.optim.optimizer import Optimizer, orthogonalised
 from tests.tiny import load
 
 
@@ -12,7 +11,7 @@ def test_steps_equal_those_of_torchs_muon_and_adamw():
     start = {"wide": torch.randn(8, 24), "tall": torch.randn(24, 8), "table": torch.randn(5, 8)}
     ours, theirs = ({k: nn.Parameter(v.clone()) for k, v in start.items()} for _ in range(2))
     config = OptimizerConfig(name="muon", weight_decay=0.1, max_grad_norm=0)
-    optimizer = Optimizer(ours, config, hidden=["wide", "tall"])
+    optimizer = Optimizer(ours, config, hidden_matrices=["wide", "tall"])
     shared = {"lr": 0.01, "weight_decay": 0.1}
     peers = [
         torch.optim.Muon(

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 import etude
 from etude.core.engines import Request, SamplingParams
 from etude.model.backend import Backend
-from etude.sampler import cpu
+from etude.sampler import runners
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
-from etude.sampler.sampling import Draw, draw_tokens
+from etude.sampler.sampling import Draw, sample_tokens
 from tests import trees
 from tests.tiny import FAMILIES, load, plain_scores, stock
 
@@ -29,7 +29,7 @@ def engine_of(model, max_context=64, slots=None, **config):
     if model.backend.name == "cuda":  # its fallback is tested here, and the rest in tests/gpu
         model.backend = Backend(model.device)
     if slots:
-        config["cache_gb"] = (slots + 0.5) * model.cache_bytes / 1e9
+        config["cache_gb"] = (slots + 0.5) * model.kv_bytes_per_token / 1e9
     return Engine(model, SamplerConfig(**config), max_context, letters)
 
 
@@ -50,8 +50,8 @@ def assert_plain_logprobs(net, request, sample):
 @pytest.mark.parametrize("pair_cost", [0, math.inf], ids=["sparse", "blocks"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_sampling_equals_generate(tiny, family, pair_cost, monkeypatch):
-    monkeypatch.setattr(cpu, "PAIR_COST", pair_cost)
-    monkeypatch.setattr(cpu, "FIRST_SLOTS", 1)  # so that the cache grows
+    monkeypatch.setattr(runners, "PAIR_COST", pair_cost)
+    monkeypatch.setattr(runners, "INITIAL_CPU_SLOTS", 1)  # so that the cache grows
     net = stock(tiny(family))
     requests = [Request(prompt, SamplingParams(max_tokens=12, temperature=0)) for prompt in PROMPTS]
     for request, sample in zip(requests, run(engine_of(load(tiny(family))), requests), strict=True):
@@ -177,7 +177,7 @@ def test_a_token_of_probability_zero_is_never_drawn():
     logits = torch.full((1, 300), -math.inf)
     logits[0, [5, 127, 128, 290]] = 0
     uniforms = [0, 0.24, 0.25, 0.5, 0.76, 1 - 2**-53]
-    drawn = draw_tokens(logits, [Draw(0, SamplingParams(), uniform) for uniform in uniforms])
+    drawn = sample_tokens(logits, [Draw(0, SamplingParams(), uniform) for uniform in uniforms])
     assert [token for token, _ in drawn] == [5, 5, 127, 128, 290, 290]
 
 

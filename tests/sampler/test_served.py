@@ -7,7 +7,8 @@ import openai
 import pytest
 
 import etude
-from etude.sampler.vllm.server import ENTRY_POINT, ENVIRONMENT
+from etude.sampler.vllm.dev_api import ENTRY_POINT
+from etude.sampler.vllm.server import ENVIRONMENT
 from etude.system.http import listen
 from etude.system.process import with_reaper
 from etude.training.api import recipe_of

@@ -17,7 +17,8 @@ import etude
 from etude.core.engines import Request, SamplingParams
 from etude.sampler.config import SamplerConfig
 from etude.sampler.vllm.client import VllmSampler
-from etude.sampler.vllm.server import ENTRY_POINT, VllmModelSpec, VllmServer
+from etude.sampler.vllm.dev_api import ENTRY_POINT
+from etude.sampler.vllm.server import VllmModelSpec, VllmServer
 from etude.system.http import LOOPBACK, listen
 from tests.cluster import project
 from tests.cluster.project import TRAIN, assert_ended, assert_whole, set_up, start_held
@@ -53,7 +54,7 @@ class OnPort(VllmServer):
 
 
 def server_for(folder, kind=VllmServer, **settings):
-    served = VllmModelSpec(
+    spec = VllmModelSpec(
         str(folder),
         None,
         "float32",
@@ -63,7 +64,7 @@ def server_for(folder, kind=VllmServer, **settings):
         0,
         sleeps=DEVICE == "cuda",
     )
-    return kind(SamplerConfig(backend="vllm", venv=VENV, cache_gb=1, **settings), served)
+    return kind(SamplerConfig(backend="vllm", venv=VENV, cache_gb=1, **settings), spec)
 
 
 def letters(tokens):
@@ -227,13 +228,13 @@ def test_an_adapter_on_the_head_is_served_and_an_existing_servers_rank_is_checke
     net.save_pretrained(tmp_path, save_embedding_layers=False)
     server = server_for(models[0], OnPort)
     dtype, tolerance = ("float16", 2e-2) if DEVICE == "cuda" else ("float32", 2e-4)
-    server.served = replace(server.served, dtype=dtype, lora_rank=4, lora_layers=frozenset(targets))
+    server.spec = replace(server.spec, dtype=dtype, lora_rank=4, lora_layers=frozenset(targets))
     with closing(VllmSampler(server, letters)) as sampler:
         sampler.update_weights(0, tmp_path)
         (found,) = sample(sampler, Request([5, 6, 7], SamplingParams(8)))
         existing = SamplerConfig(backend="vllm", base_url=server.url)
-        assert VllmServer(existing, server.served).most_stops == 4
+        assert VllmServer(existing, server.spec).max_stops == 4
         with pytest.raises(etude.InputError, match=r"started with: --max-lora-rank 32\."):
-            VllmServer(existing, replace(server.served, lora_rank=24))
+            VllmServer(existing, replace(server.spec, lora_rank=24))
     expected = plain_scores(net, [5, 6, 7, *found.tokens], range(3, 11))[0].tolist()
     assert found.logprobs == pytest.approx(expected, abs=tolerance)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import etude
+from etude.core.engines import vllm_needs_half
 from etude.engines.memory import share_memory
 from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
@@ -20,7 +21,7 @@ from etude.optim.config import OptimizerConfig
 from etude.sampler.config import SamplerConfig
 from etude.sampler.vllm import server as vllm_server
 from etude.sampler.vllm.client import VllmSampler
-from etude.sampler.vllm.server import VllmModelSpec, VllmServer, needs_half, python_of
+from etude.sampler.vllm.server import VllmModelSpec, VllmServer, python_of
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -37,13 +38,13 @@ def flags(tiny, monkeypatch):
     monkeypatch.setattr(LocalLearner, "memory_limits", (6e9, 60e9))
 
     def of(sleeps, alone=False, **settings):
-        served = VllmModelSpec(
+        spec = VllmModelSpec(
             "m", None, "bfloat16", CPU, 10_000, 9, 0, 36e9, sleeps, token_bytes=1e5
         )
-        server = VllmServer(SamplerConfig(backend="vllm", **settings), served)
+        server = VllmServer(SamplerConfig(backend="vllm", **settings), spec)
         with closing(VllmSampler(server, str)) as sampler:
             share_memory([] if alone else [learner], {sampler: sleeps})
-        server.served = replace(served, device=GPU)
+        server.spec = replace(spec, device=GPU)
         arguments = server._arguments(Path("weights"))
         return dict(zip(arguments, [*arguments[1:], ""], strict=True))
 
@@ -63,8 +64,10 @@ def test_a_server_takes_what_the_learner_leaves_it(flags):
 
 
 def test_only_lora_on_a_gpu_cannot_be_served_in_float32():
-    assert needs_half(GPU, torch.float32, 8)
-    assert not needs_half(GPU, torch.float32, 0) and not needs_half(CPU, torch.float32, 8)
+    assert vllm_needs_half(GPU.type, "float32", 8)
+    assert not vllm_needs_half(GPU.type, "float32", 0) and not vllm_needs_half(
+        CPU.type, "float32", 8
+    )
 
 
 def test_a_vllm_that_is_missing_or_too_old_is_named(tmp_path):

@@ -1,8 +1,9 @@
 """A learner's files. They are the same however it is sharded, so any number of ranks reads them."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -15,18 +16,20 @@ FILE_BYTES = 4 << 30
 
 
 def write_state(state: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    held: dict[str, Tensor] = {}
+    """Write an optimiser's state, split over files of about `FILE_BYTES`."""
+    pending: dict[str, Tensor] = {}
     size = number = 0
 
     def write() -> None:
-        save_file(held, folder / OPTIMIZER_FILES.replace("*", f"-{number}" if number else ""))
-        held.clear()
+        save_file(pending, folder / OPTIMIZER_FILES.replace("*", f"-{number}" if number else ""))
+        pending.clear()
 
     for name, value in state:
-        if held and size + value.nbytes > FILE_BYTES:
+        if pending and size + value.nbytes > FILE_BYTES:
             write()
-            size, number = 0, number + 1
-        held[name] = value.detach().cpu().contiguous()
+            size = 0
+            number += 1
+        pending[name] = value.detach().cpu().contiguous()
         size += value.nbytes
     write()
 
@@ -37,12 +40,19 @@ def read_state(folder: Path) -> Iterator[tuple[str, Tensor]]:
             yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
 
 
-def untie(folder: Path, name: str, head: Tensor) -> None:
-    """Give a saved model an output head of its own. vLLM reloads a tied one only in part."""
-    save_file({name: head.contiguous()}, folder / "head.safetensors", metadata={"format": "pt"})
+def untie_head(folder: Path, net: Any, weights: Mapping[str, Tensor]) -> None:
+    """Give a saved model an output head of its own, if it is tied. vLLM would not reload that."""
+    head = net.get_output_embeddings()
+    name = next(f"{path}.weight" for path, module in net.named_modules() if module is head)
+    stored_as = next(path for path, p in net.named_parameters() if p is head.weight)
+    if stored_as == name:
+        return
+    tensors = {name: weights[stored_as].contiguous()}
+    save_file(tensors, folder / "head.safetensors", metadata={"format": "pt"})
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
-    if (path := folder / "model.safetensors.index.json").exists():
-        index = json.loads(path.read_text())
+    index_file = folder / "model.safetensors.index.json"
+    if index_file.exists():
+        index = json.loads(index_file.read_text())
         index["weight_map"][name] = "head.safetensors"
-        path.write_text(json.dumps(index))
+        index_file.write_text(json.dumps(index))

@@ -15,39 +15,39 @@ from torch import Tensor, nn
 from etude.core.engines import Datum, ForwardOutput, Loss
 from etude.learner import checkpoint, memory
 from etude.learner.config import LearnerConfig
-from etude.learner.offload import offloading
-from etude.learner.packing import MicroBatch, pack
-from etude.learner.transfers import PassResults, split_scores, upload_inputs
-from etude.model import experts, lora, processor_files, weights
+from etude.learner.packing import MicroBatch, PassResults, pack, split_scores, upload_inputs
+from etude.model import lora, serving, weights
 from etude.model.head import VALUE_PREFIX
-from etude.model.language_model import LanguageModel, Scored
+from etude.model.language_model import BatchScores, LanguageModel
 from etude.model.source import VALUE_FILE, Source
 from etude.optim.config import OptimizerConfig
-from etude.optim.optimizer import Optimizer
-from etude.optim.shards import Shards
+from etude.optim.optimizer import Optimizer, Shards
 
 log = logging.getLogger(__name__)
 
-SHRINK = 0.7
+OOM_SHRINK = 0.7
 """What is left of a micro-batch's size after it has run out of memory."""
 
 
 @dataclass(frozen=True)
 class LocalShard:
-    """What this process has of a model."""
+    """The part of a model that this process holds, which is all of it unless it is sharded."""
 
-    parts: Mapping[str, nn.Parameter]
+    parameters: Mapping[str, nn.Parameter]
     shards: Shards
     reference: LanguageModel | None
-    meta_model: Any
-    """A network of the whole one's shape, for saving."""
-    hidden: Collection[str]
+    full_net: Any
+    """A network of the unsharded shape, for saving. It need not have weights."""
+    hidden_matrices: Collection[str]
     dtype: torch.dtype
     """What the model computes in."""
 
 
 class LocalLearner:
-    """Over a frozen model it only scores."""
+    """Runs forward and backward passes in micro-batches, steps the optimiser, and saves.
+
+    Over a frozen model it only scores.
+    """
 
     def __init__(
         self,
@@ -57,63 +57,66 @@ class LocalLearner:
         optimizer: OptimizerConfig,
         keep_reference: bool = False,
     ) -> None:
-        self.model, self._source, self._config = model, source, config
-        self._adapted = bool(lora.layers_of(model.net))
-        self._held = held = self._hold(keep_reference)
-        trained = {name: part for name, part in held.parts.items() if part.requires_grad}
+        self.model = model
+        self.changes = 0
+        """How often the weights have changed since they were loaded from `source`."""
+        self._source = source
+        self._config = config
+        self._uses_lora = bool(lora.layers_of(model.net))
+        self._local = local = self._prepare_model(keep_reference)
+
+        trained = {name: p for name, p in local.parameters.items() if p.requires_grad}
         self._value_names = [name for name in trained if name.startswith(VALUE_PREFIX)]
-        faster = dict.fromkeys(
-            self._value_names, optimizer.value_lr / optimizer.peak(self._adapted)
+        value_lr_scale = optimizer.value_lr / optimizer.peak(self._uses_lora)
+        lr_scales = dict.fromkeys(self._value_names, value_lr_scale)
+        self._optimizer = Optimizer(
+            trained, optimizer, local.hidden_matrices, lr_scales, local.shards
         )
-        self._optimizer = Optimizer(trained, optimizer, held.hidden, faster, held.shards)
+
         self._offloads_from = 0 if config.activation_offload else math.inf
         """The fewest tokens in a micro-batch whose activations are offloaded."""
         self._gradient_bytes = _gradient_bytes(trained.values())
-        self._token_bytes = self._find_token_bytes()
-        fixed = config.micro_batch_tokens or config.activation_checkpointing is False
-        self._recompute_factor = 1.0 if fixed else memory.recompute_factor(model)
-        self.budget = config.micro_batch_tokens or memory.tokens_in(
+        self._token_bytes = self._activation_bytes()
+        fixed_size = config.micro_batch_tokens or config.activation_checkpointing is False
+        self._recompute_factor = 1.0 if fixed_size else memory.recompute_factor(model)
+        self.token_budget = config.micro_batch_tokens or memory.tokens_in(
             memory.HOST_ACTIVATION_BYTES, self._token_bytes, memory.MAX_TOKENS
         )
         """The most tokens in a micro-batch whose layers are not recomputed."""
-        self.changes = 0
-        """How often the weights have changed since they were loaded from `source`."""
 
     @property
     def is_rank0(self) -> bool:
-        return self._held.shards.is_rank0
+        return self._local.shards.is_rank0
 
     @property
     def memory_limits(self) -> tuple[float, float]:
         """The fewest bytes that a pass can work with, and the most that it would take."""
-        fixed, asked = self._fixed_bytes, self._config.micro_batch_tokens
-        least, most = asked or memory.MIN_TOKENS, asked or memory.MAX_DEVICE_TOKENS
-        return fixed + least * self._token_bytes, fixed + most * self._token_bytes
+        min_tokens = self._config.micro_batch_tokens or memory.MIN_TOKENS
+        max_tokens = self._config.micro_batch_tokens or memory.MAX_DEVICE_TOKENS
+        fixed = self._fixed_bytes
+        return fixed + min_tokens * self._token_bytes, fixed + max_tokens * self._token_bytes
 
-    def fit_memory(self, room: float) -> None:
+    def fit_memory(self, max_bytes: float) -> None:
         """Size the micro-batches so that a pass, with its gradients, takes this many bytes."""
         if not self._config.micro_batch_tokens:
-            room -= self._fixed_bytes
-            self.budget = memory.tokens_in(room, self._token_bytes, memory.MAX_DEVICE_TOKENS)
-
-    @property
-    def _fixed_bytes(self) -> float:
-        return self._gradient_bytes + self.model.backend.workspace_bytes
+            self.token_budget = memory.tokens_in(
+                max_bytes - self._fixed_bytes, self._token_bytes, memory.MAX_DEVICE_TOKENS
+            )
 
     @torch.no_grad()
     def forward(
         self, data: Sequence[Datum], temperature: float, reference: bool = False
     ) -> ForwardOutput:
-        model = self._held.reference if reference else self.model
+        model = self._local.reference if reference else self.model
         if model is None:
             raise ValueError("this learner was built without keep_reference")
-        return self._pass(model, data, temperature, None)
+        return self._run_pass(model, data, temperature, None)
 
     @torch.enable_grad()
     def forward_backward(
         self, data: Sequence[Datum], temperature: float, loss: Loss
     ) -> ForwardOutput:
-        return self._pass(self.model, data, temperature, loss)
+        return self._run_pass(self.model, data, temperature, loss)
 
     def step(self, lr: float) -> float:
         norm = self._optimizer.step(lr)
@@ -121,41 +124,39 @@ class LocalLearner:
         return norm
 
     def sleep(self) -> None:
-        """Leave a GPU's memory to a sampler in turn, until the next step."""
+        """Offload the optimiser's state until the next step, to leave the GPU to a sampler."""
         self._optimizer.sleep()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each whole tensor that a sampler needs of what is trained. With LoRA, the adapter."""
-        for name, part in sorted(self._held.parts.items()):
-            if part.requires_grad and name not in self._value_names:
-                yield name, self._held.shards.whole(name, part.detach().to(self._held.dtype))
+        """The trained weights that a sampler needs, unsharded. With LoRA, that is the adapter."""
+        local = self._local
+        for name, parameter in sorted(local.parameters.items()):
+            if parameter.requires_grad and name not in self._value_names:
+                yield name, local.shards.gather(name, parameter.detach().to(local.dtype))
 
     def export(self, folder: Path, untied: bool = False) -> None:
-        """Write the model, or its adapter, as a sampler in another process loads it."""
-        held = self._held
-        parts: dict[str, Tensor] = {
-            k: p for k, p in held.parts.items() if k not in self._value_names
-        }
-        if self._adapted:
-            wanted = ((k, p) for k, p in parts.items() if k.endswith((".lora_A", ".lora_B")))
-        else:
-            wanted = ((k, p.detach().to(held.dtype)) for k, p in parts.items())
-        whole = self._write(folder, wanted)
-        names = {id(p): name for name, p in held.meta_model.named_parameters()}
-        head = held.meta_model.get_output_embeddings()
-        own = next(f"{k}.weight" for k, module in held.meta_model.named_modules() if module is head)
-        if untied and whole and not self._adapted and names[id(head.weight)] != own:
-            checkpoint.untie(folder, own, whole[names[id(head.weight)]])
+        """Write the model, or its adapter, as a sampler in another process loads it.
+
+        With `untied`, a tied output head is also written as a weight of its own.
+        """
+        local = self._local
+        parameters = {k: p for k, p in local.parameters.items() if k not in self._value_names}
+        if self._uses_lora:
+            self._write(folder, ((k, p) for k, p in parameters.items() if k.endswith(lora.FACTORS)))
+            return
+        full = self._write(folder, ((k, p.detach().to(local.dtype)) for k, p in parameters.items()))
+        if untied and self.is_rank0:
+            checkpoint.untie_head(folder, local.full_net, full)
 
     def save(self, folder: Path) -> None:
-        whole = self._write(folder, self._optimizer.masters.items())
+        full = self._write(folder, self._optimizer.masters.items())
         state = self._optimizer.whole_state()
-        if not self._held.shards.is_rank0:
-            for _ in state:
+        if not self.is_rank0:
+            for _ in state:  # every rank takes part in gathering it
                 pass
             return
         if self._value_names:
-            save_file({name: whole[name] for name in self._value_names}, folder / VALUE_FILE)
+            save_file({name: full[name] for name in self._value_names}, folder / VALUE_FILE)
         checkpoint.write_state(state, folder)
 
     def load(self, folder: Path) -> None:
@@ -165,71 +166,89 @@ class LocalLearner:
         )
         self.changes += 1
 
-    def _hold(self, keep_reference: bool) -> LocalShard:
+    @property
+    def _fixed_bytes(self) -> float:
+        return self._gradient_bytes + self.model.backend.workspace_bytes
+
+    def _prepare_model(self, keep_reference: bool) -> LocalShard:
         model = self.model
         if model.trainable():
             model.backend.prepare_training(model)
-        reference = model.reference() if keep_reference else None
-        hidden, dtype = model.hidden_matrices(), model.head.weight.dtype
-        return LocalShard(model.named(), Shards(), reference, model.net, hidden, dtype)
+        return LocalShard(
+            parameters=model.checkpoint_parameters(),
+            shards=Shards(),
+            reference=model.reference() if keep_reference else None,
+            full_net=model.net,
+            hidden_matrices=model.hidden_matrices(),
+            dtype=model.head.weight.dtype,
+        )
 
-    def _find_token_bytes(self) -> float:
+    def _activation_bytes(self) -> float:
         """What a backward pass takes for each token."""
         if self._gradient_bytes and self.model.backend.free_memory() is not None:
-            return memory.measure_token_bytes(self.model)
-        return memory.estimate_token_bytes(self.model, self._held.dtype)
+            return memory.measure_activation_bytes(self.model)
+        return memory.activation_bytes(self.model, self._local.dtype.itemsize)
 
-    def _write(self, folder: Path, parts: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-        """Returns the whole tensors, on the rank that wrote them."""
-        held = self._held
-        gathered = ((name, held.shards.whole(name, part.detach())) for name, part in parts)
-        whole = {name: tensor.cpu() for name, tensor in gathered if held.shards.is_rank0}
-        if held.shards.is_rank0:
+    def _write(self, folder: Path, shards: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        """Gather tensors and save them as a model or an adapter. Rank 0 gets them back."""
+        local = self._local
+        full = {}
+        for name, shard in shards:
+            tensor = local.shards.gather(name, shard.detach())
+            if self.is_rank0:
+                full[name] = tensor.cpu()
+        if self.is_rank0:
             folder.mkdir(parents=True, exist_ok=True)
-            own = {name: value for name, value in whole.items() if name not in self._value_names}
-            if self._adapted:
-                lora.save(held.meta_model, self._source.base, folder, own)
+            net_weights = {k: tensor for k, tensor in full.items() if k not in self._value_names}
+            if self._uses_lora:
+                lora.save(local.full_net, self._source.base, folder, net_weights)
             else:
-                weights.save_net(held.meta_model, folder, own)
-                processor_files.write(self.model.processor_files, folder)
-        return whole
+                weights.save_net(local.full_net, folder, net_weights)
+                serving.write_files(self.model.processor_files, folder)
+        return full
 
-    def _pass(
+    def _run_pass(
         self, model: LanguageModel, data: Sequence[Datum], temperature: float, loss: Loss | None
     ) -> ForwardOutput:
-        """Out of memory, the pass begins again in smaller pieces.
+        """Run a batch as micro-batches. Out of memory, begin again with smaller ones.
 
-        The whole of it does, since a backward pass that broke off has added part of its gradient.
+        The whole pass begins again, since a backward pass that broke off has added part of its
+        gradient. So the gradient of earlier passes is set aside meanwhile.
         """
-        holders = {*self._optimizer.masters.values(), *model.parameters()} if loss else set()
-        earlier = {holder: holder.grad for holder in holders if holder.grad is not None}
-        sizes = self.budget, self._offloads_from
+        parameters = {*self._optimizer.masters.values(), *model.parameters()} if loss else set()
+        earlier_gradients = {p: p.grad for p in parameters if p.grad is not None}
+        sizes = self.token_budget, self._offloads_from
         try:
             while True:
-                for holder in holders:
-                    holder.grad = None
+                for parameter in parameters:
+                    parameter.grad = None
                 results = PassResults(data, model.value_head is not None)
-                for batch in pack(data, self.budget, model.shares, self._recompute_factor):
+                batches = pack(
+                    data, self.token_budget, model.shares_prefixes, self._recompute_factor
+                )
+                for batch in batches:
                     try:
-                        self._micro_batch(model, batch, temperature, loss, results)
+                        self._run_micro_batch(model, batch, temperature, loss, results)
                     except torch.OutOfMemoryError:
-                        if not self._shrink(batch, learns=loss is not None):
-                            self.budget, self._offloads_from = sizes  # they were not the cause
+                        if not self._shrink(batch, has_backward=loss is not None):
+                            self.token_budget, self._offloads_from = sizes  # not the cause
                             raise
                         break
                 else:
                     return results.fetch()
         finally:
-            for holder, gradient in earlier.items():
-                holder.grad = gradient if holder.grad is None else gradient.add_(holder.grad)
+            for parameter, gradient in earlier_gradients.items():
+                if parameter.grad is not None:
+                    gradient.add_(parameter.grad)
+                parameter.grad = gradient
 
-    def _shrink(self, failed: MicroBatch, learns: bool) -> bool:
-        """Make passes smaller than the one that ran out of memory. False if they cannot be."""
-        may_recompute = learns and self._config.activation_checkpointing is not False
+    def _shrink(self, failed: MicroBatch, has_backward: bool) -> bool:
+        """Make micro-batches take less memory than one that failed. False if they cannot."""
+        may_recompute = has_backward and self._config.activation_checkpointing is not False
         helps = len(failed.members) > 1 or (may_recompute and not self._recomputes(failed.tokens))
-        if helps and self.budget > 1:
-            self.budget = max(int(SHRINK * min(self.budget, failed.tokens)), 1)
-            change = f"micro-batches of {self.budget:,} tokens"
+        if helps and self.token_budget > 1:
+            self.token_budget = max(int(OOM_SHRINK * min(self.token_budget, failed.tokens)), 1)
+            change = f"micro-batches of {self.token_budget:,} tokens"
         elif may_recompute and failed.tokens < self._offloads_from:
             self._offloads_from = failed.tokens
             change = f"the activations of {failed.tokens:,} tokens or more offloaded"
@@ -238,7 +257,7 @@ class LocalLearner:
         log.warning("The learner ran out of memory, and goes on with %s.", change)
         return True
 
-    def _micro_batch(
+    def _run_micro_batch(
         self,
         model: LanguageModel,
         batch: MicroBatch,
@@ -246,31 +265,36 @@ class LocalLearner:
         loss: Loss | None,
         results: PassResults,
     ) -> None:
-        members, total = [results.data[i] for i in batch.members], None
+        episodes = [results.data[i] for i in batch.members]
         with ExitStack() as stack:
             if loss is not None and self._recomputes(batch.tokens):
                 offloads = batch.tokens >= self._offloads_from
                 stack.enter_context(memory.checkpointing(model, keep_attention=not offloads))
                 if offloads:
-                    stack.enter_context(offloading(model.backend))
-            counts = stack.enter_context(experts.counting(model))
-            scored = model([b for datum in members for b in datum.branches], temperature)
+                    stack.enter_context(memory.offloading(model.backend))
+            expert_tokens = stack.enter_context(model.counting_expert_tokens())
+            scored = model([b for episode in episodes for b in episode.branches], temperature)
+        total = None
         if loss is not None:
-            scores, inputs = split_scores(scored, members), upload_inputs(members, model.device)
+            scores = split_scores(scored, episodes)
+            inputs = upload_inputs(episodes, model.device)
             total = torch.stack(list(map(loss, scores, inputs))).sum()
             self._backward(total, scored)
-        results.add(batch.members, scored, total, counts)
+        results.add(batch.members, scored, total, expert_tokens)
 
-    def _backward(self, total: Tensor, scored: Scored) -> None:
+    def _backward(self, total: Tensor, scored: BatchScores) -> None:
         total.backward()
 
     def _recomputes(self, tokens: int) -> bool:
-        asked = self._config.activation_checkpointing
-        wanted = tokens > self.budget if asked is None else asked
-        return wanted or tokens >= self._offloads_from
+        """Whether a micro-batch of this size uses activation checkpointing."""
+        if tokens >= self._offloads_from:
+            return True
+        if self._config.activation_checkpointing is None:
+            return tokens > self.token_budget
+        return self._config.activation_checkpointing
 
 
 def _gradient_bytes(trained: Collection[Tensor]) -> int:
-    """They are summed in float32. The largest also exists twice more, on its way there."""
+    """Gradients are summed in float32. The largest also exists twice more, on its way there."""
     sizes = [parameter.numel() for parameter in trained]
     return 4 * (sum(sizes) + 2 * max(sizes, default=0))

@@ -1,4 +1,4 @@
-"""The ranks of a sharded learner, and moving between a parameter and each rank's part of it."""
+"""The ranks of a sharded learner, and the collectives that move parameters between them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,12 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
-from etude.optim.shards import Shards
+from etude.optim.optimizer import Shards
 
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """Neighbouring ranks split tensors, then tokens, then episodes. Replicas are furthest apart."""
+    """The sizes of tensor, context and data parallelism, and the number of HSDP replicas.
+
+    Neighbouring ranks split tensors, then tokens, then episodes. Replicas are furthest apart.
+    """
 
     ranks: int = 1
     tensor: int = 1
@@ -24,33 +27,38 @@ class ParallelDims:
 
     @property
     def dp_size(self) -> int:
-        """How many shares a batch is dealt into."""
+        """The number of data-parallel shares that a batch is split into."""
         return self.ranks // (self.tensor * self.context)
 
-    def way_of(self, rank: int) -> int:
+    def dp_rank(self, rank: int) -> int:
         return rank // (self.tensor * self.context)
 
 
 class Mesh:
-    """The default process group must be there. `seconds` is how long a rank waits for another."""
+    """The process groups of each kind of parallelism, made from the default process group.
 
-    def __init__(self, layout: ParallelDims, device: torch.device, seconds: float = 3600.0) -> None:
-        self.layout, self.device = layout, device
-        shape = layout.replicas, layout.ranks // (layout.replicas * layout.tensor), layout.tensor
+    `seconds` is how long a rank waits for another.
+    """
+
+    def __init__(self, dims: ParallelDims, device: torch.device, seconds: float = 3600.0) -> None:
+        self.dims = dims
+        self.device = device
+        shape = dims.replicas, dims.ranks // (dims.replicas * dims.tensor), dims.tensor
         weights = init_device_mesh(
             device.type, shape, mesh_dim_names=("replica", "shard", "tensor")
         )
         # Ranks that split tokens each find a part of the gradient, as those that split episodes do.
-        self.fsdp = weights["replica", "shard"] if layout.replicas > 1 else weights["shard"]
+        self.fsdp = weights["replica", "shard"] if dims.replicas > 1 else weights["shard"]
         self.shard, self.tensor = weights["shard"].get_group(), weights["tensor"].get_group()
-        shape = layout.dp_size, layout.context, layout.tensor
-        data = init_device_mesh(device.type, shape, mesh_dim_names=("way", "context", "tensor"))
+        shape = dims.dp_size, dims.context, dims.tensor
+        data = init_device_mesh(device.type, shape, mesh_dim_names=("data", "context", "tensor"))
         self.context = data["context"].get_group()
         # A mesh's groups have torch's default timeout, and not that of the default group.
         for group in (*weights.get_all_groups(), *data.get_all_groups()):
             group.set_timeout(timedelta(seconds=seconds))
 
     def agree(self, value: int, op: Any) -> int:
+        """All-reduce one integer over every rank."""
         tensor = torch.tensor(value, device=self.device)
         dist.all_reduce(tensor, op)
         return int(tensor)
@@ -58,6 +66,8 @@ class Mesh:
 
 @dataclass
 class MeshShards(Shards):
+    """The shards of parameters that tensor parallelism and then FSDP have cut."""
+
     mesh: Mesh
     rows: Mapping[str, int]
     """Each sharded parameter's first dimension, before FSDP cut it."""
@@ -67,21 +77,21 @@ class MeshShards(Shards):
     def __post_init__(self) -> None:
         self.is_rank0 = dist.get_rank() == 0
 
-    def whole(self, name: str, part: Tensor) -> Tensor:
+    def gather(self, name: str, shard: Tensor) -> Tensor:
         if name not in self.rows:
-            return part
-        padded = part.new_zeros(self._chunk(name), *part.shape[1:], device=self.mesh.device)
-        padded[: len(part)] = part.detach()
-        whole = _gathered(padded, 0, self.mesh.shard)[: self.rows[name]]
-        return _gathered(whole, self.split[name], self.mesh.tensor) if name in self.split else whole
+            return shard
+        padded = shard.new_zeros(self._shard_rows(name), *shard.shape[1:], device=self.mesh.device)
+        padded[: len(shard)] = shard.detach()
+        full = _all_gather(padded, 0, self.mesh.shard)[: self.rows[name]]
+        return _all_gather(full, self.split[name], self.mesh.tensor) if name in self.split else full
 
-    def part(self, name: str, whole: Tensor) -> Tensor:
-        tensor, size = self.mesh.tensor, self._chunk(name)
+    def shard(self, name: str, full: Tensor) -> Tensor:
+        tensor, size = self.mesh.tensor, self._shard_rows(name)
         if name in self.split:
-            whole = whole.chunk(tensor.size(), self.split[name])[tensor.rank()]
-        return whole[self.mesh.shard.rank() * size :][:size]
+            full = full.chunk(tensor.size(), self.split[name])[tensor.rank()]
+        return full[self.mesh.shard.rank() * size :][:size]
 
-    def total(self, values: Mapping[str, Tensor]) -> float:
+    def sum(self, values: Mapping[str, Tensor]) -> float:
         counted = [
             v for name, v in values.items() if name in self.split or not self.mesh.tensor.rank()
         ]
@@ -90,16 +100,17 @@ class MeshShards(Shards):
             dist.all_reduce(total, group=group)
         return total.item()
 
-    def _chunk(self, name: str) -> int:
+    def _shard_rows(self, name: str) -> int:
         return -(-self.rows[name] // int(self.mesh.shard.size()))
 
 
 class SumForward(torch.autograd.Function):
-    """For what each rank has a term of, and then uses alike."""
+    """All-reduces in the forward pass, for a sum of which each rank has one term."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
-        dist.all_reduce(total := x.clone(memory_format=torch.contiguous_format), group=group)
+        total = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
         return total
 
     @staticmethod
@@ -108,7 +119,7 @@ class SumForward(torch.autograd.Function):
 
 
 class SumBackward(torch.autograd.Function):
-    """For what each rank has alike, and then uses for a term of its own."""
+    """All-reduces in the backward pass, for an input that every rank has and uses for one term."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
@@ -121,7 +132,7 @@ class SumBackward(torch.autograd.Function):
         return total, None
 
 
-def _gathered(part: Tensor, dim: int, group: Any) -> Tensor:
+def _all_gather(part: Tensor, dim: int, group: Any) -> Tensor:
     if group.size() == 1:
         return part
     parts = [

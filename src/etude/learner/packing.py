@@ -1,14 +1,23 @@
-"""Cutting a batch into ranks' shares and micro-batches, where the tree loses least by it."""
+"""Packing a batch into ranks' shares and micro-batches, and unpacking their results.
+
+Cuts fall where the token tree loses least by them. Inputs and results move in bulk, so the host
+waits for the device only at the end of a pass.
+"""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from etude.core.engines import Datum
+from etude.core.engines import Datum, ForwardOutput, Scores
 from etude.core.tree import Ints, TokenTree, common_prefix, prefix_order
+from etude.model.language_model import BatchScores
+from etude.optim import devices
 
 PASS_COST = 64
 """What one more pass costs, in tokens."""
@@ -18,23 +27,26 @@ RECOMPUTED_COST = 4 / 3
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The episodes of one forward and backward pass, by their indices in the batch."""
+
     members: list[int]
     tokens: int
     """At most this many are computed. Over the limit only for a single episode."""
 
 
 def pack(
-    data: Sequence[Datum], budget: int, shares: bool = True, recompute_factor: float = 1.0
+    data: Sequence[Datum], budget: int, shares_prefixes: bool = True, recompute_factor: float = 1.0
 ) -> list[MicroBatch]:
-    """A pass over `budget` recomputes its layers, and may then hold `stretch` times as many tokens.
+    """Cut a batch into the micro-batches that cost least in all.
 
-    That pays where episodes share a long opening, which every pass has to compute anew.
+    One of over `budget` tokens recomputes its layers, and may then hold `recompute_factor` times as
+    many. That pays where episodes share a long prefix, which every pass has to compute anew.
     """
-    order, added, shared = _ordered(data, shares)
-    limit = int(budget * recompute_factor) if shares else budget
+    order, added, shared = _ordered(data, shares_prefixes)
+    limit = int(budget * recompute_factor) if shares_prefixes else budget
 
-    # least[j] is the cheapest way to pack the first j episodes; its last pass begins at begins[j].
-    least = np.zeros(len(order) + 1)
+    # best[j] is the least cost of packing the first j episodes; its last pass begins at begins[j].
+    best = np.zeros(len(order) + 1)
     begins = np.zeros(len(order) + 1, dtype=np.int64)
     for end in range(1, len(order) + 1):
         first = min(int(np.searchsorted(added, added[end] - limit)), end - 1)
@@ -42,8 +54,9 @@ def pack(
         allowed = sizes <= limit
         allowed[-1] = True
         work = np.where(sizes > budget, RECOMPUTED_COST * sizes, sizes)
-        costs = np.where(allowed, least[first:end] + work + PASS_COST, np.inf)
-        least[end], begins[end] = costs.min(), first + costs.argmin()
+        costs = np.where(allowed, best[first:end] + work + PASS_COST, np.inf)
+        best[end] = costs.min()
+        begins[end] = first + costs.argmin()
 
     batches = []
     end = len(order)
@@ -55,36 +68,121 @@ def pack(
 
 
 def partition(data: Sequence[Datum], dp_size: int) -> list[list[int]]:
-    """Each rank's episodes: runs of neighbours in the tree, of which the largest is least."""
+    """Split a batch between data-parallel ranks, as runs of neighbours in the tree.
+
+    The largest share is as small as it can be.
+    """
     if dp_size == 1:
         return [list(range(len(data)))]
     order, added, shared = _ordered(data, True)
 
-    def cuts(most: int) -> list[int]:
+    def cuts(max_tokens: int) -> list[int]:
         ends = [0]
         while len(ends) <= dp_size and ends[-1] < len(order):
-            room = added[ends[-1]] - shared[ends[-1]] + most
+            room = added[ends[-1]] - shared[ends[-1]] + max_tokens
             ends.append(max(int(np.searchsorted(added, room, "right")) - 1, ends[-1]))
         return ends
 
-    ends = cuts(
-        bisect_left(range(added[-1] + 1), True, key=lambda most: cuts(most)[-1] == len(order))
-    )
+    def fits_all(max_tokens: int) -> bool:
+        return cuts(max_tokens)[-1] == len(order)
+
+    ends = cuts(bisect_left(range(added[-1] + 1), True, key=fits_all))
     return [order[a:b] for a, b in pairwise(ends)] + [[]] * (dp_size + 1 - len(ends))
 
 
-def _ordered(data: Sequence[Datum], shares: bool) -> tuple[list[int], Ints, Ints]:
-    """Their order in the tree, the running total of its tokens, and what each shares."""
-    fed = [
+def _ordered(data: Sequence[Datum], shares_prefixes: bool) -> tuple[list[int], Ints, Ints]:
+    """The episodes' order in the tree, the running total of tokens, and what each shares."""
+    sequences = [
         [np.asarray(b.tokens[: b.targets[-1]], dtype=np.int64) for b in datum.branches]
         for datum in data
     ]
-    order = prefix_order([branches[0] for branches in fed])
-    alone = np.array(
-        [len(TokenTree.of(fed[i])) if shares else sum(map(len, fed[i])) for i in order]
+    order = prefix_order([branches[0] for branches in sequences])
+    lengths = np.array(
+        [
+            len(TokenTree.of(sequences[i])) if shares_prefixes else sum(map(len, sequences[i]))
+            for i in order
+        ]
     )
     shared = np.zeros(len(order), dtype=np.int64)  # with the episode before
-    for i in range(1, len(order) if shares else 0):
-        shared[i] = common_prefix(fed[order[i - 1]][0], fed[order[i]][0])
-    added = np.concatenate([[0], np.cumsum(alone - shared)]).astype(np.int64)
+    if shares_prefixes:
+        for i in range(1, len(order)):
+            shared[i] = common_prefix(sequences[order[i - 1]][0], sequences[order[i]][0])
+    added = np.concatenate([[0], np.cumsum(lengths - shared)]).astype(np.int64)
     return order, added, shared
+
+
+def split_scores(scored: BatchScores, data: Sequence[Datum]) -> list[Scores]:
+    """Each episode's part of a micro-batch's scores."""
+    sizes = list(map(_targets_in, data))
+    values = [None] * len(sizes) if scored.values is None else scored.values.split(sizes)
+    return list(map(Scores, scored.logprobs.split(sizes), scored.entropy.split(sizes), values))
+
+
+def upload_inputs(data: Sequence[Datum], device: torch.device) -> list[dict[str, Tensor]]:
+    """Each episode's inputs on the device, with one transfer for all those of a dtype."""
+    by_dtype = defaultdict(list)
+    for i, datum in enumerate(data):
+        for name, array in datum.inputs.items():
+            by_dtype[array.dtype].append((i, name, array))
+    inputs: list[dict[str, Tensor]] = [{} for _ in data]
+    for arrays_of_dtype in by_dtype.values():
+        joined = devices.upload(
+            np.concatenate([array.ravel() for *_, array in arrays_of_dtype]), device
+        )
+        # Copies and not views, so that a loss may change one in place.
+        parts = torch.ops.aten.split_with_sizes_copy(
+            joined, [array.size for *_, array in arrays_of_dtype]
+        )
+        for (i, name, array), part in zip(arrays_of_dtype, parts, strict=True):
+            inputs[i][name] = part.view(array.shape)
+    return inputs
+
+
+@dataclass
+class PassResults:
+    """The results of a pass's micro-batches, which stay on the device until `fetch`."""
+
+    data: Sequence[Datum]
+    has_values: bool
+    _members: list[int] = field(default_factory=list)
+    _logprobs: list[Tensor] = field(default_factory=list)
+    _values: list[Tensor] = field(default_factory=list)
+    _losses: list[Tensor] = field(default_factory=list)
+    _expert_tokens: list[Tensor] = field(default_factory=list)
+    _computed: int = 0
+
+    def add(
+        self,
+        members: Sequence[int],
+        scored: BatchScores,
+        loss: Tensor | None,
+        counts: Sequence[Tensor],
+    ) -> None:
+        self._members += members
+        self._computed += scored.computed
+        self._logprobs.append(scored.logprobs.detach())
+        if scored.values is not None:
+            self._values.append(scored.values.detach())
+        if loss is not None:
+            self._losses.append(loss.detach())
+        if counts:
+            self._expert_tokens.append(torch.stack(list(counts)))
+
+    def fetch(self) -> ForwardOutput:
+        result = ForwardOutput.of(len(self.data), self.has_values)
+        result.tokens_computed = self._computed
+        ends = np.cumsum([_targets_in(self.data[i]) for i in self._members])
+        for parts, arrays in ((self._logprobs, result.logprobs), (self._values, result.values)):
+            if parts:
+                episodes = np.split(torch.cat(parts).cpu().numpy(), ends[:-1])
+                for i, episode in zip(self._members, episodes, strict=True):
+                    arrays[i] = episode
+        if self._losses:
+            result.loss = sum(torch.stack(self._losses).tolist())
+        if self._expert_tokens:
+            result.expert_tokens = torch.stack(self._expert_tokens).sum(0).cpu().numpy()
+        return result
+
+
+def _targets_in(datum: Datum) -> int:
+    return sum(len(branch.targets) for branch in datum.branches)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from etude.core.errors import InputError
 from etude.learner.mesh import SumBackward, SumForward
-from etude.model.language_model import LanguageModel, body_of
+from etude.model.language_model import LanguageModel, decoder_of
 from etude.model.lora import LoRA
 from etude.model.mlp import GatedMLP
 
@@ -33,60 +33,65 @@ WHOLE = (
 
 @dataclass
 class TensorParallelPlan:
+    """What tensor parallelism did to each parameter."""
+
     split: dict[str, int] = field(default_factory=dict)
     """By parameter, the dimension that was cut."""
     summed: set[str] = field(default_factory=set)
     """Whole parameters, of whose gradient each rank finds a term."""
 
 
-def cut_tensors(model: LanguageModel, group: Any) -> TensorParallelPlan:
-    size, body, cuts = group.size(), body_of(model.net), TensorParallelPlan()
+def apply_tensor_parallel(model: LanguageModel, group: Any) -> TensorParallelPlan:
+    """Slice the model's weights for this rank, and hook the all-reduces onto its layers."""
+    plan = TensorParallelPlan()
+    size = group.size()
     if size == 1:
-        return cuts
-    prefix = next(name for name, module in model.net.named_modules() if module is body)
-    for name, style in _plan(model, size).items():
-        layer, name = body.get_submodule(name), f"{prefix}.{name}".lstrip(".")
+        return plan
+    decoder = decoder_of(model.net)
+    prefix = next(name for name, module in model.net.named_modules() if module is decoder)
+    for name, style in _layer_styles(model, size).items():
+        layer = decoder.get_submodule(name)
+        path = f"{prefix}.{name}".lstrip(".")
         if style == SUMMED:
-            cuts.summed |= {f"{name}.{own}" for own, _ in layer.named_parameters()}
+            plan.summed |= {f"{path}.{key}" for key, _ in layer.named_parameters()}
             continue
-        dim = int(style in ROWS)
         base = "base." if isinstance(layer, LoRA) else ""
-        cut = {f"{base}weight", "lora_A"} if dim else {f"{base}weight", f"{base}bias", "lora_B"}
-        for own, parameter in layer.named_parameters():
-            if own in cut:
-                if parameter.shape[dim] % size:
-                    raise _refusal(
-                        size, f"does not divide {name}'s {parameter.shape[dim]} features"
-                    )
-                parameter.data = parameter.data.chunk(size, dim)[group.rank()]
-                cuts.split[f"{name}.{own}"] = dim
-            elif own.startswith("lora_"):
-                cuts.summed.add(f"{name}.{own}")
-        parent = model.net.get_submodule(name.rpartition(".")[0])
-        if not dim:
+        if style in COLUMNS:
+            dim, sliced = 0, {f"{base}weight", f"{base}bias", "lora_B"}
             layer.register_forward_pre_hook(partial(_share_input, group))
-        else:  # the fused MLP reads its last layer's weight, and never calls it
-            (parent if isinstance(parent, GatedMLP) else layer).register_forward_hook(
-                partial(_sum_output, group)
-            )
-    return cuts
+        else:
+            dim, sliced = 1, {f"{base}weight", "lora_A"}
+            parent = model.net.get_submodule(path.rpartition(".")[0])
+            # The fused MLP reads its last layer's weight, and never calls that layer.
+            hooked = parent if isinstance(parent, GatedMLP) else layer
+            hooked.register_forward_hook(partial(_sum_output, group))
+        for key, parameter in layer.named_parameters():
+            if key in sliced:
+                features = parameter.shape[dim]
+                if features % size:
+                    raise _refusal(size, f"does not divide {path}'s {features} features")
+                parameter.data = parameter.data.chunk(size, dim)[group.rank()]
+                plan.split[f"{path}.{key}"] = dim
+            elif key.startswith("lora_"):
+                plan.summed.add(f"{path}.{key}")
+    return plan
 
 
-def _plan(model: LanguageModel, size: int) -> dict[str, str]:
-    """Each layer's style, by its name in the model's body."""
+def _layer_styles(model: LanguageModel, size: int) -> dict[str, str]:
+    """Each layer's style of parallelism, by its name in the model's decoder."""
     rules = getattr(model.config, "base_model_tp_plan", None) or {}
     rules = {k: v for k, v in rules.items() if v not in WHOLE and ".experts" not in k}
-    for style in set(rules.values()) - {*COLUMNS, *ROWS, SUMMED}:
-        raise _refusal(size, f"cannot follow this model's plan, which uses {style!r}")
+    if unknown := set(rules.values()) - {*COLUMNS, *ROWS, SUMMED}:
+        raise _refusal(size, f"cannot follow this model's plan, which uses {min(unknown)!r}")
     plan = {
         name: style
-        for name, _ in body_of(model.net).named_modules()
+        for name, _ in decoder_of(model.net).named_modules()
         for rule, style in rules.items()
         if fnmatchcase(name, rule) and name.count(".") == rule.count(".")
     }
-    for name in dict(body_of(model.net).named_modules()):  # some plans forget a head's own norms
-        parent, _, own = name.rpartition(".")
-        if own in ("q_norm", "k_norm") and plan.get(f"{parent}.{own[0]}_proj") in COLUMNS:
+    for name in dict(decoder_of(model.net).named_modules()):  # some plans forget a head's own norms
+        parent, _, child = name.rpartition(".")
+        if child in ("q_norm", "k_norm") and plan.get(f"{parent}.{child[0]}_proj") in COLUMNS:
             plan.setdefault(name, SUMMED)
     if not plan:
         raise _refusal(size, f"has no plan to follow in a {model.config.model_type} model")

@@ -1,7 +1,7 @@
 """The learner's back-end interface, and its plain implementation, which runs on any device.
 
 `model.cpu` and `model.cuda` override what they do better. The sampler's interface is
-`sampler.runners.Runner`.
+`sampler.scheduler.Runner`.
 """
 
 from collections.abc import Callable
@@ -22,11 +22,14 @@ if TYPE_CHECKING:
 
 
 class Backend:
-    """Each model has its own, since what passes the start-up checks depends on the model."""
+    """How one model runs on its device: which layers, attention and output head it uses.
+
+    Each model has its own, since what passes the start-up checks depends on the model.
+    """
 
     name = "plain"
     uses_threads = False
-    """Its work is done by the host's threads, which a sampler and a learner must divide."""
+    """Whether the host's threads do the work, so that a sampler and a learner must divide them."""
     workspace_bytes = 0
     """What a pass needs for a moment, however many tokens it has."""
     recompute_keeps: tuple[Any, ...] = ()
@@ -43,17 +46,17 @@ class Backend:
         fuse_mlps(model.net)
 
     def choose_kernels(self, model: "LanguageModel", dtype: torch.dtype) -> None:
-        """Choose attention and the head. It reads only the model's shapes, so it may be sharded."""
+        """Choose attention and the head. Only shapes are read, so the model may be sharded."""
 
     def prepare_training(self, model: "LanguageModel") -> None:
         """Fit an unsharded model for passes with a gradient."""
 
     def prepare_decoding(
-        self, model: "LanguageModel", shared: dict[Any, Any]
+        self, model: "LanguageModel", packed_layers: dict[Any, Any]
     ) -> Callable[[], None]:
-        """Fit a sampler's twin. Call the result whenever its weights change.
+        """Fit a sampler's inference model. Call the result whenever its weights change.
 
-        Twins over one storage keep what they have in common in `shared`.
+        Models over one storage keep the layers that they have in common in `packed_layers`.
         """
         return lambda: None
 
@@ -62,7 +65,7 @@ class Backend:
         return BlockedAttention(tree, self.device)
 
     def free_memory(self) -> int | None:
-        """Bytes, or None if the device has no memory of its own to budget."""
+        """The device's free bytes, or None if it has no memory of its own to budget."""
         return devices.free_memory(self.device)
 
     def offload(self, tensor: Tensor) -> Callable[[], Tensor]:

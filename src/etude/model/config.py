@@ -8,7 +8,7 @@ from etude.core.settings import OPERATIONAL, Refers, Settings
 
 DEFAULT_POLICY = "default"
 ENDPOINT_KEYS = ("base_url", "api_key_env", "retries", "concurrency")
-OWN_KEYS = {
+KEYS_BY_KIND = {
     "base_url": ("name", "frozen", *ENDPOINT_KEYS),
     "script": ("script", "frozen"),
     "past": ("past", "frozen", "pool_size", "pool_every"),
@@ -64,20 +64,21 @@ class ModelConfig(Settings):
 
     @model_validator(mode="after")
     def _each_kind_has_its_own_keys(self) -> Self:
-        kind = next((kind for kind in OWN_KEYS if getattr(self, kind)), None)
+        kind = next((kind for kind in KEYS_BY_KIND if getattr(self, kind)), None)
         for key, value in self:
-            if value == type(self).model_fields[key].default or key in OWN_KEYS.get(kind or "", ()):
+            if value == type(self).model_fields[key].default or key == "frozen":
                 continue
-            if kind:
+            if kind and key not in KEYS_BY_KIND[kind]:
                 raise ValueError(f"{key} has no effect with a {kind}.")
-            for other in () if key in ("name", "frozen") else OWN_KEYS:
-                if key in OWN_KEYS[other]:
-                    raise ValueError(f"{key} has no effect without a {other}.")
+            if not kind and key != "name":
+                for other, keys in KEYS_BY_KIND.items():
+                    if key in keys:
+                        raise ValueError(f"{key} has no effect without a {other}.")
         return self
 
     @property
     def is_local(self) -> bool:
-        """Etude runs its model."""
+        """Whether Etude runs the model itself, and not an endpoint or a script."""
         return not (self.base_url or self.script)
 
     @property

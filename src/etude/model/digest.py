@@ -24,7 +24,7 @@ BLOCK_BYTES = 1 << 20
 
 
 def weights_digest(folder: Path) -> str | None:
-    """It is of the tensors, however they are divided into files. A folder with none gives None."""
+    """A hash of a folder's tensors, however they are divided into files. None if it has none."""
     first = next(filter(os.path.isfile, (folder / name for name in WEIGHT_FILES)), None)
     if first is None:
         return None
@@ -40,13 +40,13 @@ def weights_digest(folder: Path) -> str | None:
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
-    found = path.stat()
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 @lru_cache(1024)
 def _hashes(path: Path, stamp: tuple[int, ...]) -> tuple[str, ...]:
-    """`stamp` is only the cache's key: a file is read again once it has changed."""
+    """One file's hashes. `stamp` is only the cache's key, so a changed file is read again."""
     with path.open("rb") as file:
         if path.suffix == ".safetensors":
             return tuple(_tensor_hashes(file, path.stat().st_size))

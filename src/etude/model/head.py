@@ -1,8 +1,9 @@
-"""The output head: log-probs and entropy from hidden states, a chunk of logits at a time.
+"""The output head, which gives log-probs and entropy a chunk of logits at a time; the value head.
 
 Shapes: R rows of hidden states, T targets (a row where the tree forks has several), V vocabulary.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,11 +15,12 @@ from torch.nn.functional import linear, rms_norm
 from etude.core.tree import Ints
 from etude.optim import devices
 
-KEPT_CHUNKS = 4
-"""This many chunks are kept for the backward pass. The rest are computed again."""
+VALUE_PREFIX = "value_head."
+SAVED_CHUNKS = 4
+"""This many chunks are saved for the backward pass. The rest are computed again."""
 
 
-class Pulls(NamedTuple):
+class ChunkGradients(NamedTuple):
     """The loss's gradient with respect to what was read from one chunk of logits."""
 
     rows: Tensor
@@ -38,11 +40,11 @@ class HeadKernels:
         return linear(x, weight, bias)
 
     def project(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The matmul that makes logits."""
+        """Multiply hidden states by the head, to make logits."""
         return self.matmul(hidden, weight, bias)
 
     def add_weight_gradient(self, total: Tensor, d_logits: Tensor, hidden: Tensor) -> None:
-        """`total` is float32."""
+        """Add one chunk's gradient of the head's weight to `total`, which is float32."""
         if d_logits.dtype == torch.float32:
             total.addmm_(d_logits.T, hidden)
         else:
@@ -62,19 +64,21 @@ class HeadKernels:
         self,
         logits: Tensor,
         normalisers: tuple[Tensor, Tensor],
-        pulls: Pulls,
+        upstream: ChunkGradients,
         head: "Head",
         temperature: float,
     ) -> Tensor:
-        """With respect to the last layer's output, in its dtype. It may overwrite `logits`."""
+        """The gradient of the last layer's output, in its dtype. `logits` may be overwritten."""
         entropy = normalisers[1]
-        pull = torch.zeros_like(entropy).index_add_(0, pulls.rows, pulls.d_logprobs)[:, None]
-        if pulls.d_entropy is not None:
+        d_log_sum = torch.zeros_like(entropy).index_add_(0, upstream.rows, upstream.d_logprobs)[
+            :, None
+        ]
+        if upstream.d_entropy is not None:
             surprise = logits.log_softmax(-1).add_(entropy[:, None])
-            pull = surprise.mul_(pulls.d_entropy[:, None]).add_(pull)
-        spare = logits if head.softcap is None else None
-        d = torch.softmax(logits, -1, out=spare).mul_(-pull)
-        d.index_put_((pulls.rows, pulls.targets), pulls.d_logprobs, accumulate=True)
+            d_log_sum = surprise.mul_(upstream.d_entropy[:, None]).add_(d_log_sum)
+        output = logits if head.softcap is None else None
+        d = torch.softmax(logits, -1, out=output).mul_(-d_log_sum)
+        d.index_put_((upstream.rows, upstream.targets), upstream.d_logprobs, accumulate=True)
         if head.softcap is not None:
             d.mul_(1 - logits.mul_(temperature / head.softcap).square_())
         if head.scale != temperature:
@@ -84,13 +88,15 @@ class HeadKernels:
 
 @dataclass(frozen=True)
 class Head:
+    """A model's output head: a linear layer, and then any scale and soft cap."""
+
     weight: Tensor
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
 
     def finish(self, raw: Tensor, temperature: float) -> Tensor:
-        """From the linear layer's output to fp32 logits, in place where it can."""
+        """Turn the linear layer's output into fp32 logits, in place where possible."""
         logits = raw.float()
         if self.softcap is not None:
             return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / temperature)
@@ -109,8 +115,9 @@ class Head:
 
         An `adapter` is two factors, [R, rank] and [V, rank], whose product joins the logits.
         """
-        most = max(kernels.chunk_logits // len(self.weight), 1)
-        size = -(-len(hidden) // -(-len(hidden) // most))  # even chunks: a thin last one is slow
+        max_rows = max(kernels.chunk_logits // len(self.weight), 1)
+        chunk_count = math.ceil(len(hidden) / max_rows)
+        size = math.ceil(len(hidden) / chunk_count)  # even chunks: a thin last one is slow
         # Sorted on the host, so that finding a chunk's targets never waits for the device.
         order = np.argsort(rows, kind="stable")
         starts = np.arange(0, len(hidden) + size, size)
@@ -121,10 +128,10 @@ class Head:
         ]
         indices = np.stack([rows[order] % size, targets[order], np.argsort(order)])
         local_rows, ordered_targets, unsort = devices.upload(indices, hidden.device)
-        keep = KEPT_CHUNKS if torch.is_grad_enabled() else 0
-        job = _HeadInputs(self, kernels, temperature, chunks, local_rows, ordered_targets, keep)
+        keep = SAVED_CHUNKS if torch.is_grad_enabled() else 0
+        inputs = _HeadInputs(self, kernels, temperature, chunks, local_rows, ordered_targets, keep)
         low, up = adapter or (None, None)
-        logprobs, entropy = _ChunkedLogprobs.apply(hidden, self.weight, self.bias, low, up, job)
+        logprobs, entropy = _ChunkedLogprobs.apply(hidden, self.weight, self.bias, low, up, inputs)
         return logprobs.index_select(0, unsort), entropy
 
 
@@ -140,9 +147,10 @@ class _HeadInputs:
     rows: Tensor
     targets: Tensor
     keep: int
+    """How many chunks of logits to save for the backward pass."""
 
-    def logits(self, chunk: slice, hidden: Tensor, weight: Tensor, *others: Any) -> Tensor:
-        bias, low, up = others
+    def logits(self, chunk: slice, hidden: Tensor, weight: Tensor, *optional: Any) -> Tensor:
+        bias, low, up = optional
         raw = self.kernels.project(hidden[chunk], weight, bias)
         if low is not None:
             raw += low[chunk] @ up.T
@@ -150,7 +158,7 @@ class _HeadInputs:
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Chunking under plain autograd would keep every chunk until the backward pass."""
+    """Scores chunk by chunk. Plain autograd would keep every chunk until the backward pass."""
 
     @staticmethod
     def forward(
@@ -160,53 +168,59 @@ class _ChunkedLogprobs(torch.autograd.Function):
         bias: Tensor | None,
         low: Tensor | None,
         up: Tensor | None,
-        job: _HeadInputs,
+        inputs: _HeadInputs,
     ) -> tuple[Tensor, Tensor]:
-        logprobs = hidden.new_empty(len(job.targets), dtype=torch.float32)
-        totals, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        ctx.kept = {}
-        for chunk, mine in job.chunks:
-            logits = job.logits(chunk, hidden, weight, bias, low, up)
-            totals[chunk], entropy[chunk] = job.kernels.normalise(logits)
-            rows = job.rows[mine]
-            logprobs[mine] = logits[rows, job.targets[mine]] - totals[chunk][rows]
-            if len(ctx.kept) < job.keep:
-                ctx.kept[chunk.start] = logits
+        logprobs = hidden.new_empty(len(inputs.targets), dtype=torch.float32)
+        log_sums, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        ctx.saved_logits = {}
+        for chunk, chunk_targets in inputs.chunks:
+            logits = inputs.logits(chunk, hidden, weight, bias, low, up)
+            log_sums[chunk], entropy[chunk] = inputs.kernels.normalise(logits)
+            rows = inputs.rows[chunk_targets]
+            logprobs[chunk_targets] = (
+                logits[rows, inputs.targets[chunk_targets]] - log_sums[chunk][rows]
+            )
+            if len(ctx.saved_logits) < inputs.keep:
+                ctx.saved_logits[chunk.start] = logits
             del logits
-        ctx.save_for_backward(hidden, weight, bias, low, up, totals, entropy)
-        ctx.job = job
+        ctx.save_for_backward(hidden, weight, bias, low, up, log_sums, entropy)
+        ctx.inputs = inputs
         ctx.set_materialize_grads(False)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         d_logprobs, d_entropy = grads
-        hidden, weight, bias, low, up, totals, entropy = ctx.saved_tensors
-        job: _HeadInputs = ctx.job
-        head, kernels = job.head, job.kernels
+        hidden, weight, bias, low, up, log_sums, entropy = ctx.saved_tensors
+        inputs: _HeadInputs = ctx.inputs
+        head, kernels = inputs.head, inputs.kernels
         if d_logprobs is None:
-            d_logprobs = entropy.new_zeros(len(job.targets))
+            d_logprobs = entropy.new_zeros(len(inputs.targets))
         d_hidden = torch.empty_like(hidden)
         _, trains_weight, trains_bias, *_ = ctx.needs_input_grad
-        # After the first micro-batch, add to what is gathered: a second copy is the largest
+        # After the first micro-batch, add to the gradient in place: a second copy is the largest
         # block that a step would ask for.
-        gathered = head.weight.grad if trains_weight and type(head.weight) is nn.Parameter else None
-        d_weight = gathered if weight.dtype == torch.float32 else None
+        accumulated = (
+            head.weight.grad if trains_weight and type(head.weight) is nn.Parameter else None
+        )
+        d_weight = accumulated if weight.dtype == torch.float32 else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if trains_bias else None
         d_low = None if low is None else torch.zeros_like(low)
         d_up = None if up is None else torch.zeros_like(up, dtype=torch.float32)
-        for chunk, mine in job.chunks:
-            logits = ctx.kept.pop(chunk.start, None)
+        for chunk, chunk_targets in inputs.chunks:
+            logits = ctx.saved_logits.pop(chunk.start, None)
             if logits is None:
-                logits = job.logits(chunk, hidden, weight, bias, low, up)
-            pulls = Pulls(
-                job.rows[mine],
-                job.targets[mine],
-                d_logprobs[mine],
+                logits = inputs.logits(chunk, hidden, weight, bias, low, up)
+            upstream = ChunkGradients(
+                inputs.rows[chunk_targets],
+                inputs.targets[chunk_targets],
+                d_logprobs[chunk_targets],
                 None if d_entropy is None else d_entropy[chunk],
             )
-            normalisers = totals[chunk], entropy[chunk]
-            d = kernels.gradient(logits, normalisers, pulls, head, job.temperature)  # [chunk, V]
+            normalisers = log_sums[chunk], entropy[chunk]
+            d = kernels.gradient(
+                logits, normalisers, upstream, head, inputs.temperature
+            )  # [chunk, V]
             del logits
             if d_bias is not None:
                 d_bias += d.sum(0, dtype=torch.float32)
@@ -219,14 +233,14 @@ class _ChunkedLogprobs(torch.autograd.Function):
                     d_weight = torch.zeros_like(weight, dtype=torch.float32)
                 kernels.add_weight_gradient(d_weight, d, hidden[chunk])
             del d
-        return d_hidden, None if d_weight is gathered else d_weight, d_bias, d_low, d_up, None
-
-
-VALUE_PREFIX = "value_head."
+        return d_hidden, None if d_weight is accumulated else d_weight, d_bias, d_low, d_up, None
 
 
 class ValueHead(nn.Module):
-    """A mean over normalised states, so that one learning rate suits models of every width."""
+    """PPO's value head, on the same hidden states as the output head.
+
+    It is a mean over normalised states, so that one learning rate suits models of every width.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -1,7 +1,9 @@
 """The root module: a transformers model that scores sequences, sharing their prefixes if it can."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +21,8 @@ from etude.model.vision import Vision
 from etude.optim import devices
 
 
-class Scored(NamedTuple):
-    """One entry for each target, branch after branch."""
+class BatchScores(NamedTuple):
+    """A micro-batch's scores, with one entry for each target, branch after branch."""
 
     logprobs: Tensor
     entropy: Tensor
@@ -29,29 +31,32 @@ class Scored(NamedTuple):
     values: Tensor | None
 
 
-def body_of(net: Any) -> Any:
+def decoder_of(net: Any) -> Any:
     """The stack that turns tokens into hidden states, without any image encoder."""
     return net.base_model if net.config.get_text_config() is net.config else net.get_decoder()
 
 
 class LanguageModel(nn.Module):
-    """`parity.enable_sharing` finds what is exact for a model, and sets the attributes below."""
+    """Wraps a transformers model, `net`, to score token trees on the device's back end.
 
-    shares = False
-    """Tree attention gives this model's own numbers."""
-    plain_head = False
-    """`head` gives this model's own logits."""
-    cache_bytes = 0
-    """What the sampler keeps for one token."""
+    `parity.enable_sharing` finds what is exact for a model, and sets the attributes below.
+    """
+
+    shares_prefixes = False
+    """Whether tree attention gives this model's own numbers."""
+    has_linear_head = False
+    """Whether `head` gives this model's own logits."""
+    kv_bytes_per_token = 0
+    """What the sampler's KV cache holds for one token."""
     attention_layers: Sequence[AttentionLayer] = ()
     """Each call of attention in a forward pass, in order."""
     vision: Vision | None = None
     no_vision_reason = "it is a text model"
-    """Why it has no `vision`."""
-    split: Callable[..., Scored] | None = None
+    """Why `vision` is None."""
+    context_parallel: Callable[..., BatchScores] | None = None
     """Scores a tree together with other ranks."""
     processor_files: Mapping[str, bytes] = {}
-    """Those of a multimodal architecture, without which vLLM does not load its weights."""
+    """A multimodal architecture's processor files, without which vLLM does not load it."""
 
     def __init__(self, net: Any, backend: Backend | None = None) -> None:
         super().__init__()
@@ -75,10 +80,13 @@ class LanguageModel(nn.Module):
     @property
     def layers(self) -> list[nn.Module]:
         """The decoder layers."""
-        return [m for m in body_of(self.net).modules() if isinstance(m, GradientCheckpointingLayer)]
+        return [
+            m for m in decoder_of(self.net).modules() if isinstance(m, GradientCheckpointingLayer)
+        ]
 
     @property
     def context_limit(self) -> int | None:
+        """The longest context that the model can take, if its configuration says."""
         rope = getattr(self.config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
             # Past this, a token's encoding depends on how long its sequence later becomes.
@@ -91,38 +99,38 @@ class LanguageModel(nn.Module):
         stops = getattr(self.net.generation_config, "eos_token_id", None)
         return (stops,) if isinstance(stops, int) else tuple(stops or ())
 
-    def named(self) -> dict[str, nn.Parameter]:
-        """By the names that they have in a checkpoint."""
+    def checkpoint_parameters(self) -> dict[str, nn.Parameter]:
+        """The parameters, by the names that they have in a checkpoint."""
         named = dict(self.net.named_parameters())
         if self.value_head is not None:
             named |= {VALUE_PREFIX + name: p for name, p in self.value_head.named_parameters()}
         return named
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.named().items() if p.requires_grad}
+        return {name: p for name, p in self.checkpoint_parameters().items() if p.requires_grad}
 
     def hidden_matrices(self) -> list[str]:
-        """The trained ones. A layer's experts are one stack of matrices."""
+        """The names of the trained matrices that Muon may take. A layer's experts are one stack."""
         tables = [module.weight for module in self.modules() if isinstance(module, nn.Embedding)]
-        others = {id(weight) for weight in (*tables, self.head.weight)}
+        excluded = {id(weight) for weight in (*tables, self.head.weight)}
         return [
             name
             for name, p in self.trainable().items()
-            if p.ndim > 1 and min(p.shape[-2:]) > 1 and id(p) not in others and "bias" not in name
+            if p.ndim > 1 and min(p.shape[-2:]) > 1 and id(p) not in excluded and "bias" not in name
         ]
 
-    def inference_model(self, snapshot: bool = False) -> "LanguageModel":
-        """A frozen module over the same storage. A snapshot has its own copy of what is trained.
+    def inference_model(self, copy_weights: bool = False) -> "LanguageModel":
+        """A frozen module over the same storage, or with its own copy of the trained weights.
 
-        So has any twin of an adapter that is wider than the model, in the model's dtype: the
-        numbers are those that each pass would cast it to.
+        An adapter that is wider than the model is always copied, in the model's dtype: the numbers
+        are those that each pass would cast it to.
         """
         memo: dict[int, Any] = {}
         for name, p in self.named_parameters():
             data = p.detach()
             if name.endswith((".lora_A", ".lora_B")):
                 data = data.to(self.head.weight.dtype)
-            if snapshot and p.requires_grad:
+            if copy_weights and p.requires_grad:
                 data = data.clone()
             memo[id(p)] = nn.Parameter(data, requires_grad=False)
         return copy.deepcopy(self, memo)
@@ -135,9 +143,10 @@ class LanguageModel(nn.Module):
         return copy.deepcopy(self, {id(p): p for p in self.parameters() if not p.requires_grad})
 
     def tensor(self, values: Ints | Sequence[int]) -> Tensor:
+        """Upload integers to the model's device."""
         return devices.upload(np.asarray(values, dtype=np.int64), self.device)
 
-    def hidden(
+    def hidden_states(
         self, tokens: Ints, positions: Ints, attention: Attention, images: Sequence[Image] = ()
     ) -> Tensor:
         """The final hidden states [N, width] of tokens that `attention` relates to each other."""
@@ -151,44 +160,50 @@ class LanguageModel(nn.Module):
     def run_layers(
         self, inputs: Mapping[str, Tensor], positions: Tensor, attention: Attention
     ) -> Tensor:
-        """The same, from `input_ids` or `inputs_embeds` that are already on the device."""
-        output = body_of(self.net)(
+        """The final hidden states, from `input_ids` or `inputs_embeds` already on the device."""
+        output = decoder_of(self.net)(
             **inputs, position_ids=positions[None], use_cache=False, tree_attention=attention
         )
         states: Tensor = output.last_hidden_state.squeeze(0)
         return states
 
     def logits(self, states: Tensor) -> Tensor:
-        """Without gradients."""
+        """The fp32 logits of final hidden states, for where no gradient is recorded."""
         raw = self.backend.head.apply_layer(self.net.get_output_embeddings(), states)
         return self.head.finish(raw, 1.0)
 
-    def forward(self, branches: Sequence[Branch], temperature: float) -> Scored:
+    def forward(self, branches: Sequence[Branch], temperature: float) -> BatchScores:
+        """Score the branches' targets, computing each distinct prefix once if the model can."""
         sequences = [np.asarray(b.tokens[: b.targets[-1]], dtype=np.int64) for b in branches]
         before = [np.asarray(b.targets, dtype=np.int64) - 1 for b in branches]
         targets = np.concatenate(
             [b.labels or [b.tokens[i] for i in b.targets] for b in branches], dtype=np.int64
         )
-        if not self.shares:
-            states = torch.cat([self._alone(s)[i] for s, i in zip(sequences, before, strict=True)])
+        if not self.shares_prefixes:
+            states = torch.cat(
+                [self._forward_unshared(s)[i] for s, i in zip(sequences, before, strict=True)]
+            )
             computed = sum(map(len, sequences))
-            return self.read(states, np.arange(len(states)), targets, temperature, computed)
+            return self.score_targets(
+                states, np.arange(len(states)), targets, temperature, computed
+            )
         tree = TokenTree.of(sequences)
         nodes = np.concatenate([path[i] for path, i in zip(tree.paths, before, strict=True)])
         images = [image for branch in branches for image in branch.images]
-        if self.split:
-            return self.split(self, tree, nodes, targets, images, temperature)
+        if self.context_parallel:
+            return self.context_parallel(self, tree, nodes, targets, images, temperature)
         attention = self.backend.tree_attention(tree)
-        states = self.hidden(tree.tokens, tree.positions, attention, images)
-        return self.read(states, nodes, targets, temperature, len(tree))
+        states = self.hidden_states(tree.tokens, tree.positions, attention, images)
+        return self.score_targets(states, nodes, targets, temperature, len(tree))
 
-    def read(
+    def score_targets(
         self, states: Tensor, nodes: Ints, targets: Ints, temperature: float, computed: int
-    ) -> Scored:
-        """Scores each target after the state of its node."""
+    ) -> BatchScores:
+        """Score each target after the hidden state of its node."""
         distinct, rows = np.unique(nodes, return_inverse=True)
-        states, index = states.index_select(0, self.tensor(distinct)), self.tensor(rows)
-        if self.plain_head:
+        states = states.index_select(0, self.tensor(distinct))
+        index = self.tensor(rows)
+        if self.has_linear_head:
             layer = self.net.get_output_embeddings()
             adapter = layer.factors(states) if hasattr(layer, "factors") else None
             logprobs, entropy = self.head.score(
@@ -196,29 +211,60 @@ class LanguageModel(nn.Module):
             )
         else:
             logp = (states.float() / temperature).log_softmax(-1)
-            logprobs, entropy = logp[index, self.tensor(targets)], -(logp.exp() * logp).sum(-1)
+            logprobs = logp[index, self.tensor(targets)]
+            entropy = -(logp.exp() * logp).sum(-1)
         values = None if self.value_head is None else self.value_head(states).index_select(0, index)
-        return Scored(logprobs, entropy.index_select(0, index), computed, values)
+        return BatchScores(logprobs, entropy.index_select(0, index), computed, values)
 
     @torch.no_grad()
-    def likeliest(self, tokens: Sequence[int], count: int) -> list[list[tuple[int, float]]]:
+    def top_logprobs(self, tokens: Sequence[int], count: int) -> list[list[tuple[int, float]]]:
         """After each token, the likeliest next ones and their log-probs."""
         tree = TokenTree.of([tokens])
-        if self.shares:
-            states = self.hidden(tree.tokens, tree.positions, self.backend.tree_attention(tree))
-        else:
-            states = self._alone(tree.tokens)
-        found: list[list[tuple[int, float]]] = []
-        for rows in states.split(128):
-            top = (
-                (self.logits(rows) if self.plain_head else rows.float()).log_softmax(-1).topk(count)
+        if self.shares_prefixes:
+            states = self.hidden_states(
+                tree.tokens, tree.positions, self.backend.tree_attention(tree)
             )
-            found += map(list, map(zip, top.indices.tolist(), top.values.tolist()))
-        return found
+        else:
+            states = self._forward_unshared(tree.tokens)
+        tops: list[list[tuple[int, float]]] = []
+        for rows in states.split(128):
+            logits = self.logits(rows) if self.has_linear_head else rows.float()
+            top = logits.log_softmax(-1).topk(count)
+            tops += map(list, map(zip, top.indices.tolist(), top.values.tolist()))
+        return tops
 
-    def _alone(self, sequence: Ints) -> Tensor:
+    @contextmanager
+    def counting_expert_tokens(self) -> Iterator[list[Tensor]]:
+        """Yield a tensor for each layer of experts, which counts the tokens sent to each expert."""
+        counts: list[Tensor] = []
+        with ExitStack() as hooks:
+            for layer in self.modules():
+                if size := expert_count(layer):
+                    device = next(layer.parameters()).device
+                    counts.append(torch.zeros(size, dtype=torch.int64, device=device))
+                    count = partial(_count_expert_tokens, counts[-1])
+                    hooks.enter_context(layer.register_forward_pre_hook(count, with_kwargs=True))
+            yield counts
+
+    def _forward_unshared(self, sequence: Ints) -> Tensor:
         """One sequence's hidden states, or its logits if only the model can apply its head."""
-        module = body_of(self.net) if self.plain_head else self.net
+        module = decoder_of(self.net) if self.has_linear_head else self.net
         output = module(input_ids=self.tensor(sequence)[None], use_cache=False)
-        states: Tensor = output.last_hidden_state if self.plain_head else output.logits
+        states: Tensor = output.last_hidden_state if self.has_linear_head else output.logits
         return states.squeeze(0)
+
+
+def expert_count(layer: nn.Module) -> int:
+    """How many experts a module holds: 0 unless it is a layer of experts."""
+    return getattr(layer, "num_experts", 0) if type(layer).__name__.endswith("Experts") else 0
+
+
+def _count_expert_tokens(
+    counts: Tensor, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    # The chosen experts are the layer's one argument of integers.
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor) and value.dtype == torch.int64:
+            chosen = value.flatten()  # bincount would wait for the device, to learn the largest
+            counts.index_add_(0, chosen, torch.ones_like(chosen))
+            return

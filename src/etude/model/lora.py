@@ -13,7 +13,7 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from etude.core.errors import InputError, suggest
-from etude.model.language_model import body_of
+from etude.model.language_model import decoder_of
 from etude.model.peft_config import ADAPTER_CONFIG, read_lora_config, refuse
 from etude.model.source import Source, base_digest, record_base
 
@@ -25,31 +25,31 @@ BASE_COPY = ".base_layer"
 
 
 class LoRA(nn.Module):
-    """The adapter's weights are fp32, whatever the base layer's are."""
+    """A linear layer with a low-rank adapter, whose weights are fp32 whatever the base's are."""
 
     def __init__(self, base: nn.Linear | Conv1D, rank: int, alpha: float, seed: int) -> None:
         super().__init__()
-        self.base, self.alpha, self.scale = base, alpha, alpha / rank
+        self.base = base
+        self.alpha = alpha
+        self.scale = alpha / rank
         self.lora_A, self.lora_B = self.fresh(rank, seed)
 
     def fresh(self, rank: int, seed: int) -> tuple[nn.Parameter, nn.Parameter]:
-        (outputs, inputs), device = self._matrix.shape, self.weight.device
+        """Newly initialised factors A and B for this layer."""
+        outputs, inputs = _matrix_of(self.base).shape
+        device = self.weight.device
         a = torch.rand(rank, inputs, generator=torch.Generator().manual_seed(seed)) * 2 - 1
         b = torch.zeros(outputs, rank, device=device)
         return nn.Parameter((a / inputs**0.5).to(device)), nn.Parameter(b)
 
     @property
     def weight(self) -> Tensor:
-        """Some models read a layer's dtype or device from here."""
+        """The base layer's weight. Some models read a layer's dtype or device from it."""
         return self.base.weight
 
     @property
     def bias(self) -> Tensor | None:
         return self.base.bias
-
-    @property
-    def _matrix(self) -> Tensor:
-        return _matrix_of(self.base)
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.base(x)
@@ -60,17 +60,16 @@ class LoRA(nn.Module):
         return output.add(change, alpha=self.scale)
 
     def factors(self, x: Tensor) -> tuple[Tensor, Tensor] | None:
-        """An adapter of rank 0 has none."""
-        down = self.lora_A
-        return (
-            (linear(x, down.to(x.dtype)) * self.scale, self.lora_B.to(x.dtype))
-            if len(down)
-            else None
-        )
+        """Two factors whose product is the adapter's change to the output. None at rank 0."""
+        if not len(self.lora_A):
+            return None
+        return linear(x, self.lora_A.to(x.dtype)) * self.scale, self.lora_B.to(x.dtype)
 
     @torch.no_grad()
     def merged(self) -> nn.Module:
-        self._matrix.copy_(self._matrix.float() + self.scale * self.lora_B @ self.lora_A)
+        """Fold the adapter into the base layer's weight, and return that layer."""
+        matrix = _matrix_of(self.base)
+        matrix.copy_(matrix.float() + self.scale * self.lora_B @ self.lora_A)
         return self.base
 
 
@@ -82,7 +81,7 @@ class Adapter:
     alpha: float
     weights: dict[str, Tensor]
     base_digest: str | None = None
-    """That of the weights that it was trained on, where it is known."""
+    """The digest of the weights that it was trained on, where that is known."""
     residual_init: str | None = None
     """PiSSA or OLoRA. `weights` then have half of `rank`, and `plain` supplies the rest."""
 
@@ -112,7 +111,9 @@ class Adapter:
         layers = dict(net.named_modules())
         weights: dict[str, Tensor] = {}
         for name in self.layers:
-            layer = own.base if isinstance(own := layers.get(name), LoRA) else own
+            layer = layers.get(name)
+            if isinstance(layer, LoRA):
+                layer = layer.base
             a, b, copy = (self.weights.get(name + part) for part in (*FACTORS, BASE_COPY))
             if not isinstance(layer, nn.Linear | Conv1D) or a is None or b is None:
                 raise InputError(f"The adapter has {name}, which is not this model's.")
@@ -154,7 +155,7 @@ class Adapter:
 
 
 def _matrix_of(layer: nn.Linear | Conv1D) -> Tensor:
-    """[outputs, inputs]."""
+    """A layer's weight as [outputs, inputs]."""
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
@@ -178,13 +179,13 @@ def attach(net: Any, rank: int, alpha: float, targets: Sequence[str] | None, see
 
     With no targets, that is every linear layer of the language model but its output head.
     """
-    inside = set(body_of(net).modules())
+    adaptable = set(decoder_of(net).modules())
     if targets:
-        inside.add(net.get_output_embeddings())
+        adaptable.add(net.get_output_embeddings())
     layers = {
         name: layer
         for name, layer in net.named_modules()
-        if type(layer) in (nn.Linear, Conv1D) and layer in inside
+        if type(layer) in (nn.Linear, Conv1D) and layer in adaptable
     }
     chosen = set() if targets else set(layers)
     for target in targets or ():
@@ -214,8 +215,9 @@ def merge(net: Any) -> None:
 
 
 def save(net: nn.Module, base: Source, folder: Path, values: Mapping[str, Tensor]) -> None:
+    """Write `net`'s adapter, with its weights taken from `values`."""
     layers = layers_of(net)
     first = next(iter(layers.values()))
-    names = (f"{name}.{part}" for name in layers for part in ("lora_A", "lora_B"))
+    names = (name + factor for name in layers for factor in FACTORS)
     adapter = Adapter(len(first.lora_A), first.alpha, {name: values[name] for name in names})
     adapter.write(folder, base, isinstance(first.base, Conv1D))

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-PARTS = ["gate_proj", "up_proj", "down_proj"]
+PROJECTIONS = ["gate_proj", "up_proj", "down_proj"]
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 class GatedMLP(nn.Module):
+    """Computes down(silu(gate(x)) * up(x)), and recomputes the activation in the backward pass."""
+
     matmul = staticmethod(linear)
 
     def __init__(self, gate: nn.Linear, up: nn.Linear, down: nn.Linear) -> None:
@@ -40,11 +42,12 @@ class _GatedDown(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
         gate, up, weight = ctx.saved_tensors
-        opened, d_weight = silu(gate), None
+        activated = silu(gate)
+        d_weight = None
         if ctx.needs_input_grad[2]:
-            d_weight = ctx.matmul(grad.flatten(0, -2).T, (opened * up).flatten(0, -2).T)
+            d_weight = ctx.matmul(grad.flatten(0, -2).T, (activated * up).flatten(0, -2).T)
         d_inner = ctx.matmul(grad, weight.T)
-        d_up = opened.mul_(d_inner)
+        d_up = activated.mul_(d_inner)
         return torch.ops.aten.silu_backward(d_inner.mul_(up), gate), d_up, d_weight, None
 
 
@@ -55,11 +58,11 @@ def fuse_mlps(net: nn.Module, kind: type[GatedMLP] = GatedMLP) -> None:
     for name, layer in list(net.named_modules()):
         if not type(layer).__name__.endswith("MLP"):
             continue
-        if set(layer.state_dict()) != {f"{part}.weight" for part in PARTS}:
+        if set(layer.state_dict()) != {f"{part}.weight" for part in PROJECTIONS}:
             continue
-        gate, up, down = (getattr(layer, part) for part in PARTS)
-        takes_one = len(inspect.signature(layer.forward).parameters) == 1
-        if takes_one and all(type(part) is nn.Linear for part in (gate, up, down)):
+        gate, up, down = (getattr(layer, part) for part in PROJECTIONS)
+        takes_one_input = len(inspect.signature(layer.forward).parameters) == 1
+        if takes_one_input and all(type(part) is nn.Linear for part in (gate, up, down)):
             fused = kind(gate, up, down)
             x = torch.randn(1, 3, gate.in_features, generator=generator)
             x *= torch.tensor([[1e-2], [1.0], [1e3]])  # the last would meet any clamp

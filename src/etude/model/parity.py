@@ -14,12 +14,13 @@ from etude.core.errors import describe
 from etude.core.images import Image
 from etude.core.tree import Ints, TokenTree
 from etude.model.attention.interface import IMPLEMENTATION, AttentionLayer, Options, Unshareable
-from etude.model.language_model import LanguageModel, body_of
+from etude.model.language_model import LanguageModel, decoder_of
+from etude.model.transformers_private import attention_implementation
 from etude.model.vision import Vision
 
 log = logging.getLogger(__name__)
 
-SERVED_LAYERS = {"full_attention", "sliding_attention"}
+SUPPORTED_LAYERS = {"full_attention", "sliding_attention"}
 
 
 @torch.no_grad()
@@ -27,23 +28,23 @@ def enable_sharing(model: LanguageModel, processor: Any = None) -> None:
     """Switch the model to tree attention, or leave it as it is and say why."""
     net = model.net
     if getattr(model.config, "attn_logit_softcapping", None):
-        _attend_with(net, "eager")  # transformers' fused attention ignores the cap
-    ordinary = model.config._attn_implementation
+        _set_attention(net, "eager")  # transformers' fused attention ignores the cap
+    original_attention = attention_implementation(model.config)
     sequences = _probe(len(model.head.weight))
     inputs = model.tensor(np.stack(sequences))
     expected = net(input_ids=inputs, use_cache=False).logits
     check_images = _image_check(model, processor) if processor else None
     try:
-        states = body_of(net)(input_ids=inputs, use_cache=False).last_hidden_state
-        model.plain_head = _close(model.logits(states), expected)
-        if not model.plain_head:
+        states = decoder_of(net)(input_ids=inputs, use_cache=False).last_hidden_state
+        model.has_linear_head = _close(model.logits(states), expected)
+        if not model.has_linear_head:
             raise Unshareable("its output head is not a plain linear layer")
         _check_layers(model)
-        _attend_with(net, IMPLEMENTATION)
+        _set_attention(net, IMPLEMENTATION)
         _check_tree(model, sequences, expected)
-        model.shares = True
+        model.shares_prefixes = True
     except Exception as error:  # a model that was not written for this can fail in any way
-        _attend_with(net, ordinary)
+        _set_attention(net, original_attention)
         log.warning(
             "This %s model runs unshared, one sequence at a time, because %s. "
             "The numbers are the same; it is slower.",
@@ -54,8 +55,8 @@ def enable_sharing(model: LanguageModel, processor: Any = None) -> None:
         check_images()
 
 
-def _attend_with(net: Any, name: str) -> None:
-    """An image encoder keeps its own attention."""
+def _set_attention(net: Any, name: str) -> None:
+    """Set the language model's attention implementation. An image encoder keeps its own."""
     composite = net.config.get_text_config() is not net.config
     net.set_attn_implementation({"text_config": name} if composite else name)
 
@@ -76,12 +77,15 @@ def _close(found: Tensor, expected: Tensor) -> bool:
 def _within_rounding(
     model: LanguageModel, sequences: list[Ints], found: Tensor, expected: Tensor
 ) -> bool:
-    """In bfloat16 a deep model may differ by several percent from itself on another kernel."""
+    """Whether the logits differ by no more than the model's do on another attention kernel.
+
+    In bfloat16 a deep model may differ from itself by several percent.
+    """
     if expected.dtype == torch.float32:
         return False
-    _attend_with(model.net, "eager")
+    _set_attention(model.net, "eager")
     again = model.net(input_ids=model.tensor(np.stack(sequences)), use_cache=False).logits.float()
-    _attend_with(model.net, IMPLEMENTATION)
+    _set_attention(model.net, IMPLEMENTATION)
     return bool((found - expected.float()).norm() <= 2 * (again - expected.float()).norm())
 
 
@@ -92,22 +96,26 @@ def _image_check(model: LanguageModel, processor: Any) -> Callable[[], None] | N
     try:
         vision = Vision(model.net, _with_one_tile(processor))
         inputs = vision.inputs(image, "Hi").to(device=model.device, dtype=model.net.dtype)
-        places = int((inputs["input_ids"] == vision.token_id).sum())
-        if places != len(features := vision.features(image)):  # on CUDA, it would end the process
-            raise ValueError(f"it has {places} tokens for {len(features)} features")
+        tokens = int((inputs["input_ids"] == vision.token_id).sum())
+        features = len(vision.features(image))
+        if tokens != features:  # on CUDA, the pass would end the process
+            raise ValueError(f"it has {tokens} tokens for {features} features")
         expected = model.net(**inputs, use_cache=False).logits[0]
     except Exception as error:
         model.no_vision_reason = f"a trial image raised {describe(error)}"
         return None
 
     def check() -> None:
-        shown = vision.tokens(image)
-        tree = TokenTree.of([[*shown, *inputs["input_ids"][0, len(shown) :].tolist()]])
-        model.vision, model.no_vision_reason = vision, "its image tokens are not plain causal ones"
+        image_tokens = vision.tokens(image)
+        tree = TokenTree.of(
+            [[*image_tokens, *inputs["input_ids"][0, len(image_tokens) :].tolist()]]
+        )
+        model.vision = vision
+        model.no_vision_reason = "its image tokens are not plain causal ones"
         try:
             attention = model.backend.tree_attention(tree)
-            states = model.hidden(tree.tokens, tree.positions, attention, [image])
-            same = model.shares and _close(model.logits(states), expected)
+            states = model.hidden_states(tree.tokens, tree.positions, attention, [image])
+            same = model.shares_prefixes and _close(model.logits(states), expected)
         except Exception:
             same = False
         model.vision = Vision(model.net, processor) if same else None
@@ -116,7 +124,7 @@ def _image_check(model: LanguageModel, processor: Any) -> Callable[[], None] | N
 
 
 def _with_one_tile(processor: Any) -> Any:
-    """A trial image that is split into 17 tiles would take minutes on a CPU."""
+    """A processor that does not split images. 17 tiles would take minutes on a CPU."""
     if getattr(processor.image_processor, "do_image_splitting", False):
         processor = copy.copy(processor)
         processor.image_processor = copy.copy(processor.image_processor)
@@ -126,7 +134,7 @@ def _with_one_tile(processor: Any) -> Any:
 
 def _check_layers(model: LanguageModel) -> None:
     """Refuse what only shows in sequences longer than the probe."""
-    if others := set(getattr(model.config, "layer_types", None) or ()) - SERVED_LAYERS:
+    if others := set(getattr(model.config, "layer_types", None) or ()) - SUPPORTED_LAYERS:
         raise Unshareable(f"it has {', '.join(sorted(others))} layers")
     for key in ("attention_chunk_size", "attn_temperature_tuning", "index_topk"):
         if getattr(model.config, key, None):
@@ -139,12 +147,12 @@ def _check_tree(model: LanguageModel, sequences: list[Ints], expected: Tensor) -
     attention = model.backend.tree_attention(tree)
     layers, sizes = [], []
 
-    def watched(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    def recording_attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         layers.append(AttentionLayer.of(query, key, value, options))
         sizes.append(key[0].nbytes + value[0].nbytes)
         return attention(query, key, value, options)
 
-    states = model.hidden(tree.tokens, tree.positions, watched)
+    states = model.hidden_states(tree.tokens, tree.positions, recording_attention)
     if len(sizes) < model.config.num_hidden_layers:
         raise Unshareable("some of its layers do not use attention")
     kinds = getattr(model.config, "layer_types", None) or ["sliding_attention"]
@@ -155,4 +163,5 @@ def _check_tree(model: LanguageModel, sequences: list[Ints], expected: Tensor) -
     found = model.logits(states)[model.tensor(np.stack(tree.paths))]
     if not (_close(found, expected) or _within_rounding(model, sequences, found, expected)):
         raise Unshareable("its logits on a tree differ from its own")
-    model.attention_layers, model.cache_bytes = layers, sum(sizes) + states[0].nbytes
+    model.attention_layers = layers
+    model.kv_bytes_per_token = sum(sizes) + states[0].nbytes

@@ -34,16 +34,18 @@ def read_config(folder: Path) -> dict[str, Any]:
 def read_lora_config(folder: Path) -> tuple[int, float, str | None]:
     """The rank, alpha, and any initialisation that changes the base."""
     config = read_config(folder)
-    if (kind := config.get("peft_type", "LORA")) != "LORA":
+    kind = config.get("peft_type", "LORA")
+    if kind != "LORA":
         refuse(folder, f"peft_type = {kind!r}")
     init = config.get("init_lora_weights", True)
-    if str(init).lower() not in (*PLAIN_INITS, *RESIDUAL_INITS):
+    init_name = str(init).lower()
+    if init_name not in (*PLAIN_INITS, *RESIDUAL_INITS):
         refuse(folder, f"init_lora_weights = {init!r}")
     if options := [k for k, v in config.items() if k not in KNOWN and v and v != "none"]:
         refuse(folder, ", ".join(options))
     if not {"r", "lora_alpha"} <= config.keys():
         raise InputError(f"{folder / ADAPTER_CONFIG} must give r and lora_alpha.")
-    residual = str(init).lower() if str(init).lower() in RESIDUAL_INITS else None
+    residual = init_name if init_name in RESIDUAL_INITS else None
     return config["r"], config["lora_alpha"], residual
 
 

@@ -29,6 +29,8 @@ HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model's weights are: a hub id with its revision, or a folder."""
+
     name: str
     """A hub id or an absolute path."""
     revision: str | None = None
@@ -37,6 +39,7 @@ class Source:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, policy: str = DEFAULT_POLICY) -> "Source":
+        """Resolve a name from a recipe: a run, a model or adapter folder, or a hub id."""
         path, which = split_run_name(name)
         if RunFolder(path).exists():
             folder = RunFolder(path).policy_folder(which, policy, any_one=True)
@@ -74,13 +77,17 @@ class Source:
 
     @cached_property
     def digest(self) -> str | None:
-        """Of its weights when it was first asked. A hub model has none: its revision is a hash."""
+        """A hash of the weights when first asked. A hub model has none: its revision is a hash."""
         return weights_digest(Path(self.name)) if self.is_local else None
 
     def record(self) -> dict[str, Any]:
         """For run.json: where its weights were, and what they were."""
-        own: dict[str, Any] = {"name": self.name, "revision": self.revision, "digest": self.digest}
-        return own | {"base": self.base.record()} if self.adapter else own
+        record: dict[str, Any] = {
+            "name": self.name,
+            "revision": self.revision,
+            "digest": self.digest,
+        }
+        return record | {"base": self.base.record()} if self.adapter else record
 
     @property
     def adapter(self) -> Path | None:
@@ -96,21 +103,22 @@ class Source:
 
     @property
     def base(self) -> "Source":
-        """Where the full weights are. Others than an adapter was trained on are refused."""
+        """The full weights. Any but those that an adapter was trained on are refused."""
         if self.over or self.adapter is None:
             return self.over or self
-        config, facts = read_config(self.adapter), self._base_in_run()
+        config = read_config(self.adapter)
+        recorded = self._base_in_run()
         name = config.get("base_model_name_or_path") or ""
-        kept = [self.adapter / KEPT_BASE]
+        copies = [self.adapter / KEPT_BASE]
         if self.run:
             start = self.run / START / self.adapter.name
-            kept += [start / KEPT_BASE, start]
-        kept = [place for place in kept if (place / "config.json").exists()]
-        if digest := base_digest(self.adapter) or facts.get("digest"):
-            latest = [Path(facts["name"])] if facts else []
-            return Source.locate(name, digest, self.adapter, [*kept, *latest])
-        if kept:
-            return Source(str(kept[0]))
+            copies += [start / KEPT_BASE, start]
+        copies = [place for place in copies if (place / "config.json").exists()]
+        if digest := base_digest(self.adapter) or recorded.get("digest"):
+            latest = [Path(recorded["name"])] if recorded else []
+            return Source.locate(name, digest, self.adapter, [*copies, *latest])
+        if copies:
+            return Source(str(copies[0]))
         try:
             return Source.find(name, config.get("revision"))
         except InputError as error:
@@ -119,8 +127,8 @@ class Source:
     def _base_in_run(self) -> dict[str, Any]:
         """What a checkpoint's run recorded of its base, when it last started."""
         policies = RunFolder(self.run).about().get("policies", {}) if self.run else {}
-        facts = policies.get(Path(self.name).name, {})
-        return dict(facts.get("base", facts))
+        recorded = policies.get(Path(self.name).name, {})
+        return dict(recorded.get("base", recorded))
 
     def keep(self, place: Path) -> "Source":
         """Link a run's weights elsewhere, since that run may prune them, or be deleted.
@@ -139,8 +147,9 @@ class Source:
 
 
 def base_digest(adapter: Path) -> str | None:
-    """That of the weights that it was trained on, if it records them."""
-    if not (path := adapter / BASE_RECORD).exists():
+    """The digest of the weights that an adapter was trained on, if it records one."""
+    path = adapter / BASE_RECORD
+    if not path.exists():
         return None
     try:
         return str(json.loads(path.read_bytes())["digest"])

@@ -19,7 +19,7 @@ CACHE_BYTES = 512 << 20
 
 
 class Vision:
-    """The sampler and the learner share one, from any thread."""
+    """Turns images into tokens and cached features. Any thread of the process may call it."""
 
     def __init__(self, net: Any, processor: Any) -> None:
         self._net, self.processor = net, processor
@@ -42,23 +42,25 @@ class Vision:
         return list(self._tokens(image))
 
     def reads_like(self, other: "Vision") -> bool:
+        """Whether the other model gives an image the same tokens."""
         trial = Image(PIL.Image.new("RGB", (900, 500)))
         return self.tokens(trial) == other.tokens(trial)
 
     def embed(self, table: torch.nn.Module, tokens: Ints, images: Sequence[Image]) -> Tensor:
-        """[N, width]: the table's rows, and for negative ids, the patches of `images`."""
+        """Input embeddings [N, width]: the table's rows, and for negative ids, images' patches."""
         device = self._net.device
         embeddings: Tensor = table(torch.as_tensor(np.maximum(tokens, 0), device=device))
-        places = np.flatnonzero(tokens < 0)
-        keys, patches = np.divmod(~tokens[places], 1 << PATCH_BITS)
-        known = {image.key: image for image in images}
-        rows = embeddings.new_empty(len(places), embeddings.shape[1])
+        patch_nodes = np.flatnonzero(tokens < 0)
+        keys, patches = np.divmod(~tokens[patch_nodes], 1 << PATCH_BITS)
+        by_key = {image.key: image for image in images}
+        rows = embeddings.new_empty(len(patch_nodes), embeddings.shape[1])
         for key in dict.fromkeys(keys.tolist()):
-            mine = np.flatnonzero(keys == key)
-            rows[mine] = self.features(known[key])[patches[mine]].to(rows)
-        return embeddings.index_put((torch.as_tensor(places, device=device),), rows)
+            of_image = np.flatnonzero(keys == key)
+            rows[of_image] = self.features(by_key[key])[patches[of_image]].to(rows)
+        return embeddings.index_put((torch.as_tensor(patch_nodes, device=device),), rows)
 
     def features(self, image: Image) -> Tensor:
+        """An image's encoded patches, from a least-recently-used cache."""
         with self._lock:
             if image.key not in self._features:
                 self._features[image.key] = encoded = self._encode(image)
@@ -90,6 +92,6 @@ class Vision:
             pixels = self.processor.image_processor([[image.pixels()]], return_tensors="pt")
         except ValueError as error:
             raise RunError(f"An image could not be shown to the model: {error}.") from error
-        given = pixels.to(device=self._net.device, dtype=self._net.dtype)
-        features = self._net.get_image_features(**given).pooler_output
+        inputs = pixels.to(device=self._net.device, dtype=self._net.dtype)
+        features = self._net.get_image_features(**inputs).pooler_output
         return torch.cat([part.flatten(0, -2) for part in features])

@@ -27,11 +27,11 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from transformers.utils import logging as transformers_logging
 
 from etude.core.errors import InputError, describe, suggest
-from etude.model import lora, parity, processor_files, serving
+from etude.model import lora, parity, serving
 from etude.model.backend import Backend
 from etude.model.backends import backend_for
 from etude.model.config import ModelConfig
-from etude.model.language_model import LanguageModel, body_of
+from etude.model.language_model import LanguageModel, decoder_of
 from etude.model.source import Source
 from etude.optim import devices
 
@@ -43,7 +43,7 @@ DEQUANTISED = ("mxfp4", "fp8")
 
 @contextmanager
 def _no_progress_bars() -> Iterator[None]:
-    """transformers draws a bar for each load and save, through Etude's own display."""
+    """Stop transformers drawing a bar for each load and save through Etude's own display."""
     previous = transformers_logging.set_tqdm_hook(
         lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True})
     )
@@ -55,6 +55,7 @@ def _no_progress_bars() -> Iterator[None]:
 
 @contextmanager
 def _reading(source: Source) -> Iterator[None]:
+    """Turn the errors of loading from `source` into an `InputError`."""
     try:
         with _no_progress_bars():
             yield
@@ -68,7 +69,7 @@ def _reading(source: Source) -> Iterator[None]:
 
 
 def load_tokenizer(source: Source) -> Any:
-    """With its processor's chat template, if it has none of its own."""
+    """The tokenizer, with its processor's chat template if it has none of its own."""
     if not (Path(source.name) / "tokenizer_config.json").exists():
         source = source.base
     with _reading(source):
@@ -83,7 +84,7 @@ def load_tokenizer(source: Source) -> Any:
 
 
 def load_generation_config(source: Source) -> GenerationConfig:
-    """An adapter's own, or else what transformers gives its base."""
+    """An adapter's generation settings, or else those that transformers gives its base."""
     if not (Path(source.name) / GENERATION_CONFIG_NAME).exists():
         source = source.base
     with _reading(source), suppress(OSError):  # many models have none
@@ -94,7 +95,7 @@ def load_generation_config(source: Source) -> GenerationConfig:
 def read_processor_files(source: Source) -> dict[str, bytes]:
     config = _load_config(source)
     with _reading(source):
-        return processor_files.read(source, download=_is_multimodal(config))
+        return serving.read_files(source, download=_is_multimodal(config))
 
 
 def _is_multimodal(config: Any) -> bool:
@@ -102,8 +103,8 @@ def _is_multimodal(config: Any) -> bool:
 
 
 def load_processor(source: Source, net: Any, kwargs: Mapping[str, Any] | None = None) -> Any:
-    """A vision-language model's. A text model has none."""
-    if body_of(net) is net.base_model:
+    """A vision-language model's processor, or None for a text model."""
+    if decoder_of(net) is net.base_model:
         if kwargs:
             raise InputError(f"image_kwargs is set, but {source.name} is a text model.")
         return None
@@ -111,6 +112,7 @@ def load_processor(source: Source, net: Any, kwargs: Mapping[str, Any] | None = 
 
 
 def read_processor(source: Source, kwargs: Mapping[str, Any] | None) -> Any:
+    """Load a processor and apply `image_kwargs`. None, with a warning, if it does not load."""
     if not (Path(source.name) / "tokenizer_config.json").exists():
         source = source.base
     try:
@@ -132,33 +134,33 @@ def read_processor(source: Source, kwargs: Mapping[str, Any] | None) -> Any:
                 f"image_kwargs.{key} is not a setting of this model's processor. {hint}"
             )
         for owner in owners:
-            held = getattr(owner, key)
+            current = getattr(owner, key)
             try:
-                setattr(
-                    owner, key, type(held)(**value) if isinstance(value, dict) and held else value
-                )
+                is_record = isinstance(value, dict) and current
+                setattr(owner, key, type(current)(**value) if is_record else value)
             except TypeError as error:
                 raise InputError(f"image_kwargs.{key} = {value!r}: {error}.") from error
     return processor
 
 
 def _loader(config: Any) -> Any:
-    sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    textual = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or not sees
-    return AutoModelForCausalLM if textual else AutoModelForImageTextToText
+    has_vision = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_causal_lm = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or not has_vision
+    return AutoModelForCausalLM if is_causal_lm else AutoModelForImageTextToText
 
 
 def _load_config(source: Source) -> Any:
-    """The base's. A format that cannot be trained is refused here, before any weight is fetched."""
+    """The base's configuration. An untrainable format is refused before any weight is fetched."""
     base = source.base
     with _reading(source):
         config = AutoConfig.from_pretrained(
             base.name, revision=base.revision, trust_remote_code=False
         )
     text = config.get_text_config()
-    for own in (config, text):
-        if quantisation := getattr(own, "quantization_config", None):
-            if (method := quantisation.get("quant_method")) not in DEQUANTISED:
+    for part in (config, text):
+        if quantisation := getattr(part, "quantization_config", None):
+            method = quantisation.get("quant_method")
+            if method not in DEQUANTISED:
                 raise InputError(
                     f"The model {base.name!r} is quantised ({method or 'in an unnamed format'}). "
                     "Name a model with full weights, or with MXFP4 or FP8 ones."
@@ -221,7 +223,7 @@ def load_model(
             # A copy even on a CPU: it may be a view of the file, unaligned and open to changes.
             parameter.data = parameter.data.to(device, copy=True)
         net.to(device)
-    # One that only waits on the CPU is not tuned for it. The mesh gives it its back end.
+    # A model that only waits on the CPU is not tuned for it. The mesh gives it its back end.
     waits = net.device.type != device.type
     backend = Backend(net.device) if waits else backend_for(net.device, config.compile)
     if adapter:
@@ -232,9 +234,10 @@ def load_model(
     elif config.lora_rank:
         alpha = config.lora_alpha or 2 * config.lora_rank
         lora.attach(net, config.lora_rank, alpha, config.lora_targets, seed)
-    language = {*body_of(net).parameters(), *net.get_output_embeddings().parameters()}
+    language = {*decoder_of(net).parameters(), *net.get_output_embeddings().parameters()}
     for parameter in net.parameters():  # an image's features are kept, so its encoder is frozen
-        parameter.requires_grad &= parameter in language and not config.frozen
+        if config.frozen or parameter not in language:
+            parameter.requires_grad = False
     model = LanguageModel(net, backend)
     if _is_multimodal(net.config):
         model.processor_files = read_processor_files(source)
@@ -244,7 +247,10 @@ def load_model(
 
 
 def _check_continues(adapter: lora.Adapter, config: ModelConfig) -> None:
-    """A PiSSA or OLoRA adapter may be named by its stored rank, or by that of its plain form."""
+    """Refuse LoRA settings that do not continue this adapter.
+
+    A PiSSA or OLoRA adapter may be named by its stored rank, or by that of its plain form.
+    """
     ranks = [adapter.rank // 2, adapter.rank] if adapter.residual_init else [adapter.rank]
     scale = adapter.alpha / adapter.rank
     rescaled = config.lora_alpha and config.lora_alpha / config.lora_rank != scale
@@ -257,7 +263,7 @@ def _check_continues(adapter: lora.Adapter, config: ModelConfig) -> None:
 
 
 def pinned(source: Source) -> Source:
-    """A source that has been loaded, with the commit that a hub model came from."""
+    """Pin a hub model that has been loaded to the commit that it came from."""
     if source.adapter:
         return replace(source, over=pinned(source.base))
     if source.is_local:
@@ -287,18 +293,21 @@ def read_trained(folder: Path, dtype: torch.dtype = torch.float32) -> dict[str, 
 
 
 class SharedWeights:
+    """One copy of frozen weights for all the policies in a process, such as adapters on a base."""
+
     def __init__(self) -> None:
         self.packed: dict[Any, Any] = {}
-        """For `Backend.prepare_decoding`."""
+        """The packed layers that their samplers share, for `Backend.prepare_decoding`."""
         self._known: dict[Hashable, list[Tensor]] = defaultdict(list)
 
     def share(self, model: nn.Module) -> None:
-        """By content, since one model may come under several names."""
+        """Point frozen parameters at equal ones seen before, whatever the model's name."""
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad:
-                place = name.replace(".base.", "."), parameter.dtype, parameter.device
-                same = (known for known in self._known[place] if torch.equal(known, parameter))
-                if (found := next(same, None)) is None:
-                    self._known[place].append(parameter.data)
+                key = name.replace(".base.", "."), parameter.dtype, parameter.device
+                same = (known for known in self._known[key] if torch.equal(known, parameter))
+                found = next(same, None)
+                if found is None:
+                    self._known[key].append(parameter.data)
                 else:
                     parameter.data = found

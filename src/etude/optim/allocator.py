@@ -20,6 +20,11 @@ RETAINING = {M_MXFAST: 0, M_TRIM_THRESHOLD: -1, M_MMAP_MAX: 0}
 
 @contextmanager
 def retained_memory() -> Iterator[None]:
+    """Have glibc keep freed memory inside the block, and hand it back afterwards.
+
+    One setting outlasts the block: threads that start later share one arena. glibc reads that limit
+    only once, so it cannot be raised again.
+    """
     if platform.libc_ver()[0] != "glibc":
         yield
         return

@@ -17,11 +17,11 @@ class OptimizerConfig(Settings):
     lr: float | None = Field(None, gt=0)
     """The peak learning rate. By default 2e-5, or 2e-4 with LoRA."""
     value_lr: float = Field(0.03, gt=0)
-    """The same, for PPO's value head."""
+    """The peak learning rate of PPO's value head."""
     beta1: float = Field(0.9, ge=0, lt=1)
     """Decay of AdamW's running mean of the gradient."""
     beta2: float = Field(0.999, ge=0, lt=1)
-    """The same, of the squared gradient."""
+    """Decay of AdamW's running mean of the squared gradient."""
     eps: float = Field(1e-8, gt=0)
     """Added to AdamW's denominator."""
     weight_decay: float = Field(0.0, ge=0)
@@ -45,6 +45,7 @@ class OptimizerConfig(Settings):
         return self
 
     def peak(self, lora: bool) -> float:
+        """The learning rate after the warm-up."""
         return self.lr or (LORA_LR if lora else FULL_LR)
 
     def rate(self, step: int, steps: int, lora: bool) -> float:
@@ -54,6 +55,8 @@ class OptimizerConfig(Settings):
         if self.schedule == "constant":
             return self.peak(lora)
         span = max((self.decay_steps or steps) - self.warmup_steps, 1)
-        gone = min((step - 1 - self.warmup_steps) / span, 1.0)
-        left = 1 - gone if self.schedule == "linear" else (1 + math.cos(math.pi * gone)) / 2
-        return self.peak(lora) * (self.final_lr_ratio + (1 - self.final_lr_ratio) * left)
+        progress = min((step - 1 - self.warmup_steps) / span, 1.0)
+        remaining = (
+            1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        )
+        return self.peak(lora) * (self.final_lr_ratio + (1 - self.final_lr_ratio) * remaining)

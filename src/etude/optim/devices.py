@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from etude.core.errors import describe
+from etude.optim.torch_private import foreach_norm
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +26,10 @@ def best_device() -> str:
 
 
 def choose(device: str = "auto", dtype: str = "auto") -> tuple[torch.device, torch.dtype]:
-    """Resolve "auto". A device that fails the check gives way to the CPU, with a notice."""
+    """The device and dtype to run on. A device that fails its check gives way to the CPU."""
     chosen = torch.device(best_device() if device == "auto" else device)
-    if chosen.type != "cpu" and (fault := find_fault(chosen, dtype)):
+    fault = None if chosen.type == "cpu" else find_fault(chosen, dtype)
+    if fault:
         log.warning("Running on the CPU: %s failed the start-up check (%s).", chosen, fault)
         chosen = torch.device("cpu")
     return chosen, _dtype_for(chosen, dtype)
@@ -46,7 +48,7 @@ def find_fault(device: torch.device, dtype: str = "auto") -> str | None:
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """CUDA stages the array at once, so the host need not wait for the kernels queued before it."""
+    """Copy an array to the device, without waiting for the kernels that CUDA has queued."""
     return torch.tensor(array).to(device, non_blocking=device.type == "cuda")
 
 
@@ -57,7 +59,7 @@ def total_memory(device: torch.device) -> int:
 
 
 def free_memory(device: torch.device) -> int | None:
-    """With what torch holds and does not use. None for a device that uses the host's memory."""
+    """The free bytes, with torch's unused cache. None for a device that uses the host's memory."""
     if device.type != "cuda":
         return None
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -65,18 +67,19 @@ def free_memory(device: torch.device) -> int | None:
 
 
 def release_memory() -> None:
-    """Hand back what torch holds and does not use, so that another process can have it."""
+    """Hand back torch's unused cache, so that another process can have it."""
     torch.cuda.empty_cache()
 
 
 def squared_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     if all(tensor.is_cpu for tensor in tensors):  # there a dot product is several times faster
-        return [torch.dot(flat := tensor.reshape(-1), flat) for tensor in tensors]
-    return list(torch.stack(torch._foreach_norm(list(tensors))).square())
+        vectors = (tensor.reshape(-1) for tensor in tensors)
+        return [torch.dot(vector, vector) for vector in vectors]
+    return list(torch.stack(foreach_norm(tensors)).square())
 
 
 def fast_dtype(tensor: Tensor) -> torch.dtype:
-    """For work that needs little precision. Most CPUs emulate bfloat16, very slowly."""
+    """The dtype for work that needs little precision. Most CPUs emulate bfloat16, very slowly."""
     return torch.bfloat16 if tensor.is_cuda else tensor.dtype
 
 

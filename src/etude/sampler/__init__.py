@@ -1,1 +1,1 @@
-"""The built-in sampling engine."""
+"""The samplers: the built-in engine with its runners, and a client for vLLM."""

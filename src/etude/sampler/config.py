@@ -6,14 +6,14 @@ from pydantic import Field, model_validator
 
 from etude.core.settings import Refers, Settings
 
-STARTED = ("venv", "vllm_args", "gpus")
+MANAGED_SERVER_KEYS = {"venv", "vllm_args", "gpus"}
 
 
 class SamplerConfig(Settings):
     backend: Literal["builtin", "vllm"] = "builtin"
     """What samples `[model]`. Other policies always use the built-in one."""
     cache_gb: float | None = Field(None, gt=0)
-    """Memory for keys and values. By default 0.5, or more if one context needs it; on CUDA,
+    """Memory for the KV cache. By default 0.5, or more if one context needs it; on CUDA,
     what the learner leaves."""
     max_batch: int = Field(256, ge=1)
     """Replies being written at once. An unshared model takes at most 8."""
@@ -31,12 +31,12 @@ class SamplerConfig(Settings):
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
         changed = {key for key, value in self if value != type(self).model_fields[key].default}
-        for key in (
-            changed & {*STARTED, "base_url", "api_key_env"} if self.backend != "vllm" else ()
-        ):
-            raise ValueError(f"sampler.{key} needs sampler.backend = 'vllm'.")
-        for key in changed & ({*STARTED} if self.base_url else {"api_key_env"}):
-            raise ValueError(
-                f"sampler.{key} has no effect with{'out' * (not self.base_url)} sampler.base_url."
-            )
+        vllm_keys = changed & {*MANAGED_SERVER_KEYS, "base_url", "api_key_env"}
+        if vllm_keys and self.backend != "vllm":
+            raise ValueError(f"sampler.{min(vllm_keys)} needs sampler.backend = 'vllm'.")
+        managed_keys = changed & MANAGED_SERVER_KEYS
+        if managed_keys and self.base_url:
+            raise ValueError(f"sampler.{min(managed_keys)} has no effect with sampler.base_url.")
+        if self.api_key_env is not None and not self.base_url:
+            raise ValueError("sampler.api_key_env has no effect without sampler.base_url.")
         return self

@@ -1,6 +1,7 @@
 """The built-in sampler: a scheduler over a runner, and the weights that it samples with.
 
-Any thread may submit. The engine has no thread of its own: a `Driver` calls `step`.
+Any thread may submit requests, update the weights or put the engine to sleep. The engine has no
+thread of its own: an `EngineLoop` calls `step`.
 """
 
 import asyncio
@@ -20,19 +21,20 @@ from etude.core.engines import Request, Sample
 from etude.core.errors import InputError, RunError
 from etude.model.language_model import LanguageModel
 from etude.optim import devices
-from etude.sampler.backends import runner_for
 from etude.sampler.config import SamplerConfig
-from etude.sampler.request import RunningRequest, SampledTokens
-from etude.sampler.scheduler import Scheduler
+from etude.sampler.paged.startup import start_paged_runner
+from etude.sampler.runners import CpuRunner, TreeRunner, UnsharedRunner
+from etude.sampler.scheduler import Runner, RunningRequest, SampledTokens, Scheduler
 
 HOST_CACHE_BYTES = 0.5e9
 MAX_CACHE_TOKENS = 1 << 21
 
 
 class Engine:
-    """Samples from a twin of `model`: call `update` when that changes.
+    """Samples from an inference copy of `model`. Call `update_weights` when the model changes.
 
-    The twin shares the model's storage, unless `own_weights` lets it sample while the model learns.
+    The copy shares the model's storage, unless `copy_weights` lets it sample while the model
+    trains. Engines over one storage pass the same `packed_layers`, so that it is packed once.
     """
 
     def __init__(
@@ -41,52 +43,50 @@ class Engine:
         config: SamplerConfig,
         max_context: int,
         decode: Callable[[Sequence[int]], str],
-        own_weights: bool = False,
-        shared: dict[Any, Any] | None = None,
+        copy_weights: bool = False,
+        packed_layers: dict[Any, Any] | None = None,
     ) -> None:
-        self.inference_model = inference_model = model.inference_model(snapshot=own_weights)
-        pairs = zip(inference_model.net.parameters(), model.net.parameters(), strict=True)
-        self._copies = [(ours, its) for ours, its in pairs if ours.data_ptr() != its.data_ptr()]
-        self._forget_weights = inference_model.backend.prepare_decoding(
-            inference_model, {} if shared is None else shared
-        )
-        self.device, self.dtype, self._whole = (
-            inference_model.device,
-            inference_model.head.weight.dtype,
-            True,
-        )
-        trained = sorted(name for name, p in model.net.named_parameters() if p.requires_grad)
-        self.trainable = {name: inference_model.net.get_parameter(name) for name in trained}
-        """What an update may change, in the order that a learner sends it."""
+        self.config = config
+        self.version = 0
         self.wake = threading.Event()
         """Set when there is new work."""
-        self.config, self._max_context, self._decode = config, max_context, decode
+        self._max_context = max_context
+        self._decode = decode
         self._vocabulary = len(model.net.get_input_embeddings().weight)
-        self.version = 0
-        capacity = self._capacity(HOST_CACHE_BYTES)
-        self.runner = runner_for(inference_model, capacity, config.max_batch, max_context)
-        self._begin()
 
-    def _begin(self) -> None:
-        self.scheduler = Scheduler(self.runner, self.config.max_batch)
-        self._stepping = threading.Lock()
+        self.inference_model = model.inference_model(copy_weights)
+        self.device = self.inference_model.device
+        self.dtype = self.inference_model.head.weight.dtype
+        net = self.inference_model.net
+        self._copied_weights = [
+            (duplicate, original)
+            for duplicate, original in zip(net.parameters(), model.net.parameters(), strict=True)
+            if duplicate.data_ptr() != original.data_ptr()
+        ]
+        self._weights_complete = True
+        self._on_weights_changed = self.inference_model.backend.prepare_decoding(
+            self.inference_model, {} if packed_layers is None else packed_layers
+        )
+        trained = sorted(name for name, p in model.net.named_parameters() if p.requires_grad)
+        self.trainable = {name: net.get_parameter(name) for name in trained}
+        """The weights that an update may change, in the order that a learner sends them."""
+        self._attach(self._choose_runner())
 
     def sibling(self) -> "Engine":
         """A second engine with the same weights and its own KV cache."""
         other = copy.copy(self)
-        other.runner = self.runner.sibling()
-        other._begin()
+        other._attach(self.runner.sibling())
         return other
 
     @property
     def cache_limits(self) -> tuple[float, float]:
         """The fewest bytes that the KV cache can work with, and the most that it would take."""
-        least, most = self._capacity(0), self._capacity(math.inf)
-        return least * self.inference_model.cache_bytes, most * self.inference_model.cache_bytes
+        token_bytes = self.inference_model.kv_bytes_per_token
+        return self._capacity(0) * token_bytes, self._capacity(math.inf) * token_bytes
 
-    def fit_cache(self, room: float) -> None:
+    def fit_cache(self, max_bytes: float) -> None:
         """Size the KV cache, which must be empty, to this many bytes or to `cache_limits`."""
-        self.runner.capacity = self._capacity(room)
+        self.runner.capacity = self._capacity(max_bytes)
         self.runner.reset()
 
     @property
@@ -94,13 +94,15 @@ class Engine:
         return self.runner.tokens_computed
 
     def counters(self) -> dict[str, float]:
-        seen = {"images_encoded": vision.encoded} if (vision := self.inference_model.vision) else {}
-        return {"tokens_sampler": self.tokens_computed, **seen}
+        counters: dict[str, float] = {"tokens_sampler": self.tokens_computed}
+        if self.inference_model.vision:
+            counters["images_encoded"] = self.inference_model.vision.encoded
+        return counters
 
     def submit(
         self, requests: Sequence[Request], into: Sequence[Sample] = ()
     ) -> list[Future[Sample]]:
-        """A caller that watches its samples grow gives them as `into`."""
+        """Queue the requests. To stream the replies, pass as `into` the samples to be filled."""
         for request in requests:
             request.check(self._max_context, self._vocabulary)
         batch = [RunningRequest(r, list(r.context), random.Random(r.seed)) for r in requests]
@@ -116,101 +118,128 @@ class Engine:
     def update_weights(
         self, version: int, weights: Iterable[tuple[str, Tensor]] | None = None
     ) -> None:
-        """Replies under way go on, from a context that is computed again with the new weights.
+        """Wake up and take `weights`, or by default the model's current ones.
 
-        By default those are the model's. If `weights` breaks off, nothing is sampled until a whole
-        update has come.
+        Running requests are preempted, and go on after a prefill with the new weights. If `weights`
+        breaks off, nothing is sampled until a complete update has come.
         """
-        with self._stepping:
+        with self._lock:
             self.drop_cache(keep_memory=True)
-            self._forget_weights()
+            self._on_weights_changed()
             if self.inference_model.device != self.device:
                 self.inference_model.to(self.device)
-            whole, self._whole = self._whole or weights is not None, False
-            if weights is not None:  # from now on the model's own are out of date
-                self._copies = []
-            for ours, its in self._copies:
-                ours.copy_(its.detach())
-            for name, weight in weights or ():
-                self.trainable[name].copy_(weight)
-            self._whole, self.version = whole, version
+            if weights is None:
+                was_complete = self._weights_complete
+                self._weights_complete = False
+                for duplicate, original in self._copied_weights:
+                    duplicate.copy_(original.detach())
+                self._weights_complete = was_complete
+            else:
+                self._weights_complete = False
+                self._copied_weights = []  # from now on the model's weights are out of date
+                for name, weight in weights:
+                    self.trainable[name].copy_(weight)
+                self._weights_complete = True
+            self.version = version
 
     def sleep(self, with_weights: bool = False) -> None:
-        """Free the KV cache. `with_weights` moves them to the host too; they must be its own."""
-        with self._stepping:
+        """Free the KV cache. `with_weights` also offloads the weights, which none may share."""
+        with self._lock:
             self.drop_cache()
-            self._forget_weights()
+            self._on_weights_changed()
             if with_weights:
                 self.inference_model.cpu()
                 devices.release_memory()
 
     def drop_cache(self, keep_memory: bool = False) -> None:
-        """Replies under way go on, from a context that is computed again."""
-        self.scheduler.requeue()
+        """Empty the KV cache. Running requests are preempted, and later prefilled again."""
+        self.scheduler.preempt_all()
         self.runner.reset(keep_memory)
 
     @torch.inference_mode()
     def step(self) -> bool:
-        """Advance every running request. False if there was nothing to do."""
-        with self._stepping:
-            if self._whole:
+        """Advance every running request. Returns False if there was nothing to do."""
+        with self._lock:
+            if self._weights_complete:
                 self.scheduler.schedule()
             if not self.scheduler.running:
                 return False
-            for drawn in self.runner.run(self.scheduler.running):
-                self._append(drawn)
+            for sampled in self.runner.run(self.scheduler.running):
+                self._append(sampled)
             return True
 
-    def _append(self, drawn: SampledTokens) -> None:
-        owner, sample = drawn.owner, drawn.owner.sample
-        stopped_at = self._find_stop(owner, drawn.tokens)
-        tokens, logprobs = drawn.tokens[:stopped_at], drawn.logprobs[:stopped_at]
+    def _choose_runner(self) -> Runner:
+        model = self.inference_model
+        if not model.shares_prefixes:
+            return UnsharedRunner(model)
+        capacity = self._capacity(HOST_CACHE_BYTES)
+        if model.backend.name == "cpu":
+            return CpuRunner(model, capacity)
+        if model.backend.name == "cuda":
+            paged = start_paged_runner(model, capacity, self.config.max_batch, self._max_context)
+            if paged is not None:
+                return paged
+        return TreeRunner(model, capacity)
+
+    def _attach(self, runner: Runner) -> None:
+        self.runner = runner
+        self.scheduler = Scheduler(runner, self.config.max_batch)
+        self._lock = threading.Lock()
+
+    def _append(self, sampled: SampledTokens) -> None:
+        """Add new tokens to their reply, and finish the request if they end it."""
+        running = sampled.running
+        sample = running.sample
+        stopped_at = self._find_stop(running, sampled.tokens)
+        tokens, logprobs = sampled.tokens[:stopped_at], sampled.logprobs[:stopped_at]
         if not math.isfinite(sum(logprobs)):
             raise RunError(
                 "The model's output is not finite. If it was training, try a lower optimizer.lr; "
                 "any checkpoint is whole."
             )
-        owner.tokens += tokens
-        sample.top_logprobs += drawn.top_logprobs[:stopped_at]
+        running.tokens += tokens
+        sample.top_logprobs += sampled.top_logprobs[:stopped_at]
         sample.logprobs += logprobs
         sample.versions += [self.version] * len(tokens)
         sample.tokens += tokens
         if stopped_at is not None:
             sample.finish = "stop"
-        if stopped_at is not None or not owner.remaining:
-            with suppress(InvalidStateError):  # its caller has given up
-                owner.future.set_result(sample)
+        if stopped_at is not None or not running.remaining:
+            with suppress(InvalidStateError):  # its caller has cancelled it
+                running.future.set_result(sample)
 
-    def _find_stop(self, owner: RunningRequest, new: list[int]) -> int | None:
+    def _find_stop(self, running: RunningRequest, new: list[int]) -> int | None:
         """How many of the new tokens the reply keeps, if one of them ends it."""
-        sampling, end = owner.request.sampling, None
+        sampling = running.request.sampling
+        end = None
         if not sampling.stop_ids.isdisjoint(new):
             end = next(i for i, token in enumerate(new, 1) if token in sampling.stop_ids)
         if not sampling.stop:
             return end
         # A token is at least a byte. The spare ones keep a leading space from being dropped.
-        before = owner.sample.tokens[-max(len(stop.encode()) for stop in sampling.stop) - 1 :]
+        before = running.sample.tokens[-max(len(stop.encode()) for stop in sampling.stop) - 1 :]
 
-        def stops(count: int) -> bool:
+        def has_stop_string(count: int) -> bool:
             text = self._decode(before + new[:count])
             return any(stop in text for stop in sampling.stop)
 
-        most = end or len(new)
-        if stops(most):  # one decoding is enough for a burst with no stop in it
-            return next((count for count in range(1, most) if stops(count)), most)
+        last = end or len(new)
+        if has_stop_string(last):  # one decoding is enough for a burst with no stop in it
+            return next((count for count in range(1, last) if has_stop_string(count)), last)
         return end
 
-    def _capacity(self, room: float) -> int:
-        """The cache's size in tokens: always enough for one context, so the oldest can finish."""
-        asked, token_bytes = self.config.cache_gb, self.inference_model.cache_bytes
-        if not self.inference_model.shares:
+    def _capacity(self, max_bytes: float) -> int:
+        """The KV cache's size in tokens: at least one context, so the oldest request can finish."""
+        if not self.inference_model.shares_prefixes:
             return 0
-        if asked is None:
-            return max(int(min(room / token_bytes, MAX_CACHE_TOKENS)), self._max_context)
-        tokens = int(asked * 1e9 / token_bytes)
+        cache_gb = self.config.cache_gb
+        token_bytes = self.inference_model.kv_bytes_per_token
+        if cache_gb is None:
+            return max(int(min(max_bytes / token_bytes, MAX_CACHE_TOKENS)), self._max_context)
+        tokens = int(cache_gb * 1e9 / token_bytes)
         if tokens < self._max_context:
             raise InputError(
-                f"sampler.cache_gb = {asked} holds {tokens} tokens, but one context may have "
+                f"sampler.cache_gb = {cache_gb} holds {tokens} tokens, but one context may have "
                 f"{self._max_context}. Raise it, or lower rollout.max_context."
             )
         return tokens

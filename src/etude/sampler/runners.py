@@ -1,14 +1,11 @@
-"""The sampler's back-end interface, and two runners in plain torch that work on any device.
-
-A runner owns the KV cache and the attention over it. `sampler.cpu` and `sampler.paged` are the
-tuned ones.
-"""
+"""The runners in plain torch, and their KV cache. `sampler.paged` has the one for CUDA."""
 
 import inspect
 import itertools
 from array import array
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, Self
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,137 +13,228 @@ from torch import Tensor
 
 from etude.core.images import Image
 from etude.core.tree import Ints, TokenTree
-from etude.model.attention.blocked import attend
-from etude.model.attention.blocks import ACCELERATOR, Block, plan_blocks
+from etude.model.attention.blocked import (
+    ACCELERATOR_COSTS,
+    QueryBlock,
+    attend,
+    fits_sdpa,
+    plan_blocks,
+)
 from etude.model.attention.interface import Options
+from etude.model.cpu.backend import DECODE_COSTS, PAIR_COST, SparseAttention, grouped_attention
 from etude.model.language_model import LanguageModel
-from etude.sampler.kv_cache import ROOT, PrefixCache
-from etude.sampler.request import RunningRequest, SampledTokens
-from etude.sampler.sampling import draw_next
+from etude.sampler.sampling import sample_next
+from etude.sampler.scheduler import RunningRequest, SampledTokens
 
-PLAIN_BATCH = 8
+ROOT = -1
+UNSHARED_BATCH = 8
+INITIAL_CPU_SLOTS = 2048
 
 CachedAttention = Callable[[Tensor, Tensor, Tensor, Options], Tensor]
-"""From a layer's queries, and its whole stores of keys and values, to its output."""
+"""From a layer's queries, and all the keys and values in its KV cache, to its output."""
 
 
-class Runner(Protocol):
-    tokens_computed: int
-    capacity: int
-    """The KV cache's size in tokens. A change takes effect at `reset`."""
+class PrefixCache:
+    """Tracks which KV slot holds which prefix, as a trie with one slot a token and no tensors.
 
-    @property
-    def kernels(self) -> Mapping[str, str]:
-        """Which path each part takes, for the run's record."""
+    A request pins the last slot of its path. Leaves that nobody pins are evicted, oldest first.
+    """
 
-    def allocate(self, request: RunningRequest) -> bool:
-        """Make room for the request's next step. If there is none, the caller releases it."""
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.tokens = np.zeros(capacity, dtype=np.int64)
+        self.computed = np.zeros(capacity, dtype=bool)
+        self._children: dict[tuple[int, int], int] = {}
+        self._keys: list[tuple[int, int]] = []  # each slot's parent and token
+        self._ref_counts: list[int] = []  # each slot's children, and the requests that pin it
+        self._evictable: OrderedDict[int, None] = OrderedDict()
 
-    def release(self, request: RunningRequest) -> None:
-        """What it has computed stays in the cache, until the room is needed."""
+    def extend(self, tip: int, tokens: Sequence[int]) -> list[int]:
+        """Move a pin from `tip` down `tokens`. Returns their slots, as far as there is room."""
+        slots = []
+        children = self._children
+        slot = tip
+        for token in tokens:  # each turn comes this way with its whole context
+            child = children.get((slot, token))
+            if child is None:
+                break
+            slot = child
+            slots.append(slot)
+        if slots:
+            self._ref_counts[slot] += 1
+            self._evictable.pop(slot, None)
+            self.unpin(tip)
+        for token in tokens[len(slots) :]:
+            child = self._add(slot, token)
+            if child is None:
+                break
+            slot = child
+            slots.append(slot)
+        return slots
 
-    def run(self, requests: Sequence[RunningRequest]) -> list[SampledTokens]:
-        """One step. A request gets no token until its whole context has been prefilled."""
+    def unpin(self, slot: int) -> None:
+        if slot != ROOT:
+            self._ref_counts[slot] -= 1
+            if not self._ref_counts[slot]:
+                self._evictable[slot] = None
 
-    def reset(self, keep_memory: bool = False) -> None:
-        """Forget every request and the cache. The model's weights may then change or move."""
+    def _add(self, tip: int, token: int) -> int | None:
+        key = (tip, token)
+        if len(self._keys) < self.capacity:
+            child = len(self._keys)
+            self._keys.append(key)
+            self._ref_counts.append(1)
+        elif self._evictable:
+            child = self._evict()
+            self._keys[child] = key
+            self._ref_counts[child] = 1
+        else:
+            return None
+        # The request's reference to `tip` has become the new child's.
+        self._children[key] = child
+        self.tokens[child] = token
+        self.computed[child] = False
+        return child
 
-    def sibling(self) -> "Runner":
-        """Another over the same model, with a cache of its own."""
+    def _evict(self) -> int:
+        slot, _ = self._evictable.popitem(last=False)
+        parent, _ = key = self._keys[slot]
+        del self._children[key]
+        self.unpin(parent)
+        if parent in self._evictable:
+            self._evictable.move_to_end(parent, last=False)  # it is as old as its last child was
+        return slot
 
 
 class TreeRunner:
-    """Keeps keys, values and final states by prefix, so no prefix is computed twice."""
+    """A runner for any device, which caches keys, values and final hidden states by prefix.
+
+    A step is one forward pass, in which chunked prefill and decoding share a batch.
+    """
 
     kernels = {"sampler": "blocked"}
-    costs = ACCELERATOR
+    costs = ACCELERATOR_COSTS
     prefill_tokens = 8192
 
     def __init__(self, model: LanguageModel, capacity: int) -> None:
+        self.model = model
+        self.capacity = capacity
         self.tokens_computed = 0
-        self.model, self.capacity = model, capacity
         self.reset()
 
     def sibling(self) -> Self:
         return type(self)(self.model, self.capacity)
 
     def reset(self, keep_memory: bool = False) -> None:
-        self._stores: list[Tensor] = []  # in the order that one pass fills them
-        self._cache = PrefixCache(self.capacity)
+        self._kv_cache: list[Tensor] = []
+        """By slot: each layer's keys and values in turn, and then the final hidden states."""
+        self._prefixes = PrefixCache(self.capacity)
         self._paths: dict[RunningRequest, array[int]] = {}
+        """The slot of each token of each request."""
 
-    def allocate(self, request: RunningRequest) -> bool:
-        path = self._paths.setdefault(request, array("q"))
-        path.extend(self._cache.advance(path[-1] if path else ROOT, request.tokens[len(path) :]))
-        return len(path) == len(request.tokens)
+    def allocate(self, running: RunningRequest) -> bool:
+        path = self._paths.setdefault(running, array("q"))
+        path.extend(self._prefixes.extend(path[-1] if path else ROOT, running.tokens[len(path) :]))
+        return len(path) == len(running.tokens)
 
-    def release(self, request: RunningRequest) -> None:
-        if path := self._paths.pop(request, None):
-            self._cache.release(path[-1])
+    def release(self, running: RunningRequest) -> None:
+        if path := self._paths.pop(running, None):
+            self._prefixes.unpin(path[-1])
 
-    def run(self, requests: Sequence[RunningRequest]) -> list[SampledTokens]:
-        computed = self._cache.computed
-        pending, room = [], self.prefill_tokens
-        for request in requests:
-            if room and not computed[self._paths[request][-1]]:
-                path = np.array(self._paths[request])
+    def run(self, batch: Sequence[RunningRequest]) -> list[SampledTokens]:
+        computed = self._prefixes.computed
+        pending = []
+        budget = self.prefill_tokens
+        for running in batch:
+            if budget and not computed[self._paths[running][-1]]:
+                path = np.array(self._paths[running])
                 start = int(computed[path].argmin())
-                path = path[: start + room]
+                path = path[: start + budget]
                 pending.append((path, start))
-                room -= len(path) - start
+                budget -= len(path) - start
                 computed[path] = True  # already, so that those who share it do not ask again
         if pending:
-            self._compute(pending, [image for one in requests for image in one.request.images])
-            self.tokens_computed += self.prefill_tokens - room
-        tips = {r: self._paths[r][-1] for r in requests if computed[self._paths[r][-1]]}
+            self._compute(pending, [image for running in batch for image in running.request.images])
+            self.tokens_computed += self.prefill_tokens - budget
+        tips = {r: self._paths[r][-1] for r in batch if computed[self._paths[r][-1]]}
         rows = {slot: row for row, slot in enumerate(dict.fromkeys(tips.values()))}
-        states = self._stores[-1].index_select(0, self.model.tensor(list(rows)))
-        return draw_next({r: rows[slot] for r, slot in tips.items()}, self.model.logits(states))
+        states = self._kv_cache[-1].index_select(0, self.model.tensor(list(rows)))
+        return sample_next({r: rows[slot] for r, slot in tips.items()}, self.model.logits(states))
 
-    def attention(self, blocks: Sequence[Block], paths: Sequence[Ints] | None) -> CachedAttention:
-        """For one pass. In one that only decodes, `paths` has the slots that each query sees."""
+    def attention(
+        self, blocks: Sequence[QueryBlock], paths: Sequence[Ints] | None
+    ) -> CachedAttention:
+        """One pass's attention. If it only decodes, `paths` has the slots that each query sees."""
         return lambda query, keys, values, options: attend(query, keys, values, blocks, options)
 
-    def store_size(self, size: int, needed: int) -> int:
-        """How many slots a store that is too small grows to."""
+    def grown_size(self, size: int, needed: int) -> int:
+        """How many slots a tensor of the KV cache grows to, when it has too few."""
         return self.capacity
 
     def _compute(self, pending: Sequence[tuple[Ints, int]], images: Sequence[Image]) -> None:
-        """Run the model over each path from its start on."""
+        """Run the model over each path from its start on, and fill those slots of the KV cache."""
         model = self.model
         tree = TokenTree.of([path for path, _ in pending])  # a tree of slots
-        fresh = np.concatenate(
+        new_nodes = np.concatenate(
             [nodes[start:] for nodes, (_, start) in zip(tree.paths, pending, strict=True)]
         )
-        queries = np.sort(fresh)
+        queries = np.sort(new_nodes)
         blocks = plan_blocks(tree, queries, tree.tokens, self.costs, model.device)
-        decodes = len(queries) == len(pending)
-        cached = self.attention(
-            blocks, [pending[i][0] for i in np.argsort(fresh)] if decodes else None
-        )
+        decode_paths = None
+        if len(queries) == len(pending):
+            decode_paths = [pending[i][0] for i in np.argsort(new_nodes)]
+        cached_attention = self.attention(blocks, decode_paths)
         slots = model.tensor(tree.tokens[queries])
-        places, needed = itertools.count(), int(tree.tokens.max()) + 1
+        needed = int(tree.tokens.max()) + 1
+        indices = itertools.count()
 
         def store(rows: Tensor) -> Tensor:
-            return self._store(next(places), rows, needed).index_copy_(0, slots, rows)
+            return self._cache_tensor(next(indices), rows, needed).index_copy_(0, slots, rows)
 
         def attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-            return cached(query, store(key), store(value), options)
+            return cached_attention(query, store(key), store(value), options)
 
-        tokens = self._cache.tokens[tree.tokens[queries]]
-        store(model.hidden(tokens, tree.positions[queries], attention, images))
+        tokens = self._prefixes.tokens[tree.tokens[queries]]
+        store(model.hidden_states(tokens, tree.positions[queries], attention, images))
 
-    def _store(self, place: int, like: Tensor, slots: int) -> Tensor:
-        if place == len(self._stores):
-            self._stores.append(like[:0])
-        if len(old := self._stores[place]) < slots:
-            self._stores[place] = like.new_empty(self.store_size(len(old), slots), *like.shape[1:])
-            self._stores[place][: len(old)] = old
-        return self._stores[place]
+    def _cache_tensor(self, index: int, like: Tensor, slots: int) -> Tensor:
+        """One tensor of the KV cache, made or grown to hold at least `slots`."""
+        if index == len(self._kv_cache):
+            self._kv_cache.append(like[:0])
+        old = self._kv_cache[index]
+        if len(old) < slots:
+            grown = like.new_empty(self.grown_size(len(old), slots), *like.shape[1:])
+            grown[: len(old)] = old
+            self._kv_cache[index] = grown
+        return self._kv_cache[index]
 
 
-class PlainRunner:
-    """For models that the tree cannot serve: each sequence alone, with the model's own cache."""
+class CpuRunner(TreeRunner):
+    """The CPU's runner: small prefill chunks, a KV cache that grows, and sparse decoding."""
+
+    costs = DECODE_COSTS
+    prefill_tokens = 1024
+
+    def attention(
+        self, blocks: Sequence[QueryBlock], paths: Sequence[Ints] | None
+    ) -> CachedAttention:
+        sparse = None
+        if paths and PAIR_COST * len(paths) * max(map(len, paths)) < self.costs.of(blocks):
+            sparse = SparseAttention(paths)
+
+        def attention(query: Tensor, keys: Tensor, values: Tensor, options: Options) -> Tensor:
+            if sparse and fits_sdpa(options) and keys.dtype == torch.float32:
+                return sparse(query, keys, values, options)
+            return attend(query, keys, values, blocks, options, grouped_attention)
+
+        return attention
+
+    def grown_size(self, size: int, needed: int) -> int:
+        return min(max(2 * size, needed, INITIAL_CPU_SLOTS), self.capacity)
+
+
+class UnsharedRunner:
+    """For models that cannot share prefixes: one sequence at a time, on transformers' KV cache."""
 
     kernels = {"sampler": "unshared"}
     capacity = 0
@@ -160,28 +248,28 @@ class PlainRunner:
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         self.reset()
 
-    def sibling(self) -> "PlainRunner":
-        return PlainRunner(self._model)
+    def sibling(self) -> "UnsharedRunner":
+        return UnsharedRunner(self._model)
 
     def reset(self, keep_memory: bool = False) -> None:
         self._caches: dict[RunningRequest, dict[str, Any]] = {}
 
-    def allocate(self, request: RunningRequest) -> bool:
-        self._caches.setdefault(request, {})
-        return len(self._caches) <= PLAIN_BATCH
+    def allocate(self, running: RunningRequest) -> bool:
+        self._caches.setdefault(running, {})
+        return len(self._caches) <= UNSHARED_BATCH
 
-    def release(self, request: RunningRequest) -> None:
-        self._caches.pop(request, None)
+    def release(self, running: RunningRequest) -> None:
+        self._caches.pop(running, None)
 
-    def run(self, requests: Sequence[RunningRequest]) -> list[SampledTokens]:
+    def run(self, batch: Sequence[RunningRequest]) -> list[SampledTokens]:
         logits = []
-        for request in requests:
-            cache = self._caches[request]
-            tokens = request.tokens[-1:] if cache else request.tokens
+        for running in batch:
+            cache = self._caches[running]
+            tokens = running.tokens[-1:] if cache else running.tokens
             inputs = self._model.tensor(tokens)[None]
             output = self._model.net(input_ids=inputs, use_cache=True, **cache, **self._last_only)
             name = self._cache_name
-            self._caches[request] = {name: output[name]} if name and name in output else {}
+            self._caches[running] = {name: output[name]} if name and name in output else {}
             self.tokens_computed += len(tokens)
             logits.append(output.logits[0, -1].float())
-        return draw_next({r: row for row, r in enumerate(requests)}, torch.stack(logits))
+        return sample_next({r: row for row, r in enumerate(batch)}, torch.stack(logits))

@@ -1,4 +1,4 @@
-"""From logits to tokens, by inverse CDF: requests at one node share its distribution."""
+"""Sampling tokens from logits, by inverse CDF. Requests with the same prefix share a row."""
 
 import math
 from collections import defaultdict
@@ -11,62 +11,66 @@ from torch.nn.functional import pad
 
 from etude.core.engines import SamplingParams
 from etude.optim import devices
-from etude.sampler.request import RunningRequest, SampledTokens
+from etude.sampler.scheduler import RunningRequest, SampledTokens
 
-RUN = 128
+VOCABULARY_CHUNK = 128
 
 
 class Draw(NamedTuple):
+    """One token to sample: from which row of the logits, how, and with which random number."""
+
     row: int
     sampling: SamplingParams
     uniform: float
 
 
-def draw_next(rows: Mapping[RunningRequest, int], logits: Tensor) -> list[SampledTokens]:
-    """One token for each request, from its row of the logits."""
-    draws = [Draw(row, one.request.sampling, one.random.random()) for one, row in rows.items()]
+def sample_next(rows: Mapping[RunningRequest, int], logits: Tensor) -> list[SampledTokens]:
+    """Sample one token for each request, from its row of the logits."""
+    draws = [Draw(row, r.request.sampling, r.rng.random()) for r, row in rows.items()]
+    sampled = sample_tokens(logits, draws)
     results = []
-    for owner, draw, (token, logprob) in zip(rows, draws, draw_tokens(logits, draws), strict=True):
-        top_logprobs = []
+    for running, draw, (token, logprob) in zip(rows, draws, sampled, strict=True):
+        tops = []
         if draw.sampling.top_logprobs:
-            tokens, logprobs = likeliest(logits[draw.row][None], draw.sampling)
-            top_logprobs.append(possible(tokens[0].tolist(), logprobs[0].tolist()))
-        results.append(SampledTokens(owner, [token], [logprob], top_logprobs))
+            tokens, logprobs = top_logprobs(logits[draw.row][None], draw.sampling)
+            tops.append(drop_impossible(tokens[0].tolist(), logprobs[0].tolist()))
+        results.append(SampledTokens(running, [token], [logprob], tops))
     return results
 
 
-def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+def sample_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
     """A token and its log-prob for each draw."""
-    alike = defaultdict(list)
+    by_settings = defaultdict(list)
     for i, (_, sampling, _) in enumerate(draws):
-        alike[sampling.temperature, sampling.top_k, sampling.top_p].append(i)
+        by_settings[sampling.temperature, sampling.top_k, sampling.top_p].append(i)
     results = [(0, 0.0)] * len(draws)
-    for (temperature, _, _), members in alike.items():
-        probs = shaped(logits, draws[members[0]].sampling).softmax(-1)
+    for (temperature, _, _), members in by_settings.items():
+        probs = process_logits(logits, draws[members[0]].sampling).softmax(-1)
         rows = [draws[i].row for i in members]
         if temperature:
-            tokens = _invert(probs, rows, [draws[i].uniform for i in members])
+            tokens = _inverse_cdf(probs, rows, [draws[i].uniform for i in members])
         else:
             tokens = logits.argmax(-1)[rows]
-        chosen = probs[rows, tokens].log().tolist()
-        for i, token, logprob in zip(members, tokens.tolist(), chosen, strict=True):
+        logprobs = probs[rows, tokens].log().tolist()
+        for i, token, logprob in zip(members, tokens.tolist(), logprobs, strict=True):
             results[i] = (token, logprob)
     return results
 
 
-def likeliest(logits: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tensor]:
-    """Each row's alternatives and their log-probs, under the distribution that is drawn from."""
-    top = shaped(logits, sampling).log_softmax(-1).topk(min(sampling.top_logprobs, logits.shape[1]))
+def top_logprobs(logits: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tensor]:
+    """Each row's likeliest tokens and their log-probs, under the distribution that is sampled."""
+    count = min(sampling.top_logprobs, logits.shape[1])
+    top = process_logits(logits, sampling).log_softmax(-1).topk(count)
     return top.indices, top.values
 
 
-def possible(tokens: Sequence[int], logprobs: Sequence[float]) -> list[tuple[int, float]]:
-    """One row of `likeliest`, without what top-k or top-p has ruled out."""
+def drop_impossible(tokens: Sequence[int], logprobs: Sequence[float]) -> list[tuple[int, float]]:
+    """One row of `top_logprobs` as pairs, without those that top-k or top-p has ruled out."""
     return [pair for pair in zip(tokens, logprobs, strict=True) if pair[1] > -math.inf]
 
 
-def shaped(logits: Tensor, sampling: SamplingParams) -> Tensor:
-    """After temperature, top-k and top-p. Greedy requests have none of them."""
+def process_logits(logits: Tensor, sampling: SamplingParams) -> Tensor:
+    """Apply temperature, top-k and top-p. Greedy requests have none of them."""
     temperature, top_k, top_p = sampling.temperature, sampling.top_k, sampling.top_p
     if not temperature:
         return logits
@@ -77,26 +81,28 @@ def shaped(logits: Tensor, sampling: SamplingParams) -> Tensor:
     if top_p < 1:
         ordered = logits.sort(descending=True).values
         probs = ordered.softmax(-1)
-        kept = (probs.cumsum(-1) - probs < top_p).sum(-1, keepdim=True).clamp(min=1)
-        logits = logits.masked_fill(logits < ordered.gather(-1, kept - 1), -torch.inf)
+        nucleus_size = (probs.cumsum(-1) - probs < top_p).sum(-1, keepdim=True).clamp(min=1)
+        logits = logits.masked_fill(logits < ordered.gather(-1, nucleus_size - 1), -torch.inf)
     return logits
 
 
-def _invert(probs: Tensor, rows: list[int], uniforms: list[float]) -> Tensor:
-    """First a run of the vocabulary, then a token in it: one running sum over it all is slow."""
+def _inverse_cdf(probs: Tensor, rows: list[int], uniforms: list[float]) -> Tensor:
+    """Pick a chunk of the vocabulary and then a token in it: one cumulative sum of all is slow."""
     size = probs.shape[1]
-    runs = (pad(probs, (0, -size % RUN)) if size % RUN else probs).unflatten(1, (-1, RUN))
-    exact = devices.widest_float(probs.device)
-    shares = torch.tensor(uniforms, dtype=exact, device=probs.device)[:, None]
-    run, shares = _find(runs.sum(-1)[rows].to(exact), shares)
-    token, _ = _find(runs[rows, run].to(exact), shares)
-    return (run * RUN + token).clamp(max=size - 1)
+    if size % VOCABULARY_CHUNK:
+        probs = pad(probs, (0, -size % VOCABULARY_CHUNK))
+    chunks = probs.unflatten(1, (-1, VOCABULARY_CHUNK))
+    dtype = devices.widest_float(probs.device)
+    quantiles = torch.tensor(uniforms, dtype=dtype, device=probs.device)[:, None]
+    chunk, quantiles = _find_quantile(chunks.sum(-1)[rows].to(dtype), quantiles)
+    token, _ = _find_quantile(chunks[rows, chunk].to(dtype), quantiles)
+    return (chunk * VOCABULARY_CHUNK + token).clamp(max=size - 1)
 
 
-def _find(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """In each row, the entry in which that share of the total falls, and how far into it."""
+def _find_quantile(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+    """In each row, the entry in which the quantile falls, and how far into that entry."""
     cdf = weights.cumsum(-1)
     # Strictly below the total, so that a token of probability 0 is never reached.
-    points = shares.clamp(0, 1 - torch.finfo(cdf.dtype).eps) * cdf[:, -1:]
+    points = quantiles.clamp(0, 1 - torch.finfo(cdf.dtype).eps) * cdf[:, -1:]
     index = torch.searchsorted(cdf, points, right=True).clamp(max=cdf.shape[1] - 1)
     return index[:, 0], 1 - (cdf.gather(1, index) - points) / weights.gather(1, index)

@@ -1,60 +1,132 @@
-"""Continuous batching: which requests run in the next step. The oldest go first."""
+"""Continuous batching: which requests run in the next step, and which are preempted.
 
+Any thread may append to a scheduler's `inbox`. All else belongs to the thread that steps the
+engine.
+"""
+
+import random
 from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
-from etude.sampler.request import RunningRequest
-from etude.sampler.runners import Runner
+from etude.core.engines import Request, Sample
+
+
+@dataclass(eq=False)
+class RunningRequest:
+    """A request's state, from when it is submitted until its reply ends."""
+
+    request: Request
+    tokens: list[int]
+    """The context, and then the reply so far."""
+    rng: random.Random
+    """One number is drawn from it for each token, so a reply does not depend on its batch."""
+    sample: Sample = field(default_factory=Sample)
+    future: Future[Sample] = field(default_factory=Future)
+
+    @property
+    def remaining(self) -> int:
+        """How many more tokens the reply may have."""
+        return self.request.sampling.max_tokens - len(self.sample.tokens)
+
+
+class SampledTokens(NamedTuple):
+    """A request's next tokens. Any that come after a stop are dropped."""
+
+    running: RunningRequest
+    tokens: list[int]
+    logprobs: list[float]
+    top_logprobs: list[list[tuple[int, float]]]
+
+
+class Runner(Protocol):
+    """A sampler's back end. It owns the KV cache, and runs prefill and decoding over it."""
+
+    tokens_computed: int
+    capacity: int
+    """The KV cache's size in tokens. A change takes effect at `reset`."""
+
+    @property
+    def kernels(self) -> Mapping[str, str]:
+        """Which path each part takes, for the run's record."""
+
+    def allocate(self, running: RunningRequest) -> bool:
+        """Reserve KV slots for the request's next step. After False, the caller releases it."""
+
+    def release(self, running: RunningRequest) -> None:
+        """Free the request's slots. What they hold stays cached until it is evicted."""
+
+    def run(self, batch: Sequence[RunningRequest]) -> list[SampledTokens]:
+        """Run one step. A request gets no token until its whole context has been prefilled."""
+
+    def reset(self, keep_memory: bool = False) -> None:
+        """Forget every request and the KV cache. The model's weights may then change or move."""
+
+    def sibling(self) -> "Runner":
+        """A second runner over the same model, with a KV cache of its own."""
 
 
 class Scheduler:
-    """Any thread may append to `inbox`. The rest belongs to the thread that steps the engine."""
+    """Admits the oldest requests first, and preempts the youngest when the KV cache is full."""
 
     def __init__(self, runner: Runner, max_batch: int) -> None:
         self.inbox: deque[list[RunningRequest]] = deque()
         self.running: list[RunningRequest] = []
-        self._runner, self._max_batch = runner, max_batch
         self._waiting: deque[RunningRequest] = deque()
-        self._full = False  # nothing is admitted until a request ends
+        self._runner = runner
+        self._max_batch = max_batch
+        self._cache_full = False  # nothing is admitted until a request ends
 
     def schedule(self) -> None:
-        """Make room for the running requests, preempting the youngest. Then admit more."""
+        """Decide `running` for the next step, and reserve its KV slots."""
+        self._drain_inbox()
+        self._extend_running()
+        self._admit_waiting()
+
+    def preempt_all(self) -> None:
+        """Send every running request back to wait, because the runner is being reset."""
+        self._waiting.extendleft(reversed(self.running))
+        self.running = []
+        self._cache_full = False
+
+    def _drain_inbox(self) -> None:
         while self.inbox:
             for new in self.inbox.popleft():
                 if new.request.priority:
                     self._waiting.appendleft(new)
                 else:
                     self._waiting.append(new)
-        queue = deque(one for one in self.running if not self._retire(one))
-        self.running = []
-        while queue:
-            if self._runner.allocate(queue[0]):
-                self.running.append(queue.popleft())
+
+    def _extend_running(self) -> None:
+        unfinished: deque[RunningRequest] = deque()
+        for running in self.running:
+            if running.future.done():
+                self._runner.release(running)
+                self._cache_full = False
             else:
-                self._preempt(queue.pop())
+                unfinished.append(running)
+        self.running = []
+        while unfinished:
+            if self._runner.allocate(unfinished[0]):
+                self.running.append(unfinished.popleft())
+            else:
+                self._preempt(unfinished.pop())
+
+    def _admit_waiting(self) -> None:
         while self._waiting and len(self.running) < self._max_batch:
-            if self._full and self.running:
+            if self._cache_full and self.running:
                 break
             oldest = self._waiting.popleft()
-            if oldest.future.done():  # given up, or finished just before an update
+            if oldest.future.done():  # cancelled, or finished just before an update
                 continue
             if self._runner.allocate(oldest):
                 self.running.append(oldest)
             else:
                 self._preempt(oldest)
 
-    def requeue(self) -> None:
-        """The runner has forgotten every request, so all wait to be admitted again."""
-        self._waiting.extendleft(reversed(self.running))
-        self.running, self._full = [], False
-
-    def _retire(self, running: RunningRequest) -> bool:
-        if not running.future.done():
-            return False
-        self._runner.release(running)
-        self._full = False
-        return True
-
     def _preempt(self, running: RunningRequest) -> None:
         self._runner.release(running)
         self._waiting.appendleft(running)
-        self._full = True
+        self._cache_full = True

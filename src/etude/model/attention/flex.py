@@ -15,17 +15,19 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from etude.core.tree import TokenTree
 from etude.model.attention.interface import Options
-from etude.model.compiler import call_compiled, keep_static
 from etude.optim import devices
+from etude.optim.torch_private import call_compiled, mark_static
 
 BLOCK = 128
-LEAST_NODES = BLOCK + 1
+MIN_NODES = BLOCK + 1
 """The compiler would make another kernel for a tree of one block."""
 TABLE_NODES = 1 << 18
 """The mask's tables are padded to a multiple of this, so that their size is a constant."""
 
 
 class FlexAttention:
+    """Differentiable tree attention through flex attention, with a block mask for each window."""
+
     traceable = True
 
     def __init__(
@@ -73,7 +75,7 @@ def _block_mask(tree: TokenTree, window: int | None, device: torch.device) -> Bl
     def table(values: NDArray[Any]) -> Tensor:
         padded = torch.zeros(nodes + -nodes % TABLE_NODES, dtype=torch.int32, device=device)
         padded[:nodes] = devices.upload(values.astype(np.int32), device)
-        return keep_static(padded)
+        return mark_static(padded)
 
     ends, positions, oldest_seen = table(tree.ends), table(tree.positions), table(oldest)
 
@@ -83,16 +85,16 @@ def _block_mask(tree: TokenTree, window: int | None, device: torch.device) -> Bl
     starts = np.arange(0, nodes, BLOCK)
     query, key = starts[:, None], starts[None, :]
 
-    def least(values: NDArray[Any]) -> NDArray[Any]:
+    def block_min(values: NDArray[Any]) -> NDArray[Any]:
         return np.minimum.reduceat(values, starts)
 
-    def most(values: NDArray[Any]) -> NDArray[Any]:
+    def block_max(values: NDArray[Any]) -> NDArray[Any]:
         return np.maximum.reduceat(values, starts)
 
-    some = (key <= query) & (query < most(tree.ends))
-    some &= most(tree.positions) >= least(oldest)[:, None]
-    full = (key < query) & (query + BLOCK <= least(tree.ends))
-    full &= least(tree.positions) >= most(oldest)[:, None]
+    some = (key <= query) & (query < block_max(tree.ends))
+    some &= block_max(tree.positions) >= block_min(oldest)[:, None]
+    full = (key < query) & (query + BLOCK <= block_min(tree.ends))
+    full &= block_min(tree.positions) >= block_max(oldest)[:, None]
     counts, blocks, full_counts, full_blocks = (
         devices.upload(array[None, None].astype(np.int32), device)
         for chosen in (some & ~full, full)

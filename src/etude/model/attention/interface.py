@@ -29,11 +29,6 @@ class Options:
     softcap: float | None = None
     sinks: Tensor | None = None
 
-    @property
-    def fused(self) -> bool:
-        """Whether torch's fused kernels can do it."""
-        return self.softcap is None and self.sinks is None
-
 
 Attention = Callable[[Tensor, Tensor, Tensor, Options], Tensor]
 """From a layer's queries [N, H, D], keys and values [N, J, D] to its output [N, H, D].
@@ -60,7 +55,7 @@ class AttentionLayer:
         return cls(*shapes, options.window, options.softcap, options.sinks is not None)
 
 
-def _entry(
+def _transformers_attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -76,14 +71,15 @@ def _entry(
     cache_position: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    """What transformers' layers call. It passes their inputs on to the pass's `Attention`."""
     if tree_attention is None:
         raise Unshareable("its layers do not pass arguments on to attention")
-    for name, given in {"mask": attention_mask, **others}.items():
-        if isinstance(given, Tensor):
+    for name, argument in {"mask": attention_mask, **others}.items():
+        if isinstance(argument, Tensor):
             raise Unshareable(f"its attention takes a {name} of its own")
     options = Options(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     return tree_attention(query, key, value, options).unsqueeze(0), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _entry)
+AttentionInterface.register(IMPLEMENTATION, _transformers_attention)

@@ -1,26 +1,93 @@
-"""Attention over a tree as variable-length FlashAttention, laid out by `varlen_layout`.
+"""Attention over a token tree as variable-length FlashAttention.
 
-The causal mask aligns at a sequence's end, so none is built. Keys are gathered for a call and again
-on the way back, and are never kept.
+In depth-first order a tree is a list of runs, each an unbroken chain of nodes. A run is one causal
+sequence: its queries are its own nodes, and its keys are its ancestors and then itself. The causal
+mask aligns at a sequence's end, so none is built.
 
-This is the only module that calls torch's FlashAttention operators. `varlen_attn` wraps the same
-two, but would keep the gathered keys of every layer until the backward pass.
+That copies a prompt's keys for every reply below it. So a long prefix with many short replies, a
+stem, is left out of their keys, and is instead one sequence with no mask, whose queries are all its
+descendants. The two results are joined by their log-sum-exp, as in cascade attention.
+
+Keys are gathered for a call and again in the backward pass. torch's public `varlen_attn` would keep
+every layer's gathered keys until then.
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from etude.core.tree import TokenTree
+from etude.core.tree import Ints, TokenTree
 from etude.model.attention.interface import Options
-from etude.model.attention.varlen_layout import VarlenCall, plan_calls
 from etude.optim import devices
+from etude.optim.torch_private import varlen_flash_backward_op, varlen_flash_forward_op
+
+QUERY_COST = 2
+"""The memory traffic of a query that meets a stem, forward and back, in that of a copied key."""
+
+
+class VarlenCall(NamedTuple):
+    """The sequences of one FlashAttention call, as arrays of nodes on the host."""
+
+    causal: bool
+    """The causal calls come first, and have every node as a query once, in order."""
+    queries: list[Ints]
+    """Each sequence's nodes. No node is a query twice in one call."""
+    keys: list[Ints]
+
+
+def plan_calls(tree: TokenTree, max_keys: int, windowed: bool) -> list[VarlenCall]:
+    """Plan one causal call, split if it copies over `max_keys` keys, and one per level of stems.
+
+    A window counts back through a sequence's keys, so with one there are no stems.
+    """
+    run_starts = np.flatnonzero(np.diff(tree.positions, prepend=-2) != 1)
+    stems = [] if windowed else _find_stems(tree, run_starts)
+    in_stem = np.zeros(len(tree), dtype=bool)
+    levels: list[VarlenCall] = []
+    above: list[int] = []  # where the subtrees of the enclosing stems end
+    for start, end in stems:
+        in_stem[start:end] = True
+        above = [*(last for last in above if last > start), int(tree.ends[start])]
+        if len(levels) < len(above):
+            levels.append(VarlenCall(False, [], []))
+        levels[len(above) - 1].queries.append(np.arange(end, above[-1]))
+        levels[len(above) - 1].keys.append(np.arange(start, end))
+
+    calls = []
+    path = np.empty(0, dtype=np.int64)
+    room = 0
+    edges = sorted({*run_starts.tolist(), *(end for _, end in stems), len(tree)})
+    for start, end in pairwise(edges):
+        ancestors = path[: tree.positions[start]]
+        run = np.arange(start, end)
+        path = np.concatenate([ancestors, run])
+        keys = np.r_[ancestors[~in_stem[ancestors]], run]
+        if len(keys) > room:
+            calls.append(VarlenCall(True, [], []))
+            room = max_keys
+        calls[-1].queries.append(run)
+        calls[-1].keys.append(keys)
+        room -= len(keys)
+    return calls + levels
+
+
+def _find_stems(tree: TokenTree, run_starts: Ints) -> list[tuple[int, int]]:
+    """Of the stretches between forks, those that cost more to copy than to attend to apart."""
+    starts = np.union1d(run_starts, np.flatnonzero(np.diff(tree.ends)) + 1)
+    ends, subtree_ends = np.append(starts[1:], len(tree)), tree.ends[starts]
+    leaves = np.cumsum(np.r_[0, tree.ends == np.arange(len(tree)) + 1])
+    copies = leaves[subtree_ends] - leaves[starts] - 1
+    chosen = copies * (ends - starts) > QUERY_COST * (subtree_ends - ends)
+    return list(zip(starts[chosen].tolist(), ends[chosen].tolist(), strict=True))
 
 
 class VarlenAttention:
+    """Differentiable tree attention through FlashAttention, planned once for all layers."""
+
     traceable = True
 
     def __init__(
@@ -39,7 +106,7 @@ class VarlenAttention:
 
 
 def _pack(calls: list[VarlenCall], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """As three flat tensors, so that a compiled layer does not depend on how many calls there are.
+    """Flatten the calls into three tensors, so a compiled layer does not depend on their number.
 
     They hold the nodes, the sequences' edges and, on the host, each call's sizes.
     """
@@ -58,6 +125,8 @@ def _pack(calls: list[VarlenCall], device: torch.device) -> tuple[Tensor, Tensor
 
 
 class _DeviceCall(NamedTuple):
+    """One FlashAttention call, with its indices on the device."""
+
     causal: bool
     queries: Tensor | slice
     keys: Tensor
@@ -67,15 +136,17 @@ class _DeviceCall(NamedTuple):
 
 def _unpack(nodes: Tensor, edges: Tensor, sizes: Tensor) -> Iterator[_DeviceCall]:
     row = 0
-    for causal, sequences, queries, keys, most_queries, most_keys in sizes.view(-1, 6).tolist():
+    for causal, sequences, queries, keys, max_queries, max_keys in sizes.view(-1, 6).tolist():
         query_edges, key_edges = edges[: 2 * (sequences + 1)].chunk(2)
         yield _DeviceCall(
             bool(causal),
             slice(row, row + queries) if causal else nodes[:queries],  # a slice needs no copy
             nodes[queries : queries + keys],
-            (query_edges, key_edges, most_queries, most_keys),
+            (query_edges, key_edges, max_queries, max_keys),
         )
-        row, nodes, edges = row + queries, nodes[queries + keys :], edges[2 * (sequences + 1) :]
+        row += queries
+        nodes = nodes[queries + keys :]
+        edges = edges[2 * (sequences + 1) :]
 
 
 def _settings(call: _DeviceCall, scale: float, window: int | None) -> dict[str, Any]:
@@ -106,7 +177,7 @@ def _forward(
     """The output [N, H, D], and each query's log-sum-exp [H, N]."""
 
     def attend(call: _DeviceCall) -> tuple[Tensor, Tensor]:
-        output, log_sums, *_ = torch.ops.aten._flash_attention_forward(
+        output, log_sums, *_ = varlen_flash_forward_op()(
             query[call.queries].contiguous(),
             key.index_select(0, call.keys),
             value.index_select(0, call.keys),
@@ -147,7 +218,7 @@ def _backward(
     d_key, d_value = (x.new_zeros(x.shape, dtype=torch.float32) for x in (key, value))
 
     def differentiate(call: _DeviceCall) -> Tensor:
-        terms: tuple[Tensor, Tensor, Tensor] = torch.ops.aten._flash_attention_backward(
+        terms: tuple[Tensor, Tensor, Tensor] = varlen_flash_backward_op()(
             grad[call.queries].contiguous(),
             query[call.queries].contiguous(),
             key.index_select(0, call.keys),

@@ -1,83 +1,102 @@
-"""The CPU back end. Each layer that it replaces first gives the same output on trial input."""
+"""The CPU back end: its attention for training and for decoding, and its output head."""
 
 import tempfile
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
+from functools import reduce
+from math import gcd
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
-from etude.core.tree import TokenTree
-from etude.model.attention.interface import Attention
+from etude.core.tree import Ints, TokenTree
+from etude.model.attention.blocked import (
+    AttentionCosts,
+    BlockedAttention,
+    QueryBlock,
+    fits_sdpa,
+    heads_first,
+)
+from etude.model.attention.interface import Attention, Options
 from etude.model.backend import Backend
-from etude.model.cpu import matmul, threads
-from etude.model.cpu.attention import CpuAttention
-from etude.model.cpu.linear import CpuGatedMLP, pack_for_decoding
-from etude.model.cpu.norm import fuse_norms
-from etude.model.cpu.rotary import fuse_attention
+from etude.model.cpu import layers, threads
 from etude.model.head import HeadKernels
 from etude.model.language_model import LanguageModel
 from etude.model.mlp import fuse_mlps
+from etude.optim.torch_private import cpu_flash_backward_op, cpu_flash_forward_op
 from etude.system.files import writing
 
 CACHED_LOGITS = 400_000
+"""About as many as stay in the processor's cache."""
 TABLE_ROWS = 2048
+DECODE_COSTS = AttentionCosts(block=2_000, key=8)
+PAIR_COST = 4
+"""One query meeting one key in `SparseAttention`, in the units of `AttentionCosts`."""
 
 
 class CpuHead(HeadKernels):
+    """The output head's work, in pieces that stay in the processor's cache."""
+
     chunk_logits = 1 << 23
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return matmul.linear(x, weight, bias)
+        return layers.linear(x, weight, bias)
 
     def add_weight_gradient(self, total: Tensor, d_logits: Tensor, hidden: Tensor) -> None:
         """oneDNN cannot add to its output, so it makes parts that stay in the processor's cache."""
-        if not matmul.gains(d_logits.T, hidden.T):
-            return super().add_weight_gradient(total, d_logits, hidden)
+        if not layers.prefers_onednn(d_logits.T, hidden.T):
+            super().add_weight_gradient(total, d_logits, hidden)
+            return
         for rows, d in zip(total.split(TABLE_ROWS), d_logits.T.split(TABLE_ROWS), strict=True):
-            rows += matmul.linear(d, hidden.T)
-        return None
+            rows += layers.linear(d, hidden.T)
 
     def normalise(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """A few rows at a time, within the processor's cache."""
+        """Normalise a few rows at a time."""
         parts = logits.split(max(CACHED_LOGITS // logits.shape[1], 2))
         totals, entropies = zip(*map(super().normalise, parts), strict=True)
         return torch.cat(totals), torch.cat(entropies)
 
 
 class CpuBackend(Backend):
+    """Replaces layers with the leaner ones of `layers`, and offloads activations to disk."""
+
     name = "cpu"
     uses_threads = True
-    # Attention over a long context costs as much as the rest of a layer, and its output is small.
-    recompute_keeps = (torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,)
 
     def __init__(self, device: torch.device, compiles: bool = True) -> None:
         super().__init__(device, compiles)
         self.head = CpuHead()
-        matmul.bound_kernel_caches()
+        # Over a long context attention costs as much as the rest of a layer. Its output is small.
+        self.recompute_keeps = (cpu_flash_forward_op(),)
+        layers.limit_kernel_caches()
         threads.yield_to_neighbours(self)
 
     def prepare(self, model: LanguageModel, sharded: bool) -> None:
         net = model.net
-        fuse_mlps(net, CpuGatedMLP)
-        matmul.choose_products(net)
-        fuse_norms(net)
-        if model.shares:
-            fuse_attention(net)
+        fuse_mlps(net, layers.CpuGatedMLP)
+        layers.replace_linears(net)
+        layers.fuse_norms(net)
+        if model.shares_prefixes:
+            layers.fuse_attention(net)
         table = net.get_input_embeddings()
-        if model.plain_head and table.weight is model.head.weight and not sharded:
+        if model.has_linear_head and table.weight is model.head.weight and not sharded:
             # Its few rows join the head's gradient, with no second table of zeros.
             table.sparse = True
 
-    def prepare_decoding(self, model: LanguageModel, shared: dict[Any, Any]) -> Callable[[], None]:
-        layers = pack_for_decoding(model, shared)
+    def prepare_decoding(
+        self, model: LanguageModel, packed_layers: dict[Any, Any]
+    ) -> Callable[[], None]:
+        packed = layers.pack_for_decoding(model, packed_layers)
 
-        def forget() -> None:
-            for layer in layers:
-                layer.forget()
+        def invalidate() -> None:
+            for layer in packed:
+                layer.invalidate()
 
-        return forget
+        return invalidate
 
     def tree_attention(self, tree: TokenTree) -> Attention:
         return CpuAttention(tree, self.device)
@@ -87,7 +106,7 @@ class CpuBackend(Backend):
 
 
 class _OnDisk:
-    """In a file with no name, which the system frees however the process ends."""
+    """A tensor in a file with no name, which the system frees however the process ends."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._shape, self._dtype = tensor.shape, tensor.dtype
@@ -104,3 +123,141 @@ class _OnDisk:
         self._file.seek(0)
         self._file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)  # type: ignore[attr-defined]
         return tensor
+
+
+class CpuAttention(BlockedAttention):
+    """Blocked tree attention through the CPU's FlashAttention kernel, where that can serve."""
+
+    costs = AttentionCosts(block=3_000, key=32, rows=32)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        if not (fits_sdpa(options) and key.dtype == torch.float32 and key.shape == value.shape):
+            return super().__call__(query, key, value, options)
+        inputs = query.contiguous(), key.contiguous(), value.contiguous()
+        output: Tensor = _CpuFlash.apply(*inputs, self.blocks, options)
+        return output
+
+
+def grouped_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    """Masked attention with no repeated keys: the CPU's kernel takes grouped heads as they are."""
+    grouped = query.shape[1] != key.shape[1]
+    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=grouped)
+
+
+class _CpuFlash(torch.autograd.Function):
+    """Gathers each block's keys again on the way back, where its log-sums spare a forward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        blocks: Sequence[QueryBlock],
+        options: Options,
+    ) -> Tensor:
+        output = query.new_empty(query.shape)
+        sums = []
+        for block in blocks:
+            index, mask = block.view(options.window, 1, query.dtype)
+            inputs = query[block.rows], keys.index_select(0, index), values.index_select(0, index)
+            part, log_sums = cpu_flash_forward_op()(
+                *map(heads_first, inputs), attn_mask=mask, scale=options.scale
+            )
+            output[block.rows] = part[0].transpose(0, 1)
+            sums.append(log_sums)
+        ctx.save_for_backward(query, keys, values, output, *sums)
+        ctx.blocks, ctx.options = blocks, options
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, keys, values, output, *sums = ctx.saved_tensors
+        d_query = torch.empty_like(query)
+        d_keys, d_values = torch.zeros_like(keys), torch.zeros_like(values)
+        # The kernel gives a thread whole key heads. Queries are cut so that every thread has some.
+        thread_count = torch.get_num_threads()
+        query_splits = thread_count // gcd(thread_count, keys.shape[1])
+        for block, log_sums in zip(ctx.blocks, sums, strict=True):
+            index, mask = block.view(ctx.options.window, 1, query.dtype)
+            parts = gcd(len(mask), query_splits)
+            d_rows, rows, outputs, log_sums = (
+                x.unflatten(0, (parts, -1)).transpose(1, 2)
+                for x in (grad[block.rows], query[block.rows], output[block.rows], log_sums[0].T)
+            )
+            key, value = (
+                heads_first(x.index_select(0, index)).expand(parts, -1, -1, -1)
+                for x in (keys, values)
+            )
+            grads = cpu_flash_backward_op()(
+                d_rows,
+                rows,
+                key,
+                value,
+                outputs,
+                log_sums,
+                dropout_p=0.0,
+                is_causal=False,
+                attn_mask=mask.unflatten(0, (parts, 1, -1)),
+                scale=ctx.options.scale,
+            )
+            d_rows, d_key, d_value = (g.transpose(1, 2) for g in grads)
+            d_query[block.rows] = d_rows.flatten(0, 1)
+            d_keys.index_add_(0, index, reduce(Tensor.add_, d_key))
+            d_values.index_add_(0, index, reduce(Tensor.add_, d_value))
+        return d_query, d_keys, d_values, None, None
+
+
+class SparseAttention:
+    """Attention for decoding that reads keys where they lie in the KV cache.
+
+    Once replies have parted, a dense block gathers keys that only one of its queries can see. Here
+    scores are a product sampled at the visible pairs, and the output is a weighted sum of stored
+    rows. `paths` holds the slots that each query sees, oldest first.
+    """
+
+    def __init__(self, paths: Sequence[Ints]) -> None:
+        self._paths = paths
+        self._patterns: dict[tuple[int | None, ...], Tensor] = {}
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, options: Options) -> Tensor:
+        shape = (query.shape[1], *keys.shape[:2])
+        visible = self._patterns.get((options.window, *shape))
+        if visible is None:
+            visible = self._patterns[options.window, *shape] = self._pattern(options.window, *shape)
+        scores = torch.sparse.sampled_addmm(
+            visible, query.flatten(0, 1), keys.flatten(0, 1).T, alpha=options.scale
+        )
+        output: Tensor = torch.embedding_bag(
+            values.flatten(0, 1),
+            visible.col_indices(),
+            visible.crow_indices(),
+            per_sample_weights=scores.values().view(visible.shape[0], -1).softmax(-1).view(-1),
+            include_last_offset=True,
+        )[0]
+        return output.view(*query.shape[:2], -1)
+
+    def _pattern(self, window: int | None, heads: int, slots: int, key_heads: int) -> Tensor:
+        """The sparse mask [queries * heads, slots * key heads], with rows of one length.
+
+        The softmax needs that, so a shorter path is padded with its last slot, at minus infinity.
+        """
+        seen = [path[-window:] if window else path for path in self._paths]
+        longest = max(map(len, seen))
+        indices = np.empty((len(seen), 1, longest), dtype=np.int32)
+        mask = np.zeros((len(seen), heads, longest), dtype=np.float32)
+        for row, path in enumerate(seen):
+            indices[row, 0, : len(path)] = path
+            indices[row, 0, len(path) :] = path[-1]
+            mask[row, :, len(path) :] = -np.inf
+        key_head = np.arange(heads, dtype=np.int32)[:, None] // (heads // key_heads)
+        with warnings.catch_warnings(action="ignore"):  # torch says that sparse tensors are in beta
+            return torch.sparse_csr_tensor(
+                torch.arange(0, mask.size + 1, longest, dtype=torch.int32),
+                torch.from_numpy((indices * key_heads + key_head).ravel()),
+                torch.from_numpy(mask.ravel()),
+                (len(seen) * heads, slots * key_heads),
+                check_invariants=False,
+            )

@@ -25,16 +25,24 @@ SECONDS = 0.5
 BUSY_CORES = 0.25
 """How much of the cores that torch's threads need must go to others."""
 
-_users: weakref.WeakSet[object] = weakref.WeakSet()
+_owners: weakref.WeakSet[object] = weakref.WeakSet()
 _watching = threading.Lock()
 
 
-def yield_to_neighbours(user: object) -> None:
-    """Watch for neighbours while `user` lives, unless the user has chosen how threads wait."""
-    chosen = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
+def yield_to_neighbours(owner: object) -> None:
+    """Watch for busy neighbours while `owner` lives, unless the user has set how threads wait.
+
+    One daemon thread watches for the whole process.
+    """
+    user_chose = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
     threads = torch.get_num_threads()
-    if psutil.LINUX and threads > 1 and not chosen and hasattr(ctypes.CDLL(None), "GOMP_parallel"):
-        _users.add(user)
+    if (
+        psutil.LINUX
+        and threads > 1
+        and not user_chose
+        and hasattr(ctypes.CDLL(None), "GOMP_parallel")
+    ):
+        _owners.add(owner)
         if _watching.acquire(blocking=False):
             threading.Thread(target=_watch, args=(threads,), name="etude-cpu", daemon=True).start()
 
@@ -44,10 +52,10 @@ def _watch(threads: int) -> None:
     crowded_above = max(len(cpus) - threads, 0) + BUSY_CORES
 
     def is_crowded() -> bool:
-        return bool(_users) and _cores_used_by_others(cpus) > crowded_above
+        return bool(_owners) and _cores_used_by_others(cpus) > crowded_above
 
     try:
-        while _users:
+        while _owners:
             if is_crowded():
                 team = threading.Thread(
                     target=_hold_team, args=(len(cpus), is_crowded), daemon=True
@@ -59,7 +67,7 @@ def _watch(threads: int) -> None:
 
 
 def _hold_team(cpus: int, wanted: Callable[[], bool]) -> None:
-    """A team outlives its work, asleep, until the thread that started it ends."""
+    """Start a spare OpenMP team, which sleeps until this thread ends, and stay while `wanted`."""
     process = ctypes.CDLL(None)
     process.GOMP_parallel(process.getpid, None, cpus + 1, 0)
     while wanted():
@@ -67,11 +75,11 @@ def _hold_team(cpus: int, wanted: Callable[[], bool]) -> None:
 
 
 def _cores_used_by_others(cpus: set[int]) -> float:
-    """Over the next `SECONDS`."""
+    """How many of these cores other processes keep busy, measured over the next `SECONDS`."""
 
     def used() -> float:
-        times = (one for cpu, one in enumerate(psutil.cpu_times(percpu=True)) if cpu in cpus)
-        return float(sum(one.user + one.nice + one.system for one in times)) - time.process_time()
+        times = (t for cpu, t in enumerate(psutil.cpu_times(percpu=True)) if cpu in cpus)
+        return float(sum(t.user + t.nice + t.system for t in times)) - time.process_time()
 
     before, started = used(), time.monotonic()
     time.sleep(SECONDS)

@@ -18,8 +18,9 @@ from etude.model.cuda import checks, layers
 from etude.model.head import Head, HeadKernels
 from etude.model.language_model import LanguageModel
 from etude.model.mlp import fuse_mlps
+from etude.model.transformers_private import freeze_rope
 from etude.optim import devices
-from etude.system import progress
+from etude.system.text import progress_log
 
 FUSED_DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16,)
 """FlashAttention has no float32."""
@@ -29,6 +30,8 @@ WORKSPACE_CHUNKS = 8
 
 
 class CudaBackend(Backend):
+    """Uses fused attention, a fused output head and compiled layers, where they pass checks."""
+
     name = "cuda"
 
     def __init__(self, device: torch.device, compiles: bool = True) -> None:
@@ -36,36 +39,34 @@ class CudaBackend(Backend):
         self._chunk_bytes = devices.total_memory(device) // CHUNKS_IN_MEMORY
         self.workspace_bytes = WORKSPACE_CHUNKS * self._chunk_bytes
         self._fused: Callable[[TokenTree], Attention] | None = None
-        self._least_nodes = 1
+        self._min_nodes = 1
 
     def prepare(self, model: LanguageModel, sharded: bool) -> None:
         self.choose_kernels(model, model.head.weight.dtype)
 
     def choose_kernels(self, model: LanguageModel, dtype: torch.dtype) -> None:
-        if model.shares and dtype in FUSED_DTYPES:
+        if model.shares_prefixes and dtype in FUSED_DTYPES:
             self._choose_attention(list(dict.fromkeys(model.attention_layers)), dtype)
-        if model.plain_head:
+        if model.has_linear_head:
             checks.passes("the fused output head", partial(self._use_fused_head, model.head, dtype))
 
     def prepare_training(self, model: LanguageModel) -> None:
         if self.compiles and self._fused and layers.compilable(model):
-            progress.log.info("Compiling the learner's layers. Later runs find them in the cache.")
+            progress_log.info("Compiling the learner's layers. Later runs find them in the cache.")
             check = partial(layers.check_training, model)
             if layers.compile_layers(model, True, "the learner's compiled layers", check):
                 self.kernels["layers"] = "compiled"
                 return
         fuse_mlps(model.net)  # the compiler would have done better
 
-    def prepare_decoding(self, model: LanguageModel, shared: dict[Any, Any]) -> Callable[[], None]:
-        for module in model.modules():
-            # These ask the device for the longest position in every pass, which a graph cannot.
-            # Within the model's `context_limit` their frequencies never change.
-            if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
-                vars(module)["rope_type"] = "default"
-        return super().prepare_decoding(model, shared)
+    def prepare_decoding(
+        self, model: LanguageModel, packed_layers: dict[Any, Any]
+    ) -> Callable[[], None]:
+        freeze_rope(model)
+        return super().prepare_decoding(model, packed_layers)
 
     def tree_attention(self, tree: TokenTree) -> Attention:
-        if self._fused and len(tree) >= self._least_nodes:
+        if self._fused and len(tree) >= self._min_nodes:
             return self._fused(tree)
         return super().tree_attention(tree)
 
@@ -79,14 +80,16 @@ class CudaBackend(Backend):
         if all(map(_suits_flash, kinds)):
             key_bytes = max(2 * k.kv_heads * k.key_dim * dtype.itemsize for k in kinds)
             keys = self._chunk_bytes // key_bytes
-            name, least = "varlen", 1
+            name, min_nodes = "varlen", 1
             fused = partial(VarlenAttention, device=self.device, windows=windows, max_keys=keys)
         else:
-            progress.log.info("Compiling flex attention. Later runs find it in the cache.")
-            name, least = "flex", flex.LEAST_NODES
+            progress_log.info("Compiling flex attention. Later runs find it in the cache.")
+            name, min_nodes = "flex", flex.MIN_NODES
             fused = partial(flex.FlexAttention, device=self.device, windows=windows)
         if checks.passes(f"{name} attention", partial(self._check_attention, fused, kinds, dtype)):
-            self._fused, self._least_nodes, self.kernels["attention"] = fused, least, name
+            self._fused = fused
+            self._min_nodes = min_nodes
+            self.kernels["attention"] = name
 
     @torch.enable_grad()
     def _check_attention(
@@ -111,7 +114,8 @@ class CudaBackend(Backend):
     def _use_fused_head(self, like: Head, dtype: torch.dtype) -> None:
         from etude.model.cuda.head import FusedHead  # Triton may be missing
 
-        fused, vocabulary = FusedHead(self._chunk_bytes), len(like.weight)
+        fused = FusedHead(self._chunk_bytes)
+        vocabulary = len(like.weight)
         inputs = checks.trial_inputs([(6, 16), (vocabulary, 16)], dtype, self.device)
         rows = np.array([0, 3, 1, 2, 3, 4, 5, 3])
         targets = np.random.default_rng(0).integers(0, vocabulary, len(rows))
@@ -124,7 +128,8 @@ class CudaBackend(Backend):
 
         expected = score(HeadKernels(), *(x.float() for x in inputs))
         checks.require_close(score(fused, *inputs), expected, dtype)
-        self.head, self.kernels["head"] = fused, "fused"
+        self.head = fused
+        self.kernels["head"] = "fused"
 
 
 def _suits_flash(kind: AttentionLayer) -> bool:

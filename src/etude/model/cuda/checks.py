@@ -14,8 +14,10 @@ from etude.model.attention.interface import AttentionLayer, Options
 
 log = logging.getLogger(__name__)
 
-TRIAL_OPENING = 300
+TRIAL_PREFIX = 300
 """Several blocks of keys, and enough for the sampler to split them."""
+
+_reported: set[str] = set()
 
 
 class Mismatch(Exception):
@@ -33,39 +35,34 @@ def passes(what: str, check: Callable[[], object]) -> bool:
 
 
 def report(what: str, error: Exception) -> None:
+    """Warn, once in a process, that the fast path `what` is left out."""
     cause = str(error) if isinstance(error, Mismatch) else describe(error)
     log.debug("%s failed.", what, exc_info=error)
-    _say_once(what, textwrap.shorten(cause.strip().split("\n\n")[0], 300))
-
-
-_said: set[str] = set()
-
-
-def _say_once(what: str, cause: str) -> None:
-    if what not in _said:
-        _said.add(what)
+    if what not in _reported:
+        _reported.add(what)
+        summary = textwrap.shorten(cause.strip().split("\n\n")[0], 300)
         log.warning(
             "Running without %s, which failed a check (%s). The plain path is slower.",
             what,
-            cause,
+            summary,
         )
 
 
 def require_close(
     found: Iterable[Tensor], expected: Iterable[Tensor], dtype: torch.dtype, slack: float = 1.0
 ) -> None:
-    """Each pair must agree as two right kernels do that compute in `dtype`."""
+    """Raise `Mismatch` unless each pair agrees as two correct kernels do in `dtype`."""
     tolerance = slack * (1e-4 if dtype == torch.float32 else 3e-2)
-    for ours, plain in zip(found, expected, strict=True):
-        error, size = (ours.float() - plain.float()).norm(), plain.float().norm()
+    for fast, plain in zip(found, expected, strict=True):
+        error, size = (fast.float() - plain.float()).norm(), plain.float().norm()
         if not error <= tolerance * size:
             raise Mismatch(f"its results differ from the plain ones by {error / size:.2%}")
 
 
 def with_gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, and the inputs' gradients under a fixed random loss."""
-    pulls = [noise(output.shape, output.dtype, output.device) for output in outputs]
-    gradients = torch.autograd.grad(outputs, inputs, pulls, materialize_grads=True)
+    upstream = [noise(output.shape, output.dtype, output.device) for output in outputs]
+    gradients = torch.autograd.grad(outputs, inputs, upstream, materialize_grads=True)
     return [*(output.detach() for output in outputs), *gradients]
 
 
@@ -96,8 +93,8 @@ def attention_inputs(
 
 def long_trial_tree(kind: AttentionLayer) -> TokenTree:
     """Four sequences in depth-first order. Three fork past the layer's window, so that it binds."""
-    opening = [0] * (min(kind.window or 0, 4096) + TRIAL_OPENING)
-    return TokenTree.of([opening + [0] * 9, opening + [1] * 5, opening[:-7] + [2] * 5, [3] * 3])
+    prefix = [0] * (min(kind.window or 0, 4096) + TRIAL_PREFIX)
+    return TokenTree.of([prefix + [0] * 9, prefix + [1] * 5, prefix[:-7] + [2] * 5, [3] * 3])
 
 
 def trial_tree(sequences: int, vocabulary: int) -> TokenTree:

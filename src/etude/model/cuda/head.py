@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from etude.model.head import Head, HeadKernels, Pulls
+from etude.model.head import ChunkGradients, Head, HeadKernels
 
 BLOCK = 4096
 
@@ -32,9 +32,9 @@ def _normalise(
         columns = start + tl.arange(0, BLOCK)
         x = tl.load(logits + row * VOCABULARY + columns, columns < VOCABULARY, -1e30)
         new_top = tl.maximum(top, tl.max(x, 0))
-        fade, weights = tl.exp(top - new_top), tl.exp(x - new_top)
-        moment = fade * (moment + total * (top - new_top)) + tl.sum(weights * (x - new_top), 0)
-        total = fade * total + tl.sum(weights, 0)
+        rescale, weights = tl.exp(top - new_top), tl.exp(x - new_top)
+        moment = rescale * (moment + total * (top - new_top)) + tl.sum(weights * (x - new_top), 0)
+        total = rescale * total + tl.sum(weights, 0)
         top = new_top
     tl.store(log_sums + row, top + tl.log(total))
     tl.store(entropy + row, tl.log(total) - moment / total)
@@ -60,19 +60,21 @@ def _gradient(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(logits + row * VOCABULARY + columns, columns < VOCABULARY, 0.0)
     logp = tl.minimum(x - tl.load(log_sums + row), 0.0)
-    pull = tl.load(d_entropy + row) * (logp + tl.load(entropy + row))
+    d_log_sum = tl.load(d_entropy + row) * (logp + tl.load(entropy + row))
     # A confident token's gradient is a small difference, so it is taken before any rounding.
-    own = tl.zeros([BLOCK], tl.float32)
+    direct = tl.zeros([BLOCK], tl.float32)
     for i in range(tl.load(edges + row), tl.load(edges + row + 1)):
         d = tl.load(d_logprobs + i)
-        own += tl.where(columns == tl.load(targets + i), d, 0.0)
-        pull += d
+        direct += tl.where(columns == tl.load(targets + i), d, 0.0)
+        d_log_sum += d
     capped = x * inverse_cap
-    result = (own - tl.exp(logp) * pull) * (1 - capped * capped) * scale
+    result = (direct - tl.exp(logp) * d_log_sum) * (1 - capped * capped) * scale
     tl.store(output + row * VOCABULARY + columns, result, columns < VOCABULARY)
 
 
 class FusedHead(HeadKernels):
+    """The output head's work on a chunk of logits, as Triton kernels."""
+
     def __init__(self, chunk_bytes: int) -> None:
         self.chunk_logits = chunk_bytes // torch.float32.itemsize
 
@@ -100,21 +102,23 @@ class FusedHead(HeadKernels):
         self,
         logits: Tensor,
         normalisers: tuple[Tensor, Tensor],
-        pulls: Pulls,
+        upstream: ChunkGradients,
         head: Head,
         temperature: float,
     ) -> Tensor:
         (rows, vocabulary), block = logits.shape, _block(logits)
         starts = torch.arange(rows + 1, device=logits.device)
-        d_entropy = logits.new_zeros(rows) if pulls.d_entropy is None else pulls.d_entropy
+        d_entropy = logits.new_zeros(rows) if upstream.d_entropy is None else upstream.d_entropy
         output = torch.empty_like(logits, dtype=head.weight.dtype)
         # Copies begin at aligned addresses. Triton compiles again for each slice that does not.
-        small = [x.clone() for x in (*normalisers, pulls.targets, pulls.d_logprobs, d_entropy)]
+        small = [
+            x.clone() for x in (*normalisers, upstream.targets, upstream.d_logprobs, d_entropy)
+        ]
         with torch.cuda.device_of(logits):
             _gradient[(rows, triton.cdiv(vocabulary, block))](
                 logits,
                 *small[:2],
-                torch.searchsorted(pulls.rows, starts, out_int32=True),
+                torch.searchsorted(upstream.rows, starts, out_int32=True),
                 *small[2:],
                 output,
                 head.scale / temperature,

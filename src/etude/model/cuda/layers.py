@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from etude.model.attention.blocked import BlockedAttention
-from etude.model.compiler import call_compiled, compile_errors
 from etude.model.cuda import checks
-from etude.model.experts import expert_count
-from etude.model.language_model import LanguageModel
+from etude.model.language_model import LanguageModel, expert_count
+from etude.model.transformers_private import replace_forward
+from etude.optim.torch_private import call_compiled, compile_errors
 
 TRIAL_SEQUENCES = 32
 """The compiler tunes its kernels for the first size that it sees, so that one is not tiny."""
@@ -58,7 +58,7 @@ class CompiledForward:
 
 
 def compilable(model: LanguageModel) -> list[nn.Module]:
-    """Not a layer with experts, whose routing has shapes that depend on the data."""
+    """The layers that can be compiled: not those with experts, whose shapes depend on the data."""
     return [layer for layer in model.layers if not any(map(expert_count, layer.modules()))]
 
 
@@ -67,14 +67,14 @@ def compile_layers(
 ) -> bool:
     """Compile the layers, and keep them so if `check` then returns."""
     forwards = {layer: CompiledForward(layer, with_gradient) for layer in compilable(model)}
-    for layer, forward in forwards.items():
-        vars(layer)["forward"] = forward
-    passed = checks.passes(what, check)
-    for layer, forward in forwards.items():
+    undos = [replace_forward(layer, forward) for layer, forward in forwards.items()]
+    if not checks.passes(what, check):
+        for undo in undos:
+            undo()
+        return False
+    for forward in forwards.values():
         forward.checked = True
-        if not passed:
-            del vars(layer)["forward"]
-    return passed
+    return True
 
 
 def check_training(model: LanguageModel) -> None:
@@ -89,14 +89,14 @@ def check_training(model: LanguageModel) -> None:
         for layer in compilable(model):
             record = layer.register_forward_pre_hook(lambda *c: calls.append(c), with_kwargs=True)
             hooks.enter_context(record)
-        model.hidden(tree.tokens, tree.positions, attention)
+        model.hidden_states(tree.tokens, tree.positions, attention)
     with torch.enable_grad():
         for layer, (hidden, *args), kwargs in calls:
             hidden = hidden.clone().requires_grad_()
             inputs = [hidden, *(p for p in layer.parameters() if p.requires_grad)]
             results = []
-            for way in (attention, plain):
-                output = layer.forward(hidden, *args, **kwargs | {"tree_attention": way})
+            for implementation in (attention, plain):
+                output = layer.forward(hidden, *args, **kwargs | {"tree_attention": implementation})
                 output = output[0] if isinstance(output, tuple) else output
                 output, d_hidden, *d_weights = checks.with_gradients([output], inputs)
                 # As one vector: some are nothing but rounding, such as that of a key's bias.

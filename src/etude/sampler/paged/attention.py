@@ -51,7 +51,7 @@ class _PagedAttention:
 
 @contextmanager
 def attending(batch: PagedBatch) -> Iterator[Attention]:
-    """The attention for one forward pass over `batch`."""
+    """Yield the attention for one forward pass over `batch`."""
     token = _pass.set((batch, itertools.count()))
     try:
         yield _PagedAttention()

@@ -1,9 +1,6 @@
-"""The decode step: run the layers, draw a token and feed it back, with no word from the host.
+"""x"""
 
-A step reads and writes only buffers that never move, so it is one CUDA graph for each batch bucket.
-The host fills the buffers, replays the graph for a burst of steps, and then reads the tokens.
-"""
-
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from etude.core.engines import SamplingParams
 from etude.core.tree import Ints
 from etude.model.cuda import checks
 from etude.model.language_model import LanguageModel
@@ -23,12 +21,13 @@ from etude.sampler.paged.kernels import PagedBatch, Tiles
 from etude.sampler.paged.kv_cache import KVCache
 from etude.sampler.paged.sampling import draw
 from etude.sampler.paged.tiles import MAX_PARTS, DecodePlan, Tile, max_tiles
+from etude.sampler.sampling import drop_impossible, process_logits, top_logprobs
 
 BURST = 16
 """Steps between two looks by the host. A reply that stops wastes the rest of its burst."""
-LEAST_BUCKET = 8
+MIN_BUCKET = 8
 WIDE_ROWS, NARROW_ROWS = 64, 16
-"""Of a tile for shared keys, and of one for a sequence's own. 16 is a tensor core's least."""
+"""The rows of a tile for shared keys, and for a sequence's own. 16 is a tensor core's least."""
 
 
 class Burst(NamedTuple):
@@ -46,51 +45,61 @@ class Burst(NamedTuple):
 
 def buckets(max_batch: int) -> list[int]:
     """The batch sizes that have a graph. A batch is padded to the next."""
-    sizes = [LEAST_BUCKET]
-    while (size := sizes[-1]) < max_batch:
-        sizes.append(size + min(size, 16 if size < 128 else 32 if size < 512 else 128))
+    sizes = [MIN_BUCKET]
+    while sizes[-1] < max_batch:
+        size = sizes[-1]
+        if size < 128:
+            sizes.append(size + min(size, 16))
+        else:
+            sizes.append(size + (32 if size < 512 else 128))
     return sizes
 
 
 class Decoder:
+    """Holds the fixed buffers of the decode step, and a CUDA graph of it for each batch bucket."""
+
     def __init__(self, model: LanguageModel, cache: KVCache, max_batch: int) -> None:
-        self._model, self._cache, self.buckets = model, cache, buckets(max_batch)
+        self._model, self._cache = model, cache
+        self.buckets = buckets(max_batch)
         self.uses_graphs = False
         self._pool: graphs.GraphPool | None = None
         self._graphs: dict[int, Callable[[], None]] = {}
         self._weights: list[int] = []
 
         group = max(layer.heads // layer.kv_heads for layer in model.attention_layers)
-        least_rows = 1 << (group - 1).bit_length()
-        self.wide_rows, self.narrow_rows = max(WIDE_ROWS, least_rows), max(NARROW_ROWS, least_rows)
+        min_rows = 1 << (group - 1).bit_length()
+        self.wide_rows, self.narrow_rows = max(WIDE_ROWS, min_rows), max(NARROW_ROWS, min_rows)
         self.tile_width = self.wide_rows // group
         """How many queries read a prefix together."""
 
-        most, weight = self.buckets[-1], model.head.weight
+        max_size = self.buckets[-1]
+        weight = model.head.weight
         integers = partial(torch.zeros, dtype=torch.int64, device=model.device)
         floats = partial(torch.zeros, dtype=torch.float32, device=model.device)
-        self._inputs = {name: integers(most) for name in Burst._fields[:4]} | {
-            "temperatures": floats(most),
-            "slots": integers(BURST, most),
-            "uniforms": floats(BURST, most, dtype=torch.float64),
+        self._inputs = {name: integers(max_size) for name in Burst._fields[:4]} | {
+            "temperatures": floats(max_size),
+            "slots": integers(BURST, max_size),
+            "uniforms": floats(BURST, max_size, dtype=torch.float64),
         }
         self._shared, self._private = (
-            integers(max_tiles(most), len(Tile._fields), dtype=torch.int32) for _ in range(2)
+            integers(max_tiles(max_size), len(Tile._fields), dtype=torch.int32) for _ in range(2)
         )
-        self._parts, self._step = integers(most), integers(1)
-        self._drawn, self._logprobs = integers(BURST, most), floats(BURST, most)
-        self.states = weight.new_zeros(most, weight.shape[1])
+        self._parts, self._step = integers(max_size), integers(1)
+        self._drawn, self._logprobs = integers(BURST, max_size), floats(BURST, max_size)
+        self.states = weight.new_zeros(max_size, weight.shape[1])
         """The last step's final hidden states."""
         table = model.net.get_input_embeddings().weight
-        self.patches = table.new_zeros(most if model.vision else 0, table.shape[1])
+        self.patches = table.new_zeros(max_size if model.vision else 0, table.shape[1])
         """The embeddings of input tokens that are an image's patches."""
         self._size, self._bucket = 0, self.buckets[0]
 
     def drop_stale_graphs(self) -> None:
-        """A graph holds the addresses of the weights, which an adapter or a move may change."""
+        """Drop the graphs if the weights' addresses have changed, as by an adapter or a move."""
         weights = [t.data_ptr() for t in (*self._model.parameters(), *self._model.buffers())]
         if weights != self._weights:
-            self._weights, self._graphs, self._pool = weights, {}, None
+            self._weights = weights
+            self._graphs = {}
+            self._pool = None
 
     def set_plan(self, plan: DecodePlan) -> None:
         for buffer, tiles in ((self._shared, plan.shared), (self._private, plan.private)):
@@ -100,9 +109,10 @@ class Decoder:
         self._fill(self._parts, plan.parts)
 
     def begin(self, burst: Burst, bucket: int | None = None) -> None:
+        """Upload a burst's inputs, and choose the bucket that runs it."""
         self._size = len(burst.tokens)
         # A graph that exists is better than a smaller one that would have to be captured.
-        sizes = [*sorted(self._graphs if self.uses_graphs else ()), *self.buckets]
+        sizes = [*sorted(self._graphs), *self.buckets] if self.uses_graphs else self.buckets
         self._bucket = bucket or next(size for size in sizes if size >= self._size)
         for name, values in burst._asdict().items():
             self._fill(self._inputs[name], values)
@@ -133,10 +143,10 @@ class Decoder:
 
     def _run(self, size: int) -> None:
         model, cache, step = self._model, self._cache, self._step
-        now = {name: buffer[..., :size] for name, buffer in self._inputs.items()}
-        slots, uniforms = (now[name].index_select(0, step)[0] for name in ("slots", "uniforms"))
-        tokens, positions = now["tokens"], now["positions"]
-        places = now["table_rows"] * cache.table.shape[1] + positions
+        current = {name: buffer[..., :size] for name, buffer in self._inputs.items()}
+        slots, uniforms = (current[name].index_select(0, step)[0] for name in ("slots", "uniforms"))
+        tokens, positions = current["tokens"], current["positions"]
+        places = current["table_rows"] * cache.table.shape[1] + positions
         cache.table.view(-1).index_copy_(0, places, slots.int())
         work = (
             Tiles(self._shared[: max_tiles(size)], self.wide_rows),
@@ -152,22 +162,22 @@ class Decoder:
             inputs = {"inputs_embeds": embeddings[None]}
         with attending(batch) as attention:
             states = model.run_layers(inputs, positions, attention)
-        drawn, logprobs = draw(model.logits(states), now["temperatures"], uniforms)
+        drawn, logprobs = draw(model.logits(states), current["temperatures"], uniforms)
         self.states[:size] = states
         self._drawn[:, :size].index_copy_(0, step, drawn[None])
         self._logprobs[:, :size].index_copy_(0, step, logprobs[None])
         tokens.copy_(drawn)
-        positions.copy_(torch.minimum(positions + 1, now["last_positions"]))
+        positions.copy_(torch.minimum(positions + 1, current["last_positions"]))
         step.add_(1)
 
     def _capture(self) -> None:
         """Capture this bucket's graph, and compare its first step with the same one run eagerly."""
         run = partial(self._run, self._bucket)
-        moving = [self._inputs["tokens"], self._inputs["positions"], self._step]
-        saved = [buffer.clone() for buffer in moving]
+        mutated = [self._inputs["tokens"], self._inputs["positions"], self._step]
+        saved = [buffer.clone() for buffer in mutated]
 
         def rewind() -> None:
-            for buffer, value in zip(moving, saved, strict=True):
+            for buffer, value in zip(mutated, saved, strict=True):
                 buffer.copy_(value)
 
         def outcome(step: Callable[[], None]) -> Sequence[Tensor]:
@@ -189,7 +199,53 @@ class Decoder:
 
     @staticmethod
     def _fill(buffer: Tensor, values: NDArray[Any]) -> None:
-        """With zeros for padding, which name the scratch slot and table."""
+        """Upload values, padded with zeros, which name the scratch slot and table."""
         padded = np.zeros(buffer.shape, dtype=values.dtype)
         padded[..., : values.shape[-1]] = values
         buffer.copy_(devices.upload(padded, buffer.device))
+
+
+class EagerSampling:
+    """Top-k, top-p and top log-probs for one burst, run after each step for the rows that ask.
+
+    They need a sort of the vocabulary, which every other request would pay for inside the graph.
+    They still stay on the device, so the burst goes on without the host.
+    """
+
+    def __init__(
+        self, model: LanguageModel, decoder: Decoder, batch: Sequence[SamplingParams]
+    ) -> None:
+        self._model, self._decoder = model, decoder
+        self._rows: dict[SamplingParams, list[int]] = defaultdict(list)
+        for row, sampling in enumerate(batch):
+            if _truncates(sampling) or sampling.top_logprobs:
+                settings = SamplingParams(
+                    temperature=sampling.temperature,
+                    top_k=sampling.top_k,
+                    top_p=sampling.top_p,
+                    top_logprobs=sampling.top_logprobs,
+                )
+                self._rows[settings].append(row)
+        self._indices = {settings: model.tensor(rows) for settings, rows in self._rows.items()}
+        self._tops: dict[SamplingParams, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+    def after(self, step: int) -> None:
+        for settings, rows in self._indices.items():
+            logits = self._model.logits(self._decoder.states.index_select(0, rows))
+            if settings.top_logprobs:
+                self._tops[settings].append(top_logprobs(logits, settings))
+            if _truncates(settings):
+                self._decoder.redraw(step, rows, process_logits(logits, settings))
+
+    def top_logprobs(self) -> dict[int, list[list[tuple[int, float]]]]:
+        """Each row's top log-probs at each step."""
+        found = {}
+        for settings, steps in self._tops.items():
+            tokens, logprobs = (torch.stack(part, 1).tolist() for part in zip(*steps, strict=True))
+            for i, row in enumerate(self._rows[settings]):
+                found[row] = list(map(drop_impossible, tokens[i], logprobs[i]))
+        return found
+
+
+def _truncates(sampling: SamplingParams) -> bool:
+    return sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1)

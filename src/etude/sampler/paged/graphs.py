@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
+from etude.optim.torch_private import clear_cublas_workspaces
+
 
 class GraphPool:
     """Graphs that never run at the same time, and so share their working memory."""
@@ -16,13 +18,12 @@ class GraphPool:
         self._pool = torch.cuda.graph_pool_handle()
 
     def capture(self, step: Callable[[], None], rewind: Callable[[], None]) -> Callable[[], None]:
-        """Returns what replays `step`. It has been run before, and `rewind` undoes a run of it."""
+        """Capture `step`, which has run before, and return its replay. `rewind` undoes one run."""
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         try:
             with torch.cuda.stream(self._stream):
-                # A failed capture can leave CUDA unusable, so a step that would fail is found
-                # first.
+                # A failed capture can leave CUDA unusable, so first see if the step would fail.
                 with _refusing_host_syncs():
                     step()
                 rewind()
@@ -50,17 +51,17 @@ def _refusing_host_syncs() -> Iterator[None]:
 
 @contextmanager
 def _own_cublas_workspace() -> Iterator[None]:
-    """Allocated inside the capture, it lies in the graphs' pool, where nothing else can free it."""
-    torch._C._cuda_clearCublasWorkspaces()
+    """Have cuBLAS allocate its workspace in the graphs' pool, where nothing else can free it."""
+    clear_cublas_workspaces()
     try:
         yield
     finally:
-        torch._C._cuda_clearCublasWorkspaces()
+        clear_cublas_workspaces()
 
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Destroying an old graph during a capture would break it."""
+    """Pause the garbage collector: destroying an old graph during a capture would break it."""
     enabled = gc.isenabled()
     gc.disable()
     try:

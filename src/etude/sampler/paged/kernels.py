@@ -21,6 +21,8 @@ KEY_TILE_BYTES = 16 << 10
 
 
 class Tiles(NamedTuple):
+    """The tiles of one kernel launch, on the device."""
+
     tiles: Tensor
     """[count, 6], with the fields of `tiles.Tile`. Those with no queries are skipped."""
     rows: int
@@ -126,9 +128,11 @@ def _attend(
                 seen = seen & (n[None, :] > position[:, None] - WINDOW)
             scores = tl.where(seen, scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
-            weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-            total = total * fade + tl.sum(weights, 1)
-            output = tl.dot(weights.to(v.dtype), v, output * fade[:, None], input_precision="ieee")
+            weights, rescale = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+            total = total * rescale + tl.sum(weights, 1)
+            output = tl.dot(
+                weights.to(v.dtype), v, output * rescale[:, None], input_precision="ieee"
+            )
             top = new_top
 
         total = tl.maximum(total, 1.0)  # it is less only for a row whose window misses the tile

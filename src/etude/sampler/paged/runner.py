@@ -17,21 +17,22 @@ from etude.model.language_model import LanguageModel
 from etude.optim import devices
 from etude.sampler.paged import decoder
 from etude.sampler.paged.attention import attending
+from etude.sampler.paged.decoder import EagerSampling
 from etude.sampler.paged.kernels import PagedBatch, Tiles
-from etude.sampler.paged.kv_cache import SCRATCH_ROW, KVCache
-from etude.sampler.paged.outside_graph import EagerDraws
-from etude.sampler.paged.radix_cache import SCRATCH_SLOT, Node, RadixCache
+from etude.sampler.paged.kv_cache import SCRATCH_ROW, SCRATCH_SLOT, KVCache, RadixCache, RadixNode
 from etude.sampler.paged.tiles import plan_decode, plan_prefill
-from etude.sampler.request import RunningRequest, SampledTokens
+from etude.sampler.scheduler import RunningRequest, SampledTokens
 
-PREFILL_TOKENS, LEAST_PREFILL_TOKENS = 8192, 128
+PREFILL_TOKENS, MIN_PREFILL_TOKENS = 8192, 128
 PLAN_BURSTS = 8
 """A plan is made again after this many, so that tails that have grown are split."""
 
 
 @dataclass
 class _Sequence:
-    node: Node
+    """Where a running request lies in the KV cache."""
+
+    node: RadixNode
     """The pinned end of what it may share: its context when it joined, without the last token."""
     prefix: int
     """How many tokens that is."""
@@ -42,12 +43,16 @@ class _Sequence:
 
 
 class _Prefill(NamedTuple):
-    owner: RunningRequest
+    """A range of a request's context that is still to be prefilled."""
+
+    running: RunningRequest
     start: int
     end: int
 
 
 class PagedRunner:
+    """A runner over the paged KV cache, with chunked prefill and bursts of decode steps."""
+
     def __init__(
         self, model: LanguageModel, capacity: int, max_batch: int, max_context: int
     ) -> None:
@@ -83,37 +88,39 @@ class PagedRunner:
         self._order: list[RunningRequest] = []
         self._plan_expires = 0
 
-    def allocate(self, request: RunningRequest) -> bool:
+    def allocate(self, running: RunningRequest) -> bool:
         radix = self._radix or self._open_cache()
-        sequence = self._sequences.get(request)
+        sequence = self._sequences.get(running)
         if sequence is None:
-            return self._join(radix, request)
-        end = _burst_end(request)
+            return self._admit(radix, running)
+        end = _burst_end(running)
         slots = radix.take(end - sequence.allocated)
-        if slots is not None:
-            sequence.slots[sequence.allocated : end], sequence.allocated = slots, end
-        return slots is not None
+        if slots is None:
+            return False
+        sequence.slots[sequence.allocated : end] = slots
+        sequence.allocated = end
+        return True
 
-    def release(self, request: RunningRequest) -> None:
-        sequence = self._sequences.pop(request, None)
+    def release(self, running: RunningRequest) -> None:
+        sequence = self._sequences.pop(running, None)
         if sequence is None or self._radix is None:
             return
-        start, end = sequence.prefix, len(request.tokens) - 1
-        written = np.array(request.tokens[start:end], dtype=np.int64)
+        start, end = sequence.prefix, len(running.tokens) - 1
+        written = np.array(running.tokens[start:end], dtype=np.int64)
         self._radix.insert(sequence.node, written, sequence.slots[start:end])
-        self._radix.give_back(sequence.slots[end : sequence.allocated])
+        self._radix.release(sequence.slots[end : sequence.allocated])
         self._radix.unpin(sequence.node)
         self._free_rows.append(sequence.table_row)
         self._plan_expires = 0
 
     def run(
-        self, requests: Sequence[RunningRequest], bucket: int | None = None
+        self, batch: Sequence[RunningRequest], bucket: int | None = None
     ) -> list[SampledTokens]:
-        """By default the batch is padded to the smallest bucket that holds it."""
+        """Prefill, then decode a burst. By default in the smallest bucket that holds the batch."""
         while self._prefills:
             self._prefill_chunk()
         if self._plan_expires <= 0:
-            self._plan(requests)
+            self._plan(batch)
         self._plan_expires -= 1
         return self._decode(self._order, bucket)
 
@@ -123,43 +130,46 @@ class PagedRunner:
         self._radix = RadixCache(self._cache.capacity)
         return self._radix
 
-    def _join(self, radix: RadixCache, request: RunningRequest) -> bool:
-        """The context enters the tree before it is computed, so that its group finds it there."""
-        context, end = np.array(request.tokens[:-1], dtype=np.int64), _burst_end(request)
+    def _admit(self, radix: RadixCache, running: RunningRequest) -> bool:
+        """Give a new request slots. Its context enters the tree now, for its group to share."""
+        context = np.array(running.tokens[:-1], dtype=np.int64)
+        end = _burst_end(running)
         cached_node, cached = radix.match(radix.root, context)
         radix.pin(cached_node)
         fresh = radix.take(end - len(cached))
         if fresh is not None:
-            slots = np.zeros(len(context) + request.remaining, dtype=np.int64)
+            slots = np.zeros(len(context) + running.remaining, dtype=np.int64)
             slots[:end] = np.concatenate([cached, fresh])
             new = slice(len(cached), len(context))
             node = radix.insert(cached_node, context[new], slots[new])
             radix.pin(node)
-            row, table = self._free_rows.pop(), self._cache.table
+            row = self._free_rows.pop()
+            table = self._cache.table
             table[row, : len(context)] = devices.upload(slots[: len(context)], table.device)
-            self._sequences[request] = _Sequence(node, len(context), slots, end, row)
+            self._sequences[running] = _Sequence(node, len(context), slots, end, row)
             if new.start < new.stop:
-                self._prefills.append(_Prefill(request, new.start, new.stop))
+                self._prefills.append(_Prefill(running, new.start, new.stop))
             self._plan_expires = 0
         radix.unpin(cached_node)
         return fresh is not None
 
     def _prefill_chunk(self) -> None:
-        """Oldest first, since a later context may build on an earlier one."""
-        chunk, room = [], self._prefill_tokens
+        """Prefill one chunk, oldest first, since a later context may build on an earlier one."""
+        chunk = []
+        budget = self._prefill_tokens
         for run in self._prefills:
-            chunk.append(run._replace(end=min(run.end, run.start + room)))
-            room -= chunk[-1].end - run.start
-            if not room:
+            chunk.append(run._replace(end=min(run.end, run.start + budget)))
+            budget -= chunk[-1].end - run.start
+            if not budget:
                 break
         try:
             self._prefill(chunk)
         except torch.OutOfMemoryError:
-            if self._prefill_tokens <= LEAST_PREFILL_TOKENS:
+            if self._prefill_tokens <= MIN_PREFILL_TOKENS:
                 raise
             self._prefill_tokens //= 2
             return
-        self.tokens_computed += self._prefill_tokens - room
+        self.tokens_computed += self._prefill_tokens - budget
         for done in chunk:
             run = self._prefills.popleft()
             if done.end < run.end:
@@ -167,8 +177,8 @@ class PagedRunner:
 
     def _prefill(self, chunk: Sequence[_Prefill]) -> None:
         model, cache = self.model, self._cache
-        sequences = [self._sequences[run.owner] for run in chunk]
-        tokens = np.concatenate([run.owner.tokens[run.start : run.end] for run in chunk])
+        sequences = [self._sequences[run.running] for run in chunk]
+        tokens = np.concatenate([run.running.tokens[run.start : run.end] for run in chunk])
         positions = np.concatenate([np.arange(run.start, run.end) for run in chunk])
         slots = [s.slots[run.start : run.end] for s, run in zip(sequences, chunk, strict=True)]
         rows = [sequence.table_row for sequence in sequences]
@@ -185,62 +195,66 @@ class PagedRunner:
             parts=model.tensor(np.ones_like(positions)),
             max_parts=1,
         )
-        images = [image for run in chunk for image in run.owner.request.images]
+        images = [image for run in chunk for image in run.running.request.images]
         with attending(batch) as attention:
-            model.hidden(tokens, positions, attention, images)
+            model.hidden_states(tokens, positions, attention, images)
 
-    def _plan(self, requests: Sequence[RunningRequest]) -> None:
+    def _plan(self, batch: Sequence[RunningRequest]) -> None:
         """Make neighbours of those who share a prefix, and cut the batch into tiles."""
-        sequences = [self._sequences[request] for request in requests]
+        sequences = [self._sequences[running] for running in batch]
         prefixes = [sequence.slots[: sequence.prefix] for sequence in sequences]
         order = prefix_order(prefixes)
-        self._order, self._plan_expires = [requests[i] for i in order], PLAN_BURSTS
+        self._order = [batch[i] for i in order]
+        self._plan_expires = PLAN_BURSTS
         plan = plan_decode(
             [prefixes[i] for i in order],
-            [len(requests[i].tokens) for i in order],
+            [len(batch[i].tokens) for i in order],
             [sequences[i].table_row for i in order],
             self.decoder.tile_width,
         )
         self.decoder.set_plan(plan)
 
     def _decode(self, batch: Sequence[RunningRequest], bucket: int | None) -> list[SampledTokens]:
-        model, steps = self.model, [min(decoder.BURST, request.remaining) for request in batch]
+        model = self.model
+        steps = [min(decoder.BURST, running.remaining) for running in batch]
         burst = self._burst(batch, steps)
         if model.vision and burst.tokens.min() < 0:
-            images = [image for request in batch for image in request.request.images]
+            images = [image for running in batch for image in running.request.images]
             table = model.net.get_input_embeddings()
             self.decoder.patches[: len(batch)] = model.vision.embed(table, burst.tokens, images)
-        eager = EagerDraws(model, self.decoder, [request.request.sampling for request in batch])
+        eager_sampling = EagerSampling(
+            model, self.decoder, [running.request.sampling for running in batch]
+        )
         self.decoder.begin(burst, bucket)
         for step in range(max(steps)):
             self.decoder.step()
-            eager.after(step)
+            eager_sampling.after(step)
         tokens, logprobs = self.decoder.results(max(steps))
-        top_logprobs = eager.top_logprobs()
+        top_logprobs = eager_sampling.top_logprobs()
         self.tokens_computed += sum(steps)
         return [
-            SampledTokens(request, tokens[i][:n], logprobs[i][:n], top_logprobs.get(i, [])[:n])
-            for i, (request, n) in enumerate(zip(batch, steps, strict=True))
+            SampledTokens(running, tokens[i][:n], logprobs[i][:n], top_logprobs.get(i, [])[:n])
+            for i, (running, n) in enumerate(zip(batch, steps, strict=True))
         ]
 
     def _burst(self, batch: Sequence[RunningRequest], steps: Sequence[int]) -> decoder.Burst:
-        positions = np.array([len(request.tokens) - 1 for request in batch])
+        positions = np.array([len(running.tokens) - 1 for running in batch])
         slots = np.full((decoder.BURST, len(batch)), SCRATCH_SLOT)
         uniforms = np.zeros((decoder.BURST, len(batch)))
-        for i, (request, count) in enumerate(zip(batch, steps, strict=True)):
-            slots[:count, i] = self._sequences[request].slots[positions[i] : positions[i] + count]
-            uniforms[:count, i] = [request.random.random() for _ in range(count)]
+        for i, (running, count) in enumerate(zip(batch, steps, strict=True)):
+            slots[:count, i] = self._sequences[running].slots[positions[i] : positions[i] + count]
+            uniforms[:count, i] = [running.rng.random() for _ in range(count)]
         return decoder.Burst(
-            np.array([request.tokens[-1] for request in batch]),
+            np.array([running.tokens[-1] for running in batch]),
             positions,
             positions + np.array(steps) - 1,
-            np.array([self._sequences[request].table_row for request in batch]),
+            np.array([self._sequences[running].table_row for running in batch]),
             np.array([r.request.sampling.temperature for r in batch], dtype=np.float32),
             slots,
             uniforms,
         )
 
 
-def _burst_end(request: RunningRequest) -> int:
-    """How many slots it has filled once its next burst is over."""
-    return len(request.tokens) - 1 + min(decoder.BURST, request.remaining)
+def _burst_end(running: RunningRequest) -> int:
+    """How many slots a request has filled once its next burst is over."""
+    return len(running.tokens) - 1 + min(decoder.BURST, running.remaining)

@@ -15,8 +15,8 @@ from etude.model.cuda import checks, layers
 from etude.model.language_model import LanguageModel
 from etude.optim import devices
 from etude.sampler.paged import tiles
-from etude.sampler.request import RunningRequest
-from etude.system import progress
+from etude.sampler.scheduler import RunningRequest
+from etude.system.text import progress_log
 
 if TYPE_CHECKING:
     from etude.sampler.paged.runner import PagedRunner
@@ -29,12 +29,12 @@ DEPTH_SLACK = 5
 def start_paged_runner(
     model: LanguageModel, capacity: int, max_batch: int, max_context: int
 ) -> "PagedRunner | None":
-    """None if its kernels cannot be trusted here."""
+    """A checked runner with its graphs captured, or None if its kernels cannot be trusted here."""
     try:
         from etude.sampler.paged.runner import PagedRunner  # Triton may be missing
 
         runner = PagedRunner(model, TRIAL_SLOTS, max(max_batch, 3), max(max_context, TRIAL_CONTEXT))
-        progress.log.info("Compiling the sampler. Later runs find it in the cache.")
+        progress_log.info("Compiling the sampler. Later runs find it in the cache.")
         for kind in dict.fromkeys(model.attention_layers):
             _check_attention(runner, kind)
         _check(runner)
@@ -47,7 +47,7 @@ def start_paged_runner(
             model, False, "the sampler's compiled layers", check
         )
     # All now: in an asynchronous run, a later capture would meet the learner's work.
-    progress.log.info("Capturing %d CUDA graphs.", len(runner.decoder.buckets))
+    progress_log.info("Capturing %d CUDA graphs.", len(runner.decoder.buckets))
     runner.decoder.uses_graphs = True
     for bucket in reversed(runner.decoder.buckets):  # the largest sizes the memory that they share
         if not checks.passes("CUDA graphs", partial(_check, runner, bucket)):
@@ -98,7 +98,7 @@ def _check_attention(runner: "PagedRunner", kind: AttentionLayer) -> None:
 
 @torch.inference_mode()
 def _check(runner: "PagedRunner", bucket: int | None = None) -> None:
-    """Sample three replies, two from one long opening, and compare them with the plain model."""
+    """Sample three replies, two from one long prefix, and compare them with the plain model."""
     model, reply = runner.model, SamplingParams(max_tokens=2, temperature=0.8)
     tokens = np.random.default_rng(0).integers(0, len(model.head.weight), 54).tolist()
     contexts = [tokens[:45], tokens[:40] + tokens[45:49], tokens[49:]]
@@ -108,14 +108,14 @@ def _check(runner: "PagedRunner", bucket: int | None = None) -> None:
         for request in batch:
             runner.allocate(request)
         results = runner.run(batch, bucket)
-        for owner, drawn, logprobs, _ in results:
-            owner.tokens += drawn
-            owner.sample.tokens += drawn
-            owner.sample.logprobs += logprobs
-    batch = [result.owner for result in results]  # in the decoder's order
+        for running, drawn, logprobs, _ in results:
+            running.tokens += drawn
+            running.sample.tokens += drawn
+            running.sample.logprobs += logprobs
+    batch = [result.running for result in results]  # in the decoder's order
 
     tree = TokenTree.of([request.tokens[:-1] for request in batch])
-    states = model.hidden(tree.tokens, tree.positions, BlockedAttention(tree, model.device))
+    states = model.hidden_states(tree.tokens, tree.positions, BlockedAttention(tree, model.device))
     states = states[model.tensor(np.stack([path[-reply.max_tokens :] for path in tree.paths]))]
     logp = (model.logits(states.flatten(0, 1)) / reply.temperature).log_softmax(-1)
     drawn_tokens = model.tensor([token for request in batch for token in request.sample.tokens])

@@ -4,27 +4,27 @@ import sys
 
 import pytest
 
-from etude.model.cpu import linear
-from etude.model.cpu.matmul import KERNELS
+from etude.model.cpu import layers
+from etude.model.cpu.layers import CACHED_KERNELS
 
 DECODE = """
 import sys, torch
 from etude.model import weights
-from etude.model.cpu import linear
+from etude.model.cpu import layers
 from etude.model.config import ModelConfig
 from etude.model.source import Source
 
 model = weights.load_model(Source.find(sys.argv[1]), ModelConfig(name=sys.argv[1]))
-layer = linear.pack_for_decoding(model)[0]
+layer = layers.pack_for_decoding(model, {})[0]
 with torch.no_grad():
     for rows in map(int, sys.argv[2:]):
         layer(torch.zeros(rows, layer.in_features))
 """
 
 
-@pytest.mark.skipif(not linear._works(), reason="This build of torch has no oneDNN.")
+@pytest.mark.skipif(not layers.packing_works(), reason="This build of torch has no oneDNN.")
 def test_the_code_for_an_old_shape_is_let_go_and_that_for_a_recent_one_kept(tiny):
-    old, recent = 5, KERNELS + 10
+    old, recent = 5, CACHED_KERNELS + 10
     rows = [*range(old, recent + 5), old, recent]
     own = {key: value for key, value in os.environ.items() if "CACHE_CAPACITY" not in key}
     log = subprocess.check_output(

@@ -1,0 +1,138 @@
+"""Every use of torch's private interfaces, none of which a torch release promises to keep.
+
+No other module names one. `tests/optim/test_torch_private.py` checks each against the installed
+torch. They are looked up when called, so a missing one breaks only the path that needs it.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.core.paths import cache_folder
+
+COMPILER = "inductor"
+INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
+"""That fusion is chosen by size, so the layers would be compiled again at a few thousand tokens."""
+MAX_GRAPHS = 64
+"""Every model and kind of layer in a process has its graphs under one function."""
+
+# oneDNN's linear operators, which torch's compiler uses on a CPU.
+
+
+def has_onednn() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_pack(weight: Tensor) -> Tensor:
+    """Rearrange a weight into the layout that oneDNN multiplies fastest."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+    return packed
+
+
+def onednn_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "none"
+) -> Tensor:
+    """A linear layer over a plain or packed weight. The activation "swish" is SiLU."""
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+        x.contiguous(), weight, bias, activation, [], ""
+    )
+    return output
+
+
+def onednn_linear_mul(x: Tensor, weight: Tensor, bias: Tensor | None, factor: Tensor) -> Tensor:
+    """A linear layer's output times `factor`, in one pass."""
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.binary(
+        x.contiguous(), factor, weight, bias, "mul"
+    )
+    return output
+
+
+# FlashAttention's operators. Unlike the public functions, they expose each query's log-sum-exp,
+# so a caller can gather keys again in the backward pass and need not keep them.
+
+
+def cpu_flash_forward_op() -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+def cpu_flash_backward_op() -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+def varlen_flash_forward_op() -> Any:
+    return torch.ops.aten._flash_attention_forward
+
+
+def varlen_flash_backward_op() -> Any:
+    return torch.ops.aten._flash_attention_backward
+
+
+# One kernel launch for a list of tensors.
+
+
+def foreach_norm(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(list(tensors)))
+
+
+def foreach_scale(tensors: Sequence[Tensor], factor: float) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def foreach_copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(destinations), list(sources))
+
+
+# Tensors and CUDA.
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+# torch.compile's settings.
+
+
+def call_compiled(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function`, compiled as one graph that serves all sizes of its tensors."""
+    from torch.fx.experimental import _config as shapes
+
+    compiled = _compile(function, COMPILER)
+    # Floats are a layer's constants. Two sizes that happen to be equal stay two sizes.
+    with (
+        torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS, specialize_float=True),
+        shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
+        return compiled(*args)
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    """The errors that `call_compiled` raises if the function cannot be compiled."""
+    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+
+    return TorchDynamoException, FailOnRecompileLimitHit
+
+
+def mark_static(tensor: Tensor) -> Tensor:
+    """Make the tensor's shape a constant of any graph that reads it."""
+    torch._dynamo.mark_static(tensor)
+    return tensor
+
+
+@cache
+def _compile(function: Callable[..., Any], compiler: str) -> Callable[..., Any]:
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # torch's default cache is a temporary folder, whose name it writes into the variable itself.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")
+    options = INDUCTOR_OPTIONS if compiler == "inductor" else None
+    return torch.compile(function, dynamic=True, fullgraph=True, backend=compiler, options=options)

@@ -1,0 +1,102 @@
+"""Each private interface of torch that Etude uses. A failure here names the one that changed."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.functional import linear, scaled_dot_product_attention, silu
+from torch.testing import assert_close
+
+from etude.optim import torch_private
+from tests.private_names import modules_reaching_into
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def test_one_module_names_torchs_private_interfaces_and_none_names_tritons():
+    assert modules_reaching_into("torch") == {"optim/torch_private.py"}
+    assert modules_reaching_into("triton") == set()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
+def test_mkldnn_linear_pointwise_and_reorder_linear_weight():
+    assert torch_private.has_onednn()
+    x, weight, factor = noise(3, 16), noise(5, 16), noise(3, 5)
+    packed, expected = torch_private.onednn_pack(weight), linear(x, weight, factor[0])
+    assert_close(torch_private.onednn_linear(x, weight, factor[0]), expected)
+    assert_close(torch_private.onednn_linear(x, packed, factor[0], "swish"), silu(expected))
+    assert_close(torch_private.onednn_linear_mul(x, packed, factor[0], factor), expected * factor)
+
+
+def test_scaled_dot_product_flash_attention_for_cpu_and_its_backward():
+    query, grad = noise(2, 1, 4, 5, 8)
+    key, value = noise(2, 1, 2, 5, 8)
+    inputs = [x.requires_grad_() for x in (query, key, value)]
+    settings = {"attn_mask": noise(5, 5), "scale": 0.3}
+    expected = scaled_dot_product_attention(*inputs, **settings, enable_gqa=True)
+    with torch.no_grad():
+        output, log_sums = torch_private.cpu_flash_forward_op()(*inputs, **settings)
+        gradients = torch_private.cpu_flash_backward_op()(
+            grad, *inputs, output, log_sums, dropout_p=0.0, is_causal=False, **settings
+        )
+    assert log_sums.shape == (1, 4, 5)
+    assert_close((output, *gradients), (expected, *torch.autograd.grad(expected, inputs, grad)))
+
+
+def test_flash_attention_forward_and_backward_take_the_same_arguments():
+    """Only CUDA can run them, where a start-up check compares their numbers."""
+    sizes = ["cum_seq_q", "cum_seq_k", "max_q", "max_k"]
+    keywords = {"dropout_p", "is_causal", "scale", "window_size_left", "window_size_right"}
+    for operator, positional, more_keywords in (
+        (torch_private.varlen_flash_forward_op(), ["query", "key", "value"], {"return_debug_mask"}),
+        (
+            torch_private.varlen_flash_backward_op(),
+            ["grad_out", "query", "key", "value", "out", "logsumexp"],
+            {"rng_state", "unused"},
+        ),
+    ):
+        arguments = operator.default._schema.arguments
+        names = [argument.name for argument in arguments]
+        assert names[: len(positional) + len(sizes)] == positional + sizes
+        passed = {*positional, *sizes, *keywords, *more_keywords}
+        assert {a.name for a in arguments if not a.has_default_value()} <= passed <= set(names)
+
+
+def test_foreach_norm_mul_and_copy():
+    tensors, copies = [torch.tensor([3.0, 4.0])], [torch.zeros(2, dtype=torch.bfloat16)]
+    assert torch_private.foreach_norm(tensors) == [5]
+    torch_private.foreach_scale(tensors, 2)
+    torch_private.foreach_copy(copies, tensors)
+    assert copies[0].tolist() == [6, 8]
+
+
+def test_tensor_base():
+    tensor = noise(2, 3)
+    assert torch_private.view_base(tensor.T) is torch_private.view_base(tensor) is tensor
+
+
+def test_cuda_clear_cublas_workspaces():
+    """A build without CUDA lacks it, but has the same type stubs."""
+    stubs = Path(torch.__file__).parent / "_C" / "__init__.pyi"
+    assert "def _cuda_clearCublasWorkspaces()" in stubs.read_text()
+
+
+def test_dynamo_and_inductor_settings(monkeypatch):
+    from torch._inductor import list_options
+
+    assert set(torch_private.INDUCTOR_OPTIONS) <= set(list_options())
+    graphs = []
+    monkeypatch.setattr(torch_private, "COMPILER", lambda graph, _: graphs.append(graph) or graph)
+    table = torch_private.mark_static(torch.ones(3))
+
+    def scaled(x, y):
+        return x * table.sum() + y.sum()
+
+    for sizes in ((3, 3), (4, 7)):  # sizes that were equal at first need no second graph
+        output = torch_private.call_compiled(scaled, *map(torch.ones, sizes))
+        assert output.tolist() == [3 + sizes[1]] * sizes[0]
+    assert len(graphs) == 1
+    with pytest.raises(torch_private.compile_errors()):
+        torch_private.call_compiled(lambda x: print(x), table)
