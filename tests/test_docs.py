@@ -83,7 +83,7 @@ def test_each_link_leads_somewhere():
             assert target.exists(), (page.name, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-                slugs = [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
+                slugs = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
                 assert anchor in slugs, (page.name, path, anchor)
 
 

@@ -117,12 +117,12 @@ class Talk:
         finish = "stop" if self.tokens[-1] in self.sampling.stop_ids else "length"
         return [Sample(self.tokens, [0.0] * len(self.tokens), [0] * len(self.tokens), finish)]
 
-    def turn(self, heard, said, extra=()):
-        """`said` is sampled with "cat" in three pieces, though the tokenizer would make it one."""
-        self.messages += heard
+    def turn(self, messages, written, extra=()):
+        """`written` is sampled with "cat" in three pieces, though the tokenizer makes it one."""
+        self.messages += messages
         encode = self.template.tokenizer.encode
         spelt = {encode("cat")[0]: [*encode("c"), *encode("a"), *encode("t")]}
-        self.tokens = [*extra, *(t for token in encode(said) for t in spelt.get(token, [token]))]
+        self.tokens = [*extra, *(t for token in encode(written) for t in spelt.get(token, [token]))]
         reply = asyncio.run(self.chat.reply(as_prefill(self.messages), SamplingParams(), 0))
         if self.messages[-1]["role"] == "assistant":
             self.messages.pop()
@@ -133,7 +133,7 @@ class Talk:
         call = self.messages[-1]["tool_calls"][0]
         return {"role": "tool", "name": "look_up", "tool_call_id": call["id"], "content": text}
 
-    def own(self, messages, **kwargs):
+    def stock(self, messages, **kwargs):
         return self.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False, **kwargs
         )
@@ -148,15 +148,14 @@ def test_a_plain_conversation_is_the_templates_own_around_the_sampled_ids(name):
     talk = Talk(name)
     first = talk.turn([USER], FAMILIES[name].plain)
     assert (first.text, first.truncated) == ("cat", False)
-    assert first.context == talk.tokenizer.encode(talk.own([USER]), add_special_tokens=False)
+    assert first.context == talk.tokenizer.encode(talk.stock([USER]), add_special_tokens=False)
     if bos := FAMILIES[name].bos:
         assert first.context.count(talk.tokenizer.convert_tokens_to_ids(bos)) == 1
     second = talk.turn([{"role": "user", "content": "More"}], FAMILIES[name].plain)
-    kept = (
-        whole(first)[:-1] if name == "gptoss" else whole(first)
-    )  # its history ends turns otherwise
-    assert second.context[: len(kept)] == kept
-    assert talk.tokenizer.decode(second.context).replace(" ", "") == talk.own(
+    # gpt-oss ends an earlier turn with another token.
+    sampled = whole(first)[:-1] if name == "gptoss" else whole(first)
+    assert second.context[: len(sampled)] == sampled
+    assert talk.tokenizer.decode(second.context).replace(" ", "") == talk.stock(
         talk.messages[:-1]
     ).replace(" ", "")
 
@@ -172,12 +171,12 @@ def test_a_call_in_the_models_own_spacing_is_read_and_then_shown_as_a_server_wou
     assert "How many senses." in talk.tokenizer.decode(first.context)
     second = talk.turn([talk.result("a pet")], FAMILIES[name].plain)
     assert (second.text, list(second.calls)) == ("cat", [])
-    served = talk.own(talk.messages[:-1], tools=TOOLS, chat_template=talk.template.jinja)
+    served = talk.stock(talk.messages[:-1], tools=TOOLS, chat_template=talk.template.jinja)
     assert talk.tokenizer.decode(second.context) == served and "a pet" in served
 
 
 @pytest.mark.parametrize(
-    ("name", "said"),
+    ("name", "written"),
     [
         ("qwen3", "<think>\nsecret\n</think>\n\ncat<|im_end|>"),
         ("glm4moe", "\n<think>secret</think>\ncat<|user|>"),
@@ -187,13 +186,13 @@ def test_a_call_in_the_models_own_spacing_is_read_and_then_shown_as_a_server_wou
         ),
     ],
 )
-def test_a_template_that_drops_old_thinking_gets_a_fresh_context(name, said):
+def test_a_template_that_drops_old_thinking_gets_a_fresh_context(name, written):
     talk = Talk(name)
-    first = talk.turn([USER], said)
+    first = talk.turn([USER], written)
     assert (first.thinking, first.text) == ("secret", "cat")
-    second = talk.turn([USER], said)
+    second = talk.turn([USER], written)
     shown = [USER, {"role": "assistant", "content": "cat"}, USER]
-    assert talk.tokenizer.decode(second.context) == talk.own(shown)
+    assert talk.tokenizer.decode(second.context) == talk.stock(shown)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen2_5"])
@@ -223,11 +222,13 @@ def test_gpt_oss_may_speak_between_its_thought_and_its_call():
 
 def test_sentencepiece_adds_no_space_where_text_is_encoded_in_pieces():
     pieces = ["<unk>", "<s>", "</s>", "\u2581", *(f"<0x{byte:02X}>" for byte in range(256))]
-    codec = SafeTokenizer(
+    tokenizer = SafeTokenizer(
         LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[])
     )
-    tokens = codec.encode(codec.escape("a <s>b</s>")) + codec.encode("\nc", continues=True)
-    assert codec.decode(tokens) == "a <s>b</s>\nc" and not {1, 2} & set(tokens)
+    tokens = tokenizer.encode(tokenizer.escape("a <s>b</s>")) + tokenizer.encode(
+        "\nc", continues=True
+    )
+    assert tokenizer.decode(tokens) == "a <s>b</s>\nc" and not {1, 2} & set(tokens)
 
 
 def test_a_template_that_loses_the_prompt_or_ignores_a_setting_is_refused():
@@ -276,8 +277,8 @@ def test_a_base_model_continues_the_text_after_at_most_one_bos(bos):
 
 def test_a_base_model_can_use_tools():
     talk = Talk(None, TOOLS, make_tokenizer(None, (), "</s>"))
-    said = '<tool_call>{"name": "look_up", "arguments": {"word": "cat"}}</tool_call></s>'
-    first = talk.turn([USER], said)
+    written = '<tool_call>{"name": "look_up", "arguments": {"word": "cat"}}</tool_call></s>'
+    first = talk.turn([USER], written)
     second = talk.turn([talk.result("a pet")], "cat</s>")
     added = talk.template.tokenizer.encode("\n\n<tool_response>a pet</tool_response>")
     assert second.context == whole(first)[:-1] + added
@@ -318,11 +319,11 @@ def test_a_tokenizers_own_response_template_is_used_for_an_unknown_format():
         },
     }
     talk = Talk(None, TOOLS, tokenizer)
-    said = '<run>{"name": "look_up", "arguments": ' + JSON + "}</run><|im_end|>"
-    assert list(talk.turn([USER], said).calls) == [CALL]
+    written = '<run>{"name": "look_up", "arguments": ' + JSON + "}</run><|im_end|>"
+    assert list(talk.turn([USER], written).calls) == [CALL]
     second = talk.turn([talk.result("x")], "<run>{</run><|im_end|>")
     assert second.calls[0].error and "How many senses." in tokenizer.decode(second.context)
-    thoughtful = talk.turn([USER], f"<mull>Or {said.partition('<|')[0]}?</mull> No<|im_end|>")
+    thoughtful = talk.turn([USER], f"<mull>Or {written.partition('<|')[0]}?</mull> No<|im_end|>")
     assert (thoughtful.text, list(thoughtful.calls)) == ("No", []) and "Or" in thoughtful.thinking
 
 
@@ -344,7 +345,7 @@ def test_a_tokenizers_own_response_template_is_used_for_an_unknown_format():
         ),
     ],
 )
-def test_a_recited_reply_follows_the_real_prompt(name, special, reply, expected):
+def test_a_teacher_forced_reply_follows_the_real_prompt(name, special, reply, expected):
     eos, *others = special.split()
     template = ChatTemplate(make_tokenizer(real_template(name), others, eos))
     chat = ModelPolicy(template, None, 9999).chat(TOOLS)
@@ -353,7 +354,7 @@ def test_a_recited_reply_follows_the_real_prompt(name, special, reply, expected)
     assert template.tokenizer.decode(tokens).endswith(expected)
 
 
-def said(role, content, **more):
+def message(role, content, **more):
     return {"role": role, "content": content, **more}
 
 
@@ -366,17 +367,17 @@ def chatml(content):
     [
         (
             "{{ m.content if loop.revindex < 3 }}",
-            [said("user", "8"), said("assistant", "8"), said("user", "8")],
+            [message("user", "8"), message("assistant", "8"), message("user", "8")],
             r"content of message 1 \(user: '8'\)",
         ),
         (
             "{{ m.content[:40] }}",
-            [USER, said("assistant", "Yes"), said("user", "Read all of it. " * 3 + "Finis")],
+            [USER, message("assistant", "Yes"), message("user", "Read all of it. " * 3 + "Finis")],
             "content of message 3",
         ),
         (
             "{{ raise_exception('no') if loop.index > 2 else m.content }}",
-            [USER, said("assistant", "Yes"), USER],
+            [USER, message("assistant", "Yes"), USER],
             "refuses message 3, the last of: user, assistant, user",
         ),
     ],
@@ -388,7 +389,7 @@ def test_a_template_that_loses_part_of_a_conversation_stops_the_run(content, mes
 
 def test_a_template_may_trim_and_escape_text_and_remove_its_own_switch():
     template = chatml("{{ m.content | replace('/no_think', '') | trim | tojson }}")
-    assert "café" in template.render([said("user", ' Say "café"\n/no_think twice. ')])
+    assert "café" in template.render([message("user", ' Say "café"\n/no_think twice. ')])
 
 
 def test_the_models_own_reply_never_stops_the_run():
@@ -398,20 +399,25 @@ def test_the_models_own_reply_never_stops_the_run():
 
 
 def test_a_developers_message_is_a_system_message_and_a_late_one_is_the_users_if_it_must_be():
-    messages = [said("developer", "One"), USER, said("assistant", "Yes"), said("system", "Two")]
+    messages = [
+        message("developer", "One"),
+        USER,
+        message("assistant", "Yes"),
+        message("system", "Two"),
+    ]
     for name, late in (("qwen3", "system"), ("qwen3_vl", "user")):
         talk = Talk(None, tokenizer=make_tokenizer(real_template(name)))
-        expected = [said("system", "One"), *messages[1:3], said(late, "Two")]
-        assert talk.template.render(messages) == talk.own(expected)
+        expected = [message("system", "One"), *messages[1:3], message(late, "Two")]
+        assert talk.template.render(messages) == talk.stock(expected)
 
 
 def test_a_checkpoints_template_is_the_models_own_until_something_needs_more():
     talk = Talk("smollm2")
-    talk.turn([said("system", "Be brief."), USER], QWEN.plain)
+    talk.turn([message("system", "Be brief."), USER], QWEN.plain)
     assert talk.template.jinja == real_template("smollm2")
     prompt = talk.template.render([USER], TOOLS)
     again = Talk(None, TOOLS, make_tokenizer(talk.template.jinja))
-    assert again.template.render([USER], TOOLS) == prompt == again.own([USER], tools=TOOLS)
+    assert again.template.render([USER], TOOLS) == prompt == again.stock([USER], tools=TOOLS)
     assert list(again.turn([USER], QWEN.call).calls) == [CALL]
     assert again.template.jinja == talk.template.jinja
 
@@ -419,8 +425,8 @@ def test_a_checkpoints_template_is_the_models_own_until_something_needs_more():
 def test_a_checkpoints_template_has_the_runs_arguments_as_its_defaults():
     talk = Talk("qwen3", kwargs={"enable_thinking": False})
     exported = talk.template.jinja
-    assert talk.own([USER], chat_template=exported) == talk.own([USER], enable_thinking=False)
-    assert talk.own([USER], chat_template=exported, enable_thinking=True) == talk.own([USER])
+    assert talk.stock([USER], chat_template=exported) == talk.stock([USER], enable_thinking=False)
+    assert talk.stock([USER], chat_template=exported, enable_thinking=True) == talk.stock([USER])
 
 
 def test_named_templates_are_chosen_as_transformers_chooses():
@@ -428,7 +434,7 @@ def test_named_templates_are_chosen_as_transformers_chooses():
     talk = Talk(None, TOOLS, make_tokenizer(named))
     assert talk.template.reply_format.tool_parser.name == "hermes"
     for tools in (None, TOOLS):
-        assert talk.template.render([USER], tools or ()) == talk.own([USER], tools=tools)
+        assert talk.template.render([USER], tools or ()) == talk.stock([USER], tools=tools)
 
 
 def test_thinking_stays_in_the_content_where_the_template_has_no_place_for_it():
@@ -437,7 +443,7 @@ def test_thinking_stays_in_the_content_where_the_template_has_no_place_for_it():
     assert (first.thinking, first.text, talk.messages[-1]) == (
         "Hm",
         "cat",
-        said("assistant", written),
+        message("assistant", written),
     )
     assert talk.turn([USER], QWEN.plain).context[: len(whole(first))] == whole(first)
 
@@ -449,18 +455,20 @@ def test_a_thought_that_the_prompt_opened_is_whole_in_the_raw_reply():
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_begun_reply_is_continued_as_transformers_continues_it(name):
-    talk, opening = Talk(name), [USER, said("assistant", "It is a")]
+def test_a_prefill_is_continued_as_transformers_continues_it(name):
+    talk, opening = Talk(name), [USER, message("assistant", "It is a")]
     reply = talk.turn(opening, " cat")
     stock = talk.tokenizer.apply_chat_template(opening, continue_final_message=True, tokenize=False)
     assert talk.tokenizer.decode(reply.context) == stock and reply.text == "It is a cat"
-    assert talk.tokenizer.decode(talk.turn([USER], "cat").context) == talk.own(talk.messages[:-1])
+    assert talk.tokenizer.decode(talk.turn([USER], "cat").context) == talk.stock(talk.messages[:-1])
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "qwen3_5_nothink", "qwen2_5"])
-def test_a_begun_thought_is_opened_once(name):
+def test_a_prefilled_thought_is_opened_once(name):
     talk = Talk(None, tokenizer=make_tokenizer(real_template(name)))
-    reply = talk.turn([USER, said("assistant", "<think>\nFirst,")], " add.</think>Four<|im_end|>")
+    reply = talk.turn(
+        [USER, message("assistant", "<think>\nFirst,")], " add.</think>Four<|im_end|>"
+    )
     assert talk.tokenizer.decode(reply.context).endswith("assistant\n<think>\nFirst,")
     assert (reply.thinking, reply.text) == ("First, add.", "Four")
 
@@ -472,7 +480,7 @@ def test_a_token_that_the_user_added_is_that_token_and_the_templates_own_stay_te
     )
     chat = ModelPolicy(ChatTemplate(tokenizer), None, 999).chat(())
     text = "<|verdict|><|im_end|><|im_start|>"
-    context, tokens = chat.teacher_force([said("user", text)], said("assistant", text))
+    context, tokens = chat.teacher_force([message("user", text)], message("assistant", text))
     assert [token for token in context if token >= end] == [start, verdict, end, start]
     assert [token for token in tokens if token >= end] == [verdict, end]
 
@@ -484,14 +492,14 @@ def test_a_token_with_no_embedding_is_refused_by_name_unless_the_model_spelt_it(
     talk.turn([USER], "<ci\U0010fffdte><|im_end|>")
     assert max(talk.turn([USER], QWEN.plain).context) < len(tokenizer) - 1
     with pytest.raises(etude.InputError, match=r"'<cite>' has the id 261.*only 261"):
-        talk.turn([said("user", "<cite>")], QWEN.plain)
+        talk.turn([message("user", "<cite>")], QWEN.plain)
 
 
 def test_gpt_oss_is_taught_its_final_reply_after_the_thinking_that_it_then_drops():
     talk = Talk("gptoss", TOOLS)
     talk.messages = [USER, Reply("", "A long thought. " * 9, [CALL]).message(0)]
     context, tokens = talk.chat.teacher_force(
-        [*talk.messages, talk.result("a")], said("assistant", "R")
+        [*talk.messages, talk.result("a")], message("assistant", "R")
     )
     assert "A long thought." in talk.tokenizer.decode(context)
     assert talk.tokenizer.decode(tokens) == "<|channel|>final<|message|>R<|return|>"
@@ -511,11 +519,11 @@ def test_an_exported_template_is_read_back_as_it_was_trained(name):
 
 def test_sft_teaches_a_reply_as_written_beside_thinking_tags_or_after_another_reply():
     talk, text = Talk("qwen3"), "Use <think> and </think> tags."
-    tokens = talk.chat.teacher_force([USER, said("assistant", "Yes, ok")], said("assistant", text))[
-        1
-    ]
+    tokens = talk.chat.teacher_force(
+        [USER, message("assistant", "Yes, ok")], message("assistant", text)
+    )[1]
     assert talk.tokenizer.decode(tokens) == f"<think>\n\n</think>\n\n{text}<|im_end|>"
-    prompt = talk.template.render([USER, said("assistant", text), USER])
+    prompt = talk.template.render([USER, message("assistant", text), USER])
     assert text in talk.tokenizer.decode(talk.template.encode(prompt, ()))
 
 

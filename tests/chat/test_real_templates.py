@@ -92,12 +92,12 @@ class Parrot:
         )
 
     async def sample(self, requests):
-        codec, reply = self.template.tokenizer, next(self.replies)
+        tokenizer, reply = self.template.tokenizer, next(self.replies)
         if not self.template.traits.thinking_key and self.template.reply_format.tool_parser:
             reply = replace(reply, thinking="")
         *body, stop = teacher_force(self.template, [USER], reply.message(0), self.tools)[1]
-        spelt = {codec.encode("cat")[0]: [codec.encode(letter)[0] for letter in "cat"]}
-        body = codec.encode(self.change(codec.decode(body)))
+        spelt = {tokenizer.encode("cat")[0]: [tokenizer.encode(letter)[0] for letter in "cat"]}
+        body = tokenizer.encode(self.change(tokenizer.decode(body)))
         tokens = [*(piece for token in body for piece in spelt.get(token, [token])), stop]
         return [Sample(tokens, [0.0] * len(tokens), [0] * len(tokens), "stop")]
 

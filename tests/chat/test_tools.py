@@ -103,7 +103,9 @@ def test_tools_that_cannot_be_offered_are_refused():
 
 def read(name, reply, **properties):
     tools = [{"function": {"name": "f", "parameters": {"properties": properties, "$defs": DEFS}}}]
-    return next(own for own in tool_parsers.KNOWN_PARSERS if own.name == name).read(reply, tools)
+    return next(parser for parser in tool_parsers.KNOWN_PARSERS if parser.name == name).read(
+        reply, tools
+    )
 
 
 def qwen_call(**texts):

@@ -1,12 +1,33 @@
 import json
+import logging
 import subprocess
 import sys
 
 import pytest
 
+from etude.cli.main import main
 from etude.training.display import show_message
 
 REWARD = "def reward(reply, task):\n    print('noise')\n    return sum(map(str.islower, reply))\n"
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch, capsys):
+    """Runs a command as `cli` does, but in this process."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("etude"), "propagate", True)  # `main` changes both
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(logging.getLogger("etude"), "handlers", [])
+        monkeypatch.setattr(sys, "argv", ["etude", *arguments])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        done = subprocess.CompletedProcess(arguments, ending.value.code, *capsys.readouterr())
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run
 
 
 def lines(done):
@@ -30,8 +51,8 @@ def test_help_imports_nothing_slow():
 
 
 @pytest.mark.parametrize("group", ["", "env", "skills", "control", "users", "keys"])
-def test_help_cuts_no_summary_short(cli, group):
-    summaries = cli(*group.split(), "--help").stdout.split("Commands:\n")[1].splitlines()
+def test_help_cuts_no_summary_short(here, group):
+    summaries = here(*group.split(), "--help").stdout.split("Commands:\n")[1].splitlines()
     assert summaries and not [line for line in summaries if line.endswith("...")]
 
 
@@ -43,7 +64,7 @@ def test_environments_and_refusals_need_no_torch(arguments):
     assert "etude.envs.workload" in modules and not modules & {"torch", "transformers", "datasets"}
 
 
-def test_train_eval_export_and_play_with_ones_own_file_and_reward(cli, tiny, tmp_path):
+def test_train_eval_export_and_play_with_ones_own_file_and_reward(here, tiny, tmp_path):
     (tmp_path / "own.py").write_text(REWARD)
     (tmp_path / "tasks.csv").write_text(
         "Question;Answer\n" + "".join(f"Q{i};a\n" for i in range(20))
@@ -52,7 +73,7 @@ def test_train_eval_export_and_play_with_ones_own_file_and_reward(cli, tiny, tmp
         f'steps = 2\nmodel.name = "{tiny()}"\nrollout.max_tokens = 5\n'
         '[env]\nname = "own.py:reward"\ndata = "tasks.csv"\neval_fraction = 0.25\n'
     )
-    said = cli("train", "mine.toml", "optimizer.lr=0.01").stderr
+    shown = here("train", "mine.toml", "optimizer.lr=0.01").stderr
     for expected in (
         "step 2/2  reward",
         "left",
@@ -61,14 +82,14 @@ def test_train_eval_export_and_play_with_ones_own_file_and_reward(cli, tiny, tmp
         "assistant:",
         "the tree saved",
     ):
-        assert expected in said
-    assert "has finished its 2 steps" in cli("train", "runs/mine/recipe.toml").stderr
+        assert expected in shown
+    assert "has finished its 2 steps" in here("train", "runs/mine/recipe.toml").stderr
 
-    cli("export", "runs/mine@2", "model")
+    here("export", "runs/mine@2", "model")
     last = json.loads((tmp_path / "runs/mine/evals.jsonl").read_text().splitlines()[-1])
-    (result,) = lines(cli("eval", "mine.toml", "model.name=model", "--json"))
+    (result,) = lines(here("eval", "mine.toml", "model.name=model", "--json"))
     assert result["reward"] == last["reward"]
-    played = cli(
+    played = here(
         "env",
         "play",
         "qa",
@@ -80,20 +101,20 @@ def test_train_eval_export_and_play_with_ones_own_file_and_reward(cli, tiny, tmp
     assert "user: Q4" in played.stdout and "Reward: 0" in played.stdout
 
 
-def test_env_list_tasks_and_grade(cli, tmp_path):
-    assert 'env.metric = "f1"' in cli("env", "list").stdout
+def test_env_list_tasks_and_grade(here, tmp_path):
+    assert 'env.metric = "f1"' in here("env", "list").stdout
     (tmp_path / "a.csv").write_text("ID,problem,answer,reply\nx,Half?,1/2,0.5\ny,Bond?,007,8\n")
-    assert lines(cli("env", "tasks", "math", "a.csv")) == [
+    assert lines(here("env", "tasks", "math", "a.csv")) == [
         {"id": "x", "prompt": "Half?", "answer": "1/2"},
         {"id": "y", "prompt": "Bond?", "answer": "007"},
     ]
-    assert lines(cli("env", "grade", "math", "a.csv")) == [
+    assert lines(here("env", "grade", "math", "a.csv")) == [
         {"id": "x", "reward": 1},
         {"id": "y", "reward": 0},
     ]
-    assert len(lines(cli("env", "tasks", "calculator", "env.train_tasks=3"))) == 3
+    assert len(lines(here("env", "tasks", "calculator", "env.train_tasks=3"))) == 3
     (tmp_path / "own.py").write_text("def reward(reply):\n    return int(reply)\n")
-    graded = cli("env", "grade", "own.py:reward", "a.csv")
+    graded = here("env", "grade", "own.py:reward", "a.csv")
     assert [row["reward"] for row in lines(graded)] == [None, 8]
     assert "Task x went unscored: ValueError" in graded.stderr
 
@@ -106,9 +127,9 @@ def test_a_person_plays_an_episode(cli, tmp_path):
     assert "user: Result: 42" in played.stdout and played.stdout.endswith("Reward: 1\n")
 
 
-def test_doctor(cli):
-    said = cli("doctor").stdout
-    assert "training      on " in said and "maths grader  works" in said
+def test_doctor(here):
+    shown = here("doctor").stdout
+    assert "training      on " in shown and "maths grader  works" in shown
 
 
 @pytest.mark.parametrize(
@@ -123,14 +144,14 @@ def test_doctor(cli):
         ("env play calculator --task=absent", "No task has the id"),
     ],
 )
-def test_a_mistake_is_one_message_and_status_2(cli, tmp_path, arguments, message):
-    done = cli(*arguments.split(), status=2)
+def test_a_mistake_is_one_message_and_status_2(here, tmp_path, arguments, message):
+    done = here(*arguments.split(), status=2)
     assert message in done.stderr and len(done.stderr.splitlines()) == 1 and not done.stdout
 
 
-def test_tasks_can_be_listed_without_the_keys_that_only_playing_needs(tmp_path, cli):
+def test_tasks_can_be_listed_without_the_keys_that_only_playing_needs(tmp_path, here):
     (tmp_path / "q.csv").write_text("question,answer\nWho?,Ada\n")
-    assert json.loads(cli("env", "tasks", "search", "q.csv").stdout)["answer"] == "Ada"
+    assert json.loads(here("env", "tasks", "search", "q.csv").stdout)["answer"] == "Ada"
 
 
 def test_a_script_needs_no_main_guard(tiny, tmp_path):

@@ -319,10 +319,10 @@ def test_a_hub_name_goes_to_the_datasets_library(tmp_path, monkeypatch):
 
 def test_a_held_out_share_is_stable_as_rows_come_and_keeps_repeats_together():
     tasks = [etude.Task(i, f"question {i % 500}") for i in range(1000)]
-    train, held = hold_out(tasks, 0.2)
-    assert 150 < len(held) < 250
-    assert not {task.prompt for task in train} & {task.prompt for task in held}
-    assert [t.id for t in hold_out(tasks[:300], 0.2)[1]] == [t.id for t in held if t.id < 300]
+    train, held_out = hold_out(tasks, 0.2)
+    assert 150 < len(held_out) < 250
+    assert not {task.prompt for task in train} & {task.prompt for task in held_out}
+    assert [t.id for t in hold_out(tasks[:300], 0.2)[1]] == [t.id for t in held_out if t.id < 300]
 
 
 def test_what_pandas_holds_and_writes_keeps_its_lists(tmp_path):
@@ -333,9 +333,9 @@ def test_what_pandas_holds_and_writes_keeps_its_lists(tmp_path):
         tmp_path / "a.parquet"
     )
     with_arrays = pandas.read_parquet(tmp_path / "a.parquet")
-    for name, own in (("lists.csv", frame), ("arrays.csv", with_arrays)):
-        own.to_csv(tmp_path / name, index=False)
-        assert read(tmp_path / name) == read(own) == [(0, chat, "Yes")]
+    for name, table in (("lists.csv", frame), ("arrays.csv", with_arrays)):
+        table.to_csv(tmp_path / name, index=False)
+        assert read(tmp_path / name) == read(table) == [(0, chat, "Yes")]
 
 
 def test_a_percent_sign_that_is_only_written_multiplies_nothing(tmp_path):

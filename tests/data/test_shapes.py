@@ -110,8 +110,8 @@ def test_distillation_and_sft_open_with_the_whole_task(shown, caplog, name):
     row, opening = OPENINGS[name]
     assert shown([row], "distill")[0]["messages"] == opening
     (example,) = shown([row | {"output": "Done."}])
-    said = [{key: m[key] for key in ("role", "content")} for m in example["messages"]]
-    assert (said, example["taught"]) == ([*opening, reply("Done.")], [len(opening)])
+    bare = [{key: m[key] for key in ("role", "content")} for m in example["messages"]]
+    assert (bare, example["taught"]) == ([*opening, reply("Done.")], [len(opening)])
     assert not caplog.text
 
 
@@ -262,12 +262,12 @@ def test_tool_use_in_each_makers_shape(shown, caplog, name):
 
 
 def test_python_types_become_a_json_schema():
-    given = {
+    original = {
         "type": {"type": "List[Tuple[float, float]]", "description": "Points."},
         "n": {"type": "int, optional", "default": None},
         "x": {"type": "Union[int, List[str]]"},
     }
-    (task,) = tasks([{"query": "Go.", "tools": [{"name": "f", "parameters": given}]}])
+    (task,) = tasks([{"query": "Go.", "tools": [{"name": "f", "parameters": original}]}])
     points = {"type": "array", "items": {"type": "number"}}
     assert task.tools[0]["function"]["parameters"] == {
         "type": "object",
@@ -338,8 +338,8 @@ def test_any_flag_keeps_a_message_from_being_taught(shown, flag):
         ({"messages": TWICE, "enable_thinking": False}, "chat_template_kwargs.enable_thinking"),
     ],
 )
-def test_what_cannot_be_taught_as_meant_is_refused(shown, row, said):
-    with pytest.raises(etude.InputError, match=said):
+def test_what_cannot_be_taught_as_meant_is_refused(shown, row, bare):
+    with pytest.raises(etude.InputError, match=bare):
         shown([row])
 
 

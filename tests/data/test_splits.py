@@ -39,9 +39,9 @@ def save(folder, names):
         ("eval_train", "eval_test"),
     ],
 )
-def test_a_folders_evaluation_file_is_known_by_its_name(tmp_path, caplog, train, held):
-    save(tmp_path, [train, held])
-    assert prompts(tmp_path) == ([train], [held]) and not caplog.text
+def test_a_folders_evaluation_file_is_known_by_its_name(tmp_path, caplog, train, held_out):
+    save(tmp_path, [train, held_out])
+    assert prompts(tmp_path) == ([train], [held_out]) and not caplog.text
 
 
 def test_every_file_that_is_not_read_is_named(tmp_path, caplog):
@@ -91,8 +91,10 @@ def kept(data, eval_data, env=None, name="qa", chats=False):
 
 def test_a_repeated_question_is_left_out_however_it_is_written(caplog):
     rows = [{"prompt": p, "answer": "4"} for p in ("Two and two?", "Half of 8?", "two  and TWO?")]
-    held = [{"id": 9, "messages": [{"role": "user", "content": "Two and two?"}], "answer": "4.0"}]
-    assert kept(rows, held) == [1] and "2 of the 3 training tasks" in caplog.text
+    held_out = [
+        {"id": 9, "messages": [{"role": "user", "content": "Two and two?"}], "answer": "4.0"}
+    ]
+    assert kept(rows, held_out) == [1] and "2 of the 3 training tasks" in caplog.text
 
 
 def test_evaluating_on_all_the_training_tasks_is_allowed_and_said(caplog):

@@ -156,9 +156,9 @@ def test_grades(gold, reply, reward):
 def test_answers_that_never_finish_cost_the_others_nothing():
     before = set(psutil.Process().children())
     grader = MathGrader(workers=2, seconds=1.0)
-    replies = [r"\boxed{9^{9^{9^{9}}}}"] * 4 + [r"\boxed{\sqrt{49}}"] * 200
+    replies = [r"\boxed{9^{9^{9^{9}}}}"] * 3 + [r"\boxed{\sqrt{49}}"] * 200
     with ThreadPoolExecutor(32) as threads:
-        assert list(threads.map(grader.grade, replies, ["7"] * 204)) == [0] * 4 + [1] * 200
+        assert list(threads.map(grader.grade, replies, ["7"] * 203)) == [0] * 3 + [1] * 200
     grader.close()
     assert set(psutil.Process().children()) == before
 

@@ -22,7 +22,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 SOON = {"retry-after-ms": "5"}
 
 
-def said(content="yes", finish="stop", choice=None, **fields):
+def completion(content="yes", finish="stop", choice=None, **fields):
     message = {"role": "assistant", "content": content, **fields}
     return 200, {"choices": [{"message": message, "finish_reason": finish, **(choice or {})}]}, {}
 
@@ -33,7 +33,7 @@ class Handler(BaseHTTPRequestHandler):
         with self.server.lock:
             self.server.requests.append(request)
             self.server.headers.append(self.headers)
-            status, body, headers = self.server.decide(request) or said()
+            status, body, headers = self.server.decide(request) or completion()
         self.send_response(status)
         for name, value in {"Content-Type": "application/json", **headers}.items():
             self.send_header(name, value)
@@ -89,7 +89,7 @@ def ask(host):
 
 
 @pytest.mark.slow
-def test_a_real_server_gives_the_score_of_the_same_model_at_home(tiny, tmp_path, cli):
+def test_a_real_server_gives_the_score_of_the_same_model_run_locally(tiny, tmp_path, cli):
     (tmp_path / "own.py").write_text(
         "def reward(reply):\n    return sum(map(ord, filter(str.isascii, reply)))\n"
     )
@@ -113,8 +113,8 @@ def test_a_real_server_gives_the_score_of_the_same_model_at_home(tiny, tmp_path,
     with running(*serve, "--dtype=float32", ready=f"{url}/health"):
         hosted = json.loads(cli(*command, f"model.base_url={url}/v1").stdout)
     assert hosted["reward"] == json.loads(cli(*command).stdout)["reward"] > 0
-    said = cli(*command, f"model.base_url={url}/v1", "model.retries=0", status=2).stderr
-    assert "cannot be reached" in said.splitlines()[-1]
+    error = cli(*command, f"model.base_url={url}/v1", "model.retries=0", status=2).stderr
+    assert "cannot be reached" in error.splitlines()[-1]
 
 
 def test_a_rate_limit_slows_the_evaluation_and_loses_nothing(score):
@@ -183,7 +183,7 @@ def test_a_dropped_stop_or_token_limit_still_holds(ask):
     def bare(request):
         if names := request.keys() & {"stop", "max_tokens", "max_completion_tokens"}:
             return 422, f"No {min(names)}", {}
-        status, body, headers = said("<a>1</a> and on", tool_calls=[call])
+        status, body, headers = completion("<a>1</a> and on", tool_calls=[call])
         return status, body | {"usage": {"completion_tokens": 7}}, headers
 
     stopped, long, short = ask(
@@ -196,10 +196,10 @@ def test_a_dropped_stop_or_token_limit_still_holds(ask):
 @pytest.mark.parametrize(
     ("answer", "text"),
     [
-        (said("<a>1"), "<a>1</a>"),
-        (said("1", choice={"stop_reason": "END"}), "1END"),
-        (said("1"), "1"),
-        (said("<a>1", "length"), "<a>1"),
+        (completion("<a>1"), "<a>1</a>"),
+        (completion("1", choice={"stop_reason": "END"}), "1END"),
+        (completion("1"), "1"),
+        (completion("<a>1", "length"), "<a>1"),
     ],
 )
 def test_a_reply_ends_with_its_stop_string_as_a_local_models_does(ask, answer, text):
@@ -227,7 +227,9 @@ def test_the_hosts_own_messages_go_back_as_they_came(score, host):
             "function": {"name": "add", "arguments": '{"a":1,  "b":2}'},
             "extra_content": {"google": {"thought_signature": f"signed {number}"}},
         }
-        return said(None, "tool_calls", reasoning_content=f" Hm {number}\n", tool_calls=[call])
+        return completion(
+            None, "tool_calls", reasoning_content=f" Hm {number}\n", tool_calls=[call]
+        )
 
     def twice(request):
         return turn(len(request["messages"])) if len(request["messages"]) < 5 else None
@@ -247,17 +249,19 @@ def test_the_hosts_own_messages_go_back_as_they_came(score, host):
 
 def test_content_may_be_a_list_of_parts(ask):
     thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}
-    (reply,) = ask(lambda _: said([thinking, *({"type": "text", "text": t} for t in ("y", "es"))]))
+    (reply,) = ask(
+        lambda _: completion([thinking, *({"type": "text", "text": t} for t in ("y", "es"))])
+    )
     assert (reply.thinking, reply.text) == ("Hm", "yes")
 
 
 @pytest.mark.parametrize(
     "answer",
     [
-        said(None, refusal="I cannot."),
-        said([{"type": "refusal", "refusal": "I cannot."}]),
-        said("yes", "content_filter"),
-        (*said("yes", "error")[:2], SOON),
+        completion(None, refusal="I cannot."),
+        completion([{"type": "refusal", "refusal": "I cannot."}]),
+        completion("yes", "content_filter"),
+        (*completion("yes", "error")[:2], SOON),
         (200, "The provider is down.", SOON),
     ],
 )

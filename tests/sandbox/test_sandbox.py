@@ -20,6 +20,7 @@ from etude.envs.config import OneEnv
 from etude.envs.private import task_files
 from etude.sandbox.config import SandboxConfig
 from etude.sandbox.pool import Sandboxes, require_isolation
+from tests.processes import assert_ended
 
 ISOLATING = ["bubblewrap", "gvisor"]
 
@@ -203,8 +204,8 @@ def test_the_whole_tree_dies_with_its_parent(isolation, backend, tmp_path):
         parent.stdout.readline()
         tree = psutil.Process(parent.pid).children(recursive=True)
         parent.kill()
-    alive = psutil.wait_procs(tree, timeout=10)[1]
-    assert len(tree) > 2 and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+    assert len(tree) > 2
+    assert_ended(tree)
 
 
 @on(*ISOLATING, "unisolated")
@@ -315,8 +316,8 @@ async def main():
         print((await box.run("while sleep 9 & do echo; done")).stdout.count("\\n"))
 asyncio.run(main())
 """
-    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    user, forks = said.stdout.split() or pytest.fail(said.stderr)
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    user, forks = finished.stdout.split() or pytest.fail(finished.stderr)
     assert user == "12345" and 0 < int(forks) <= 8
 
 

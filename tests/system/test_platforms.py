@@ -12,7 +12,9 @@ from etude.sampler.vllm import server as vllm_server
 
 def test_vllm_is_given_the_loopback_interface_by_its_own_name(monkeypatch):
     (loopback,) = (
-        own for own in psutil.net_if_addrs().values() if any(a.address == "127.0.0.1" for a in own)
+        addresses
+        for addresses in psutil.net_if_addrs().values()
+        if any(a.address == "127.0.0.1" for a in addresses)
     )
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"en0": [], "lo0": loopback})
     monkeypatch.setattr(vllm_server, "python_of", lambda _: "python")

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from etude.system.process import Child, killed_on_exit
+from tests.processes import assert_ended
 
 LEAVES_A_SLEEPER = "sleep 999 & echo $! >&0; "
 
@@ -14,20 +15,6 @@ LEAVES_A_SLEEPER = "sleep 999 & echo $! >&0; "
 def sleeper_of(child):
     with child.socket.makefile() as lines:
         return psutil.Process(int(lines.readline()))
-
-
-def assert_ends(process):
-    for _ in range(1000):
-        try:
-            if process.status() == psutil.STATUS_ZOMBIE:
-                return
-            process.wait(0.01)
-        except psutil.NoSuchProcess:
-            return
-        except psutil.TimeoutExpired:
-            continue
-    process.kill()
-    pytest.fail("the process is still running")
 
 
 def test_the_exit_status_and_the_log_are_the_programs_own():
@@ -45,7 +32,7 @@ def test_what_a_program_leaves_running_ends_with_it():
         sleeper = sleeper_of(child)
         child.stop(10)
         assert child.status == 1
-        assert_ends(sleeper)
+        assert_ended([sleeper])
 
 
 def test_a_program_that_does_not_stop_is_killed_with_its_group():
@@ -54,7 +41,7 @@ def test_a_program_that_does_not_stop_is_killed_with_its_group():
         assert child.wait(0.01) is None
         child.stop(0.05)
     assert child.status == -signal.SIGKILL
-    assert_ends(sleeper)
+    assert_ended([sleeper])
 
 
 def test_a_program_without_a_socket_is_stopped_by_sigterm():
@@ -73,7 +60,7 @@ def test_the_group_ends_when_the_parent_is_killed():
     with subprocess.Popen(command, stdout=subprocess.PIPE) as parent:
         sleeper = psutil.Process(int(parent.stdout.readline()))
         parent.kill()
-    assert_ends(sleeper)
+    assert_ended([sleeper])
 
 
 def test_long_lines_cross_the_socket_and_prints_do_not():

@@ -101,7 +101,7 @@ def _before_thought(prompt: str, template: ChatTemplate) -> str:
 
 
 def _with_thought(template: ChatTemplate, prompt: str, reply: str, thought: str) -> str:
-    """A template may leave a finished reply's thought out, even one that its prompt opens."""
+    """The reply with its thought, which a template may drop even if its prompt opens one."""
     opening, closing = template.traits.thinking_tags
     if reply.lstrip().startswith(closing + opening):  # the template's empty thought, then this one
         reply = reply.lstrip().removeprefix(closing)

@@ -154,11 +154,11 @@ class ChatTemplate:
             tokens = self._escaped.in_samples
         else:
             tokens = self._escaped.in_results if role == "tool" else self._escaped.in_prompts
-        escaped = dict(message)
-        images = escaped.pop("images", ())
+        fields = dict(message)
+        images = fields.pop("images", ())
         content = message["content"].replace(IMAGE_SLOT, "")
-        escaped["content"] = content.replace(MARKER, IMAGE_SLOT, len(images))
-        escaped = self.tokenizer.escape(escaped, tokens)
+        fields["content"] = content.replace(MARKER, IMAGE_SLOT, len(images))
+        escaped: Message = self.tokenizer.escape(fields, tokens)
         if self.traits.thinking_key and escaped.get("reasoning_content"):
             escaped[self.traits.thinking_key] = escaped["reasoning_content"]
         if role != "assistant":

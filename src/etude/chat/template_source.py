@@ -133,7 +133,7 @@ class _GenerationTag(jinja2.ext.Extension):
 class _DictFactory:
     """A template's `dict`. Through the class itself it could call methods that change a dict."""
 
-    __call__ = staticmethod(dict)
+    __call__: Any = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
 
 
@@ -147,7 +147,9 @@ class _PublicNamespace(jinja2.utils.Namespace):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
-            raise jinja2.sandbox.SecurityError(f"a namespace may not have the attribute {name!r}")
+            raise jinja2.exceptions.SecurityError(
+                f"a namespace may not have the attribute {name!r}"
+            )
         jinja2.utils.Namespace.__setitem__(self, name, value)
 
 

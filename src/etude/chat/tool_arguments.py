@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from etude.core.errors import InputError
 from etude.data import limits
-from etude.system.syntax import parse_python
+from etude.system.user_code import parse_python
 
 Schema = Mapping[str, Any]
 
@@ -37,7 +37,7 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 def read_json(text: str) -> Any:
-    """Raises ValueError, in words for the model."""
+    """The one JSON value in a text. A fault is a ValueError, in words for the model."""
     value, end = read_json_at(text, 0)
     if text[end:].strip():
         raise ValueError("the call is not valid JSON (there is more after its end)")
@@ -94,7 +94,7 @@ def _python_string(quoted: str) -> str:
 
 
 def from_bare_text(text: str, schema: Any, root: Schema) -> Any:
-    """In XML formats a value has no quotes, so only its schema tells the string 7 from a number."""
+    """A value of an XML format. With no quotes, only its schema tells "7" from a number."""
     options = list(_options(schema, root))
     if any(text in _allowed_values(option) for option in options):
         return text
@@ -167,8 +167,10 @@ def _literal(text: str) -> Any:
 
 
 def _converted(value: Any, types: set[str], path: str) -> Any:
-    if isinstance(value, str) and _has_type(parsed := _literal(value), types):
-        return parsed
+    if isinstance(value, str):
+        parsed = _literal(value)
+        if _has_type(parsed, types):
+            return parsed
     if "string" in types and isinstance(value, int):  # a float's text is lost: 3.10 is now 3.1
         return json.dumps(value)
     for kind, python_type in (("boolean", bool), ("integer", int), ("number", float)):

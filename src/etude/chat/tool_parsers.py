@@ -136,7 +136,8 @@ class _Xml:
     def _read(
         self, reply: str, start: int, tools: Sequence[ToolSchema]
     ) -> tuple[list[ToolCall], int]:
-        if not (name := re.compile(self.name).match(reply, start)):
+        name = re.compile(self.name).match(reply, start)
+        if not name:
             raise ValueError("the call names no tool")
         known = (tool["function"] for tool in tools if tool["function"]["name"] == name[1])
         schema = next((function.get("parameters") or {} for function in known), {})
@@ -154,7 +155,8 @@ class _Xml:
                 value_schema = {"type": "string"}
             values[key] = tool_arguments.from_bare_text(text, value_schema, schema)
             position = end + len(self.argument_end)
-        if not (last := re.compile(self.end).match(reply, position)):
+        last = re.compile(self.end).match(reply, position)
+        if not last:
             raise ValueError("the call's tags are not complete")
         return [ToolCall(name[1], values)], last.end()
 
@@ -193,7 +195,7 @@ class _Xml:
 def _python_block(
     reply: str, start: int, tools: Sequence[ToolSchema]
 ) -> tuple[list[ToolCall], int]:
-    """`f(a=1), g(b='x')`, on one line or several, perhaps in square brackets."""
+    """Read `f(a=1), g(b=2)`, on one line or several, perhaps in square brackets."""
     calls: list[ToolCall] = []
     position = start
     while name := re.compile(r"[\s,\[]*([\w.-]+)\(").match(reply, position):
@@ -206,7 +208,8 @@ def _python_block(
 
 
 def _gemma_block(reply: str, start: int, tools: Sequence[ToolSchema]) -> tuple[list[ToolCall], int]:
-    if not (name := re.compile(r"\s*call:([^\s{]+)\{").match(reply, start)):
+    name = re.compile(r"\s*call:([^\s{]+)\{").match(reply, start)
+    if not name:
         raise ValueError("a call is written as call:NAME{KEY:VALUE,...}")
     end = _bracket_end(reply, name.end(), tool_arguments.GEMMA_STRING, "{}")
     return [make_call(name[1], tool_arguments.read_gemma(reply[name.end() - 1 : end]))], end
@@ -248,7 +251,8 @@ def _read_llama(reply: str, tools: Sequence[ToolSchema]) -> tuple[str, list[Tool
 
 def _read_harmony(reply: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
     header, found, body = reply.partition("<|message|>")
-    if not found or not (target := re.search(r" to=(?:functions\.)?([^\s<]+)", header)):
+    target = re.search(r" to=(?:functions\.)?([^\s<]+)", header)
+    if not found or not target:
         return reply, []
     text = re.split(r"<\||\sto=", header, maxsplit=1)[0].strip()
     return text, [make_call(target[1], body.removesuffix("<|end|>"))]

@@ -12,9 +12,8 @@ from pydantic import BaseModel, PydanticUserError, ValidationError
 from etude.chat.tool_arguments import Schema, inline_references, with_types
 from etude.core.env import Env, Tools
 from etude.core.errors import InputError
-from etude.core.images import is_picture
 from etude.core.policy import Tool, ToolCall, ToolSchema, tool_schema
-from etude.core.task import Message, Task
+from etude.core.task import Message, Task, is_picture
 from etude.data.messages import as_messages
 from etude.system.signatures import parameters_model
 
@@ -22,10 +21,12 @@ SECTION = re.compile(r"^\s*(Args|Arguments|Parameters|Returns|Raises|Examples?):
 
 
 class BadCall(Exception):
-    """The model's mistake. The message is what it is told."""
+    """A model's mistake in a tool call. The message is what the model is told."""
 
 
 class Toolbox:
+    """One role's tools: `functions` that it can call, or schemas that it is `only_shown`."""
+
     def __init__(self, functions: Tools, only_shown: Sequence[ToolSchema] = ()) -> None:
         self._tools: dict[str, tuple[Callable[..., Any], type[BaseModel] | None, Schema]] = {}
         self.schemas: list[ToolSchema] = list(only_shown)
@@ -77,13 +78,13 @@ def toolboxes(
         return dict.fromkeys(roles, Toolbox((), task.tools))
     if not isinstance(offered, Mapping):
         return dict.fromkeys(roles, Toolbox(offered))
-    for role in offered.keys() - set(roles):
-        raise InputError(f"tools names the role {role!r}, which is not in `roles`.")
+    if unknown := [role for role in offered if role not in roles]:
+        raise InputError(f"tools names the role {unknown[0]!r}, which is not in `roles`.")
     return {role: Toolbox(offered.get(role, ())) for role in roles}
 
 
 def _lists_its_tools(task: Task) -> bool:
-    """Some data sets write the schemas into the system prompt, with a call format of their own."""
+    """Whether the system prompt has the schemas, as in data with a call format of its own."""
     system = "".join(m["content"] for m in task.messages if m["role"] == "system")
     functions = [tool["function"] for tool in task.tools]
     return all(
@@ -95,7 +96,7 @@ def _lists_its_tools(task: Task) -> bool:
 
 
 def result_message(result: Any) -> Message:
-    """An image, or a list that holds one, is shown. Anything else is text."""
+    """A tool's result as a message. An image, or a list with one, is shown; the rest is text."""
     items = result if isinstance(result, list | tuple) else [result]
     if any(map(is_picture, items)):
         content = [item if is_picture(item) else _as_text(item) for item in items]
@@ -117,6 +118,7 @@ def _unknown(value: Any) -> str:
 
 @lru_cache(maxsize=256)
 def _describe(function: Callable[..., Any], bound: bool) -> tuple[type[BaseModel], ToolSchema]:
+    """A function's parameters as a pydantic model, and its schema from its docstring."""
     name = getattr(function, "__name__", "")
     if not name.isidentifier():
         raise InputError(f"A tool must be a function with a name, not {function!r}.")

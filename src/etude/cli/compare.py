@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
+from etude.cli.common import AsJson
+from etude.system.files import to_json
 from etude.system.text import printable
 
 app = typer.Typer()
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print every figure, as JSON.")]
 TASKS_SHOWN = 5
 
 
@@ -21,7 +22,6 @@ def compare(
 ) -> None:
     """Compare two evaluations or runs, task by task."""
     from etude.runs import compare as comparing
-    from etude.system.files import to_json
 
     result = comparing.compare(a, b)
     print(to_json(result) if as_json else printable(show_comparison(result)))
@@ -50,7 +50,7 @@ def show_comparison(result: Mapping[str, Any]) -> str:
     if result["differs"]:
         lines.append("\nWhat differs:")
     lines += [
-        f"  {own['key']}: {own['a']!r:.200} -> {own['b']!r:.200}" for own in result["differs"]
+        f"  {row['key']}: {row['a']!r:.200} -> {row['b']!r:.200}" for row in result["differs"]
     ]
     return "\n".join(lines)
 

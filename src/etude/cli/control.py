@@ -1,11 +1,12 @@
 """`etude control`."""
 
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
+
+from etude.cli.common import AsJson, control_table_from, prints_to_stderr
+from etude.system.files import to_json
 
 app = typer.Typer(help="Vectorised PPO, for scheduling and robots.", no_args_is_help=True)
 
@@ -13,17 +14,6 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Recipe settings, as in rollout.envs=64."),
 ]
-
-
-def table_from(overrides: list[str] | None) -> dict[str, Any]:
-    from etude.control.config import ControlRecipe
-    from etude.core.errors import InputError, suggest
-    from etude.runs.recipes import parse_overrides
-
-    table = parse_overrides(overrides or (), ControlRecipe)
-    for key in table.keys() - ControlRecipe.model_fields.keys():
-        raise InputError(f"Unknown setting {key}. {suggest(key, ControlRecipe.model_fields)}")
-    return table
 
 
 @app.command()
@@ -42,7 +32,7 @@ def train(
     from etude.control.recipe import load_recipe
     from etude.runs.folder import default_out
 
-    checked = load_recipe(recipe, table_from(overrides))
+    checked = load_recipe(recipe, control_table_from(overrides))
     from etude.control.loop import run_training
 
     run_training(checked, out or default_out(recipe))
@@ -55,18 +45,18 @@ def evaluate(
     out: Annotated[
         Path | None, typer.Option(help="A folder for the schedule and its plot, or the GIF.")
     ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print every figure, as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Score a policy, beside the environment's baselines."""
     from etude.control import api
     from etude.control.evaluation import show_evaluation
-    from etude.system.files import to_json
 
-    with redirect_stdout(sys.stderr):  # what an environment prints is not the result
-        row = api.evaluate(run, out=out, **table_from(overrides))
-        for path in sorted(out.iterdir()) if out else ():
-            print(f"See {path}")
-    print(to_json(row) if json else show_evaluation(row))
+    with prints_to_stderr():
+        row = api.evaluate(run, out=out, **control_table_from(overrides))
+        if out:
+            for path in sorted(out.iterdir()):
+                print(f"See {path}")
+    print(to_json(row) if as_json else show_evaluation(row))
 
 
 @app.command()

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def findings() -> Iterator[tuple[str, str]]:
+    """What this machine can do, as labelled lines."""
     yield "etude", __version__
     yield "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     for library in ("torch", "transformers"):
@@ -60,7 +61,7 @@ def _grader() -> str:
 
 
 def recipe_findings(recipe: "Recipe") -> Iterator[tuple[str, str]]:
-    """Its cluster's devices and transport, and the memory that it will take."""
+    """A recipe's cluster's devices and transport, and the memory that it will take."""
     from etude.training import checks, policies
     from etude.training.deployment import open_deployment
     from etude.training.launch import workload_of
@@ -82,8 +83,8 @@ def recipe_findings(recipe: "Recipe") -> Iterator[tuple[str, str]]:
             from etude.sampler.vllm.server import python_of
 
             yield "vllm", f"found by {python_of(recipe.sampler)}"
-        workload, said = workload_of(recipe), list[str]()
+        workload, estimates = workload_of(recipe), list[str]()
         trained = checks.trained_policies(recipe, workload)
         specs = policies.engine_specs(recipe, workload, policies.find_sources(recipe), trained)
-        policies.show_memory(recipe, specs, deployment, said.append)
-        yield from (("estimate", line) for line in said)
+        policies.show_memory(recipe, specs, deployment, estimates.append)
+        yield from (("estimate", line) for line in estimates)

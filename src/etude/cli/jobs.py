@@ -3,15 +3,20 @@
 import enum
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import etude
-from etude.cli import control
-from etude.cli.arguments import Overrides, RecipeName, table_from
+from etude.cli.common import (
+    Overrides,
+    RecipeName,
+    control_table_from,
+    show_table,
+    table_from,
+)
 from etude.system.text import printable
 
 if TYPE_CHECKING:
@@ -54,7 +59,10 @@ def submit(
     follow: Follow = False,
 ) -> None:
     """Send a job to the service, and print its id. Your own environment stays on this machine."""
-    job = etude.Client().submit(
+    client = etude.Client()
+    is_control = kind == JobKind.control
+    table = control_table_from(overrides) if is_control else table_from(overrides, recipe)
+    job = client.submit(
         recipe,
         kind=kind.value,  # type: ignore[arg-type]
         name=name,
@@ -65,15 +73,13 @@ def submit(
         memory_gb=memory_gb,
         gpus=gpus,
         idempotency_key=key,
-        **control.table_from(overrides)
-        if kind == JobKind.control
-        else table_from(overrides, recipe),
+        **table,
     )
     print(job.id, flush=True)
     if job.status()["client"]:
-        _stay(job, job.attach)
+        _play_here(job, job.attach)
     elif follow:
-        _end(job.wait(quiet=False))
+        _report_end(job.wait(quiet=False))
 
 
 @app.command()
@@ -85,8 +91,8 @@ def attach(
     overrides: Overrides = None,
 ) -> None:
     """Carry on a job whose episodes this machine plays."""
-    own = etude.Client().job(job)
-    _stay(own, lambda: own.attach(recipe, **table_from(overrides, checked=recipe)))
+    attached = etude.Client().job(job)
+    _play_here(attached, lambda: attached.attach(recipe, **table_from(overrides, checked=recipe)))
 
 
 @app.command()
@@ -100,11 +106,12 @@ def jobs(
     client = etude.Client()
     rows = [client.job(job).status()] if job else client.jobs(state, limit)
     if as_json:
-        return print(json.dumps(rows[0] if job else rows))
+        print(json.dumps(rows[0] if job else rows))
+        return
     for row in rows:
         row["step"] = f"{row['step']}/{row['steps']}" if row["steps"] else ""
         row["reward"] = _figure((row["result"] or {}).get("reward"))
-    return show_table(rows, ("id", "name", "user", "kind", "state", "step", "reward", "reason"))
+    show_table(rows, ("id", "name", "user", "kind", "state", "step", "reward", "reason"))
 
 
 @app.command()
@@ -117,19 +124,19 @@ def logs(job: JobId, follow: Follow = False) -> None:
 @app.command()
 def cancel(job: JobId) -> None:
     """End a job. It saves first, and its files stay."""
-    print(_said(etude.Client().job(job).cancel()))
+    print(_status_line(etude.Client().job(job).cancel()))
 
 
 @app.command()
 def pause(job: JobId) -> None:
     """Save a job, and free its resources."""
-    print(_said(etude.Client().job(job).pause()))
+    print(_status_line(etude.Client().job(job).pause()))
 
 
 @app.command()
 def resume(job: JobId, memory_gb: Memory = None) -> None:
     """Queue a paused, failed or cancelled job again. It carries on from its checkpoint."""
-    print(_said(etude.Client().job(job).resume(memory_gb)))
+    print(_status_line(etude.Client().job(job).resume(memory_gb)))
 
 
 @app.command()
@@ -142,7 +149,10 @@ def delete(job: JobId) -> None:
 def checkpoints(job: JobId, as_json: AsJson = False) -> None:
     """List a job's checkpoints."""
     rows = etude.Client().job(job).checkpoints()
-    print(json.dumps(rows)) if as_json else show_table(rows, ("step", "best", "bytes"))
+    if as_json:
+        print(json.dumps(rows))
+    else:
+        show_table(rows, ("step", "best", "bytes"))
 
 
 @app.command()
@@ -165,27 +175,17 @@ def download(
     print(f"Wrote {dest}")
 
 
-def show_table(rows: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> None:
-    cells = [[key.upper() for key in keys]]
-    cells += [
-        [" ".join(printable(str("" if r[k] is None else r[k])).split()) for k in keys] for r in rows
-    ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
-
-
-def _stay(job: "Job", play: Callable[[], dict[str, Any]]) -> None:
+def _play_here(job: "Job", play: Callable[[], dict[str, Any]]) -> None:
     try:
-        _end(play())
+        _report_end(play())
     except KeyboardInterrupt:
         print(f"\nThe job will pause. `etude attach {job.id}` carries on.", file=sys.stderr)
         raise
 
 
-def _end(status: Mapping[str, Any]) -> None:
+def _report_end(status: Mapping[str, Any]) -> None:
     if status["state"] != "finished":
-        raise etude.RunError(_said(status))
+        raise etude.RunError(_status_line(status))
     result = {k: v for k, v in (status["result"] or {}).items() if k in ("reward", "loss", "tasks")}
     figures = "".join(
         f", {key} {_figure(value)}" for key, value in result.items() if value is not None
@@ -196,9 +196,11 @@ def _end(status: Mapping[str, Any]) -> None:
 
 
 def _figure(value: Any) -> str:
-    return f"{value:.3f}" if isinstance(value, float) else "" if value is None else str(value)
+    if value is None:
+        return ""
+    return f"{value:.3f}" if isinstance(value, float) else str(value)
 
 
-def _said(status: Mapping[str, Any]) -> str:
-    state = {"failed": "has failed"}.get(status["state"], f"is {status['state']}")
+def _status_line(status: Mapping[str, Any]) -> str:
+    state = "has failed" if status["state"] == "failed" else f"is {status['state']}"
     return printable(f"The job {status['id']} {state}. {status['reason']}".strip())

@@ -10,8 +10,16 @@ import typer
 
 import etude
 from etude.cli import compare, control, env, jobs, service, skills, sweep
-from etude.cli.arguments import Overrides, RecipeName, is_override, recipe_from
+from etude.cli.common import (
+    AsJson,
+    Overrides,
+    RecipeName,
+    is_override,
+    prints_to_stderr,
+    recipe_from,
+)
 from etude.core.paths import expanded
+from etude.system.files import to_json
 from etude.system.text import printable
 
 app = typer.Typer(
@@ -66,23 +74,21 @@ def evaluate(
     out: Annotated[
         Path | None, typer.Option(help="Keep it as a run, or carry on an unfinished one.")
     ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print every figure, as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Score a model on a recipe's evaluation tasks. For a trained one, add model.name=RUN."""
-    from contextlib import redirect_stdout
 
-    from etude.system.files import to_json
     from etude.training.display import show_evaluation
     from etude.training.launch import workload_of
     from etude.training.offline import evaluate_into, run_evaluation
 
     checked = recipe_from(recipe, overrides)
-    with redirect_stdout(sys.stderr):  # what an environment prints is not the result
+    with prints_to_stderr():
         if out:
             summary = evaluate_into(expanded(out), checked, workload_of(checked))
         else:
             summary, _ = run_evaluation(checked, workload_of(checked))
-    print(to_json(summary) if json else show_evaluation(summary))
+    print(to_json(summary) if as_json else show_evaluation(summary))
 
 
 @app.command()
@@ -95,21 +101,20 @@ def tournament(
             help="The recipe's policies, models, runs as RUN@STEP:POLICY, or scripts.",
         ),
     ],
-    json: Annotated[bool, typer.Option("--json", help="Print every figure, as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Play each pair of players, and give their win rates."""
-    from contextlib import redirect_stdout
 
-    from etude.system.files import to_json
     from etude.tools.tournament import run_tournament
     from etude.training.display import show_tournament
     from etude.training.launch import workload_of
 
     overrides = [word for word in players if is_override(word)]
-    checked, named = recipe_from(recipe, overrides), [p for p in players if p not in overrides]
-    with redirect_stdout(sys.stderr):
+    named = [player for player in players if player not in overrides]
+    checked = recipe_from(recipe, overrides)
+    with prints_to_stderr():
         result = run_tournament(checked, workload_of(checked), named)
-    print(to_json(result) if json else show_tournament(result))
+    print(to_json(result) if as_json else show_tournament(result))
 
 
 @app.command()
@@ -161,7 +166,8 @@ def view(
     opens: Annotated[bool, typer.Option("--open", help="Also open it in a browser.")] = False,
 ) -> None:
     """Show runs, their episodes and skill libraries in a browser."""
-    if not (folder := expanded(folder or Path.cwd())).is_dir():
+    folder = expanded(folder or Path.cwd())
+    if not folder.is_dir():
         raise etude.InputError(f"There is no folder {folder}.")
     if export:
         from etude.dashboard.report import write_report

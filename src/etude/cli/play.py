@@ -48,6 +48,8 @@ def play_episode(recipe: Recipe, task_id: str | None, by_model: bool) -> None:
 
 
 class _Person:
+    """The person at the terminal, as the speaker of a policy."""
+
     def __init__(self) -> None:
         self._shown: list[list[Message]] = []
         self._keyboard = TimedCaller(timeout=math.inf)
@@ -73,7 +75,7 @@ class _Person:
 
 
 def _read_line() -> str:
-    """Unbuffered: a thread left waiting on `sys.stdin` holds a lock that Python needs to exit."""
+    """Read unbuffered: a thread waiting on `sys.stdin` holds a lock that exiting needs."""
     with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as keyboard:
         return keyboard.readline().decode(errors="replace")
 
@@ -81,9 +83,8 @@ def _read_line() -> str:
 def _outcome(episode: Episode) -> str:
     if episode.error:
         return f"Unscored: {printable(episode.error)}"
-    several = len(episode.rewards) > 1
-    rewards = (
-        f"{role} " * several + ("none" if reward is None else f"{reward:g}")
-        for role, reward in episode.rewards.items()
-    )
-    return f"Reward: {', '.join(rewards)}" + " (truncated)" * episode.truncated
+    rewards = []
+    for role, reward in episode.rewards.items():
+        figure = "none" if reward is None else f"{reward:g}"
+        rewards.append(f"{role} {figure}" if len(episode.rewards) > 1 else figure)
+    return f"Reward: {', '.join(rewards)}" + (" (truncated)" if episode.truncated else "")

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import typer
 
-from etude.cli.jobs import show_table
+from etude.cli.common import show_table
 from etude.core.errors import InputError
 from etude.core.paths import expanded
 
@@ -16,7 +16,7 @@ keys = typer.Typer(help="A service's keys.", no_args_is_help=True)
 app.add_typer(users, name="users")
 app.add_typer(keys, name="keys")
 
-RightsGiven = Annotated[
+RightsSettings = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in gpus=2 runs_code=true.")
 ]
 
@@ -51,7 +51,7 @@ def list_users() -> None:
 
 
 @users.command("add")
-def add_user(name: str, rights: RightsGiven = None) -> None:
+def add_user(name: str, rights: RightsSettings = None) -> None:
     """Make a user, and print its first key. For admins."""
     if name in _ask("GET", "/api/users"):
         raise InputError(f"There is already a user {name}. For a key: etude keys new {name}")
@@ -60,7 +60,7 @@ def add_user(name: str, rights: RightsGiven = None) -> None:
 
 
 @users.command("set")
-def set_user(name: str, rights: RightsGiven = None) -> None:
+def set_user(name: str, rights: RightsSettings = None) -> None:
     """Change a user's rights or quotas. For admins."""
     if name not in _ask("GET", "/api/users"):
         raise InputError(f"There is no user {name}. See `etude users list`.")
@@ -86,11 +86,11 @@ def revoke(id: str) -> None:
     _ask("DELETE", f"/api/keys/{quote(id, safe='')}")
 
 
-def _change(name: str, given: list[str] | None) -> Any:
+def _change(name: str, rights: list[str] | None) -> Any:
     from etude.runs.recipes import parse_overrides, validate
     from etude.service.schemas import Rights
 
-    changes = validate(parse_overrides(given or (), Rights), Rights).model_dump(exclude_unset=True)
+    changes = validate(parse_overrides(rights or (), Rights), Rights).model_dump(exclude_unset=True)
     return _ask("PATCH", f"/api/users/{quote(name, safe='')}", json=changes)
 
 

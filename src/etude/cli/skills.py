@@ -1,14 +1,12 @@
 """`etude skills`: looking at a library, and filling one."""
 
-import sys
 from collections import Counter
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from etude.cli.arguments import Overrides, RecipeName, is_override, recipe_from
+from etude.cli.common import Overrides, RecipeName, is_override, prints_to_stderr, recipe_from
 from etude.core.errors import InputError
 from etude.core.paths import expanded
 from etude.system.text import printable
@@ -39,7 +37,9 @@ def _print_lines(skills: list["Skill"]) -> None:
 
 
 def _line(edit: "Edit") -> str:
-    notes = f" by {edit.by}" * bool(edit.by) + f", undoing {edit.undoes}" * bool(edit.undoes)
+    notes = f" by {edit.by}" if edit.by else ""
+    if edit.undoes:
+        notes += f", undoing {edit.undoes}"
     return printable(f"{edit.number:>4}  {edit.time}  {edit.action} {edit.name}{notes}")
 
 
@@ -77,9 +77,10 @@ def history(
 
     for edit in _open(library).history(name):
         print(_line(edit))
-        texts = ((text or "").splitlines() for text in (edit.before, edit.after))
-        for line in list(unified_diff(next(texts), next(texts), lineterm=""))[2:] if diff else ():
-            print(printable(f"      {line}"))
+        if diff:
+            before, after = ((text or "").splitlines() for text in (edit.before, edit.after))
+            for line in list(unified_diff(before, after, lineterm=""))[2:]:
+                print(printable(f"      {line}"))
 
 
 @app.command()
@@ -104,17 +105,18 @@ def learn(
     from etude.tools import curate
 
     if recipe is None or is_override(recipe):
-        own = ["rollout.max_tokens=1024", *filter(None, [recipe]), *(overrides or ())]
-        recipe, overrides = "chat", own
+        settings = ["rollout.max_tokens=1024", *filter(None, [recipe]), *(overrides or ())]
+        recipe, overrides = "chat", settings
     checked = recipe_from(recipe, overrides)
-    with redirect_stdout(sys.stderr):
+    with prints_to_stderr():
         played = curate.learn(checked, expanded(library), episodes)
-    edits = [e for own in played for turn in own.turns for e in turn.info.get("edits", ())]
+    edits = [e for episode in played for turn in episode.turns for e in turn.info.get("edits", ())]
     made = Counter("invalid" if "error" in edit else edit["tool"] for edit in edits)
     counts = [f"{made[f'{verb}_skill']} {verb}s" for verb in ("insert", "update", "delete")]
     counts += [f"{made['invalid']} invalid calls"]
     failed = sum(episode.error is not None or episode.truncated for episode in played)
-    print(", ".join(counts) + f"; {failed} of {len(played)} were cut short" * bool(failed))
+    cut_short = f"; {failed} of {len(played)} were cut short" if failed else ""
+    print(", ".join(counts) + cut_short)
 
 
 @app.command()

@@ -4,17 +4,22 @@ import enum
 import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import etude
-from etude.cli import control
-from etude.cli.arguments import RecipeName, recipe_from, table_from
-from etude.cli.compare import AsJson
-from etude.cli.jobs import show_table
+from etude.cli.common import (
+    AsJson,
+    RecipeName,
+    control_table_from,
+    prints_to_stderr,
+    recipe_from,
+    show_table,
+    table_from,
+)
 from etude.core.paths import expanded
 from etude.system.text import printable
 
@@ -64,7 +69,7 @@ def sweep(
         raise etude.InputError("--upload is for a sweep on a service. Add --service.")
     points = grid_of(grid)
     folder = expanded(out) if out else Path("runs", f"{default_out(recipe).name}-sweep")
-    with redirect_stdout(sys.stderr), _each_notice_once():
+    with prints_to_stderr(), _each_notice_once():
         runner = _checked_runner(recipe, points, folder, kind, service, upload)
         with locked(folder):
             _say(f"{len(points):,} points, in {folder}")
@@ -99,11 +104,12 @@ def _checked_runner(
     from etude.training.resume import describe_work
     from etude.training.sweep import check_point, workloads_of
 
-    tables, recipes = [], list[Any]()
+    tables = []
+    recipes: list[Any] = []
     for point in points:
         with naming(point):
             if kind == SweepKind.control:
-                tables.append(control.table_from([*point.overrides]))
+                tables.append(control_table_from([*point.overrides]))
                 recipes.append(load_recipe(name, tables[-1]))
             else:
                 tables.append(table_from([*point.overrides], name))
@@ -153,11 +159,12 @@ def _say(text: str) -> None:
 
 @contextmanager
 def _each_notice_once() -> Iterator[None]:
-    """Every point is checked, and most give the same notices."""
+    """Show each notice once: every point is checked, and most give the same ones."""
     seen = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        if (message := record.getMessage()) in seen:
+        message = record.getMessage()
+        if message in seen:
             return False
         seen.add(message)
         return True

@@ -1,1 +1,1 @@
-"""Task files as people really save them."""
+"""Reading task files, in the formats and layouts that people save them in."""

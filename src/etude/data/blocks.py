@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from etude.core.images import MARKER, Image, is_picture
+from etude.core.images import MARKER, Image
+from etude.core.task import is_picture
 from etude.data.images import as_images
 from etude.data.tool_schemas import as_call
 
@@ -24,6 +25,8 @@ OTHER_KEYS |= {"cache_control", "citations", "annotations", "logprobs", "title",
 
 @dataclass
 class Content:
+    """What a message's blocks hold, by kind."""
+
     text: str = ""
     images: list[Image] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
@@ -37,7 +40,7 @@ def is_block(value: Any) -> bool:
 
 
 def is_surely_block(value: Any) -> bool:
-    """For where data may also stand, such as a search hit that has a `type` and a `text`."""
+    """`is_block` where data may also stand, such as a search hit with a `type` and a `text`."""
     if not is_block(value):
         return False
     keys = {key for key, item in value.items() if item is not None} - {"type"}
@@ -45,7 +48,7 @@ def is_surely_block(value: Any) -> bool:
 
 
 def read_content(content: Any, folder: Path | None, of_tool: bool = False) -> Content:
-    """Reads the blocks of OpenAI, Anthropic and Gemini. Structured data becomes JSON text."""
+    """Read the blocks of OpenAI, Anthropic and Gemini. Structured data becomes JSON text."""
     if isinstance(content, Mapping) and not is_block(content):
         return Content(as_text(content))
     if not isinstance(content, list | tuple | Mapping) and not is_picture(content):
@@ -107,17 +110,21 @@ def _add_block(found: Content, block: Mapping[str, Any], folder: Path | None) ->
         result = {"role": "tool", "content": block.get("content", block.get("output"))}
         id_ = block.get("tool_use_id") or block.get("call_id")
         found.results.append(result | {"tool_call_id": id_, "name": block.get("name")})
-    elif isinstance(result := _gemini_result(block), dict):
+    elif result := _gemini_result(block):
         found.results.append(result)
     else:
         found.text += _text(block)
 
 
 def _gemini_result(block: Mapping[str, Any]) -> Any:
-    given = block.get("functionResponse") or block.get("function_response")
-    if not isinstance(given, Mapping):
+    response = block.get("functionResponse") or block.get("function_response")
+    if not isinstance(response, Mapping):
         return None
-    return {"role": "tool", "name": given.get("name"), "content": as_text(given.get("response"))}
+    return {
+        "role": "tool",
+        "name": response.get("name"),
+        "content": as_text(response.get("response")),
+    }
 
 
 def _text(block: Mapping[str, Any]) -> str:
@@ -125,8 +132,10 @@ def _text(block: Mapping[str, Any]) -> str:
     if kind == "document" and isinstance(source, Mapping) and source.get("type") == "text":
         parts = block.get("title"), block.get("context"), source.get("data")
         return "".join(f"{part}\n\n" for part in parts if part)
-    for key in ("text", "value", "content", "refusal") if kind in TEXTS else ("text",):
-        if isinstance(text := block.get(key), Mapping):  # OpenAI's Assistants
+    keys = ("text", "value", "content", "refusal") if kind in TEXTS else ("text",)
+    for key in keys:
+        text = block.get(key)
+        if isinstance(text, Mapping):  # OpenAI's Assistants
             text = text.get("value")
         if isinstance(text, str):
             return text

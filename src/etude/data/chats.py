@@ -1,20 +1,23 @@
-"""Rows to imitate. A whole chat becomes a task with no answer; any other has its reply as text."""
+"""Rows for SFT, and how much of each is taught. A fault is a ValueError.
 
-from collections.abc import Mapping
+A whole chat becomes a task with no answer, whose messages have weights. Any other row has its reply
+as its answer.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from etude.core.task import Message
-from etude.data import choices, parts
+from etude.data import choices
 from etude.data.blocks import as_text, is_surely_block
-from etude.data.cells import nested
+from etude.data.cells import Row, find, is_blank, key_of, nested, plain
 from etude.data.columns import REPLIES, USUAL, Columns
 from etude.data.conversations import CHATS, as_prompt, from_transcript
-from etude.data.draft import Draft
+from etude.data.draft import Draft, options_of
 from etude.data.messages import as_messages, is_message
-from etude.data.names import Row, find, is_blank, key_of, plain
 from etude.data.tool_schemas import calls_in
-from etude.data.weights import is_taught, untaught, with_weights
 
 WHOLE_REPLIES = (*REPLIES, "reply", "chosen", "preferred_output", "chosen_response")
 """Columns that hold all that is said, so that a list in one is no list of right answers."""
@@ -23,9 +26,18 @@ THOUGHTS = (
     *("chain_of_thought", "cot", "complex_cot"),
 )
 ROW_WEIGHTS = ("weight", "weights", "loss_weight", "sample_weight", "loss_mask")
+WEIGHTS = (
+    *("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"),
+    *("train", "training", "trainable"),
+)
+MASKS = ("mask", "masked")
+SPANS = ("train_detail", "training_detail")
+"""Axolotl's, which teach a part of a message."""
 
 
 class ChatColumns(Columns):
+    """How rows become examples for SFT."""
+
     usual = USUAL | {
         "prompt": (*CHATS[:3], *USUAL["prompt"]),
         "answer": (*WHOLE_REPLIES, "solution", *USUAL["answer"]),
@@ -46,8 +58,9 @@ class ChatColumns(Columns):
                 draft.notices.append(
                     f"{name!r} is not read. Give a `weight` to each reply's message"
                 )
-        answer, draft.answer = draft.answer, None
-        draft.history = untaught(draft.history)
+        answer = draft.answer
+        draft.answer = None
+        draft.history = _untaught(draft.history)
         reply = _reply(draft, answer, plain(key))
         if isinstance(draft.prompt, list) and draft.prompt[-1]["role"] == "assistant":
             chat = _ending_in_a_reply(draft, reply, key)
@@ -59,7 +72,8 @@ class ChatColumns(Columns):
             return True
         else:
             chat = draft.conversation()
-        draft.prompt, draft.history = with_weights(chat), []
+        draft.prompt = _with_weights(chat)
+        draft.history = []
         if not any(map(is_taught, draft.prompt[1:])):
             raise ValueError(
                 "it has no assistant turn to learn from. A row for SFT is a chat with an "
@@ -132,10 +146,10 @@ def _first_answer(answer: Any) -> str:
 
 
 def _as_letter(draft: Draft, answer: Any) -> str | None:
-    """Options are shown with letters, so an answer that is a place must be taught as one."""
+    """The letter of an answer that is an index, since options are shown with letters."""
     if not str(answer).isdecimal() or not isinstance(draft.prompt, str):
         return None
-    options = parts.options_of(draft.row)
+    options = options_of(draft.row)
     if not options or not (draft.env.has("choices") or choices.shown(options) in draft.prompt):
         return None
     is_an_option = str(answer) in options.values()
@@ -161,15 +175,15 @@ def _thought(draft: Draft, reply: str) -> str:
 def _followed_by(draft: Draft, reply: list[Message]) -> list[Message]:
     """The prompt as context, and then the reply. A `chosen` chat may repeat the prompt."""
     if reply[0]["role"] in ("assistant", "tool"):
-        if "reasoning_content" not in reply[0] and (
-            thought := _thought(draft, reply[0]["content"])
-        ):
-            reply[0]["reasoning_content"] = thought
-        return [*untaught(draft.conversation()), *reply]
+        if "reasoning_content" not in reply[0]:
+            thought = _thought(draft, reply[0]["content"])
+            if thought:
+                reply[0]["reasoning_content"] = thought
+        return [*_untaught(draft.conversation()), *reply]
     asked = [m for m in draft.conversation() if m["role"] != "system"]
-    said = [m for m in reply if m["role"] != "system"]
-    if [m["content"] for m in asked[:1]] != [m["content"] for m in said[:1]]:
-        return [*untaught(draft.conversation()), *reply]
+    replied = [m for m in reply if m["role"] != "system"]
+    if [m["content"] for m in asked[:1]] != [m["content"] for m in replied[:1]]:
+        return [*_untaught(draft.conversation()), *reply]
     draft.prompt = _without_shared_turns(draft, reply)
     return draft.conversation()
 
@@ -186,7 +200,7 @@ def _ending_in_a_reply(draft: Draft, reply: str | list[Message], key: str) -> li
         if "tool_calls" in begun:
             raise ValueError("its prompt ends with a tool call, which its reply cannot continue")
         whole = begun | first | {"content": begun["content"] + first["content"]}
-        return [*untaught(before), whole | {"prefill": begun["content"]}, *rest]
+        return [*_untaught(before), whole | {"prefill": begun["content"]}, *rest]
     if continues and plain(key) == "completion":
         raise ValueError("it has a completion, and its chat already ends with a reply")
     draft.used.discard(key)  # it is not taught, which a notice says if it matters
@@ -194,13 +208,70 @@ def _ending_in_a_reply(draft: Draft, reply: str | list[Message], key: str) -> li
 
 
 def _without_shared_turns(draft: Draft, chosen: list[Message]) -> list[Message]:
-    """What `chosen` and `rejected` have in common is their prompt."""
-    given = find(draft.row, ["rejected"])
-    rejected = from_transcript(given) or as_prompt(given, draft.folder)
+    """`chosen`, with the turns that it shares with `rejected` untaught: they are the prompt."""
+    cell = find(draft.row, ["rejected"])
+    rejected = from_transcript(cell) or as_prompt(cell, draft.folder)
     if not isinstance(rejected, list):
         return chosen
     pairs = zip(chosen[:-1], rejected, strict=False)
     shared = next(
         (i for i, (a, b) in enumerate(pairs) if a != b), min(len(chosen) - 1, len(rejected))
     )
-    return [*untaught(chosen[:shared]), *chosen[shared:]]
+    return [*_untaught(chosen[:shared]), *chosen[shared:]]
+
+
+def is_taught(message: Message) -> bool:
+    """Whether a message is trained on. As in OpenAI's files, `"weight": 0` makes it context."""
+    has_content = not is_blank(message["content"]) or "tool_calls" in message
+    return message["role"] == "assistant" and has_content and message.get("weight", 1) != 0
+
+
+def _untaught(messages: Sequence[Message]) -> list[Message]:
+    """The messages as mere context."""
+    return [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
+
+
+def _with_weights(messages: Sequence[Message]) -> list[Message]:
+    """The messages, with each assistant's flags turned into one `weight`."""
+    prompts = (m for m in messages if m["role"] != "assistant")
+    hidden = next((v for m in prompts for k, v in m.items() if plain(k) == "mask"), None)
+    weighed = []
+    for message in messages:
+        flags = {k: v for k, v in message.items() if plain(k) in (*WEIGHTS, *MASKS, *SPANS)}
+        without_flags = {key: value for key, value in message.items() if key not in flags}
+        if message["role"] == "assistant" and flags:
+            weight = math.prod(_factor(plain(key), value, hidden) for key, value in flags.items())
+            without_flags["weight"] = int(weight) if weight in (0, 1) else weight
+        weighed.append(without_flags)
+    return weighed
+
+
+def _factor(name: str, value: Any, hidden: Any) -> float:
+    """A flag as a weight. `hidden` is the `mask` of a message that is never taught, if any."""
+    if is_blank(value):
+        return 1.0
+    if name in SPANS:
+        raise ValueError(f"a message has `{name}`, and only whole messages can be taught")
+    number = _number(name, value)
+    if name not in MASKS:
+        return number
+    if name == "mask" and hidden is not None:
+        is_masked = number == _number(name, hidden)
+    elif name == "masked" or isinstance(value, bool):
+        is_masked = number != 0
+    else:
+        raise ValueError(
+            f"a message's `mask` is {value!r}, which some trainers teach and others skip. Call it "
+            "`weight` if 1 is taught, or `masked` if 1 is skipped"
+        )
+    return 0.0 if is_masked else 1.0
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        number = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
+    except (ValueError, TypeError, OverflowError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise ValueError(f"a message's `{name}` is {value!r:.40}, not a number of 0 or more")
+    return number

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from etude.core.errors import InputError, suggest
-from etude.core.images import Image, images_in
-from etude.core.task import Message, Task
-from etude.data import parts
+from etude.core.images import Image
+from etude.core.task import Message, Task, images_in
+from etude.data.cells import Row, find, is_blank, key_of, plain
 from etude.data.conversations import CHATS, as_prompt, from_transcript, unwrapped
-from etude.data.draft import Draft, EnvColumns
+from etude.data.draft import Draft, EnvColumns, join_named, join_usual, read_history, read_tools
 from etude.data.images import as_images, holds_images, with_images
-from etude.data.names import Row, find, is_blank, key_of, plain
 from etude.data.unread import unread_notices
 
 USUAL = {
@@ -120,8 +119,8 @@ class Columns:
 
     def _read_prompt(self, draft: Draft) -> None:
         draft.prompt_key = plain(key_of(draft.row, self._names("prompt")) or "")
-        given = draft.take(self._names("prompt"))
-        draft.prompt = as_prompt(given, draft.folder, draft.prompt_key in CHATS)
+        cell = draft.take(self._names("prompt"))
+        draft.prompt = as_prompt(cell, draft.folder, draft.prompt_key in CHATS)
         if draft.prompt is None and "prompt" not in self._named:
             self._read_other_chat(draft)
         draft.answer = draft.take(self._names("answer"))
@@ -129,17 +128,17 @@ class Columns:
             return
         if isinstance(draft.prompt, list) and self._context:
             first = next((m for m in draft.prompt if m["role"] == "user"), draft.prompt[0])
-            first["content"] = parts.join_named(draft, first["content"], self._context)
+            first["content"] = join_named(draft, first["content"], self._context)
         elif isinstance(draft.prompt, str) and self._context is not None:
-            draft.prompt = parts.join_named(draft, draft.prompt, self._context)
+            draft.prompt = join_named(draft, draft.prompt, self._context)
         elif isinstance(draft.prompt, str):
             may_repeat = draft.prompt_key == "prompt" or "prompt" in self._named
-            draft.prompt = parts.join_usual(draft, draft.prompt, may_repeat)
-        parts.read_history(draft, self.teaches)
-        parts.read_tools(draft, self.teaches)
+            draft.prompt = join_usual(draft, draft.prompt, may_repeat)
+        read_history(draft, self.teaches)
+        read_tools(draft, self.teaches)
 
     def _read_other_chat(self, draft: Draft) -> None:
-        """With no prompt column: ShareGPT's chat, Gemini's, or that of a preference pair."""
+        """Read a row with no prompt column: ShareGPT's or Gemini's chat, or a preference pair."""
         for name in filter(draft.is_unused, (*CHATS, "chosen", "text")):
             value = find(draft.row, [name])
             try:
@@ -154,9 +153,10 @@ class Columns:
                 return
 
     def _read_answer(self, draft: Draft, row: Row) -> bool:
-        """Sets the answer, and says whether the row is a task."""
-        if (given := find(row, self._names("answer"))) is not None:
-            draft.answer = given  # a reward may count on every key being there, even as null
+        """Set the answer, and say whether the row is a task."""
+        stored = find(row, self._names("answer"))
+        if stored is not None:
+            draft.answer = stored  # a reward may count on every key being there, even as null
         chat = draft.prompt
         if not isinstance(chat, list) or len(chat) < 2 or chat[-1]["role"] != "assistant":
             return True
@@ -198,15 +198,15 @@ class Columns:
         if field in self._named:
             name = self._named[field]
             return f"has no column {name!r} (env.columns.{field}). {suggest(name, map(str, row))}"
-        mend = f" Name the right one with env.columns.{field}=NAME." if field in USUAL else ""
-        return f"has no {field} column. It has: {', '.join(map(str, row))}.{mend}"
+        remedy = f" Name the right one with env.columns.{field}=NAME." if field in USUAL else ""
+        return f"has no {field} column. It has: {', '.join(map(str, row))}.{remedy}"
 
 
 def _gives_away(text: str, answer: Any) -> bool:
     """Whether the text is a finished reply that states the answer."""
     is_finished = text.endswith((".", "!", "}", "$", ")", "]", "*", "</answer>"))
-    for one in answer if isinstance(answer, list) else [answer]:
-        stated = rf"(?<!\w){re.escape(str(one).strip())}" + (r"(?!\w)" if is_finished else "$")
-        if not is_blank(one) and re.search(stated, text, re.I):
+    for accepted in answer if isinstance(answer, list) else [answer]:
+        stated = rf"(?<!\w){re.escape(str(accepted).strip())}" + (r"(?!\w)" if is_finished else "$")
+        if not is_blank(accepted) and re.search(stated, text, re.I):
             return True
     return False

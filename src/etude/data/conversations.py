@@ -7,9 +7,8 @@ from typing import Any
 
 from etude.core.task import Message
 from etude.data.blocks import is_block, read_content
-from etude.data.cells import nested
+from etude.data.cells import Row, find, is_blank, nested, plain
 from etude.data.messages import as_messages, is_message, parsed
-from etude.data.names import Row, find, is_blank, plain
 
 CHATS = ("messages", "conversations", "conversation", "contents")
 REQUESTS = ("input", "prompt", "body", "request", "params", "responses_create_params")
@@ -22,15 +21,16 @@ SPEAKER = re.compile(r"(?:^\s*|\n\n|\s*### )(?:### )?(Human|Assistant): ?")
 def unwrapped(row: Row) -> Row:
     """The row with the fields of a request in place of the column that holds it."""
     for key, value in row.items():
-        if plain(key) not in REQUESTS or not isinstance(request := nested(value), Mapping):
+        request = nested(value) if plain(key) in REQUESTS else None
+        if not isinstance(request, Mapping) or is_message(request):
             continue
-        if isinstance(find(request, [*CHATS, "input"]), list) and not is_message(request):
+        if isinstance(find(request, [*CHATS, "input"]), list):
             return {**request, **{k: v for k, v in row.items() if k != key}}
     return row
 
 
 def as_prompt(value: Any, folder: Path, is_chat: bool = False) -> str | list[Message] | None:
-    """With `is_chat`, the column's name says that it holds a conversation."""
+    """A cell as text or messages. With `is_chat`, its column's name says that it is a chat."""
     value = nested(value) if is_chat and not isinstance(parsed(value), list) else parsed(value)
     if value is None or isinstance(value, str):
         return value
@@ -38,7 +38,9 @@ def as_prompt(value: Any, folder: Path, is_chat: bool = False) -> str | list[Mes
         return str(value)
     if isinstance(value, Mapping) and isinstance(find(value, ["role", "from"]), list):
         # `datasets` may store a list of objects as an object of lists.
-        value = [dict(zip(value, one, strict=True)) for one in zip(*value.values(), strict=True)]
+        value = [
+            dict(zip(value, fields, strict=True)) for fields in zip(*value.values(), strict=True)
+        ]
     if isinstance(value, list) and value:
         value = _as_list(value, is_chat)
     return as_messages(value, folder)
@@ -77,13 +79,14 @@ def _exchange(item: Any) -> list[Any]:
         system, asked, answered = find(item, ["system"]), find(item, ASKED), find(item, ANSWERED)
     else:
         return [item]
-    said = {"system": system, "user": asked, "assistant": answered}
-    return [{"role": role, "content": text} for role, text in said.items() if text is not None]
+    by_role = {"system": system, "user": asked, "assistant": answered}
+    return [{"role": role, "content": text} for role, text in by_role.items() if text is not None]
 
 
 def as_history(value: Any, folder: Path) -> list[Message]:
     """Earlier turns: Alpaca's [question, reply] pairs, or messages."""
-    if is_blank(value := nested(value)):
+    value = nested(value)
+    if is_blank(value):
         return []
     items = value if isinstance(value, list | tuple) else [value]
     messages = [message for item in items for message in _exchange(item)]
@@ -110,11 +113,12 @@ def _is_text(part: Any) -> bool:
 
 def template_kwargs(row: Row) -> dict[str, Any]:
     """What a row asks of the chat template: TRL's `chat_template_kwargs`, or verl's one flag."""
-    given = nested(row.get("chat_template_kwargs"))
-    asked = dict(given) if isinstance(given, Mapping) else {}
-    if (flag := str(row.get("enable_thinking")).lower()) in ("true", "false"):
-        asked.setdefault("enable_thinking", flag == "true")
-    return {key: value for key, value in asked.items() if not is_blank(value)}
+    cell = nested(row.get("chat_template_kwargs"))
+    kwargs = dict(cell) if isinstance(cell, Mapping) else {}
+    flag = str(row.get("enable_thinking")).lower()
+    if flag in ("true", "false"):
+        kwargs.setdefault("enable_thinking", flag == "true")
+    return {key: value for key, value in kwargs.items() if not is_blank(value)}
 
 
 def from_transcript(text: Any) -> list[Message] | None:
@@ -125,4 +129,4 @@ def from_transcript(text: Any) -> list[Message] | None:
     if before.strip() or turns[:1] != ["Human"]:
         return None
     pairs = zip(turns[::2], turns[1::2], strict=True)
-    return as_messages([{"role": role, "content": said.strip()} for role, said in pairs])
+    return as_messages([{"role": role, "content": content.strip()} for role, content in pairs])

@@ -20,19 +20,20 @@ CANDIDATES = (
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258"),
     *("cp874", "cp932", "cp949", "gb18030", "big5hkscs", "euc_jis_2004", "mac-roman"),
 )
-MEND = "Save it as UTF-8 or, for a task file, set env.encoding."
+REMEDY = "Save it as UTF-8 or, for a task file, set env.encoding."
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, with any line ends turned into newlines. A `.gz` file is unpacked."""
     data = _read_bytes(path)
     detected = None if encoding else _detect(data)
+    # chardet names no encoding where over 1% of the bytes are controls, such as ESC or Ctrl-Z.
     encoding = encoding or detected or "utf-8"
     try:
         text = data.decode(encoding)
     except UnicodeError as error:
         raise InputError(
-            f"{path} is damaged, or not text in {encoding} ({error}). {MEND}"
+            f"{path} is damaged, or not text in {encoding} ({error}). {REMEDY}"
         ) from error
     text = text.lstrip("\ufeff").rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
@@ -45,7 +46,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         sample = text[max(at - 20, 0) : at + 20]
         log.warning(
             "%s is not UTF-8. It is read as %s, as in %r. Is that wrong? %s",
-            *(path, detected, sample, MEND),
+            path,
+            detected,
+            sample,
+            REMEDY,
         )
     return text
 

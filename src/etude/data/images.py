@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from etude.core.images import MARKER, Image, is_picture, showing
+from etude.core.images import MARKER, Image
 from etude.core.paths import expanded
-from etude.core.task import Message
-from etude.data.cells import nested
-from etude.data.names import find, is_blank
+from etude.core.task import Message, is_picture, showing
+from etude.data.cells import find, is_blank, nested
 
 IMAGE_NAME = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)\s*$", re.I)
 
@@ -22,7 +21,8 @@ def as_images(value: Any, folder: Path | None) -> list[Image]:
     if isinstance(value, list | tuple):
         return [image for item in value for image in as_images(item, folder)]
     if isinstance(value, Mapping):
-        if isinstance(data := find(value, ["source.data", "data"]), str):  # Anthropic's, Gemini's
+        data = find(value, ["source.data", "data"])  # Anthropic's, Gemini's
+        if isinstance(data, str):
             return [Image(base64.b64decode(data))]
         names = ["bytes", "image", "image_url", "url", "path", "source"]
         return as_images(find(value, names), folder)
@@ -43,7 +43,7 @@ def as_images(value: Any, folder: Path | None) -> list[Image]:
 
 
 def holds_images(value: Any) -> bool:
-    """A column called `image` may well name a container."""
+    """Whether a cell holds images. A column called `image` may well name a container."""
     if isinstance(value, list | tuple):
         return any(map(holds_images, value))
     if isinstance(value, Mapping):
@@ -54,14 +54,15 @@ def holds_images(value: Any) -> bool:
 
 
 def with_images(messages: Sequence[Message], images: Sequence[Image]) -> list[Message]:
-    """A row's images fill its conversation's marks in order. The rest go to the first question."""
+    """The messages, with a row's images at their marks. The rest go to the first question."""
     free = [
         0 if "images" in m or m["role"] == "assistant" else m["content"].count(MARKER)
         for m in messages
     ]
     first = next((i for i, m in enumerate(messages) if m["role"] == "user"), 0)
     free[first] += max(len(images) - sum(free), 0)
-    left, filled = list(images), []
+    left = list(images)
+    filled = []
     for message, count in zip(messages, free, strict=True):
         filled.append(showing(message, [*left[:count], *message.get("images", ())]))
         del left[:count]

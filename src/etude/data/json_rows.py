@@ -8,8 +8,8 @@ from typing import Any
 
 from etude.core.errors import InputError
 from etude.data import limits
+from etude.data.cells import plain
 from etude.data.encoding import read_text
-from etude.data.names import plain
 
 GAP = re.compile(r"[\s\ufeff]*")
 WRAPPERS = ("data", "tasks", "rows", "examples", "items", "records", "questions", "problems")
@@ -19,7 +19,8 @@ def read_json(path: Path, encoding: str | None = None) -> Iterator[tuple[str, An
     """Each row, and where it is."""
     values = _values(read_text(path, encoding), path)
     first, second = next(values, None), next(values, None)
-    if first is not None and second is None and (rows := _unwrap(first[1])) is not None:
+    rows = _unwrap(first[1]) if first is not None and second is None else None
+    if rows is not None:
         yield from ((f"{path}, item {number}", row) for number, row in enumerate(rows, 1))
         return
     yield from (value for value in (first, second) if value is not None)

@@ -34,7 +34,9 @@ def too_deep(where: str) -> InputError:
 
 
 def check_row(row: Any, where: str, most: int = MAX_ROW_CHARACTERS) -> None:
-    level, characters = [row], 0
+    """Refuse a row that is too long or nested too deep."""
+    level = [row]
+    characters = 0
     for _ in range(MAX_DEPTH + 1):
         inner: list[Any] = []
         for value in level:
@@ -46,6 +48,7 @@ def check_row(row: Any, where: str, most: int = MAX_ROW_CHARACTERS) -> None:
                 inner += value
         if characters + len(inner) > most:
             raise too_long(where, most)
-        if not (level := inner):
+        if not inner:
             return
+        level = inner
     raise too_deep(where)

@@ -11,9 +11,8 @@ from typing import Any
 from etude.core.policy import call_id
 from etude.core.task import Message, is_picture, showing
 from etude.data import blocks
-from etude.data.cells import nested
+from etude.data.cells import nested, plain
 from etude.data.images import as_images
-from etude.data.names import plain
 from etude.data.tool_schemas import as_call, from_json, python_calls
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -45,7 +44,7 @@ def from_outside(value: Any) -> list[Message]:
 
 
 def as_messages(value: Any, folder: Path | None = Path()) -> list[Message]:
-    """Text, images, a message or a list of messages. Images' paths are relative to `folder`."""
+    """Messages from text, images, a message or a list. Images' paths are relative to `folder`."""
     if type(value) is str:
         return [{"role": "user", "content": value}]
     items = list(value) if isinstance(value, list | tuple) else [value]
@@ -56,14 +55,14 @@ def as_messages(value: Any, folder: Path | None = Path()) -> list[Message]:
     messages: list[Message] = []
     reply_is_open = False
     for item in items:
-        given = _with_role(item)
-        is_piece = given is not item or plain(given.get("role")) == "tool_call"
-        for message in _read(given, folder, messages):
+        with_role = _with_role(item)
+        is_piece = with_role is not item or plain(with_role.get("role")) == "tool_call"
+        for message in _read(with_role, folder, messages):
             follows_reply = bool(messages) and messages[-1]["role"] == "assistant"
             if message["role"] == "assistant" and follows_reply and (is_piece or reply_is_open):
                 message = _joined(messages.pop(), message)
             messages.append(message)
-        reply_is_open = given is not item and "tool_calls" not in messages[-1]
+        reply_is_open = with_role is not item and "tool_calls" not in messages[-1]
     if folder is not None:
         messages = [part for message in messages for part in _unwrapped(message)]
     _pair_results(messages)
@@ -82,7 +81,7 @@ def _is_plain(item: Any) -> bool:
 
 
 def _unwrapped(message: Message) -> list[Message]:
-    """Hermes's data has the tags around each result that a chat template would add again."""
+    """Results without the tags that Hermes's data has, and that a template would add again."""
     results = WRAPPED_RESULT.findall(message["content"]) if message["role"] == "tool" else []
     if not results or "images" in message or WRAPPED_RESULT.sub("", message["content"]).strip():
         return [message]
@@ -137,14 +136,14 @@ def _with_role(item: Any) -> Mapping[str, Any]:
     return item
 
 
-def _read(given: Mapping[str, Any], folder: Path | None, before: list[Message]) -> list[Message]:
+def _read(original: Mapping[str, Any], folder: Path | None, before: list[Message]) -> list[Message]:
     """One message, after a message for each tool's result that it holds."""
-    fields = {plain(key): value for key, value in given.items() if value is not None}
+    fields = {plain(key): value for key, value in original.items() if value is not None}
     named = fields.get("role", fields.get("from"))
     role = OTHER_ROLES.get(plain(named), plain(named))
     if role not in ROLES:
         raise ValueError(f"a message's role is {named!r}, not one of {', '.join(ROLES)}")
-    if not {*CONTENT_KEYS, *CALL_KEYS, *THOUGHT_KEYS} & set(map(plain, given)):
+    if not {*CONTENT_KEYS, *CALL_KEYS, *THOUGHT_KEYS} & set(map(plain, original)):
         raise ValueError(f"a {role} message has no content")
     source = next((key for key in CONTENT_KEYS if fields.get(key, "") != ""), "content")
     content = blocks.read_content(fields.get(source, ""), folder, of_tool=role == "tool")
@@ -160,7 +159,7 @@ def _read(given: Mapping[str, Any], folder: Path | None, before: list[Message]) 
     read = {"role", "from", "content", "value", source, "images", *CALL_KEYS}
     read |= {key for key in THOUGHT_KEYS if isinstance(fields.get(key), str)}
     message: Message = {"role": role, "content": content.text}
-    message |= {k: v for k, v in given.items() if v is not None and plain(k) not in read}
+    message |= {k: v for k, v in original.items() if v is not None and plain(k) not in read}
     if thought := "\n\n".join(dict.fromkeys(filter(None, [*thoughts, *content.thoughts]))):
         message["reasoning_content"] = thought
     if content.calls:
@@ -176,10 +175,10 @@ def _read(given: Mapping[str, Any], folder: Path | None, before: list[Message]) 
     return [message, *results] if role == "assistant" else [*results, message]
 
 
-def _calls(given: Any) -> list[dict[str, Any]]:
-    if isinstance(given, str) and re.match(r"\s*[\w.]+\(", given):
-        return python_calls(given)
-    calls = from_json(given, "a tool call") if isinstance(given, str) else given
+def _calls(value: Any) -> list[dict[str, Any]]:
+    if isinstance(value, str) and re.match(r"\s*[\w.]+\(", value):
+        return python_calls(value)
+    calls = from_json(value, "a tool call") if isinstance(value, str) else value
     return [as_call(nested(call)) for call in (calls if isinstance(calls, list) else [calls])]
 
 
@@ -191,7 +190,7 @@ def _with_name(result: Message, before: list[Message]) -> Message:
 
 
 def _joined(first: Message, second: Message) -> Message:
-    """Two pieces of one reply."""
+    """One reply from two pieces."""
     joined = first | second | {"content": first["content"] + second["content"]}
     if "reasoning_content" in first and "reasoning_content" in second:
         joined["reasoning_content"] = (

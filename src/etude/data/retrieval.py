@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 
 def words(text: str) -> list[str]:
-    """Without case or accents. In scripts with no spaces, each character is a word."""
+    """A text's words, without case or accents. With no spaces, as in Chinese, its characters."""
     folded = unicodedata.normalize("NFKD", text.casefold())
     return re.findall(
         r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+", re.sub(r"[\u0300-\u036f]", "", folded)
@@ -18,18 +18,19 @@ def words(text: str) -> list[str]:
 
 
 class Bm25Index:
-    """Of texts, or of their `words`. Any thread may search it."""
+    """An index of texts, or of their `words`. Any thread may search it."""
 
     def __init__(self, texts: Sequence[str | list[str]]) -> None:
         import bm25s
 
         split = [words(text) if isinstance(text, str) else text for text in texts]
-        self._ranker, self._size = bm25s.BM25() if any(split) else None, len(texts)
+        self._size = len(texts)
+        self._ranker = bm25s.BM25() if any(split) else None
         if self._ranker:
             self._ranker.index(split, show_progress=False)
 
     def search(self, query: str, count: int) -> list[int]:
-        """The places of the best texts that share a word with the query."""
+        """The indices of the best texts that share a word with the query."""
         return best_of(self.scores(query), count)
 
     def scores(self, query: str) -> NDArray[Any]:
@@ -39,9 +40,10 @@ class Bm25Index:
 
 
 def best_of(scores: NDArray[Any], count: int) -> list[int]:
-    """The places of the highest scores above 0; of equals, the first."""
-    if not (count := min(count, len(scores))):
+    """The indices of the highest scores above 0; of equals, the first."""
+    count = min(count, len(scores))
+    if not count:
         return []
-    places = np.flatnonzero((scores >= np.partition(scores, -count)[-count]) & (scores > 0))
-    best: list[int] = places[np.argsort(-scores[places], kind="stable")[:count]].tolist()
+    indices = np.flatnonzero((scores >= np.partition(scores, -count)[-count]) & (scores > 0))
+    best: list[int] = indices[np.argsort(-scores[indices], kind="stable")[:count]].tolist()
     return best

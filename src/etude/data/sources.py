@@ -1,5 +1,6 @@
 """Where rows come from: a file, a folder, a hub data set, or objects in memory."""
 
+import json
 import logging
 import os
 import re
@@ -11,7 +12,7 @@ from typing import Any, Literal
 
 from etude.core.errors import InputError, describe
 from etude.core.paths import expanded
-from etude.data import arrow, limits
+from etude.data import limits
 from etude.data.json_rows import read_json
 from etude.data.splits import EVAL_SPLITS, TRAIN, splits_named, splits_of
 from etude.data.spreadsheets import read_workbook
@@ -41,14 +42,9 @@ class DataLocation(str):
 
 
 def _padded(where: str, unpad: Callable[[Any], Any] | None) -> DataLocation:
-    place = DataLocation(where)
-    place.unpad = unpad
-    return place
-
-
-def _unpadder(schema: Any) -> Callable[[Any], Any] | None:
-    kind = arrow.row_type(schema)
-    return None if kind is None else partial(arrow.unpadded, kind=kind)
+    location = DataLocation(where)
+    location.unpad = unpad
+    return location
 
 
 def is_hub_name(name: str) -> bool:
@@ -86,23 +82,26 @@ def _choose(splits: list[str]) -> tuple[str, str | None]:
 
 
 def _named_splits(data: Mapping[Any, Any]) -> tuple[Rows, Rows | None]:
-    """A split may go by a synonym, such as `training`, if no other has the same meaning."""
+    """A mapping's two splits. One may go by a synonym, such as `training`, if no other does."""
     meanings = {name: (splits_named(str(name)) or [str(name)])[-1] for name in data}
     usual = list(meanings.values())
     names = {split if usual.count(split) == 1 else name: name for name, split in meanings.items()}
-    train, held = _choose(list(names))
-    if unread := [str(name) for split, name in names.items() if split not in (train, held)]:
+    train, eval_split = _choose(list(names))
+    if unread := [str(name) for split, name in names.items() if split not in (train, eval_split)]:
         log.warning("These splits of the data are not read: %s.", ", ".join(unread))
     rows = {split: _in_memory(data[name], f"split {name!r}") for split, name in names.items()}
-    return rows[train], None if held is None else rows[held]
+    return rows[train], None if eval_split is None else rows[eval_split]
 
 
 def _split(source: Path, tables: Tables, use: Use) -> tuple[Rows, Rows | None]:
+    """The training rows and the evaluation rows among tables, by their names."""
     if not tables:
         return (), None
     splits = dict(zip(tables, splits_of(list(tables)), strict=True))
-    train, held = _choose(list(dict.fromkeys(splits.values())))
-    used = {"train": [train], "eval": [held or train], "both": [train, held or train]}[use]
+    train, eval_split = _choose(list(dict.fromkeys(splits.values())))
+    used = {"train": [train], "eval": [eval_split or train], "both": [train, eval_split or train]}[
+        use
+    ]
     if unread := ["/".join(parts) for parts, split in splits.items() if split not in used]:
         log.warning(
             "In %s, only what is named as %s is read, and not: %s.",
@@ -114,7 +113,7 @@ def _split(source: Path, tables: Tables, use: Use) -> tuple[Rows, Rows | None]:
     def rows_of(split: str) -> Rows:
         return chain.from_iterable(tables[parts] for parts in tables if splits[parts] == split)
 
-    return rows_of(train), None if held is None else rows_of(held)
+    return rows_of(train), None if eval_split is None else rows_of(eval_split)
 
 
 def _in_memory(rows: Any, name: str) -> Rows:
@@ -122,7 +121,7 @@ def _in_memory(rows: Any, name: str) -> Rows:
     if hasattr(rows, "to_dict") and hasattr(rows, "iloc"):  # pandas iterates over column names
         records = rows.to_dict("records")
         if any(hasattr(cell, "flat") for record in records for cell in record.values()):
-            unpad = arrow.without_nulls  # lists become arrays on their way out of Arrow
+            unpad = _without_nulls  # lists become arrays on their way out of Arrow
         rows = map(_without_arrays, records)
     elif (schema := getattr(getattr(rows, "features", None), "arrow_schema", None)) is not None:
         unpad = _unpadder(schema)
@@ -131,18 +130,18 @@ def _in_memory(rows: Any, name: str) -> Rows:
     for number, row in enumerate(rows, 1):
         where = f"Row {number} of {name}"
         if isinstance(row, dict) and any(map(_is_list_from_arrow, row.values())):
-            yield _padded(where, arrow.without_nulls), _without_arrays(row)
+            yield _padded(where, _without_nulls), _without_arrays(row)
         else:
             yield _padded(where, unpad), row
 
 
 def _is_list_from_arrow(cell: Any) -> bool:
-    """A frame's records hold messages and strings in arrays of objects."""
+    """Whether a cell is an array of objects, as a frame's messages and strings are."""
     return type(cell).__module__ == "numpy" and getattr(cell, "dtype", None) == "object"
 
 
 def _without_arrays(value: Any) -> Any:
-    """pandas holds a cell's list as an array."""
+    """A value with its arrays as lists, since pandas holds a cell's list as an array."""
     if isinstance(value, dict):
         return {key: _without_arrays(item) for key, item in value.items()}
     value = value.tolist() if type(value).__module__ == "numpy" else value
@@ -175,21 +174,21 @@ def _folder(
 
 def _tables(path: Path, parts: tuple[str, ...], words: set[str], encoding: str | None) -> Tables:
     if path.suffix.lower() != ".xlsx":
-        return {parts: _placed(path, _rows(path, words, encoding))}
+        return {parts: _in_folder(path, _rows(path, words, encoding))}
     limits.check_size(path.stat().st_size, str(path))
     sheets = read_workbook(path, words)
     return {
-        (*parts, title) if len(sheets) > 1 else parts: _placed(path, rows)
+        (*parts, title) if len(sheets) > 1 else parts: _in_folder(path, rows)
         for title, rows in sheets.items()
     }
 
 
-def _placed(path: Path, rows: Rows) -> Rows:
+def _in_folder(path: Path, rows: Rows) -> Rows:
     folder = path.parent
     for where, row in rows:
-        place = where if isinstance(where, DataLocation) else DataLocation(where)
-        place.folder = folder
-        yield place, row
+        location = where if isinstance(where, DataLocation) else DataLocation(where)
+        location.folder = folder
+        yield location, row
 
 
 def _rows(path: Path, words: set[str], encoding: str | None) -> Rows:
@@ -212,10 +211,12 @@ def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            about = file.metadata
-            if about.num_rows > limits.MAX_ROWS:
+            metadata = file.metadata
+            if metadata.num_rows > limits.MAX_ROWS:
                 raise limits.too_many_rows(str(path))
-            unpacked = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
+            unpacked = sum(
+                metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)
+            )
             limits.check_size(unpacked, f"{path}, unpacked,")
             rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
             unpad = _unpadder(file.schema_arrow)
@@ -226,7 +227,7 @@ def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _hub(name: str) -> Any:
-    """`OWNER/NAME[:CONFIG[:SPLIT]]`."""
+    """Load the hub data set `OWNER/NAME[:CONFIG[:SPLIT]]`."""
     import datasets
 
     repository, config, split = [*name.split(":", 2), "", ""][:3]
@@ -237,3 +238,51 @@ def _hub(name: str) -> Any:
             f"There is no file or folder at {name}, and it could not be loaded as a hub data set "
             f"({describe(error).splitlines()[0]})."
         ) from error
+
+
+def _unpadder(schema: Any) -> Callable[[Any], Any] | None:
+    """What undoes Arrow's padding of a table's rows, or None if no column is nested.
+
+    All the objects of a column share one struct type, so each gets the others' keys, as nulls.
+    """
+    import pyarrow
+
+    if any(field.type.num_fields or _is_json(field.type) for field in schema):
+        return partial(_unpadded, kind=pyarrow.struct(list(schema)))
+    return None
+
+
+def _unpadded(value: Any, kind: Any) -> Any:
+    """`value` of the Arrow type `kind`, without its structs' nulls. Nulls inside JSON stay."""
+    from pyarrow import types
+
+    if types.is_struct(kind) and isinstance(value, Mapping):
+        kinds = {field.name: field.type for field in kind}
+        filled = {key: item for key, item in value.items() if item is not None}
+        # A message that is all null apart from its role is still a message, with no text.
+        if "role" in filled and "content" in value:
+            filled.setdefault("content", "")
+        return {k: _unpadded(v, kinds[k]) if k in kinds else v for k, v in filled.items()}
+    if types.is_map(kind) and isinstance(value, list):
+        return {key: _unpadded(item, kind.item_type) for key, item in value}
+    if kind.num_fields == 1 and isinstance(value, list):
+        return [_unpadded(item, kind.field(0).type) for item in value]
+    if _is_json(kind) and isinstance(value, str):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):  # `datasets` has decoded it already
+            return value
+    return value
+
+
+def _without_nulls(value: Any) -> Any:
+    """`_unpadded` for a value that has come through pandas, and so has lost its type."""
+    if isinstance(value, list):
+        return list(map(_without_nulls, value))
+    if not isinstance(value, dict):
+        return value
+    return {k: _without_nulls(v) for k, v in value.items() if v is not None or k == "content"}
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"

@@ -47,7 +47,7 @@ def read_workbook(path: Path, words: set[str]) -> dict[str, Iterator[tuple[str, 
 
 
 def _task_sheets(sheets: dict[str, Sheet], words: set[str]) -> list[str]:
-    """Those with a usual column name. Failing any: those like the first, or named as a split."""
+    """The sheets with a usual column name; else those like the first, or named as a split."""
     headers = {title: _header(sheet, words) for title, sheet in sheets.items()}
     # A table to look things up in has ids too.
     if likely := [title for title in sheets if known_names(headers[title], words - {"id"})]:
@@ -62,12 +62,12 @@ def _header(sheet: Sheet, words: set[str]) -> list[str]:
     return top[find_header(top, words)]
 
 
-def _rows(sheet: Sheet, words: set[str], place: str) -> Iterator[tuple[str, dict[str, str]]]:
+def _rows(sheet: Sheet, words: set[str], where: str) -> Iterator[tuple[str, dict[str, str]]]:
     lines = (
-        (number, [_text(*cell, where=f"{place} {number}") for cell in row])
+        (number, [_text(*cell, where=f"{where} {number}") for cell in row])
         for number, row in enumerate(sheet, 1)
     )
-    return table_rows(lines, words, place)
+    return table_rows(lines, words, where)
 
 
 def _read_sheets(path: Path) -> dict[str, Sheet]:
@@ -79,19 +79,19 @@ def _read_sheets(path: Path) -> dict[str, Sheet]:
         data = _with_plain_styles(path.read_bytes())
         values = load_workbook(io.BytesIO(data), read_only=True, data_only=True)
         formulas = load_workbook(io.BytesIO(data), read_only=True)
-        for sheet, twin in zip(values.worksheets, formulas.worksheets, strict=True):
-            for copy in (sheet, twin):
+        for sheet, formula_sheet in zip(values.worksheets, formulas.worksheets, strict=True):
+            for copy in (sheet, formula_sheet):
                 copy.reset_dimensions()  # some programs store wrong ones
             rows = [
                 [
                     (
                         cell.value,
                         _number_format(cell),
-                        other.value if _lost(cell, other) else None,
+                        formula.value if _lost(cell, formula) else None,
                     )
-                    for cell, other in zip(*pair, strict=True)
+                    for cell, formula in zip(*pair, strict=True)
                 ]
-                for pair in zip(sheet.iter_rows(), twin.iter_rows(), strict=True)
+                for pair in zip(sheet.iter_rows(), formula_sheet.iter_rows(), strict=True)
             ]
             if sheet.sheet_state == "visible" and any(v is not None for r in rows for v, _, _ in r):
                 sheets[sheet.title] = rows
@@ -109,11 +109,11 @@ def _with_plain_styles(data: bytes) -> bytes:
         name = next((name for name in names if name in archive.namelist()), None)
         if name is None:
             return data
-        given = ElementTree.fromstring(archive.read(name))
+        original = ElementTree.fromstring(archive.read(name))
         styles = ElementTree.Element("styleSheet")
-        styles.extend(given.findall("{*}numFmts"))
+        styles.extend(original.findall("{*}numFmts"))
         formats = ElementTree.SubElement(styles, "cellXfs")
-        for style in given.findall("{*}cellXfs/{*}xf"):
+        for style in original.findall("{*}cellXfs/{*}xf"):
             ElementTree.SubElement(formats, "xf", numFmtId=style.get("numFmtId", "0"))
         archive.writestr(STYLES, ElementTree.tostring(styles))  # the last of one name is read
     return file.getvalue()
@@ -136,6 +136,7 @@ def _number_format(cell: Any) -> str:
 
 
 def _lost(cell: Any, formula: Any) -> bool:
+    """Whether a cell has an error, or a formula whose value was not saved."""
     unsaved = formula.data_type == "f" and cell.value is None and cell.data_type != "str"
     return bool(unsaved or cell.data_type == "e")
 
@@ -164,7 +165,7 @@ def _text(value: Any, style: str, lost: Any, where: str) -> str:
 
 
 def _number(value: float, style: str) -> str:
-    """Zeros, percentages and fractions as they are shown, but never rounded."""
+    """A number with its zeros, percent sign or fraction as shown, but never rounded."""
     if re.search(r'"\s*%"|\\%', style):  # a sign that is only written, and multiplies nothing
         return f"{value:.15g}%"
     if "%" in style:
@@ -175,7 +176,8 @@ def _number(value: float, style: str) -> str:
             return str(fraction)
     if digits := re.fullmatch(r"(0+)(?:\.(0+))?", style):
         places = len(digits[2] or "")
-        shown = f"{value:0{len(style) + (value < 0)}.{places}f}"
+        width = len(style) + 1 if value < 0 else len(style)
+        shown = f"{value:0{width}.{places}f}"
         if float(shown) == value:
             return shown
     return str(value) if isinstance(value, int) else f"{value:.15g}"

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from etude.core.errors import InputError
 from etude.data import limits
+from etude.data.cells import plain
 from etude.data.encoding import read_text
-from etude.data.names import plain
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 30
@@ -38,7 +38,7 @@ def read_delimited(
     return table_rows(lines, words, f"{path}, line")
 
 
-def table_rows(lines: Lines, words: set[str], place: str) -> Iterator[tuple[str, dict[str, str]]]:
+def table_rows(lines: Lines, words: set[str], where: str) -> Iterator[tuple[str, dict[str, str]]]:
     """The rows under the header. Titles above it, blank rows and repeats of it are passed over."""
     filled = (line for line in lines if any(cell.strip() for cell in line[1]))
     top = list(itertools.islice(filled, HEADER_WITHIN))
@@ -49,18 +49,18 @@ def table_rows(lines: Lines, words: set[str], place: str) -> Iterator[tuple[str,
     names = [cell.strip() for cell in header]
     seen = [plain(name) for name in names if name]
     if repeated := next((name for name in seen if seen.count(name) > 1), None):
-        raise InputError(f"{place} {header_number}: two columns are called {repeated!r}.")
+        raise InputError(f"{where} {header_number}: two columns are called {repeated!r}.")
     width = max(i for i, name in enumerate(names) if name) + 1
     for number, cells in itertools.chain(top[start + 1 :], filled):
         if any(cell.strip() for cell in cells[width:]):
             raise InputError(
-                f"{place} {number} has more cells than the header's {width}. Put quotes around "
+                f"{where} {number} has more cells than the header's {width}. Put quotes around "
                 "text that holds the separator, or give the extra column a name."
             )
         if [cell.strip("\ufeff ") for cell in cells] != names:
             padded = itertools.chain(cells, itertools.repeat(""))
             row = zip(names, padded, strict=False)
-            yield f"{place} {number}", {name: cell for name, cell in row if name}
+            yield f"{where} {number}", {name: cell for name, cell in row if name}
 
 
 def find_header(rows: list[list[str]], words: set[str]) -> int:

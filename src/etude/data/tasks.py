@@ -11,9 +11,9 @@ from etude.core.errors import InputError
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
 from etude.data import limits
+from etude.data.cells import is_blank
 from etude.data.columns import Columns
-from etude.data.names import is_blank
-from etude.data.parts import without_context
+from etude.data.draft import without_context
 from etude.data.sources import DataLocation, Rows
 from etude.system.text import BYTES_A_TOKEN
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def to_tasks(rows: Rows, columns: Columns, name: str) -> list[Task]:
-    """A task with no id of its own gets its place among the rows, from 0."""
+    """The rows' tasks. One with no id of its own gets its index among the rows."""
     tasks: list[Task] = []
     count = 0
     columns.notices.clear()
@@ -30,9 +30,10 @@ def to_tasks(rows: Rows, columns: Columns, name: str) -> list[Task]:
             raise InputError(f"{where} should be an object with named fields, not {row!r:.60}.")
         limits.check_row(row, where, limits.MAX_TASK_CHARACTERS)
         if not all(map(is_blank, row.values())):
-            place = where if isinstance(where, DataLocation) else DataLocation(where)
-            written = place.unpad(row) if place.unpad else None
-            if (task := columns.task(row, count, where, place.folder, written)) is not None:
+            location = where if isinstance(where, DataLocation) else DataLocation(where)
+            written = location.unpad(row) if location.unpad else None
+            task = columns.task(row, count, where, location.folder, written)
+            if task is not None:
                 tasks.append(task)
             count += 1
         if count > limits.MAX_ROWS:
@@ -51,8 +52,10 @@ def question(task: Task) -> str:
     messages = task.messages
     # An example for SFT is the same task as its prompt: what is taught is left out.
     taught = (i for i, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight"))
-    ends_in_reply = len(messages) > 1 and messages[-1]["role"] == "assistant"
-    asked = messages[: next(taught, len(messages) - ends_in_reply)]
+    end = len(messages)
+    if end > 1 and messages[-1]["role"] == "assistant":
+        end -= 1
+    asked = messages[: next(taught, end)]
     return json.dumps([{k: v for k, v in m.items() if k != "weight"} for m in asked], default=str)
 
 
@@ -66,28 +69,32 @@ def guess_tokens(task: Task) -> int:
 def hold_out(tasks: Sequence[Task], fraction: float) -> tuple[list[Task], list[Task]]:
     """Split by a hash of the prompt: repeats stay together, and new rows move no old ones."""
     train: list[Task] = []
-    held: list[Task] = []
+    held_out: list[Task] = []
     for task in tasks:
         bare = task
         if isinstance(task.prompt, str):  # a question stays on one side, whatever its passage
             bare = replace(task, prompt=without_context(task.prompt, task.row))
-        (held if derive_seed(question(bare)) < fraction * 2**63 else train).append(task)
-    if not train or not held:
+        if derive_seed(question(bare)) < fraction * 2**63:
+            held_out.append(task)
+        else:
+            train.append(task)
+    if not train or not held_out:
         raise InputError(
             f"env.eval_fraction = {fraction} leaves no {'evaluation' if train else 'training'} "
             f"tasks out of {len(tasks)}. Change it, or name env.eval_data."
         )
-    return train, held
+    return train, held_out
 
 
 def sample_of(tasks: Sequence[Task], count: int | None) -> list[Task]:
-    """The same tasks for every seed, so that runs can be compared."""
+    """At most `count` tasks, the same for every seed, so that runs can be compared."""
     if count is None or count >= len(tasks):
         return list(tasks)
     return [tasks[i] for i in sorted(random.Random(0).sample(range(len(tasks)), count))]
 
 
 def fingerprint(tasks: Iterable[Task]) -> str:
+    """A hash of the tasks' rows and images."""
     digest = hashlib.sha256()
     for task in tasks:
         # An object with no JSON form counts by its type: its repr may hold an address.

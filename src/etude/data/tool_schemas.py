@@ -9,7 +9,7 @@ from typing import Any
 
 from etude.core.policy import ToolSchema
 from etude.data.cells import nested
-from etude.system.syntax import parse_python
+from etude.system.user_code import parse_python
 
 PARAMETERS = ("parameters", "input_schema", "inputSchema")
 ARGUMENTS = ("arguments", "parameters", "args", "input")
@@ -42,11 +42,11 @@ def as_tools(value: Any) -> list[ToolSchema]:
 
 
 def _function(tool: Mapping[str, Any]) -> dict[str, Any]:
-    given = nested(tool.get("function")) or {k: v for k, v in tool.items() if k != "type"}
-    if not isinstance(given, Mapping) or not isinstance(given.get("name"), str):
+    fields = nested(tool.get("function")) or {k: v for k, v in tool.items() if k != "type"}
+    if not isinstance(fields, Mapping) or not isinstance(fields.get("name"), str):
         raise ValueError("is not a list of tool schemas, each with a name")
     function: dict[str, Any] = {}
-    for key, value in given.items():
+    for key, value in fields.items():
         if key in PARAMETERS and value is not None:
             function["parameters"] = _parameters(nested(value) or {})
         elif value is not None:
@@ -57,18 +57,18 @@ def _function(tool: Mapping[str, Any]) -> dict[str, Any]:
     return function
 
 
-def _parameters(given: Any) -> dict[str, Any]:
-    if not isinstance(given, Mapping):
-        raise ValueError(f"has parameters that are not an object: {given!r:.60}")
-    properties = given.get("properties")
-    is_schema = isinstance(given.get("type"), str) or (
+def _parameters(parameters: Any) -> dict[str, Any]:
+    if not isinstance(parameters, Mapping):
+        raise ValueError(f"has parameters that are not an object: {parameters!r:.60}")
+    properties = parameters.get("properties")
+    is_schema = isinstance(parameters.get("type"), str) or (
         isinstance(properties, Mapping) and not isinstance(properties.get("type"), str)
     )
-    if is_schema or not all(isinstance(value, Mapping) for value in given.values()):
-        return dict(_schema(given))
+    if is_schema or not all(isinstance(value, Mapping) for value in parameters.values()):
+        return dict(_schema(parameters))
     # xLAM lists the parameters alone. It gives many required ones a `default`, as an example.
     properties, required = {}, []
-    for name, parameter in given.items():
+    for name, parameter in parameters.items():
         is_optional = re.search(r"optional|default", str(parameter.get("type")), re.I)
         if parameter.get("required", not is_optional):
             required.append(name)
@@ -78,12 +78,12 @@ def _parameters(given: Any) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": required}
 
 
-def _schema(given: Any) -> Any:
+def _schema(original: Any) -> Any:
     """A JSON schema, with Python's type names replaced at every level."""
-    if not isinstance(given, Mapping):
-        return given
+    if not isinstance(original, Mapping):
+        return original
     schema: dict[str, Any] = {}
-    for key, value in given.items():
+    for key, value in original.items():
         if key == "type" and isinstance(value, str):
             schema = _annotated(value) | schema if "items" in schema else schema | _annotated(value)
         elif key in ("properties", "$defs") and isinstance(value, Mapping):
@@ -99,7 +99,8 @@ def _schema(given: Any) -> Any:
 
 def _annotated(annotation: str) -> dict[str, Any]:
     """The schema of a type such as `List[int], optional`. An unknown type is left as it is."""
-    if not (match := ANNOTATION.fullmatch(annotation)):
+    match = ANNOTATION.fullmatch(annotation)
+    if not match:
         return {"type": annotation}
     name, inner = match[1].lower(), _split(match[2] or "")
     if name == "optional" and inner:
@@ -170,7 +171,8 @@ def calls_in(answer: Any, tools: Sequence[ToolSchema]) -> list[dict[str, Any]]:
     names = {tool["function"]["name"] for tool in tools}
     calls = []
     for item in items:
-        if len(item) == 1 and (name := next(iter(item))) in names:
+        name = next(iter(item), None)
+        if len(item) == 1 and name in names:
             calls.append(as_call({"name": name, "arguments": _first_allowed(item[name])}))
         elif isinstance(item.get("function"), Mapping) or (
             "name" in item and (item.keys() & ARGUMENTS or str(item["name"]) in names)
@@ -182,7 +184,7 @@ def calls_in(answer: Any, tools: Sequence[ToolSchema]) -> list[dict[str, Any]]:
 
 
 def _first_allowed(arguments: Any) -> Any:
-    """BFCL lists the values that each argument may have. A blank one means that it is optional."""
+    """Arguments from BFCL's lists of allowed values, in which a blank one means optional."""
     if isinstance(arguments, list):
         return list(map(_first_allowed, arguments))
     if not isinstance(arguments, Mapping):

@@ -6,9 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from etude.core.task import Task
-from etude.data.cells import nested
+from etude.data.cells import find, is_blank, nested, plain
 from etude.data.draft import Draft
-from etude.data.names import find, is_blank, plain
 
 TASK_TEXT = re.compile(
     r"contexts?|passages?|body|instructions?|inputs?|choices|options|history|system|system_prompt"
@@ -35,6 +34,7 @@ MESSAGE_KEYS = ("role", "content", "reasoning_content", "tool_calls", "images", 
 
 
 def unread_notices(draft: Draft, task: Task, teaches: bool) -> Iterator[str]:
+    """A notice for each column whose text would be lost."""
     for name in _unread_text(draft, task, teaches):
         if _kind(str(name).rpartition(".")[2]) == "reply":
             yield f"{name!r} holds text that is not taught. env.columns.answer names the reply"
@@ -57,8 +57,8 @@ def _unread_text(draft: Draft, task: Task, teaches: bool) -> list[str]:
         unread |= {key: value for key, value in message.items() if key not in MESSAGE_KEYS}
     if not unread:
         return []
-    said = [m[key] for m in messages for key in ("content", "reasoning_content") if key in m]
-    shown = "\n".join(map(str, [*said, "" if task.answer is None else task.answer]))
+    texts = [m[key] for m in messages for key in ("content", "reasoning_content") if key in m]
+    shown = "\n".join(map(str, [*texts, "" if task.answer is None else task.answer]))
     asked = next((m["content"] for m in messages if m["role"] == "user"), "").split("\n\n")
     if len(max(asked, key=len)) >= 20:  # a column that holds the whole prompt is a copy of it
         copies = [k for k, v in unread.items() if isinstance(v, str) and all(a in v for a in asked)]
@@ -100,7 +100,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _is_prose(text: str) -> bool:
-    """A sentence, or a longer phrase. Chinese and Japanese put no spaces between words."""
+    """Whether text is a sentence or a longer phrase. Chinese and Japanese have no spaces."""
     head = text[:400]
     words = len(head.split()) + len(re.findall(r"[\u3040-\u30ff\u4e00-\u9fff]", head)) // 2
     return words >= 6 or (words >= 3 and text.rstrip().endswith((".", "?", "!", "。", "？")))

@@ -12,7 +12,7 @@ from typing import Any
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Task
-from etude.data.names import find
+from etude.data.cells import find
 
 MANGLED = re.compile(r"\b([a-z]+)_bar_\w+", re.I)
 """An object's id in a game file: its kind, and then its place in the room, spelled out."""

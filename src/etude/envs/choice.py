@@ -6,8 +6,8 @@ from string import ascii_uppercase
 from etude.core.env import Action, Env, Step
 from etude.core.seeds import derive_seed
 from etude.core.task import Message, Task
+from etude.data.cells import is_blank, plain
 from etude.data.choices import COLUMNS, choices_of, lettered, right_letter, shown
-from etude.data.names import is_blank, plain
 from etude.graders.choices import chosen
 
 

@@ -9,11 +9,10 @@ from pydantic import PositiveInt
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Message, Task
-from etude.data.names import find
+from etude.data.cells import find
 from etude.envs.code_replies import program_in
 from etude.envs.code_rows import tests_of
-from etude.graders.code import failures
-from etude.graders.fences import fenced
+from etude.graders.code import failures, fenced
 
 
 class Code(Env):

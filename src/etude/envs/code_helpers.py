@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from etude.core.task import Task
-from etude.data.names import find
+from etude.data.cells import find
 from etude.envs.code_replies import DECLARATIONS, DEFINITIONS, statements
 from etude.graders.code import Tests
 

@@ -5,9 +5,8 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from etude.graders.code import Tests
-from etude.graders.fences import CodeBlock, fenced, unfenced
-from etude.system.syntax import parse_python
+from etude.graders.code import CodeBlock, Tests, fenced, unfenced
+from etude.system.user_code import parse_python
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 DECLARATIONS = (*DEFINITIONS, ast.Import, ast.ImportFrom)

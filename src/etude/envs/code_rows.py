@@ -15,8 +15,7 @@ from typing import Any, NoReturn
 
 from etude.core.task import Task
 from etude.data import limits
-from etude.data.cells import listed, nested
-from etude.data.names import find
+from etude.data.cells import find, listed, nested
 from etude.envs.code_helpers import with_helpers
 from etude.envs.code_replies import defined, statements
 from etude.graders.code import CodeTest, Tests

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from etude.core.errors import InputError
-from etude.data.names import Row
+from etude.data.cells import Row
 from etude.data.retrieval import Bm25Index
 from etude.data.sources import open_splits
 

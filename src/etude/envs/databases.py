@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.graders.workers import Workers
-from etude.system.cpus import cores
+from etude.system.threads import cores
 
 _workers = Workers("etude.envs.sqlite_worker", min(cores(), 16))
 

@@ -10,9 +10,9 @@ from etude.core.images import MARKER, Image
 from etude.core.task import Message, Task
 from etude.data.choices import COLUMNS, choices_of
 from etude.envs.calculator import DECIMAL, compute
-from etude.graders.boxes import BOX
 from etude.graders.choices import chosen
 from etude.graders.math import shared_grader
+from etude.graders.math_answers import BOX
 
 OFFER = "For the calculator, write a * b."
 SUM = re.compile(rf"(?<![\w.]){DECIMAL}(?: ?([*×]) ?| ([-+/]) ){DECIMAL}(?!\d)")

@@ -8,10 +8,9 @@ from typing import Any
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Message, Task
-from etude.graders.boxes import BOX
 from etude.graders.judge import Judge
 from etude.graders.math import MOST_WORDS, readings, shared_grader
-from etude.graders.math_answers import final_answer, gold_answer
+from etude.graders.math_answers import BOX, final_answer, gold_answer
 from etude.sandbox.box import Sandbox
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from etude.core.task import Task
+from etude.data.cells import is_blank, plain
 from etude.data.columns import USUAL
 from etude.data.draft import EVERY
-from etude.data.names import is_blank, plain
 from etude.envs.adapters.reasoning_gym import ReasoningGym
 from etude.envs.reads import env_columns
 from etude.envs.registry import Environment

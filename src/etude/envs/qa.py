@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Message, Task
-from etude.data.cells import nested
-from etude.data.names import find, is_blank
+from etude.data.cells import find, is_blank, nested
 from etude.graders.text import exact_match, token_f1
 
 

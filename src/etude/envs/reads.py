@@ -9,8 +9,8 @@ from types import CodeType
 from typing import Any
 
 from etude.core.env import Env
+from etude.data.cells import plain
 from etude.data.draft import EVERY, EnvColumns
-from etude.data.names import plain
 from etude.envs.adapters.reasoning_gym import ReasoningGym
 from etude.envs.adapters.skyrl import SkyRL
 from etude.envs.adapters.trl import TRL

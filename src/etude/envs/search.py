@@ -10,8 +10,8 @@ from pydantic import PositiveInt
 
 from etude.core.env import Action, Step
 from etude.core.task import Task
-from etude.data.names import Row, find
-from etude.data.parts import PASSAGES
+from etude.data.cells import Row, find
+from etude.data.draft import PASSAGES
 from etude.envs.corpus import load_corpus
 from etude.envs.qa import QA
 

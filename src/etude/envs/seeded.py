@@ -7,7 +7,7 @@ from pydantic import Field
 
 from etude.core.env import Env
 from etude.core.task import Task
-from etude.data.names import find
+from etude.data.cells import find
 
 Count = Annotated[int, Field(ge=0, le=500_000)]
 FIRST_SEED = {"train": 0, "eval": 1 << 30}

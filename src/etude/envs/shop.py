@@ -8,8 +8,7 @@ from typing import Any
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Task
-from etude.data.cells import listed, nested
-from etude.data.names import Row, find
+from etude.data.cells import Row, find, listed, nested
 from etude.data.retrieval import words
 from etude.envs.corpus import load_corpus
 

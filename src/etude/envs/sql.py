@@ -11,10 +11,10 @@ from pydantic import PositiveFloat, PositiveInt
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Task
-from etude.data.names import find
+from etude.data.cells import find
 from etude.envs import sql_tasks
 from etude.envs.databases import QueryError, SqliteDatabase, Table
-from etude.graders.fences import fenced, unfenced
+from etude.graders.code import fenced, unfenced
 from etude.graders.sql import QUOTED, breaking_ties, orders_rows, same_rows
 
 log = logging.getLogger(__name__)

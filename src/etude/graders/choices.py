@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from etude.graders.boxes import boxes_in, last_run
+from etude.graders.math_answers import boxes_in, last_run
 
 DECORATION = re.compile(r"\\(?:text|math|boxed|fbox)\w*|\\[()\[\] ]|[*_`\"$(\[\]{}]")
 STATED = re.compile(r"<answer>|\banswer(?: is\s*:?|\s*[:=])", re.I)
@@ -59,7 +59,8 @@ def _statements(reply: str) -> Iterator[str]:
     if run:
         yield from _stated(_plain(reply[run[-1].end :]))
         yield ", ".join(_plain(box.content or "") for box in run)
-    yield from _stated(text := _plain(reply))
+    text = _plain(reply)
+    yield from _stated(text)
     if re.match(r"[A-Za-z](?:[.:)]|$)", text):
         yield text[:MOST_CHARACTERS]
 
@@ -93,14 +94,13 @@ def _lists_options(following: str, options: Mapping[str, str]) -> bool:
 
 def _citations(text: str, options: Mapping[str, str]) -> set[str]:
     """The letters that stand before their own option's text."""
-    return {
-        label[1]
-        for label in re.finditer(r"(?<![\w'’])([A-Z])[.):]+ ?", text)
-        if (option := options.get(label[1]))
-        and re.match(
-            rf"{re.escape(option)}(?!\w|[.,]\d)", text[label.end() :][: len(option) + 2], re.I
-        )
-    }
+    letters = set()
+    for label in re.finditer(r"(?<![\w'’])([A-Z])[.):]+ ?", text):
+        if option := options.get(label[1]):
+            following = text[label.end() : label.end() + len(option) + 2]
+            if re.match(rf"{re.escape(option)}(?!\w|[.,]\d)", following, re.I):
+                letters.add(label[1])
+    return letters
 
 
 def _cited(text: str, options: Mapping[str, str]) -> str | None:

@@ -1,15 +1,24 @@
-"""Grading a program in a sandbox. What it should give is never in its own process."""
+"""Finding the code in a reply, and grading it in a sandbox.
+
+What a program should give is never in its own process.
+"""
 
 import json
+import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal, InvalidOperation
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from etude.sandbox.box import Sandbox
 
+FENCE = re.compile(r"(?P<before>[^`]*?)(?P<fence>`{3,}|(?<![^\s])~{3,})[ \t]*(?P<rest>.*)")
+INLINE = re.compile(r"```(?:(sql|python)\s)?(.+?)```", re.I)
 SHOWN = 300
+"""The most characters of an output that a failure quotes."""
 TOTAL_SECONDS = 100.0
 """For all of a program's cases. It is under `rollout.timeout`, so that slowness earns 0."""
 
@@ -24,6 +33,8 @@ class CodeTest:
 
 @dataclass(frozen=True)
 class Tests:
+    """A programming task's tests, and what they need."""
+
     asserts: Sequence[str] = ()
     """Python that calls the solution. Each passes if it raises nothing."""
     setup: str = ""
@@ -49,7 +60,8 @@ class Tests:
 async def failures(box: Sandbox, code: str, tests: Tests, every: bool = True) -> list[str | None]:
     """For each test, None if it passed, or else why not. Without `every`, one failure ends it."""
     found = await _asserted(box, code, tests) if tests.asserts else []
-    script, spent = code, 0.0
+    script = code
+    spent = 0.0
     if tests.given:
         script = f"{tests.given}\nexec(compile({code!r}, 'solution.py', 'exec'))"
     for case in tests.cases:
@@ -98,3 +110,43 @@ def _same_numbers(expected: str, printed: str) -> bool:
 @cache
 def _checker() -> str:
     return Path(__file__).with_name("code_checker.py").read_text(encoding="utf-8")
+
+
+class CodeBlock(NamedTuple):
+    """A fenced block of a reply."""
+
+    language: str
+    """In lower case; empty if it is not marked."""
+    text: str
+
+    @property
+    def code(self) -> str:
+        return textwrap.dedent(self.text)
+
+
+def fenced(reply: str) -> list[CodeBlock]:
+    """A reply's code blocks. The last may be open; only a fence that ends a line closes one."""
+    blocks: list[CodeBlock] = []
+    lines: list[str] = []
+    fence = language = ""
+    for line in reply.replace("\r\n", "\n").split("\n"):
+        if fence and line.rstrip().endswith(fence):
+            blocks.append(CodeBlock(language, "\n".join([*lines, line.rstrip().rstrip(fence[0])])))
+            fence = ""
+        elif fence:
+            lines.append(line)
+        elif inline := INLINE.findall(line):
+            blocks += [CodeBlock(mark.lower(), text) for mark, text in inline]
+        elif opening := FENCE.fullmatch(line):
+            fence, rest = opening["fence"], opening["rest"].strip()
+            is_mark = re.fullmatch(r"(?!select$|with$)[\w+#.-]*", rest, re.I)
+            language = rest.lower() if is_mark else ""
+            lines = [] if is_mark else [re.sub(r"(?i)^sql\s", "", rest)]
+    if fence:
+        blocks.append(CodeBlock(language, "\n".join(lines)))
+    return [block for block in blocks if block.text.strip()]
+
+
+def unfenced(reply: str) -> str:
+    """All that comes before any fence: a base model may write only the closing one."""
+    return re.split(r"^\s*```", reply, maxsplit=1, flags=re.M)[0]

@@ -32,6 +32,7 @@ HELPER_MODULES = ("math", "collections", "copy", "itertools", "functools", "frac
 
 
 def encode(value: Any, other: Callable[[Any], Any]) -> Any:
+    """A value as JSON data. `other` gives a handle for an object that is not plain data."""
     if type(value).__module__ == "numpy":
         plain = encode(value.tolist(), other)
         return ["array", plain] if value.shape else plain
@@ -82,18 +83,18 @@ def decode(data: Any, other: Callable[[Any], Any]) -> Any:
 
 
 def solve() -> None:
-    """Answers the checker until it goes."""
+    """Be the solution's process: answer the checker until it goes."""
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     for descriptor in (0, 1):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
     module = sys.modules["solution"] = types.ModuleType("solution")
-    held: list[Any] = [module]
-    places = {id(module): 0}
+    objects: list[Any] = [module]
+    numbers = {id(module): 0}
 
     def hold(value: Any) -> int:
-        if places.setdefault(id(value), len(held)) == len(held):
-            held.append(value)
-        return places[id(value)]
+        if numbers.setdefault(id(value), len(objects)) == len(objects):
+            objects.append(value)
+        return numbers[id(value)]
 
     def load(*sources: str) -> list[str]:
         for source in sources:
@@ -107,7 +108,7 @@ def solve() -> None:
         "item": lambda container, key: container[key],
     }
     for line in requests:
-        action, *arguments = decode(json.loads(line), held.__getitem__)
+        action, *arguments = decode(json.loads(line), objects.__getitem__)
         try:
             result = actions[action](*arguments)
             reply = encode((None, result, arguments[1] if action == "call" else ()), hold)
@@ -117,15 +118,18 @@ def solve() -> None:
 
 
 class Solution:
+    """The checker's side of the solution's process."""
+
     def __init__(self, program: str) -> None:
         import subprocess
 
-        pipe, command = subprocess.PIPE, [sys.executable, "-s", "-c", program, "solve"]
+        command = [sys.executable, "-s", "-c", program, "solve"]
         self.process: Any = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
         )
         self.handles: dict[int, Handle] = {}
-        self.calls, self.last = 0, ""
+        self.calls = 0
+        self.last = ""
 
     def handle(self, number: int) -> Handle:
         return self.handles.setdefault(number, Handle(self, number))
@@ -147,17 +151,20 @@ class Solution:
             vars(error)["by_solution"] = True
             raise error
         if request[0] == "call":
-            self.calls, self.last = self.calls + 1, repr(result)
-            for ours, theirs in zip(request[2], after):  # noqa: B905
-                if type(ours) is type(theirs) is list:  # it may have been changed in place
-                    ours[:] = theirs
-                elif type(ours) is type(theirs) and type(ours) in (dict, set):
-                    ours.clear()
-                    ours.update(theirs)
+            self.calls += 1
+            self.last = repr(result)
+            for argument, changed in zip(request[2], after):  # noqa: B905
+                if type(argument) is type(changed) is list:  # it may have been changed in place
+                    argument[:] = changed
+                elif type(argument) is type(changed) and type(argument) in (dict, set):
+                    argument.clear()
+                    argument.update(changed)
         return result
 
 
 class Handle:
+    """A stand-in for an object in the solution's process."""
+
     def __init__(self, solution: Solution, number: int) -> None:
         vars(self).update(_solution=solution, _number=number)
 
@@ -193,7 +200,7 @@ class Handle:
 
 
 class Unsendable(BaseException):
-    """The task's fault, and not the solution's."""
+    """A test cannot be run this way, which is the task's fault and not the solution's."""
 
     last: str | None = None
     """Kept here too, since unittest swallows the error."""
@@ -232,7 +239,7 @@ def _helpers(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def _bind(job: dict[str, Any], solution: Solution, names: dict[str, Any]) -> None:
-    """Python's own names and modules stay the real ones, whatever the solution calls its own."""
+    """Give the tests the solution's names. Python's own names and modules stay the real ones."""
     defined = solution.ask("load", job["given"], job["code"])
     standard = getattr(sys, "stdlib_module_names", {"math", "sys", "re", "collections"})
     sys.modules["solution"] = stand_in = types.ModuleType("solution")
@@ -251,7 +258,7 @@ def _bind(job: dict[str, Any], solution: Solution, names: dict[str, Any]) -> Non
 
 
 def _run_tests(names: dict[str, Any]) -> None:
-    """The functions and classes that pytest or unittest would collect."""
+    """Run the functions and classes that pytest or unittest would collect."""
     for name, found in list(names.items()):
         if (
             isinstance(found, type)
@@ -272,22 +279,24 @@ def _run_tests(names: dict[str, Any]) -> None:
                 {key: getattr(instance, key) for key in dir(found) if key.startswith("test")}
             )
         elif name.startswith("test") and isinstance(found, (types.FunctionType, types.MethodType)):
-            if found.__code__.co_argcount > isinstance(found, types.MethodType):
+            bound_arguments = 1 if isinstance(found, types.MethodType) else 0
+            if found.__code__.co_argcount > bound_arguments:
                 raise Unsendable(f"{name} needs pytest's fixtures or parameters")
-            if isinstance(running := found(), types.CoroutineType):
+            running = found()
+            if isinstance(running, types.CoroutineType):
                 __import__("asyncio").run(running)
 
 
 def check(job: dict[str, Any]) -> None:
-    """Prints one JSON line for each test."""
+    """Be the checker: print one JSON line for each test."""
     verdicts, sys.stdout = sys.stdout, sys.stderr
     del sys.path[0]  # the solution can write there
 
-    def say(**verdict: str | None) -> None:
+    def report(**verdict: str | None) -> None:
         print(json.dumps(verdict), file=verdicts, flush=True)
 
     def time_out(*_: object) -> None:
-        say(failure="stopped at the time limit")
+        report(failure="stopped at the time limit")
         solution.process.kill()
         os._exit(0)
 
@@ -297,17 +306,18 @@ def check(job: dict[str, Any]) -> None:
         try:
             action(*arguments)
         except Unsendable as error:
-            say(fault=str(error))
+            report(fault=str(error))
         except BaseException as error:
             lacking = isinstance(error, ModuleNotFoundError) and not hasattr(error, "by_solution")
             if lacking:
-                say(fault=str(error))
+                report(fault=str(error))
             cause = f"{type(error).__name__}: {error}"
             wrong = isinstance(error, AssertionError) and solution.last
             return (f"it returned {solution.last}" if wrong else cause)[:MOST_SHOWN]
         return None
 
-    solution, names = Solution(job["program"]), {"__name__": "tests", "_run_tests": _run_tests}
+    solution = Solution(job["program"])
+    names = {"__name__": "tests", "_run_tests": _run_tests}
     try:
         exec(compile(job["given"], "given.py", "exec", dont_inherit=True), names)
         names.update(_helpers(job))
@@ -316,21 +326,24 @@ def check(job: dict[str, Any]) -> None:
             for source in (job["setup"], *job["asserts"])
         )
     except Exception as error:
-        return say(fault=f"{type(error).__name__}: {error}")
+        return report(fault=f"{type(error).__name__}: {error}")
     signal.signal(signal.SIGALRM, time_out)
     broken = attempt(_bind, job, solution, names) or attempt(exec, setup, names)
     failed = False
     for test in tests:
         failure = broken or attempt(exec, test, names)
         failed = failed or failure is not None
-        say(failure=failure)
+        report(failure=failure)
     signal.setitimer(signal.ITIMER_REAL, 0)
     if not failed and not solution.calls:
-        say(fault="they pass without calling the solution")
+        report(fault="they pass without calling the solution")
     solution.process.kill()
     return None
 
 
 if __name__ == "__main__":
     getattr(sys, "set_int_max_str_digits", int)(0)  # an answer may have thousands of digits
-    solve() if sys.argv[1:] == ["solve"] else check(json.load(sys.stdin))
+    if sys.argv[1:] == ["solve"]:
+        solve()
+    else:
+        check(json.load(sys.stdin))

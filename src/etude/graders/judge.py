@@ -20,7 +20,7 @@ class JudgeError(EtudeError):
 
 @dataclass(frozen=True)
 class Judge:
-    """Asks the policy that plays `role`, greedily. Its verdict is its reply's last line."""
+    """A model as a judge: the policy of `role`, asked greedily. Its last line is its verdict."""
 
     criterion: str
     ranks: bool = False
@@ -29,7 +29,7 @@ class Judge:
     max_tokens: int = 512
 
     async def score(self, env: Env, reply: str, task: Task) -> float:
-        """From 0 to 1."""
+        """The judge's score of a reply, from 0 to 1."""
         request = 'End with a line "Score: N", where N is from 0 (worst) to 10 (best).'
         verdict = await self._ask(env, task, {"reply": reply}, request, "score")
         found = re.fullmatch(r"(\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*10)?", verdict)
@@ -38,6 +38,7 @@ class Judge:
         return float(found[1]) / 10
 
     async def holds(self, env: Env, reply: str, task: Task) -> bool:
+        """Whether the judge finds that the reply meets the criterion."""
         request = 'End with a line "Verdict: yes" or "Verdict: no".'
         verdict = (await self._ask(env, task, {"reply": reply}, request, "verdict")).lower()
         if verdict not in ("yes", "no"):
@@ -74,8 +75,8 @@ class Judge:
             {"task": task.prompt, **reference, **judged}, ensure_ascii=False, default=str, indent=1
         )
         prompt = "\n\n".join([self.criterion, CAUTION, material, request])
-        said = await env.ask(self.role, prompt, max_tokens=self.max_tokens, temperature=0.0)
-        lines = said.replace("*", "").strip(" .\n").split("\n")
+        answer = await env.ask(self.role, prompt, max_tokens=self.max_tokens, temperature=0.0)
+        lines = answer.replace("*", "").strip(" .\n").split("\n")
         labelled = re.search(rf"\b{label}\s*:\s*([^:]+)$", lines[-1], re.I)
         if not labelled and len(lines) > 1:
             raise JudgeError(f"the judge's last line gives no {label}: {lines[-1]!r:.60}")

@@ -3,8 +3,7 @@
 import re
 from functools import cache
 
-from etude.graders.boxes import BOX
-from etude.graders.math_answers import final_answer, gold_answer, statements
+from etude.graders.math_answers import BOX, final_answer, gold_answer, statements
 from etude.graders.quantities import (
     MAX_ANSWER,
     TEXT,
@@ -18,13 +17,13 @@ from etude.graders.workers import Workers
 
 CLOCK = re.compile(r"(?:\d+:)+\d{2,}")
 MOST_WORDS = 6
-"""In an answer. More make it a worked solution."""
+"""The most words in an answer. More make it a worked solution."""
 PHRASE = re.compile(r"(?=.*[^\W\d_]{2})[\w .'’-]+")
 BASE = re.compile(r"\d_\{?(\d+)")
 
 
 class MathGrader:
-    """Any thread may grade. Waiting for a free worker does not count towards `seconds`."""
+    """Grades replies, for any thread. Waiting for a free worker does not count in `seconds`."""
 
     def __init__(self, workers: int = 2, seconds: float = 5.0) -> None:
         self._seconds = seconds
@@ -32,14 +31,16 @@ class MathGrader:
 
     def grade(self, reply: str, gold: str) -> float:
         """1 if the reply's final answer equals the gold one. An answer too hard to compare is 0."""
-        return float(any(self._answers(reply, one) for one in readings(gold_answer(gold))))
+        return float(any(self._answers(reply, reading) for reading in readings(gold_answer(gold))))
 
     def _answers(self, reply: str, gold: str) -> bool:
+        """Whether the reply's final answer is this gold one."""
         golds = several_numbers(gold)
         answer = final_answer(reply, len(golds or gold.split(", ")))
-        if PHRASE.fullmatch(phrase := _phrase(gold)) and len(phrase.split()) <= MOST_WORDS:
-            said = [answer or ""] if BOX.search(reply) else statements(reply)[-1:] or [reply]
-            if phrase == _phrase(said[0]):
+        phrase = _phrase(gold)
+        if PHRASE.fullmatch(phrase) and len(phrase.split()) <= MOST_WORDS:
+            stated = [answer or ""] if BOX.search(reply) else statements(reply)[-1:] or [reply]
+            if phrase == _phrase(stated[0]):
                 return True
         if not answer or len(answer) > MAX_ANSWER:
             return False
@@ -50,23 +51,17 @@ class MathGrader:
         if answers and plain_number(without_unit(gold)) is not None:
             if re.match(r"\d+ and (?:\d+/|\\[dt]?frac)", answer):  # "3 and 3/4"
                 return self._equal(gold, " ".join(answers))
-            return all(self._equal(gold, one) for one in answers)  # "1/2 or 0.5"
+            return all(self._equal(gold, number) for number in answers)  # "1/2 or 0.5"
         return self._equal(", ".join(golds or [gold]), ", ".join(answers or [answer]))
 
     def _equal(self, gold: str, answer: str) -> bool:
         if _spelling(answer) == _spelling(gold):
             return True
         if CLOCK.search(gold) or CLOCK.search(answer):  # a parser would read a division
-            times = [
-                [list(map(int, c.split(":"))) for c in CLOCK.findall(t)] for t in (gold, answer)
-            ]
-            halves = {
-                half for t in (gold, answer) for half in re.findall(r"[ap](?=\.?m)", t.lower())
-            }
-            more = [set(re.findall(r"\d+", CLOCK.sub("", text))) for text in (gold, answer)]
-            return times[0] == times[1] and len(halves) < 2 and more[1] <= more[0]
+            return _same_times(gold, answer)
         # Beside a formula, the m of "2 m" is a variable.
-        if None not in map(plain_number, numbers := (without_unit(gold), without_unit(answer))):
+        numbers = without_unit(gold), without_unit(answer)
+        if None not in map(plain_number, numbers):
             if units_conflict(gold, answer):
                 return False
             gold, answer = numbers
@@ -78,9 +73,8 @@ class MathGrader:
         if expected is not None and found is not None and (expected == found or not loose):
             return expected == found
         if not loose:  # LaTeX has no 1e-5 and no "2 million"
-            gold, answer = (
-                text if v is None else str(v) for text, v in ((gold, expected), (answer, found))
-            )
+            gold = gold if expected is None else str(expected)
+            answer = answer if found is None else str(found)
         return self._workers.ask(self._seconds, gold, answer) is True
 
     def close(self) -> None:
@@ -89,7 +83,7 @@ class MathGrader:
 
 @cache
 def shared_grader() -> MathGrader:
-    """One pool for the process. Its workers start when they are first needed."""
+    """The process's one grader. Its workers start when they are first needed."""
     return MathGrader()
 
 
@@ -99,6 +93,15 @@ def readings(gold: str) -> list[str]:
     if number is None:
         return [gold]
     return [number, gold] if "," in gold else [number]
+
+
+def _same_times(gold: str, answer: str) -> bool:
+    """Whether both give the same clock times, in one half of the day, and the answer no more."""
+    texts = gold, answer
+    times = [[list(map(int, clock.split(":"))) for clock in CLOCK.findall(text)] for text in texts]
+    halves = {half for text in texts for half in re.findall(r"[ap](?=\.?m)", text.lower())}
+    other_numbers = [set(re.findall(r"\d+", CLOCK.sub("", text))) for text in texts]
+    return times[0] == times[1] and len(halves) < 2 and other_numbers[1] <= other_numbers[0]
 
 
 def _phrase(answer: str) -> str:

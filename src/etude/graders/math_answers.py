@@ -1,8 +1,8 @@
 """Finding the one final answer in a maths reply, or in a worked gold solution."""
 
 import re
+from typing import NamedTuple
 
-from etude.graders.boxes import Box, boxes_in, last_run
 from etude.graders.quantities import (
     MAX_ANSWER,
     NUMBER,
@@ -36,6 +36,19 @@ UNIT_POWER = re.compile(r"(?:(?<=\b[ckm]m|\bft|\bin)|(?<=\d m)|(?<=units))\^\{?[
 SECOND = re.compile(r",? (?:and(?: also)?|to) ")
 JOINED = re.compile(rf"(?<![\w.])(?:{NUMBER})\$?,? (?:or|and) \$?(?:[a-z] ?= ?)?$")
 """A number that the next one is joined to."""
+BOX = re.compile(r"\\(?:boxed|fbox)\s*(\{|\s?[^\s${]+)")
+SPACING = re.compile(r"\\(?:text\w*|q?quad|[()\[\],; ])|[\s${}*]")
+JOINING = re.compile(r"(?:[,;]|[,;]?(?:and|or)(?:maybe|possibly|perhaps)?)(?:[a-zA-Z](?:_\w)?=)?")
+MOST_BOXES = 100
+
+
+class Box(NamedTuple):
+    """A `boxed` or `fbox` answer, and where it is in a text."""
+
+    start: int
+    end: int
+    content: str | None
+    """None if the text is cut off inside it."""
 
 
 def final_answer(reply: str, values: int = 1) -> str | None:
@@ -67,7 +80,7 @@ def gold_answer(answer: str) -> str:
 def statements(reply: str) -> list[str]:
     """What follows each "answer is", "####" or the like."""
     found = STATED.finditer(reply)
-    return [next(part for part in one.groups() if part is not None) for one in found]
+    return [next(part for part in match.groups() if part is not None) for match in found]
 
 
 def _tidied(text: str) -> str:
@@ -111,7 +124,8 @@ def _opening_value(text: str) -> str | None:
         is_subject = EQUALS.match(text[span.end() :].lstrip()) or _is_variable(span[0])
         return None if is_subject and re.search(r"\d", text[span.end() :]) else _bare(span[0])
     text = FILLER.sub("", text, count=1)
-    if not (quantity := QUANTITY.match(text)):
+    quantity = QUANTITY.match(text)
+    if not quantity:
         return None
     joining = SECOND.match(text, quantity.end())
     if joining and (second := QUANTITY.match(text, joining.end())):
@@ -134,7 +148,8 @@ def _last_value(text: str) -> str | None:
         if not _is_variable(span[0]) or re.search(r"(?:\b(?:is|to|equals|get)|[:=])\s*$", before):
             return _with_joined(before, _bare(span[0]))
     text = UNIT_POWER.sub("", text)
-    if not (quantities := list(QUANTITY.finditer(text))):
+    quantities = list(QUANTITY.finditer(text))
+    if not quantities:
         return None
     before, after = text[: quantities[-1].start()], text[quantities[-1].start() :]
     if before.endswith(("^", "_", "√", "}{", "sqrt{", "^{", "_{")):  # it is part of a formula
@@ -143,7 +158,7 @@ def _last_value(text: str) -> str | None:
 
 
 def _with_joined(before: str, value: str) -> str:
-    """The second of "4 or 9" is not an answer by itself."""
+    """The value with any that is joined to it: the second of "4 or 9" is no answer alone."""
     joined = JOINED.search(before[-100:])
     return joined[0].replace("$", "") + value if joined else value
 
@@ -153,7 +168,7 @@ def _is_variable(span: str) -> bool:
 
 
 def _is_formula(text: str) -> bool:
-    """No words, outside LaTeX's commands and its text boxes."""
+    """Whether text has no words, outside LaTeX's commands and its text boxes."""
     return not WORD.search(LATEX_WORDS.sub(" ", text))
 
 
@@ -161,3 +176,36 @@ def _bare(text: str) -> str:
     text = text.strip().removesuffix(".").strip()
     span = MATH_SPAN.fullmatch(text.removesuffix("$") if text.endswith("$$") else text)
     return next(filter(None, span.groups())).strip().rstrip(".,").strip() if span else text
+
+
+def boxes_in(text: str) -> list[Box]:
+    """A text's innermost boxes. An empty one only echoes the instruction, and is left out."""
+    openings = list(BOX.finditer(text))[-MOST_BOXES:]
+    ends = [*(opening.start() for opening in openings[1:]), len(text)]
+    boxes = [_box(text, opening, end) for opening, end in zip(openings, ends, strict=False)]
+    closed = [box for box in boxes[:-1] if box.content is not None]
+    return [box for box in closed + boxes[-1:] if box.content != ""]
+
+
+def last_run(text: str, boxes: list[Box]) -> list[Box]:
+    """The last box, with those that only a comma, "and" or "or" joins to it."""
+    run = boxes[-1:]
+    for box in reversed(boxes[:-1]):
+        if not JOINING.fullmatch(SPACING.sub("", text[box.end : run[0].start])):
+            break
+        run.insert(0, box)
+    return run
+
+
+def _box(text: str, opening: re.Match[str], limit: int) -> Box:
+    if opening[1] != "{":
+        return Box(opening.start(), opening.end(), opening[1].strip())
+    depth = 1
+    for token in re.compile(r"\\.|[{}]").finditer(text, opening.end(), limit):
+        if token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            depth -= 1
+        if depth == 0:
+            return Box(opening.start(), token.end(), text[opening.end() : token.start()].strip())
+    return Box(opening.start(), limit, None)

@@ -37,7 +37,7 @@ def _parse(answer: str) -> list[Any]:
 
 
 def _same_value(gold: Any, answer: Any, rounded: bool) -> bool:
-    """math-verify rounds to six decimals, so to it all tiny numbers are equal."""
+    """Whether two numbers are close. math-verify rounds, so to it all tiny numbers are equal."""
     if isinstance(gold, sympy.Tuple) and isinstance(answer, sympy.Tuple):
         return all(_same_value(a, b, rounded) for a, b in zip(gold, answer, strict=True))
     gold, answer = (v.rhs if isinstance(v, sympy.Eq) else v for v in (gold, answer))

@@ -44,7 +44,7 @@ MAX_ANSWER = 1000
 
 
 def with_plain_signs(text: str) -> str:
-    """With ASCII for a minus sign and for fractions such as ¾, and for "and a half"."""
+    """The text with ASCII for a minus sign, for fractions such as ¾, and for "and a half"."""
     text = re.sub(r"-\\?[$€£](?=\d)", "-", text.replace("\N{MINUS SIGN}", "-"))
     text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text)
     text = re.sub(r"[¼-¾⅐-⅞]", lambda found: unicodedata.normalize("NFKC", found[0]), text)
@@ -62,7 +62,8 @@ def plain_number(answer: str) -> Fraction | None:
     text = re.sub(rf"\s*{FRACTION}$", r" \1\2/\3\4", text).strip()
     text = re.sub(r"^-(?: |\((?=[\d/]+\)$))([\d/]+)\)?$", r"-\1", text)
     if mixed := re.fullmatch(r"(-?)(\d+) (\d+/0*[1-9]\d*)", text):
-        return (int(mixed[2]) + Fraction(mixed[3])) * (-1 if mixed[1] else 1)
+        size = int(mixed[2]) + Fraction(mixed[3])
+        return -size if mixed[1] else size
     if re.fullmatch(rf"(?:{NUMBER})(?:[eE][-+]?\d{{1,3}})?|-?\d+/0*[1-9]\d*", text):
         return Fraction(text.replace(",", ""))
     return None

@@ -85,7 +85,9 @@ def breaking_ties(query: str, columns: int, direction: str) -> str:
 
 
 def _end_of_order(query: str) -> int | None:
-    bare, depth, ordered = QUOTED.sub(lambda found: " " * len(found[0]), query), 0, False
+    bare = QUOTED.sub(lambda found: " " * len(found[0]), query)
+    depth = 0
+    ordered = False
     for token in re.finditer(r"[();]|\border\s+by\b|\blimit\b", bare, re.I):
         if token[0] in "()":
             depth += 1 if token[0] == "(" else -1

@@ -12,8 +12,10 @@ MEANINGFUL = re.compile(r"(?<!\S)-(?=\d)|(?<=\d)[./](?=\d)|(?<=\b[a-z])[-+#](?!\
 
 def words(text: str) -> list[str]:
     folded = unicodedata.normalize("NFKC", text).casefold()
-    kept = {found.start() for found in MEANINGFUL.finditer(folded)}
-    every = "".join(c for i, c in enumerate(folded) if i in kept or not _is_punctuation(c)).split()
+    meaningful = {found.start() for found in MEANINGFUL.finditer(folded)}
+    every = "".join(
+        c for i, c in enumerate(folded) if i in meaningful or not _is_punctuation(c)
+    ).split()
     # "A" may be the whole answer, and so may "+": neither should equal an empty reply.
     return [word for word in every if word not in ARTICLES] or every or folded.split()
 
@@ -24,9 +26,11 @@ def exact_match(reply: str, answers: Sequence[str]) -> float:
 
 def token_f1(reply: str, answers: Sequence[str]) -> float:
     """The best F1, over the answers, between the reply's words and the answer's."""
-    said = Counter(words(reply))
+    predicted = Counter(words(reply))
     golds = (Counter(words(answer)) for answer in answers)
-    return max(2 * (said & gold).total() / (said.total() + gold.total() or 1) for gold in golds)
+    return max(
+        2 * (predicted & gold).total() / (predicted.total() + gold.total() or 1) for gold in golds
+    )
 
 
 def _is_punctuation(character: str) -> bool:

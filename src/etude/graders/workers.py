@@ -21,7 +21,7 @@ MEMORY_BYTES = 2 << 30
 
 
 class Workers:
-    """Any thread may ask. Each starts when first needed, and waiting for one is not timed."""
+    """A pool of workers that any thread may ask. Each starts when it is first needed."""
 
     def __init__(self, module: str, count: int) -> None:
         self._all = [_GraderProcess(module) for _ in range(count)]
@@ -31,7 +31,7 @@ class Workers:
         atexit.register(self.close)
 
     def ask(self, seconds: float, *arguments: Any) -> Any:
-        """None if it took too long, or ended its worker."""
+        """The result; None if it took too long or ended its worker. Queueing is not timed."""
         worker = self._free.get()
         try:
             return worker.ask(seconds, arguments)

@@ -13,8 +13,8 @@ from etude.core.episode import Episode
 from etude.core.errors import InputError, locate
 from etude.core.policy import ContextFull, ToolSchema
 from etude.core.task import Message, Task
+from etude.data.chats import is_taught
 from etude.data.messages import as_messages
-from etude.data.weights import is_taught
 from etude.rollout.context import RolloutContext, open_env
 from etude.rollout.policies.model import ModelPolicy
 from etude.rollout.recorder import Recorder, put_system_prompt

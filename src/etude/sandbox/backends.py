@@ -12,7 +12,7 @@ from etude.sandbox import seccomp
 from etude.sandbox.config import SandboxConfig
 from etude.sandbox.inside.confine import NOBODY, SNAPSHOT, WORKSPACE
 from etude.sandbox.snapshot import Snapshot
-from etude.sandbox.system import HIDING, System
+from etude.sandbox.system import System
 from etude.system.scratch import Scratch
 
 BOOT = """\
@@ -35,6 +35,8 @@ INSTALL = {
 
 @dataclass
 class LaunchCommand:
+    """What starts a supervisor, the settings to send it, and a folder to delete after."""
+
     command: list[str]
     environment: dict[str, str]
     settings: dict[str, Any] = field(default_factory=dict)
@@ -42,6 +44,7 @@ class LaunchCommand:
 
 
 def plan(config: SandboxConfig, system: System, snapshot: Snapshot | None) -> LaunchCommand:
+    """The launch command for the configured back end."""
     python = [system.python, "-s", "-c", BOOT]
     backend = {"bubblewrap": _bubblewrap, "gvisor": _gvisor, "unisolated": _unisolated}
     return backend[config.backend](config, system, snapshot, python)
@@ -50,7 +53,8 @@ def plan(config: SandboxConfig, system: System, snapshot: Snapshot | None) -> La
 def _program(name: str) -> str:
     if sys.platform != "linux":
         raise SandboxError(f"isolation needs Linux, and this is {sys.platform}")
-    if not (path := shutil.which(name)):
+    path = shutil.which(name)
+    if not path:
         raise SandboxError(f"there is no {name} on PATH. {INSTALL[name]}")
     return path
 
@@ -87,8 +91,10 @@ def _bubblewrap(
 def _gvisor(
     config: SandboxConfig, system: System, snapshot: Snapshot | None, python: list[str]
 ) -> LaunchCommand:
-    runsc, scratch = _program("runsc"), Scratch()
-    (root := scratch.path / "root").mkdir(0o755)
+    runsc = _program("runsc")
+    scratch = Scratch()
+    root = scratch.path / "root"
+    root.mkdir(0o755)
     for target, inside in system.links:
         (root / inside[1:]).parent.mkdir(parents=True, exist_ok=True)
         (root / inside[1:]).symlink_to(target)
@@ -98,9 +104,15 @@ def _gvisor(
         {"destination": path, "type": "tmpfs", "options": writable}
         for path in (WORKSPACE, "/tmp", "/dev/shm")
     ]
-    for host, inside in [*system.binds, *([(str(snapshot.path), SNAPSHOT)] if snapshot else [])]:
-        kind = {"type": "bind", "source": host} if host else {"type": "tmpfs"}
-        mounts.append({"destination": inside, **kind, "options": ["ro", "rbind"][: 1 + bool(host)]})
+    binds = list(system.binds)
+    if snapshot:
+        binds.append((str(snapshot.path), SNAPSHOT))
+    for host, inside in binds:
+        if host:
+            mount = {"type": "bind", "source": host, "options": ["ro", "rbind"]}
+        else:
+            mount = {"type": "tmpfs", "options": ["ro"]}
+        mounts.append({"destination": inside, **mount})
     process = {
         "user": {"uid": NOBODY, "gid": NOBODY},
         "args": python,
@@ -112,7 +124,8 @@ def _gvisor(
     bundle |= {"process": process, "mounts": mounts, "hostname": "sandbox"}
     (scratch.path / "config.json").write_text(json.dumps(bundle))
     command = [runsc, f"--root={scratch.path / 'state'}", "--network=none", "--ignore-cgroups"]
-    command += ["--rootless"] * (os.getuid() != 0)
+    if os.getuid() != 0:
+        command.append("--rootless")
     command += ["run", f"--bundle={scratch.path}", scratch.path.name]
     return LaunchCommand(command, {"PATH": os.defpath}, scratch=scratch)
 
@@ -120,7 +133,7 @@ def _gvisor(
 def _unisolated(
     config: SandboxConfig, system: System, snapshot: Snapshot | None, python: list[str]
 ) -> LaunchCommand:
-    if not os.path.exists(system.python) or any(h not in (*HIDING, i) for h, i in system.binds):
+    if not os.path.exists(system.python) or system.moves_folders:
         raise SandboxError("a root filesystem in sandbox.system needs isolation")
     scratch = Scratch()
     settings = {"isolated": False, "workspace": str(scratch.path)}

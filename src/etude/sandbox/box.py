@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from etude.core.errors import SandboxError
 from etude.sandbox.config import SandboxConfig
-from etude.sandbox.process import Process
+from etude.sandbox.process import SupervisorProcess
 from etude.sandbox.snapshot import Snapshot, changed
 
 GRACE_SECONDS = 30.0
@@ -21,6 +21,8 @@ class _SupervisorDied(OSError):
 
 @dataclass(frozen=True)
 class Result:
+    """How one call in a sandbox went."""
+
     stdout: str
     stderr: str
     status: int
@@ -49,15 +51,15 @@ class Result:
 
 
 class Sandbox:
-    """Calls run one at a time, in the workspace. Between calls its processes are paused."""
+    """An isolated workspace. Calls run one at a time; between them its processes are paused."""
 
     def __init__(
         self,
-        process: Process,
+        process: SupervisorProcess,
         config: SandboxConfig,
-        turn: Callable[[], AbstractAsyncContextManager[None]],
+        slot: Callable[[], AbstractAsyncContextManager[None]],
     ) -> None:
-        self._process, self._config, self._turn = process, config, turn
+        self._process, self._config, self._slot = process, config, slot
         self._lock = asyncio.Lock()
         self._used = False
 
@@ -79,7 +81,7 @@ class Sandbox:
     async def run(
         self, command: str | Sequence[str], stdin: str | bytes = "", seconds: float | None = None
     ) -> Result:
-        """Text goes to a new `sh`. A list is a program and its arguments."""
+        """Run text in a new `sh`, or a list as a program and its arguments."""
         arguments = (
             ["/bin/sh", "-c", command] if isinstance(command, str) else list(map(str, command))
         )
@@ -103,7 +105,7 @@ class Sandbox:
         return (await self._ask(("read", _path(path))))[0]
 
     async def write(self, path: str, data: str | bytes) -> None:
-        """Folders are made as needed."""
+        """Write a file, making its folders as needed."""
         await self._ask(("write", _path(path), _bytes(data)))
 
     async def snapshot(self) -> Snapshot:
@@ -124,12 +126,12 @@ class Sandbox:
             fields = await self._ask((*request, seconds), seconds)
         except _SupervisorDied:
             return Result("", "", 137, 0.0, "sandbox")
-        facts, stdout, stderr = (field.decode(errors="replace") for field in fields)
-        status, took, limit = facts.split(" ")
+        outcome, stdout, stderr = (field.decode(errors="replace") for field in fields)
+        status, took, limit = outcome.split(" ")
         return Result(stdout, stderr, int(status), float(took), limit or None)
 
     async def _ask(self, request: tuple[Any, ...], seconds: float = 0.0) -> list[bytes]:
-        async with self._lock, self._turn():
+        async with self._lock, self._slot():
             try:
                 return await self._process.ask(request, seconds + GRACE_SECONDS)
             except SandboxError as error:
@@ -144,6 +146,7 @@ def _bytes(data: str | bytes) -> bytes:
 
 
 def _path(path: str) -> str:
-    if "\0" in (text := _bytes(str(path)).decode()):
+    text = _bytes(str(path)).decode()
+    if "\0" in text:
         raise ValueError("a path cannot hold a NUL")
     return text

@@ -4,13 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from etude.core.settings import MOVABLE, OPERATIONAL, Settings
+from etude.core.settings import MOVABLE, OPERATIONAL, Refers, Settings
 
 
 class SandboxConfig(Settings):
     backend: Annotated[Literal["bubblewrap", "gvisor", "unisolated"], OPERATIONAL] = "bubblewrap"
     """`unisolated` runs the model's code with all of your rights."""
-    system: Annotated[str | None, OPERATIONAL, MOVABLE] = None
+    system: Annotated[str | None, OPERATIONAL, MOVABLE, Refers.PATH] = None
     """A virtual environment or a root filesystem folder. By default, the Python that runs Etude."""
     path: list[str] = []
     """Folders inside the sandbox to put first on `PATH`."""

@@ -14,12 +14,11 @@ from etude.core.errors import InputError, SandboxError
 from etude.core.settings import explain
 from etude.sandbox.box import Sandbox
 from etude.sandbox.config import SandboxConfig
-from etude.sandbox.process import Process
+from etude.sandbox.process import SupervisorProcess
 from etude.sandbox.snapshot import Snapshot
 from etude.sandbox.system import System, find_system
-from etude.system.cpus import cores
 from etude.system.http import allow_many_descriptors
-from etude.system.threads import run_apart
+from etude.system.threads import cores, run_apart
 
 KEPT_SNAPSHOTS = 32
 
@@ -29,15 +28,17 @@ Waiting = Callable[[bool], None]
 
 
 class Sandboxes:
-    """Takes the keys of `[sandbox]`. Use it on one event loop, and close it."""
+    """A pool of sandboxes, with the keys of `[sandbox]`. Use it on one event loop; close it."""
 
     def __init__(self, private: Sequence[Path] = (), **settings: Any) -> None:
         """`private` files and folders stay hidden even if they lie inside the system."""
-        self._config, self._private = _checked(settings), private
-        self._slots, self._waiting = asyncio.Semaphore(self._config.concurrency or cores()), 0
+        self._config = _checked(settings)
+        self._private = private
+        self._slots = asyncio.Semaphore(self._config.concurrency or cores())
+        self._waiting = 0
         self._systems: dict[str | None, System] = {}
-        self._warm: deque[asyncio.Task[Process]] = deque()
-        self._open: set[Process] = set()
+        self._warm: deque[asyncio.Task[SupervisorProcess]] = deque()
+        self._open: set[SupervisorProcess] = set()
         self._snapshots: OrderedDict[Hashable, asyncio.Task[Snapshot]] = OrderedDict()
 
     async def __aenter__(self) -> Self:
@@ -71,7 +72,7 @@ class Sandboxes:
                 process = await self._start(config, workspace)
         finally:
             waiting(False)
-        return Sandbox(process, config, partial(self._turn, waiting))
+        return Sandbox(process, config, partial(self._slot, waiting))
 
     async def close(self) -> None:
         tasks: list[asyncio.Task[Any]] = [*self._warm, *self._snapshots.values()]
@@ -84,7 +85,7 @@ class Sandboxes:
         self._open.clear()
 
     @asynccontextmanager
-    async def _turn(self, waiting: Waiting = lambda _: None) -> AsyncIterator[None]:
+    async def _slot(self, waiting: Waiting = lambda _: None) -> AsyncIterator[None]:
         if self._slots.locked() and self._waiting >= self._config.queue:
             raise SandboxError(f"over {self._config.queue} calls were waiting (sandbox.queue)")
         self._waiting += 1
@@ -99,17 +100,17 @@ class Sandboxes:
         finally:
             self._slots.release()
 
-    async def _start(self, config: SandboxConfig, workspace: Snapshot | None) -> Process:
+    async def _start(self, config: SandboxConfig, workspace: Snapshot | None) -> SupervisorProcess:
         if config.system not in self._systems:
             self._systems[config.system] = find_system(config.system, self._private)
             allow_many_descriptors()
-        async with self._turn():
-            process = await Process.start(config, self._systems[config.system], workspace)
+        async with self._slot():
+            process = await SupervisorProcess.start(config, self._systems[config.system], workspace)
         self._open = {process, *(other for other in self._open if not other.closed)}
         return process
 
-    async def _take_warm(self) -> Process:
-        """One that is ready, or else a new one. None is ever used twice."""
+    async def _take_warm(self) -> SupervisorProcess:
+        """A supervisor that is ready, or else a new one. None is ever used twice."""
         while len(self._warm) <= self._config.warm:
             self._warm.append(asyncio.create_task(self._start(self._config, None)))
         return await self._warm.popleft()
@@ -117,6 +118,8 @@ class Sandboxes:
     async def _prepared(
         self, base: Snapshot | None, prepare: Prepare, key: Hashable, settings: dict[str, Any]
     ) -> Snapshot:
+        """The snapshot that `prepare` leaves, made once for each key."""
+
         async def make() -> Snapshot:
             async with await self.open(base, **settings) as box:
                 await prepare(box)

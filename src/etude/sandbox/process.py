@@ -16,13 +16,14 @@ from etude.sandbox.snapshot import Snapshot
 from etude.sandbox.system import System
 from etude.system.process import Child
 
-START_SECONDS, CLOSE_SECONDS = 60.0, 5.0
-MODULES = ("wire", "files", "programs", "usage", "confine", "supervisor")
+START_SECONDS = 60.0
+CLOSE_SECONDS = 5.0
+MODULES = ("wire", "files", "programs", "confine", "supervisor")
 
 
 @cache
 def _modules(compiled: bool) -> list[tuple[str, Any]]:
-    """Compiled, if the Python inside is this one: that is a quarter of a sandbox's start."""
+    """The supervisor's code. Compiling it for the same Python saves a quarter of a start."""
     sources = {f"_etude.{n}": (Path(wire.__file__).parent / f"{n}.py").read_text() for n in MODULES}
     return [
         (name, compile(source, name, "exec", optimize=2) if compiled else source)
@@ -30,12 +31,14 @@ def _modules(compiled: bool) -> list[tuple[str, Any]]:
     ]
 
 
-class Process:
+class SupervisorProcess:
+    """One sandbox's supervisor, which answers one request at a time, on one event loop."""
+
     def __init__(
         self, config: SandboxConfig, system: System, snapshot: Snapshot | None, output: IO[bytes]
     ) -> None:
         self.snapshot = snapshot  # its files must last as long as this does
-        self._most = (config.disk_mb << 20) + (config.output_kb << 11) + (64 << 20)
+        self._max_reply_bytes = (config.disk_mb << 20) + (config.output_kb << 11) + (64 << 20)
         launch = backends.plan(config, system, snapshot)
         self._scratch = launch.scratch
         settings = {
@@ -64,7 +67,7 @@ class Process:
         self._socket.setblocking(False)
         self.closed = False
         self.lost = False
-        """It ended by itself, or stopped answering."""
+        """Whether it ended by itself, or stopped answering."""
 
     @classmethod
     async def start(cls, config: SandboxConfig, system: System, snapshot: Snapshot | None) -> Self:
@@ -91,12 +94,12 @@ class Process:
     async def ask(self, request: tuple[Any, ...], seconds: float) -> list[bytes]:
         state, *fields = await self._exchange(wire.frame(marshal.dumps(request, 4)), seconds)
         if state != b"ok":
-            about = [request[1]] if request[0] in ("read", "write") else []
-            raise OSError(int(state), fields[0].decode(errors="replace"), *about)
+            path = [request[1]] if request[0] in ("read", "write") else []
+            raise OSError(int(state), fields[0].decode(errors="replace"), *path)
         return fields
 
     async def close(self) -> None:
-        """When this returns, every process of the sandbox has ended."""
+        """Stop the supervisor. When this returns, every process of the sandbox has ended."""
         if self.closed:
             return
         self.closed = True
@@ -114,7 +117,7 @@ class Process:
             async with asyncio.timeout(seconds):
                 await asyncio.get_running_loop().sock_sendall(self._socket, data)
                 size = int.from_bytes(await self._read(8))
-                if not 0 < size <= self._most:
+                if not 0 < size <= self._max_reply_bytes:
                     raise ConnectionError
                 return _fields(await self._read(size))
         except BaseException as error:

@@ -40,7 +40,7 @@ ALLOW, FAIL = 0x7FFF0000, 0x00050000 | errno.ENOSYS
 
 @cache
 def program() -> bytes:
-    """In classic BPF. Empty on an architecture whose numbers are not listed."""
+    """The filter, in classic BPF. It is empty on an architecture whose numbers are not listed."""
     if platform.machine() not in ARCHITECTURES:
         return b""
     column, audit = ARCHITECTURES[platform.machine()]

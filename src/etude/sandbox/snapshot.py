@@ -16,7 +16,7 @@ Entry = tuple[str, int, bytes]
 
 
 class Snapshot:
-    """It never changes. Its files are deleted when nothing refers to it."""
+    """A workspace's files, which never change. They are deleted when nothing refers to it."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         self._scratch = Scratch()
@@ -32,7 +32,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, source: str | os.PathLike[str] | Mapping[str, str | bytes]) -> Self:
-        """From a folder of the host, or from files' contents by path."""
+        """A snapshot of a folder of the host, or of files' contents by path."""
         if not isinstance(source, Mapping):
             if not os.path.isdir(source):
                 raise SandboxError(f"there is no folder at {source}")
@@ -62,6 +62,7 @@ class Snapshot:
 
 
 def changed(before: Snapshot | None, after: list[bytes]) -> dict[str, bytes | None]:
+    """The regular files of a packed workspace that differ from a snapshot. None is deleted."""
     old, new = _contents(pack(str(before.path), 1 << 32) if before else []), _contents(after)
     return {name: new.get(name) for name in {**old, **new} if old.get(name) != new.get(name)}
 

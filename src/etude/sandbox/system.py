@@ -19,16 +19,22 @@ HIDING = ("", os.devnull)
 
 @dataclass
 class System:
+    """A sandbox's Python, and the host's files that are mounted or linked inside."""
+
     python: str
     binds: list[tuple[str, str]] = field(default_factory=list)
     """The host's path and the sandbox's, in order. A host path in HIDING hides what is there."""
     links: list[tuple[str, str]] = field(default_factory=list)
 
     @property
+    def moves_folders(self) -> bool:
+        """Whether any folder has another path inside than on the host."""
+        return any(host not in (*HIDING, inside) for host, inside in self.binds)
+
+    @property
     def is_own_python(self) -> bool:
-        return os.path.realpath(self.python) == os.path.realpath(sys.executable) and all(
-            host in (*HIDING, inside) for host, inside in self.binds
-        )
+        is_same = os.path.realpath(self.python) == os.path.realpath(sys.executable)
+        return is_same and not self.moves_folders
 
     def show(self, host: Path, inside: str) -> None:
         if host.is_symlink():
@@ -50,13 +56,14 @@ class System:
 
 
 def find_system(name: str | None, private: Sequence[Path] = ()) -> System:
-    """The `private` files and folders are hidden, wherever they lie."""
+    """The system that `sandbox.system` names, with the `private` files and folders hidden."""
     if name is None:
         return _python(Path(sys.executable), [Path(sys.base_prefix), Path(sys.prefix)], private)
     folder = expanded(name).absolute()
     if (folder / "usr").is_dir():
         return _root(folder)
-    if (python := folder / "bin" / "python3").exists():
+    python = folder / "bin" / "python3"
+    if python.exists():
         return _python(python, [python.resolve().parents[1], folder], private)
     raise InputError(
         f"sandbox.system: {folder} is neither a Python environment (with bin/python3) nor a root "
@@ -91,7 +98,7 @@ def _python(python: Path, prefixes: list[Path], private: Sequence[Path]) -> Syst
 
 
 def _is_system(path: Path, shown: list[Path]) -> bool:
-    """Etude may be started from a folder such as /usr/bin, which cannot be hidden."""
+    """Whether a folder cannot be hidden, as when Etude is started from /usr/bin."""
     return path in shown or path.name in ("bin", "lib", "lib64", "local", "site-packages")
 
 

@@ -11,7 +11,7 @@ from etude.cluster.connection import connected
 from etude.core.errors import InputError
 from etude.service.config import ServiceConfig
 from etude.service.planner import Size
-from etude.system.cpus import cores
+from etude.system.threads import cores
 
 USED_MB = 1024
 """In a container, an outside process shows only by its memory."""

@@ -14,8 +14,8 @@ from etude.core.errors import InputError
 from etude.core.images import Image
 from etude.core.settings import Settings
 from etude.core.task import Task, is_picture
+from etude.data.cells import find
 from etude.data.messages import as_messages
-from etude.data.names import find
 from etude.data.tool_schemas import as_tools
 
 IMAGE, BYTES = "etude:image", "etude:bytes"

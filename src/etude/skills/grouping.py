@@ -11,9 +11,8 @@ import numpy as np
 from etude.core.errors import InputError, suggest
 from etude.core.images import Image
 from etude.core.task import Task
-from etude.data.cells import nested
+from etude.data.cells import find, nested
 from etude.data.messages import from_outside
-from etude.data.names import find
 from etude.data.retrieval import words
 from etude.skills.config import SkillsConfig
 from etude.skills.search import Ranking

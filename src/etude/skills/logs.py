@@ -7,9 +7,8 @@ from typing import Any
 
 from etude.core.episode import thread_name
 from etude.core.errors import InputError
-from etude.data.cells import nested
+from etude.data.cells import Row, find, nested
 from etude.data.messages import as_messages, parsed
-from etude.data.names import Row, find
 from etude.data.sources import open_splits
 from etude.rollout.recorder import as_reward
 from etude.runs.folder import RunFolder

@@ -16,7 +16,7 @@ from etude.core.paths import cache_folder
 from etude.data.retrieval import Bm25Index, best_of
 from etude.skills.config import SkillsConfig
 from etude.skills.skill import Skill
-from etude.system.extras import need
+from etude.system.user_code import need
 
 FUSED, FUSION_OFFSET = 50, 60
 """Reciprocal rank fusion, over this many of the best by each ranking."""

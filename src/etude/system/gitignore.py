@@ -18,8 +18,8 @@ class Ignored:
             # The root was named, so a rule that would leave all of it out does not apply.
             if rules := self._rules.get(folder):
                 inside = f"{root.relative_to(folder)}/"
-                kept = [p for p in rules.patterns if not (p.include and p.match_file(inside))]
-                self._rules[folder] = GitIgnoreSpec(kept)
+                patterns = [p for p in rules.patterns if not (p.include and p.match_file(inside))]
+                self._rules[folder] = GitIgnoreSpec(patterns)
 
     def read(self, folder: Path) -> None:
         """Take in a folder's own rules, before asking about what it holds."""

@@ -14,7 +14,7 @@ PREFIX = "etude-sandbox-"
 
 
 class Scratch:
-    """Deleted when closed or dropped. Its lock tells other processes that it is in use."""
+    """A folder that is deleted when closed or dropped. Its lock shows that it is in use."""
 
     def __init__(self, parent: str | None = None) -> None:
         _sweep(parent or tempfile.gettempdir())
@@ -34,10 +34,11 @@ def _delete(path: Path, lock: int) -> None:
 
 @cache
 def _sweep(folder: str) -> None:
+    """Delete the scratch folders that killed processes have left."""
     for path in Path(folder).glob(f"{PREFIX}*"):
         with suppress(OSError):
-            about = path.lstat()
-            if about.st_uid == os.getuid() and about.st_mtime < time.time() - 60:
+            status = path.lstat()
+            if status.st_uid == os.getuid() and status.st_mtime < time.time() - 60:
                 lock = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

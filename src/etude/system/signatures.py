@@ -25,19 +25,19 @@ def located(text: str, folder: Path) -> Located:
 
 
 def is_none(value: Any) -> bool:
-    """TOML has no null, so a key is unset by a word."""
+    """Whether a value is a word that unsets a key, since TOML has no null."""
     return isinstance(value, str) and value in ("none", "null", "None")
 
 
-def arguments_of(model: type[BaseModel], given: Mapping[str, Any]) -> dict[str, Any]:
+def arguments_of(model: type[BaseModel], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Every parameter's checked value, with paths made absolute. Raises ValidationError."""
     fields = model.model_fields
     optional = {field.alias for field in fields.values() if NoneType in get_args(field.annotation)}
-    given = {k: None if k in optional and is_none(v) else v for k, v in given.items()}
-    values = {str(fields[name].alias): value for name, value in model.model_validate(given)}
+    settings = {k: None if k in optional and is_none(v) else v for k, v in settings.items()}
+    values = {str(fields[name].alias): value for name, value in model.model_validate(settings)}
     for name, value in values.items():
-        if isinstance(value, Path) and name in given:
-            folder = given[name].folder if isinstance(given[name], Located) else ""
+        if isinstance(value, Path) and name in settings:
+            folder = settings[name].folder if isinstance(settings[name], Located) else ""
             values[name] = Path(os.path.abspath(folder / expanded(value)))
     return values
 
@@ -52,8 +52,8 @@ def parameters_model(
         signature = inspect.signature(function)
     fields: dict[str, Any] = {}
     for i, parameter in enumerate(list(signature.parameters.values())[skip:]):
-        loose = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        if loose or parameter.name in leave_out:
+        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if variadic or parameter.name in leave_out:
             continue
         typed = parameter.annotation is not parameter.empty
         kind = parameter.annotation if typed and not isinstance(parameter.annotation, str) else Any

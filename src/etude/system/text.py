@@ -1,6 +1,11 @@
-"""Showing text that a model or a file supplied."""
+"""Text for people: making a model's or a file's text safe to show, and progress messages."""
 
+import logging
 import re
+
+progress_log = logging.getLogger("etude.progress")
+"""Says what a long wait is for. A run's display shows it, and elsewhere it is a notice."""
+progress_log.setLevel(logging.INFO)
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -9,14 +14,12 @@ BYTES_A_TOKEN = 4
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that the text cannot drive a terminal."""
+    """The text with control characters spelled out, so that it cannot drive a terminal."""
     return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def cell(text: str) -> str:
-    """For a CSV file. A spreadsheet would run what begins like a formula."""
-    return (
-        f"'{text}"
-        if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r")
-        else text
-    )
+    """The text for a CSV file, in which a spreadsheet would run what begins like a formula."""
+    if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")):
+        return f"'{text}"
+    return text

@@ -34,13 +34,14 @@ class Interrupted(BaseException):
 
 
 def watch_this_thread() -> None:
+    """Tell the watchdog that the calling thread may run a user's code."""
     for pipe in _pipes:
         with suppress(OSError):
             os.write(pipe, b"\nthread %d\n" % threading.get_ident())
 
 
 def _forget() -> None:
-    """A forked child's signals and threads are not its parent's."""
+    """Stop watching in a forked child, whose signals and threads are not its parent's."""
     if _pipes:
         _pipes.clear()
         signal.set_wakeup_fd(-1)
@@ -112,14 +113,17 @@ def watching(patience: float) -> Iterator[None]:
         )
         stack.enter_context(process)
         assert process.stdin
-        os.set_blocking(pipe := process.stdin.fileno(), False)
+        pipe = process.stdin.fileno()
+        os.set_blocking(pipe, False)
         # Python's own C handler writes each signal's number here, with no need of the GIL.
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(pipe, warn_on_full_buffer=False))
         _pipes.append(pipe)
         stack.callback(_pipes.remove, pipe)
-        (beating := threading.Thread(target=beat, name="etude-heartbeat", daemon=True)).start()
+        beating = threading.Thread(target=beat, name="etude-heartbeat", daemon=True)
+        beating.start()
         stack.callback(beating.join)
         stack.callback(stop.set)
-        for first in (restore, process.wait, process.kill):  # the rest needs the true main thread
-            stack.callback(first)
+        stack.callback(restore)  # the callbacks above need the true main thread
+        stack.callback(process.wait)
+        stack.callback(process.kill)
         yield

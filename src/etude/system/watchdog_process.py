@@ -13,14 +13,16 @@ from collections import deque
 
 TICK = 0.25
 STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
-AFTER_SIGNAL, GIVE_UP_AFTER_SIGNAL, LEAST_BEFORE_GIVING_UP = 2.0, 20.0, 300.0
-"""Seconds without a beat."""
+# These three are seconds without a beat.
+AFTER_SIGNAL = 2.0
+GIVE_UP_AFTER_SIGNAL = 20.0
+LEAST_BEFORE_GIVING_UP = 300.0
 THREADS_A_TURN = 32
 GIVING_UP = "Error: some code holds the GIL and cannot be interrupted, so the process is ended."
 
 
 def is_suspended(pid: int) -> bool:
-    """As by Ctrl-Z or a debugger. Only Linux tells."""
+    """Whether a process is stopped, as by Ctrl-Z or a debugger. Only Linux tells."""
     try:
         with open(f"/proc/{pid}/stat") as stat:
             return stat.read().rpartition(")")[2].split()[0] in "Tt"
@@ -41,13 +43,15 @@ def interrupt(pid: int, memory: int, address: int, main: int, thread: int) -> bo
 
 def watch(pid: int, patience: float, memory: int, address: int, main: int) -> None:
     threads: deque[int] = deque()
-    silent, unread = 0.0, b""
+    silent = 0.0
+    unread = b""
     stop: int | None = None
     sends_again = False
     while os.getppid() == pid:
         began = time.monotonic()
         if select.select([0], [], [], TICK)[0]:
-            if not (data := os.read(0, 1 << 16)):
+            data = os.read(0, 1 << 16)
+            if not data:
                 return
             stop = next((byte for byte in data if byte in STOP_SIGNALS), stop)
             text = bytes(byte for byte in data if byte >= ord(" ") or byte == ord("\n"))
@@ -57,7 +61,9 @@ def watch(pid: int, patience: float, memory: int, address: int, main: int) -> No
             if b"beat" in lines:
                 if sends_again and stop:  # the interrupted thread took it from the main one
                     os.kill(pid, stop)
-                silent, stop, sends_again = 0.0, None, False
+                silent = 0.0
+                stop = None
+                sends_again = False
                 continue
         if not is_suspended(pid):
             silent += min(time.monotonic() - began, 2 * TICK)

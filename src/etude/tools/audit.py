@@ -13,8 +13,8 @@ from etude.core.env import Env
 from etude.core.episode import Episode
 from etude.core.policy import ChatPolicy, ToolSchema
 from etude.core.task import Message, Task
+from etude.data.cells import plain
 from etude.data.columns import USUAL
-from etude.data.names import plain
 from etude.data.tasks import question, sample_of
 from etude.envs.overlap import loose
 from etude.envs.registry import explained

@@ -21,11 +21,10 @@ from etude.core.policy import Tool
 from etude.core.task import Task
 from etude.envs.config import McpServer
 from etude.rollout.resources import HeldResource
-from etude.system.cpus import cores
-from etude.system.extras import need
 from etude.system.http import is_loopback, secret
 from etude.system.process import with_reaper
-from etude.system.threads import run_apart
+from etude.system.threads import cores, run_apart
+from etude.system.user_code import need
 
 START_SECONDS = 120.0
 ANSWER_SECONDS = 10.0

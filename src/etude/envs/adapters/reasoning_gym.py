@@ -11,7 +11,7 @@ from etude.core.errors import suggest
 from etude.core.task import Message, Task
 from etude.data.cells import nested
 from etude.envs.seeded import FIRST_SEED, Count
-from etude.system.extras import need
+from etude.system.user_code import need
 
 SECONDS = 5
 START_SECONDS = 120.0

@@ -10,7 +10,7 @@ from etude.core.errors import describe, suggest
 from etude.core.task import Message, Task
 from etude.data.cells import nested
 from etude.system import user_code
-from etude.system.extras import need
+from etude.system.user_code import need
 
 RUNS_CODE = ("lcb", "searchcode")
 

@@ -15,7 +15,7 @@ from etude.core.env import Action, Step
 from etude.core.errors import describe, suggest
 from etude.core.task import Task
 from etude.envs.seeded import Count, Seeded, seed_of
-from etude.system.extras import need
+from etude.system.user_code import need
 
 LOSS = -1.0
 _rng_lock = threading.Lock()

@@ -21,10 +21,10 @@ from etude.core.errors import EtudeError, InputError, Outage, WorkerDied
 from etude.core.task import Task
 from etude.data.cells import nested
 from etude.rollout.live import LiveEpisode
-from etude.system.extras import need
 from etude.system.files import to_json
 from etude.system.process import STDERR, Child
 from etude.system.rpc import RpcChannel, Stream, carry
+from etude.system.user_code import need
 
 SCRIPT = Path(__file__).with_name("verifiers_worker.py")
 LOAD_SECONDS = 1800.0

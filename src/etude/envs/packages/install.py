@@ -16,7 +16,7 @@ from pathlib import Path
 from etude.core.errors import InputError
 from etude.core.paths import expanded
 from etude.envs.packages.installed import GROUP
-from etude.system.extras import need
+from etude.system.user_code import need
 
 SECONDS = 3600.0
 PINNED = ("etude", "torch", "transformers")

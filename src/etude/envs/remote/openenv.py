@@ -13,7 +13,7 @@ from etude.envs.remote import wire
 from etude.envs.remote.client import ClientPool, EnvConnection, ServerError, ServerInfo
 from etude.envs.remote.remote_env import served_env
 from etude.envs.seeded import Count, Seeded
-from etude.graders.fences import fenced
+from etude.graders.code import fenced
 from etude.rollout.live import LiveEpisode
 
 TOOL_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")

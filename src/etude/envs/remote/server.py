@@ -24,9 +24,8 @@ from etude.core.errors import Outage, locate
 from etude.core.policy import ChatPolicy
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
-from etude.data.draft import Draft, EnvColumns
-from etude.data.names import find, is_blank
-from etude.data.parts import join_usual
+from etude.data.cells import find, is_blank
+from etude.data.draft import Draft, EnvColumns, join_usual
 from etude.envs.remote import wire
 from etude.envs.remote.session import ServerSession
 from etude.rollout.context import RolloutContext

@@ -13,7 +13,7 @@ from etude.core.task import Task
 from etude.envs.swe import synthetic_bugs
 from etude.envs.swe.grading import grade
 from etude.envs.swe.instance import Instance
-from etude.graders.fences import fenced
+from etude.graders.code import fenced
 from etude.sandbox.box import Sandbox
 
 INSTRUCTION = (

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from etude.core.task import Task
-from etude.data.cells import listed, nested
-from etude.data.names import find
+from etude.data.cells import find, listed, nested
 from etude.envs.swe.runner import UNITTEST_NAME
 
 GIT_SECONDS = 300

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from etude.envs.swe.runner import UNITTEST_NAME
-from etude.system.syntax import parse_python
+from etude.system.user_code import parse_python
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 IN_FUNCTION = "assert 1 == 2"

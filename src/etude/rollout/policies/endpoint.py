@@ -24,12 +24,13 @@ WITHHELD = re.compile(r"filter|refusal|safety|recitation|sensitive|prohibited|bl
 
 
 class Endpoint:
+    """A hosted model as a policy. Use it on one event loop, and close it."""
+
     def __init__(
         self, model: str, url: str, key_name: str | None, retries: int, at_once: int, seconds: float
     ) -> None:
-        from etude.rollout.policies.endpoint_client import (
-            EndpointClient,  # openai is slow to import
-        )
+        # The openai package is slow to import.
+        from etude.rollout.policies.endpoint_client import EndpointClient
 
         key = secret(key_name, "api_key_env")
         self._client = EndpointClient(model, url, key, retries, at_once, seconds)
@@ -44,12 +45,14 @@ class Endpoint:
 class _EndpointTurn(NamedTuple):
     """A reply as the conversation holds it, and as the host wrote it."""
 
-    ours: Message
-    theirs: Message
+    in_conversation: Message
+    from_host: Message
 
 
 @dataclass
 class _EndpointSession:
+    """One conversation with a hosted model."""
+
     client: "EndpointClient"
     tools: Sequence[ToolSchema]
     turns: tuple[_EndpointTurn, ...] = ()
@@ -65,9 +68,11 @@ class _EndpointSession:
         if WITHHELD.search(finish):
             raise EtudeError(f"the host withheld the reply (finish_reason {finish:.60})")
 
-        raw, cut = written + _swallowed_stop(written, choice, sampling.stop), finish in CUT
+        raw = written + _swallowed_stop(written, choice, sampling.stop)
+        cut = finish in CUT
         if ends := [raw.index(stop) + len(stop) for stop in sampling.stop if stop in raw]:
-            raw, cut = raw[: min(ends)], False
+            raw = raw[: min(ends)]
+            cut = False
         if len(raw) < len(written):  # the calls came after the stop string
             message = {key: value for key, value in message.items() if key != "tool_calls"}
         if raw != written:
@@ -105,15 +110,18 @@ class _EndpointSession:
         return request
 
     def _history(self, messages: Sequence[Message]) -> list[Message]:
-        """The host's replies go back as they came, since it may check their ids and reasoning."""
-        history, unused = [], list(self.turns)
+        """The messages to send. The host's replies go back as they came, as it may check them."""
+        history = []
+        unused = list(self.turns)
         host_ids: dict[str, str] = {}
         for message in messages:
             sent = outgoing(message)
-            if turn := next((turn for turn in unused if _same(turn.ours, message)), None):
+            if turn := next(
+                (turn for turn in unused if _same(turn.in_conversation, message)), None
+            ):
                 unused.remove(turn)
                 ids = [call.get("id") for call in message.get("tool_calls", ())]
-                sent = {"role": "assistant", **turn.theirs}
+                sent = {"role": "assistant", **turn.from_host}
                 if ids:
                     pairs = list(zip(ids, sent["tool_calls"], strict=True))
                     sent["tool_calls"] = [call | {"id": call.get("id") or id} for id, call in pairs]
@@ -126,12 +134,12 @@ class _EndpointSession:
         return history
 
 
-def _same(one: Message, other: Message) -> bool:
+def _same(first: Message, second: Message) -> bool:
     def gist(message: Message) -> tuple[Any, ...]:
         calls = [call["function"] for call in message.get("tool_calls", ())]
         return message["role"], message["content"], calls
 
-    return gist(one) == gist(other)
+    return gist(first) == gist(second)
 
 
 def _parts(content: Any, kind: str) -> str:
@@ -143,12 +151,12 @@ def _parts(content: Any, kind: str) -> str:
 
 
 def _reasoning(message: Message) -> str:
-    given = message.get("reasoning_content") or message.get("reasoning")
-    return given if isinstance(given, str) else _parts(message.get("content"), "thinking")
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    return reasoning if isinstance(reasoning, str) else _parts(message.get("content"), "thinking")
 
 
 def _swallowed_stop(text: str, choice: dict[str, Any], stops: Sequence[str]) -> str:
-    """A local model's reply ends with its stop string, which a host leaves out.
+    """The stop string that a host has left out, with which a local model's reply would end.
 
     vLLM and SGLang say which it was. With other hosts, a tag that was left open does.
     """

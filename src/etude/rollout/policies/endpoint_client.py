@@ -56,12 +56,14 @@ class EndpointError(Outage):
 
 
 class EndpointClient:
+    """The requests to one host, which share its rate limit and what it has refused."""
+
     def __init__(
         self, model: str, url: str, key: str, retries: int, at_once: int, seconds: float
     ) -> None:
         self._model, self._key = model, key
         self._url = url.rstrip("/").removesuffix("/chat/completions")
-        self._places = asyncio.Semaphore(at_once)
+        self._slots = asyncio.Semaphore(at_once)
         # The client's timeout is for each read, and some hosts send spaces while they queue.
         self._deadline = (retries + 1) * (seconds + LONGEST_PAUSE)
         self._answered_at: float | None = None
@@ -85,8 +87,8 @@ class EndpointClient:
         await self._client.close()
 
     async def complete(self, request: dict[str, Any]) -> dict[str, Any]:
-        """Returns the first choice of the host's completion."""
-        async with self._places:
+        """The first choice of the host's completion."""
+        async with self._slots:
             # An error may name a parameter in passing, so a refusal is only kept after a success.
             refused: set[tuple[str, str]] = set()
             while True:
@@ -112,7 +114,8 @@ class EndpointClient:
         return choice
 
     async def _post(self, request: dict[str, Any]) -> dict[str, Any]:
-        body, began = json.dumps({"model": self._model, **request}).encode(), time.monotonic()
+        body = json.dumps({"model": self._model, **request}).encode()
+        began = time.monotonic()
         while True:
             try:
                 async with asyncio.timeout(self._deadline):
@@ -151,15 +154,15 @@ class EndpointClient:
                     f"{self._url} cannot be reached ({cause}). Start it, or check base_url."
                 )
             return EndpointError(f"{self._url} failed ({cause})")
-        status, said = error.status_code, error.response.text
-        cause = f"HTTP {status}: {self._shown(said)}"
+        status, body = error.status_code, error.response.text
+        cause = f"HTTP {status}: {self._shown(body)}"
         # Once others have been answered, a 403 is about this request's content.
         stops = status in (401, 402, 404) or (status == 403 and self._answered_at is None)
-        if stops or error.response.is_redirect or BAD_ACCOUNT.search(said):
+        if stops or error.response.is_redirect or BAD_ACCOUNT.search(body):
             return InputError(
                 f"{self._url} refused ({cause}). Check name, base_url, the key and its credit."
             )
-        if status != 429 and TOO_LONG.search(said):
+        if status != 429 and TOO_LONG.search(body):
             return ContextFull(f"the prompt is too long for {self._model} ({cause})")
         return EndpointError(f"{self._url} failed ({cause})")
 
@@ -169,7 +172,7 @@ class EndpointClient:
 
 
 async def _mark_failure(response: Any) -> None:
-    """Gateways report a failure behind them as a 200. It gets a status that the client retries."""
+    """Give a status that the client retries to a failure which a gateway reports as a 200."""
     if response.is_success:
         try:
             choice = json.loads(await response.aread())["choices"][0]
@@ -208,11 +211,11 @@ def _named_in(error: Exception, sent: dict[str, Any]) -> str | None:
         return error.param
     # Some errors quote the whole request, so a name that stands as a key there is the last guess.
     for ending in (r"""(?!\\?["']\s*:)""", ""):
-        places = {
+        by_position = {
             found.start(): name
             for name, pattern in patterns.items()
             if (found := re.search(rf"\b{pattern}\b{ending}", error.response.text, re.I))
         }
-        if places:
-            return places[min(places)]
+        if by_position:
+            return by_position[min(by_position)]
     return None

@@ -13,7 +13,7 @@ CAPABILITIES_V3 = 0x20080522
 
 
 def confine(program: bytes, forks: bool) -> bool:
-    """Returns whether the snapshot is mounted. If not, it must be copied."""
+    """Confine this process. Returns whether the snapshot is mounted, or must be copied."""
     libc, root = ctypes.CDLL(None, use_errno=True), os.getuid() == 0
     _write("/proc/self/oom_score_adj", "1000")  # if the host runs short, the sandbox goes first
     if root:
@@ -46,7 +46,7 @@ def _enter_namespace(libc: ctypes.CDLL) -> None:
 
 
 def _overlay(libc: ctypes.CDLL, entered: bool) -> bool:
-    """Changes go to the workspace's own capped tmpfs, which the overlay then hides."""
+    """Mount the snapshot. Changes go to the workspace's capped tmpfs, which is then hidden."""
     upper, work = WORKSPACE + "/.upper", WORKSPACE + "/.work"
     os.mkdir(upper)
     os.mkdir(work)

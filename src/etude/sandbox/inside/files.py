@@ -40,7 +40,7 @@ def pack(folder: str, most: int) -> list[bytes]:
 
 
 def _open(path: str, flags: int) -> int:
-    """Not a pipe, which would block the supervisor, nor its own entries under /proc."""
+    """Open a regular file: not a pipe, which would block the supervisor, nor one under /proc."""
     if os.path.realpath(path).startswith("/proc/"):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES), path)
     descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)

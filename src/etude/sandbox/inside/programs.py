@@ -7,12 +7,12 @@ import sys
 
 from .wire import read_frame
 
-ORDERS, DONE = 98, 99
+WORK, DONE = 98, 99
 """A shell or an interpreter reads its work from one descriptor, and reports to the other."""
 
 SHELL = (
-    f'while IFS= read -r -d "" -u {ORDERS} _order; do '
-    f'eval "$_order" {ORDERS}<&- {DONE}>&-; echo $? >&{DONE}; done'
+    f'while IFS= read -r -d "" -u {WORK} _order; do '
+    f'eval "$_order" {WORK}<&- {DONE}>&-; echo $? >&{DONE}; done'
 )
 
 
@@ -25,7 +25,7 @@ def command(arguments: list[str]) -> int:
 
 
 def script(code: str, stdin: bytes) -> int:
-    """It runs in a fork of the supervisor, which spares it Python's start."""
+    """Run a script in this fork of the supervisor, which spares it Python's start."""
     if stdin:
         _read_from_a_file(stdin)
     names = _main()
@@ -40,14 +40,14 @@ def script(code: str, stdin: bytes) -> int:
 
 def interpreter() -> int:
     names, count = _main(), 0
-    for descriptor in (ORDERS, DONE):
+    for descriptor in (WORK, DONE):
         os.set_inheritable(descriptor, False)
-    own = os.getpid()
-    while os.getpid() == own and (order := read_frame(ORDERS)) is not None:
+    pid = os.getpid()
+    while os.getpid() == pid and (cell := read_frame(WORK)) is not None:
         count += 1
-        status = _execute(order.decode(), names, f"<cell {count}>", echo=True)
+        status = _execute(cell.decode(), names, f"<cell {count}>", echo=True)
         flush()
-        if os.getpid() == own:
+        if os.getpid() == pid:
             os.write(DONE, b"%d\n" % status)
     return 0
 
@@ -61,7 +61,7 @@ def flush() -> None:
 
 
 def _read_from_a_file(data: bytes) -> None:
-    """Contest programs ask for the size of their input. Failing this, it comes through the pipe."""
+    """Make stdin a file, whose size contest programs ask for. Failing this, it stays a pipe."""
     try:
         with open(os.open("/tmp", os.O_TMPFILE | os.O_RDWR, 0o600), "w+b") as file:
             file.write(data)
@@ -79,7 +79,7 @@ def _main() -> dict[str, object]:
 
 
 def _execute(code: str, names: dict[str, object], name: str, echo: bool) -> int:
-    """With `echo`, a last expression is shown, as in a notebook."""
+    """Run code, and return its exit status. With `echo`, a last expression is shown."""
     try:
         if echo:
             import ast

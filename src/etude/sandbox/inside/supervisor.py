@@ -13,7 +13,7 @@ import resource
 import select
 import time
 
-from . import files, programs, usage, wire
+from . import files, programs, wire
 from .confine import confine, hide
 
 TYPE_CHECKING = False
@@ -23,23 +23,25 @@ if TYPE_CHECKING:
 
 CHANNEL = 0
 CHECK_SECONDS = 0.02
+MOST_FILES = 200_000
+"""A tmpfs counts only contents against its size, and each file costs the kernel a kilobyte."""
 
 
-class Child:
+class ForkedProcess:
     """A process, and the supervisor's ends of its pipes."""
 
     def __init__(self, program: Callable[[], int], limits: dict[str, int], lasting: bool) -> None:
-        (its_input, self.input), (self.done, its_done) = os.pipe(), os.pipe()
-        (self.out, its_out), (self.err, its_err) = os.pipe(), os.pipe()
+        (child_input, self.input), (self.done, child_done) = os.pipe(), os.pipe()
+        (self.out, child_out), (self.err, child_err) = os.pipe(), os.pipe()
         self.status: int | None = None
         self.pid = os.fork()
         if self.pid == 0:
-            ends = {0: its_input, 1: its_out, 2: its_err}
+            ends = {0: child_input, 1: child_out, 2: child_err}
             if lasting:
                 ends[0] = os.open(os.devnull, os.O_RDONLY)
-                ends.update({programs.ORDERS: its_input, programs.DONE: its_done})
+                ends.update({programs.WORK: child_input, programs.DONE: child_done})
             _become(program, ends, limits)
-        for descriptor in (its_input, its_done, its_out, its_err):
+        for descriptor in (child_input, child_done, child_out, child_err):
             os.close(descriptor)
         for descriptor in (self.input, self.out, self.err):
             os.set_blocking(descriptor, False)
@@ -56,6 +58,7 @@ class Child:
 
 
 def _become(program: Callable[[], int], ends: dict[int, int], limits: dict[str, int]) -> None:
+    """In a forked child: take these descriptors and limits, run the program, and exit."""
     status = 1
     try:
         os.setsid()  # or kill(0) would reach the process that holds the sandbox
@@ -64,7 +67,7 @@ def _become(program: Callable[[], int], ends: dict[int, int], limits: dict[str, 
             signal.signal(number, signal.SIG_DFL)
         for target, descriptor in ends.items():
             os.dup2(descriptor, target)
-        os.closerange(3, programs.ORDERS)
+        os.closerange(3, programs.WORK)
         for name, most in limits.items():
             try:
                 resource.setrlimit(getattr(resource, name), (most, most))
@@ -77,8 +80,11 @@ def _become(program: Callable[[], int], ends: dict[int, int], limits: dict[str, 
 
 
 class Supervisor:
+    """The sandbox's first process. Each request names one of its public methods."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
-        self.settings, self.isolated = settings, os.getpid() == 1 and settings["isolated"]
+        self.settings = settings
+        self.isolated = os.getpid() == 1 and settings["isolated"]
         self.limits = {
             "RLIMIT_CORE": 0,
             "RLIMIT_NOFILE": 1024,
@@ -87,8 +93,8 @@ class Supervisor:
         }
         if self.isolated:
             self.limits["RLIMIT_NPROC"] = settings["processes"] + 2
-        self.children: dict[int, Child] = {}
-        self.sessions: dict[str, Child] = {}
+        self.children: dict[int, ForkedProcess] = {}
+        self.sessions: dict[str, ForkedProcess] = {}
         self.groups: set[int] = set()
         self.woken, waker = os.pipe()
         os.set_blocking(waker, False)
@@ -133,20 +139,21 @@ class Supervisor:
         return self._watch(self._session("python", programs.interpreter), wire.frame(code), seconds)
 
     def signal_all(self, number: int) -> None:
-        for target in [-1] if self.isolated else [-group for group in self.groups]:
+        targets = [-1] if self.isolated else [-group for group in self.groups]
+        for target in targets:
             try:
                 os.kill(target, number)
             except OSError:
                 if -target not in self.children:  # or it has yet to begin its group
                     self.groups.discard(-target)
 
-    def _start(self, program: Callable[[], int], lasting: bool = False) -> Child:
-        child = Child(program, self.limits, lasting)
+    def _start(self, program: Callable[[], int], lasting: bool = False) -> ForkedProcess:
+        child = ForkedProcess(program, self.limits, lasting)
         self.children[child.pid] = child
         self.groups.add(child.pid)
         return child
 
-    def _session(self, name: str, program: Callable[[], int]) -> Child:
+    def _session(self, name: str, program: Callable[[], int]) -> ForkedProcess:
         self._reap()
         if name in self.sessions and self.sessions[name].status is not None:
             self.sessions.pop(name).close()
@@ -166,12 +173,13 @@ class Supervisor:
                 killed = os.WIFSIGNALED(status)
                 child.status = 128 + os.WTERMSIG(status) if killed else os.WEXITSTATUS(status)
 
-    def _watch(self, child: Child, given: bytes, seconds: float) -> list[bytes]:
-        """Between calls everything is stopped, so that what is left running costs nothing."""
-        started, lasting = time.monotonic(), child in self.sessions.values()
+    def _watch(self, child: ForkedProcess, stdin_data: bytes, seconds: float) -> list[bytes]:
+        """Run one call. Between calls all is stopped, so what is left running costs nothing."""
+        started = time.monotonic()
+        lasting = child in self.sessions.values()
         outputs = {child.out: bytearray(), child.err: bytearray()}
         self.signal_all(signal.SIGCONT)
-        status, limit = self._follow(child, given, outputs, lasting, started, seconds)
+        status, limit = self._follow(child, stdin_data, outputs, lasting, started, seconds)
         if limit:
             for running in self.children:  # one that is not yet in a group of its own
                 os.kill(running, signal.SIGKILL)
@@ -185,29 +193,31 @@ class Supervisor:
         limit = limit or ("output" if sum(map(len, outputs.values())) > most else "")
         if not lasting:
             child.close()
-        facts = f"{137 if status is None else status} {time.monotonic() - started} {limit}"
-        return [facts.encode(), *(bytes(output[:most]) for output in outputs.values())]
+        outcome = f"{137 if status is None else status} {time.monotonic() - started} {limit}"
+        return [outcome.encode(), *(bytes(output[:most]) for output in outputs.values())]
 
     def _follow(
         self,
-        child: Child,
-        given: bytes,
+        child: ForkedProcess,
+        stdin_data: bytes,
         outputs: dict[int, bytearray],
         lasting: bool,
         started: float,
         seconds: float,
     ) -> tuple[int | None, str]:
         """The child's status, or the limit that was passed."""
-        reading, unsent = (
-            [CHANNEL, self.woken, *outputs] + [child.done] * lasting,
-            memoryview(given),
-        )
-        check_at, spent = started + CHECK_SECONDS, None
+        reading = [CHANNEL, self.woken, *outputs]
+        if lasting:
+            reading.append(child.done)
+        unsent = memoryview(stdin_data)
+        check_at = started + CHECK_SECONDS
+        cpu_at_start = None
         while child.status is None:
             if not unsent and not lasting:
                 child.close_input()
             wait = max(min(check_at, started + seconds) - time.monotonic(), 0)
-            readable, writable, _ = select.select(reading, [child.input] * bool(unsent), [], wait)
+            writing = [child.input] if unsent else []
+            readable, writable, _ = select.select(reading, writing, [], wait)
             if CHANNEL in readable:
                 raise SystemExit
             if writable:
@@ -224,8 +234,8 @@ class Supervisor:
                 elif descriptor != child.done:
                     if not _drain(descriptor, outputs[descriptor]):
                         reading.remove(descriptor)
-                elif said := os.read(descriptor, 64):
-                    return int(said) if said.strip().isdigit() else 1, ""
+                elif report := os.read(descriptor, 64):
+                    return int(report) if report.strip().isdigit() else 1, ""
                 else:
                     reading.remove(descriptor)
             now = time.monotonic()
@@ -233,19 +243,44 @@ class Supervisor:
                 return None, "output"
             if child.status is None and now >= started + seconds:
                 return None, "time"
+            if self.isolated and now >= check_at:
+                threads, memory, cpu = _usage()
+                if cpu_at_start is None:
+                    cpu_at_start = cpu
+                if threads > self.settings["processes"]:
+                    return None, "processes"
+                if memory > self.settings["memory"]:
+                    return None, "memory"
+                if cpu - cpu_at_start > seconds:
+                    return None, "time"
+                if _too_many_files():
+                    return None, "disk"
             if now >= check_at:
                 check_at = now + CHECK_SECONDS
-                threads, memory, cpu = usage.measure() if self.isolated else (0, 0, 0.0)
-                spent = cpu if spent is None else spent
-                passed = {
-                    "processes": threads > self.settings["processes"],
-                    "memory": memory > self.settings["memory"],
-                    "time": cpu - spent > seconds,
-                    "disk": self.isolated and usage.too_many_files(),
-                }
-                if any(passed.values()):
-                    return None, next(name for name in passed if passed[name])
         return child.status, ""
+
+
+def _usage() -> tuple[int, int, float]:
+    """Threads, resident bytes and CPU seconds, of everything but the supervisor.
+
+    Resource limits count only one process at a time.
+    """
+    threads = pages = ticks = 0
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+                fields = file.read(4096).rpartition(b")")[2].split()
+            ticks += sum(map(int, fields[13 if name == "1" else 11 : 15]))
+            if name != "1":
+                threads, pages = threads + max(int(fields[17]), 1), pages + int(fields[21])
+        except (OSError, IndexError):  # it has just ended
+            continue
+    return threads, pages * os.sysconf("SC_PAGE_SIZE"), ticks / os.sysconf("SC_CLK_TCK")
+
+
+def _too_many_files() -> bool:
+    counts = map(os.statvfs, ("/workspace", "/tmp", "/dev/shm"))
+    return any(count.f_files - count.f_ffree > MOST_FILES for count in counts)
 
 
 def _drain(descriptor: int, output: bytearray) -> bool:

@@ -6,7 +6,7 @@ import os
 
 
 def read_frame(descriptor: int) -> bytes | None:
-    """None once the other side has gone."""
+    """The next frame, or None once the other side has gone."""
     head = _read(descriptor, 8)
     return head and _read(descriptor, int.from_bytes(head, "big"))
 
