@@ -5,6 +5,7 @@ operators, and a CUDA graph by a recording that is replayed without the Python t
 """
 
 from contextlib import contextmanager
+from functools import cache
 from itertools import pairwise
 
 import pytest
@@ -13,6 +14,8 @@ import triton.language as tl
 from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+from triton.language.semantic import TritonSemantic
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
 from etude.model import backends
@@ -91,6 +94,20 @@ def device_call(function, *arguments, call=InterpretedFunction.__call__, seen=se
         return function.rewrite()(*arguments, **options)
     seen.add(function)
     return call(function, *arguments, **options)
+
+
+def skip_unused_work(patch):
+    """The interpreter spends a third of what is left on results that it never reads."""
+    # The overflow check ends in an assertion that is only made in debug mode.
+    patch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
+    patch.setattr(tl.core, "_type_for_tuple_values", lambda *_: None)  # of each tensor's shape
+    look_up = interpreter._get_np_dtype  # which builds its table at each call
+    cached = cache(look_up)
+    patch.setattr(
+        interpreter,
+        "_get_np_dtype",
+        lambda t: look_up(t) if t.scalar.is_ptr() else cached(t.scalar),
+    )
 
 
 class Watch(TorchDispatchMode):
@@ -175,6 +192,7 @@ def cuda_on_cpu():
         ops.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
         patch.setattr(InterpreterBuilder, "create_dot", widened_dot)
         patch.setattr(InterpretedFunction, "__call__", device_call)
+        skip_unused_work(patch)
         patch.setitem(backends.BACKENDS, "cpu", backend.CudaBackend)
         patch.setattr(backend, "FUSED_DTYPES", (torch.float32, torch.bfloat16))
         patch.setattr(backend.CudaBackend, "free_memory", lambda self: CARD_BYTES)

@@ -19,7 +19,13 @@ from etude.sampler.paged.kv_cache import KVCache
 from etude.service.models import adapter_swap, multi_lora
 from tests import trees
 from tests.gpu.emulation import Watch
-from tests.gpu.models import MAX_CONTEXT, graphs_compiled, new_engine, shared_engine
+from tests.gpu.models import (
+    MAX_CONTEXT,
+    graphs_compiled,
+    new_engine,
+    shared_engine,
+    unchecked_engine,
+)
 from tests.sampler.test_engine import PROMPTS, assert_plain_logprobs, engine_of, letters, run
 from tests.tiny import DEVICE, SHARED, load, plain_scores, save_model, stock
 
@@ -115,17 +121,17 @@ def test_stops_within_a_burst_end_the_reply_there(tiny):
     assert_plain_logprobs(stock(tiny("qwen3")), next_turn, run(engine, [next_turn])[0])
 
 
-def test_top_k_top_p_and_alternatives_share_a_batch_with_plain_requests(tiny):
+def test_top_k_top_p_and_top_logprobs_share_a_batch_with_plain_requests(tiny):
     shapes = [{"top_k": 3, "top_logprobs": 5}, {}, {"top_p": 0.3, "temperature": 0.5}]
     shapes += [{"temperature": 0, "top_k": 2, "top_logprobs": 2}]
     requests = [
         Request(PROMPTS[1], SamplingParams(4, **shape), i) for i, shape in enumerate(shapes)
     ]
     found, expected = (run(e(tiny("qwen3")), requests) for e in (shared_engine, plain_engine))
-    for ours, plain in zip(found, expected, strict=True):
-        assert ours.tokens == plain.tokens
-        assert ours.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
-        for top, plain_top in zip(ours.top_logprobs, plain.top_logprobs, strict=True):
+    for paged, plain in zip(found, expected, strict=True):
+        assert paged.tokens == plain.tokens
+        assert paged.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+        for top, plain_top in zip(paged.top_logprobs, plain.top_logprobs, strict=True):
             assert dict(top) == pytest.approx(dict(plain_top), abs=1e-4)
     assert [len(top) for top in found[0].top_logprobs] == [3] * 4
 
@@ -143,10 +149,10 @@ def test_a_sequence_at_the_end_of_its_context_stays_there_while_others_go_on(tin
 
 def test_graphs_outlast_an_update_in_flight_and_a_cache_that_is_freed(tiny):
     model, net = load(tiny(), compile=False), stock(tiny())
-    engine = new_engine(model, copy_weights=True)
-    graphs = dict(engine.runner.decoder._graphs)
+    engine = unchecked_engine(model, copy_weights=True)
     (under_way,) = engine.submit([Request(PROMPTS[1], SamplingParams(5))])
     engine.step()
+    graphs = dict(engine.runner.decoder._graphs)
     old_stores = engine.runner._cache._stores  # held, so that the new ones lie elsewhere
     engine.sleep()
     assert engine.runner._cache.capacity == 0
@@ -163,11 +169,8 @@ def test_graphs_outlast_an_update_in_flight_and_a_cache_that_is_freed(tiny):
     assert crossed.logprobs[3:] == pytest.approx(expected.tolist(), abs=1e-4)
     assert engine.runner.decoder._graphs == graphs != {}
 
-    for parameter in (
-        *engine.inference_model.parameters(),
-        *net.parameters(),
-    ):  # as a move to the host does
-        parameter.data = parameter.data * 0.9
+    for parameter in (*engine.inference_model.parameters(), *net.parameters()):
+        parameter.data = parameter.data * 0.9  # at a new address, as after a move to the host
     engine.drop_cache()
     request = Request(PROMPTS[0], SamplingParams(2))
     assert_plain_logprobs(net, request, run(engine, [request])[0])
@@ -207,11 +210,8 @@ def test_images_even_one_whose_patch_ends_the_context(tiny):
 
 def test_several_adapters_take_turns_each_with_its_own_graphs(tiny, tmp_path):
     adapter_swap.adapt_head(model := load(tiny(), lora_rank=1, compile=False))
-    own, request, asked = (
-        multi_lora.MultiLoraScheduler(new_engine(model)),
-        Request(PROMPTS[0], SamplingParams(4)),
-        [],
-    )
+    scheduler = multi_lora.MultiLoraScheduler(unchecked_engine(model))
+    request, submitted = Request(PROMPTS[0], SamplingParams(4)), []
     placing = adapter_swap.AdapterSwap(model)
     for rank in (2, 3):
         parts = dict.fromkeys(("train_attn", "train_mlp", "train_unembed"), True)
@@ -220,16 +220,16 @@ def test_several_adapters_take_turns_each_with_its_own_graphs(tiny, tmp_path):
             weight.data.normal_(std=0.05)
         (folder := tmp_path / str(rank)).mkdir()
         adapter.write(folder, Source("tiny"))
-        asked.append((adapter, own.submit(folder, [request])[0][0]))
-    asked.append((None, own.submit(None, [request])[0][0]))
-    while own.step():
+        submitted.append((adapter, scheduler.submit(folder, [request])[0][0]))
+    submitted.append((None, scheduler.submit(None, [request])[0][0]))
+    while scheduler.step():
         pass
-    assert all(lane.engine.runner.decoder._graphs for lane in own._lanes.values())
-    for adapter, sample in asked:
+    assert all(lane.engine.runner.decoder._graphs for lane in scheduler._lanes.values())
+    for adapter, sample in submitted:
         placing.install(adapter)
         expected = model([Branch(PROMPTS[0] + sample.tokens, range(7, 11))], 1.0).logprobs
         assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-    assert len({sample.logprobs[0] for _, sample in asked}) == 3
+    assert len({sample.logprobs[0] for _, sample in submitted}) == 3
 
 
 def test_one_compiled_graph_serves_every_layer_prefill_and_batch_size(tiny):
@@ -250,12 +250,16 @@ def test_one_compiled_graph_serves_every_layer_prefill_and_batch_size(tiny):
 @pytest.mark.skipif(DEVICE != "cpu", reason="On a GPU the capture itself refuses a wait.")
 def test_the_host_waits_once_in_a_burst_and_no_buffer_moves(tiny):
     engine = shared_engine(tiny("qwen3"))
-    own = engine.runner.decoder
-    own.uses_graphs = False  # so that the step's own code is watched
+    decoding = engine.runner.decoder
+    decoding.uses_graphs = False  # so that the step's own code is watched
 
     def addresses():
-        held = [*vars(own).values(), *own._inputs.values(), *vars(own._cache).values()]
-        return [x.data_ptr() for x in held if isinstance(x, torch.Tensor)]
+        buffers = [
+            *vars(decoding).values(),
+            *decoding._inputs.values(),
+            *vars(decoding._cache).values(),
+        ]
+        return [x.data_ptr() for x in buffers if isinstance(x, torch.Tensor)]
 
     before = addresses()
     engine.submit(

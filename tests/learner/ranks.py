@@ -98,13 +98,13 @@ def main(rank, size, folder):
         "nccl" if DEVICE == "cuda" else "gloo", store=store, rank=rank, world_size=size
     )
     for name, case in json.loads((folder / "cases.json").read_text()).items():
-        layout = ParallelDims(size, **case.get("layout", {}))
-        learner = learner_of(case, Mesh(layout, device))
+        dims = ParallelDims(size, **case.get("layout", {}))
+        learner = learner_of(case, Mesh(dims, device))
         if "start" in case:
             learner.load(Path(case["start"]))
 
-        def share(data, layout=layout):
-            return [data[i] for i in partition(data, layout.dp_size)[layout.dp_rank(rank)]]
+        def share(data, dims=dims):
+            return [data[i] for i in partition(data, dims.dp_size)[dims.dp_rank(rank)]]
 
         seen = exercise(learner, share, folder / name)
         if rank == 0:

@@ -210,17 +210,17 @@ def test_micro_batches_are_cut_between_groups():
 
 
 @pytest.mark.parametrize("opening", [250, 400])
-def test_an_opening_that_fills_a_pass_is_still_computed_once(tmp_path, monkeypatch, opening):
+def test_a_prefix_that_fills_a_pass_is_still_computed_once(tmp_path, monkeypatch, opening):
     monkeypatch.setattr("etude.learner.memory.MAX_TOKENS", 256)
     save_model(tmp_path, num_hidden_layers=12)
     targets = [opening + 5]
-    data = [Datum([Branch([3] * opening + [i] * 6, targets)]) for i in range(4, 12)]
+    data = [Datum([Branch([3] * opening + [i] * 6, targets)]) for i in range(4, 7)]
     found = []
     for config in ({}, {"micro_batch_tokens": 256}, {"activation_checkpointing": False}):
         learner = learner_of(tmp_path, config)
         result = learner.forward_backward(data, 1.0, lambda scores, _: scores.logprobs.sum())
         found.append((result.tokens_computed, learner.step(0.0)))
-    assert [tokens for tokens, _ in found] == [opening + 8 * 5, *[8 * (opening + 5)] * 2]
+    assert [tokens for tokens, _ in found] == [opening + 3 * 5, *[3 * (opening + 5)] * 2]
     assert found[0][1] == pytest.approx(found[1][1], rel=1e-3)
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from contextlib import ExitStack
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -102,6 +103,21 @@ def results(tiny, tmp_path_factory):
     return of
 
 
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    """`one_process(case)` is a learner, what it showed and its checkpoint, whatever the layout."""
+
+    @cache
+    def run(settings):
+        case, folder = json.loads(settings), tmp_path_factory.mktemp("alone")
+        learner = learner_of(case)
+        if "start" in case:
+            learner.load(Path(case["start"]))
+        return learner, exercise(learner, list, folder), folder
+
+    return lambda case: run(json.dumps(case | {"layout": None}, sort_keys=True))
+
+
 def distance(found, expected):
     """The largest relative error of any tensor that is not itself rounding."""
     assert found.keys() == expected.keys()
@@ -116,14 +132,11 @@ def distance(found, expected):
     "name", [*TWO, *(pytest.param(name, marks=pytest.mark.slow) for name in FOUR)]
 )
 def test_ranks_give_the_gradient_the_weights_and_the_checkpoint_of_one_process(
-    results, tmp_path, name
+    results, one_process, name
 ):
     cases, folder = results(2 if name in TWO else 4)
     case, found = cases[name], torch.load(folder / f"{name}.pt")
-    alone = learner_of(case)
-    if "start" in case:
-        alone.load(Path(case["start"]))
-    expected = exercise(alone, list, tmp_path)
+    alone, expected, checkpoint_alone = one_process(case)
     exact = "bfloat16" not in name
     assert distance(found["gradients"][0], expected["gradients"][0]) < (1e-5 if exact else 0.1)
     # The second follows a step, and Muon's iteration magnifies the rounding in a gradient.
@@ -134,9 +147,10 @@ def test_ranks_give_the_gradient_the_weights_and_the_checkpoint_of_one_process(
         torch.testing.assert_close(found[key], expected[key], rtol=limit, atol=0)
     assert not torch.allclose(found["reference"], found["after"], rtol=1e-4)
     assert distance(found["sent"], expected["sent"]) < limit
-    assert distance(read_trained(folder / name), read_trained(tmp_path)) < limit
+    assert distance(read_trained(folder / name), read_trained(checkpoint_alone)) < limit
     assert (
-        distance(*(dict(checkpoint.read_state(path)) for path in (folder / name, tmp_path))) < limit
+        distance(*(dict(checkpoint.read_state(path)) for path in (folder / name, checkpoint_alone)))
+        < limit
     )
     alone.load(folder / name)
 
@@ -150,7 +164,7 @@ def test_an_optimisers_state_is_split_over_files(tmp_path, monkeypatch):
 
 
 @given(trees.branches(most=12), st.integers(1, 5))
-def test_every_episode_is_dealt_once(branches, dp_size):
+def test_every_episode_goes_to_one_rank(branches, dp_size):
     shares = partition([Datum([branch]) for branch in branches], dp_size)
     assert len(shares) == dp_size and sorted(chain(*shares)) == list(range(len(branches)))
 

@@ -9,25 +9,29 @@ from tests.tiny import load
 def test_steps_equal_those_of_torchs_muon_and_adamw():
     torch.manual_seed(0)
     start = {"wide": torch.randn(8, 24), "tall": torch.randn(24, 8), "table": torch.randn(5, 8)}
-    ours, theirs = ({k: nn.Parameter(v.clone()) for k, v in start.items()} for _ in range(2))
+    weights, peer_weights = (
+        {k: nn.Parameter(v.clone()) for k, v in start.items()} for _ in range(2)
+    )
     config = OptimizerConfig(name="muon", weight_decay=0.1, max_grad_norm=0)
-    optimizer = Optimizer(ours, config, hidden_matrices=["wide", "tall"])
+    optimizer = Optimizer(weights, config, hidden_matrices=["wide", "tall"])
     shared = {"lr": 0.01, "weight_decay": 0.1}
     peers = [
         torch.optim.Muon(
-            [theirs["wide"], theirs["tall"]], adjust_lr_fn="match_rms_adamw", **shared
+            [peer_weights["wide"], peer_weights["tall"]], adjust_lr_fn="match_rms_adamw", **shared
         ),
-        torch.optim.AdamW([theirs["table"]], **shared),
+        torch.optim.AdamW([peer_weights["table"]], **shared),
     ]
     for _ in range(3):
         for name, value in start.items():
-            ours[name].grad = torch.randn_like(value)
-            theirs[name].grad = ours[name].grad.clone()
+            weights[name].grad = torch.randn_like(value)
+            peer_weights[name].grad = weights[name].grad.clone()
         optimizer.step(0.01)
         for peer in peers:
             peer.step()
     for name, value in start.items():  # torch's rounds are in bfloat16
-        assert (ours[name] - theirs[name]).norm() < 0.04 * (theirs[name] - value).norm()
+        assert (weights[name] - peer_weights[name]).norm() < 0.04 * (
+            peer_weights[name] - value
+        ).norm()
 
 
 def test_each_expert_is_made_orthogonal_alone():

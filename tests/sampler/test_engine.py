@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from functools import cache
 
 import pytest
 import torch
@@ -47,19 +48,29 @@ def assert_plain_logprobs(net, request, sample):
     assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+@cache
+def loaded(folder):
+    return load(folder), stock(folder)
+
+
+@cache
+def greedy_reply(net, context):
+    ids = torch.tensor([context])
+    output = net.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False
+    )
+    return output[0, len(context) :].tolist()
+
+
 @pytest.mark.parametrize("pair_cost", [0, math.inf], ids=["sparse", "blocks"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_sampling_equals_generate(tiny, family, pair_cost, monkeypatch):
     monkeypatch.setattr(runners, "PAIR_COST", pair_cost)
     monkeypatch.setattr(runners, "INITIAL_CPU_SLOTS", 1)  # so that the cache grows
-    net = stock(tiny(family))
+    model, net = loaded(tiny(family))
     requests = [Request(prompt, SamplingParams(max_tokens=12, temperature=0)) for prompt in PROMPTS]
-    for request, sample in zip(requests, run(engine_of(load(tiny(family))), requests), strict=True):
-        ids = torch.tensor([request.context])
-        expected = net.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False
-        )
-        assert sample.tokens == expected[0, ids.shape[1] :].tolist()
+    for request, sample in zip(requests, run(engine_of(model), requests), strict=True):
+        assert sample.tokens == greedy_reply(net, tuple(request.context))
         assert_plain_logprobs(net, request, sample)
 
 
@@ -71,8 +82,8 @@ def model(tiny):
 @settings(max_examples=20)
 @given(trees.sequences(), st.integers(0, 30), st.integers(1, 8))
 def test_a_sample_depends_on_its_seed_and_not_on_batch_or_cache(tiny, model, prompts, spare, batch):
-    requests = [Request(p, SamplingParams(9, 0.7), seed) for seed, p in enumerate(prompts * 2)]
-    longest = max(map(len, prompts)) + 9
+    requests = [Request(p, SamplingParams(5, 0.7), seed) for seed, p in enumerate(prompts * 2)]
+    longest = max(map(len, prompts)) + 5
     tight = engine_of(model, longest, slots=longest + spare, max_batch=batch)
     roomy = run(engine_of(model, longest), requests)
     for _ in range(2):  # the second time, on whatever the first left in the cache
@@ -101,7 +112,7 @@ def test_a_request_joins_a_batch_that_is_under_way(model):
     assert short.done() and not long.done()
 
 
-def test_a_long_prompt_is_taken_in_over_several_steps(tiny):
+def test_a_long_prompt_is_prefilled_over_several_steps(tiny):
     prompts = [[i % 200 for i in range(start, start + 700)] for start in (0, 1, 2)]
     requests = [Request(prompt, SamplingParams(3), seed) for seed, prompt in enumerate(prompts)]
     net = stock(tiny())

@@ -151,7 +151,7 @@ def test_a_stock_server_gives_an_export_the_prompts_that_evaluation_gave_it(tmp_
         for episode in episodes:
             turns = episode["turns"]
             assert len(turns) > 2 and turns[0]["tool_calls"]
-            ours = [episode["branches"][turn["branch"]][: turn["start"]] for turn in turns]
+            trained_on = [episode["branches"][turn["branch"]][: turn["start"]] for turn in turns]
             served = served_prompts(client, pairs[episode["task_id"]], episode["tools"])
-            assert list(map(tokenizer.decode, served)) == list(map(tokenizer.decode, ours))
-            assert served == ours
+            assert list(map(tokenizer.decode, served)) == list(map(tokenizer.decode, trained_on))
+            assert served == trained_on

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.vllm
 
 cli = project.cli
 VENV = os.environ.get("ETUDE_VLLM", "")
-OURS = ["sampler.backend=vllm", f"sampler.venv={VENV}"]
+MANAGED = ["sampler.backend=vllm", f"sampler.venv={VENV}"]
 WIDE = {"head_dim": 32, "hidden_size": 64, "initializer_range": 0.1}
 """vLLM has no attention for narrower heads."""
 
@@ -168,7 +168,7 @@ def assert_every_update_was_checked(folder):
 )
 def test_a_model_with_tied_embeddings_trains(models, tmp_path, cli, settings):
     set_up(tmp_path, models[2])
-    cli(*TRAIN, *OURS, *settings)
+    cli(*TRAIN, *MANAGED, *settings)
     assert_every_update_was_checked(tmp_path)
 
 
@@ -176,7 +176,7 @@ def test_a_model_with_tied_embeddings_trains(models, tmp_path, cli, settings):
 def test_an_adapter_on_the_head_trains(models, tmp_path, cli, index):
     set_up(tmp_path, models[index])
     targets = ["model.lora_rank=4", 'model.lora_targets=["q_proj", "lm_head"]']
-    cli(*TRAIN, *OURS, *targets, "optimizer.lr=0.01")
+    cli(*TRAIN, *MANAGED, *targets, "optimizer.lr=0.01")
     rows = assert_every_update_was_checked(tmp_path)
     assert max(row["logprob_gap"] for row in rows) < (5e-2 if DEVICE == "cuda" else 2e-4)
 
@@ -203,7 +203,7 @@ def test_an_existing_server_is_used_if_it_would_serve_what_it_is_given(models, t
 @pytest.mark.parametrize("address", ["none", "local"])
 def test_the_server_is_on_loopback_and_ends_with_its_run(models, tmp_path, address):
     set_up(tmp_path, models[2])
-    with start_held(tmp_path, *OURS, f"cluster.address={address}") as run:
+    with start_held(tmp_path, *MANAGED, f"cluster.address={address}") as run:
         children = psutil.Process(run.pid).children(recursive=True)
         sockets = [s for child in children for s in child.net_connections()]
         run.send_signal(signal.SIGKILL)
@@ -215,9 +215,9 @@ def test_the_server_is_on_loopback_and_ends_with_its_run(models, tmp_path, addre
 
 def test_a_missing_vllm_and_a_bad_argument_are_named(models, tmp_path, cli):
     set_up(tmp_path, models[2])
-    assert "There is no vLLM in" in cli(*TRAIN, OURS[0], "sampler.venv=nowhere", status=2).stderr
-    said = cli(*TRAIN, *OURS, 'sampler.vllm_args=["--no-such"]', status=2).stderr
-    assert "vLLM did not start" in said and "--no-such" in said
+    assert "There is no vLLM in" in cli(*TRAIN, MANAGED[0], "sampler.venv=nowhere", status=2).stderr
+    stderr = cli(*TRAIN, *MANAGED, 'sampler.vllm_args=["--no-such"]', status=2).stderr
+    assert "vLLM did not start" in stderr and "--no-such" in stderr
     assert not etude.Run(tmp_path / "run").metrics
 
 

@@ -195,8 +195,7 @@ class EngineSpec:
             adapter = Adapter.read(source.adapter)
             rank, layers = adapter.rank, [name.rpartition(".")[0] for name in adapter.weights]
         if vllm_needs_half(device.type, str(dtype).removeprefix("torch."), rank):
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-            dtype = torch.bfloat16 if native else torch.float16
+            dtype = torch.bfloat16 if devices.has_bfloat16(device) else torch.float16
         device = torch.empty(0, device=device).device  # with its index, as a loaded model has it
         return VllmModelSpec(
             source.base.name,
@@ -207,7 +206,7 @@ class EngineSpec:
             len(meta_model.head.weight),
             rank,
             sum(p.numel() for p in meta_model.parameters()) * dtype.itemsize,
-            sleeps and device.type == "cuda",
+            sleeps,
             meta_model.head.weight is meta_model.net.get_input_embeddings().weight,
             token_bytes(meta_model, dtype.itemsize),
             frozenset(name.rpartition(".")[2] for name in layers),

@@ -83,6 +83,11 @@ def fast_dtype(tensor: Tensor) -> torch.dtype:
     return torch.bfloat16 if tensor.is_cuda else tensor.dtype
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 is native. Emulated, it is about 100 times slower than fp32 with AVX2."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
@@ -90,9 +95,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 def _dtype_for(device: torch.device, dtype: str) -> torch.dtype:
     if dtype != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16}[dtype]
-    # Emulated bf16 is far slower than fp32: about a hundred times, on an AVX2 processor.
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if has_bfloat16(device) else torch.float32
 
 
 def _attention_gradient(device: torch.device, dtype: torch.dtype) -> Tensor:

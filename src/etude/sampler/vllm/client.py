@@ -103,7 +103,7 @@ class VllmSampler:
         self._submit(self._update(version, weights)).result()
 
     def sleep(self) -> None:
-        if self._server.spec.sleeps and self._server.is_managed:
+        if self._server.can_sleep:
             self._submit(self._sleep()).result()
 
     def step(self) -> bool:

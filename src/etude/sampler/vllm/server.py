@@ -128,6 +128,10 @@ class VllmServer:
     def is_running(self) -> bool:
         return not self.is_managed or (self._child is not None and self._child.status is None)
 
+    @property
+    def can_sleep(self) -> bool:
+        return self.is_managed and self.spec.sleeps and self.spec.device.type == "cuda"
+
     def start(self, weights: Path) -> None:
         """Start the server on a model's folder, or with LoRA on its base, and wait for it."""
         self.stop()
@@ -194,7 +198,7 @@ class VllmServer:
         arguments += ["--gpu-memory-utilization", f"{share:.4f}"]
         if config.cache_gb:
             arguments += ["--kv-cache-memory-bytes", str(int(config.cache_gb * 1e9))]
-        if spec.sleeps:
+        if self.can_sleep:
             arguments.append("--enable-sleep-mode")
         return arguments
 

@@ -97,7 +97,7 @@ class ModelHost:
     async def _score(self, folder: Path | None, tokens: list[int], count: int) -> list[Scored]:
         def score() -> list[Scored]:
             own = self._forward(folder, Branch(tokens, range(1, len(tokens))))
-            tops = self._learner.model.likeliest(tokens[:-1], count) if count else repeat([])
+            tops = self._learner.model.top_logprobs(tokens[:-1], count) if count else repeat([])
             return list(zip(own, tops, strict=False))
 
         return [(None, []), *(await self._loop.call(score) if len(tokens) > 1 else ())]

@@ -89,7 +89,7 @@ class Tenants:
                 "A request has failed since the last step, so the gradient may be of part of a "
                 "batch. It was dropped and not applied. Send the batch again."
             )
-        tenant.optimizer.tune(config)
+        tenant.optimizer.config = config
         try:
             norm: float = self._change(tenant, tenant.optimizer.step, lr)
         except RunError:
