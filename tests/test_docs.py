@@ -110,7 +110,7 @@ def test_the_example_with_images(tiny, checkout):
 
 
 def test_the_example_of_ones_own_algorithm(checkout):
-    (checkout / "own.py").write_text(*examples("docs/algorithms.md"))
+    (checkout / "own.py").write_text(examples("docs/algorithms.md")[0])
     run = etude.train(
         env=lambda reply: len(set(reply)),
         data=[{"prompt": "Go."}],

@@ -6,10 +6,12 @@ import pickle
 import subprocess
 import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
+import PIL.Image
 import pytest
-from transformers import CodeLlamaTokenizer, LlamaTokenizer
+from transformers import AutoProcessor, CodeLlamaTokenizer, LlamaTokenizer
 
 import etude
 from etude.chat.template import ChatTemplate
@@ -17,6 +19,7 @@ from etude.chat.tokenizer import SafeTokenizer
 from etude.chat.tools import Toolbox
 from etude.core.engines import Sample, SamplingParams
 from etude.core.policy import ContextFull, Reply, ToolCall, as_prefill
+from etude.model.vision import Vision
 from etude.rollout.policies.model import ModelPolicy
 from tests.tiny import CHATML, make_tokenizer, real_template
 
@@ -587,3 +590,15 @@ def test_a_template_is_given_what_transformers_gives_it():
 def test_a_template_cannot_reach_past_its_sandbox(escape):
     with pytest.raises(etude.InputError, match="template fails"):
         chatml("{{ m.content }}" + escape)
+
+
+def test_a_pickled_template_keeps_its_image_processor(tiny):
+    processor = AutoProcessor.from_pretrained(tiny("idefics3"))
+    processor.tokenizer.chat_template = processor.chat_template
+    config = SimpleNamespace(image_token_id=processor.image_token_id)
+    vision = Vision(SimpleNamespace(config=config), processor)
+    template = ChatTemplate(processor.tokenizer, image_processor=vision)
+    images = [etude.Image(PIL.Image.new("RGB", (8, 8)))]
+    text = template.render([message("user", "<image>What?", images=images)])
+    tokens = pickle.loads(pickle.dumps(template)).encode(text, images)
+    assert tokens == template.encode(text, images) and min(tokens) < 0

@@ -326,7 +326,7 @@ def test_any_flag_keeps_a_message_from_being_taught(shown, flag):
 
 
 @pytest.mark.parametrize(
-    ("row", "said"),
+    ("row", "message"),
     [
         ({"messages": [user("a"), reply("b", mask=1)]}, "some trainers teach and others skip"),
         ({"messages": [user("a"), reply("b", weight=-1)]}, "not a number of 0 or more"),
@@ -338,8 +338,8 @@ def test_any_flag_keeps_a_message_from_being_taught(shown, flag):
         ({"messages": TWICE, "enable_thinking": False}, "chat_template_kwargs.enable_thinking"),
     ],
 )
-def test_what_cannot_be_taught_as_meant_is_refused(shown, row, bare):
-    with pytest.raises(etude.InputError, match=bare):
+def test_what_cannot_be_taught_as_meant_is_refused(shown, row, message):
+    with pytest.raises(etude.InputError, match=message):
         shown([row])
 
 

@@ -22,7 +22,7 @@ def save(folder, names):
 
 
 @pytest.mark.parametrize(
-    ("train", "held"),
+    ("train", "held_out"),
     [
         ("train_test_split/train", "train_test_split/test"),
         ("train_test_split/tasks", "train_test_split/test"),
