@@ -6,7 +6,7 @@ import torch
 from etude.algorithms.config import AlgorithmConfig
 from etude.algorithms.losses import EpisodeLoss
 from etude.core.engines import Scores
-from etude.training.train_metrics import count_clipped
+from etude.training.trainer import count_clipped
 
 LN = math.log
 

@@ -60,7 +60,7 @@ def test_spread_takes_the_strongest_path_even_round_a_cycle(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "said"),
+    ("rows", "message"),
     [
         ("component,depends_on\na,b\n", "depends on 'b', which has no row"),
         ("component,weight\na,1\na,2\n", "different weight"),
@@ -73,9 +73,9 @@ def test_spread_takes_the_strongest_path_even_round_a_cycle(tmp_path):
     ],
     ids=range(8),
 )
-def test_a_bad_graph_is_named(tmp_path, rows, said):
+def test_a_bad_graph_is_named(tmp_path, rows, message):
     (path := tmp_path / "graph.csv").write_text(rows)
-    with pytest.raises(etude.InputError, match=said):
+    with pytest.raises(etude.InputError, match=message):
         read_graph(path)
 
 

@@ -15,6 +15,7 @@ from gymnasium import spaces
 
 import etude
 from etude import control
+from etude.cli.main import app
 from tests.control.toys import QUICK, Faulty, Masked, Match, rollout_of
 from tests.service.running import until
 
@@ -127,18 +128,23 @@ def test_what_is_refused(tmp_path, settings, message):
         control.train(out=tmp_path, **settings, **QUICK)
 
 
-def test_a_killed_run_carries_on_and_learns(cli, tmp_path):
+def test_a_killed_run_carries_on_and_learns(tmp_path, monkeypatch, capsys):
+    def cli(*words):
+        assert not app(list(words), standalone_mode=False)
+        return capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
     command = ["control", "train", "cartpole", "rollout.envs=8", "checkpoint.every=2", "steps=16"]
     command += ["eval.episodes=4", "eval.every=16"]
-    with subprocess.Popen([sys.executable, "-m", "etude", *command], cwd=tmp_path) as first:
+    with subprocess.Popen([sys.executable, "-m", "etude", *command]) as first:
         until((tmp_path / "runs/cartpole/checkpoints/step-000002").exists)
         first.send_signal(signal.SIGKILL)
-    assert "Carrying on from step" in cli(*command).stderr
+    assert "Carrying on from step" in cli(*command).err
     run = control.Run(tmp_path / "runs/cartpole")
     assert [row["step"] for row in run.metrics] == list(range(1, 17))
     assert run.metrics[8]["lr"] == pytest.approx(0.5e-3)
     assert run.metrics[0]["reward"] < 30 and run.evals[1]["reward"] > 200
-    assert json.loads(cli("control", "eval", "runs/cartpole@16", "--json").stdout) == {
+    assert json.loads(cli("control", "eval", "runs/cartpole@16", "--json").out) == {
         key: value for key, value in run.evals[1].items() if key not in ("step", "seconds")
     }
     with pytest.raises(etude.InputError, match=r"algorithm.gamma: 0.98 -> 0.5"):

@@ -35,5 +35,5 @@ class Pair(etude.Env):
 
 def train(out, model, steps=1, lr=0.01, **settings):
     rollout = {"max_tokens": 6, "tasks_per_step": 3, "group_size": 4}
-    own = {"model": model, "rollout": rollout, "optimizer": {"lr": lr}, "quiet": True}
-    return etude.train(out=out, steps=steps, **own, **settings)
+    common = {"model": model, "rollout": rollout, "optimizer": {"lr": lr}, "quiet": True}
+    return etude.train(out=out, steps=steps, **common, **settings)

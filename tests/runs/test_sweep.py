@@ -78,7 +78,7 @@ def test_each_point_has_its_own_folder_which_more_values_leave_alone():
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "message"),
     [
         (["optimizer.lr=1e-3,-1"], "With optimizer.lr=-1"),
         (["optimiser.lr=1,2"], "Did you mean"),
@@ -90,8 +90,8 @@ def test_each_point_has_its_own_folder_which_more_values_leave_alone():
         (["rollout.stop=[a,b"], "not closed"),
     ],
 )
-def test_a_bad_point_is_refused_before_any_runs(project, words, said):
-    with pytest.raises(etude.InputError, match=said):
+def test_a_bad_point_is_refused_before_any_runs(project, words, message):
+    with pytest.raises(etude.InputError, match=message):
         app(["sweep", "r.toml", *words], standalone_mode=False)
     assert not (project / "runs").exists()
 

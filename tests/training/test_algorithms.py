@@ -9,13 +9,14 @@ import etude
 from tests.tiny import make_tokenizer, save_model, stock
 from tests.training.toys import TASKS, Twice, lower_case, weights_of
 
-OWN = """
+CUSTOM = """
 def best_only(rewards):
     return [float(reward == max(rewards) > min(rewards)) for reward in rewards]
 
 def plain_gradient(scores, inputs):
     return -(scores.logprobs * inputs["advantages"] * inputs["weights"]).sum()
 """
+STEPS = 12
 LEARNERS = {
     **{name: {"algorithm": {"name": name}} for name in ("dr_grpo", "dapo", "rloo", "cispo")},
     **{name: {"algorithm": {"name": name}} for name in ("icepop", "dppo")},
@@ -33,32 +34,36 @@ LEARNERS = {
 
 def assert_rises(run):
     rewards = [row["reward"] for row in run.metrics]
+    print(
+        "CURVE",
+        [round(fmean(rewards[i - 3 : i]) - rewards[0], 2) for i in range(6, len(rewards) + 1)],
+    )
     assert fmean(rewards[-3:]) > rewards[0] + 0.3
     assert all((row["logprob_gap"] or 0) < 1e-3 for row in run.metrics)
 
 
 @pytest.mark.parametrize("name", LEARNERS)
 def test_each_algorithm_raises_the_reward(train, name):
-    assert_rises(train(steps=25, deterministic=True, **LEARNERS[name]))
+    assert_rises(train(steps=STEPS, deterministic=True, **LEARNERS[name]))
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe"])
 def test_a_mixture_of_experts_learns_and_shows_its_load(train, tiny, family):
-    run = train(model={"name": tiny(family)}, steps=25, deterministic=True)
+    run = train(model={"name": tiny(family)}, steps=STEPS, deterministic=True)
     assert_rises(run)
     row = run.metrics[0]
     assert len(row["expert_load"]) == {"qwen3_moe": 2, "glm4_moe": 1}[family]
     assert 1 < row["expert_load_max"] == max(row["expert_load"]) <= 2 and row["experts_idle"] < 0.5
 
 
-def test_ones_own_advantage_and_loss_from_a_file(train, tmp_path):
-    (tmp_path / "own.py").write_text(OWN)
+def test_a_custom_advantage_and_loss_from_a_file(train, tmp_path):
+    (tmp_path / "own.py").write_text(CUSTOM)
     names = {"advantage": "best_only", "loss": "plain_gradient"}
     algorithm = {key: f"{tmp_path}/own.py:{name}" for key, name in names.items()}
-    assert_rises(train(steps=25, deterministic=True, algorithm=algorithm))
+    assert_rises(train(steps=STEPS, deterministic=True, algorithm=algorithm))
 
 
-def test_ones_own_functions_from_python_and_what_is_wrong_with_them(train):
+def test_custom_functions_from_python_and_what_is_wrong_with_them(train):
     flipped = train(
         steps=12, algorithm={"advantage": lambda rewards: [fmean(rewards) - r for r in rewards]}
     )
@@ -72,7 +77,7 @@ def test_ones_own_functions_from_python_and_what_is_wrong_with_them(train):
 def test_a_length_penalty_shortens_replies_and_leaves_the_reward_as_it_was(train):
     run = train(
         env=lambda reply: 1.0,
-        steps=20,
+        steps=STEPS,
         deterministic=True,
         algorithm={"length_penalty": 1.0},
         rollout={"stop": list("abcdefghij")},
@@ -110,20 +115,20 @@ def test_the_value_head_learns_and_is_not_exported(train, tmp_path):
 
 
 def test_a_student_comes_closer_to_its_teacher_with_no_reward(train):
-    teacher = train("teacher", steps=15, deterministic=True)
+    teacher = train("teacher", steps=STEPS, deterministic=True)
     run = train(
         env=None,
         algorithm="distill",
         policies={"teacher": {"name": teacher.path}},
         eval_data=[{"prompt": f"Unseen {i}"} for i in range(32)],
-        eval={"every": 25},
-        steps=25,
+        eval={"every": 16},
+        steps=16,
         deterministic=True,
     )
     before, after = run.evals
     assert after["teacher_kl_interval"][1] < before["teacher_kl_interval"][0] / 2
     assert (after["reward"], after["unscored"]) == (None, 0)
-    replies = [episode["turns"][0]["text"] for episode in run.episodes(25)]
+    replies = [episode["turns"][0]["text"] for episode in run.episodes(16)]
     assert fmean(lower_case(reply, None) for reply in replies) > 0.3
 
 

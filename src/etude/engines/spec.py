@@ -173,7 +173,7 @@ class EngineSpec:
 
     def _learner(self, model: LanguageModel, mesh: Mesh | None) -> LocalLearner:
         if self.has_values:
-            if not model.plain_head:
+            if not model.has_linear_head:
                 raise InputError(
                     f"{self.model.name} has an unusual output head, so it can have no value head."
                 )

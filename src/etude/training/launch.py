@@ -16,7 +16,7 @@ from etude.optim.allocator import retained_memory
 from etude.rollout.context import RemoteRunner
 from etude.rollout.event_loop import EventLoopThread
 from etude.runs.folder import RunFolder
-from etude.runs.lifecycle import ending, resume_step
+from etude.runs.lifecycle import ending, is_finished, resume_step
 from etude.runs.loggers import Loggers
 from etude.training import checks, resume
 from etude.training.config import Recipe
@@ -65,9 +65,7 @@ def run_training(
         if resumes:
             step = resume_step(folder)
             resume.check_code(folder, workload, work, finished=step == recipe.steps)
-        if step == recipe.steps and folder.about()["state"] == "finished":
-            display.say(f"{out} has finished its {step} steps. Raise steps to go on.")
-        else:
+        if not is_finished(folder, step, recipe.steps, display.say):
             if not step and remote_runner is None:
                 check_gold(recipe, workload)
             launcher = _Launcher(

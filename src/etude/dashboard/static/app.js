@@ -29,16 +29,16 @@ function pageAt(hash) {
   return PAGES[known ? name : "runs"](Object.fromEntries(query), query);
 }
 
-function comeBack(visit) {
-  main.replaceChildren(...visit.nodes);
-  frame(visit);
-  visit.focus?.focus({ preventScroll: true });
-  scrollTo(0, visit.scroll);
+function comeBack(entry) {
+  main.replaceChildren(...entry.nodes);
+  frame(entry);
+  entry.focus?.focus({ preventScroll: true });
+  scrollTo(0, entry.scroll);
 }
 
 function forgetVisits(count) {
-  for (const [id, visit] of [...visits].slice(0, Math.max(visits.size - count, 0))) {
-    dropCharts(visit.nodes ?? []);
+  for (const [id, entry] of [...visits].slice(0, Math.max(visits.size - count, 0))) {
+    dropCharts(entry.nodes ?? []);
     visits.delete(id);
   }
 }
@@ -52,13 +52,13 @@ function signInAs(key) {
 }
 
 // One at a time, so that an old answer never follows a new one.
-function refresh(visit = current) {
-  return (visit.turn = visit.turn.then(async () => {
-    if (visit !== current) return;
-    clearTimeout(visit.timer);
+function refresh(entry = current) {
+  return (entry.turn = entry.turn.then(async () => {
+    if (entry !== current) return;
+    clearTimeout(entry.timer);
     let again = true;
-    if (!document.hidden || !visit.shown) again = await update(visit);
-    if (again && MODE !== "report") visit.timer = setTimeout(() => refresh(visit), REFRESH_MS);
+    if (!document.hidden || !entry.shown) again = await update(entry);
+    if (again && MODE !== "report") entry.timer = setTimeout(() => refresh(entry), REFRESH_MS);
   }));
 }
 
@@ -68,52 +68,52 @@ function redraw() {
   return refresh();
 }
 
-async function update(visit) {
+async function update(entry) {
   try {
     if (MODE === "service") user ??= (await api("about")).user;
-    const data = await visit.page.load();
+    const data = await entry.page.load();
     const text = JSON.stringify(data);
-    if (visit !== current) return false;
-    if (visit.failed) complain((visit.failed = undefined));
-    if (text !== visit.shown) place(visit, visit.page.show(data), visit.page.crumbs?.(data) ?? []);
-    visit.shown = text;
-    return visit.page.live;
+    if (entry !== current) return false;
+    if (entry.failed) complain((entry.failed = undefined));
+    if (text !== entry.shown) place(entry, entry.page.show(data), entry.page.crumbs?.(data) ?? []);
+    entry.shown = text;
+    return entry.page.live;
   } catch (error) {
-    if (visit !== current) return false;
+    if (entry !== current) return false;
     if (error instanceof SignedOut) {
       sessionStorage.removeItem("key");
       forgetVisits(0);
-      user = visit.shown = undefined;
-      place(visit, signIn(error.message), []);
+      user = entry.shown = undefined;
+      place(entry, signIn(error.message), []);
       return false;
     }
-    if (!visit.shown) place(visit, h("p.empty", link("runs", {}, "Back to the runs")), []);
-    complain((visit.failed = error));
+    if (!entry.shown) place(entry, h("p.empty", link("runs", {}, "Back to the runs")), []);
+    complain((entry.failed = error));
     return true;
   }
 }
 
-function place(visit, content, crumbs) {
+function place(entry, content, crumbs) {
   const nodes = [content].flat(Infinity).filter(Boolean);
-  if (visit.placed) {
+  if (entry.placed) {
     patch(main, nodes);
   } else {
     main.replaceChildren(...nodes);
     scrollTo(0, 0);
   }
-  Object.assign(visit, { placed: true, crumbs });
-  frame(visit);
+  Object.assign(entry, { placed: true, crumbs });
+  frame(entry);
 }
 
 // What surrounds the page, and what must follow its being on screen.
-function frame(visit) {
+function frame(entry) {
   const trail = document.getElementById("crumbs");
-  patch(trail, visit.crumbs.map((crumb) => h("span", crumb instanceof Node ? crumb.cloneNode(true) : crumb)));
+  patch(trail, entry.crumbs.map((crumb) => h("span", crumb instanceof Node ? crumb.cloneNode(true) : crumb)));
   document.title = [...[...trail.children].map((crumb) => crumb.textContent).reverse(), "Etude"].join(" · ");
   const places = user ? [link("runs", {}, "Runs"), link("jobs", {}, "Jobs"), h("span.quiet.user", user), button("Sign out", () => signInAs())] : [];
   patch(document.getElementById("places"), places);
   watchCharts(main);
-  visit.page.placed?.();
+  entry.page.placed?.();
   main.dataset.ready = "";
   // It takes a second, and curves come next. A chart that needs it says so if it fails.
   if (main.querySelector(".spark")) setTimeout(() => loadPlotly().catch(() => {}), 200);
