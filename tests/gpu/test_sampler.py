@@ -212,10 +212,10 @@ def test_several_adapters_take_turns_each_with_its_own_graphs(tiny, tmp_path):
     adapter_swap.adapt_head(model := load(tiny(), lora_rank=1, compile=False))
     scheduler = multi_lora.MultiLoraScheduler(unchecked_engine(model))
     request, submitted = Request(PROMPTS[0], SamplingParams(4)), []
-    placing = adapter_swap.AdapterSwap(model)
+    swap = adapter_swap.AdapterSwap(model)
     for rank in (2, 3):
         parts = dict.fromkeys(("train_attn", "train_mlp", "train_unembed"), True)
-        adapter = placing.fresh({"rank": rank, "seed": rank, **parts})
+        adapter = swap.create({"rank": rank, "seed": rank, **parts})
         for weight in adapter.weights.values():
             weight.data.normal_(std=0.05)
         (folder := tmp_path / str(rank)).mkdir()
@@ -224,9 +224,9 @@ def test_several_adapters_take_turns_each_with_its_own_graphs(tiny, tmp_path):
     submitted.append((None, scheduler.submit(None, [request])[0][0]))
     while scheduler.step():
         pass
-    assert all(lane.engine.runner.decoder._graphs for lane in scheduler._lanes.values())
+    assert all(entry.engine.runner.decoder._graphs for entry in scheduler._engines.values())
     for adapter, sample in submitted:
-        placing.install(adapter)
+        swap.install(adapter)
         expected = model([Branch(PROMPTS[0] + sample.tokens, range(7, 11))], 1.0).logprobs
         assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
     assert len({sample.logprobs[0] for _, sample in submitted}) == 3

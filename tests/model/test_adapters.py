@@ -120,16 +120,16 @@ def test_any_other_option_is_refused_by_name(tiny, tmp_path, option):
 
 
 def test_the_services_adapter_loads_as_a_model_and_knows_its_base(tmp_path):
-    def slots_over(folder):
+    def swap_over(folder):
         adapt_head(model := load(folder, lora_rank=1))
         return model, AdapterSwap(model)
 
-    model, slots = slots_over(base := save_model(tmp_path / "base"))
+    model, swap = swap_over(base := save_model(tmp_path / "base"))
     layers = {"train_attn": True, "train_mlp": True, "train_unembed": True}
-    adapter = slots.fresh({"rank": 2, "seed": 0, **layers})
+    adapter = swap.create({"rank": 2, "seed": 0, **layers})
     for weight in adapter.weights.values():
         weight.data += 0.02 * torch.randn_like(weight)
-    slots.install(adapter)
+    swap.install(adapter)
     expected = model([Branch(TOKENS, TARGETS)], 1.0).logprobs.detach().cpu()
     (folder := tmp_path / "adapter").mkdir()
     adapter.write(folder, Source(str(base)))
@@ -139,4 +139,4 @@ def test_the_services_adapter_loads_as_a_model_and_knows_its_base(tmp_path):
 
     save_model(base, seed=1)
     with pytest.raises(etude.InputError, match="other weights"):
-        slots_over(base)[1].placed(lora.Adapter.read(folder), trains=False)
+        swap_over(base)[1].load(folder)

@@ -94,7 +94,7 @@ class _UlyssesAttention:
         return received.transpose(0, 1)
 
     def _by_heads(self, x: Tensor) -> Tensor:
-        """From this rank's nodes [n, H, D] to all nodes of its heads [N, h, D]."""
+        """Exchange this rank's nodes [n, H, D] for all nodes of its heads [N, h, D]."""
         size = self.group.size()
         counts = _head_counts(x.shape[1], size)
         local_heads = counts[self.group.rank()]

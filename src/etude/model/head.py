@@ -70,9 +70,8 @@ class HeadKernels:
     ) -> Tensor:
         """The gradient of the last layer's output, in its dtype. `logits` may be overwritten."""
         entropy = normalisers[1]
-        d_log_sum = torch.zeros_like(entropy).index_add_(0, upstream.rows, upstream.d_logprobs)[
-            :, None
-        ]
+        d_log_sum = torch.zeros_like(entropy).index_add_(0, upstream.rows, upstream.d_logprobs)
+        d_log_sum = d_log_sum[:, None]
         if upstream.d_entropy is not None:
             surprise = logits.log_softmax(-1).add_(entropy[:, None])
             d_log_sum = surprise.mul_(upstream.d_entropy[:, None]).add_(d_log_sum)
@@ -176,10 +175,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for chunk, chunk_targets in inputs.chunks:
             logits = inputs.logits(chunk, hidden, weight, bias, low, up)
             log_sums[chunk], entropy[chunk] = inputs.kernels.normalise(logits)
-            rows = inputs.rows[chunk_targets]
-            logprobs[chunk_targets] = (
-                logits[rows, inputs.targets[chunk_targets]] - log_sums[chunk][rows]
-            )
+            rows, targets = inputs.rows[chunk_targets], inputs.targets[chunk_targets]
+            logprobs[chunk_targets] = logits[rows, targets] - log_sums[chunk][rows]
             if len(ctx.saved_logits) < inputs.keep:
                 ctx.saved_logits[chunk.start] = logits
             del logits
@@ -200,9 +197,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
         _, trains_weight, trains_bias, *_ = ctx.needs_input_grad
         # After the first micro-batch, add to the gradient in place: a second copy is the largest
         # block that a step would ask for.
-        accumulated = (
-            head.weight.grad if trains_weight and type(head.weight) is nn.Parameter else None
-        )
+        accumulated = None
+        if trains_weight and type(head.weight) is nn.Parameter:
+            accumulated = head.weight.grad
         d_weight = accumulated if weight.dtype == torch.float32 else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if trains_bias else None
         d_low = None if low is None else torch.zeros_like(low)
@@ -218,9 +215,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 None if d_entropy is None else d_entropy[chunk],
             )
             normalisers = log_sums[chunk], entropy[chunk]
-            d = kernels.gradient(
-                logits, normalisers, upstream, head, inputs.temperature
-            )  # [chunk, V]
+            d = kernels.gradient(logits, normalisers, upstream, head, inputs.temperature)
             del logits
             if d_bias is not None:
                 d_bias += d.sum(0, dtype=torch.float32)

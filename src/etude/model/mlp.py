@@ -33,6 +33,8 @@ class GatedMLP(nn.Module):
 
 
 class _GatedDown(torch.autograd.Function):
+    """The gate and the last projection, saving only their inputs for the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, matmul: Matmul) -> Tensor:
         ctx.save_for_backward(gate, up, weight)

@@ -81,7 +81,7 @@ class Source:
         return weights_digest(Path(self.name)) if self.is_local else None
 
     def record(self) -> dict[str, Any]:
-        """For run.json: where its weights were, and what they were."""
+        """What run.json records of the weights: where they were, and their digest."""
         record: dict[str, Any] = {
             "name": self.name,
             "revision": self.revision,

@@ -35,7 +35,7 @@ class Vision:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A chat template takes one to another process. Its caches and its lock stay behind."""
+        """Pickle without the caches and the lock, for a chat template sent to another process."""
         return type(self), (self._net, self.processor)
 
     def tokens(self, image: Image) -> list[int]:

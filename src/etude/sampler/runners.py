@@ -234,7 +234,7 @@ class CpuRunner(TreeRunner):
 
 
 class UnsharedRunner:
-    """For models that cannot share prefixes: one sequence at a time, on transformers' KV cache."""
+    """The runner for a model that cannot share prefixes, on transformers' own KV cache."""
 
     kernels = {"sampler": "unshared"}
     capacity = 0

@@ -76,7 +76,7 @@ def plan_calls(tree: TokenTree, max_keys: int, windowed: bool) -> list[VarlenCal
 
 
 def _find_stems(tree: TokenTree, run_starts: Ints) -> list[tuple[int, int]]:
-    """Of the stretches between forks, those that cost more to copy than to attend to apart."""
+    """Find the stretches between forks that cost more to copy than to attend to apart."""
     starts = np.union1d(run_starts, np.flatnonzero(np.diff(tree.ends)) + 1)
     ends, subtree_ends = np.append(starts[1:], len(tree)), tree.ends[starts]
     leaves = np.cumsum(np.r_[0, tree.ends == np.arange(len(tree)) + 1])

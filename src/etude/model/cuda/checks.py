@@ -98,7 +98,7 @@ def long_trial_tree(kind: AttentionLayer) -> TokenTree:
 
 
 def trial_tree(sequences: int, vocabulary: int) -> TokenTree:
-    """Sequences of 64 tokens in groups of four, with an opening that all share."""
+    """Sequences of 64 tokens in groups of four, with a prefix that all share."""
     tokens = np.random.default_rng(0).integers(0, vocabulary, (sequences, 64))
     tokens[:, :13] = tokens[np.arange(sequences) // 4 * 4, :13]
     tokens[:, :5] = tokens[0, :5]

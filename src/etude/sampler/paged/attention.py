@@ -40,6 +40,8 @@ def _shape(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
 
 
 class _PagedAttention:
+    """An `Attention` that calls the paged operator, which torch.compile does not look into."""
+
     traceable = True
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:

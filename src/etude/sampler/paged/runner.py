@@ -157,9 +157,9 @@ class PagedRunner:
         """Prefill one chunk, oldest first, since a later context may build on an earlier one."""
         chunk = []
         budget = self._prefill_tokens
-        for run in self._prefills:
-            chunk.append(run._replace(end=min(run.end, run.start + budget)))
-            budget -= chunk[-1].end - run.start
+        for span in self._prefills:
+            chunk.append(span._replace(end=min(span.end, span.start + budget)))
+            budget -= chunk[-1].end - span.start
             if not budget:
                 break
         try:
@@ -171,16 +171,16 @@ class PagedRunner:
             return
         self.tokens_computed += self._prefill_tokens - budget
         for done in chunk:
-            run = self._prefills.popleft()
-            if done.end < run.end:
-                self._prefills.appendleft(run._replace(start=done.end))
+            span = self._prefills.popleft()
+            if done.end < span.end:
+                self._prefills.appendleft(span._replace(start=done.end))
 
     def _prefill(self, chunk: Sequence[_Prefill]) -> None:
         model, cache = self.model, self._cache
-        sequences = [self._sequences[run.running] for run in chunk]
-        tokens = np.concatenate([run.running.tokens[run.start : run.end] for run in chunk])
-        positions = np.concatenate([np.arange(run.start, run.end) for run in chunk])
-        slots = [s.slots[run.start : run.end] for s, run in zip(sequences, chunk, strict=True)]
+        sequences = [self._sequences[span.running] for span in chunk]
+        tokens = np.concatenate([span.running.tokens[span.start : span.end] for span in chunk])
+        positions = np.concatenate([np.arange(span.start, span.end) for span in chunk])
+        slots = [s.slots[span.start : span.end] for s, span in zip(sequences, chunk, strict=True)]
         rows = [sequence.table_row for sequence in sequences]
         tiles = plan_prefill(rows, list(map(len, slots)), self.decoder.tile_width)
         work = Tiles(
@@ -195,7 +195,7 @@ class PagedRunner:
             parts=model.tensor(np.ones_like(positions)),
             max_parts=1,
         )
-        images = [image for run in chunk for image in run.running.request.images]
+        images = [image for span in chunk for image in span.running.request.images]
         with attending(batch) as attention:
             model.hidden_states(tokens, positions, attention, images)
 
