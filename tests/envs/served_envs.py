@@ -1,4 +1,4 @@
-"""Environments that the tests serve, and also play at home."""
+"""Environments that the tests serve, and also play locally."""
 
 import os
 from pathlib import Path

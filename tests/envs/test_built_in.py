@@ -4,6 +4,7 @@ import re
 import pytest
 
 import etude
+from etude.envs import registry
 from etude.envs.calculator import Calculator, calculate
 from etude.training.recipe import load_recipe
 from etude.training.replay import grade_file
@@ -166,3 +167,13 @@ def test_answers_that_pandas_wrote_as_a_list_are_each_right(tmp_path):
 def test_none_unsets_an_environments_own_key(tmp_path):
     row = {"prompt": "One?", "answer": "select 1", "database_sql": "create table t (a)"}
     assert rewards(tmp_path, "sql", [row | {"reply": "select 1"}], database="none") == [1]
+
+
+def test_a_new_built_in_is_one_file_and_one_line(tmp_path, monkeypatch):
+    (tmp_path / "new_built_in.py").write_text(
+        "import etude\nclass Echo(etude.Env):\n    def step(self, action):\n"
+        "        return etude.Step(reward=len(action.text), done=True)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(registry.BUILT_IN, "echo", "new_built_in:Echo")
+    assert rewards(tmp_path, "echo", [{"prompt": "Hi", "reply": "abc"}]) == [3]

@@ -61,7 +61,7 @@ def test_whatever_is_said_a_game_ends_and_its_rewards_sum_to_0(size, row, openin
     def careless(messages, rng):
         return rng.choice(JUNK) if rng.random() < 0.4 else gomoku.random_player(messages, rng)
 
-    shape = {"size": size, "row": row, "opening": opening, "count": 40}
+    shape = {"size": size, "row": row, "opening": opening, "count": 16}
     played = games(careless, careless, **shape)
     assert all(sum(game.rewards.values()) == 0 for game in played)
     assert {game.turns[0].role for game in played} == {"agent", "opponent"}

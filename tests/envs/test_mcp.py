@@ -34,9 +34,10 @@ def test_results_are_the_librarys_own_and_each_episode_has_its_own_server(tmp_pa
         call("picture"),
         "5",
     ]
+    expected = asyncio.run(directly())
     for episode in play(tmp_path, COMMAND, script, script):
         *totals, pid, mistake, _ = results(episode)
-        assert totals == asyncio.run(directly()) == ["2", "5"] and episode.reward == 1
+        assert totals == expected == ["2", "5"] and episode.reward == 1
         assert mistake.startswith("Error: ") and len(episode.images) == 1
         assert not psutil.pid_exists(int(pid))
 

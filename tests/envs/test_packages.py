@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from etude.envs.packages.install import requirement
+from tests.envs.in_process import cli_in_process  # noqa: F401
 
 
 @pytest.fixture

@@ -155,3 +155,11 @@ def test_a_verifiers_simulated_user_is_not_trained(tiny, tmp_path, tally):
 def test_a_verifiers_mistake_is_one_message(tally, change, message):
     with pytest.raises(etude.InputError, match=message):
         etude.evaluate(env={"name": "verifiers", **tally, **change})
+
+
+def test_a_verifiers_episode_that_runs_into_a_limit_is_truncated(tmp_path, tally):
+    row = {"prompt": "Twice 1?", "answer": "2", "replies": [call("tally_double", number=1)]}
+    recipe = {"rollout": {"max_turns": 4}}  # the recorded replies run out, as a context does
+    options = {"taskset": {"tools": True}}
+    (episode,) = graded(tmp_path, "verifiers", [row], recipe, options=options, **tally)
+    assert (episode.error, episode.truncated) == (None, True)

@@ -16,6 +16,7 @@ import etude
 from etude.envs.remote import client
 from etude.rollout.policies.scripted import TextPolicy
 from tests.envs.grading import call, graded, trained
+from tests.envs.in_process import cli_in_process  # noqa: F401
 from tests.servers import serving
 
 OWN = Path(__file__).with_name("served_envs.py")
@@ -48,7 +49,7 @@ def comparable(episode):
     return json.loads(json.dumps(episode.record(), default=repr))
 
 
-def test_a_served_episode_is_the_one_that_is_played_at_home(tmp_path):
+def test_a_served_episode_equals_the_one_that_is_played_locally(tmp_path):
     scripts = [
         [call("price", count=2), "<tool_call>{</tool_call>", "<think>Hm</think>Five", "Yes"],
         ["Five", "?"],
@@ -115,11 +116,11 @@ def test_a_servers_version_covers_its_settings_and_its_turn_limit_is_the_trainer
 
 
 def test_asks_and_group_scores_cross_the_wire(tiny, tmp_path):
-    policy_for_role = {"policies": {"j": {"name": tiny()}}, "roles": {"judge": "j"}}
+    judge = {"policies": {"j": {"name": tiny()}}, "roles": {"judge": "j"}}
     with serving(f"{OWN}:Ranked") as server:
         with pytest.raises(etude.InputError, match="asks the role judge"):
             trained(tiny, tmp_path, server.url, [{"prompt": "Go"}])
-        run = trained(tiny, tmp_path, server.url, [{"prompt": "Go"}], **policy_for_role)
+        run = trained(tiny, tmp_path, server.url, [{"prompt": "Go"}], **judge)
     assert [len(e["turns"]) for e in run.episodes(1)] == [1] * 4
     assert sorted(e["reward"] for e in run.episodes(1)) == [0, 0, 1, 1]
     assert all(len(e["turns"][0]["info"]["verdict"]) <= 6 for e in run.episodes(1))
@@ -197,7 +198,7 @@ def test_an_abandoned_episode_expires_and_a_dropped_one_is_closed(tmp_path):
         assert soon((tmp_path / "idle").exists) and soon((tmp_path / "dropped").exists)
 
 
-def test_episodes_wait_for_a_place_and_outlast_a_slow_model(tmp_path, monkeypatch):
+def test_episodes_wait_for_a_slot_and_outlast_a_slow_model(tmp_path, monkeypatch):
     reply = TextPolicy.reply
 
     async def slowly(*arguments):

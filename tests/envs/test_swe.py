@@ -33,7 +33,7 @@ def for_pytest(row):
 
 
 @pytest.mark.parametrize("function", FUNCTIONS["train"] + FUNCTIONS["eval"], ids=lambda f: f.name)
-def test_every_planted_bug_gets_the_issues_example_wrong(function):
+def test_every_synthetic_bug_gets_the_issues_example_wrong(function):
     def gives(bug, arguments):
         exec(function.source(bug), names := {})
         return eval(f"{function.name}({arguments})", names)

@@ -1,4 +1,4 @@
-"""Several roles on the rollout machine: in turn, and at once."""
+"""Several roles in one episode: in turn, and at once."""
 
 import asyncio
 import json
@@ -32,7 +32,7 @@ class Rounds(etude.Env):
 
     async def step(self, action):
         await asyncio.sleep(random.random() / 200)
-        said = {role: own.text for role, own in (action.together or {action.role: action}).items()}
+        said = {role: a.text for role, a in (action.together or {action.role: action}).items()}
         assert list(said.items()) == [(r, f"{r} in round {self.round}") for r in ROUNDS[self.round]]
         self.round += 1
         if self.round == len(ROUNDS):
@@ -40,7 +40,7 @@ class Rounds(etude.Env):
         return etude.Step(f"round {self.round}", reward=1, next_role=ROUNDS[self.round])
 
 
-@pytest.mark.parametrize("in_waves", [False, True])
+@pytest.mark.parametrize("lockstep", [False, True])
 def test_turn_order_and_barriers_hold_under_random_delays(lockstep):
     async def speak(role, messages, tools):
         await asyncio.sleep(random.random() / 100)
@@ -48,7 +48,9 @@ def test_turn_order_and_barriers_hold_under_random_delays(lockstep):
 
     for episode in play(Rounds, speak, 50, lockstep=lockstep):
         assert episode.error is None
-        assert [turn.role for turn in episode.turns] == [role for own in ROUNDS for role in own]
+        assert [turn.role for turn in episode.turns] == [
+            role for acting in ROUNDS for role in acting
+        ]
         assert episode.rewards == {"a": 2, "b": 12, "c": 3}
         assert [m["content"] for m in episode.conversations["b"]] == [
             *("secret b", "round 1", "b in round 1", "round 3", "b in round 3")

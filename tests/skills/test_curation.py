@@ -19,6 +19,7 @@ from etude.training.api import recipe_of
 from etude.training.launch import workload_of
 from etude.training.offline import run_evaluation
 from etude.training.recipe import load_recipe
+from tests.envs.in_process import cli_in_process  # noqa: F401
 from tests.test_docs import ROOT
 from tests.tiny import plain_scores, save_model, stock
 from tests.training.toys import weights_of

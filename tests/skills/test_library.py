@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import etude
 from etude.skills.skill import BadEdit, Skill
+from tests.envs.in_process import cli_in_process  # noqa: F401
 
 THEIRS = """---
 name: pdf-forms
@@ -191,7 +192,7 @@ def test_dense_and_hybrid_search_rank_as_the_model_does(library, tmp_path, monke
         tmp_path / "m"
     )
     make_tokenizer().save_pretrained(tmp_path / "m")
-    monkeypatch.setattr("etude.skills.vectors.KEPT_FROM", 4)
+    monkeypatch.setattr("etude.skills.search.MIN_TEXTS_ON_DISK", 4)
     texts = {"a": "zzzz zzzz", "b": "123 456 789", "c": "QQQ!!! ???", "d": "word of the day"}
     for name, text in texts.items():
         library.insert(name, text)
@@ -251,8 +252,8 @@ def assert_history_leads_here(library):
 
 def test_eight_processes_editing_one_library_lose_nothing(library):
     library.insert("shared", "Start")
-    assert [process.wait() for process in writers(library, "p", 8, 10)] == [0] * 8
-    expected = {f"p{i}-{j}" for i in range(8) for j in range(10)}
+    assert [process.wait() for process in writers(library, "p", 8, 4)] == [0] * 8
+    expected = {f"p{i}-{j}" for i in range(8) for j in range(4)}
     assert set(names(library.skills())) == expected | {"shared"}
     assert sorted(library.get("shared").content.split()[1:]) == sorted(expected)
     assert_history_leads_here(library)

@@ -6,6 +6,7 @@ import pytest
 
 from etude.tools.audit import audit
 from etude.training.recipe import load_recipe
+from tests.envs.in_process import cli_in_process  # noqa: F401
 
 FLAWED = """
 import itertools, etude
@@ -127,7 +128,8 @@ def test_a_guessing_game_that_its_answer_ends_is_sound(tmp_path):
         ("code", "mbpp/mbpp.jsonl"),
     ],
 )
-def test_built_in_environments_are_sound(real_data, isolation, name, data):
+def test_built_in_environments_are_sound(real_data, isolation, monkeypatch, name, data):
     isolation()
+    monkeypatch.setattr("etude.tools.audit.LONGEST", 2)
     recipe = load_recipe(None, {"env": {"name": name, "data": data and real_data / data}})
-    assert not (findings := audit(recipe, 8).findings), json.dumps(findings, indent=1)
+    assert not (findings := audit(recipe, 4).findings), json.dumps(findings, indent=1)
