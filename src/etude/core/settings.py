@@ -1,5 +1,6 @@
 """The base of every component's settings."""
 
+from enum import Enum, auto
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
@@ -11,6 +12,25 @@ OPERATIONAL = "operational"
 """Marks, in `Annotated`, a setting that may change when a run carries on."""
 MOVABLE = "movable"
 """Marks too a path that may change, but may not come or go."""
+
+
+class Refers(Enum):
+    """Marks, in `Annotated`, a setting that names a path or code. See `runs/references.py`."""
+
+    FILE = auto()
+    """An input file or folder, which is copied to the service or worker that needs it."""
+    PATH = auto()
+    """Any other path."""
+    DATA = auto()
+    """A path to tasks, or a hub data set."""
+    MODEL = auto()
+    """A model's or a run's folder, or a hub model."""
+    CODE = auto()
+    """`file.py:name`, `module:name`, or the name of something built in."""
+    CODE_FOLDER = auto()
+    """The folder that a program runs in."""
+    ARGUMENT = auto()
+    """An environment's own key. Only its signature says whether that is a path or code."""
 
 
 class Settings(BaseModel):

@@ -1,13 +1,20 @@
-"""What Etude's servers and clients have in common."""
+"""What Etude's servers and clients share: listening sockets, uvicorn's settings and secrets."""
 
 import ipaddress
 import os
 import resource
+import signal
 import socket
+import ssl
 import sys
 from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from etude.core.errors import InputError
+
+if TYPE_CHECKING:
+    import uvicorn
 
 LOOPBACK = "127.0.0.1"
 BACKLOG = 4096
@@ -25,7 +32,7 @@ def interface_of(host: str) -> str | None:
     import psutil
 
     for name, addresses in psutil.net_if_addrs().items():
-        if any(own.address == host for own in addresses):
+        if any(entry.address == host for entry in addresses):
             return str(name)
     return None
 
@@ -39,7 +46,7 @@ def secret(variable: str | None, key: str) -> str:
 
 
 def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
-    """Clients may connect at once, and wait until a server takes the socket up."""
+    """Opens a listening socket. Clients may connect at once, and wait until a server accepts."""
     allow_many_descriptors()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -52,13 +59,48 @@ def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
     return listener
 
 
+def check_tls(certificate: Path | None, key: Path | None) -> None:
+    """Raises InputError if a certificate is given that a server could not use."""
+    try:
+        if certificate:
+            ssl.create_default_context(ssl.Purpose.CLIENT_AUTH).load_cert_chain(certificate, key)
+    except OSError as error:
+        raise InputError(f"The certificate or its key cannot be read ({error}).") from error
+
+
+def server_config(app: Any, **options: Any) -> "uvicorn.Config":
+    """uvicorn's settings for any of Etude's servers. `options` replace these defaults."""
+    import uvicorn
+
+    defaults: dict[str, Any] = {
+        "log_config": None,  # The process may be a user's, whose logging is not ours to configure.
+        "access_log": False,
+        "lifespan": "off",
+        "backlog": BACKLOG,
+        "proxy_headers": False,
+        "ws_per_message_deflate": False,
+    }
+    check_tls(options.get("ssl_certfile"), options.get("ssl_keyfile"))
+    return uvicorn.Config(app, **defaults | options)
+
+
+def serve_until_signal(app: Any, listener: socket.socket, **options: Any) -> None:
+    """Serves on the main thread, and returns after SIGINT or SIGTERM."""
+    import uvicorn
+
+    # uvicorn raises the signal again once it has stopped.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    uvicorn.Server(server_config(app, **options)).run([listener])
+
+
 def address_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def allow_many_descriptors() -> None:
-    """Each connection or sandbox takes one, and the usual limit is 1,024, or 256 on macOS."""
+    """Raises the limit on open files (usually 1,024): each connection or sandbox takes one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # macOS reports no hard limit, but refuses more than its OPEN_MAX.
     most = 10_240 if sys.platform == "darwin" else 65_536

@@ -22,7 +22,7 @@ from etude.system.http import address_of, listen, server_config
 from etude.system.watchdog import watching
 from etude.training.checks import check_playing
 from etude.training.config import Recipe
-from etude.training.replay import modelless_stage
+from etude.training.replay import context_without_model
 from etude.training.resources import RunResources
 from etude.training.resume import resolved
 
@@ -60,7 +60,7 @@ def serve_env(recipe: Recipe, hosting: HostedEnv, announce: Callable[[str, EnvPa
     server = EnvServer(
         Path(recipe.env.name).name,
         _version(recipe, part),
-        modelless_stage(recipe, resources, part, lambda role: (role, local_policies[role])),
+        context_without_model(recipe, resources, part, lambda role: (role, local_policies[role])),
         local_policies,
         part.env.declared("asks"),
         {"train": part.train, "eval": part.eval},
