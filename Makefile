@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test test-slow fuzz test-alfworld test-peers test-vllm test-cluster test-cookbook sandbox browser lint install-check gpu-check gpu-check-cluster
+.PHONY: proto demo setup test test-slow fuzz test-alfworld test-peers test-vllm test-cluster test-cookbook sandbox browser lint install-check gpu-check gpu-check-cluster
 
 demo: $(VENV)/.installed
 	$(BIN)/etude train calculator --out runs/demo
@@ -27,6 +27,11 @@ test-slow: setup sandbox
 browser:
 	@command -v chromium >/dev/null || { $(APT) update; $(APT) install -y --no-install-recommends chromium; } >/dev/null \
 		|| echo "Could not install chromium, so the dashboard's pages are not tested."
+
+# Generated code runs on its own protobuf or a newer one, so this is the oldest that Etude allows.
+proto: setup
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/peers/protoc grpcio-tools==1.62.3
+	PYTHONPATH=$(VENV)/peers/protoc $(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src src/etude/service/tinker/messages.proto
 
 fuzz: setup
 	$(BIN)/python -m pytest tests/test_fuzz.py --hypothesis-profile fuzz --timeout 1800

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 import etude
-from etude.envs.agent import agent_env
+from etude.envs.function import agent_env
 from etude.rollout import proxy
 from etude.rollout.config import RolloutConfig
 from etude.rollout.context import RolloutContext
@@ -49,8 +49,8 @@ async def ask(episode, messages=HELLO, **settings):
     return (await create(**{"model": "etude", "messages": messages, **settings})).choices[0].message
 
 
-def then(messages, said, text="Go on"):
-    return [*messages, said.model_dump(), {"role": "user", "content": text}]
+def then(messages, message, text="Go on"):
+    return [*messages, message.model_dump(), {"role": "user", "content": text}]
 
 
 def test_a_later_turn_begins_with_the_very_tokens_of_the_earlier_one(tiny, tmp_path):
@@ -91,10 +91,10 @@ def test_a_simulated_user_is_logged_and_never_trained(tiny, tmp_path):
         return len((await ask(episode, [{"role": "user", "content": wish.content}])).content)
 
     for episode in trained(tiny, tmp_path, agent, TASKS).episodes(1):
-        user, own = episode["turns"]
+        user, agent = episode["turns"]
         assert (user["role"], user["end"], user["logprobs"]) == ("user", 0, [])
         assert episode["conversations"]["user"][-1]["content"] == user["text"]
-        assert len(episode["branches"]) == 1 and own["logprobs"]
+        assert len(episode["branches"]) == 1 and agent["logprobs"]
 
 
 def test_a_judge_is_sampled_as_it_asks(tiny, tmp_path, caplog):
@@ -109,9 +109,16 @@ def test_a_judge_is_sampled_as_it_asks(tiny, tmp_path, caplog):
     assert len(verdict) > 15 and "The agent asks for" not in caplog.text
 
 
+def test_a_judges_setting_that_is_out_of_range_is_refused_by_name():
+    async def agent(task, episode):
+        await ask(episode.role("judge"), top_p=0)
+
+    assert "refused (top_p: " in play(agent).error
+
+
 def test_the_recipes_settings_win_with_one_notice(tiny, tmp_path, caplog):
     async def agent(task, episode):
-        await ask(episode, model="gpt-4o", temperature=0, top_p=0.1, max_tokens=1)
+        await ask(episode, model="gpt-4o", temperature=0, top_p=0, max_tokens=1)
         return 0
 
     run = trained(tiny, tmp_path, agent, TASKS, {"max_tokens": 8})
@@ -137,12 +144,17 @@ def test_tool_calls_and_thinking(stream):
             response = state.get_final_completion()
         else:
             response = await completions.create(model="etude", **request)
-        said = response.choices[0].message
+        message = response.choices[0].message
         assert response.choices[0].finish_reason == "tool_calls" and response.usage
-        assert said.reasoning_content == "Hm"
-        assert [json.loads(c.function.arguments) for c in said.tool_calls] == [{"a": 1}, {"a": "é"}]
-        results = [{"role": "tool", "tool_call_id": c.id, "content": "ok"} for c in said.tool_calls]
-        echo = {"role": "assistant", "tool_calls": [c.model_dump() for c in said.tool_calls]}
+        assert message.reasoning_content == "Hm"
+        assert [json.loads(c.function.arguments) for c in message.tool_calls] == [
+            {"a": 1},
+            {"a": "é"},
+        ]
+        results = [
+            {"role": "tool", "tool_call_id": c.id, "content": "ok"} for c in message.tool_calls
+        ]
+        echo = {"role": "assistant", "tool_calls": [c.model_dump() for c in message.tool_calls]}
         return float((await ask(episode, [*HELLO, echo, *results], tools=[ADD])).content == "Done")
 
     episode = play(agent, ["<think>Hm</think>" + call("add", a=1) + call("add", a="é"), "Done"])
@@ -168,7 +180,9 @@ def test_a_retried_call_is_recorded_once_and_a_repeated_one_twice():
         return float(response.choices[0].message.content == "one")
 
     async def voting(task, episode):
-        return len({said.content for said in await asyncio.gather(ask(episode), ask(episode))})
+        return len(
+            {message.content for message in await asyncio.gather(ask(episode), ask(episode))}
+        )
 
     retried = play(impatient, delay=1)
     assert (retried.reward, len(retried.turns)) == (1, 1)
@@ -178,11 +192,11 @@ def test_a_retried_call_is_recorded_once_and_a_repeated_one_twice():
 def test_a_reply_that_the_agent_never_got_is_not_trained():
     async def agent(task, episode):
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(ask(episode), 0.5)
+            await asyncio.wait_for(ask(episode), 0.3)
         await ask(episode, [{"role": "user", "content": "Something else"}])
         return 1
 
-    assert [turn.text for turn in play(agent, delay=1.5).turns] == ["two"]
+    assert [turn.text for turn in play(agent, delay=0.8).turns] == ["two"]
 
 
 @pytest.mark.parametrize(
@@ -287,14 +301,14 @@ def test_the_deadline_is_for_the_time_between_replies():
     async def agent(task, episode):
         for _ in range(3):
             await episode.reply("Hello")
-            await asyncio.sleep(0.6)
+            await asyncio.sleep(0.3)
         return 1
 
     async def stuck(task, episode):
         await episode.reply("Hello")
         await asyncio.sleep(60)
 
-    assert play(agent, delay=0.5, timeout=1.5).reward == 1
+    assert play(agent, delay=0.3, timeout=0.8).reward == 1
     assert "rollout.timeout" in play(stuck, timeout=0.3).error
 
 
@@ -332,11 +346,11 @@ def test_the_openai_example_earns_what_the_built_in_calculator_does(tmp_path):
         ["<calc>1+1</calc>"] * 2,
     ]
     rows = [{"prompt": "6 by 7?", "answer": 42, "replies": replies} for replies in scripts]
-    theirs, ours = (
+    example, built_in = (
         graded(tmp_path, name, rows) for name in (f"{EXAMPLES}/openai_agent.py:agent", "calculator")
     )
-    assert [e.reward for e in theirs] == [e.reward for e in ours] == [1, 0, 0]
-    assert theirs[0].messages == ours[0].messages
+    assert [e.reward for e in example] == [e.reward for e in built_in] == [1, 0, 0]
+    assert example[0].messages == built_in[0].messages
 
 
 def test_the_agents_sdk_example(tiny, tmp_path):
@@ -364,8 +378,8 @@ def test_every_parameter_of_the_openai_package_is_taken_unless_it_would_change_t
 @pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
 def test_reasoning_is_sent_back_under_either_name(name):
     async def agent(task, episode):
-        said = await ask(episode)
-        echo = {"role": "assistant", "content": said.content, name: said.reasoning_content}
+        message = await ask(episode)
+        echo = {"role": "assistant", "content": message.content, name: message.reasoning_content}
         await ask(episode, [{"role": "user", "content": "Reworded"}, echo, *HELLO])
 
     episode = play(agent, ["<think>Hm</think>one", "two"])

@@ -1,5 +1,7 @@
 import pytest
 
+from etude.service.client import job
+from tests.envs.in_process import cli_in_process  # noqa: F401
 from tests.service.running import Running
 
 
@@ -25,7 +27,8 @@ def service(tiny, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def own_state(tmp_path, monkeypatch):
+def client_settings(tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "POLL_SECONDS", 0.1)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 

@@ -13,6 +13,14 @@ from tests.servers import free_port
 
 ROOMY = ["cpus=8", "memory_gb=64", "job_cpus=1", "job_memory_gb=4", "requests_per_second=10000"]
 
+WITHOUT_PRELOAD = """
+from etude.cli.main import main
+from etude.service import processes
+processes.PRELOADED.clear()
+main()
+"""
+"""A service that will fork no job need not spend seconds on importing torch for one."""
+
 
 def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
@@ -27,8 +35,8 @@ def reaches(job, *states):
 
 
 class Running:
-    def __init__(self, folder, *settings, inside=(), **options):
-        self.folder, self.settings, self.key = folder, settings, None
+    def __init__(self, folder, *settings, inside=(), preload=True, **options):
+        self.folder, self.settings, self.key, self.preload = folder, settings, None, preload
         self._port, self._inside, self._options = free_port(), inside, options
 
     def __enter__(self):
@@ -39,14 +47,15 @@ class Running:
         self.stop(signal.SIGTERM)
 
     def start(self):
-        command = [*self._inside, sys.executable, "-m", "etude", "serve", "--data", self.folder]
+        program = ["-m", "etude"] if self.preload else ["-c", WITHOUT_PRELOAD]
+        command = [*self._inside, sys.executable, *program, "serve", "--data", self.folder]
         command += [f"--port={self._port}", *ROOMY, *self.settings]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **self._options)
-        said = self.process.stdout.readline()
-        if said.startswith("Admin key"):
+        line = self.process.stdout.readline()
+        if line.startswith("Admin key"):
             assert self.key is None
-            self.key, said = said.split()[-1], self.process.stdout.readline()
-        self.url = said.split()[-1]
+            self.key, line = line.split()[-1], self.process.stdout.readline()
+        self.url = line.split()[-1]
 
     def stop(self, number=signal.SIGKILL):
         self.process.send_signal(number)
@@ -58,7 +67,7 @@ class Running:
         return httpx.Client(base_url=self.url, headers=headers, trust_env=False, timeout=120)
 
     def user(self, **rights):
-        """A new one's key."""
+        """Adds a user, and returns their key."""
         with self.http() as admin:
             admin.patch(
                 f"/api/users/{(name := secrets.token_hex(4))}", json=rights

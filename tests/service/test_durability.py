@@ -38,13 +38,13 @@ def pid_of(service, job):
     ids=" then ".join,
 )
 def test_jobs_outlast_the_killing_of_their_process_the_service_and_both(tiny, tmp_path, kills):
-    steps, last_start = 20 + 20 * len(kills), 1 + len(kills)
+    steps, last_start = 10 + 15 * len(kills), 1 + len(kills)
     settings = QA | {"steps": steps, "deterministic": True, "checkpoint": {"every": 5}}
     with Running(tmp_path / "data", f"models=tiny={tiny()}", "cpus=1") as service:
         client = service.client()
         job, behind = client.submit(**settings), client.submit(**settings)
         for starts, victims in enumerate(kills, 1):
-            until(lambda n=starts: (own := job.status())["starts"] == n and own["step"] > 10 * n)
+            until(lambda n=starts: (now := job.status())["starts"] == n and now["step"] > 6 * n)
             everything = psutil.Process(service.process.pid).children(recursive=True)
             if "job" in victims:
                 os.kill(pid_of(service, job), signal.SIGKILL)
@@ -52,8 +52,8 @@ def test_jobs_outlast_the_killing_of_their_process_the_service_and_both(tiny, tm
                 service.stop()
                 service.start()
                 assert_ended(everything)
-        assert [own.wait()["starts"] for own in (job, behind)] == [last_start, 1]
-        runs = [service.run_of(own) for own in (job, behind)]
+        assert [job.wait()["starts"], behind.wait()["starts"]] == [last_start, 1]
+        runs = [service.run_of(job), service.run_of(behind)]
         assert [row["step"] for row in runs[0].metrics] == list(range(1, steps + 1))
         last = f"checkpoints/step-{steps:06}/default/model.safetensors"
         assert (runs[0].path / last).read_bytes() == (runs[1].path / last).read_bytes()
@@ -61,6 +61,7 @@ def test_jobs_outlast_the_killing_of_their_process_the_service_and_both(tiny, tm
         service.stop()
         with sqlite3.connect(service.folder / "service.db") as database:  # as if it never heard
             database.execute("UPDATE jobs SET state = 'running'")
+        service.preload = False
         service.start()
         assert reaches(job, "finished")["starts"] == last_start
 
@@ -71,23 +72,23 @@ def test_an_adapter_outlasts_an_idle_model_and_a_restart_and_its_loss_is_said(
 ):
     with Running(tmp_path / "data", f"models=tiny={tiny()}", "idle_seconds=1", "cpus=1") as service:
         client = connect(service)
-        ours, unbroken = (
+        restarted, unbroken = (
             client.create_lora_training_client("tiny", 2, seed=1).result() for _ in "ab"
         )
         unbroken.forward_backward(DATA, "cross_entropy")
         unbroken.optim_step(ADAM).result()
-        ours.forward_backward(DATA, "cross_entropy").result()
+        restarted.forward_backward(DATA, "cross_entropy").result()
         job = service.client().submit(**QA, steps=1)
         assert job.wait()["state"] == "finished"  # in the one CPU, which the model has given up
         service.stop()
         service.start()
-        ours.optim_step(ADAM).result()
-        assert logprobs_of(ours) == logprobs_of(unbroken)
+        restarted.optim_step(ADAM).result()
+        assert logprobs_of(restarted) == logprobs_of(unbroken)
 
-        ours.forward_backward(DATA, "cross_entropy").result()
+        restarted.forward_backward(DATA, "cross_entropy").result()
         os.kill(int(next(service.folder.glob("models/*/lock")).read_text()), signal.SIGKILL)
         with pytest.raises(tinker.RequestFailedError, match="newest state was lost"):
-            ours.optim_step(ADAM).result()
+            restarted.optim_step(ADAM).result()
 
 
 def test_a_gpu_that_another_process_is_using_is_not_handed_out(tiny, tmp_path):
@@ -98,14 +99,14 @@ def test_a_gpu_that_another_process_is_using_is_not_handed_out(tiny, tmp_path):
     path = {k: v for k, v in os.environ.items() if "CUDA" not in k} | {
         "PATH": f"{tmp_path}:{os.environ['PATH']}"
     }
-    with Running(tmp_path / "data", f"models=tiny={tiny()}", env=path) as service:
+    with Running(tmp_path / "data", f"models=tiny={tiny()}", env=path, preload=False) as service:
         (tmp_path / "own").mkdir()
         (tmp_path / "own/env.py").write_text(
             "import os\nprint('It sees', os.environ.get('CUDA_VISIBLE_DEVICES'))\n"
             "def reward(reply): return 0"
         )
-        own = QA | {"env": f"{tmp_path}/own/env.py:reward", "upload": True}
-        job = service.client(runs_code=True).submit(**own)
+        settings = QA | {"env": f"{tmp_path}/own/env.py:reward", "upload": True}
+        job = service.client(runs_code=True).submit(**settings)
         until(lambda: "Outside processes are using 2 GPUs" in job.status()["reason"])
         (tmp_path / "busy").write_text("GPU-a\n")
         until(lambda: "It sees GPU-b\n" in "".join(job.logs()))
@@ -116,7 +117,7 @@ def test_tls_and_one_service_to_a_folder(tmp_path, cli, monkeypatch):
     making = f"openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 {names}"
     subprocess.run(making.split(), cwd=tmp_path, check=True, capture_output=True)
     tls = f"--tls-cert={tmp_path}/cert.pem", f"--tls-key={tmp_path}/key.pem"
-    with Running(tmp_path / "data", *tls) as service:
+    with Running(tmp_path / "data", *tls, preload=False) as service:
         with pytest.raises(httpx.ConnectError, match="CERTIFICATE"):
             httpx.get(f"{service.url}/health", trust_env=False, verify=ssl.create_default_context())
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))

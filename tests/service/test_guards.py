@@ -16,7 +16,7 @@ from websockets.sync.client import connect as open_socket
 import etude
 from etude.core.settings import Settings
 from etude.service.jobs import validation
-from etude.service.tinker import protobuf
+from etude.service.tinker import messages_pb2
 from etude.training.config import Recipe
 from tests.service.running import Running
 from tests.service.test_jobs import QA
@@ -44,7 +44,7 @@ def test_no_route_shows_or_changes_what_is_anothers(service, connect):
     before = job.wait()
     with service.http(key) as owner, service.http(service.user(runs_code=True)) as other:
         upload = owner.post("/api/uploads", content=zipped({"a": "b"})).json()["id"]
-        own = other.post("/api/v1/create_session", json={}).json()
+        other_session = other.post("/api/v1/create_session", json={}).json()
         ids = {"jobs": job.id, "keys": owner.get("/api/keys").json()[0]["id"], "sessions": session}
         ids |= {"samplers": f"{session}:sample:0", "training_runs": model}
         rest = {"kind": "weights", "name": "one", "file": "adapter_config.json"}
@@ -80,8 +80,8 @@ def test_no_route_shows_or_changes_what_is_anothers(service, connect):
                 "v1/create_model",
                 new | {"session_id": session, "base_model": "tiny", "lora_config": {"rank": 1}},
             ),
-            ("v1/load_weights", own | new | {"path": path}),
-            ("v1/create_sampling_session", own | new | {"model_path": path}),
+            ("v1/load_weights", other_session | new | {"path": path}),
+            ("v1/create_sampling_session", other_session | new | {"model_path": path}),
             ("v1/create_sampling_session", new | {"session_id": session, "base_model": "tiny"}),
             ("v1/asample", prompt | {"model_path": path}),
             ("v1/asample", prompt | {"sampling_session_id": ids["samplers"]}),
@@ -96,8 +96,8 @@ def test_no_route_shows_or_changes_what_is_anothers(service, connect):
         ]
         for route, body in named:
             assert other.post(f"/api/{route}", json=body).status_code == 404, route
-        heading = protobuf.Heading(**turn).SerializeToString()
-        assert other.post("/api/v1/forward_backward", content=heading).status_code == 404
+        header = messages_pb2.ForwardBackwardHeader(**turn).SerializeToString()
+        assert other.post("/api/v1/forward_backward", content=header).status_code == 404
         assert other.patch("/api/users/me", json={"role": "admin"}).status_code == 403
         assert other.post("/api/keys", params={"user": "admin"}).status_code == 403
         with pytest.raises(InvalidStatus, match="404"):
@@ -134,7 +134,7 @@ def test_every_route_but_health_and_the_docs_needs_a_key_that_is_not_revoked(
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
+    ("change", "message"),
     [
         ({"model": {"name": "/etc"}}, "not one that the admin allows"),
         ({"model": {"name": "tiny", "revision": "refs/pr/1"}}, "model.revision may not"),
@@ -160,21 +160,23 @@ def test_every_route_but_health_and_the_docs_needs_a_key_that_is_not_revoked(
         ({"sampler": {"backend": "vllm", "venv": "/tmp"}}, "sampler.venv may not"),
         ({"cluster": {"address": "127.0.0.1:9"}}, "the admin's to set"),
         ({"cluster": {"pass_env": ["LAB_KEY"]}}, "cluster.pass_env may not"),
+        ({"rollout": {"workers": 2}}, "rollout.workers may not"),
         ({"logging": {"wandb": "a"}}, "logging.wandb may not"),
         ({"model": LAB | {"base_url": "http://127.0.0.1:9/v1/../x"}}, "not an endpoint that"),
         ({"model": LAB | {"api_key_env": "HOME"}}, "api_key_env may not"),
         ({"policies": {"j": {"name": "/etc"}}, "roles": {"judge": "j"}}, "not one that the admin"),
     ],
 )
-def test_a_recipe_names_no_path_code_or_address_of_the_servers(service, change, said):
+def test_a_recipe_names_no_path_code_or_address_of_the_servers(service, change, message):
     with service.http() as http:
         refused = http.post("/api/jobs", json={"recipe": PLAIN | change})
-    assert refused.is_client_error and said in refused.json()["detail"]
+    assert refused.is_client_error and message in refused.json()["detail"]
 
 
-def test_the_tables_that_are_not_vetted_hold_no_text_but_these():
+def test_the_tables_that_are_unrestricted_hold_no_text_but_these():
     tables = {
-        name: Recipe.model_fields[name].annotation for name in (*validation.OPEN, "algorithm")
+        name: Recipe.model_fields[name].annotation
+        for name in (*validation.UNRESTRICTED, "rollout", "algorithm")
     }
     assert all(issubclass(table, Settings) for table in tables.values())
     fields = {
@@ -233,7 +235,7 @@ def test_sizes_and_quotas_are_refused(service):
 
 def test_one_users_rate_is_not_anothers(tmp_path):
     with (
-        Running(tmp_path, "requests_per_second=0.5") as service,
+        Running(tmp_path, "requests_per_second=0.5", preload=False) as service,
         service.http(service.user()) as http,
     ):
         answers = [http.get("/api/about") for _ in range(30)]

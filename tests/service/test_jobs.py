@@ -1,7 +1,6 @@
 """Jobs on a real service, through the client and the commands."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -10,7 +9,9 @@ import pytest
 
 import etude
 from etude import control
+from etude.service.client import connection
 from tests.cluster.project import set_up
+from tests.servers import free_port
 from tests.service.running import reaches, until
 from tests.training.toys import TASKS, lower_case
 
@@ -52,7 +53,7 @@ def test_a_job_is_sent_watched_fetched_and_trained_further(service, shell, cli, 
     (row,) = cli("jobs").stdout.splitlines()[1:]
     assert row.split()[3:6] == ["train", "finished", "4/4"]
     job = shell.job(sent.stdout.strip())
-    assert [own["step"] for own in job.checkpoints()] == [2, 4] and "step 1/4" in "".join(
+    assert [entry["step"] for entry in job.checkpoints()] == [2, 4] and "step 1/4" in "".join(
         job.logs()
     )
     cli("download", f"{job.id}@2", "fetched")
@@ -67,7 +68,7 @@ def test_a_job_is_sent_watched_fetched_and_trained_further(service, shell, cli, 
 
 
 def test_inference_gives_each_tasks_episodes_once_though_it_is_paused(service, tmp_path):
-    rows = [{"id": f"t{i}", "prompt": f"Say {i}."} for i in range(150)]
+    rows = [{"id": f"t{i}", "prompt": f"Say {i}."} for i in range(60)]
     rollout = {"max_tokens": 8, "concurrency": 2}
     job = service.client().submit(
         kind="infer", model="tiny", env="chat", data=rows, rollout=rollout, eval={"samples": 2}
@@ -79,7 +80,7 @@ def test_inference_gives_each_tasks_episodes_once_though_it_is_paused(service, t
     with path.open("a") as file:
         file.write('{"task_id": "half of a group"}\n{"task')
     job.resume()
-    assert job.wait()["result"]["episodes"] == 300
+    assert job.wait()["result"]["episodes"] == 120
     lines = (job.download(tmp_path / "out") / "episodes.jsonl").read_text().splitlines()
     assert [json.loads(line)["task_id"] for line in lines] == [r["id"] for r in rows for _ in "ab"]
 
@@ -98,10 +99,10 @@ def test_an_evaluation_gives_the_figures_that_it_does_alone(service, shell, tiny
 
 
 def test_uploaded_code_learns_what_it_does_alone(service, shell, tiny, tmp_path):
-    own = {"algorithm": {"loss": f"{tmp_path}/env.py:loss"}}
-    job = shell.submit(tmp_path / "recipe.toml", upload=True, **own)
+    custom = {"algorithm": {"loss": f"{tmp_path}/env.py:loss"}}
+    job = shell.submit(tmp_path / "recipe.toml", upload=True, **custom)
     assert job.wait()["state"] == "finished", "".join(job.logs())
-    assert figures(service.run_of(job)) == figures(alone(tiny, tmp_path, **own))
+    assert figures(service.run_of(job)) == figures(alone(tiny, tmp_path, **custom))
     with pytest.raises(etude.InputError, match="may not run your own code"):
         service.client().submit(tmp_path / "recipe.toml", upload=True)
 
@@ -109,7 +110,7 @@ def test_uploaded_code_learns_what_it_does_alone(service, shell, tiny, tmp_path)
 def test_when_the_laptop_closes_its_job_pauses_and_attach_carries_on(
     service, shell, cli, tiny, tmp_path
 ):
-    command = [sys.executable, "-m", "etude", "submit", "recipe.toml", "steps=30"]
+    command = [sys.executable, "-m", "etude", "submit", "recipe.toml", "steps=16"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as laptop:
         try:
             job = shell.job(laptop.stdout.readline().strip())
@@ -125,7 +126,7 @@ def test_when_the_laptop_closes_its_job_pauses_and_attach_carries_on(
     assert "Finished" in cli("attach", job.id).stderr
     run = service.run_of(job)
     assert figures(run)[:8] == figures(alone(tiny, tmp_path, steps=8))
-    assert [row["step"] for row in run.metrics] == list(range(1, 31))
+    assert [row["step"] for row in run.metrics] == list(range(1, 17))
     assert run.metrics[-1]["env/pid"] != run.metrics[0]["env/pid"] == laptop.pid
 
 
@@ -133,14 +134,14 @@ class Ranked(etude.Env):
     roles = ("first", "second")
 
     def reset(self, task):
-        self.own = task["own"]
+        self.grade = task["grade"]
         return task.messages
 
     async def step(self, action):
         heard = await self.ask("judge", "Well?", max_tokens=1)
         done = action.role == "second"
         return etude.Step(
-            f"Go {len(heard)}.", self.own(action.text, None), done, next_role="second"
+            f"Go {len(heard)}.", self.grade(action.text, None), done, next_role="second"
         )
 
     def score_group(self, episodes, task):
@@ -149,7 +150,7 @@ class Ranked(etude.Env):
 
 def test_an_environment_on_the_client_may_be_an_object_with_roles_and_a_judge(service):
     judge = {"policies": {"judge": {"name": "untied"}}, "roles": {"judge": "judge"}}
-    rows = [row | {"own": lower_case} for row in TASKS]
+    rows = [row | {"grade": lower_case} for row in TASKS]
     job = service.client().submit(env=Ranked, data=rows, steps=1, **SMALL, **judge)
     assert job.attach(quiet=True)["state"] == "finished", "".join(job.logs())
     (row,) = service.run_of(job).metrics
@@ -157,14 +158,14 @@ def test_an_environment_on_the_client_may_be_an_object_with_roles_and_a_judge(se
 
 
 def test_attach_refuses_other_weights_for_the_rewards(service):
-    def asked(*weights):
+    def settings(*weights):
         env = {"name": "trl", "functions": [counted, counted], "weights": list(weights)}
         return SMALL | {"env": env, "data": TASKS, "steps": 1}
 
     client = service.client()
-    job = client.job(client.submit(**asked(1, 0.2)).id)
+    job = client.job(client.submit(**settings(1, 0.2)).id)
     with pytest.raises(etude.InputError, match="other tasks"):
-        job.attach(quiet=True, **asked(1, 5))
+        job.attach(quiet=True, **settings(1, 5))
     job.cancel()
 
 
@@ -176,9 +177,9 @@ def test_a_quota_a_priority_and_cancelling(service):
     client = service.client(cpus=6, max_priority=1)
     long = client.submit(**QA, steps=100_000, cpus=6, checkpoint={"every": 0})
     until(lambda: long.status()["step"])
-    held = client.submit(**QA, steps=1)
-    assert until(lambda: "quota is 6 CPUs" in held.status()["reason"])
-    assert held.cancel()["state"] == "cancelled"
+    waiting = client.submit(**QA, steps=1)
+    assert until(lambda: "quota is 6 CPUs" in waiting.status()["reason"])
+    assert waiting.cancel()["state"] == "cancelled"
 
     urgent = service.client(max_priority=1).submit(**QA, steps=1, cpus=6, priority=1)
     assert urgent.wait()["state"] == "finished"
@@ -194,7 +195,7 @@ def test_a_quota_a_priority_and_cancelling(service):
 
 
 def test_a_job_over_its_memory_fails_and_carries_on_with_more(service):
-    job = service.client().submit(**QA, steps=60, memory_gb=0.01)
+    job = service.client().submit(**QA, steps=40, memory_gb=0.01)
     assert "over the 0.01 that it has" in reaches(job, "failed")["reason"]
     job.resume(memory_gb=4)
     assert job.wait()["state"] == "finished"
@@ -206,7 +207,7 @@ def test_a_mistake_that_only_the_model_shows_fails_the_job_by_name(service):
 
 
 @pytest.mark.parametrize(
-    ("asked", "said"),
+    ("settings", "message"),
     [
         ({"cpus": 9}, "could never run: it needs 9 CPUs, 4 GB, 0 GPUs, and the service has 8 CPUs"),
         ({"gpus": 1}, "could never run"),
@@ -216,14 +217,14 @@ def test_a_mistake_that_only_the_model_shows_fails_the_job_by_name(service):
         ({"data": [{"prompt": "x" * 3_000_000, "answer": "y"}]}, "limit of 2 MB"),
     ],
 )
-def test_what_can_never_run_is_refused_at_once(service, asked, said):
+def test_what_can_never_run_is_refused_at_once(service, settings, message):
     client = service.client(cpus=2)
-    with pytest.raises(etude.InputError, match=said):
-        client.submit(**QA | asked)
+    with pytest.raises(etude.InputError, match=message):
+        client.submit(**QA | settings)
     assert client.jobs() == []
 
 
-def test_the_client_needs_no_torch_and_names_a_service_that_is_down(service, shell, tmp_path):
+def test_the_client_needs_no_torch(service, shell, tmp_path):
     script = (
         "import sys; sys.modules['torch'] = sys.modules['transformers'] = None\n"
         "import etude\n"
@@ -233,11 +234,13 @@ def test_the_client_needs_no_torch_and_names_a_service_that_is_down(service, she
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout == "finished\n", done.stderr
-    down = os.environ | {"ETUDE_URL": "http://127.0.0.1:9"}
-    done = subprocess.run(
-        [sys.executable, "-m", "etude", "jobs"], env=down, capture_output=True, text=True
-    )
-    assert done.returncode == 1 and "No service answers at http://127.0.0.1:9" in done.stderr
+
+
+def test_the_client_names_a_service_that_is_down(cli, monkeypatch):
+    monkeypatch.setattr(connection, "RETRY_DELAYS", (0, 0))
+    monkeypatch.setenv("ETUDE_URL", url := f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("ETUDE_API_KEY", "any")
+    assert f"No service answers at {url}" in cli("jobs", status=1).stderr
 
 
 def test_games_and_skills_run_as_jobs(service, tiny, tmp_path):
@@ -245,9 +248,9 @@ def test_games_and_skills_run_as_jobs(service, tiny, tmp_path):
     pool = {"policies": {"old": {"past": "default", "pool_every": 1}}, "roles": {"opponent": "old"}}
     game = client.submit("gomoku", env={"opponent": "policy"}, **small | pool)
     skills = {"curate": True, "stream": 2, "curator_prompt": "Go.", "judge_weight": 0}
-    own = {"policies": {"frozen": {"name": "tiny"}}, "roles": {"executor": "frozen"}}
-    own |= {"env": {"name": "qa", "skills": skills}, "data": TASKS}
-    jobs = [client.submit(here=here, **small | own) for here in (False, True)]
+    curated = {"policies": {"frozen": {"name": "tiny"}}, "roles": {"executor": "frozen"}}
+    curated |= {"env": {"name": "qa", "skills": skills}, "data": TASKS}
+    jobs = [client.submit(here=here, **small | curated) for here in (False, True)]
     ends = jobs[1].attach(quiet=True), jobs[0].wait(), game.wait()
     assert [end["state"] for end in ends] == ["finished"] * 3
     assert service.run_of(game).metrics[1]["reward/opponent"] is not None

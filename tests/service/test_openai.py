@@ -28,8 +28,8 @@ def test_a_completion_is_the_models_own_with_its_log_probs(service, tiny):
     tokenizer, net, create = make_tokenizer(), stock(tiny()), client_of(service).completions.create
     prompt = tokenizer.encode("The cat")
     tokens = net.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0].tolist()
-    asked = {"model": "tiny", "max_tokens": 6, "temperature": 0, "logprobs": 2}
-    whole = create(prompt=["The cat", "A"], echo=True, **asked)
+    options = {"model": "tiny", "max_tokens": 6, "temperature": 0, "logprobs": 2}
+    whole = create(prompt=["The cat", "A"], echo=True, **options)
     (choice, _), expected = whole.choices, plain_scores(net, tokens, range(1, len(tokens)))[0]
     assert choice.text == tokenizer.decode(tokens) and choice.finish_reason == "length"
     assert choice.logprobs.token_logprobs == pytest.approx([None, *expected.tolist()], abs=1e-4)
@@ -38,17 +38,29 @@ def test_a_completion_is_the_models_own_with_its_log_probs(service, tiny):
     )
     assert [bool(top) for top in choice.logprobs.top_logprobs] == [False] + [True] * len(expected)
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt) + 1, 12)
-    text = create(prompt=prompt, **asked).choices[0].text
-    (cut,) = create(prompt=prompt, stop=(stop := text.replace("\ufffd", "")[-1]), **asked).choices
+    text = create(prompt=prompt, **options).choices[0].text
+    (cut,) = create(prompt=prompt, stop=(stop := text.replace("\ufffd", "")[-1]), **options).choices
     assert (cut.text, cut.finish_reason) == (text.partition(stop)[0], "stop")
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_streamed_text_completion_echoes_its_prompt_once(service):
+    create = client_of(service).completions.create
+    options = {"model": "tiny", "prompt": "The cat", "seed": 1, "max_tokens": 100}
+    options |= {"echo": True, "logprobs": 1}
+    (whole,) = create(**options).choices
+    pieces = [chunk.choices[0] for chunk in create(**options, stream=True)]
+    assert "".join(piece.text for piece in pieces) == whole.text
+    assert [n for piece in pieces for n in piece.logprobs.text_offset] == whole.logprobs.text_offset
+    assert pieces[-1].finish_reason == whole.finish_reason
 
 
 def test_a_stream_comes_as_it_is_written_and_adds_up_to_the_whole(service):
     create = client_of(service).chat.completions.create
-    asked = {"model": "tiny", "messages": HELLO, "n": 8, "seed": 1, "max_tokens": 400}
-    asked |= {"logprobs": True, "top_logprobs": 3}
-    whole = create(**asked)
-    *chunks, last = create(**asked, stream=True, stream_options={"include_usage": True})
+    options = {"model": "tiny", "messages": HELLO, "n": 8, "seed": 1, "max_tokens": 400}
+    options |= {"logprobs": True, "top_logprobs": 3}
+    whole = create(**options)
+    *chunks, last = create(**options, stream=True, stream_options={"include_usage": True})
     assert last.usage == whole.usage and len(chunks) > 3 * 8
     assert len({choice.message.content for choice in whole.choices}) == 8
     for choice in whole.choices:
@@ -79,11 +91,14 @@ def test_a_jobs_checkpoint_calls_the_tool_that_it_was_taught(service):
     }
     job = etude.Client(service.url, key).submit(model="untied", data=rows, steps=100, **taught)
     assert job.wait()["state"] == "finished"
-    client, asked = client_of(service, key), {"messages": HELLO, "tools": [TOOL], "temperature": 0}
+    client, options = (
+        client_of(service, key),
+        {"messages": HELLO, "tools": [TOOL], "temperature": 0},
+    )
     assert [model.id for model in client.models.list()] == ["tiny", "untied", f"job:{job.id}"]
     assert client.models.retrieve("tiny").id == "tiny"
-    (whole,) = client.chat.completions.create(model=f"job:{job.id}", **asked).choices
-    with client.chat.completions.stream(model=f"job:{job.id}@100", **asked) as stream:
+    (whole,) = client.chat.completions.create(model=f"job:{job.id}", **options).choices
+    with client.chat.completions.stream(model=f"job:{job.id}@100", **options) as stream:
         (streamed,) = stream.get_final_completion().choices
     for choice in (whole, streamed):
         (made,) = choice.message.tool_calls
@@ -104,10 +119,10 @@ def test_adapters_of_jobs_and_of_tinker_are_served_on_the_one_base(service, conn
     job.wait()
     scores = {}
     for name in ("tiny", f"job:{job.id}", path):
-        asked = {"prompt": tokens, "max_tokens": 0, "echo": True, "logprobs": 0}
+        options = {"prompt": tokens, "max_tokens": 0, "echo": True, "logprobs": 0}
         scores[name] = (
             client_of(service, key)
-            .completions.create(model=name, **asked)
+            .completions.create(model=name, **options)
             .choices[0]
             .logprobs.token_logprobs[1:]
         )
@@ -119,7 +134,7 @@ def test_adapters_of_jobs_and_of_tinker_are_served_on_the_one_base(service, conn
 
 
 @pytest.mark.parametrize(
-    ("asked", "said"),
+    ("options", "message"),
     [
         ({"frequency_penalty": 1}, "frequency_penalty"),
         ({"response_format": {"type": "json_object"}}, "response_format: .* cannot be honoured"),
@@ -129,9 +144,9 @@ def test_adapters_of_jobs_and_of_tinker_are_served_on_the_one_base(service, conn
         ({"messages": [{"role": "user", "content": "", "images": ["/a.png"]}]}, "as a data URL"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(service, asked, said):
-    with pytest.raises(openai.APIStatusError, match=said) as refused:
-        client_of(service).chat.completions.create(**{"model": "tiny", "messages": HELLO} | asked)
+def test_what_cannot_be_honoured_is_refused_by_name(service, options, message):
+    with pytest.raises(openai.APIStatusError, match=message) as refused:
+        client_of(service).chat.completions.create(**{"model": "tiny", "messages": HELLO} | options)
     assert refused.value.status_code < 500
 
 
@@ -143,5 +158,5 @@ def test_the_harmless_parameters_of_the_openai_package_change_nothing(service):
     chats.append(client.chat.completions.create(messages=CHAT["messages"], **plain))
     assert chats[0].choices == chats[1].choices
     assert TEXT.keys() == parameters_of(openai.types.completion_create_params)
-    texts = [client.completions.create(**given | plain) for given in (TEXT, {"prompt": "Hello"})]
+    texts = [client.completions.create(**body | plain) for body in (TEXT, {"prompt": "Hello"})]
     assert texts[0].choices == texts[1].choices

@@ -4,34 +4,36 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.service.planner import Claim, Planner, Size, Standing
+from etude.service.planner import Claim, FairShare, Planner, Resources
 
-USERS = dict.fromkeys("abc", Standing())
+USERS = dict.fromkeys("abc", FairShare())
 
 
 def claim(id, cpus=1, gpus=0, **more):
-    return Claim(id, id[0], Size(cpus, 1, gpus), **more)
+    return Claim(id, id[0], Resources(cpus, 1, gpus), **more)
 
 
 def plan(waiting, running=(), users=USERS, planner=None, now=0, **more):
-    made = (planner or Planner(Size(4, 100, 2), 3600)).plan(waiting, running, users, now, **more)
-    return [c.id for c in made.start], [c.id for c in made.stop], made.reasons
+    decided = (planner or Planner(Resources(4, 100, 2), 3600)).plan(
+        waiting, running, users, now, **more
+    )
+    return [c.id for c in decided.start], [c.id for c in decided.stop], decided.reasons
 
 
 def test_priority_goes_first_then_whoever_has_had_least_then_age():
     waiting = [claim("a1", since=2), claim("a0", since=1), claim("b0"), claim("c0", priority=1)]
-    users = USERS | {"b": Standing(usage=50), "c": Standing(usage=900)}
+    users = USERS | {"b": FairShare(usage=50), "c": FairShare(usage=900)}
     assert plan(waiting, users=users)[0] == ["c0", "a0", "a1", "b0"]
 
 
 def test_one_round_is_dealt_by_share():
     waiting = [claim(f"{user}{i}", since=i) for user in "ab" for i in range(9)]
-    started = plan(waiting, users=USERS | {"a": Standing(share=3)})[0]
+    started = plan(waiting, users=USERS | {"a": FairShare(share=3)})[0]
     assert Counter(id[0] for id in started) == {"a": 3, "b": 1}
 
 
 def test_a_job_that_waits_says_why():
-    users = USERS | {"a": Standing(quota=Size(1, 9, 0))}
+    users = USERS | {"a": FairShare(quota=Resources(1, 9, 0))}
     waiting = [claim("a1"), claim("b1", gpus=2), *(claim(f"b{i}", 4, since=i) for i in (2, 3))]
     outside = " Outside processes are using 1 GPU."
     assert plan(waiting, [claim("a0")], users, outside_gpus=1)[2] == {
@@ -44,7 +46,7 @@ def test_a_job_that_waits_says_why():
 
 
 def test_a_users_small_jobs_do_not_take_the_quota_that_its_large_one_waits_for():
-    users = USERS | {"a": Standing(quota=Size(3, 9, 1))}
+    users = USERS | {"a": FairShare(quota=Resources(3, 9, 1))}
     assert plan([claim("a1", 3), claim("a2", since=1)], [claim("a0")], users)[0] == []
     assert plan([claim("a1", gpus=1), claim("a2", since=1)], [claim("a0", gpus=1)], users)[0] == [
         "a2"
@@ -52,7 +54,11 @@ def test_a_users_small_jobs_do_not_take_the_quota_that_its_large_one_waits_for()
 
 
 def test_what_starts_past_a_large_job_gives_way_only_when_that_makes_room():
-    planner, large, small = Planner(Size(4, 100, 0), 3600), claim("b0", 4), claim("c0", 2, since=1)
+    planner, large, small = (
+        Planner(Resources(4, 100, 0), 3600),
+        claim("b0", 4),
+        claim("c0", 2, since=1),
+    )
     first = claim("a0", 2)
     assert plan([large, small], [first], planner=planner)[:2] == (["c0"], [])
     assert plan([large], [first, small], planner=planner)[:2] == ([], [])
@@ -69,7 +75,7 @@ def test_a_higher_priority_stops_only_as_much_as_it_needs():
 
 
 def test_a_long_job_gives_way_after_its_turn_and_an_idle_model_at_once():
-    users = USERS | {"a": Standing(usage=4000)}
+    users = USERS | {"a": FairShare(usage=4000)}
     assert plan([claim("b0")], [claim("a0", 4)], users, now=3000)[1] == []
     assert plan([claim("b0")], [claim("a0", 4)], users, now=4000)[1] == ["a0"]
     assert plan([claim("a1")], [claim("a0", 4)], users, now=4000)[1] == []
@@ -79,18 +85,18 @@ def test_a_long_job_gives_way_after_its_turn_and_an_idle_model_at_once():
 
 @given(st.integers(0, 10_000))
 def test_endless_small_jobs_never_starve_a_large_one_or_overfill_the_machine(seed):
-    rng, planner, usage = random.Random(seed), Planner(Size(4, 100, 0), 1e9), Counter(a=9)
+    rng, planner, usage = random.Random(seed), Planner(Resources(4, 100, 0), 1e9), Counter(a=9)
     waiting, running = [large := claim("a-large", 4)], [claim("b")]
     for now in range(1, 200):
         waiting += [claim(f"{user}{now}", rng.randint(1, 2), since=now) for user in "abc"]
-        users = {name: Standing(usage[name]) for name in "abc"}
-        made = planner.plan(waiting, running, users, now)
-        if large in made.start:
+        users = {name: FairShare(usage[name]) for name in "abc"}
+        decided = planner.plan(waiting, running, users, now)
+        if large in decided.start:
             return
-        waiting = [c for c in waiting if c not in made.start] + made.stop
-        running = [c for c in running if c not in made.stop] + made.start
-        assert sum(c.size.cpus for c in running) <= 4
-        for own in running:
-            usage[own.user] += own.size.cpus
+        waiting = [c for c in waiting if c not in decided.start] + decided.stop
+        running = [c for c in running if c not in decided.stop] + decided.start
+        assert sum(c.resources.cpus for c in running) <= 4
+        for started in running:
+            usage[started.user] += started.resources.cpus
         running = [c for c in running if rng.random() < 0.7]
     raise AssertionError("it never started")

@@ -11,7 +11,9 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 from tinker import types
+from tinker.proto import tinker_public_pb2
 
+from etude.service.tinker import messages_pb2
 from tests.tiny import plain_scores, stock
 
 ADAM = types.AdamParams(learning_rate=1e-2, eps=1e-3)
@@ -20,8 +22,8 @@ SEQUENCES = [[*OPENING, 1, 2, 3], [*OPENING, 1, 7, 8, 9]]
 
 
 def datum(tokens, **inputs):
-    given = {"target_tokens": tokens[1:], **inputs}
-    tensors = {k: types.TensorData.from_torch(torch.tensor(v)) for k, v in given.items()}
+    arrays = {"target_tokens": tokens[1:], **inputs}
+    tensors = {k: types.TensorData.from_torch(torch.tensor(v)) for k, v in arrays.items()}
     return types.Datum(model_input=types.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=tensors)
 
 
@@ -30,8 +32,8 @@ DATA = [datum(tokens, weights=[1.0] * (len(tokens) - 1)) for tokens in SEQUENCES
 
 def logprobs_of(training, data=DATA):
     return [
-        own["logprobs"].data
-        for own in training.forward(data, "cross_entropy").result().loss_fn_outputs
+        output["logprobs"].data
+        for output in training.forward(data, "cross_entropy").result().loss_fn_outputs
     ]
 
 
@@ -58,7 +60,7 @@ def test_training_gives_the_weights_that_peft_and_adamw_do(service, connect, tin
         result = training.forward_backward(DATA, "cross_entropy")
         adam = {"beta1": 0.8, "eps": 1e-3, "weight_decay": 0.1, "grad_clip_norm": 2.0}
         stepped = training.optim_step(types.AdamParams(learning_rate=1e-2, **adam))
-        loss = -sum(plain_scores(net, own, range(1, len(own)))[0].sum() for own in SEQUENCES)
+        loss = -sum(plain_scores(net, ids, range(1, len(ids)))[0].sum() for ids in SEQUENCES)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(weights, 2.0)
         optimizer.step()
@@ -75,13 +77,13 @@ def test_training_gives_the_weights_that_peft_and_adamw_do(service, connect, tin
         types.ModelInput.from_ints(OPENING),
         types.SamplingParams(max_tokens=5, temperature=0.7),
     )
-    for own in sampler.sample(prompt, 3, settings, topk_sample_logprobs=2).result().sequences:
-        tokens = OPENING + own.tokens
+    for sample in sampler.sample(prompt, 3, settings, topk_sample_logprobs=2).result().sequences:
+        tokens = OPENING + sample.tokens
         expected = plain_scores(net, tokens, range(30, len(tokens)), 0.7)[0].tolist()
-        assert own.logprobs == pytest.approx(expected, abs=1e-3)
+        assert sample.logprobs == pytest.approx(expected, abs=1e-3)
         assert all(
             len(top) == 2 and top[0][1] >= p - 1e-5
-            for top, p in zip(own.topk_logprobs, own.logprobs, strict=True)
+            for top, p in zip(sample.topk_logprobs, sample.logprobs, strict=True)
         )
     tops = sampler.sample(prompt, 1, settings, True, 3).result().topk_prompt_logprobs
     best = net(torch.tensor([OPENING])).logits[0, -2].log_softmax(-1).topk(3)
@@ -116,11 +118,11 @@ def test_each_loss_with_ratios_of_two_and_a_half(service, connect, name, setting
     """`pulls` are the weights with which cross-entropy has the same gradient."""
     training = connect(service).create_lora_training_client("tiny", 2).result()
     tokens, still = [5, 6, 7, 8], types.AdamParams(learning_rate=0)
-    (own,) = logprobs_of(training, [datum(tokens, weights=[1.0] * 3)])
-    sampled = [0.0, own[1] - math.log(2), own[2] + math.log(2)]
+    (logps,) = logprobs_of(training, [datum(tokens, weights=[1.0] * 3)])
+    sampled = [0.0, logps[1] - math.log(2), logps[2] + math.log(2)]
     data = [datum(tokens, logprobs=sampled, advantages=[0.0, 1.0, -1.0])]
     result = training.forward_backward(data, name, settings).result()
-    assert result.metrics["loss:sum"] == pytest.approx(loss(own[1:]), abs=1e-4)
+    assert result.metrics["loss:sum"] == pytest.approx(loss(logps[1:]), abs=1e-4)
     training.forward_backward(
         [datum(tokens, weights=[0.0, *(-float(p) for p in pulls)])], "cross_entropy"
     )
@@ -131,10 +133,12 @@ def test_a_custom_loss_many_chunks_and_several_targets(service, connect):
     client = connect(service)
     custom, plain = (client.create_lora_training_client("tiny", 2, seed=3).result() for _ in "ab")
     many = [datum([i % 200, 6, 7], weights=[1.0, 1.0]) for i in range(1100)]
-    custom.forward_backward_custom(many, lambda _, own: (-sum(p.sum() for p in own), {})).result()
+    custom.forward_backward_custom(
+        many, lambda _, logps: (-sum(p.sum() for p in logps), {})
+    ).result()
     plain.forward_backward(many, "cross_entropy")
     norms = [
-        own.optim_step(ADAM).result().metrics["unclipped_grad_l2:mean"] for own in (custom, plain)
+        each.optim_step(ADAM).result().metrics["unclipped_grad_l2:mean"] for each in (custom, plain)
     ]
     assert norms[0] == pytest.approx(norms[1], rel=1e-5) and norms[0] > 0
 
@@ -158,11 +162,11 @@ def test_tenants_at_once_get_the_weights_that_each_gets_alone(service, connect, 
         for _ in range(3):
             sampler = training.save_weights_and_get_sampling_client().result()
             settings = types.SamplingParams(max_tokens=6, seed=rank)
-            (own,) = (
+            (sample,) = (
                 sampler.sample(types.ModelInput.from_ints(OPENING), 1, settings).result().sequences
             )
             training.forward_backward(DATA, "cross_entropy").result()
-            drawn.append(tokens := OPENING + own.tokens)
+            drawn.append(tokens := OPENING + sample.tokens)
             training.forward_backward(
                 [datum(tokens, weights=[1.0] * (len(tokens) - 1))], "cross_entropy"
             )
@@ -233,7 +237,7 @@ def test_checkpoints_are_listed_resumed_and_deleted(service, connect, cli, monke
 def test_a_bad_request_is_named_and_the_next_one_is_served(service, connect):
     training = connect(service).create_lora_training_client("tiny", 2).result()
     before = logprobs_of(training)
-    for data, loss, said in [
+    for data, loss, message in [
         (DATA, "cispoo", "Did you mean 'cispo'"),
         (DATA, "ppo", r"Datum 0 of its chunk: its loss_fn_inputs are .* must be \['advantages'"),
         (
@@ -244,7 +248,7 @@ def test_a_bad_request_is_named_and_the_next_one_is_served(service, connect):
         ([datum([1, 2], weights=[math.nan])], "cross_entropy", "weights must be finite"),
         ([datum([1] * 1100, weights=[1.0] * 1099)], "cross_entropy", "over the limit of 1,024"),
     ]:
-        with pytest.raises(tinker.RequestFailedError, match=said):
+        with pytest.raises(tinker.RequestFailedError, match=message):
             training.forward_backward(data, loss).result()
     with pytest.raises(tinker.RequestFailedError, match="age_encryption_recipients"):
         training.save_weights_external("one", age_encryption_recipients=["age1x"]).result()
@@ -274,8 +278,8 @@ def test_requests_that_come_out_of_order_or_twice_run_once_in_order(service, con
         sent = [
             http.post("/api/v1/optim_step", json=body | {"seq_id": n}).json() for n in (3, 2, 2)
         ]
-        answers = [http.post("/api/v1/retrieve_future", json=own).json() for own in sent]
-    late, first, again = (own["metrics"]["unclipped_grad_l2:mean"] for own in answers)
+        answers = [http.post("/api/v1/retrieve_future", json=future).json() for future in sent]
+    late, first, again = (answer["metrics"]["unclipped_grad_l2:mean"] for answer in answers)
     assert late == 0 < first == again
 
 
@@ -286,8 +290,8 @@ def test_inflight_samplers_follow_inflight_saves_and_snapshots_stay(service, con
     def sampler(kind):
         return training.save_weights_and_get_sampling_client(kind=kind).result()
 
-    def scores(own):
-        return pytest.approx(own.compute_logprobs(prompt).result()[1:], abs=1e-4)
+    def scores(client):
+        return pytest.approx(client.compute_logprobs(prompt).result()[1:], abs=1e-4)
 
     (before, _), snapshot, inflight = (
         logprobs_of(training),
@@ -315,12 +319,12 @@ def test_chosen_tokens_are_scored_in_the_layout_that_they_came_in(service, conne
         response = sampler.sample(prompt, 1, settings, target_prompt_logprobs=targets).result()
         return response.target_prompt_logprobs
 
-    for given in (types.TensorData.from_torch(ids), types.TensorData.from_torch_sparse(ids, -1)):
-        found = score(given)
-        assert found.sparse_col_indices == given.sparse_col_indices
+    for arrays in (types.TensorData.from_torch(ids), types.TensorData.from_torch_sparse(ids, -1)):
+        found = score(arrays)
+        assert found.sparse_col_indices == arrays.sparse_col_indices
         torch.testing.assert_close(found.to_torch(), expected, atol=1e-3, rtol=0)
-    for wrong, said in ((ids[1:], "must have 29 rows"), (ids + 9999, "Token ids must be")):
-        with pytest.raises(tinker.RequestFailedError, match=said):
+    for wrong, message in ((ids[1:], "must have 29 rows"), (ids + 9999, "Token ids must be")):
+        with pytest.raises(tinker.RequestFailedError, match=message):
             score(types.TensorData.from_torch(wrong))
 
 
@@ -353,5 +357,25 @@ def test_external_weights_come_by_signed_links_and_may_be_encrypted(service, con
         name.removesuffix(".age"): pyrage.decrypt(fetch(url).content, [identity])
         for name, url in urls.items()
     }
-    kinds = [own.checkpoint_type for own in rest.list_user_checkpoints().result().checkpoints]
+    kinds = [entry.checkpoint_type for entry in rest.list_user_checkpoints().result().checkpoints]
     assert kinds == ["external", "sampler"]
+
+
+@pytest.mark.parametrize(
+    ("name", "sdk_name"),
+    [
+        ("ForwardBackwardHeader", "ForwardBackwardRequest"),
+        ("ForwardBackwardRequest", "ForwardBackwardRequest"),
+        ("ForwardBackwardOutput", "ForwardBackwardOutput"),
+        ("SampleResponse", "SampleResponse"),
+    ],
+)
+def test_every_protobuf_field_has_the_sdks_number_and_type(name, sdk_name):
+    def compare(message, sdk_message):
+        for field in message.fields:
+            expected = sdk_message.fields_by_name[field.name]
+            assert (field.number, field.type) == (expected.number, expected.type), field.full_name
+            if field.message_type:
+                compare(field.message_type, expected.message_type)
+
+    compare(getattr(messages_pb2, name).DESCRIPTOR, getattr(tinker_public_pb2, sdk_name).DESCRIPTOR)

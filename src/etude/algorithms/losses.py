@@ -71,6 +71,15 @@ def safe_exp(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
 
 
+def clipped_surrogate(
+    ratio: Tensor, advantages: Tensor, low: float, high: float, dual_clip: float = math.inf
+) -> Tensor:
+    """PPO's loss for each token. `dual_clip` caps the ratio where the advantage is negative."""
+    rising = ratio.clamp(max=high)
+    falling = ratio.clamp(low, dual_clip)
+    return -advantages * rising.where(advantages > 0, falling)
+
+
 class RatioLoss(PolicyLoss):
     """A loss on the ratio of each token's probability to an anchor's."""
 
@@ -121,9 +130,8 @@ class ClipLoss(RatioLoss):
         return self.clipped(safe_exp(logp - anchor), advantages)
 
     def clipped(self, ratio: Tensor, advantages: Tensor) -> Tensor:
-        rising = ratio.clamp(max=1 + self.clip_high)
-        falling = ratio.clamp(1 - self.clip, self.dual_clip or math.inf)
-        return -advantages * rising.where(advantages > 0, falling)
+        low, high = 1 - self.clip, 1 + self.clip_high
+        return clipped_surrogate(ratio, advantages, low, high, self.dual_clip or math.inf)
 
 
 @register_loss("gspo")

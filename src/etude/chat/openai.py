@@ -1,48 +1,36 @@
-"""OpenAI's chat completions as JSON: reading a request, and writing messages and responses."""
+"""OpenAI's completion APIs as JSON, for both the agents' proxy and the service.
+
+`ChatRequest` and `TextRequest` read a request, and refuse by name what cannot be honoured.
+`ResponseWriter` writes the response, whole or as server-sent events.
+"""
 
 import json
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from etude.core.images import MARKER
 from etude.core.policy import Reply, ToolSchema, tool_schema
 from etude.core.task import Message
 from etude.data.messages import from_outside
 
-READ = {
-    "messages",
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "stop",
-    "stream",
-    "stream_options",
-}
-SAMPLING = {
-    "model",
-    "temperature",
-    "max_tokens",
-    "max_completion_tokens",
-    "top_p",
-    "top_k",
-    "min_p",
-    "seed",
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
-}
-SETTINGS: dict[str, tuple[tuple[type, ...], float, float]] = {
-    "max_tokens": ((int,), 1, 1 << 31),
-    "max_completion_tokens": ((int,), 1, 1 << 31),
-    "temperature": ((int, float), 0, 100),
-    "top_p": ((int, float), 1e-9, 1),
-    "top_k": ((int,), -1, 1 << 31),
-}
-"""Those that a role which is never trained may choose, with their types and ranges."""
-LABELS = {
+Choice = dict[str, Any]
+"""A choice in the shape that a stream sends. A chat choice has a `delta`, not a `message`."""
+Usage = dict[str, int]
+
+Tokens = list[Annotated[int, Field(ge=0, lt=1 << 31)]]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
+StopStrings = StopString | Annotated[list[StopString], Field(max_length=64)]
+MaxTokens = Annotated[int, Field(ge=1, lt=1 << 31)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+Zero = Annotated[float, Field(ge=0, le=0)]
+
+IGNORED = {
     "user",
     "metadata",
     "store",
@@ -53,11 +41,9 @@ LABELS = {
     "prompt_cache_options",
     "prompt_cache_retention",
 }
-"""They have no bearing on a reply."""
-HARMLESS: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
+"""Chat parameters that have no bearing on a reply."""
+ACCEPTED_VALUES: dict[str, tuple[Any, ...]] = {
+    "tool_choice": ("auto", "none"),
     "logit_bias": ({},),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
@@ -65,8 +51,8 @@ HARMLESS: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("auto", "none"),
 }
-"""Parameters that are refused with any other value."""
-MENDS = {
+"""Chat parameters that are refused with any other value."""
+HINTS = {
     "n": "Send one request for each reply",
     "response_format": "Ask for the format in the prompt, and reward it",
     "tool_choice": "Use 'auto' or 'none': a forced call would not be the policy's own",
@@ -74,83 +60,148 @@ MENDS = {
     "chat_template_kwargs": "Set model.chat_template_kwargs in the recipe",
     "functions": "Use tools",
 }
+END_OF_STREAM = "data: [DONE]\n\n"
 
 
 class RequestRefused(ValueError):
+    """A request that cannot be served because of one of its parameters."""
+
     def __init__(self, parameter: str, cause: str) -> None:
         super().__init__(f"{parameter}: {cause}")
         self.parameter = parameter
 
 
-@dataclass(frozen=True)
-class ChatRequest:
-    messages: list[Message]
-    tools: list[ToolSchema]
-    stop: tuple[str, ...]
-    one_call: bool
-    sampling: dict[str, Any]
-    """The model and the sampling settings that it asks for."""
-    strict: bool
-    """It asks that calls be made to fit their schemas."""
-    stream: bool
-    stream_usage: bool
+def unsupported(parameter: str, value: Any) -> RequestRefused:
+    hint = HINTS.get(parameter, "Leave it out")
+    return RequestRefused(parameter, f"{json.dumps(value):.60} cannot be honoured. {hint}")
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class CompletionRequest(BaseModel):
+    """The parameters that chat and text completions share."""
+
+    model_config = ConfigDict(allow_inf_nan=False, extra="forbid")
+
+    model: str = Field(max_length=512)
+    n: int = Field(1, ge=1, le=128)
+    temperature: float = Field(1, ge=0, le=1e3)
+    top_p: float = Field(1, gt=0, le=1)
+    top_k: int = Field(0, ge=-1, lt=1 << 31)
+    seed: int | None = None
+    stop: StopStrings = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    frequency_penalty: Zero = 0
+    presence_penalty: Zero = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, body: Any) -> Any:
+        return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+
+class TextRequest(CompletionRequest):
+    """The body of `/v1/completions`."""
+
+    prompt: str | Tokens | Annotated[list[str | Tokens], Field(max_length=1024)]
+    max_tokens: int = Field(16, ge=0, lt=1 << 31)
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+    best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
+    logit_bias: Annotated[dict[str, float], Field(max_length=0)] = {}
+    user: str = ""
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each prompt, as text or as token ids."""
+        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
+            return [self.prompt]
+        return list(self.prompt)
+
+
+class ChatRequest(CompletionRequest):
+    """The body of `/v1/chat/completions`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    messages: list[Any]
+    tools: list[Any] = []
+    parallel_tool_calls: bool = True
+    max_tokens: MaxTokens | None = None
+    max_completion_tokens: MaxTokens | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    min_p: Zero = 0
+    repetition_penalty: float = Field(1, ge=1, le=1)
 
     @classmethod
-    def read(cls, body: Any) -> "ChatRequest":
-        if not isinstance(body, dict):
-            raise RequestRefused("the body", "it must be a JSON object")
-        body = {key: value for key, value in body.items() if value is not None}
-        accepted = HARMLESS | {"tool_choice": ("auto", "none")}
-        for key, value in body.items():
-            if (
-                value not in accepted[key]
-                if key in accepted
-                else key not in READ | SAMPLING | LABELS
-            ):
-                mend = MENDS.get(key, "Leave it out")
-                raise RequestRefused(key, f"{json.dumps(value):.60} cannot be honoured. {mend}")
-        stop = body.get("stop", [])
-        stop = [stop] if isinstance(stop, str) else stop
-        if not isinstance(stop, list) or not all(isinstance(text, str) and text for text in stop):
-            raise RequestRefused("stop", "it must be text, or a list of texts")
-        functions = [] if body.get("tool_choice") == "none" else _functions(body.get("tools", []))
-        options = body.get("stream_options")
-        return cls(
-            _messages(body.get("messages")),
-            [tool_schema(f["name"], f.get("description"), f.get("parameters")) for f in functions],
-            tuple(stop),
-            body.get("parallel_tool_calls") is False,
-            {key: value for key, value in body.items() if key in SAMPLING},
-            any(function.get("strict") for function in functions),
-            bool(body.get("stream")),
-            isinstance(options, dict) and bool(options.get("include_usage")),
-        )
+    def read(cls, body: dict[str, Any]) -> Self:
+        """Validates and normalises a decoded body, or raises RequestRefused."""
+        try:
+            request = cls.model_validate(body)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            parameter = str(problem["loc"][0]) if problem["loc"] else "the body"
+            raise RequestRefused(parameter, problem["msg"]) from None
+        request.normalize()
+        return request
 
-    def settings(self) -> dict[str, Any]:
-        """Those of its sampling settings that a sampler has, by the names of `Sampling`."""
-        found = {}
-        for key, (kinds, least, most) in SETTINGS.items():
-            if (value := self.sampling.get(key)) is None:
-                continue
-            if type(value) not in kinds or not least <= value <= most:
-                raise RequestRefused(key, f"{value!r:.60} is not a valid value")
-            found["max_tokens" if key == "max_completion_tokens" else key] = value
-        if found.get("top_k") == -1:  # vLLM's older word for no limit
-            found["top_k"] = 0
-        return found
+    def normalize(self) -> None:
+        """Converts the messages to Etude's shape, and refuses unsupported parameters.
 
-    def shown(self, reply: Reply) -> tuple[Reply, bool]:
-        """What the client gets of a reply, and whether that is all of it."""
-        if any(call.error for call in reply.calls):  # as other servers give an unreadable call
+        This is apart from validation because it can be slow, so a server may want a thread for it.
+        """
+        extra = self.model_extra or {}
+        for key, value in extra.items():
+            if key not in IGNORED and value not in ACCEPTED_VALUES.get(key, ()):
+                raise unsupported(key, value)
+        if extra.get("tool_choice") == "none":
+            self.tools = []
+        if not all(map(_is_function, self.tools)):
+            raise RequestRefused("tools", "each must be a function, with a name and a JSON schema")
+        self.messages = _read_messages(self.messages)
+
+    @cached_property
+    def tool_schemas(self) -> list[ToolSchema]:
+        functions = (tool["function"] for tool in self.tools)
+        return [
+            tool_schema(f["name"], f.get("description"), f.get("parameters")) for f in functions
+        ]
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def visible_reply(self, reply: Reply) -> tuple[Reply, bool]:
+        """Returns what the client gets of a reply, and whether that is all of it."""
+        if any(call.error for call in reply.calls):  # Other servers also give such a call as text.
             reply = replace(reply, text=reply.unparsed or reply.text, calls=(), unparsed=None)
-        ends = [reply.text.index(stop) for stop in self.stop if stop in reply.text]
-        text, calls = reply.text[: min(ends, default=None)], reply.calls[: self.one_call or None]
-        return replace(reply, text=text, calls=calls), not ends and len(calls) == len(reply.calls)
+        text = cut_at_stop(reply.text, self.stop_strings)
+        calls = reply.calls if self.parallel_tool_calls else reply.calls[:1]
+        is_whole = text == reply.text and len(calls) == len(reply.calls)
+        return replace(reply, text=text, calls=calls), is_whole
 
 
-def _messages(given: Any) -> list[Message]:
+def _is_function(tool: Any) -> bool:
+    function = tool.get("function") if isinstance(tool, dict) else None
+    return (
+        isinstance(function, dict)
+        and isinstance(function.get("name"), str)
+        and isinstance(function.get("parameters") or {}, dict)
+    )
+
+
+def _read_messages(raw: list[Any]) -> list[Message]:
     try:
-        messages = from_outside(given)
+        messages = from_outside(raw)
     except ValueError as error:
         raise RequestRefused("messages", str(error)) from None
     if messages[-1]["role"] == "assistant":
@@ -164,78 +215,103 @@ def _messages(given: Any) -> list[Message]:
     return messages
 
 
-def _functions(tools: Any) -> list[dict[str, Any]]:
-    for tool in tools if isinstance(tools, list) else [None]:
-        function = tool.get("function") if isinstance(tool, dict) else None
-        if not (
-            isinstance(function, dict)
-            and isinstance(function.get("name"), str)
-            and isinstance(function.get("parameters") or {}, dict)
-        ):
-            raise RequestRefused("tools", "each must be a function, with a name and a JSON schema")
-    return [tool["function"] for tool in tools]
+def cut_at_stop(text: str, stop_strings: Iterable[str]) -> str:
+    """Returns the text before the first stop string in it."""
+    starts = [text.index(stop) for stop in stop_strings if stop in text]
+    return text[: min(starts, default=None)]
 
 
-def outgoing(message: Message) -> Message:
-    """One of our messages, as the API spells it."""
-    sent: Message = {
-        key: message[key] for key in ("role", "content", "tool_call_id") if key in message
-    }
+def encode_message(message: Message) -> Message:
+    """Converts one of Etude's messages to the API's shape."""
+    encoded: Message = {k: message[k] for k in ("role", "content", "tool_call_id") if k in message}
     if images := message.get("images"):
         first, *texts = message["content"].split(MARKER, len(images))
         parts: list[dict[str, Any]] = [{"type": "text", "text": first}]
         for image, text in zip(images, texts, strict=True):
             parts.append({"type": "image_url", "image_url": {"url": image.url()}})
             parts.append({"type": "text", "text": text})
-        sent["content"] = [part for part in parts if part.get("text") != ""]
+        encoded["content"] = [part for part in parts if part.get("text") != ""]
     for call in message.get("tool_calls", ()):
         function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
-        sent.setdefault("tool_calls", []).append(call | {"function": function})
-    return sent
+        encoded.setdefault("tool_calls", []).append(call | {"function": function})
+    return encoded
 
 
-def completion(model: str, message: Message, reply: Reply) -> dict[str, Any]:
-    sent = outgoing(message)
+def chat_choice(message: Message, truncated: bool) -> Choice:
+    """A finished assistant message, as the only choice of a response."""
+    delta = encode_message(message)
+    finish_reason = "stop"
     if "reasoning_content" in message:
-        sent["reasoning_content"] = message["reasoning_content"]
-    if "tool_calls" in sent:
-        sent["content"] = sent["content"] or None
-    finish = "length" if reply.truncated else "tool_calls" if "tool_calls" in sent else "stop"
-    read, written = len(reply.context), len(reply.sample.tokens) if reply.sample else 0
+        delta["reasoning_content"] = message["reasoning_content"]
+    if "tool_calls" in delta:
+        delta["content"] = delta["content"] or None
+        delta["tool_calls"] = [{"index": i, **call} for i, call in enumerate(delta["tool_calls"])]
+        finish_reason = "tool_calls"
+    if truncated:
+        finish_reason = "length"
+    return {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+
+
+def split_choice(choice: Choice) -> list[Choice]:
+    """A finished chat choice in the steps that clients expect: text, each call, and the end."""
+    text = dict(choice["delta"])
+    deltas = [text, *({"tool_calls": [call]} for call in text.pop("tool_calls", ()))]
+    steps = [choice | {"delta": delta, "finish_reason": None} for delta in deltas]
+    return [*steps, choice | {"delta": {}}]
+
+
+def count_usage(prompt_tokens: int, completion_tokens: int) -> Usage:
     return {
-        "id": f"chatcmpl-{uuid.uuid4().hex}",
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": model,
-        "choices": [{"index": 0, "message": sent, "finish_reason": finish, "logprobs": None}],
-        "usage": {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-        },
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
     }
 
 
-def events(whole: Mapping[str, Any], with_usage: bool) -> Iterator[str]:
-    """A finished completion as server-sent events."""
-    (choice,) = whole["choices"]
-    head = {**whole, "object": "chat.completion.chunk", "usage": None}
-    message = dict(choice["message"])
-    calls = [
-        {"tool_calls": [{"index": i, **c}]} for i, c in enumerate(message.pop("tool_calls", ()))
-    ]
-    chunks: list[dict[str, Any]] = [
-        {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
-        for delta, reason in [
-            *((d, None) for d in (message, *calls)),
-            ({}, choice["finish_reason"]),
-        ]
-    ]
-    for chunk in chunks + [{"choices": [], "usage": whole["usage"]}] * with_usage:
-        yield f"data: {json.dumps(head | chunk)}\n\n"
-    yield "data: [DONE]\n\n"
+class ResponseWriter:
+    """Writes the response to one request."""
+
+    def __init__(self, request: CompletionRequest) -> None:
+        self._include_usage = request.stream_options.include_usage
+        prefix, kind = "cmpl", "text_completion"
+        if isinstance(request, ChatRequest):
+            prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        self._head = {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": request.model,
+        }
+
+    def whole(self, choices: Sequence[Choice], usage: Usage | None) -> dict[str, Any]:
+        """The body of a response that is not streamed."""
+        return self._head | {"choices": list(map(_with_message, choices)), "usage": usage}
+
+    def events(self, choices: Sequence[Choice], usage: Usage | None) -> str:
+        """The next events of a stream. Only the last call gives the usage."""
+        chunks: list[dict[str, Any]] = [{"choices": [choice]} for choice in choices]
+        if usage and self._include_usage:
+            chunks.append({"choices": [], "usage": usage})
+        return "".join(stream_event(self._head | chunk) for chunk in chunks)
 
 
-def failure(message: str, code: str | None = None, parameter: str | None = None) -> dict[str, Any]:
+def _with_message(choice: Choice) -> Choice:
+    if "delta" not in choice:
+        return choice
+    whole = dict(choice)
+    message = whole["message"] = dict(whole.pop("delta"))
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [{k: v for k, v in call.items() if k != "index"} for call in calls]
+    return whole
+
+
+def stream_event(body: dict[str, Any]) -> str:
+    return f"data: {json.dumps(body)}\n\n"
+
+
+def error_body(
+    message: str, code: str | None = None, parameter: str | None = None
+) -> dict[str, Any]:
     kind = "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": parameter, "code": code}}

@@ -97,4 +97,4 @@ def _change(name: str, rights: list[str] | None) -> Any:
 def _ask(method: str, path: str, **options: Any) -> Any:
     from etude.service.client.connection import ServiceConnection
 
-    return ServiceConnection(None, None).ask(method, path, **options)
+    return ServiceConnection(None, None).request(method, path, **options)

@@ -100,7 +100,7 @@ def _checked_runner(
     """What will run the points, once none of them is refused."""
     from etude.control.recipe import load_recipe
     from etude.runs.sweep import Processes, check_distinct, naming
-    from etude.service.client.sweep import Jobs
+    from etude.service.client.sweep import ServiceSweepRunner
     from etude.training.resume import describe_work
     from etude.training.sweep import check_point, workloads_of
 
@@ -118,7 +118,7 @@ def _checked_runner(
     trains = kind == SweepKind.train
     workloads = [] if kind == SweepKind.control else workloads_of(points, recipes, trains)
     if service:
-        jobs = Jobs(etude.Client(), name, kind.value, upload)  # type: ignore[arg-type]
+        jobs = ServiceSweepRunner(etude.Client(), name, kind.value, upload)  # type: ignore[arg-type]
         jobs.client.about()  # so that a wrong address or key is one error
         for i, point in enumerate(points):
             work = describe_work(recipes[i], workloads[i], {}) if workloads else None

@@ -66,7 +66,10 @@ class LiveEpisode:
                 handler = ChatCompletionsHandler(
                     self.ctx, self._transcript, generate, self._fail, rewarded
                 )
-                self._handlers[name] = handler, self.ctx.resources.proxy.open(handler, self._loop)
+                self._handlers[name] = (
+                    handler,
+                    self.ctx.resources.proxy.register(handler, self._loop),
+                )
             return self._handlers[name][1]
 
     async def reply(
@@ -144,7 +147,7 @@ class LiveEpisode:
         with self._lock:
             self._ended = True
         for handler, access in self._handlers.values():
-            self.ctx.resources.proxy.shut(access)
+            self.ctx.resources.proxy.unregister(access)
             handler.close()
 
     def _add_result(self, result: Any) -> None:

@@ -1,20 +1,21 @@
 """An OpenAI-compatible server on loopback, with a base URL and a key for each episode and role.
 
-It has a thread of its own, so it can still answer an agent that has blocked the episodes' loop.
+The server runs on a thread of its own, so it can still answer an agent that has blocked the
+episodes' event loop. It hands each request to a `RequestHandler` on that loop. Any thread may
+register a handler.
 """
 
 import asyncio
 import json
 import secrets
 import threading
-from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from etude.chat.openai import failure
-from etude.system.http import address_of, listen
+from etude.chat.openai import error_body
+from etude.system.http import address_of, listen, server_config
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -29,31 +30,33 @@ BLOCKED = (
 
 
 @dataclass(frozen=True)
-class Answer:
+class ProxyResponse:
     status: int
     body: str
-    kind: str = "application/json"
+    media_type: str = "application/json"
 
     @classmethod
-    def error(cls, status: int, *details: Any) -> "Answer":
-        return cls(status, json.dumps(failure(*details)))
+    def error(
+        cls, status: int, message: str, code: str | None = None, parameter: str | None = None
+    ) -> "ProxyResponse":
+        return cls(status, json.dumps(error_body(message, code, parameter)))
 
 
 class RequestHandler(Protocol):
-    """One role of one episode."""
+    """Answers the requests of one role of one episode."""
 
     model: str
 
-    async def answer(self, body: bytes, headers: Mapping[str, str]) -> Answer:
-        """Runs on the episode's loop, and is cancelled if the client goes away."""
+    async def answer(self, body: bytes, headers: Mapping[str, str]) -> ProxyResponse:
+        """Runs on the episode's loop, and is cancelled if the client disconnects."""
 
-    def refuse(self, cause: str) -> Answer:
-        """Any thread may call it."""
+    def refuse(self, cause: str) -> ProxyResponse:
+        """Fails the episode, and returns the error for its client. Any thread may call this."""
 
 
 @dataclass(frozen=True)
 class Access:
-    """What an OpenAI client needs, to speak for one role of one episode."""
+    """What an OpenAI client needs to speak for one role of one episode."""
 
     base_url: str
     api_key: str = field(repr=False)
@@ -62,20 +65,20 @@ class Access:
     _loop: asyncio.AbstractEventLoop = field(repr=False)
 
     def client(self) -> Any:
-        """An `openai.AsyncOpenAI`. It shares connections, so it is quick to make."""
+        """Returns an `openai.AsyncOpenAI`. Clients share connections, so one is quick to make."""
         import openai
 
-        own: dict[str, Any] = {"base_url": self.base_url, "api_key": self.api_key}
+        options: dict[str, Any] = {"base_url": self.base_url, "api_key": self.api_key}
         with suppress(RuntimeError):
             if asyncio.get_running_loop() is self._loop:
-                return self._proxy.client().with_options(**own)
+                return self._proxy.shared_client().with_options(**options)
         # Another loop cannot use this one's connections.
         http = openai.DefaultAsyncHttpxClient(trust_env=False)
-        return openai.AsyncOpenAI(**own, timeout=None, http_client=http)
+        return openai.AsyncOpenAI(**options, timeout=None, http_client=http)
 
 
 class Proxy:
-    """It starts with the first desk."""
+    """The server, which starts when the first handler is registered."""
 
     def __init__(self) -> None:
         self._handlers: dict[str, tuple[str, RequestHandler, asyncio.AbstractEventLoop]] = {}
@@ -84,27 +87,32 @@ class Proxy:
         self._server: Any = None
         self._client: Any = None
 
-    def open(self, handler: RequestHandler, loop: asyncio.AbstractEventLoop) -> Access:
+    def register(self, handler: RequestHandler, loop: asyncio.AbstractEventLoop) -> Access:
         with self._lock:
             self._address = self._address or self._start()
-        name, key = secrets.token_hex(8), f"etude-{secrets.token_urlsafe(24)}"
+        name = secrets.token_hex(8)
+        key = f"etude-{secrets.token_urlsafe(24)}"
         self._handlers[name] = key, handler, loop
         return Access(f"http://{self._address}/{name}/v1", key, handler.model, self, loop)
 
-    def shut(self, access: Access) -> None:
+    def unregister(self, access: Access) -> None:
         del self._handlers[access.base_url.split("/")[-2]]
 
-    def client(self) -> Any:
+    def shared_client(self) -> Any:
         if self._client is None:
             import openai
 
-            class Lent(openai.AsyncOpenAI):
+            class SharedClient(openai.AsyncOpenAI):
                 async def close(self) -> None:
-                    """One episode must not cut off the others' connections."""
+                    """Does nothing: one episode must not cut off the others' connections."""
 
-            self._http = openai.DefaultAsyncHttpxClient(trust_env=False)  # it is on loopback
-            url = f"http://{self._address}"
-            self._client = Lent(base_url=url, api_key="-", timeout=None, http_client=self._http)
+            self._http = openai.DefaultAsyncHttpxClient(trust_env=False)  # It is on loopback.
+            self._client = SharedClient(
+                base_url=f"http://{self._address}",
+                api_key="-",
+                timeout=None,
+                http_client=self._http,
+            )
         return self._client
 
     async def close(self) -> None:
@@ -119,17 +127,13 @@ class Proxy:
         from starlette.routing import Route
 
         route = Route("/{name}/v1/{path:path}", self._handle, methods=["GET", "POST"])
-        config = uvicorn.Config(
-            Starlette(routes=[route]),
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            timeout_keep_alive=3600,  # the client hangs up first, so it never meets a closed one
-        )
-        self._server, listener = uvicorn.Server(config), listen()
-        run, arguments = self._server.run, [[listener]]
-        threading.Thread(target=run, args=arguments, name="etude-proxy", daemon=True).start()
+        # With a long keep-alive the client hangs up first, so it never meets a closed connection.
+        config = server_config(Starlette(routes=[route]), ws="none", timeout_keep_alive=3600)
+        self._server = uvicorn.Server(config)
+        listener = listen()
+        threading.Thread(
+            target=self._server.run, args=([listener],), name="etude-proxy", daemon=True
+        ).start()
         return address_of(listener)
 
     async def _handle(self, request: "Request") -> "Response":
@@ -137,45 +141,51 @@ class Proxy:
         from starlette.responses import Response
 
         try:
-            answer = await self._route(request)
+            response = await self._route(request)
         except ClientDisconnect:
-            answer = Answer(499, "")
-        headers = {"x-should-retry": "false"} if answer.status != 200 else None
-        return Response(answer.body, answer.status, headers, answer.kind)
+            response = ProxyResponse(499, "")
+        headers = {"x-should-retry": "false"} if response.status != 200 else None
+        return Response(response.body, response.status, headers, response.media_type)
 
-    async def _route(self, request: "Request") -> Answer:
-        found, path = self._handlers.get(request.path_params["name"]), request.path_params["path"]
-        given = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if found is None or not secrets.compare_digest(given.encode(), found[0].encode()):
-            return Answer.error(401, "This is not the key of a running episode.", "invalid_api_key")
-        _, handler, loop = found
+    async def _route(self, request: "Request") -> ProxyResponse:
+        entry = self._handlers.get(request.path_params["name"])
+        key = request.headers.get("authorization", "").removeprefix("Bearer ")
+        if entry is None or not secrets.compare_digest(key.encode(), entry[0].encode()):
+            message = "This is not the key of a running episode."
+            return ProxyResponse.error(401, message, "invalid_api_key")
+        _, handler, loop = entry
+        path = request.path_params["path"]
         if request.method != "POST":
             if path != "models":
-                return Answer.error(404, f"There is no /v1/{path}.")
-            listed = {"id": handler.model, "object": "model", "created": 0, "owned_by": "etude"}
-            return Answer(200, json.dumps({"object": "list", "data": [listed]}))
+                return ProxyResponse.error(404, f"There is no /v1/{path}.")
+            model = {"id": handler.model, "object": "model", "created": 0, "owned_by": "etude"}
+            return ProxyResponse(200, json.dumps({"object": "list", "data": [model]}))
         if path != "chat/completions":
             return handler.refuse(f"/v1/{path:.60} is not served. Use the chat completions API")
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                return handler.refuse(f"a request is over the limit of {MAX_BODY_BYTES >> 20} MiB")
-        if request.headers.get("x-stainless-async") == "false" and not await _responds(loop):
-            return handler.refuse(BLOCKED)
-        answering = handler.answer(bytes(body), dict(request.headers))
-        return await _unless(request.receive, asyncio.run_coroutine_threadsafe(answering, loop))
+        return await _complete(request, handler, loop)
 
 
-async def _responds(loop: asyncio.AbstractEventLoop) -> bool:
+async def _complete(
+    request: "Request", handler: RequestHandler, loop: asyncio.AbstractEventLoop
+) -> ProxyResponse:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            return handler.refuse(f"a request is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+    if request.headers.get("x-stainless-async") == "false" and not await _is_responsive(loop):
+        return handler.refuse(BLOCKED)
+    answering = handler.answer(bytes(body), dict(request.headers))
+    response = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(answering, loop))
+    disconnect: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+    await asyncio.wait([response, disconnect], return_when=asyncio.FIRST_COMPLETED)
+    disconnect.cancel()
+    if response.cancel() or response.cancelled():
+        return ProxyResponse.error(410, "The episode has ended.")
+    return response.result()
+
+
+async def _is_responsive(loop: asyncio.AbstractEventLoop) -> bool:
     ping = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop))
-    return bool((await asyncio.wait([ping], timeout=BLOCKED_SECONDS))[0])
-
-
-async def _unless(hangs_up: Callable[[], Awaitable[Any]], future: Future[Answer]) -> Answer:
-    answer, gone = asyncio.wrap_future(future), asyncio.ensure_future(hangs_up())
-    await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
-    gone.cancel()
-    if answer.cancel() or answer.cancelled():
-        return Answer.error(410, "The episode has ended.")
-    return answer.result()
+    done, _ = await asyncio.wait([ping], timeout=BLOCKED_SECONDS)
+    return bool(done)

@@ -23,7 +23,7 @@ class ServiceConfig(Settings):
         *("calculator", "chat", "choice", "code", "geometry", "gomoku"),
         *("judged", "math", "parcels", "qa", "search", "shop"),
     ]
-    """Those that run here for any user. Add one only if its keys and rows name no code or path."""
+    """The environments that any user may run. Their keys and rows must name no code or path."""
     control_environments: list[str] = [
         *("maintenance", "quadruped", "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0")
     ]
@@ -31,15 +31,15 @@ class ServiceConfig(Settings):
     cpus: float | None = Field(None, gt=0)
     """Cores to hand out. By default, all."""
     memory_gb: float | None = Field(None, gt=0)
-    """By default, 90% of what there is."""
+    """Memory to hand out. By default, 90% of what there is."""
     gpus: int | None = Field(None, ge=0)
-    """By default, all that `CUDA_VISIBLE_DEVICES` shows."""
+    """GPUs to hand out. By default, all that `CUDA_VISIBLE_DEVICES` shows."""
     ray: str | None = Field(None, pattern=r"^(auto|\[?[\w.:-]+\]?:\d{1,5})$")
     """A Ray cluster for jobs' engines. The three keys above are then its totals at start-up."""
     vllm_venv: str | None = None
     """The virtual environment for jobs with `sampler.backend = "vllm"`."""
     job_cpus: float = Field(4, gt=0)
-    """What a job gets if it does not say, and what a loaded model takes. At most all there is."""
+    """The cores of a job that does not say, and of a loaded model. At most all there are."""
     job_memory_gb: float = Field(6, gt=0)
     """The same, for memory."""
     half_life_hours: float = Field(24, gt=0)
@@ -55,15 +55,15 @@ class ServiceConfig(Settings):
     max_adapters: int = Field(16, ge=1)
     """Adapters in training that a model keeps in memory."""
     max_rank: int = Field(128, ge=1)
-    """Of an adapter."""
+    """The highest LoRA rank of an adapter."""
     max_context: int = Field(8192, ge=2)
     """The longest sequence that the APIs take, if the model's own limit is not lower."""
     max_request_tokens: int = Field(2_000_000, ge=1)
-    """The most that one request may hold and ask for. Each alternative counts as one."""
+    """The most tokens that one request may hold and ask for. Each top log-prob counts as one."""
     max_sequences: int = Field(8192, ge=1)
     """Samples and training requests that one user may have waiting."""
     requests_per_second: float = Field(200, gt=0)
-    """For each user, who may use ten seconds' worth at once."""
+    """Each user's rate limit. Ten seconds' worth may be used at once."""
     body_mb: float = Field(16, gt=0)
     """The largest request."""
     upload_mb: float = Field(1024, gt=0)
@@ -71,14 +71,15 @@ class ServiceConfig(Settings):
 
     @property
     def sources(self) -> dict[str, str]:
+        """Each model's hub id or folder, by its name."""
         pairs = (entry.partition("=") for entry in self.models)
         return {name: _anchored(source or name) for name, _, source in pairs}
 
     @property
     def key_variables(self) -> dict[str, str]:
-        return {
-            url.rstrip("/"): name for url, _, name in (e.partition("=") for e in self.endpoints)
-        }
+        """The environment variable that has each endpoint's key, by the endpoint's URL."""
+        pairs = (entry.partition("=") for entry in self.endpoints)
+        return {url.rstrip("/"): variable for url, _, variable in pairs}
 
 
 def load_config(data: Path, overrides: Sequence[str] = ()) -> ServiceConfig:

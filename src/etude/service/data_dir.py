@@ -13,7 +13,7 @@ from etude.system.scratch import Scratch
 class DataDir:
     path: Path
     sockets: Scratch
-    """Apart, since a socket's path must be short."""
+    """A temporary folder elsewhere, since a socket's path must be short."""
 
     def job(self, id: str) -> Path:
         return self.path / "jobs" / id
@@ -22,13 +22,13 @@ class DataDir:
         return self.job(id) / "run"
 
     def upload(self, id: str) -> Path:
-        return self.path / "uploads" / f"{_plain(id)}.zip"
+        return self.path / "uploads" / f"{_file_name(id)}.zip"
 
     def model(self, id: str) -> Path:
         return self.path / "models" / id
 
     def adapter(self, id: str) -> Path:
-        return self.path / "adapters" / _plain(id)
+        return self.path / "adapters" / _file_name(id)
 
     def checkpoint(self, folder: str) -> Path:
         return self.path / "checkpoints" / folder
@@ -39,12 +39,12 @@ class DataDir:
 
 def size_of(folder: Path) -> int:
     size = 0
-    for inner, _, names in os.walk(folder):
+    for parent, _, names in os.walk(folder):
         with suppress(OSError):
-            size += sum(os.lstat(os.path.join(inner, name)).st_size for name in names)
+            size += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
     return size
 
 
-def _plain(id: str) -> str:
-    """A file's name, whatever the id holds."""
+def _file_name(id: str) -> str:
+    """A safe file name for an id, whatever characters that holds."""
     return hashlib.sha256(id.encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""What there is to hand out, and which GPUs someone else is using."""
+"""The resources that the service can allocate, and which GPUs another process is using."""
 
 import multiprocessing
 import os
@@ -10,53 +10,60 @@ import psutil
 from etude.cluster.connection import connected
 from etude.core.errors import InputError
 from etude.service.config import ServiceConfig
-from etude.service.planner import Size
+from etude.service.planner import Resources
 from etude.system.threads import cores
 
-USED_MB = 1024
-"""In a container, an outside process shows only by its memory."""
+BUSY_MB = 1024
+"""A GPU with this much memory in use is busy: in a container, other processes show no other way."""
 
 
 class Machine:
     def __init__(self, config: ServiceConfig) -> None:
         self.gpus = [] if config.ray else _visible_gpus()[: config.gpus]
         """By UUID, since CUDA and nvidia-smi may number them differently."""
-        has = Size(cores(), 0.9 * psutil.virtual_memory().total / 1e9, len(self.gpus))
-        if config.ray:  # in another process, since Ray leaves threads behind
+        found = Resources(cores(), 0.9 * psutil.virtual_memory().total / 1e9, len(self.gpus))
+        if config.ray:  # Ask in another process, since Ray leaves threads behind.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                has = pool.submit(_cluster_size, config.ray).result()
-        elif (config.gpus or 0) > has.gpus:
-            raise InputError(f"gpus = {config.gpus}, but nvidia-smi shows {has.gpus}.")
-        gpus = has.gpus if config.gpus is None else config.gpus
-        self.capacity = Size(config.cpus or has.cpus, config.memory_gb or has.memory_gb, gpus)
-        self.usual = Size(*map(min, self.capacity, (config.job_cpus, config.job_memory_gb, 1)))
+                found = pool.submit(_cluster_resources, config.ray).result()
+        elif (config.gpus or 0) > found.gpus:
+            raise InputError(f"gpus = {config.gpus}, but nvidia-smi shows {found.gpus}.")
+        self.capacity = Resources(
+            config.cpus or found.cpus,
+            config.memory_gb or found.memory_gb,
+            found.gpus if config.gpus is None else config.gpus,
+        )
+        self.per_job = self.capacity.capped(Resources(config.job_cpus, config.job_memory_gb, 1))
+        """What a job gets if it does not say."""
 
     def unused_gpus(self) -> list[str]:
-        """One that does not answer counts as used."""
+        """The GPUs that no process is using. One that does not answer counts as used."""
         if not self.gpus:
             return []
-        busy = {row[0] for row in _ask("compute-apps=gpu_uuid")}
-        memory = {row[0]: row[-1] for row in _ask("gpu=uuid,memory.used")}
-        idle = {gpu for gpu, mb in memory.items() if not mb.isdecimal() or int(mb) < USED_MB}
+        busy = {row[0] for row in _nvidia_smi("compute-apps=gpu_uuid")}
+        memory = {row[0]: row[-1] for row in _nvidia_smi("gpu=uuid,memory.used")}
+        idle = {gpu for gpu, mb in memory.items() if not mb.isdecimal() or int(mb) < BUSY_MB}
         return [gpu for gpu in self.gpus if gpu in idle - busy]
 
 
 def _visible_gpus() -> list[str]:
-    rows, shown = _ask("gpu=index,uuid"), os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = None if shown is None else {name.strip() for name in shown.split(",")}
-    return [row[-1] for row in rows if names is None or names.intersection(row)]
+    rows = _nvidia_smi("gpu=index,uuid")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        names = {name.strip() for name in visible.split(",")}
+        rows = [row for row in rows if names.intersection(row)]
+    return [row[-1] for row in rows]
 
 
-def _ask(query: str) -> list[list[str]]:
+def _nvidia_smi(query: str) -> list[list[str]]:
     command = ["nvidia-smi", f"--query-{query}", "--format=csv,noheader,nounits"]
     try:
-        said = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+        output = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=10)
     except (OSError, subprocess.SubprocessError):
         return []
-    return [[cell.strip() for cell in line.split(",")] for line in said.stdout.splitlines() if line]
+    return [[cell.strip() for cell in line.split(",")] for line in output.splitlines() if line]
 
 
-def _cluster_size(address: str) -> Size:
+def _cluster_resources(address: str) -> Resources:
     with connected(address) as ray:
-        has = ray.cluster_resources()
-    return Size(has.get("CPU", 0), has.get("memory", 0) / 1e9, has.get("GPU", 0))
+        totals = ray.cluster_resources()
+    return Resources(totals.get("CPU", 0), totals.get("memory", 0) / 1e9, totals.get("GPU", 0))

@@ -1,33 +1,42 @@
-"""Deciding what starts and what gives way. It does no I/O.
+"""Fair-share scheduling with backfill and preemption, as a function that does no I/O.
 
-Claims go by priority, then by whose user has had least, then by age. The first that does not fit is
-reserved: it keeps its place, and what starts past it gives way as soon as that would make room.
+Claims are ordered by priority, then by whose user has had least, then by age. The first that does
+not fit gets a reservation. Smaller claims may be backfilled past it, and are preempted as soon as
+that would make room for it.
 """
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 LOOKAHEAD_SECONDS = 1.0
-"""What is held now counts as held for this much longer, so that one round is dealt evenly."""
+"""What is allocated now counts as usage for this much longer, so that one round is dealt evenly."""
+EPSILON = 1e-9
 
 
-class Size(NamedTuple):
+class Resources(NamedTuple):
     cpus: float = 0
     memory_gb: float = 0
     gpus: float = 0
 
-    def plus(self, others: Iterable["Size"], sign: int = 1) -> "Size":
-        return Size(*(own + sign * sum(rest) for own, *rest in zip(self, *others, strict=True)))
+    def plus(self, *others: "Resources") -> "Resources":
+        return Resources(*(first + sum(rest) for first, *rest in zip(self, *others, strict=True)))
 
-    def fits(self, room: "Size") -> bool:
-        cpus, memory, gpus = (max(has, 0) + 1e-9 for has in room)
-        return self.cpus <= cpus and self.memory_gb <= memory and self.gpus <= gpus
+    def minus(self, *others: "Resources") -> "Resources":
+        return Resources(*(first - sum(rest) for first, *rest in zip(self, *others, strict=True)))
 
-    def share_of(self, whole: "Size") -> float:
-        return max(own / has for own, has in zip(self, whole, strict=True) if has)
+    def capped(self, limit: "Resources") -> "Resources":
+        return Resources(*map(min, self, limit))
+
+    def fits(self, room: "Resources") -> bool:
+        cpus, memory_gb, gpus = (max(free, 0) + EPSILON for free in room)
+        return self.cpus <= cpus and self.memory_gb <= memory_gb and self.gpus <= gpus
+
+    def share_of(self, whole: "Resources") -> float:
+        """The dominant share: the largest fraction of any one resource."""
+        return max(part / total for part, total in zip(self, whole, strict=True) if total)
 
     def __str__(self) -> str:
         named = zip(self, ("CPU", "GB", "GPU"), strict=True)
@@ -35,34 +44,38 @@ class Size(NamedTuple):
 
 
 def _amount(number: float, unit: str) -> str:
-    shown = f"{number:.4g}"
-    return f"{shown} {unit}" if shown == "1" or unit == "GB" else f"{shown} {unit}s"
+    text = f"{number:.4g}"
+    return f"{text} {unit}" if text == "1" or unit == "GB" else f"{text} {unit}s"
 
 
-UNLIMITED = Size(math.inf, math.inf, math.inf)
+UNLIMITED = Resources(math.inf, math.inf, math.inf)
 
 
 @dataclass
 class Claim:
+    """A job's or a loaded model's request for resources, while it waits and while it runs."""
+
     id: str
     user: str
-    size: Size
+    resources: Resources
     priority: int = 0
     since: float = 0.0
-    """When it was queued, or if it runs, started."""
+    """When it was queued or, once it runs, when it started."""
     shared: bool = False
-    """It serves everyone, so no quota binds it."""
-    passed: str | None = None
-    """The reserved claim that it started past."""
+    """Whether it serves everyone, so that no quota binds it."""
+    backfilled_past: str | None = None
+    """The claim that had the reservation when this one started."""
     idle: bool = False
     stopping: bool = False
 
 
 @dataclass(frozen=True)
-class Standing:
+class FairShare:
+    """One user's decayed usage, weight and quota."""
+
     usage: float = 0.0
     share: float = 1.0
-    quota: Size = UNLIMITED
+    quota: Resources = UNLIMITED
 
 
 @dataclass
@@ -70,114 +83,137 @@ class Plan:
     start: list[Claim] = field(default_factory=list)
     stop: list[Claim] = field(default_factory=list)
     reasons: dict[str, str] = field(default_factory=dict)
+    """Why each of the other claims waits, by its id."""
 
 
 @dataclass
 class Planner:
-    capacity: Size
-    turn_seconds: float
+    capacity: Resources
+    time_slice_seconds: float
     reserved: str | None = None
+    """The id of the claim that has the reservation. Only this carries over between plans."""
 
     def plan(
         self,
         waiting: Sequence[Claim],
         running: Sequence[Claim],
-        users: Mapping[str, Standing],
+        users: Mapping[str, FairShare],
         now: float,
         outside_gpus: int = 0,
     ) -> Plan:
-        plan, scores = Plan(), {name: own.usage / own.share for name, own in users.items()}
-        held: dict[str, Size] = defaultdict(Size)
+        plan = Plan()
+        scores = {name: user.usage / user.share for name, user in users.items()}
+        allocated: dict[str, Resources] = defaultdict(Resources)
 
-        def hold(claim: Claim) -> None:
-            share = claim.size.share_of(self.capacity) / users[claim.user].share
+        def allocate(claim: Claim) -> None:
+            share = claim.resources.share_of(self.capacity) / users[claim.user].share
             scores[claim.user] += LOOKAHEAD_SECONDS * share
-            held[claim.user] = held[claim.user].plus([claim.size] * (not claim.shared))
+            if not claim.shared:
+                allocated[claim.user] = allocated[claim.user].plus(claim.resources)
 
         for claim in running:
-            hold(claim)
-        free = self.capacity.plus([Size(gpus=outside_gpus), *(c.size for c in running)], -1)
-        usable = self.capacity.plus([Size(gpus=outside_gpus)], -1)
-        kept: dict[str, Size] = {}  # by user, the first claim that its quota holds back
-        before, self.reserved, ahead = self.reserved, None, 0
+            allocate(claim)
+        usable = self.capacity.minus(Resources(gpus=outside_gpus))
+        free = usable.minus(*(claim.resources for claim in running))
         outside = ""
         if outside_gpus:
             outside = f" Outside processes are using {_amount(outside_gpus, 'GPU')}."
-        for claim in _in_order(waiting, scores, before):
-            own, quota = held[claim.user], users[claim.user].quota
-            quota = UNLIMITED if claim.shared else quota
-            if not (claim.size.fits(usable) and claim.size.fits(quota)):  # so it holds up nothing
-                most = (
-                    f"Your quota is {quota}" if claim.size.fits(usable) else f"There are {usable}"
-                )
-                plan.reasons[claim.id] = f"It needs {claim.size}. {most}.{outside}"
-            elif quota != UNLIMITED and not _within(claim.size, own, kept.get(claim.user), quota):
-                plan.reasons[claim.id] = f"Your quota is {quota}, and your jobs hold {own}."
-                kept.setdefault(claim.user, claim.size)
-            elif claim.size.fits(free):
-                claim.passed, free = self.reserved, free.plus([claim.size], -1)
+        over_quota: dict[str, Resources] = {}  # each user's first claim that the quota holds back
+        behind = 0
+        ordered = _in_order(waiting, scores, self.reserved)
+        self.reserved = None
+        for claim in ordered:
+            needs, holds = claim.resources, allocated[claim.user]
+            quota = UNLIMITED if claim.shared else users[claim.user].quota
+            if not needs.fits(usable):  # A claim that cannot start must hold up nothing.
+                plan.reasons[claim.id] = f"It needs {needs}. There are {usable}.{outside}"
+            elif not needs.fits(quota):
+                plan.reasons[claim.id] = f"It needs {needs}. Your quota is {quota}.{outside}"
+            elif not _within_quota(needs, holds, over_quota.get(claim.user), quota):
+                plan.reasons[claim.id] = f"Your quota is {quota}, and your jobs hold {holds}."
+                over_quota.setdefault(claim.user, needs)
+            elif needs.fits(free):
+                claim.backfilled_past = self.reserved
+                free = free.minus(needs)
                 plan.start.append(claim)
-                hold(claim)
+                allocate(claim)
             elif self.reserved:
-                ahead += 1
-                plan.reasons[claim.id] = f"It is behind {ahead}, by priority and fair share."
+                behind += 1
+                plan.reasons[claim.id] = f"It is behind {behind}, by priority and fair share."
             else:
                 self.reserved = claim.id
-                reason = f"It is next. It needs {claim.size}, and {free} are free.{outside}"
-                reason += " A model is loaded for the APIs." * any(c.shared for c in running)
-                soon = free.plus(other.size for other in running if other.stopping)
-                plan.stop = self._victims(claim, running, soon, scores, now)
-                soon = soon.plus(victim.size for victim in plan.stop)
-                if claim.size.fits(soon):  # so its room is not lent again
-                    free = Size(*map(min, free, soon.plus([claim.size], -1)))
+                reason = f"It is next. It needs {needs}, and {free} are free.{outside}"
+                if any(other.shared for other in running):
+                    reason += " A model is loaded for the APIs."
+                free_soon = free.plus(*(other.resources for other in running if other.stopping))
+                plan.stop = self._to_preempt(claim, running, free_soon, scores, now)
+                free_soon = free_soon.plus(*(victim.resources for victim in plan.stop))
+                if needs.fits(free_soon):  # Its room must not be backfilled again.
+                    free = free.capped(free_soon.minus(needs))
                     reason = "It is next, and others are stopping to make room."
                 plan.reasons[claim.id] = reason
         return plan
 
-    def _victims(
+    def _to_preempt(
         self,
         claim: Claim,
         running: Sequence[Claim],
-        room: Size,
+        free: Resources,
         scores: Mapping[str, float],
         now: float,
     ) -> list[Claim]:
-        """None, unless they make enough room."""
+        """The running claims to stop for `claim`: none, unless they make enough room."""
 
-        def yields(other: Claim) -> bool:
-            had_its_turn = now - other.since > self.turn_seconds
-            owes = had_its_turn and (other.shared or scores[other.user] > scores[claim.user])
-            level = other.priority == claim.priority and (other.passed == claim.id or owes)
-            return not other.stopping and (other.idle or other.priority < claim.priority or level)
+        def is_preemptible(other: Claim) -> bool:
+            if other.stopping:
+                return False
+            if other.idle or other.priority < claim.priority:
+                return True
+            if other.priority > claim.priority:
+                return False
+            if other.backfilled_past == claim.id:
+                return True
+            had_its_slice = now - other.since > self.time_slice_seconds
+            return had_its_slice and (other.shared or scores[other.user] > scores[claim.user])
 
-        victims = sorted(filter(yields, running), key=lambda c: (c.idle, -c.priority, c.since))
-        if not claim.size.fits(room.plus(victim.size for victim in victims)):
+        def make_room(victims: Sequence[Claim]) -> bool:
+            return claim.resources.fits(free.plus(*(victim.resources for victim in victims)))
+
+        victims = [other for other in running if is_preemptible(other)]
+        if not make_room(victims):
             return []
-        for spared in list(victims):  # those with most right to stay come first
-            if claim.size.fits(room.plus(v.size for v in victims if v is not spared)):
+        victims.sort(key=lambda c: (c.idle, -c.priority, c.since))  # most right to stay first
+        for spared in list(victims):
+            if make_room([victim for victim in victims if victim is not spared]):
                 victims.remove(spared)
         return victims
 
 
-def _within(size: Size, held: Size, earlier: Size | None, quota: Size) -> bool:
-    """It may not take what an earlier claim of its user's is waiting for."""
-    parts = zip(size, held, earlier or Size(), quota, strict=True)
-    return all(not own or own + has + kept <= most + 1e-9 for own, has, kept, most in parts)
+def _within_quota(
+    needs: Resources, holds: Resources, earlier: Resources | None, quota: Resources
+) -> bool:
+    """A claim may not take the quota that an earlier claim of the same user is waiting for."""
+    if quota == UNLIMITED:
+        return True
+    totals = needs.plus(holds, earlier or Resources())
+    amounts = zip(needs, totals, quota, strict=True)
+    return all(total <= limit + EPSILON for needed, total, limit in amounts if needed)
 
 
 def _in_order(
     waiting: Sequence[Claim], scores: Mapping[str, float], reserved: str | None
 ) -> Iterator[Claim]:
-    """`scores` may change between two claims."""
-    lines: dict[str, deque[Claim]] = defaultdict(deque)
+    """Yields the claims in scheduling order. `scores` may change between two claims."""
+    queues: dict[str, deque[Claim]] = defaultdict(deque)
     for claim in sorted(waiting, key=lambda c: (-c.priority, c.id != reserved, c.since)):
-        lines[claim.user].append(claim)
+        queues[claim.user].append(claim)
 
     def rank(user: str) -> tuple[int, bool, float, float]:
-        head = lines[user][0]
+        head = queues[user][0]
         return -head.priority, head.id != reserved, scores[user], head.since
 
-    while lines:
-        yield lines[user := min(lines, key=rank)].popleft()
-        if not lines[user]:
-            del lines[user]
+    while queues:
+        user = min(queues, key=rank)
+        yield queues[user].popleft()
+        if not queues[user]:
+            del queues[user]

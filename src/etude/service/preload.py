@@ -1,4 +1,4 @@
-"""What the process that jobs fork from imports. It must start no thread, and not touch a GPU."""
+"""The imports of the fork server. They must start no thread, and must not touch a GPU."""
 
 import os
 from importlib import import_module
@@ -7,7 +7,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 for name in (
     "etude.service.jobs.runner",
     "etude.service.models.host",
-    "etude.training.loop",
+    "etude.training.assembly",
     "matplotlib.figure",
     "matplotlib.backends.backend_agg",
 ):

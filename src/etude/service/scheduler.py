@@ -1,4 +1,7 @@
-"""The thread that carries out the planner's decisions, for jobs and loaded models alike."""
+"""The thread that starts and stops processes as the planner decides, for jobs and loaded models.
+
+Other threads only call `wake` and `close`, and read `reasons`, `allocated` and `is_healthy`.
+"""
 
 import logging
 import math
@@ -10,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from sqlalchemy import select, update
 
@@ -18,170 +21,188 @@ from etude.service import processes
 from etude.service.accounts import Accounts
 from etude.service.config import ServiceConfig
 from etude.service.machine import Machine
-from etude.service.planner import Claim, Planner, Size, Standing
-from etude.service.processes import Supervised, Work
+from etude.service.planner import Claim, FairShare, Planner, Resources
+from etude.service.processes import Outcome, SupervisedProcess, Work
 from etude.service.schemas import Rights
 from etude.service.store.database import Database
-from etude.service.store.tables import User
+from etude.service.store.tables import UserRow
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.5
+STORE_USAGE_SECONDS = 10
 
 
 class WorkSource(Protocol):
-    """What wants processes. Only the scheduler's thread calls these."""
+    """Something that needs processes. Only the scheduler's thread calls these methods."""
 
     def recover(self, deadline: float) -> None:
-        """Settle what an earlier service left running."""
+        """Deals with the processes that an earlier service left running."""
 
-    def waiting(self) -> list[Claim]: ...
+    def waiting(self) -> list[Claim]:
+        """The claims that wait for resources."""
 
-    def begin(self, claim: Claim) -> tuple[Path, Work] | None:
-        """Its folder and its work, unless it is no longer wanted."""
+    def prepare(self, claim: Claim) -> tuple[Path, Work] | None:
+        """Returns the folder and the work of a granted claim, unless it is no longer wanted."""
 
-    def goes_on(self, claim: Claim, process: Supervised) -> bool: ...
+    def should_continue(self, claim: Claim, process: SupervisedProcess) -> bool: ...
 
-    def ended(self, claim: Claim, outcome: dict[str, Any]) -> None: ...
+    def on_exit(self, claim: Claim, outcome: Outcome) -> None: ...
 
 
 @dataclass
-class _Running:
-    line: WorkSource
+class _Allocation:
+    source: WorkSource
     claim: Claim
-    process: Supervised
+    process: SupervisedProcess
     gpus: list[str]
-    outcome: dict[str, Any] | None = None
+    outcome: Outcome | None = None
 
 
 class ServiceScheduler:
     def __init__(
         self, config: ServiceConfig, database: Database, accounts: Accounts, machine: Machine
     ) -> None:
-        self._config, self._database, self._accounts = config, database, accounts
+        self._config = config
+        self._database = database
+        self._accounts = accounts
         self._machine = machine
         self._planner = Planner(machine.capacity, 60 * config.turn_minutes)
-        self._running: list[_Running] = []
-        self._woken, self._waking = os.pipe()
-        os.set_blocking(self._waking, False)
-        with database.session() as session:
-            self._usage = {user.name: user.usage for user in session.scalars(select(User))}
-        self._charged = self._stored = time.monotonic()
-        self._closing = self.failing = False
+        self._running: list[_Allocation] = []
+        self._wake_reader, self._wake_writer = os.pipe()
+        os.set_blocking(self._wake_writer, False)
+        with database.session() as db:
+            self._usage = {user.name: user.usage for user in db.scalars(select(UserRow))}
+        self._charged_at = self._stored_at = time.monotonic()
+        self._closing = self._failing = False
+        self._thread = threading.Thread()
         self.reasons: dict[str, str] = {}
-        self.thread = threading.Thread()
+        """Why each waiting claim has not started, by its id."""
 
     @property
-    def held(self) -> Size:
-        return Size().plus([own.claim.size for own in self._running])
+    def allocated(self) -> Resources:
+        return Resources().plus(*(running.claim.resources for running in self._running))
 
-    def start(self, lines: Sequence[WorkSource]) -> None:
-        self.thread = threading.Thread(target=self._run, args=(lines,), daemon=True)
-        self.thread.start()
+    @property
+    def is_healthy(self) -> bool:
+        return self._thread.is_alive() and not self._failing
+
+    def start(self, sources: Sequence[WorkSource]) -> None:
+        self._thread = threading.Thread(target=self._run, args=(sources,), daemon=True)
+        self._thread.start()
 
     def wake(self) -> None:
         with suppress(BlockingIOError):
-            os.write(self._waking, b".")
+            os.write(self._wake_writer, b".")
 
     def close(self) -> None:
-        """Waits for everything to save and stop."""
+        """Waits for every process to save and stop."""
         self._closing = True
         self.wake()
-        self.thread.join()
+        self._thread.join()
 
-    def _run(self, lines: Sequence[WorkSource]) -> None:
-        processes.warm_up()
+    def _run(self, sources: Sequence[WorkSource]) -> None:
+        processes.start_fork_server()
         deadline = time.monotonic() + processes.ORPHAN_SECONDS + 2
-        unsettled = list(lines)
+        unrecovered = list(sources)
         while self._running or not self._closing:
             began = time.thread_time()
             try:
-                while unsettled:
-                    unsettled[0].recover(deadline)
-                    del unsettled[0]
-                self._tick(lines)
-                self.failing = False
-            except Exception:  # a full disk, say, which must not end the queue for good
-                self.failing = True
+                while unrecovered:
+                    unrecovered[0].recover(deadline)
+                    del unrecovered[0]
+                self._charge()
+                self._check_running()
+                self._schedule(sources)
+                self._failing = False
+            except Exception:  # A full disk, say, must not end the queue for good.
+                self._failing = True
                 log.exception("The scheduler failed, and tries again.")
                 time.sleep(1)
-            # A flood of requests, each of which wakes it, must leave time for answering them.
+            # A flood of requests, each of which wakes this, must leave time for answering them.
             time.sleep(min(9 * (time.thread_time() - began), TICK_SECONDS / 2))
-            sentinels = [own.process.sentinel for own in self._running if own.outcome is None]
-            if self._woken in wait([self._woken, *sentinels], TICK_SECONDS):
-                os.read(self._woken, 1 << 16)
+            sentinels = [r.process.sentinel for r in self._running if r.outcome is None]
+            if self._wake_reader in wait([self._wake_reader, *sentinels], TICK_SECONDS):
+                os.read(self._wake_reader, 1 << 16)
 
-    def _tick(self, lines: Sequence[WorkSource]) -> None:
-        self._charge()
-        for own in list(self._running):
-            if own.outcome is None and own.process.has_ended():
-                own.outcome = processes.outcome_in(own.process.folder)
-            if own.outcome is not None:
-                own.line.ended(own.claim, own.outcome)
-                self._running.remove(own)
+    def _check_running(self) -> None:
+        for running in list(self._running):
+            source, claim, process = running.source, running.claim, running.process
+            if running.outcome is None:
+                running.outcome = process.poll()
+            if running.outcome is not None:
+                source.on_exit(claim, running.outcome)
+                self._running.remove(running)
                 self._store_usage()
-            elif (
-                self._closing or not own.line.goes_on(own.claim, own.process) or own.claim.stopping
-            ):
-                self._stop(own)
-        waiting = {claim.id: (claim, line) for line in lines for claim in line.waiting()}
+            elif self._closing or not source.should_continue(claim, process) or claim.stopping:
+                self._stop(running)
+
+    def _schedule(self, sources: Sequence[WorkSource]) -> None:
+        waiting = {claim.id: (claim, source) for source in sources for claim in source.waiting()}
         if self._closing or not waiting:
             self.reasons = {}
             return
-        ours = {gpu for own in self._running for gpu in own.gpus}
-        free = [gpu for gpu in self._machine.unused_gpus() if gpu not in ours]
+        allocated_gpus = {gpu for running in self._running for gpu in running.gpus}
+        free_gpus = [gpu for gpu in self._machine.unused_gpus() if gpu not in allocated_gpus]
+        users = {
+            name: FairShare(self._usage.get(name, 0.0), rights.share, quota_of(rights))
+            for name, rights in self._accounts.rights.items()
+        }
         plan = self._planner.plan(
             [claim for claim, _ in waiting.values()],
-            [own.claim for own in self._running],
-            {name: self._standing(name, r) for name, r in self._accounts.rights.items()},
+            [running.claim for running in self._running],
+            users,
             time.time(),
-            len(self._machine.gpus) - len(ours) - len(free),
+            outside_gpus=len(self._machine.gpus) - len(allocated_gpus) - len(free_gpus),
         )
         self.reasons = plan.reasons
-        for own in self._running:
-            if own.claim in plan.stop:
-                self._stop(own)
+        for running in self._running:
+            if running.claim in plan.stop:
+                self._stop(running)
         for claim in plan.start:
-            count = int(claim.size.gpus)
-            self._start(waiting[claim.id][1], claim, free[:count])
-            del free[:count]
+            count = int(claim.resources.gpus)
+            self._start(waiting[claim.id][1], claim, free_gpus[:count])
+            del free_gpus[:count]
 
-    def _start(self, line: WorkSource, claim: Claim, gpus: list[str]) -> None:
-        if self._closing or (order := line.begin(claim)) is None:
+    def _start(self, source: WorkSource, claim: Claim, gpus: list[str]) -> None:
+        prepared = None if self._closing else source.prepare(claim)
+        if prepared is None:
             return
         try:
-            process = Supervised(*order, claim.size.cpus, gpus)
+            process = SupervisedProcess(*prepared, claim.resources.cpus, gpus)
         except (OSError, EOFError):
-            line.ended(claim, {})
+            source.on_exit(claim, {})
             raise
-        self._charge()  # the first start waits for imports, which is nobody's use
+        self._charge()  # The first start waits for imports, which is nobody's usage.
         claim.since = time.time()
-        self._running.append(_Running(line, claim, process, gpus))
+        self._running.append(_Allocation(source, claim, process, gpus))
 
-    def _stop(self, own: _Running) -> None:
-        own.claim.stopping = True
-        own.process.stop(self._config.stop_seconds)
-
-    def _standing(self, name: str, rights: Rights) -> Standing:
-        return Standing(self._usage.get(name, 0.0), rights.share, quota_of(rights))
+    def _stop(self, running: _Allocation) -> None:
+        running.claim.stopping = True
+        running.process.stop(self._config.stop_seconds)
 
     def _charge(self) -> None:
-        seconds, self._charged = time.monotonic() - self._charged, time.monotonic()
-        kept = 0.5 ** (seconds / 3600 / self._config.half_life_hours)
-        self._usage = {name: kept * usage for name, usage in self._usage.items()}
-        for claim in (own.claim for own in self._running if not own.claim.idle):
-            used = seconds * claim.size.share_of(self._machine.capacity)
-            self._usage[claim.user] = self._usage.get(claim.user, 0.0) + used
-        if self._running and self._charged > self._stored + 10:
+        """Decays every user's usage, and adds what their processes have held since last time."""
+        now = time.monotonic()
+        seconds = now - self._charged_at
+        self._charged_at = now
+        decay = 0.5 ** (seconds / 3600 / self._config.half_life_hours)
+        self._usage = {name: decay * usage for name, usage in self._usage.items()}
+        for running in self._running:
+            claim = running.claim
+            if not claim.idle:
+                used = seconds * claim.resources.share_of(self._machine.capacity)
+                self._usage[claim.user] = self._usage.get(claim.user, 0.0) + used
+        if self._running and now > self._stored_at + STORE_USAGE_SECONDS:
             self._store_usage()
 
     def _store_usage(self) -> None:
-        self._stored = time.monotonic()
+        self._stored_at = time.monotonic()
         rows = [{"name": name, "usage": usage} for name, usage in self._usage.items()]
-        with self._database.session() as session:
-            session.execute(update(User), rows)
+        with self._database.session() as db:
+            db.execute(update(UserRow), rows)
 
 
-def quota_of(rights: Rights) -> Size:
+def quota_of(rights: Rights) -> Resources:
     limits = rights.cpus, rights.memory_gb, rights.gpus
-    return Size(*(math.inf if limit is None else limit for limit in limits))
+    return Resources(*(math.inf if limit is None else limit for limit in limits))

@@ -1,4 +1,4 @@
-"""The bodies of Etude's own routes, for the server and its client."""
+"""The request and response bodies of Etude's own routes, for the server and its client."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,14 +12,14 @@ Amount = Annotated[float, Field(gt=0, le=1e6)]
 Count = Annotated[int, Field(ge=0, le=1_000_000)]
 Priority = Annotated[int, Field(ge=-100, le=100)]
 Kind = Literal["train", "eval", "infer", "control"]
-STEPPED = ("train", "control")
+TRAINING_KINDS = ("train", "control")
 State = Literal["queued", "running", "paused", "finished", "failed", "cancelled"]
 ENDED = ("finished", "failed", "cancelled")
 DETACHED = "No client is playing its episodes. `etude attach JOB` carries on."
-ALONE = "It waits for its client."
-NEW = "It is about to be considered."
-REPLACED = 4000
-"""Closes a lease that another client has taken."""
+AWAITING_CLIENT = "It waits for its client."
+JUST_QUEUED = "It is about to be considered."
+LEASE_TAKEN = 4000
+"""The WebSocket close code for a lease that another client has taken."""
 ON_CLIENT = "client"
 """`env.name` in the recipe of a job whose episodes a client plays."""
 
@@ -32,18 +32,20 @@ class ClientEnv(Settings):
     version: Label | None = None
     scores_groups: bool = False
     digest: Label = ""
-    """Of its tasks and settings, by which a client that attaches knows that it has the same."""
+    """A hash of its tasks and settings, which a client that attaches must match."""
 
 
 class JobSpec(Settings):
+    """A job as it is submitted, and as the database stores it."""
+
     kind: Kind = "train"
     name: Label = ""
     recipe: dict[str, Any]
-    """As a recipe file has it. A path is one inside the upload."""
+    """The tables of a recipe file. Its paths are inside the upload."""
     upload: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
-    """The id of its files. Their tasks take the place of `env.data`."""
+    """The id of the job's upload, whose tasks take the place of `env.data`."""
     runs_code: bool = False
-    """It may name Python to import. Only some users have the right."""
+    """Whether the recipe may name Python to import. Only some users have the right."""
     client: list[ClientEnv] = Field([], max_length=256)
     """One for each part of the environment, if a client plays the episodes."""
     priority: Priority = 0
@@ -54,6 +56,8 @@ class JobSpec(Settings):
 
 
 class JobView(Settings):
+    """A job's status."""
+
     id: str
     name: str
     user: str
@@ -82,21 +86,23 @@ class Resumption(Settings):
 
 
 class Rights(Settings):
+    """What one user may do and hold."""
+
     role: Literal["admin", "user"] = "user"
     """An admin manages users, and sees every job."""
     runs_code: bool = False
     """May `submit --upload`. That code has all of the service's own rights."""
     share: Amount = 1
-    """Its weight in fair share."""
+    """The user's weight in fair share."""
     max_priority: Priority = 0
-    """The highest that its jobs may have."""
+    """The highest priority that the user's jobs may have."""
     cpus: Amount | None = None
-    """The most that its jobs may hold at once."""
+    """The most CPUs that the user's jobs may hold at once."""
     memory_gb: Amount | None = None
-    """The same."""
+    """The most memory that they may hold."""
     gpus: Count | None = None
-    """The same."""
+    """The most GPUs that they may hold."""
     max_jobs: Count = 1000
-    """The most that it may have unfinished."""
+    """The most unfinished jobs that the user may have."""
     storage_gb: Amount = 100
-    """Past this, nothing new is accepted."""
+    """With more than this stored, the user can add no job, upload or checkpoint."""

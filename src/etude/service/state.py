@@ -1,4 +1,4 @@
-"""The service's parts, put together. Every route is given this."""
+"""The service's components, put together. Every route is given a `Service`."""
 
 from pathlib import Path
 
@@ -8,31 +8,33 @@ from etude.service.catalogue import Catalogue
 from etude.service.config import ServiceConfig
 from etude.service.data_dir import DataDir
 from etude.service.jobs.admission import Admission
-from etude.service.jobs.queue import Queue
+from etude.service.jobs.queue import JobQueue
 from etude.service.machine import Machine
 from etude.service.models.manager import ModelManager
 from etude.service.scheduler import ServiceScheduler
 from etude.service.store.database import Database
-from etude.service.tinker.exports import Signer
+from etude.service.tinker.exports import LinkSigner
 from etude.service.tinker.futures import Futures
-from etude.service.tinker.library import TinkerStore
-from etude.service.tinker.training import Training
+from etude.service.tinker.store import TinkerStore
+from etude.service.tinker.training import TinkerTraining
 from etude.system.scratch import Scratch
 
 
 class Service:
     def __init__(self, data: Path, config: ServiceConfig) -> None:
-        self.config, self.machine = config, Machine(config)
-        self.home = home = DataDir(data.resolve(), Scratch("/tmp"))
-        self.database = database = Database(home.path)
+        self.config = config
+        self.machine = machine = Machine(config)
+        self.data_dir = data_dir = DataDir(data.resolve(), Scratch("/tmp"))
+        self.database = database = Database(data_dir.path)
         self.accounts = accounts = Accounts(database)
-        self.catalogue = catalogue = Catalogue(config.sources, database, home)
-        self.scheduler = ServiceScheduler(config, database, accounts, self.machine)
-        self.intake = Admission(config, database, home, accounts, self.machine, catalogue)
-        self.queue = Queue(self.intake, self.scheduler.wake)
-        size = self.machine.usual._replace(gpus=min(len(self.machine.gpus), 1))
-        self.fleet = fleet = ModelManager(config, home, self.scheduler, size)
-        self.library, self.futures = TinkerStore(database, home, catalogue), Futures(fleet)
-        self.training = Training(self.library, fleet, self.futures, accounts, config.max_rank)
-        self.signer = Signer()
-        self.memory = PageCache()
+        self.catalogue = catalogue = Catalogue(config.sources, database, data_dir)
+        self.scheduler = ServiceScheduler(config, database, accounts, machine)
+        self.admission = Admission(config, database, data_dir, accounts, machine, catalogue)
+        self.queue = JobQueue(self.admission, self.scheduler.wake)
+        per_model = machine.per_job._replace(gpus=min(len(machine.gpus), 1))
+        self.models = models = ModelManager(config, data_dir, self.scheduler, per_model)
+        self.tinker = TinkerStore(database, data_dir, catalogue)
+        self.futures = Futures(models)
+        self.training = TinkerTraining(self.tinker, models, self.futures, accounts, config.max_rank)
+        self.signer = LinkSigner()
+        self.page_cache = PageCache()

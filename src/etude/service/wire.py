@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter
 
+from etude.core.engines import SamplingParams
 from etude.core.episode import Episode
 from etude.core.errors import InputError
 from etude.core.images import Image
@@ -18,31 +19,33 @@ from etude.data.cells import find
 from etude.data.messages import as_messages
 from etude.data.tool_schemas import as_tools
 
-IMAGE, BYTES = "etude:image", "etude:bytes"
+IMAGE = "etude:image"
+BYTES = "etude:bytes"
 MAX_MESSAGE_BYTES = 64 << 20
+SAMPLING_PARAMS = TypeAdapter(SamplingParams)
 EPISODE_TYPES = TypeAdapter(list[Episode], config=ConfigDict(revalidate_instances="always"))
 
 
 def dumps(value: Any, with_bytes: bool = True) -> bytes:
-    """The file of a task's image goes once, as the image, and is null in the task's row."""
+    """Encodes a value. The bytes of a task's image go once, and are null in the task's row."""
     images = value.images if isinstance(value, Task) else ()
 
-    def plain(inner: Any) -> Any:
+    def encode(inner: Any) -> Any:
         if not isinstance(inner, bytes):
-            return _plain(inner)
+            return _to_json(inner)
         if not with_bytes or any(inner == image.data() for image in images):
             return None
         return {BYTES: base64.b64encode(inner).decode()}
 
-    return json.dumps(value, default=plain, skipkeys=True, separators=(",", ":")).encode()
+    return json.dumps(value, default=encode, skipkeys=True, separators=(",", ":")).encode()
 
 
 def loads(data: bytes | str) -> Any:
-    return json.loads(data, object_hook=_revived)
+    return json.loads(data, object_hook=_from_json)
 
 
 def check_messages(messages: Iterable[Any]) -> None:
-    """Raises ValueError for one that names a file."""
+    """Raises ValueError unless every message has only text and inline images, so names no file."""
     for message in messages:
         if not isinstance(message, dict) or not isinstance(message.get("content"), str):
             raise ValueError("a message's content must be text")
@@ -59,14 +62,16 @@ def read_episodes(records: Any) -> list[Episode]:
 
 
 def read_task(line: bytes, where: str) -> Task:
+    """Decodes and checks one task of an upload."""
     try:
-        task = Task(**(fields := loads(line)))
-        check_messages(task.history and as_messages(task.history, None) and task.history)
+        fields = loads(line)
+        task = Task(**fields)
+        _check_conversation(task.history)
         check_messages([{"content": "", "images": task.images}])
         if not (isinstance(task.id, int | str) and isinstance(task.row, dict)):
             raise ValueError("its id must be text or a number, and its row an object")
         if not isinstance(task.prompt, str | None):
-            check_messages(as_messages(task.prompt, None) and task.prompt)
+            _check_conversation(task.prompt)
         tools = as_tools(task.tools)
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{where} is not a task: {error}.") from error
@@ -76,7 +81,12 @@ def read_task(line: bytes, where: str) -> Task:
     return dataclasses.replace(task, images=tuple(task.images), tools=tools)
 
 
-def _plain(value: Any) -> Any:
+def _check_conversation(messages: Any) -> None:
+    as_messages(messages, None)
+    check_messages(messages)
+
+
+def _to_json(value: Any) -> Any:
     if isinstance(value, Episode):
         return value.record(inline=True)
     if is_picture(value):
@@ -85,13 +95,13 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Settings):
-        return value.model_dump(exclude_defaults=True)  # an older client knows fewer keys
+        return value.model_dump()
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _revived(table: dict[str, Any]) -> Any:
+def _from_json(table: dict[str, Any]) -> Any:
     if table.keys() == {BYTES}:
         return base64.b64decode(table[BYTES])
     return Image(base64.b64decode(table[IMAGE])) if table.keys() == {IMAGE} else table

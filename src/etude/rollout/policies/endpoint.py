@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from etude.chat.openai import outgoing
+from etude.chat.openai import encode_message
 from etude.chat.thinking import split_thinking
 from etude.chat.tool_parsers import make_call
 from etude.core.engines import SamplingParams
@@ -115,7 +115,7 @@ class _EndpointSession:
         unused = list(self.turns)
         host_ids: dict[str, str] = {}
         for message in messages:
-            sent = outgoing(message)
+            sent = encode_message(message)
             if turn := next(
                 (turn for turn in unused if _same(turn.in_conversation, message)), None
             ):

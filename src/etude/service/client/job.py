@@ -1,11 +1,11 @@
-"""One job, from its user's side."""
+"""`etude.Job`: one job on a service, from its user's side."""
 
 import codecs
 import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from etude.core.errors import InputError
 from etude.core.paths import expanded
 from etude.model.source import OPTIMIZER_FILES
 from etude.service.client.connection import ServiceConnection, Unreachable
-from etude.service.schemas import ALONE, DETACHED, NEW
+from etude.service.schemas import AWAITING_CLIENT, DETACHED, JUST_QUEUED
 from etude.system.text import printable
 
 if TYPE_CHECKING:
@@ -25,131 +25,140 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
-PATIENCE_SECONDS = 3600
-"""For a service that is being restarted, or a network that is down."""
+RECONNECT_SECONDS = 3600
+"""How long to wait for a service that is being restarted, or a network that is down."""
 
 
 class Job:
+    """A job on a service. `Client.submit` and `Client.job` return one."""
+
     def __init__(
         self, connection: ServiceConnection, id: str, local: "tuple[Recipe, Workload] | None" = None
     ) -> None:
-        self.id, self._connection, self._local = id, connection, local
+        self.id = id
+        self._connection = connection
+        self._local = local
         self._path = f"/api/jobs/{quote(id, safe='').replace('.', '%2E') or '-'}"
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
 
     def status(self) -> dict[str, Any]:
-        return dict(self._connection.ask("GET", self._path))
+        return dict(self._request("GET"))
 
     def pause(self) -> dict[str, Any]:
-        return dict(self._connection.ask("POST", f"{self._path}/pause"))
+        return dict(self._request("POST", "/pause"))
 
     def resume(self, memory_gb: float | None = None) -> dict[str, Any]:
-        return dict(
-            self._connection.ask("POST", f"{self._path}/resume", json={"memory_gb": memory_gb})
-        )
+        return dict(self._request("POST", "/resume", json={"memory_gb": memory_gb}))
 
     def cancel(self) -> dict[str, Any]:
-        return dict(self._connection.ask("POST", f"{self._path}/cancel"))
+        return dict(self._request("POST", "/cancel"))
 
     def delete(self) -> None:
-        self._connection.ask("DELETE", self._path)
+        self._request("DELETE")
 
     def checkpoints(self) -> list[dict[str, Any]]:
-        return list(self._connection.ask("GET", f"{self._path}/checkpoints"))
+        return list(self._request("GET", "/checkpoints"))
 
     def download(self, dest: str | os.PathLike[str], checkpoint: int | str | None = None) -> Path:
-        """Its run folder, with one checkpoint (by default the last) and no optimiser."""
-        kept = self.checkpoints()
-        named = [c for c in kept if str(checkpoint) in ("None", str(c["step"]), "best" * c["best"])]
-        if checkpoint is not None and not named:
-            steps = ", ".join(str(own["step"]) for own in kept) or "none"
-            raise InputError(
-                f"The job {self.id} has no checkpoint {checkpoint!r}. It has: {steps}."
-            )
+        """Fetches the run folder, with one checkpoint (by default the last) and no optimiser."""
+        matches = stored = self.checkpoints()
+        if checkpoint == "best":
+            matches = [entry for entry in stored if entry["best"]]
+        elif checkpoint is not None:
+            matches = [entry for entry in stored if str(entry["step"]) == str(checkpoint)]
+        if checkpoint is not None and not matches:
+            steps = ", ".join(str(entry["step"]) for entry in stored) or "none"
+            message = f"The job {self.id} has no checkpoint {checkpoint!r}. It has: {steps}."
+            raise InputError(message)
 
         def wanted(name: str) -> bool:
             if not name.startswith("checkpoints/"):
                 return not name.startswith("pending/")
-            ours = bool(named) and name.startswith(named[-1]["path"])
-            return ours and not fnmatch(name, f"*/{OPTIMIZER_FILES}")
+            is_chosen = bool(matches) and name.startswith(matches[-1]["path"])
+            return is_chosen and not fnmatch(name, f"*/{OPTIMIZER_FILES}")
 
         return self._connection.download(f"{self._path}/files", expanded(dest), wanted)
 
     def logs(self, follow: bool = False) -> Iterator[str]:
-        """Its output, piece by piece. With `follow`, until it ends or pauses."""
-        return filter(None, self._follow(follow))
+        """Yields the job's output, piece by piece. With `follow`, until it ends or pauses."""
+        return filter(None, self._poll(follow))
 
     def wait(self, *, quiet: bool = True) -> dict[str, Any]:
-        """Until it ends or pauses. Returns its status."""
-        self._show(quiet, lambda: None)
+        """Waits until the job ends or pauses, and returns its status."""
+        for text in self._poll(follow=True, quiet=quiet):
+            _show(text, quiet)
         return self.status()
 
     def attach(self, recipe: Any = None, *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
-        """Play its episodes here until it ends or pauses. The arguments are those of `submit`.
+        """Plays the job's episodes here until it ends or pauses, and returns its status.
 
-        They are needed only for an environment that was given as an object to another process, or
-        on another machine.
+        The arguments are those of `submit`. They are needed only on another machine, or for an
+        environment that was given as an object to another process.
         """
         from etude.rollout.event_loop import EventLoopThread
         from etude.service.client import local
         from etude.service.client.env_client import EnvClient
 
-        if not (status := self.status())["client"]:
-            raise InputError(
-                f"The job {self.id} plays its episodes on the service. See `etude logs`."
-            )
+        status = self.status()
+        if not status["client"]:
+            message = f"The job {self.id} plays its episodes on the service. See `etude logs`."
+            raise InputError(message)
         if status["state"] in ("finished", "cancelled"):
             return status
-        given = recipe is not None or settings
-        own, workload = (
-            local.load(recipe, settings) if given else self._local or local.recall(self.id)
-        )
-        workload = local.as_sent(status, own, workload)
-        local.check_same(status, own, workload)
+        if recipe is not None or settings:
+            checked, workload = local.load(recipe, settings)
+        else:
+            checked, workload = self._local or local.load_for_attach(self.id)
+        workload = local.submitted_workload(status, checked, workload)
         self.resume()
-        attendance = EnvClient(self._connection, self.id, own, workload)
-        with EventLoopThread(own.rollout.timeout) as background:
-            background.closers.append(attendance.close)
-            playing = background.submit(attendance.attend())
-            self._show(
-                quiet, lambda: playing.result() if playing.done() else background.check(), True
-            )
+        env_client = EnvClient(self._connection, self.id, checked, workload)
+        with EventLoopThread(checked.rollout.timeout) as background:
+            background.closers.append(env_client.close)
+            playing = background.submit(env_client.run())
+            for text in self._poll(follow=True, quiet=quiet, attached=True):
+                if playing.done():
+                    playing.result()
+                else:
+                    background.check()
+                _show(text, quiet)
         return self.status()
 
-    def _show(self, quiet: bool, check: Callable[[], None], attached: bool = False) -> None:
-        for text in self._follow(True, attached, not quiet):
-            check()
-            if not quiet:
-                print(printable(text), end="", file=sys.stderr, flush=True)
+    def _request(self, method: str, route: str = "", **options: Any) -> Any:
+        return self._connection.request(method, self._path + route, **options)
 
-    def _follow(self, follows: bool, attached: bool = False, tells: bool = True) -> Iterator[str]:
-        """It yields something, if only empty text, every half second."""
-        decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
-        heard, told = time.monotonic(), ""
+    def _poll(self, follow: bool, quiet: bool = False, attached: bool = False) -> Iterator[str]:
+        """Yields new output, or at least empty text after each poll, and logs why the job waits."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        offset = 0
+        answered_at: float | None = None
+        last_reason = ""
+        unremarkable = ("", JUST_QUEUED, AWAITING_CLIENT) if attached else ("", JUST_QUEUED)
         while True:
             try:
                 status = self.status()
-                while data := self._connection.ask(
-                    "GET", f"{self._path}/logs", params={"offset": offset}
-                ):
+                answered_at = time.monotonic()
+                while data := self._request("GET", "/logs", params={"offset": offset}):
                     offset += len(data)
                     yield decoder.decode(data)
-                heard, reason = time.monotonic(), status["reason"]
-                comes_back = attached and status["state"] == "paused" and reason == DETACHED
-                if not follows or not (status["state"] in ("queued", "running") or comes_back):
+                reason = status["reason"]
+                will_resume = attached and status["state"] == "paused" and reason == DETACHED
+                if not follow or not (status["state"] in ("queued", "running") or will_resume):
                     return
             except Unreachable as error:
-                if (
-                    not follows
-                    or not (offset or told)
-                    or time.monotonic() > heard + PATIENCE_SECONDS
-                ):
+                if not follow or answered_at is None:
+                    raise
+                if time.monotonic() > answered_at + RECONNECT_SECONDS:
                     raise
                 reason = f"{error} Trying again."
-            if tells and reason not in ("", told, NEW, ALONE * attached):
+            if not quiet and reason != last_reason and reason not in unremarkable:
                 log.warning("%s", reason)
-            told = reason or NEW
+            last_reason = reason
             yield ""
             time.sleep(POLL_SECONDS)
+
+
+def _show(text: str, quiet: bool) -> None:
+    if not quiet:
+        print(printable(text), end="", file=sys.stderr, flush=True)

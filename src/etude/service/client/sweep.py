@@ -1,4 +1,4 @@
-"""Running a sweep's points as jobs on a service."""
+"""Runs a sweep's points as jobs on a service."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from etude.system import files
 
 
 @dataclass
-class Jobs:
+class ServiceSweepRunner:
     """Submits a point, waits for it, and fetches its run folder.
 
     A point's idempotency key comes from its folder and its work, so the same sweep finds the same
@@ -33,8 +33,9 @@ class Jobs:
     _submitting: Lock = field(default_factory=Lock)
 
     def add(self, point: Point, folder: Path, settings: Mapping[str, Any], work: Any) -> None:
-        """`work` is what the result depends on. A run fetched for other work is refused."""
-        self._settings[point.name], self._work[point.name] = settings, digest([self.kind, work])
+        """Adds a point, whose result depends on `work`. A run fetched for other work is refused."""
+        self._settings[point.name] = settings
+        self._work[point.name] = digest([self.kind, work])
         run = RunFolder(folder)
         if run.exists() and run.about().get("submitted") != self._work[point.name]:
             raise InputError(
@@ -67,4 +68,4 @@ class Jobs:
         return say("Finished.")
 
     def stop(self) -> None:
-        """The jobs go on, or pause if this machine was playing their episodes."""
+        """Does nothing: the jobs go on, or pause if this machine was playing their episodes."""

@@ -1,1 +1,1 @@
-"""Jobs: what one may ask for, its place in the queue, and its process."""
+"""Jobs: admission, recipe validation, the queue, and what a job's process does."""

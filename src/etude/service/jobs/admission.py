@@ -1,4 +1,7 @@
-"""Accepting a job or its upload, or refusing it at once."""
+"""Admission control: accepts a job or an upload, or refuses it at once.
+
+Request threads call this, and the scheduler's thread validates a job again when it starts.
+"""
 
 import secrets
 import time
@@ -14,22 +17,21 @@ from etude.core.errors import InputError
 from etude.model.source import Source
 from etude.runs.folder import RunFolder
 from etude.service.accounts import Accounts
-from etude.service.catalogue import JOB, Catalogue
+from etude.service.catalogue import JOB_PREFIX, Catalogue
 from etude.service.config import ServiceConfig
 from etude.service.data_dir import DataDir
-from etude.service.errors import Refusal
+from etude.service.errors import HttpError
 from etude.service.jobs import bundle
-from etude.service.jobs.control import ControlRecipeValidator
-from etude.service.jobs.validation import RecipeValidator
+from etude.service.jobs.validation import ControlRecipeValidator, RecipeValidator
 from etude.service.machine import Machine
-from etude.service.planner import Size
+from etude.service.planner import Resources
 from etude.service.scheduler import quota_of
-from etude.service.schemas import STEPPED, JobSpec
-from etude.service.store.database import Database, owned
-from etude.service.store.tables import JobRow, Upload
+from etude.service.schemas import TRAINING_KINDS, JobSpec
+from etude.service.store.database import Database, get_owned
+from etude.service.store.tables import JobRow, UploadRow
 from etude.system import files
 
-UNUSED_SECONDS = 3600
+UNUSED_UPLOAD_SECONDS = 3600
 UNFINISHED = ("queued", "running", "paused")
 
 
@@ -37,123 +39,135 @@ UNFINISHED = ("queued", "running", "paused")
 class Admission:
     config: ServiceConfig
     database: Database
-    home: DataDir
+    data_dir: DataDir
     accounts: Accounts
     machine: Machine
     catalogue: Catalogue
     _lock: Lock = field(default_factory=Lock)
 
-    def submit(self, user: str, spec: JobSpec, key: str | None) -> str:
+    def submit(self, user: str, spec: JobSpec, idempotency_key: str | None) -> str:
+        """Queues a job, and returns its id."""
         id = secrets.token_hex(5)
         try:
-            return self._accept(id, user, spec, key)
+            with self._lock, self.database.session() as db:
+                return self._accept(db, id, user, spec, idempotency_key)
         except InputError:
-            files.delete(self.home.job(id))
+            files.delete(self.data_dir.job(id))
             raise
 
-    def _accept(self, id: str, user: str, spec: JobSpec, key: str | None) -> str:
-        with self._lock, self.database.session() as session:
-            if key and (same := session.scalar(select(JobRow).filter_by(user=user, key=key))):
-                if JobSpec(**same.spec) != spec:
-                    raise Refusal(
-                        409, f"That idempotency key is the job {same.id}'s, which differs."
-                    )
-                return same.id
-            if spec.priority > (most := self.accounts.rights[user].max_priority):
-                raise Refusal(403, f"Your priority may be at most {most}.")
-            upload = spec.upload and f"{user}/{spec.upload}"
-            sent = owned(session, Upload, upload, user).size if upload else 0
-            vetting = self.vetting(user, spec, id)
-            self.check_size(user, size := self._size(user, spec, vetting.engines))
-            recipe = vetting.recipe(size)
-            self.check_count(session, user)
-            self.accounts.check_storage(user, but=sent)
-            session.add(
-                JobRow(
-                    id=id,
-                    user=user,
-                    key=key,
-                    spec=spec.model_dump(),
-                    upload=upload,
-                    on_client=bool(spec.client),
-                    priority=spec.priority,
-                    cpus=size.cpus,
-                    memory_gb=size.memory_gb,
-                    gpus=int(size.gpus),
-                    steps=min(recipe.steps, 1 << 62) if spec.kind in STEPPED else None,
-                )
-            )
+    def _accept(self, db: Session, id: str, user: str, spec: JobSpec, key: str | None) -> str:
+        if key and (earlier := db.scalar(select(JobRow).filter_by(user=user, key=key))):
+            if JobSpec(**earlier.spec) != spec:
+                message = f"That idempotency key is the job {earlier.id}'s, which differs."
+                raise HttpError(409, message)
+            return earlier.id
+        max_priority = self.accounts.rights[user].max_priority
+        if spec.priority > max_priority:
+            raise HttpError(403, f"Your priority may be at most {max_priority}.")
+        upload = spec.upload and f"{user}/{spec.upload}"
+        upload_bytes = get_owned(db, UploadRow, upload, user).size if upload else 0
+        validator = self.validator(user, spec, id)
+        resources = self._resources(user, spec, validator.gpus_needed)
+        self.check_resources(user, resources)
+        recipe = validator.recipe(resources)
+        self.check_job_count(db, user)
+        self.accounts.check_storage(user, exempt_bytes=upload_bytes)
+        job = JobRow(
+            id=id,
+            user=user,
+            key=key,
+            spec=spec.model_dump(),
+            upload=upload,
+            on_client=bool(spec.client),
+            priority=spec.priority,
+            cpus=resources.cpus,
+            memory_gb=resources.memory_gb,
+            gpus=int(resources.gpus),
+            steps=min(recipe.steps, 1 << 62) if spec.kind in TRAINING_KINDS else None,
+        )
+        db.add(job)
         return id
 
-    def vetting(
+    def validator(
         self, user: str, spec: JobSpec, id: str
     ) -> RecipeValidator | ControlRecipeValidator:
         if spec.runs_code and not self.accounts.rights[user].runs_code:
-            raise Refusal(
+            raise HttpError(
                 403,
                 "You may not run your own code on the service. Leave out --upload to play the "
                 "episodes on your machine, or ask an admin for the right.",
             )
-        names = bundle.names_in(self.home.upload(f"{user}/{spec.upload}")) if spec.upload else ()
-        find, folder = partial(self._find_model, user, id), self.home.job(id) / bundle.FOLDER
+        uploaded: set[str] = set()
+        if spec.upload:
+            uploaded = bundle.names_in(self.data_dir.upload(f"{user}/{spec.upload}"))
+        folder = self.data_dir.job(id) / bundle.FOLDER
         if spec.kind == "control":
-            return ControlRecipeValidator(spec, self.config, names, folder)
-        return RecipeValidator(spec, self.config, names, folder, find)
+            return ControlRecipeValidator(spec, self.config, uploaded, folder)
+        find_model = partial(self._find_model, user, id)
+        return RecipeValidator(spec, self.config, uploaded, folder, find_model)
 
-    def check_size(self, user: str, size: Size) -> None:
+    def check_resources(self, user: str, needs: Resources) -> None:
+        problem = f"The job could never run: it needs {needs}, and"
+        if not needs.fits(self.machine.capacity):
+            raise InputError(f"{problem} the service has {self.machine.capacity}.")
         quota = quota_of(self.accounts.rights[user])
-        for whose, most in (("the service has", self.machine.capacity), ("your quota is", quota)):
-            if not size.fits(most):
-                raise InputError(f"The job could never run: it needs {size}, and {whose} {most}.")
+        if not needs.fits(quota):
+            raise InputError(f"{problem} your quota is {quota}.")
 
-    def check_count(self, session: Session, user: str) -> None:
+    def check_job_count(self, db: Session, user: str) -> None:
         unfinished = select(func.count()).where(JobRow.user == user, JobRow.state.in_(UNFINISHED))
-        if (session.scalar(unfinished) or 0) >= (most := self.accounts.rights[user].max_jobs):
-            raise Refusal(403, f"You have {most} unfinished jobs, which is your limit.")
+        max_jobs = self.accounts.rights[user].max_jobs
+        if (db.scalar(unfinished) or 0) >= max_jobs:
+            raise HttpError(403, f"You have {max_jobs} unfinished jobs, which is your limit.")
 
-    def check_room(self, user: str) -> None:
+    def check_storage(self, user: str) -> None:
+        """Refuses a user who is over their quota even without the uploads that no job uses."""
         try:
             self.accounts.check_storage(user)
-        except Refusal:
+        except HttpError:
             self.sweep(seconds=60)
             self.accounts.check_storage(user)
 
-    def keep_upload(self, user: str, digest: str, received: Path) -> None:
+    def store_upload(self, user: str, digest: str, received: Path) -> None:
         bundle.check(received, self.config.upload_mb * 1e6)
-        id, size = f"{user}/{digest}", received.stat().st_size
-        with self._lock, self.database.session() as session:
-            with files.atomic_write(self.home.upload(id)) as partial_path:
+        upload = UploadRow(id=f"{user}/{digest}", user=user, size=received.stat().st_size)
+        with self._lock, self.database.session() as db:
+            with files.atomic_write(self.data_dir.upload(upload.id)) as partial_path:
                 received.replace(partial_path)
-            session.merge(Upload(id=id, user=user, size=size))
+            db.merge(upload)
 
-    def sweep(self, seconds: float = UNUSED_SECONDS) -> None:
-        """Uploads that no job has."""
-        used = select(JobRow.id).where(JobRow.upload == Upload.id).exists()
-        old = select(Upload).where(~used, Upload.created < time.time() - seconds)
-        with self._lock, self.database.session() as session:
-            for upload in session.scalars(old).all():
-                session.delete(upload)
-                self.home.upload(upload.id).unlink(missing_ok=True)
+    def sweep(self, seconds: float = UNUSED_UPLOAD_SECONDS) -> None:
+        """Deletes the uploads older than `seconds` that no job uses."""
+        used = select(JobRow.id).where(JobRow.upload == UploadRow.id).exists()
+        old = select(UploadRow).where(~used, UploadRow.created < time.time() - seconds)
+        with self._lock, self.database.session() as db:
+            for upload in db.scalars(old).all():
+                db.delete(upload)
+                self.data_dir.upload(upload.id).unlink(missing_ok=True)
 
     def _find_model(self, user: str, id: str, name: str, policy: str) -> str:
-        """Another job's checkpoint is kept with this job, since that one may prune it."""
-        if not name.startswith(JOB):
+        """Another job's checkpoint is copied into this job, since that one may prune it."""
+        if not name.startswith(JOB_PREFIX):
             return self.catalogue.find(name, user)
-        origin = RunFolder(self.home.job(id) / "origin")  # as a run, the job's own adopts it
-        if not (kept := origin.checkpoint_path(0) / policy).exists():
+        origin = RunFolder(self.data_dir.job(id) / "origin")  # A run, so the job's run adopts it.
+        copy = origin.checkpoint_path(0) / policy
+        if not copy.exists():
             origin.note()
-            Source(self.catalogue.find(name, user, policy)).keep(kept)
-        return str(kept)
+            Source(self.catalogue.find(name, user, policy)).keep(copy)
+        return str(copy)
 
-    def _size(self, user: str, spec: JobSpec, engines: int) -> Size:
-        usual, capacity = self.machine.usual, self.machine.capacity
-        most = Size(*map(min, capacity, quota_of(self.accounts.rights[user])))
-        gpus = engines * bool(most.gpus) if spec.gpus is None else spec.gpus
-        if 0 < gpus < engines:
-            raise InputError(f"The recipe needs {engines} GPUs, and the job asks for {gpus}.")
-        times = max(engines, 1)
-        return Size(
-            spec.cpus or min(usual.cpus * times, most.cpus),
-            spec.memory_gb or min(usual.memory_gb * times, most.memory_gb),
+    def _resources(self, user: str, spec: JobSpec, gpus_needed: int) -> Resources:
+        """What a job asks for, with defaults for what it leaves out."""
+        limit = self.machine.capacity.capped(quota_of(self.accounts.rights[user]))
+        gpus = spec.gpus
+        if gpus is None:
+            gpus = gpus_needed if limit.gpus else 0
+        if 0 < gpus < gpus_needed:
+            raise InputError(f"The recipe needs {gpus_needed} GPUs, and the job asks for {gpus}.")
+        per_engine = self.machine.per_job
+        engines = max(gpus_needed, 1)
+        return Resources(
+            spec.cpus or min(per_engine.cpus * engines, limit.cpus),
+            spec.memory_gb or min(per_engine.memory_gb * engines, limit.memory_gb),
             gpus,
         )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from etude.control.config import ControlRecipe
 from etude.envs.workload import Overrides, Workload
 from etude.rollout.context import RemoteRunner
 from etude.runs.folder import EPISODES, EVALUATION, RunFolder
@@ -18,47 +19,61 @@ from etude.training.offline import evaluate_into, infer_into
 
 @dataclass(frozen=True)
 class JobWork:
+    """One job, which is pickled and called in its process. The call returns the job's result."""
+
     spec: JobSpec
-    recipe: Recipe
+    recipe: Recipe | ControlRecipe
     upload: Path | None
     out: Path
     socket: Path
 
     def __call__(self) -> dict[str, Any] | None:
-        recipe, unpacked = self.recipe, self.out.with_name(bundle.FOLDER)
+        recipe = self.recipe
+        unpacked = self.out.with_name(bundle.FOLDER)
         if self.upload:
             bundle.unpack(self.upload, unpacked)
-        parts = [self._given(unpacked, i) for i in range(len(recipe.env.parts) or 1)]
-        given = (
-            Overrides(parts=dict(zip(recipe.env.parts, parts, strict=False)))
-            if recipe.env.parts
-            else parts[0]
-        )
-        workload = workload_of(recipe, given)
+        if isinstance(recipe, ControlRecipe):
+            from etude.control import loop
+
+            loop.run_training(recipe, self.out)
+            return self._last_evaluation()
+        if recipe.env.parts:
+            parts = {name: self._overrides(unpacked, i) for i, name in enumerate(recipe.env.parts)}
+            workload = workload_of(recipe, Overrides(parts=parts))
+        else:
+            workload = workload_of(recipe, self._overrides(unpacked, 0))
         remote_runner = Lease(self.socket, workload).run if self.spec.client else None
         if self.spec.kind == "train":
             run_training(recipe, self.out, workload=workload, remote_runner=remote_runner)
-            return next(reversed(RunFolder(self.out).evals()), None)
+            return self._last_evaluation()
         if self.spec.kind == "infer":
             return infer_into(self.out / EPISODES, recipe, workload, remote_runner)
-        return self._evaluate(workload, remote_runner)
+        return self._evaluate(recipe, workload, remote_runner)
 
-    def _evaluate(self, workload: Workload, remote_runner: RemoteRunner | None) -> dict[str, Any]:
-        """It writes a run folder. As with inference, the episodes also end up in EPISODES."""
-        folder, listed = RunFolder(self.out), self.out / EPISODES
-        if listed.exists() and not folder.recipe_file.exists():  # it was begun by Etude 0.1
-            samples = 1 if self.recipe.algorithm.is_sft else self.recipe.eval.samples
-            records = enumerate(files.read_lines(listed))
+    def _last_evaluation(self) -> dict[str, Any] | None:
+        return next(reversed(RunFolder(self.out).evals()), None)
+
+    def _evaluate(
+        self, recipe: Recipe, workload: Workload, remote_runner: RemoteRunner | None
+    ) -> dict[str, Any]:
+        """Writes a run folder. As with inference, the episodes also end up in `EPISODES`."""
+        folder = RunFolder(self.out)
+        episodes_file = self.out / EPISODES
+        if episodes_file.exists() and not folder.recipe_file.exists():  # Etude 0.1 began the job.
+            samples = 1 if recipe.algorithm.is_sft else recipe.eval.samples
+            records = enumerate(files.read_lines(episodes_file))
             folder.note(kind=EVALUATION)
             folder.write_episodes(0, ({"group": i // samples, **r} for i, r in records), True)
-            listed.unlink()
-        row = evaluate_into(self.out, self.recipe, workload, remote_runner)
-        if not listed.exists():
-            with files.atomic_write(listed) as partial:
+            episodes_file.unlink()
+        result = evaluate_into(self.out, recipe, workload, remote_runner)
+        if not episodes_file.exists():
+            with files.atomic_write(episodes_file) as partial:
                 files.link_or_copy(str(folder.episodes_file(0, evaluation=True)), str(partial))
-        return row
+        return result
 
-    def _given(self, unpacked: Path, part: int) -> Overrides:
-        given = Overrides(stand_in(self.spec.client[part])) if self.spec.client else Overrides()
-        train, held = (list(bundle.read_tasks(unpacked, part, s)) for s in ("train", "eval"))
-        return replace(given, tasks=(train, held)) if train else given
+    def _overrides(self, unpacked: Path, part: int) -> Overrides:
+        """The uploaded tasks of one part, and a stand-in if its environment is on the client."""
+        overrides = Overrides(stand_in(self.spec.client[part])) if self.spec.client else Overrides()
+        train = bundle.read_tasks(unpacked, part, "train")
+        held_out = bundle.read_tasks(unpacked, part, "eval")
+        return replace(overrides, tasks=(train, held_out)) if train else overrides

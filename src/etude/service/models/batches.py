@@ -1,4 +1,4 @@
-"""From a Tinker training request to a learner's data, and from its pass to the response."""
+"""Decodes a Tinker training request into a learner's data, and encodes the learner's output."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,24 +10,26 @@ from torch import Tensor
 
 from etude.core.engines import Branch, Datum, ForwardOutput, Scores
 from etude.core.errors import InputError
-from etude.service.models.losses import Published, find_loss
-from etude.service.tinker import protobuf
+from etude.service.models.losses import TinkerLoss, find_loss
+from etude.service.tinker import messages_pb2 as proto
 
-DTYPES = {protobuf.FLOAT32: np.float32, protobuf.INT64: np.int64, protobuf.INT32: np.int32}
+DTYPES = {proto.FLOAT32: np.float32, proto.INT64: np.int64, proto.INT32: np.int32}
 TARGETS = "target_tokens"
 
 
 @dataclass(frozen=True)
-class Limits:
+class RequestLimits:
+    """What a request to one model must stay within. Each check raises InputError."""
+
     context: int
     vocabulary: int
     request_tokens: int
 
-    def check(self, tokens: Any, more: int = 0) -> None:
-        if not 0 < len(tokens) <= self.context - more:
-            asked = f", with {more:,} more to sample," * bool(more)
+    def check_sequence(self, tokens: Any, to_sample: int = 0) -> None:
+        if not 0 < len(tokens) <= self.context - to_sample:
+            more = f", with {to_sample:,} more to sample," if to_sample else ""
             raise InputError(
-                f"A sequence of {len(tokens):,} tokens{asked} is empty or over the limit of "
+                f"A sequence of {len(tokens):,} tokens{more} is empty or over the limit of "
                 f"{self.context:,}."
             )
         self.check_ids(np.asarray(tokens))
@@ -43,66 +45,81 @@ class Limits:
 
 @dataclass(frozen=True)
 class TinkerBatch:
+    """One `forward` or `forward_backward` request."""
+
     data: list[Datum]
-    published: Published
+    loss_fn: TinkerLoss
     forward_only: bool
-    width: tuple[int, ...]
-    """A cross-entropy datum may have several targets at each position."""
+    trailing_shape: tuple[int, ...]
+    """The shape of the targets at one position: cross-entropy may have several."""
 
     @classmethod
-    def read(cls, body: bytes, limits: Limits) -> "TinkerBatch":
-        request = protobuf.ForwardBackwardRequest.FromString(body)
+    def decode(cls, body: bytes, limits: RequestLimits) -> "TinkerBatch":
+        request = proto.ForwardBackwardRequest.FromString(body)
         if request.head_losses or not request.data:
             raise InputError("A request needs data, and can have no head_losses.")
-        settings = {entry.key: entry.value for entry in request.loss_fn_config}
-        settings |= {e.key: e.value.text or e.value.number for e in request.loss_fn_config_v2}
-        loss, data, widths, total = find_loss(request.loss_fn, settings), [], set(), 0
-        for i, given in enumerate(request.data):
+        settings = dict(request.loss_fn_config)
+        settings |= {key: v.text or v.number for key, v in request.loss_fn_config_v2.items()}
+        loss_fn = find_loss(request.loss_fn, settings)
+        data = []
+        shapes = set()
+        total = 0
+        for i, message in enumerate(request.data):
             try:
-                datum, width = _datum(given, loss, limits)
+                datum, shape = _decode_datum(message, loss_fn, limits)
             except (InputError, ValueError, IndexError) as error:
                 raise InputError(f"Datum {i} of its chunk: {str(error).rstrip('.')}.") from error
             data.append(datum)
-            widths.add(width)
-            limits.check_total(total := total + len(datum.branches[0].targets))
-        if len(widths) > 1:
+            shapes.add(shape)
+            total += len(datum.branches[0].targets)
+            limits.check_total(total)
+        if len(shapes) > 1:
             raise InputError("Every datum must have as many targets at each position.")
-        return cls(data, loss, request.forward_only, widths.pop())
+        return cls(data, loss_fn, request.forward_only, shapes.pop())
 
     def loss(self, scores: Scores, inputs: Mapping[str, Tensor]) -> Tensor:
-        return self.published.terms(scores.logprobs, inputs).sum()
+        return self.loss_fn.per_token(scores.logprobs, inputs).sum()
 
-    def output(self, result: ForwardOutput) -> bytes:
-        terms = [
-            self.published.terms(
-                torch.tensor(own), {k: torch.tensor(v) for k, v in d.inputs.items()}
-            ).numpy()
-            for own, d in zip(result.logprobs, self.data, strict=True)
-        ]
-        output = protobuf.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord")
-        record = output.loss_fn_outputs.add(num_datums=len(terms))
-        offsets = np.cumsum([0, *(own.nbytes for own in terms)], dtype=np.int64).tobytes()
-        for name, arrays in {"logprobs": result.logprobs, "elementwise_loss": terms}.items():
-            value = {"data": np.concatenate(arrays).tobytes(), "offsets": offsets}
-            shaped = {"dtype": protobuf.FLOAT32, "trailing_shape": self.width}
-            record.fields.add(key=name, value=value | shaped)
-        output.metrics.add(key="loss:sum", value=sum(float(own.sum()) for own in terms))
-        output.metrics.add(key="tokens_computed:sum", value=result.tokens_computed)
-        return bytes(output.SerializeToString())
+    def encode_output(self, output: ForwardOutput) -> bytes:
+        losses = []
+        for logprobs, datum in zip(output.logprobs, self.data, strict=True):
+            inputs = {name: torch.tensor(values) for name, values in datum.inputs.items()}
+            losses.append(self.loss_fn.per_token(torch.tensor(logprobs), inputs).numpy())
+        layout = {
+            "offsets": np.cumsum([0, *(loss.nbytes for loss in losses)], dtype=np.int64).tobytes(),
+            "dtype": proto.FLOAT32,
+            "trailing_shape": self.trailing_shape,
+        }
+        fields = {
+            "logprobs": {"data": np.concatenate(output.logprobs).tobytes(), **layout},
+            "elementwise_loss": {"data": np.concatenate(losses).tobytes(), **layout},
+        }
+        response = proto.ForwardBackwardOutput(
+            loss_fn_output_type="ArrayRecord",
+            loss_fn_outputs=[{"fields": fields, "num_datums": len(losses)}],
+            metrics={
+                "loss:sum": sum(float(loss.sum()) for loss in losses),
+                "tokens_computed:sum": output.tokens_computed,
+            },
+        )
+        return bytes(response.SerializeToString())
 
 
-def _datum(given: Any, loss: Published, limits: Limits) -> tuple[Datum, tuple[int, ...]]:
-    if not all(chunk.HasField("encoded_text") for chunk in given.model_input):
+def _decode_datum(
+    message: Any, loss_fn: TinkerLoss, limits: RequestLimits
+) -> tuple[Datum, tuple[int, ...]]:
+    if not all(chunk.HasField("encoded_text") for chunk in message.model_input):
         raise ValueError("only text is taken, and no image or sound")
-    tokens = np.frombuffer(b"".join(c.encoded_text.tokens for c in given.model_input), np.int32)
-    limits.check(tokens)
-    names, needed = {entry.key for entry in given.loss_fn_inputs}, {TARGETS, *loss.needs}
-    if not needed <= names <= {*needed, *loss.may_have}:
-        raise ValueError(f"its loss_fn_inputs are {sorted(names)}, and must be {sorted(needed)}")
-    inputs = {entry.key: _array(entry.value, limits) for entry in given.loss_fn_inputs}
+    tokens = np.frombuffer(b"".join(c.encoded_text.tokens for c in message.model_input), np.int32)
+    limits.check_sequence(tokens)
+    names = set(message.loss_fn_inputs)
+    required = {TARGETS, *loss_fn.inputs}
+    if not required <= names <= {*required, *loss_fn.optional_inputs}:
+        raise ValueError(f"its loss_fn_inputs are {sorted(names)}, and must be {sorted(required)}")
+    inputs = {name: _decode_tensor(message.loss_fn_inputs[name], limits) for name in sorted(names)}
     labels = inputs.pop(TARGETS)
-    most = 2 if "weights" in loss.needs else 1
-    if len(labels) != len(tokens) or labels.ndim > most or not labels.size:
+    max_dimensions = 2 if "weights" in loss_fn.inputs else 1
+    if len(labels) != len(tokens) or labels.ndim > max_dimensions or not labels.size:
         raise ValueError(f"it has {len(tokens)} tokens, and {TARGETS} of shape {labels.shape}")
     limits.check_ids(labels)
     for name, values in inputs.items():
@@ -114,21 +131,20 @@ def _datum(given: Any, loss: Published, limits: Limits) -> tuple[Datum, tuple[in
     return Datum([branch], flat), labels.shape[1:]
 
 
-def _array(tensor: Any, limits: Limits) -> Any:
-    if (dtype := DTYPES.get(tensor.dtype)) is None:
+def _decode_tensor(tensor: Any, limits: RequestLimits) -> Any:
+    dtype = DTYPES.get(tensor.dtype)
+    if dtype is None:
         raise ValueError("a tensor must be float32, int32 or int64")
     if not tensor.HasField("sparse_csr"):
         return np.frombuffer(tensor.dense, dtype).reshape(list(tensor.shape) or -1)
-    (height, width), sparse = tensor.shape, tensor.sparse_csr
+    height, width = tensor.shape
     limits.check_total(height * width)
-    counts, dense = (
-        np.diff(np.frombuffer(sparse.crow_indices, np.int64)),
-        np.zeros((height, width), dtype),
-    )
+    sparse = tensor.sparse_csr
     values = np.frombuffer(sparse.values, dtype)
-    if (counts > len(values)).any() or counts.sum() != len(values):
+    row_lengths = np.diff(np.frombuffer(sparse.crow_indices, np.int64))
+    if (row_lengths > len(values)).any() or row_lengths.sum() != len(values):
         raise ValueError("a sparse tensor's rows do not add up")
-    dense[
-        np.arange(height).repeat(counts.astype(int)), np.frombuffer(sparse.col_indices, np.int64)
-    ] = values
+    rows = np.arange(height).repeat(row_lengths.astype(int))
+    dense = np.zeros((height, width), dtype)
+    dense[rows, np.frombuffer(sparse.col_indices, np.int64)] = values
     return dense

@@ -1,123 +1,142 @@
-"""One choice of an OpenAI completion, as its sample grows: what is new to send, and the whole."""
+"""Turns a sample into a choice of an OpenAI response, a little at a time as the sample grows."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from etude.chat.openai import ChatRequest, completion
+from etude.chat.openai import ChatRequest, Choice, TextRequest, chat_choice, cut_at_stop
 from etude.chat.template import ChatTemplate
 from etude.core.engines import Sample, SamplingParams
-from etude.core.policy import Reply
-from etude.service.models.requests import Scored
+from etude.service.models.requests import PromptLogprob
 
-HELD = 16
-"""Characters that wait for what follows, since they may turn out to begin a tag."""
-CALL = re.compile(r"[<\[{`].*", re.S)
-"""How any format's tool call begins."""
+HOLD_BACK = 16
+"""How many characters wait for what follows, since they may turn out to begin a tag."""
+TOOL_CALL = re.compile(r"[<\[{`].*", re.S)
+"""Matches from where any format's tool call could begin."""
+
+TokenLogprob = tuple[int, float | None, list[tuple[int, float]]]
+"""A token, its log-prob, and the likeliest tokens in its place."""
 
 
 @dataclass
-class CompletionChoice:
+class CompletionChoice(ABC):
+    """One choice, which remembers what has been sent of it."""
+
     index: int
     template: ChatTemplate
     sampling: SamplingParams
-    context: list[int]
     sample: Sample
-    logprobs: bool
-    chat: ChatRequest | None = None
-    prompt: str = ""
-    echoed: list[Scored] | None = None
-    """The prompt's log-probs, if it is to be repeated."""
-    _sent: dict[str, str] = field(default_factory=dict)
-    _tokens_sent: int = 0
+    prompt: str
+    _text_sent: dict[str, str] = field(default_factory=dict, init=False)
+    _tokens_sent: int = field(default=0, init=False)
 
-    def piece(self, last: bool) -> dict[str, Any] | None:
-        """None if nothing is new. The only piece, if it is the last, is the whole."""
-        count, first = len(self.sample.versions), not self._sent
-        tokens, finish = self.sample.tokens[:count], None
-        raw = self.template.tokenizer.decode([t for t in tokens if t not in self.sampling.stop_ids])
-        if self.chat:
-            reply = self.chat.shown(self.template.read(raw, self.prompt, self.chat.tools))[0]
-            text = reply.text if last or not self.chat.tools else CALL.sub("", reply.text)
-            texts = {"content": text, "reasoning_content": reply.thinking}
-        else:
-            ends = [raw.index(stop) for stop in self.sampling.stop if stop in raw]
-            texts = {
-                "text": self.prompt * (self.echoed is not None) + raw[: min(ends, default=None)]
-            }
-        new = {key: self._unsent(key, text, last) for key, text in texts.items()}
-        if not (last or first or any(new.values())):
-            return None
-        if self.chat:
-            delta: dict[str, Any] = {"role": "assistant"} if first else {}
-            delta |= {key: text for key, text in new.items() if text or key == "content"}
-            if last:
-                delta, finish = self._with_calls(delta, replace(reply, sample=self.sample))
-            body: dict[str, Any] = {"delta": delta}
-        else:
-            body, finish = dict(new), self.sample.finish if last else None
-        start, self._tokens_sent = self._tokens_sent, count
-        logprobs = self._logprobs(start, count, first) if self.logprobs else None
-        return {"index": self.index, **body, "logprobs": logprobs, "finish_reason": finish}
+    def update(self, last: bool) -> Choice:
+        """Returns what is new, or nothing. If the first update is the last, it is the whole."""
+        count = len(self.sample.versions)  # The main thread extends this list last.
+        tokens = [t for t in self.sample.tokens[:count] if t not in self.sampling.stop_ids]
+        first = not self._text_sent
+        update = self._new_content(self.template.tokenizer.decode(tokens), first, last)
+        if not update:
+            return {}
+        logprobs = self._new_logprobs(range(self._tokens_sent, count), first)
+        self._tokens_sent = count
+        return {"index": self.index, "logprobs": logprobs, "finish_reason": None, **update}
 
-    def _unsent(self, key: str, text: str, last: bool) -> str:
-        held, sent = max([HELD, *map(len, self.sampling.stop)]), self._sent.setdefault(key, "")
-        text = text if last else text[:-held].rstrip("\ufffd").rstrip()
-        if not text.startswith(sent):  # a format may strip the text beside a call
+    @abstractmethod
+    def _new_content(self, text: str, first: bool, last: bool) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _new_logprobs(self, positions: range, first: bool) -> dict[str, Any] | None: ...
+
+    def _take_unsent(self, key: str, text: str, last: bool) -> str:
+        sent = self._text_sent.setdefault(key, "")
+        if not last:
+            hold_back = max([HOLD_BACK, *map(len, self.sampling.stop)])
+            text = text[:-hold_back].rstrip("\ufffd").rstrip()
+        if not text.startswith(sent):  # A format may strip the text beside a call.
             text, sent = text.lstrip(), sent.lstrip()
-        self._sent[key] += (new := text[len(sent) :])
-        return new
+        unsent = text[len(sent) :]
+        self._text_sent[key] += unsent
+        return unsent
 
-    def _with_calls(self, delta: dict[str, Any], reply: Reply) -> tuple[dict[str, Any], str]:
-        assert self.chat
-        (whole,) = completion("", reply.message(len(self.chat.messages)), reply)["choices"]
-        if calls := whole["message"].get("tool_calls"):
-            numbered = [{"index": i, **call} for i, call in enumerate(calls)]
-            delta = delta | {"content": delta["content"] or None, "tool_calls": numbered}
-        return delta, whole["finish_reason"]
-
-    def _logprobs(self, start: int, stop: int, first: bool) -> dict[str, Any]:
-        sample, name = self.sample, self._name
-        rows: list[tuple[int, float | None, list[tuple[int, float]]]] = [
-            (
-                sample.tokens[i],
-                sample.logprobs[i],
-                sample.top_logprobs[i] if sample.top_logprobs else [],
-            )
-            for i in range(start, stop)
+    def _sampled(self, positions: range) -> list[TokenLogprob]:
+        sample = self.sample
+        tops = sample.top_logprobs
+        return [
+            (sample.tokens[i], sample.logprobs[i], tops[i] if tops else [])
+            for i in positions
             if sample.tokens[i] not in self.sampling.stop_ids
         ]
-        if self.chat:
-            entries = (
-                _entry(name, t, p) | {"top_logprobs": [_entry(name, *o) for o in top]}
-                for t, p, top in rows
-            )
-            return {"content": list(entries)}
-        offset = len(self.prompt) + sum(len(name(token)) for token in sample.tokens[:start])
-        if first and self.echoed is not None:
-            rows, offset = (
-                [(t, *p) for t, p in zip(self.context, self.echoed, strict=True)] + rows,
-                0,
-            )
-        names = [name(row[0]) for row in rows]
-        return {
-            "tokens": names,
-            "token_logprobs": [row[1] for row in rows],
-            "top_logprobs": [{name(t): p for t, p in reversed(row[2])} for row in rows],
-            "text_offset": list(accumulate(map(len, names), initial=offset))[:-1],
-        }
 
-    def _name(self, token: int) -> str:
+    def _decode(self, token: int) -> str:
         return self.template.tokenizer.decode([token])
 
 
-def _entry(name: Callable[[int], str], token: int, logprob: float | None) -> dict[str, Any]:
-    """Part of a character has no bytes of its own."""
-    text = name(token)
-    return {
-        "token": text,
-        "logprob": logprob,
-        "bytes": None if "\ufffd" in text else list(text.encode()),
-    }
+@dataclass
+class ChatChoice(CompletionChoice):
+    request: ChatRequest
+
+    def _new_content(self, text: str, first: bool, last: bool) -> dict[str, Any]:
+        tools = self.request.tool_schemas
+        reply, _ = self.request.visible_reply(self.template.read(text, self.prompt, tools))
+        content = TOOL_CALL.sub("", reply.text) if tools and not last else reply.text
+        delta: dict[str, Any] = {"role": "assistant"} if first else {}
+        delta["content"] = self._take_unsent("content", content, last)
+        if reasoning := self._take_unsent("reasoning_content", reply.thinking, last):
+            delta["reasoning_content"] = reasoning
+        if not last:
+            return {"delta": delta} if any(delta.values()) else {}
+        message = reply.message(len(self.request.messages))
+        whole = chat_choice(message, truncated=self.sample.finish == "length")
+        if calls := whole["delta"].get("tool_calls"):
+            delta |= {"content": delta["content"] or None, "tool_calls": calls}
+        return {"delta": delta, "finish_reason": whole["finish_reason"]}
+
+    def _new_logprobs(self, positions: range, first: bool) -> dict[str, Any] | None:
+        if not self.request.logprobs:
+            return None
+        entries = [
+            self._entry(token, logprob) | {"top_logprobs": [self._entry(*pair) for pair in top]}
+            for token, logprob, top in self._sampled(positions)
+        ]
+        return {"content": entries}
+
+    def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
+        text = self._decode(token)
+        encoded = None if "\ufffd" in text else list(text.encode())  # It is part of a character.
+        return {"token": text, "logprob": logprob, "bytes": encoded}
+
+
+@dataclass
+class TextChoice(CompletionChoice):
+    request: TextRequest
+    prompt_tokens: list[int]
+    prompt_logprobs: list[PromptLogprob]
+
+    def _new_content(self, text: str, first: bool, last: bool) -> dict[str, Any]:
+        echo = self.prompt if self.request.echo else ""
+        unsent = self._take_unsent("text", echo + cut_at_stop(text, self.sampling.stop), last)
+        if last:
+            return {"text": unsent, "finish_reason": self.sample.finish}
+        return {"text": unsent} if first or unsent else {}
+
+    def _new_logprobs(self, positions: range, first: bool) -> dict[str, Any] | None:
+        if self.request.logprobs is None:
+            return None
+        rows = self._sampled(positions)
+        earlier = self.sample.tokens[: positions.start]
+        offset = len(self.prompt) + sum(len(self._decode(token)) for token in earlier)
+        if first and self.request.echo:
+            pairs = zip(self.prompt_tokens, self.prompt_logprobs, strict=True)
+            rows = [(token, *scores) for token, scores in pairs] + rows
+            offset = 0
+        texts = [self._decode(token) for token, _, _ in rows]
+        return {
+            "tokens": texts,
+            "token_logprobs": [logprob for _, logprob, _ in rows],
+            # Of two tokens with the same text, the likelier is kept.
+            "top_logprobs": [{self._decode(t): p for t, p in reversed(top)} for _, _, top in rows],
+            "text_offset": list(accumulate(map(len, texts), initial=offset))[:-1],
+        }

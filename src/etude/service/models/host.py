@@ -1,4 +1,8 @@
-"""A loaded model's process. Its main thread does all torch work, training and sampling in turn."""
+"""A loaded model's process.
+
+The main thread does all torch work, training and sampling in turn. A second thread runs an event
+loop that takes the service's calls from a socket, and hands their torch work to the main thread.
+"""
 
 import asyncio
 import pickle
@@ -21,7 +25,6 @@ from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
 from etude.model import weights
 from etude.model.config import ModelConfig
-from etude.model.lora import Adapter
 from etude.model.source import Source
 from etude.optim.allocator import retained_memory
 from etude.optim.config import OptimizerConfig
@@ -29,11 +32,11 @@ from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
 from etude.sampler.loop import EngineLoop
 from etude.service.models.adapter_swap import AdapterSwap, adapt_head
-from etude.service.models.batches import Limits
+from etude.service.models.batches import RequestLimits
 from etude.service.models.completions import CompletionHandler
-from etude.service.models.multi_lora import LANES, MultiLoraScheduler
-from etude.service.models.requests import HostWork, Scored
-from etude.service.models.tenants import Tenants
+from etude.service.models.multi_lora import MAX_ACTIVE_ADAPTERS, MultiLoraScheduler
+from etude.service.models.requests import HostWork, PromptLogprob
+from etude.service.models.tenants import TenantTrainer
 from etude.system.rpc import RpcChannel, Stream, carry
 
 
@@ -43,27 +46,30 @@ def serve(work: HostWork) -> None:
 
 
 class ModelHost:
+    """One base model, with a sampler and a learner that every user's adapters share."""
+
     def __init__(self, work: HostWork) -> None:
-        self._work, config, base = work, work.config, work.base
+        self._work = work
+        config, base = work.config, work.base
         # Not compiled: each adapter's rank and layers would need graphs of their own.
         model = weights.load_model(base, ModelConfig(name=base.name, lora_rank=1, compile=False))
         adapt_head(model)
-        self._slots = AdapterSwap(model)
+        self._swap = AdapterSwap(model)
         context = min(config.max_context, model.context_limit or config.max_context)
-        self._limits = limits = Limits(
-            context, len(model.net.get_input_embeddings().weight), config.max_request_tokens
-        )
+        vocabulary = len(model.net.get_input_embeddings().weight)
+        self._limits = limits = RequestLimits(context, vocabulary, config.max_request_tokens)
         decode = SafeTokenizer(weights.load_tokenizer(base)).decode
         engine = Engine(model, SamplerConfig(), context, decode)
         self._learner = LocalLearner(model, base, LearnerConfig(), OptimizerConfig())
-        if (free := model.backend.free_memory()) is not None:  # a third is for the adapters
-            engine.fit_cache(free / 3 / LANES)
+        free = model.backend.free_memory()
+        if free is not None:  # The last third is for the adapters.
+            engine.fit_cache(free / 3 / MAX_ACTIVE_ADAPTERS)
             self._learner.fit_memory(free / 3)
-        self._lanes = MultiLoraScheduler(engine)
-        self._tenants = Tenants(self._learner, self._slots, base, config.max_adapters, limits)
-        self._loop = EngineLoop([self._lanes], share_time=True)
-        self._replies = CompletionHandler(
-            self._lanes, limits, self._template, self._score, self._loop.wake.set
+        self._sampler = MultiLoraScheduler(engine)
+        self._trainer = TenantTrainer(self._learner, self._swap, base, config.max_adapters, limits)
+        self._loop = EngineLoop([self._sampler], share_time=True)
+        self._completions = CompletionHandler(
+            self._sampler, limits, self._load_template, self._score_prompt
         )
         print(f"{base.name} is loaded on {model.device}.", flush=True)
 
@@ -71,49 +77,59 @@ class ModelHost:
         signal.signal(signal.SIGTERM, lambda *_: self._loop.stop())
         threading.Thread(target=asyncio.run, args=(self._listen(),), daemon=True).start()
         self._loop.run_forever(self._unload_idle, idle_seconds=0.5)
-        self._tenants.put_away(0)
-        time.sleep(0.2)  # for the last answers to leave
+        self._trainer.offload(keep=0)
+        time.sleep(0.2)  # for the last responses to leave
 
     def _unload_idle(self) -> None:
-        since = time.monotonic() - self._work.config.idle_seconds
-        with suppress(RunError):  # on a full disk, they stay in memory
-            self._tenants.put_away(len(self._tenants), since)
-        self._lanes.drop_idle(since)
+        unused_since = time.monotonic() - self._work.config.idle_seconds
+        with suppress(RunError):  # On a full disk, the adapters stay in memory.
+            self._trainer.offload(self._work.config.max_adapters, unused_since)
+        self._sampler.drop_idle(unused_since)
 
     async def _listen(self) -> None:
-        async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            handlers: dict[str, Any] = {"train": self._train, "sample": self._replies.sample}
-            handlers["score_labels"] = self._score_labels
-            link, stream = RpcChannel(handlers), Stream(reader, writer)
-            handlers["complete"] = partial(self._replies.complete, link.call)
-            with suppress(OSError):
-                await carry(link, stream, stream.send, pickle.dumps, pickle.loads)
+        server = await asyncio.start_unix_server(self._serve_connection, self._work.socket)
+        await server.serve_forever()
 
-        await (await asyncio.start_unix_server(answer, self._work.socket)).serve_forever()
+    async def _serve_connection(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        handlers: dict[str, Any] = {
+            "train": self._train,
+            "sample": self._completions.sample,
+            "score_labels": self._score_labels,
+        }
+        channel = RpcChannel(handlers)
+        handlers["complete"] = partial(self._completions.complete, partial(channel.call, "choices"))
+        stream = Stream(reader, writer)
+        with suppress(OSError):
+            await carry(channel, stream, stream.send, pickle.dumps, pickle.loads)
 
-    async def _train(self, verb: str, *arguments: Any) -> Any:
-        return await self._loop.call(partial(getattr(self._tenants, verb), *arguments))
+    async def _train(self, method: str, *arguments: Any) -> Any:
+        return await self._loop.call(partial(getattr(self._trainer, method), *arguments))
 
-    async def _score(self, folder: Path | None, tokens: list[int], count: int) -> list[Scored]:
-        def score() -> list[Scored]:
-            own = self._forward(folder, Branch(tokens, range(1, len(tokens))))
-            tops = self._learner.model.top_logprobs(tokens[:-1], count) if count else repeat([])
-            return list(zip(own, tops, strict=False))
+    async def _score_prompt(
+        self, adapter: Path | None, tokens: list[int], top_k: int
+    ) -> list[PromptLogprob]:
+        def score() -> list[PromptLogprob]:
+            logprobs = self._forward(adapter, Branch(tokens, range(1, len(tokens))))
+            tops = self._learner.model.top_logprobs(tokens[:-1], top_k) if top_k else repeat([])
+            return list(zip(logprobs, tops, strict=False))
 
-        return [(None, []), *(await self._loop.call(score) if len(tokens) > 1 else ())]
+        scores = await self._loop.call(score) if len(tokens) > 1 else []
+        return [(None, []), *scores]
 
-    async def _score_labels(self, folder: Path | None, branch: Branch) -> Any:
-        self._limits.check(branch.tokens)
+    async def _score_labels(self, adapter: Path | None, branch: Branch) -> Any:
+        self._limits.check_sequence(branch.tokens)
         self._limits.check_ids(np.asarray(branch.labels))
         self._limits.check_total(len(branch.targets))
-        return await self._loop.call(partial(self._forward, folder, branch))
+        return await self._loop.call(partial(self._forward, adapter, branch))
 
-    def _forward(self, folder: Path | None, branch: Branch) -> list[float]:
-        """The log-probs of a branch's targets, under the adapter in `folder` or the base."""
-        self._slots.install(self._slots.placed(Adapter.read(folder), False) if folder else None)
+    def _forward(self, adapter: Path | None, branch: Branch) -> list[float]:
+        """The log-probs of a branch's targets, under an adapter or the base model."""
+        self._swap.install(self._swap.load(adapter))
         return list(self._learner.forward([Datum([branch])], 1.0).logprobs[0].tolist())
 
-    def _template(self, folder: Path | None) -> ChatTemplate:
+    def _load_template(self, folder: Path | None) -> ChatTemplate:
         model = self._learner.model
         tokenizer = weights.load_tokenizer(Source(str(folder)) if folder else self._work.base)
         if model.vision and not tokenizer.chat_template:

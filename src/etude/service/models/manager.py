@@ -1,6 +1,11 @@
-"""The loaded models, from the service's side. It is the scheduler's line for them."""
+"""The service's side of the loaded models: calls their processes, and asks for new ones.
+
+The server's event loop makes the calls and sweeps. The scheduler's thread calls the methods of
+`WorkSource`, and learns that a model needs a process from its count of calls in flight.
+"""
 
 import asyncio
+import hashlib
 import itertools
 import os
 import pickle
@@ -17,157 +22,178 @@ from etude.model.source import Source
 from etude.service import processes
 from etude.service.config import ServiceConfig
 from etude.service.data_dir import DataDir
-from etude.service.errors import Refusal
-from etude.service.models.requests import HostWork, id_of
-from etude.service.planner import Claim, Size
-from etude.service.processes import Supervised, Work
+from etude.service.errors import HttpError
+from etude.service.models.requests import HostWork
+from etude.service.planner import Claim, Resources
+from etude.service.processes import Outcome, SupervisedProcess, Work
 from etude.service.scheduler import ServiceScheduler
 from etude.system import files
 from etude.system.rpc import RpcChannel, Stream, carry
 
-YIELDS_SECONDS = 60
-"""Unused for this long, a model gives way to anything that waits."""
-CRASHES = 2
+PREEMPTIBLE_AFTER_SECONDS = 60
+"""A model that has been unused for this long gives way to anything that waits."""
+MAX_CRASHES = 2
+"""How often a model's process may be killed during one call."""
+
+
+def model_id(base: Source) -> str:
+    return "model-" + hashlib.sha256(f"{base.name}@{base.revision}".encode()).hexdigest()[:10]
 
 
 @dataclass
-class _Model:
+class _ManagedModel:
     base: Source
     user: str
-    """Who last used it, and so is charged for it."""
-    since: float = 0.0
-    calls: int = 0
-    used: float = 0.0
-    runs: bool = False
-    link: RpcChannel | None = None
-    faults: list[str] = field(default_factory=list)
+    """Who last used the model, and so is charged for it."""
+    wanted_since: float = 0.0
+    calls_in_flight: int = 0
+    last_used: float = 0.0
+    is_running: bool = False
+    channel: RpcChannel | None = None
+    failures: list[str] = field(default_factory=list)
     connecting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class ModelManager:
     def __init__(
-        self, config: ServiceConfig, home: DataDir, scheduler: ServiceScheduler, size: Size
+        self,
+        config: ServiceConfig,
+        data_dir: DataDir,
+        scheduler: ServiceScheduler,
+        per_model: Resources,
     ) -> None:
-        self._config, self._home, self._scheduler, self._size = config, home, scheduler, size
-        self._offered = {*config.sources.values(), *map(os.path.realpath, config.sources.values())}
-        self._models: dict[str, _Model] = {}
-        self._listeners: dict[int, Callable[[Any], None]] = {}
-        self._numbers, self._waiting = itertools.count(), Counter[str]()
-        self._carriers: set[asyncio.Task[None]] = set()
+        self._config = config
+        self._data_dir = data_dir
+        self._scheduler = scheduler
+        self._per_model = per_model
+        self._shared = {*config.sources.values(), *map(os.path.realpath, config.sources.values())}
+        """The admin's models. Any other is one user's checkpoint."""
+        self._models: dict[str, _ManagedModel] = {}
+        self._streams: dict[int, Callable[[Any], None]] = {}
+        self._stream_ids = itertools.count()
+        self._pending_by_user = Counter[str]()
+        self._connections: set[asyncio.Task[None]] = set()
 
     @property
-    def loaded(self) -> int:
-        return sum(model.runs for model in list(self._models.values()))
+    def loaded_count(self) -> int:
+        return sum(1 for model in list(self._models.values()) if model.is_running)
 
     def why_waiting(self, base: Source) -> str | None:
-        reason = self._scheduler.reasons.get(id_of(base))
+        reason = self._scheduler.reasons.get(model_id(base))
         return reason and f"The model waits for resources. {reason}"
 
     async def call(
-        self, base: Source, user: str, name: str, *arguments: Any, once: bool = False
+        self, base: Source, user: str, name: str, *arguments: Any, retry: bool = True
     ) -> Any:
-        """It is loaded if need be, and again if it is stopped meanwhile, unless only `once`."""
-        model = self._models.setdefault(id := id_of(base), _Model(base, user))
-        model.user, model.since = user, model.since if model.calls else time.time()
-        model.calls, known = model.calls + 1, len(model.faults)
+        """Calls a model's process, starting one if need be, and again if it stops meanwhile."""
+        id = model_id(base)
+        model = self._models.setdefault(id, _ManagedModel(base, user))
+        model.user = user
+        if not model.calls_in_flight:
+            model.wanted_since = time.time()
+        model.calls_in_flight += 1
+        max_failures = len(model.failures) + MAX_CRASHES
         try:
-            while len(model.faults) < known + CRASHES:
-                if link := await self._link(id, model):
+            while len(model.failures) < max_failures:
+                if channel := await self._connect(id, model):
                     with suppress(WorkerDied):
-                        return await link.call(name, *arguments)
-                    if once:
+                        return await channel.call(name, *arguments)
+                    if not retry:
                         raise RunError("The model was stopped. Ask again.")
                 await asyncio.sleep(0.05)
-            raise RunError(f"The model could not be kept loaded: {model.faults[-1]}")
+            raise RunError(f"The model could not be kept loaded: {model.failures[-1]}")
         finally:
-            model.used, model.calls = time.monotonic(), model.calls - 1
+            model.last_used = time.monotonic()
+            model.calls_in_flight -= 1
 
-    async def tell(self, base: Source, name: str, *arguments: Any) -> None:
-        """Only if it is loaded."""
-        if (model := self._models.get(id_of(base))) and model.link:
+    async def call_if_loaded(self, base: Source, name: str, *arguments: Any) -> None:
+        model = self._models.get(model_id(base))
+        if model and model.channel:
             with suppress(WorkerDied):
-                await model.link.call(name, *arguments)
+                await model.channel.call(name, *arguments)
 
-    def hold(self, user: str, count: int) -> Callable[[], None]:
-        """Counts sequences against the user's limit, until what it returns is called."""
-        if self._waiting[user] + count > (most := self._config.max_sequences):
-            status = 429 if count <= most else 400
-            raise Refusal(status, f"You may have {most:,} samples and requests waiting at once.")
-        self._waiting[user] += count
-        return lambda: self._waiting.subtract({user: count})
+    def reserve(self, user: str, count: int) -> Callable[[], None]:
+        """Counts sequences against a user's limit, and returns the function that releases them."""
+        limit = self._config.max_sequences
+        if self._pending_by_user[user] + count > limit:
+            status = 429 if count <= limit else 400
+            raise HttpError(status, f"You may have {limit:,} samples and requests waiting at once.")
+        self._pending_by_user[user] += count
+        return lambda: self._pending_by_user.subtract({user: count})
 
     @contextmanager
-    def listening(self, listener: Callable[[Any], None]) -> Iterator[int]:
-        self._listeners[number := next(self._numbers)] = listener
+    def open_stream(self, on_choices: Callable[[Any], None]) -> Iterator[int]:
+        """Yields an id under which a model's process can send back choices as they grow."""
+        stream_id = next(self._stream_ids)
+        self._streams[stream_id] = on_choices
         try:
-            yield number
+            yield stream_id
         finally:
-            del self._listeners[number]
+            del self._streams[stream_id]
 
     def sweep(self) -> None:
-        """Forget users' checkpoints that have been unloaded. It runs on the same loop as `call`."""
+        """Forgets the users' checkpoints that have been unloaded."""
         for id, model in list(self._models.items()):
-            unused = time.monotonic() - model.used > 2 * self._config.idle_seconds
-            if unused and not (model.calls or model.runs or self._is_shared(model.base)):
+            if model.calls_in_flight or model.is_running or model.base.name in self._shared:
+                continue
+            if time.monotonic() - model.last_used > 2 * self._config.idle_seconds:
                 del self._models[id]
-                files.delete(self._home.model(id))
+                files.delete(self._data_dir.model(id))
 
-    def _is_shared(self, base: Source) -> bool:
-        """Any other is one user's checkpoint."""
-        return base.name in self._offered
-
-    async def _link(self, id: str, model: _Model) -> RpcChannel | None:
+    async def _connect(self, id: str, model: _ManagedModel) -> RpcChannel | None:
+        """Returns None until the model's process listens."""
         async with model.connecting:
-            if not model.runs:
+            if not model.is_running:
                 if id not in self._scheduler.reasons:
                     self._scheduler.wake()
-            elif model.link is None and (stream := await Stream.to(self._home.socket(id))):
-                model.link = RpcChannel({"pieces": self._pieces})
-                self._carriers.add(
-                    task := asyncio.create_task(self._carry(model, model.link, stream))
-                )
-                task.add_done_callback(self._carriers.discard)
-        return model.link
+            elif model.channel is None and (stream := await Stream.to(self._data_dir.socket(id))):
+                model.channel = RpcChannel({"choices": self._receive_choices})
+                task = asyncio.create_task(self._carry(model, model.channel, stream))
+                self._connections.add(task)
+                task.add_done_callback(self._connections.discard)
+        return model.channel
 
-    async def _carry(self, model: _Model, link: RpcChannel, stream: Stream) -> None:
+    async def _carry(self, model: _ManagedModel, channel: RpcChannel, stream: Stream) -> None:
         with suppress(OSError):
-            await carry(link, stream, stream.send, pickle.dumps, pickle.loads)
-        model.link = None
+            await carry(channel, stream, stream.send, pickle.dumps, pickle.loads)
+        model.channel = None
         stream.close()
 
-    async def _pieces(self, number: int, pieces: Any) -> None:
-        if listener := self._listeners.get(number):
-            listener(pieces)
+    async def _receive_choices(self, stream_id: int, choices: Any) -> None:
+        if on_choices := self._streams.get(stream_id):
+            on_choices(choices)
 
     def recover(self, deadline: float) -> None:
-        for folder in self._home.model("*").parent.glob("*"):
-            processes.outlast(folder, deadline)
+        for folder in self._data_dir.model("*").parent.glob("*"):
+            processes.wait_for_orphan(folder, deadline)
 
     def waiting(self) -> list[Claim]:
-        return [
-            Claim(id, model.user, self._size, since=model.since, shared=self._is_shared(model.base))
-            for id, model in list(self._models.items())
-            if model.calls and not model.runs
-        ]
+        claims = []
+        for id, model in list(self._models.items()):
+            if model.calls_in_flight and not model.is_running:
+                since, shared = model.wanted_since, model.base.name in self._shared
+                claims.append(Claim(id, model.user, self._per_model, since=since, shared=shared))
+        return claims
 
-    def begin(self, claim: Claim) -> tuple[Path, Work]:
-        model, folder = self._models[claim.id], self._home.model(claim.id)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / processes.OUTCOME).unlink(missing_ok=True)
-        model.runs = True
-        return folder, HostWork(model.base, self._config, self._home.socket(claim.id))
-
-    def goes_on(self, claim: Claim, process: Supervised) -> bool:
+    def prepare(self, claim: Claim) -> tuple[Path, Work]:
         model = self._models[claim.id]
-        unused = 0.0 if model.calls else time.monotonic() - model.used
-        claim.user, claim.idle = model.user, unused > YIELDS_SECONDS
-        return unused < self._config.idle_seconds
+        folder = self._data_dir.model(claim.id)
+        processes.prepare_folder(folder)
+        model.is_running = True
+        return folder, HostWork(model.base, self._config, self._data_dir.socket(claim.id))
 
-    def ended(self, claim: Claim, outcome: dict[str, Any]) -> None:
+    def should_continue(self, claim: Claim, process: SupervisedProcess) -> bool:
         model = self._models[claim.id]
-        self._home.socket(claim.id).unlink(missing_ok=True)
-        if "error" in outcome:
-            model.faults += [outcome["error"]] * CRASHES
+        unused_seconds = 0.0 if model.calls_in_flight else time.monotonic() - model.last_used
+        claim.user = model.user
+        claim.idle = unused_seconds > PREEMPTIBLE_AFTER_SECONDS
+        return unused_seconds < self._config.idle_seconds
+
+    def on_exit(self, claim: Claim, outcome: Outcome) -> None:
+        model = self._models[claim.id]
+        self._data_dir.socket(claim.id).unlink(missing_ok=True)
+        if "error" in outcome:  # It would only fail again, so every call gives up.
+            model.failures += [outcome["error"]] * MAX_CRASHES
         elif not outcome and not claim.stopping:
-            model.faults.append("its process was killed, perhaps for want of memory.")
-        model.runs = False
+            model.failures.append("its process was killed, perhaps for want of memory.")
+        model.is_running = False

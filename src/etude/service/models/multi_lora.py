@@ -1,4 +1,8 @@
-"""Sampling for many adapters. Each has a lane with its own cache, and they take steps in turn."""
+"""Sampling for many LoRA adapters over one base model.
+
+Each adapter has an engine with its own KV cache, and the engines take steps in turn. Any thread may
+call `submit`. Only the model's main thread calls the other methods.
+"""
 
 import math
 import threading
@@ -15,9 +19,9 @@ from etude.model.lora import Adapter
 from etude.sampler.engine import Engine
 from etude.service.models.adapter_swap import AdapterSwap
 
-LANES = 4
-"""That have a cache at one time."""
-TURN_SECONDS = 20.0
+MAX_ACTIVE_ADAPTERS = 4
+"""How many adapters have a KV cache at one time."""
+TIME_SLICE_SECONDS = 20.0
 
 
 @dataclass
@@ -28,89 +32,100 @@ class _QueuedRequest:
     done: Future[None] = field(default_factory=Future)
     futures: list[Future[Sample]] = field(default_factory=list)
 
+    def finish(self, error: Exception | None = None) -> None:
+        for future in self.futures:
+            future.cancel()
+        with suppress(InvalidStateError):  # Its caller has given up.
+            if error:
+                self.done.set_exception(error)
+            else:
+                self.done.set_result(None)
+
 
 @dataclass
 class _AdapterEngine:
+    folder: Path | None
+    """The adapter's, or None for the base model."""
     engine: Engine
     adapter: Adapter | None = None
-    asked: list[_QueuedRequest] = field(default_factory=list)
-    opened: float | None = None
-    """When it was given a cache, if it has one."""
-    used: float = 0.0
+    queued: list[_QueuedRequest] = field(default_factory=list)
+    active_since: float = math.inf
+    """When it was given a KV cache. Infinite while it has none."""
+    last_used: float = 0.0
 
 
 class MultiLoraScheduler:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._slots = engine, AdapterSwap(engine.inference_model)
-        self._lanes: dict[Path | None, _AdapterEngine] = {}
+        self._engine = engine
+        self._swap = AdapterSwap(engine.inference_model)
+        self._engines: dict[Path | None, _AdapterEngine] = {}
         self._inbox: deque[_QueuedRequest] = deque()
         self.wake = threading.Event()
 
     def submit(
         self, adapter: Path | None, requests: Sequence[Request]
     ) -> tuple[list[Sample], Future[None]]:
-        """From any thread. The samples grow until the future is done."""
-        self._inbox.append(asked := _QueuedRequest(adapter, requests, [Sample() for _ in requests]))
+        """Returns the requests' samples, which grow until the future is done."""
+        queued = _QueuedRequest(adapter, requests, [Sample() for _ in requests])
+        self._inbox.append(queued)
         self.wake.set()
-        return asked.samples, asked.done
+        return queued.samples, queued.done
 
     def step(self) -> bool:
+        """Steps each active adapter's engine once, and returns whether there was any."""
         while self._inbox:
             self._admit(self._inbox.popleft())
-        active = self._active()
-        for key, lane in active:
-            try:
-                if lane.opened is None:
-                    lane.adapter = (
-                        self._slots.placed(Adapter.read(key), trains=False) if key else None
-                    )
-                    lane.opened = time.monotonic()
-                self._slots.install(lane.adapter)
-                lane.engine.step()
-            except Exception as error:  # weights that are not finite fail only their own user
-                del self._lanes[key]
-                for asked in lane.asked:
-                    _end(asked, error)
-            for asked in lane.asked:
-                if asked.done.done() or all(future.done() for future in asked.futures):
-                    _end(asked)
-            lane.asked, lane.used = [a for a in lane.asked if not a.done.done()], time.monotonic()
+        active = self._schedule()
+        for entry in active:
+            self._step_one(entry)
         return bool(active)
 
-    def drop_idle(self, since: float) -> None:
-        self._lanes = {
-            k: lane for k, lane in self._lanes.items() if lane.asked or lane.used > since
-        }
+    def drop_idle(self, unused_since: float) -> None:
+        for entry in list(self._engines.values()):
+            if not entry.queued and entry.last_used <= unused_since:
+                del self._engines[entry.folder]
 
-    def _admit(self, asked: _QueuedRequest) -> None:
-        lane = self._lanes.get(asked.adapter) or _AdapterEngine(self._engine.sibling())
+    def _admit(self, queued: _QueuedRequest) -> None:
+        folder = queued.adapter
+        entry = self._engines.get(folder) or _AdapterEngine(folder, self._engine.sibling())
         try:
-            asked.futures = lane.engine.submit(asked.requests, asked.samples)
+            queued.futures = entry.engine.submit(queued.requests, queued.samples)
         except ValueError as error:
-            return _end(asked, error)
-        self._lanes[asked.adapter] = lane
-        return lane.asked.append(asked)
+            queued.finish(error)
+            return
+        self._engines[folder] = entry
+        entry.queued.append(queued)
 
-    def _active(self) -> list[tuple[Path | None, _AdapterEngine]]:
-        """While others wait, one that has had its turn goes to the back."""
-        busy = [(key, lane) for key, lane in self._lanes.items() if lane.asked]
-        busy.sort(key=lambda item: item[1].opened or math.inf)
-        if len(busy) > LANES and (busy[0][1].opened or math.inf) < time.monotonic() - TURN_SECONDS:
-            key, lane = busy.pop(0)
-            lane.engine.drop_cache()
-            lane.adapter = lane.opened = None
-            self._lanes[key] = self._lanes.pop(key)
-        idle = sorted(
-            (k for k, lane in self._lanes.items() if not lane.asked),
-            key=lambda k: -self._lanes[k].used,
-        )
-        for key in idle[max(LANES - len(busy), 0) :]:
-            del self._lanes[key]
-        return busy[:LANES]
+    def _schedule(self) -> list[_AdapterEngine]:
+        """Chooses the engines to step. While others wait, the oldest is preempted in its turn."""
+        busy = [entry for entry in self._engines.values() if entry.queued]
+        busy.sort(key=lambda entry: entry.active_since)
+        slice_began = time.monotonic() - TIME_SLICE_SECONDS
+        if len(busy) > MAX_ACTIVE_ADAPTERS and busy[0].active_since < slice_began:
+            oldest = busy.pop(0)
+            oldest.engine.drop_cache()
+            oldest.adapter = None
+            oldest.active_since = math.inf
+            self._engines[oldest.folder] = self._engines.pop(oldest.folder)  # to the back
+        idle = [entry for entry in self._engines.values() if not entry.queued]
+        idle.sort(key=lambda entry: -entry.last_used)
+        for entry in idle[max(MAX_ACTIVE_ADAPTERS - len(busy), 0) :]:
+            del self._engines[entry.folder]
+        return busy[:MAX_ACTIVE_ADAPTERS]
 
-
-def _end(asked: _QueuedRequest, error: Exception | None = None) -> None:
-    for future in asked.futures:
-        future.cancel()
-    with suppress(InvalidStateError):  # its caller has given up
-        asked.done.set_exception(error) if error else asked.done.set_result(None)
+    def _step_one(self, entry: _AdapterEngine) -> None:
+        try:
+            if entry.active_since == math.inf:
+                entry.adapter = self._swap.load(entry.folder)
+                entry.active_since = time.monotonic()
+            self._swap.install(entry.adapter)
+            entry.engine.step()
+        except Exception as error:  # Weights that are not finite must fail only their own user.
+            del self._engines[entry.folder]
+            for queued in entry.queued:
+                queued.finish(error)
+        for queued in entry.queued:
+            if queued.done.done() or all(future.done() for future in queued.futures):
+                queued.finish()
+        entry.queued = [queued for queued in entry.queued if not queued.done.done()]
+        entry.last_used = time.monotonic()

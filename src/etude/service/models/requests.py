@@ -1,19 +1,21 @@
-"""What the service asks of a model's process. This side of it needs no torch."""
+"""What the service sends to a model's process. Nothing here imports torch."""
 
-import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from etude.chat.openai import ChatRequest
 from etude.core.engines import SamplingParams
 from etude.model.source import Source
 from etude.service.config import ServiceConfig
 
+PromptLogprob = tuple[float | None, list[tuple[int, float]]]
+"""A prompt token's log-prob, and the likeliest tokens in its place. The first token has neither."""
+
 
 @dataclass(frozen=True)
 class HostWork:
+    """The work of a model's process: to load the model, and serve it on a socket."""
+
     base: Source
     config: ServiceConfig
     socket: Path
@@ -22,42 +24,22 @@ class HostWork:
         import_module("etude.service.models.host").serve(self)
 
 
-def id_of(base: Source) -> str:
-    return "model-" + hashlib.sha256(f"{base.name}@{base.revision}".encode()).hexdigest()[:10]
-
-
 @dataclass(frozen=True)
-class Trained:
-    """An adapter in training."""
+class AdapterRef:
+    """Names an adapter in training, and the state that its client believes it to be in."""
 
     folder: Path
-    """Where it lies while it is not in memory."""
+    """Where the adapter is stored while it is not in memory."""
     changes: int
+    """How many requests have changed it."""
 
 
 @dataclass(frozen=True)
-class Draws:
+class SampleSpec:
+    """How to sample each prompt of a request, as either API states it."""
+
     adapter: Path | None
     count: int
     sampling: SamplingParams
-    """A `max_tokens` of -1 is all that there is room for."""
-    seed: int
-
-
-@dataclass(frozen=True)
-class Completion:
-    draws: Draws
-    prompts: Sequence[str | list[int]] | ChatRequest
-    logprobs: bool
-    echo: bool
-    stream: int | None
-    """The number by which pieces are sent back, as they are written."""
-
-
-def clamp_temperature(temperature: float) -> float:
-    """One so low that logits would overflow is greedy."""
-    return temperature if temperature > 1e-5 else 0.0
-
-
-Scored = tuple[float | None, list[tuple[int, float]]]
-"""A prompt token's log-prob, and the likeliest tokens in its place. The first has neither."""
+    """A `max_tokens` of -1 is all that there is room for, and a `top_k` of -1 is no limit."""
+    seed: int | None

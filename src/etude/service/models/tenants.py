@@ -1,8 +1,11 @@
-"""The adapters in training on one base model. Those that are idle, or too many, go to disk."""
+"""Trains many users' adapters on one base model. Idle or surplus adapters are offloaded to disk.
+
+Only the model's main thread calls this.
+"""
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,14 +19,15 @@ from etude.model.lora import Adapter
 from etude.model.source import Source
 from etude.optim.config import OptimizerConfig
 from etude.optim.optimizer import Optimizer
-from etude.service.models import batches
 from etude.service.models.adapter_swap import AdapterSwap
-from etude.service.models.requests import Trained
-from etude.service.tinker import protobuf
+from etude.service.models.batches import RequestLimits, TinkerBatch
+from etude.service.models.requests import AdapterRef
+from etude.service.tinker import messages_pb2 as proto
 from etude.system import files
 
-GRADIENTS, STATE = "gradients.safetensors", "state.json"
-LOST = (
+GRADIENTS_FILE = "gradients.safetensors"
+STATE_FILE = "state.json"
+STATE_LOST = (
     "The adapter's newest state was lost, when a process was killed or failed. Carry on from a "
     "checkpoint, with create_training_client_from_state_with_optimizer."
 )
@@ -31,125 +35,128 @@ LOST = (
 
 @dataclass
 class Tenant:
+    """One adapter in training, with its optimiser and its accumulated gradient."""
+
     adapter: Adapter
-    changes: int
-    spoiled: bool = False
-    """A request for a gradient was refused or failed. It may have been one chunk of a batch."""
-    used: float = field(default_factory=time.monotonic)
+    changes: int = 0
+    batch_failed: bool = False
+    """Whether a backward pass, perhaps one chunk of a batch, has failed since the last step."""
+    last_used: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         self.optimizer = Optimizer(self.adapter.weights, OptimizerConfig())  # type: ignore[arg-type]
 
 
 @dataclass
-class Tenants:
+class TenantTrainer:
     learner: LocalLearner
-    slots: AdapterSwap
+    swap: AdapterSwap
     base: Source
-    most: int
-    limits: batches.Limits
-    _held: dict[Path, Tenant] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(self._held)
+    max_in_memory: int
+    limits: RequestLimits
+    _in_memory: dict[Path, Tenant] = field(default_factory=dict)
 
     def create(
-        self, which: Trained, settings: Mapping[str, Any], origin: Path | None, optimizer: bool
+        self, ref: AdapterRef, settings: Mapping[str, Any], origin: Path | None, optimizer: bool
     ) -> None:
-        self.put_away(self.most - 1)
-        tenant = self._read(origin, optimizer) if origin else Tenant(self.slots.fresh(settings), 0)
-        tenant.changes = which.changes + 1
-        self._held[which.folder] = tenant
+        """Starts a new adapter, or one from the checkpoint `origin`."""
+        self.offload(keep=self.max_in_memory - 1)
+        tenant = self._read(origin, optimizer) if origin else Tenant(self.swap.create(settings))
+        tenant.changes = ref.changes + 1
+        self._in_memory[ref.folder] = tenant
 
-    def forward(self, which: Trained, request: bytes) -> bytes:
-        tenant = self._get(which)
+    def forward_backward(self, ref: AdapterRef, request: bytes) -> bytes:
+        tenant = self._get(ref)
         try:
-            batch = batches.TinkerBatch.read(request, self.limits)
+            batch = TinkerBatch.decode(request, self.limits)
         except Exception:
-            tenant.spoiled |= not protobuf.Heading.FromString(request).forward_only
+            if not proto.ForwardBackwardHeader.FromString(request).forward_only:
+                tenant.batch_failed = True
             raise
-        self.slots.install(tenant.adapter)
+        self.swap.install(tenant.adapter)
         if batch.forward_only:
-            return batch.output(self.learner.forward(batch.data, 1.0))
+            return batch.encode_output(self.learner.forward(batch.data, 1.0))
         try:
-            result = self.learner.forward_backward(batch.data, 1.0, batch.loss)
+            output = self.learner.forward_backward(batch.data, 1.0, batch.loss)
         except Exception:
-            tenant.spoiled = True  # the weights are whole
+            tenant.batch_failed = True  # The weights are intact.
             raise
         tenant.changes += 1
-        return batch.output(result)
+        return batch.encode_output(output)
 
-    def step(self, which: Trained, lr: float, config: OptimizerConfig) -> float:
-        tenant = self._get(which)
-        spoiled, tenant.spoiled = tenant.spoiled, False
-        if spoiled and any(weight.grad is not None for weight in tenant.adapter.weights.values()):
-            for weight in tenant.adapter.weights.values():
+    def step(self, ref: AdapterRef, lr: float, config: OptimizerConfig) -> float:
+        """Applies the accumulated gradient, and returns its norm."""
+        tenant = self._get(ref)
+        weights = tenant.adapter.weights.values()
+        batch_failed = tenant.batch_failed
+        tenant.batch_failed = False
+        if batch_failed and any(weight.grad is not None for weight in weights):
+            for weight in weights:
                 weight.grad = None
             raise InputError(
                 "A request has failed since the last step, so the gradient may be of part of a "
                 "batch. It was dropped and not applied. Send the batch again."
             )
         tenant.optimizer.config = config
+        tenant.changes = -1  # A step that fails half way leaves a count that no request matches.
         try:
-            norm: float = self._change(tenant, tenant.optimizer.step, lr)
+            norm = tenant.optimizer.step(lr)
         except RunError:
-            tenant.changes = which.changes
-            raise InputError(
-                "The gradient is not finite, so it was dropped and not applied."
-            ) from None
+            tenant.changes = ref.changes
+            message = "The gradient is not finite, so it was dropped and not applied."
+            raise InputError(message) from None
+        tenant.changes = ref.changes + 1
         return norm
 
-    def spoil(self, which: Trained) -> None:
-        self._get(which).spoiled = True
+    def fail_batch(self, ref: AdapterRef) -> None:
+        self._get(ref).batch_failed = True
 
-    def save(self, which: Trained, folder: Path, optimizer: bool) -> None:
-        tenant = self._get(which)
+    def save(self, ref: AdapterRef, folder: Path, optimizer: bool) -> None:
+        tenant = self._get(ref)
         with files.atomic_write(folder) as partial_path:
             self._write(tenant, partial_path, optimizer)
 
     def forget(self, folder: Path) -> None:
-        self._held.pop(folder, None)
-        self.slots.install(None)
+        self._in_memory.pop(folder, None)
+        self.swap.install(None)
 
-    def put_away(self, keep: int, unused_since: float = 0.0) -> None:
-        """With any gradient that it has gathered, so that its user cannot tell."""
-        for folder, tenant in sorted(self._held.items(), key=lambda item: item[1].used):
-            if len(self._held) > keep or tenant.used < unused_since:
-                files.delete(folder)
-                state = {"changes": tenant.changes, "spoiled": tenant.spoiled}
-                with files.atomic_write(folder) as partial_path:
-                    self._write(tenant, partial_path, optimizer=True)
-                    weights = tenant.adapter.weights.items()
-                    save_file(
-                        {k: w.grad for k, w in weights if w.grad is not None},
-                        partial_path / GRADIENTS,
-                    )
-                    (partial_path / STATE).write_text(json.dumps(state))
-                self.forget(folder)
+    def offload(self, keep: int, unused_since: float = 0.0) -> None:
+        """Moves the least recently used adapters to disk, with their gradients, unnoticeably."""
+        for folder, tenant in sorted(self._in_memory.items(), key=lambda item: item[1].last_used):
+            if len(self._in_memory) <= keep and tenant.last_used >= unused_since:
+                continue
+            weights = tenant.adapter.weights
+            gradients = {name: w.grad for name, w in weights.items() if w.grad is not None}
+            state = {"changes": tenant.changes, "spoiled": tenant.batch_failed}
+            files.delete(folder)
+            with files.atomic_write(folder) as partial_path:
+                self._write(tenant, partial_path, optimizer=True)
+                save_file(gradients, partial_path / GRADIENTS_FILE)
+                (partial_path / STATE_FILE).write_text(json.dumps(state))
+            self.forget(folder)
 
-    def _get(self, which: Trained) -> Tenant:
-        if (folder := which.folder) not in self._held and folder.exists():
-            self.put_away(self.most - 1)
-            self._held[folder] = found = self._read(folder, optimizer=True)
-            state = json.loads((folder / STATE).read_bytes())
-            found.changes, found.spoiled = state["changes"], state["spoiled"]
-            for name, gradient in load_file(folder / GRADIENTS).items():
-                weight = found.adapter.weights[name]
-                weight.grad = gradient.to(weight.device, copy=True)
-        if (tenant := self._held.get(folder)) is None or tenant.changes != which.changes:
-            raise RunError(LOST)
-        tenant.used = time.monotonic()
+    def _get(self, ref: AdapterRef) -> Tenant:
+        if ref.folder not in self._in_memory and ref.folder.exists():
+            self._reload(ref.folder)
+        tenant = self._in_memory.get(ref.folder)
+        if tenant is None or tenant.changes != ref.changes:
+            raise RunError(STATE_LOST)
+        tenant.last_used = time.monotonic()
         return tenant
 
-    def _change(self, tenant: Tenant, function: Callable[..., Any], *arguments: Any) -> Any:
-        """One that fails half way leaves a count that no request will match."""
-        before, tenant.changes = tenant.changes, -1
-        result = function(*arguments)
-        tenant.changes = before + 1
-        return result
+    def _reload(self, folder: Path) -> None:
+        self.offload(keep=self.max_in_memory - 1)
+        self._in_memory[folder] = tenant = self._read(folder, optimizer=True)
+        state = json.loads((folder / STATE_FILE).read_bytes())
+        tenant.changes = state["changes"]
+        tenant.batch_failed = state["spoiled"]
+        for name, gradient in load_file(folder / GRADIENTS_FILE).items():
+            weight = tenant.adapter.weights[name]
+            weight.grad = gradient.to(weight.device, copy=True)
 
     def _read(self, folder: Path, optimizer: bool) -> Tenant:
-        tenant = Tenant(self.slots.placed(stored := Adapter.read(folder), trains=True), 0)
+        stored = Adapter.read(folder)
+        tenant = Tenant(self.swap.to_device(stored, trainable=True))
         if optimizer:
             tenant.optimizer.restore(stored.weights, checkpoint.read_state(folder))
         return tenant

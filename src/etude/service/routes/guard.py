@@ -1,36 +1,27 @@
-"""What every request meets before its body is read: its key, its user's rate, and its size."""
+"""What all routes share: checks of key, rate and size, their dependencies, and the error format."""
 
+import json
 import time
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
 
-from fastapi import Depends
+from fastapi import Depends, FastAPI, Query, Request
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from etude.chat.openai import RequestRefused, error_body
+from etude.core.errors import EtudeError, InputError
 from etude.dashboard.routes import OPEN
 from etude.service.accounts import Caller
-from etude.service.routes.failures import refusal
 from etude.service.state import Service
-from etude.service.tinker.exports import SIGNED
+from etude.service.tinker.exports import SIGNED_PATH
 
-if TYPE_CHECKING:
-    from etude.service.routes.status import Meters
-
-PUBLIC = ("/health", "/docs", "/openapi.json", "/api/v1/healthz", *OPEN)
-UPLOADS = "/api/uploads"
+PUBLIC_PATHS = ("/health", "/docs", "/openapi.json", "/api/v1/healthz", *OPEN)
+UPLOADS_PATH = "/api/uploads"
 BURST_SECONDS = 10
-
-
-def key_of(connection: HTTPConnection) -> str:
-    given = connection.headers.get("x-api-key") or connection.headers.get("authorization", "")
-    return given.rpartition(" ")[2]
-
-
-def _is_signed(scope: Scope) -> bool:
-    """Whether it is for a signed link, whose route checks the signature in place of a key."""
-    return scope.get("method") == "GET" and bool(scope["path"].startswith(SIGNED))
 
 
 async def _service(connection: HTTPConnection) -> Service:
@@ -43,49 +34,111 @@ async def _caller(connection: HTTPConnection) -> Caller:
     return caller
 
 
-Parts = Annotated[Service, Depends(_service)]
-Who = Annotated[Caller, Depends(_caller)]
+ServiceDep = Annotated[Service, Depends(_service)]
+CallerDep = Annotated[Caller, Depends(_caller)]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Offset = Annotated[int, Query(ge=0, lt=1 << 40)]
+Json = dict[str, Any]
+
+
+def api_key_of(connection: HTTPConnection) -> str:
+    header = connection.headers.get("x-api-key") or connection.headers.get("authorization", "")
+    return header.rpartition(" ")[2]
 
 
 class RequestGuard:
-    def __init__(self, app: ASGIApp, service: Service, meters: "Meters") -> None:
-        self._app, self._service, self._meters = app, service, meters
-        self._clear_at: dict[str, float] = {}
-        """By user, when its requests so far will have been paid for."""
+    """Middleware that checks a request's key, its user's rate and its size before it is read."""
+
+    def __init__(
+        self, app: ASGIApp, service: Service, on_response: Callable[[str, int, float], None]
+    ) -> None:
+        self._app = app
+        self._service = service
+        self._on_response = on_response
+        self._bucket_empty_at: dict[str, float] = {}
+        """The rate limit is a leaky bucket for each user."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in PUBLIC or _is_signed(scope):
+        if scope["type"] == "lifespan" or _needs_no_key(scope):
             await self._app(scope, receive, send)
             return
-        config, started, read = self._service.config, time.perf_counter(), 0
-        most = 1e6 * (config.upload_mb if scope["path"] == UPLOADS else config.body_mb)
-        too_large = f"The request is over the limit of {most / 1e6:g} MB."
+        started = time.perf_counter()
+        config = self._service.config
+        max_bytes = 1e6 * (config.upload_mb if scope["path"] == UPLOADS_PATH else config.body_mb)
+        too_large = f"The request is over the limit of {max_bytes / 1e6:g} MB."
+        received = 0
 
-        async def counted() -> Message:
-            nonlocal read
-            read += len((message := await receive()).get("body", b""))
-            if read > most:
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > max_bytes:
                 raise HTTPException(413, too_large)
             return message
 
-        async def measured(message: Message) -> None:
+        async def send_and_time(message: Message) -> None:
             if message["type"] == "http.response.start":
                 route = getattr(scope.get("route"), "path", "")
-                self._meters.note(route, message["status"], time.perf_counter() - started)
+                self._on_response(route, message["status"], time.perf_counter() - started)
             await send(message)
 
         connection = HTTPConnection(scope)
-        length, refused = connection.headers.get("content-length", ""), self._admit(connection)
-        if not refused and length.isdecimal() and int(length) > most:
-            refused = refusal(413, too_large)
-        await (refused or self._app)(scope, counted, measured)
+        refusal = self._admit(connection)
+        length = connection.headers.get("content-length", "")
+        if not refusal and length.isdecimal() and int(length) > max_bytes:
+            refusal = error_response(413, too_large)
+        await (refusal or self._app)(scope, receive_within_limit, send_and_time)
 
     def _admit(self, connection: HTTPConnection) -> Response | None:
-        if (caller := self._service.accounts.caller(key_of(connection))) is None:
-            said = "The key is missing, wrong or revoked. Set ETUDE_API_KEY to one from an admin."
-            return refusal(401, said, {"WWW-Authenticate": "Bearer"})
-        now, rate = time.monotonic(), self._service.config.requests_per_second
-        if (clear_at := max(self._clear_at.get(caller.name, now), now)) > now + BURST_SECONDS:
-            return refusal(429, f"You may make {rate:g} requests a second.", {"Retry-After": "1"})
-        self._clear_at[caller.name], connection.scope["caller"] = clear_at + 1 / rate, caller
+        """Puts the caller in the request's scope, or returns the refusal."""
+        caller = self._service.accounts.authenticate(api_key_of(connection))
+        if caller is None:
+            message = (
+                "The key is missing, wrong or revoked. Set ETUDE_API_KEY to one from an admin."
+            )
+            return error_response(401, message, {"WWW-Authenticate": "Bearer"})
+        now = time.monotonic()
+        rate = self._service.config.requests_per_second
+        empty_at = max(self._bucket_empty_at.get(caller.name, now), now)
+        if empty_at > now + BURST_SECONDS:
+            message = f"You may make {rate:g} requests a second."
+            return error_response(429, message, {"Retry-After": "1"})
+        self._bucket_empty_at[caller.name] = empty_at + 1 / rate
+        connection.scope["caller"] = caller
         return None
+
+
+def _needs_no_key(scope: Scope) -> bool:
+    """The route of a signed link checks the signature in place of a key."""
+    is_signed = scope.get("method") == "GET" and scope["path"].startswith(SIGNED_PATH)
+    return bool(is_signed or scope["path"] in PUBLIC_PATHS)
+
+
+class AsciiJsonResponse(JSONResponse):
+    """JSON in ASCII, since a model or a user may write half of a character."""
+
+    def render(self, content: Any) -> bytes:
+        return json.dumps(content).encode()
+
+
+def error_response(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    """OpenAI's client reads an error's `error`, and Tinker's reads its `detail`."""
+    return AsciiJsonResponse({"detail": message, **error_body(message)}, status, headers)
+
+
+def add_error_handlers(app: FastAPI) -> None:
+    for kind in (EtudeError, HTTPException, RequestValidationError, RequestRefused):
+        app.add_exception_handler(kind, _handle_error)
+
+
+async def _handle_error(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return error_response(error.status_code, error.detail, error.headers)
+    if isinstance(error, RequestValidationError):
+        problems = []
+        for problem in error.errors()[:5]:
+            where = ".".join(map(str, problem["loc"][1:] or problem["loc"]))
+            problems.append(f"{where:.100}: {problem['msg']}.")
+        return error_response(422, " ".join(problems))
+    status = 400 if isinstance(error, InputError | RequestRefused) else 503
+    return error_response(getattr(error, "status", status), str(error))

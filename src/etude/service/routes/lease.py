@@ -1,15 +1,13 @@
-"""The connection on which a client plays a job's episodes. The service only passes messages on."""
+"""The WebSocket on which a client plays a job's episodes. The service only relays its messages."""
 
 import asyncio
 from contextlib import suppress
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from etude.service.errors import Refusal
-from etude.service.routes.guard import Parts, Who, key_of
-from etude.service.schemas import REPLACED
-from etude.service.state import Service
-from etude.service.store.database import owned
+from etude.service.errors import HttpError
+from etude.service.routes.guard import CallerDep, ServiceDep, api_key_of
+from etude.service.schemas import LEASE_TAKEN
 from etude.service.store.tables import JobRow
 from etude.system.rpc import Stream, first_of
 
@@ -17,17 +15,18 @@ router = APIRouter()
 
 
 @router.websocket("/api/jobs/{id}/lease")
-async def lease(service: Parts, caller: Who, socket: WebSocket, id: str) -> None:
-    """Not even an admin plays another's episodes. It is closed when the job's process ends."""
-    if not _job(service, id, caller.name).on_client:
-        raise Refusal(409, f"The job {id} plays its episodes on the service.")
+async def lease(service: ServiceDep, caller: CallerDep, socket: WebSocket, id: str) -> None:
+    """Relays between a client and its job's process, until that ends. Only the owner may attach."""
+    if not service.database.get(JobRow, id, caller.name).on_client:
+        raise HttpError(409, f"The job {id} plays its episodes on the service.")
     await socket.accept()
-    clients, stream = service.queue.clients, None
+    clients = service.queue.clients
     clients[id] = socket
+    stream = None
 
     async def from_job() -> None:
         nonlocal stream
-        while (stream := await Stream.to(service.home.socket(id))) is None:
+        while (stream := await Stream.to(service.data_dir.socket(id))) is None:
             await asyncio.sleep(0.05)
         async for data in stream:
             await socket.send_bytes(data)
@@ -37,28 +36,22 @@ async def lease(service: Parts, caller: Who, socket: WebSocket, id: str) -> None
             if stream:
                 await stream.send(data)
 
-    async def while_wanted() -> None:
-        while clients.get(id) is socket and service.accounts.caller(key_of(socket)):
-            if (await asyncio.to_thread(_job, service, id, None)).state not in (
-                "queued",
-                "running",
-            ):
+    async def while_lease_is_valid() -> None:
+        while clients.get(id) is socket and service.accounts.authenticate(api_key_of(socket)):
+            job = await asyncio.to_thread(service.database.get, JobRow, id, None)
+            if job.state not in ("queued", "running"):
                 return
             await asyncio.sleep(0.5)
 
     try:
-        await asyncio.to_thread(service.queue.resume, id, None, detached=True)
-        with suppress(OSError, RuntimeError, WebSocketDisconnect, Refusal):
-            await first_of(from_job(), to_job(), while_wanted())
+        await asyncio.to_thread(service.queue.resume, id, None, if_detached=True)
+        with suppress(OSError, RuntimeError, WebSocketDisconnect, HttpError):
+            await first_of(from_job(), to_job(), while_lease_is_valid())
     finally:
-        if not (replaced := clients.get(id) is not socket):
+        replaced = clients.get(id) is not socket
+        if not replaced:
             del clients[id]
         if stream:
             stream.close()
         with suppress(OSError, RuntimeError, WebSocketDisconnect):
-            await socket.close(REPLACED if replaced else 1000)
-
-
-def _job(service: Service, id: str, user: str | None) -> JobRow:
-    with service.database.session() as session:
-        return owned(session, JobRow, id, user)
+            await socket.close(LEASE_TAKEN if replaced else 1000)

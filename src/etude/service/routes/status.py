@@ -1,6 +1,6 @@
-"""Health, what is on offer, and metrics for Prometheus."""
+"""The routes for health, for what the service offers, and for Prometheus."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -10,44 +10,45 @@ from prometheus_client.registry import Collector
 from sqlalchemy import func, select
 
 from etude._version import __version__
-from etude.service.errors import Refusal
-from etude.service.routes.guard import Parts, Who
+from etude.service.errors import HttpError
+from etude.service.routes.guard import CallerDep, Json, ServiceDep
 from etude.service.state import Service
 from etude.service.store.tables import JobRow
 
 router = APIRouter(tags=["status"])
 
 
-class Meters(Collector):
+class ServiceMetrics(Collector):
+    """The service's Prometheus metrics. The gauges are computed when they are scraped."""
+
     def __init__(self, service: Service) -> None:
-        self._service, self.registry = service, CollectorRegistry()
-        about = "Until a response begins"
-        self._seconds = Histogram(
-            "etude_request_seconds", about, ["route", "status"], registry=self.registry
+        self._service = service
+        self.registry = CollectorRegistry()
+        self._latency = Histogram(
+            "etude_request_seconds",
+            "Until a response begins",
+            ["route", "status"],
+            registry=self.registry,
         )
         self.registry.register(self)
 
-    def note(self, route: str, status: int, seconds: float) -> None:
-        self._seconds.labels(route, status).observe(seconds)
+    def observe(self, route: str, status: int, seconds: float) -> None:
+        self._latency.labels(route, status).observe(seconds)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         service = self._service
-        with service.database.session() as session:
-            states = session.execute(
-                select(JobRow.state, func.count()).group_by(JobRow.state)
-            ).all()
-        yield _gauge("jobs", "Jobs by state", "state", states)
-        yield _gauge(
-            "capacity", "What there is", "resource", service.machine.capacity._asdict().items()
-        )
-        yield _gauge(
-            "held", "What is handed out", "resource", service.scheduler.held._asdict().items()
-        )
-        yield GaugeMetricFamily("etude_models_loaded", "For the APIs", service.fleet.loaded)
+        with service.database.session() as db:
+            states = db.execute(select(JobRow.state, func.count()).group_by(JobRow.state)).all()
+        capacity = service.machine.capacity._asdict()
+        allocated = service.scheduler.allocated._asdict()
+        yield _gauge("etude_jobs", "Jobs by state", "state", states)
+        yield _gauge("etude_capacity", "What there is", "resource", capacity.items())
+        yield _gauge("etude_held", "What is allocated", "resource", allocated.items())
+        yield GaugeMetricFamily("etude_models_loaded", "For the APIs", service.models.loaded_count)
 
 
-def _gauge(name: str, about: str, label: str, values: Any) -> GaugeMetricFamily:
-    gauge = GaugeMetricFamily(f"etude_{name}", about, labels=[label])
+def _gauge(name: str, help: str, label: str, values: Iterable[Any]) -> GaugeMetricFamily:
+    gauge = GaugeMetricFamily(name, help, labels=[label])
     for key, value in values:
         gauge.add_metric([key], value)
     return gauge
@@ -55,22 +56,22 @@ def _gauge(name: str, about: str, label: str, values: Any) -> GaugeMetricFamily:
 
 @router.get("/api/v1/healthz", include_in_schema=False)
 @router.get("/health")
-async def health(service: Parts) -> dict[str, str]:
-    """Needs no key."""
-    if service.scheduler.failing or not service.scheduler.thread.is_alive():
-        raise Refusal(503, "The scheduler is failing. The service's log says why.")
+async def health(service: ServiceDep) -> dict[str, str]:
+    """Says whether the scheduler is working. No key is needed."""
+    if not service.scheduler.is_healthy:
+        raise HttpError(503, "The scheduler is failing. The service's log says why.")
     return {"status": "ok"}
 
 
 @router.get("/api/about")
-async def about(service: Parts, caller: Who) -> dict[str, Any]:
-    """Who you are, and what you may name."""
+async def about(service: ServiceDep, caller: CallerDep) -> Json:
+    """Says who you are, and which models, endpoints and environments you may name."""
     return {
         "version": __version__,
         "user": caller.name,
         "rights": caller.rights.model_dump(),
         "capacity": service.machine.capacity._asdict(),
-        "held": service.scheduler.held._asdict(),
+        "held": service.scheduler.allocated._asdict(),
         "models": list(service.catalogue.sources),
         "endpoints": list(service.config.key_variables),
         "environments": service.config.environments,
@@ -81,7 +82,6 @@ async def about(service: Parts, caller: Who) -> dict[str, Any]:
 
 @router.get("/metrics", response_class=Response)
 def metrics(request: Request) -> Response:
-    """Any key will do: it names no user or job."""
-    return Response(
-        generate_latest(request.app.state.meters.registry), media_type=CONTENT_TYPE_LATEST
-    )
+    """Returns the metrics for Prometheus. Any key will do, since they name no user or job."""
+    registry = request.app.state.metrics.registry
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

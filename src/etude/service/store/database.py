@@ -1,4 +1,4 @@
-"""Opening the database, and bringing it up to this version's tables."""
+"""The SQLite database, which is migrated when it is opened. Any thread may use it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, create_engine, event
+from sqlalchemy import URL, create_engine, event, update
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import Session
 
 from etude.core.errors import InputError
-from etude.service.errors import missing
+from etude.service.errors import not_found
 from etude.service.store.tables import Owned
 
 T = TypeVar("T", bound=Owned)
@@ -39,16 +39,26 @@ class Database:
 
     @contextmanager
     def session(self) -> Iterator[Session]:
-        """Committed at its end. Rows can still be read afterwards."""
+        """A transaction, committed at the end of the block. Rows can still be read afterwards."""
         with Session(self.engine, expire_on_commit=False) as session, session.begin():
             yield session
 
+    def get(self, table: type[T], id: str, user: str | None) -> T:
+        """`get_owned`, in a transaction of its own."""
+        with self.session() as db:
+            return get_owned(db, table, id, user)
 
-def owned(session: Session, table: type[T], id: str, user: str | None) -> T:
-    """The one way to a row that a request names. With no user, it may be anyone's."""
-    row = session.get(table, id) if id.isascii() else None
+    def update(self, row: Owned, **columns: Any) -> None:
+        """Writes only these columns of a row, so that changes to its others are not undone."""
+        with self.session() as db:
+            db.execute(update(type(row)).filter_by(id=row.id).values(columns))
+
+
+def get_owned(db: Session, table: type[T], id: str, user: str | None) -> T:
+    """Returns the row that a request names, if it is the user's. With no user, it is anyone's."""
+    row = db.get(table, id) if id.isascii() else None
     if row is None or user not in (None, row.user):
-        raise missing(f"{table.__name__.removesuffix('Row').lower()} {id!a}")
+        raise not_found(f"{table.__name__.removesuffix('Row').lower()} {id!a}")
     return row
 
 

@@ -1,4 +1,4 @@
-"""The tables. A change here needs a migration in `migrations/versions`."""
+"""The database's tables. A change here needs a migration in `migrations/versions`."""
 
 import time
 from typing import Any
@@ -11,30 +11,32 @@ class Base(MappedAsDataclass, DeclarativeBase, kw_only=True):
     type_annotation_map = {dict[str, Any]: JSON}
 
 
-class User(Base):
+class UserRow(Base):
     __tablename__ = "users"
 
     name: Mapped[str] = mapped_column(primary_key=True)
     rights: Mapped[dict[str, Any]]
     usage: Mapped[float] = mapped_column(default=0.0)
-    """Seconds of the whole service that it has had, decayed."""
+    """The user's decayed usage, in seconds of the whole service."""
 
 
 class Owned(MappedAsDataclass, kw_only=True):
+    """The columns of every row that belongs to a user."""
+
     id: Mapped[str] = mapped_column(primary_key=True)
     user: Mapped[str] = mapped_column(ForeignKey("users.name"), index=True)
     created: Mapped[float] = mapped_column(default_factory=time.time)
 
 
-class Key(Owned, Base):
+class KeyRow(Owned, Base):
     __tablename__ = "keys"
 
     digest: Mapped[str] = mapped_column(unique=True)
     revoked: Mapped[bool] = mapped_column(default=False)
 
 
-class Upload(Owned, Base):
-    """Its id is its user's name, then its content's hash."""
+class UploadRow(Owned, Base):
+    """A job's uploaded zip. The id is its user's name, then its content's hash."""
 
     __tablename__ = "uploads"
 
@@ -50,7 +52,7 @@ class JobRow(Owned, Base):
     )
 
     key: Mapped[str | None]
-    """For idempotency."""
+    """The idempotency key."""
     spec: Mapped[dict[str, Any]]
     upload: Mapped[str | None] = mapped_column(index=True)
     on_client: Mapped[bool]
@@ -68,15 +70,15 @@ class JobRow(Owned, Base):
     ended: Mapped[float | None] = mapped_column(default=None)
     starts: Mapped[int] = mapped_column(default=0)
     crashes: Mapped[int] = mapped_column(default=0)
-    """Since it last made a checkpoint."""
+    """How often its process has been killed since it last made progress."""
     step: Mapped[int] = mapped_column(default=0)
-    """Of its last checkpoint."""
+    """The step of its last checkpoint."""
     size: Mapped[int] = mapped_column(default=0)
     result: Mapped[dict[str, Any] | None] = mapped_column(default=None)
 
 
-class Session(Owned, Base):
-    """A Tinker client's."""
+class SessionRow(Owned, Base):
+    """A Tinker client's session."""
 
     __tablename__ = "sessions"
 
@@ -86,7 +88,7 @@ class Session(Owned, Base):
 
 
 class AdapterRow(Owned, Base):
-    """What Tinker calls a model, or a training run."""
+    """An adapter in training, which Tinker calls a model or a training run."""
 
     __tablename__ = "adapters"
 
@@ -95,16 +97,16 @@ class AdapterRow(Owned, Base):
     lora: Mapped[dict[str, Any]]
     labels: Mapped[dict[str, Any]]
     served: Mapped[int] = mapped_column(default=0)
-    """The number of the last request that has had its turn."""
+    """The sequence number of the last request that was served."""
     changes: Mapped[int] = mapped_column(default=0)
-    """Those that its client has been told of. Its state must have had exactly as many."""
+    """How many changes its client has been told of. Its state must have had exactly as many."""
     closed: Mapped[str] = mapped_column(default="")
     """Why it takes no more requests."""
     used: Mapped[float] = mapped_column(default_factory=time.time)
 
 
-class Checkpoint(Owned, Base):
-    """Its id is its `tinker://` path."""
+class CheckpointRow(Owned, Base):
+    """A saved adapter. The id is its `tinker://` path."""
 
     __tablename__ = "checkpoints"
 
@@ -118,6 +120,8 @@ class Checkpoint(Owned, Base):
 
 
 class SamplerRow(Owned, Base):
+    """A Tinker sampling session: a base model, and perhaps a checkpoint's path."""
+
     __tablename__ = "samplers"
 
     session: Mapped[str] = mapped_column(ForeignKey("sessions.id"), index=True)

@@ -4,27 +4,27 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from etude.chat.openai import MaxTokens, StopStrings, Tokens
+
 Id = Annotated[str, Field(max_length=512)]
 Number = Annotated[int, Field(ge=0, lt=1 << 62)]
 Labels = Annotated[dict[Id, Any] | None, Field(max_length=128)]
 Seconds = Annotated[int, Field(gt=0, lt=1 << 33)] | None
-Tokens = list[Annotated[int, Field(ge=0, lt=1 << 31)]]
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class Body(BaseModel):
+class TinkerBody(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
 
 
-class NewSession(Body):
+class NewSession(TinkerBody):
     user_metadata: Labels = None
 
 
-class OfSession(Body):
+class SessionRef(TinkerBody):
     session_id: Id
 
 
-class Lora(Body):
+class LoraBody(TinkerBody):
     rank: int = Field(ge=1, le=1 << 16)
     seed: int | None = None
     train_unembed: bool = True
@@ -32,11 +32,11 @@ class Lora(Body):
     train_attn: bool = True
 
 
-class OptimizerKind(Body):
+class OptimizerKind(TinkerBody):
     type: Literal["adamw"] = "adamw"
 
 
-class NewModel(OfSession):
+class NewModel(SessionRef):
     model_seq_id: Number
     user_metadata: Labels = None
     optimizer_config: OptimizerKind | None = None
@@ -44,7 +44,7 @@ class NewModel(OfSession):
 
 class CreateModel(NewModel):
     base_model: Id
-    lora_config: Lora
+    lora_config: LoraBody
 
 
 class LoadWeights(NewModel):
@@ -53,19 +53,19 @@ class LoadWeights(NewModel):
     base_model: Id | None = None
 
 
-class OfModel(Body):
+class ModelRef(TinkerBody):
     model_id: Id
 
 
-class InTurn(OfModel):
-    """One that is refused must still take its turn, so the rest is checked then."""
+class Sequenced(ModelRef):
+    """A numbered request. Even a bad one must take its turn, so the rest is validated then."""
 
     model_config = ConfigDict(extra="allow")
 
     seq_id: Number
 
 
-class Adam(Body):
+class AdamParams(TinkerBody):
     learning_rate: float = Field(1e-4, ge=0, le=1e3)
     beta1: float = Field(0.9, ge=0, lt=1)
     beta2: float = Field(0.95, ge=0, lt=1)
@@ -74,11 +74,11 @@ class Adam(Body):
     grad_clip_norm: float = Field(0.0, ge=0)
 
 
-class OptimStep(Body):
-    adam_params: Adam
+class OptimStep(TinkerBody):
+    adam_params: AdamParams
 
 
-class Save(Body):
+class SaveWeights(TinkerBody):
     path: Annotated[str, Field(pattern=r"^\w[\w.-]*$", max_length=200)] | None = None
     ttl_seconds: Seconds = None
     overwrite: bool = False
@@ -90,34 +90,34 @@ class Save(Body):
     )
 
 
-class Weights(Body):
+class WeightsRef(TinkerBody):
     base_model: Id | None = None
     model_path: Id | None = None
 
 
-class NewSampler(OfSession, Weights):
+class NewSampler(SessionRef, WeightsRef):
     sampling_session_seq_id: Number
 
 
-class Chunk(Body):
+class TextChunk(TinkerBody):
     type: Literal["encoded_text"] = "encoded_text"
     tokens: Tokens
 
 
-class Prompt(Body):
-    chunks: list[Chunk]
+class ModelInput(TinkerBody):
+    chunks: list[TextChunk]
 
 
-class SamplingBody(Body):
-    max_tokens: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
+class SamplingBody(TinkerBody):
+    max_tokens: MaxTokens | None = None
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=64)] | Tokens | None = None
+    stop: StopStrings | Tokens | None = None
     temperature: float = Field(1, ge=0, le=1e3)
     top_k: int = Field(-1, ge=-1, lt=1 << 31)
     top_p: float = Field(1, gt=0, le=1)
 
 
-class Targets(Body):
+class TargetTensor(TinkerBody):
     """Token ids, in a row for each of a prompt's positions after the first. -1 asks for nothing."""
 
     data: list[Annotated[int, Field(ge=-1, lt=1 << 31)]]
@@ -126,8 +126,8 @@ class Targets(Body):
     sparse_col_indices: list[Number] | None = None
 
 
-class SampleBody(Weights):
-    prompt: Prompt
+class SampleBody(WeightsRef):
+    prompt: ModelInput
     sampling_params: SamplingBody
     num_samples: int = Field(1, ge=1, le=1024)
     sampling_session_id: Id | None = None
@@ -137,16 +137,16 @@ class SampleBody(Weights):
     topk_sample_logprobs: int = Field(0, ge=0, le=64)
     topk_prompt_logprobs: int = Field(0, ge=0, le=64)
     prompt_alt_tokens_k: Literal[0] = 0
-    target_prompt_logprobs: Targets | None = None
+    target_prompt_logprobs: TargetTensor | None = None
 
 
-class Retrieve(Body):
+class FutureRef(TinkerBody):
     request_id: Id
 
 
-class OfPath(Body):
+class CheckpointRef(TinkerBody):
     tinker_path: Id
 
 
-class Lifetime(Body):
+class SetTtl(TinkerBody):
     ttl_seconds: Seconds = None

@@ -10,13 +10,13 @@ import pyrage
 
 from etude.core.errors import InputError
 
-ENCRYPTED = ".age"
-SIGNED = "/api/v1/signed/"
+ENCRYPTED_SUFFIX = ".age"
+SIGNED_PATH = "/api/v1/signed/"
 """The path under which a signature stands in for a key."""
 LINK_SECONDS = 900
 
 
-def recipients_of(keys: Sequence[str]) -> list[Any]:
+def parse_recipients(keys: Sequence[str]) -> list[Any]:
     """Reads age's own public keys, and SSH ones."""
     try:
         return [
@@ -32,11 +32,11 @@ def recipients_of(keys: Sequence[str]) -> list[Any]:
 def encrypt(folder: Path, recipients: Sequence[Any]) -> None:
     """Replaces each file with an encrypted one."""
     for path in list(folder.iterdir()):
-        pyrage.encrypt_file(str(path), f"{path}{ENCRYPTED}", recipients)
+        pyrage.encrypt_file(str(path), f"{path}{ENCRYPTED_SUFFIX}", recipients)
         path.unlink()
 
 
-class Signer:
+class LinkSigner:
     """Signs links to checkpoints' files. They stop working when the service is restarted."""
 
     def __init__(self) -> None:

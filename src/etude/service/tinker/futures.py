@@ -1,4 +1,4 @@
-"""Requests that are answered later. One that is sent twice has one id, and runs once."""
+"""Tinker's futures: requests whose results the client polls for. They live on the server's loop."""
 
 import asyncio
 import logging
@@ -15,55 +15,58 @@ from etude.service.models.manager import ModelManager
 
 log = logging.getLogger(__name__)
 
-KEPT_SECONDS, KEPT_ONCE_READ = 3600, 60
+UNREAD_TTL_SECONDS = 3600
+READ_TTL_SECONDS = 60
 
-Answer = bytes | dict[str, Any]
+Result = bytes | dict[str, Any]
+"""A response's body: protobuf, or JSON."""
 
 
 @dataclass(frozen=True)
 class PendingFuture:
-    task: asyncio.Task[Answer]
+    task: asyncio.Task[Result]
     base: Source
 
 
 class Futures:
-    def __init__(self, fleet: ModelManager) -> None:
-        self._fleet = fleet
-        self._all: dict[tuple[str, str], PendingFuture] = {}
+    def __init__(self, models: ModelManager) -> None:
+        self._models = models
+        self._futures: dict[tuple[str, str], PendingFuture] = {}
 
     def start(
         self,
         user: str,
         id: str,
         base: Source,
-        work: Callable[[], Awaitable[Answer]],
-        count: int = 1,
+        work: Callable[[], Awaitable[Result]],
+        sequences: int = 1,
     ) -> dict[str, Any]:
-        if (user, id) not in self._all:
-            release, task = self._fleet.hold(user, count), asyncio.create_task(_answered(work))
-            self._all[user, id] = PendingFuture(task, base)
+        """Starts a request. One that is sent twice has the same id, and runs once."""
+        if (user, id) not in self._futures:
+            release = self._models.reserve(user, sequences)
+            task = asyncio.create_task(_result_or_error(work))
+            self._futures[user, id] = PendingFuture(task, base)
             task.add_done_callback(lambda _: release())
-            task.add_done_callback(lambda _: self.expire(user, id, KEPT_SECONDS))
+            task.add_done_callback(lambda _: self.expire(user, id, UNREAD_TTL_SECONDS))
         return {"request_id": id}
 
     def find(self, user: str, id: str) -> PendingFuture | None:
-        return self._all.get((user, id))
+        return self._futures.get((user, id))
 
-    def expire(self, user: str, id: str, seconds: float = KEPT_ONCE_READ) -> None:
-        asyncio.get_running_loop().call_later(seconds, self._all.pop, (user, id), None)
+    def expire(self, user: str, id: str, seconds: float = READ_TTL_SECONDS) -> None:
+        asyncio.get_running_loop().call_later(seconds, self._futures.pop, (user, id), None)
 
 
-async def _answered(work: Callable[[], Awaitable[Answer]]) -> Answer:
-    """A failure is an answer too: the client would poll a 5xx for ever."""
+async def _result_or_error(work: Callable[[], Awaitable[Result]]) -> Result:
+    """An error is a result too, since the client would poll a 5xx for ever."""
     try:
         return await work()
     except ValidationError as error:
         return {"error": explain(error, {}), "category": "user"}
+    except InputError as error:
+        return {"error": str(error), "category": "user"}
     except EtudeError as error:
-        return {
-            "error": str(error),
-            "category": "user" if isinstance(error, InputError) else "server",
-        }
+        return {"error": str(error), "category": "server"}
     except Exception:
         log.exception("A Tinker request failed.")
         return {"error": "The request failed. The service's log says why.", "category": "server"}

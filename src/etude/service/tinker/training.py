@@ -1,4 +1,8 @@
-"""An adapter's requests, run one at a time in the order of their numbers, however they arrive."""
+"""Tinker's training requests. Everything here runs on the server's event loop.
+
+An adapter's requests run one at a time, in the order of their sequence numbers, however they
+arrive.
+"""
 
 import asyncio
 import secrets
@@ -9,182 +13,193 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from sqlalchemy import update
-
 from etude.core.errors import InputError, RunError
 from etude.core.seeds import derive_seed
 from etude.optim.config import OptimizerConfig
 from etude.service.accounts import Accounts
 from etude.service.models.manager import ModelManager
-from etude.service.models.requests import Trained
-from etude.service.store.tables import AdapterRow, Checkpoint
+from etude.service.models.requests import AdapterRef
+from etude.service.store.tables import AdapterRow, CheckpointRow
 from etude.service.tinker import bodies, exports
-from etude.service.tinker.futures import Answer, Futures
-from etude.service.tinker.library import INFLIGHT, SCHEME, TinkerStore
+from etude.service.tinker.futures import Futures, Result
+from etude.service.tinker.store import INFLIGHT, SCHEME, TinkerStore
 from etude.system import files
 
 GAP_SECONDS = 120.0
-"""How long a request waits for an earlier one that has not come."""
+"""How long a request waits for an earlier one that has not arrived."""
 
-Request = Callable[[AdapterRow], Awaitable[Answer]]
+Operation = Callable[[AdapterRow], Awaitable[Result]]
 
 
 @dataclass
-class _Turns:
-    here: set[int] = field(default_factory=set)
+class _Sequencer:
+    """Orders one adapter's requests by their sequence numbers."""
+
+    arrived: set[int] = field(default_factory=set)
+    last_served: int = -1
     changed: asyncio.Condition = field(default_factory=asyncio.Condition)
-    served: int = -1
+
+    async def wait_for_turn(self, seq_id: int) -> str | None:
+        """Returns the numbers of the earlier requests that were given up on, if any."""
+        async with self.changed:
+            while self.last_served + 1 < seq_id:
+                try:
+                    await asyncio.wait_for(self.changed.wait(), GAP_SECONDS)
+                except TimeoutError:
+                    if seq_id == min(self.arrived):
+                        missing = f"from {self.last_served + 1} to {seq_id - 1}"
+                        self.last_served = seq_id - 1
+                        return missing
+        return None
 
 
 @dataclass
-class Training:
-    library: TinkerStore
-    fleet: ModelManager
+class TinkerTraining:
+    store: TinkerStore
+    models: ModelManager
     futures: Futures
     accounts: Accounts
     max_rank: int
-    _turns: dict[str, _Turns] = field(default_factory=lambda: defaultdict(_Turns))
+    _sequencers: dict[str, _Sequencer] = field(default_factory=lambda: defaultdict(_Sequencer))
 
     def create(self, user: str, body: bodies.CreateModel) -> dict[str, Any]:
-        if body.lora_config.rank > self.max_rank:
+        config = body.lora_config
+        if config.rank > self.max_rank:
             raise InputError(f"The rank may be at most {self.max_rank}.")
-        self.library.source(body.base_model)
-        seed = secrets.randbits(62) if (asked := body.lora_config.seed) is None else asked
-        lora = body.lora_config.model_dump() | {"seed": derive_seed(seed) >> 1}
-        adapter = self.library.add_adapter(user, body, body.base_model, lora)
-        return self.in_turn(user, adapter.id, 0, partial(self._begin, None, False))
+        self.store.source(body.base_model)
+        seed = secrets.randbits(62) if config.seed is None else config.seed
+        lora = config.model_dump() | {"seed": derive_seed(seed) >> 1}
+        adapter = self.store.add_adapter(user, body, body.base_model, lora)
+        return self.enqueue(user, adapter.id, 0, partial(self._initialize, None, False))
 
     def load(self, user: str, body: bodies.LoadWeights) -> dict[str, Any]:
-        origin = self.library.checkpoint(user, body.path)
-        base = self.library.base_of(
-            user, bodies.Weights(base_model=body.base_model, model_path=body.path)
-        )
+        origin = self.store.checkpoint(user, body.path)
+        weights = bodies.WeightsRef(base_model=body.base_model, model_path=body.path)
+        base = self.store.base_of(user, weights)
         if body.optimizer and "/weights/" not in origin.id:
             raise InputError(f"{body.path} was saved for sampling, and has no optimiser.")
-        adapter = self.library.add_adapter(
-            user, body, base, self.library.adapter(user, origin.adapter).lora
-        )
-        return self.in_turn(user, adapter.id, 0, partial(self._begin, origin, body.optimizer))
+        lora = self.store.adapter(user, origin.adapter).lora
+        adapter = self.store.add_adapter(user, body, base, lora)
+        return self.enqueue(user, adapter.id, 0, partial(self._initialize, origin, body.optimizer))
 
-    def in_turn(self, user: str, id: str, number: int, request: Request) -> dict[str, Any]:
-        base = self.library.source(self.library.adapter(user, id).base)
-        work = partial(self._take_turn, user, id, number, request)
-        return self.futures.start(user, f"{id}:{number}", base, work) | {"model_id": id}
+    def enqueue(self, user: str, id: str, seq_id: int, operation: Operation) -> dict[str, Any]:
+        """Starts a future that runs an operation on an adapter when its turn comes."""
+        base = self.store.source(self.store.adapter(user, id).base)
+        work = partial(self._run_in_order, user, id, seq_id, operation)
+        return self.futures.start(user, f"{id}:{seq_id}", base, work) | {"model_id": id}
 
-    async def forward(self, request: bytes, changes: bool, adapter: AdapterRow) -> Answer:
-        return bytes(await self._ask(adapter, changes, "forward", request))
+    async def forward_backward(
+        self, request: bytes, forward_only: bool, adapter: AdapterRow
+    ) -> Result:
+        output: bytes = await self._call(adapter, "forward_backward", request)
+        if not forward_only:
+            adapter.changes += 1
+        return output
 
-    async def step(self, given: dict[str, Any], adapter: AdapterRow) -> Answer:
-        adam = bodies.OptimStep.model_validate(given).adam_params
-        same = adam.model_dump(include={"beta1", "beta2", "eps", "weight_decay"})
-        config = OptimizerConfig(**same, max_grad_norm=adam.grad_clip_norm)
-        norm = await self._ask(adapter, True, "step", adam.learning_rate, config)
+    async def step(self, body: dict[str, Any], adapter: AdapterRow) -> Result:
+        adam = bodies.OptimStep.model_validate(body).adam_params
+        settings = adam.model_dump(include={"beta1", "beta2", "eps", "weight_decay"})
+        config = OptimizerConfig(**settings, max_grad_norm=adam.grad_clip_norm)
+        norm = await self._call(adapter, "step", adam.learning_rate, config)
+        adapter.changes += 1
         return {"metrics": {"unclipped_grad_l2:mean": norm}}
 
-    async def save(self, given: dict[str, Any], kind: str, adapter: AdapterRow) -> Answer:
-        """`kind` is the middle part of the checkpoint's path."""
-        save, folder = bodies.Save.model_validate(given), secrets.token_hex(12)
-        recipients = exports.recipients_of(save.age_encryption_recipients or ())
+    async def save(self, body: dict[str, Any], kind: str, adapter: AdapterRow) -> Result:
+        """Saves a checkpoint. `kind` is the middle part of its path."""
+        save = bodies.SaveWeights.model_validate(body)
+        recipients = exports.parse_recipients(save.age_encryption_recipients or ())
         inflight = save.kind == "inflight"
         if inflight and (save.path or kind != "sampler_weights"):
             raise InputError("Only unnamed weights for a sampler can be inflight.")
-        name = INFLIGHT + folder if inflight else save.path or folder
+        folder_name = secrets.token_hex(12)
+        name = INFLIGHT + folder_name if inflight else save.path or folder_name
         path = f"{SCHEME}{adapter.id}/{kind}/{name}"
-        if not path.isascii() or (not save.overwrite and self.library.has(path)):
+        if not path.isascii() or (not save.overwrite and self.store.has_checkpoint(path)):
             raise InputError(f"{path} is taken, or is not ASCII. Choose another name.")
         if save.path is None:
-            self.library.drop_unnamed(adapter)
+            self.store.drop_unnamed(adapter)
         await asyncio.to_thread(self.accounts.check_storage, adapter.user)
-        place = self.library.home.checkpoint(folder)
-        await self._ask(adapter, False, "save", place, kind == "weights")
+        folder = self.store.data_dir.checkpoint(folder_name)
+        await self._call(adapter, "save", folder, kind == "weights")
         if recipients:
-            await asyncio.to_thread(exports.encrypt, place, recipients)
-        self.library.add_checkpoint(adapter, path, folder, save)
+            await asyncio.to_thread(exports.encrypt, folder, recipients)
+        self.store.add_checkpoint(adapter, path, folder_name, save)
         if inflight:
-            self.library.publish(adapter, path)
-        if (number := save.sampling_session_seq_id) is None:
+            self.store.publish_inflight(adapter, path)
+        seq_id = save.sampling_session_seq_id
+        if seq_id is None:
             return {"path": path}
-        weights = bodies.Weights(model_path=path)
-        return {
-            "sampling_session_id": self.library.add_sampler(
-                adapter.user, adapter.session, number, weights
+        weights = bodies.WeightsRef(model_path=path)
+        sampler_id = self.store.add_sampler(adapter.user, adapter.session, seq_id, weights)
+        return {"sampling_session_id": sampler_id}
+
+    async def finish_session(self, user: str, session: str) -> None:
+        for adapter in self.store.finish_session(user, session):
+            await self._discard_state(adapter)
+            self.store.delete_checkpoints(
+                CheckpointRow.adapter == adapter.id, ~CheckpointRow.listed
             )
-        }
 
-    async def finish(self, user: str, session: str) -> None:
-        for adapter in self.library.finish(user, session):
-            await self.drop(adapter)
-            self.library.remove(Checkpoint.adapter == adapter.id, ~Checkpoint.listed)
-
-    async def unload(self, user: str, id: str) -> Answer:
-        self._note(adapter := self.library.adapter(user, id), closed="It was unloaded.")
-        await self.drop(adapter)
+    async def unload(self, user: str, id: str) -> Result:
+        adapter = self.store.adapter(user, id)
+        self.store.database.update(adapter, closed="It was unloaded.")
+        await self._discard_state(adapter)
         return {"model_id": id}
 
-    async def drop(self, adapter: AdapterRow) -> None:
-        folder = self.library.home.adapter(adapter.id)
-        if adapter.base in self.library.catalogue.sources:
-            await self.fleet.tell(self.library.source(adapter.base), "train", "forget", folder)
+    async def sweep(self) -> None:
+        """Ends silent sessions, and deletes the samplers and checkpoints that have expired."""
+        for session in self.store.silent_sessions():
+            await self.finish_session(session.user, session.id)
+        self.store.drop_samplers()
+        self.store.delete_checkpoints(CheckpointRow.expires < time.time())
+
+    async def _discard_state(self, adapter: AdapterRow) -> None:
+        folder = self.store.data_dir.adapter(adapter.id)
+        if adapter.base in self.store.catalogue.sources:
+            base = self.store.source(adapter.base)
+            await self.models.call_if_loaded(base, "train", "forget", folder)
         files.delete(folder)
 
-    async def sweep(self) -> None:
-        for session in self.library.silent():
-            await self.finish(session.user, session.id)
-        self.library.drop_samplers()
-        self.library.remove(Checkpoint.expires < time.time())
-
-    async def _begin(
-        self, origin: Checkpoint | None, optimizer: bool, adapter: AdapterRow
-    ) -> Answer:
-        folder = origin and self.library.home.checkpoint(origin.folder)
-        await self._ask(adapter, True, "create", adapter.lora, folder, optimizer)
+    async def _initialize(
+        self, origin: CheckpointRow | None, optimizer: bool, adapter: AdapterRow
+    ) -> Result:
+        folder = self.store.data_dir.checkpoint(origin.folder) if origin else None
+        await self._call(adapter, "create", adapter.lora, folder, optimizer)
+        adapter.changes += 1
         return {"model_id": adapter.id}
 
-    async def _take_turn(self, user: str, id: str, number: int, request: Request) -> Answer:
-        turns, adapter = self._turns[id], self.library.adapter(user, id)
-        turns.served = max(turns.served, adapter.served if adapter.changes else -1)
-        if number <= turns.served:
-            raise InputError(f"Request {number} has already been served, and its result is gone.")
-        turns.here.add(number)
+    async def _run_in_order(self, user: str, id: str, seq_id: int, operation: Operation) -> Result:
+        sequencer = self._sequencers[id]
+        adapter = self.store.adapter(user, id)
+        if adapter.changes:  # It has been created, perhaps before a restart.
+            sequencer.last_served = max(sequencer.last_served, adapter.served)
+        if seq_id <= sequencer.last_served:
+            raise InputError(f"Request {seq_id} has already been served, and its result is gone.")
+        sequencer.arrived.add(seq_id)
         try:
-            missed = await self._await_turn(turns, number)
-            if (adapter := self.library.adapter(user, id)).closed:
+            missing = await sequencer.wait_for_turn(seq_id)
+            adapter = self.store.adapter(user, id)
+            if adapter.closed:
                 raise InputError(f"The adapter takes no more requests. {adapter.closed}")
-            if missed:
-                await self._ask(adapter, False, "spoil")
-                raise RunError(
-                    f"An earlier request never came, so this one was not run ({missed})."
-                )
-            return await request(adapter)
+            if missing:
+                await self._call(adapter, "fail_batch")
+                message = f"An earlier request never came, so this one was not run ({missing})."
+                raise RunError(message)
+            return await operation(adapter)
         finally:
-            turns.here.remove(number)
-            if number == turns.served + 1:
-                turns.served = number
-                self._note(adapter, served=number, changes=adapter.changes, used=time.time())
-            async with turns.changed:
-                turns.changed.notify_all()
-            if not turns.here:
-                self._turns.pop(id, None)
+            sequencer.arrived.remove(seq_id)
+            if seq_id == sequencer.last_served + 1:
+                sequencer.last_served = seq_id
+                self.store.database.update(
+                    adapter, served=seq_id, changes=adapter.changes, used=time.time()
+                )
+            async with sequencer.changed:
+                sequencer.changed.notify_all()
+            if not sequencer.arrived:
+                self._sequencers.pop(id, None)
 
-    async def _await_turn(self, turns: _Turns, number: int) -> str | None:
-        """The numbers that were given up, if any."""
-        async with turns.changed:
-            while turns.served + 1 < number:
-                try:
-                    await asyncio.wait_for(turns.changed.wait(), GAP_SECONDS)
-                except TimeoutError:
-                    if number == min(turns.here):
-                        first, turns.served = turns.served + 1, number - 1
-                        return f"from {first} to {turns.served}"
-        return None
-
-    async def _ask(self, adapter: AdapterRow, changes: bool, verb: str, *arguments: Any) -> Any:
-        which = Trained(self.library.home.adapter(adapter.id), adapter.changes)
-        base = self.library.source(adapter.base)
-        result = await self.fleet.call(base, adapter.user, "train", verb, which, *arguments)
-        adapter.changes += changes
-        return result
-
-    def _note(self, adapter: AdapterRow, **changes: Any) -> None:
-        with self.library.database.session() as db:
-            db.execute(update(AdapterRow).filter_by(id=adapter.id).values(changes))
+    async def _call(self, adapter: AdapterRow, method: str, *arguments: Any) -> Any:
+        """Calls a method of the `TenantTrainer` in the process of the adapter's base model."""
+        ref = AdapterRef(self.store.data_dir.adapter(adapter.id), adapter.changes)
+        base = self.store.source(adapter.base)
+        return await self.models.call(base, adapter.user, "train", method, ref, *arguments)
