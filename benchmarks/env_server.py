@@ -22,7 +22,7 @@ from etude.rollout.event_loop import EventLoopThread
 from etude.rollout.groups import play_groups
 from etude.rollout.policies.scripted import TextPolicy
 from etude.training.recipe import load_recipe
-from etude.training.replay import modelless_stage
+from etude.training.replay import context_without_model
 from etude.training.resources import RunResources
 
 
@@ -59,7 +59,7 @@ def play(url, count, server):
             seen["connections"] = sum(c.status == "ESTABLISHED" for c in server.net_connections())
         return f"<calc>{answers[said]}+0</calc>"
 
-    ctx = modelless_stage(recipe, shared, part, lambda role: (role, TextPolicy(speak)))
+    ctx = context_without_model(recipe, shared, part, lambda role: (role, TextPolicy(speak)))
     with EventLoopThread(60) as background:
         background.closers.append(shared.close)
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-from etude.algorithms.traces import traces_of
+from etude.algorithms.groups import traces_of
 from etude.core.episode import Episode, Turn
 
 

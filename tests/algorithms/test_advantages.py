@@ -5,7 +5,7 @@ import etude
 from etude.algorithms import estimators
 from etude.algorithms.config import AlgorithmConfig
 from etude.algorithms.custom import CustomAdvantage
-from etude.algorithms.estimators import has_signal
+from etude.algorithms.groups import has_signal
 from etude.algorithms.traces import minibatches, weigh
 from tests.algorithms.episodes import episode, traces
 

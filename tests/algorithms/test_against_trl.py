@@ -6,7 +6,7 @@ import trl
 from datasets import Dataset
 
 from etude.algorithms.config import AlgorithmConfig
-from etude.algorithms.losses import EpisodeLoss
+from etude.algorithms.episode_loss import EpisodeLoss
 from etude.algorithms.traces import weigh
 from etude.core.episode import Episode, Turn
 from etude.learner.config import LearnerConfig

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from etude.algorithms.config import AlgorithmConfig
-from etude.algorithms.losses import EpisodeLoss
+from etude.algorithms.episode_loss import EpisodeLoss
 from etude.core.engines import Scores
 from etude.training.trainer import count_clipped
 

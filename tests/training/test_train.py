@@ -14,7 +14,7 @@ import torch
 from transformers import AutoTokenizer
 
 import etude
-from etude.algorithms.losses import EpisodeLoss
+from etude.algorithms.episode_loss import EpisodeLoss
 from etude.core.engines import Branch
 from tests.tiny import load, plain_scores, real_template, stock
 from tests.training.toys import TASKS, Twice, lower_case, weights_of

@@ -1,4 +1,4 @@
-"""Advantage estimators, and the remedies for a stuck group, to which they give no advantage.
+"""Advantage estimators: from scored groups to an advantage for each token.
 
 An estimator is a class. Its fields are the `[algorithm]` keys that it reads, and its class
 variables say what it needs from the trainer. docs/algorithms.md says how to add one.
@@ -7,22 +7,18 @@ variables say what it needs from the trainer. docs/algorithms.md says how to add
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise, zip_longest
-from os.path import commonprefix
+from itertools import zip_longest
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field
 
-from etude.algorithms.traces import Doubles, Groups, Trace, traces_of
-from etude.core.episode import Group
+from etude.algorithms.traces import Doubles, Groups, Trace
 from etude.core.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from etude.algorithms.config import AlgorithmConfig
 
 MIN_DEVIATION = 1e-4
 """A batch's advantages that differ by less are rounding in log-probs and values."""
@@ -225,57 +221,3 @@ def gae(rewards: ArrayLike, values: ArrayLike, gamma: float, lam: float) -> Doub
     before = np.asarray(values, dtype=np.float64)
     after = np.append(before, 0.0)[1:]
     return returns(np.asarray(rewards) + gamma * after - before, gamma * lam)
-
-
-def has_signal(group: Group, roles: Sequence[str], config: "AlgorithmConfig") -> bool:
-    """Whether the environment's own rewards tell a group's episodes apart."""
-    estimator = config.estimator()
-    return any(
-        differ(rewards)
-        for role in set(roles) & group[0].rewards.keys()
-        for rewards in estimator.compared_rewards(traces_of(group, role, config))
-    )
-
-
-def is_stuck(group: Sequence[Trace], solved: float) -> bool:
-    """Whether a group's episodes all fail with the same reward.
-
-    Such a group has no advantages. If the policy is sure of its reply, nothing will ever be sampled
-    that could teach it better, while its other tasks make it surer still. So a stuck group gets an
-    entropy bonus, and its task may be played again.
-    """
-    rewards = [trace.reward for trace in group if "sampled_logprobs" in trace.inputs]
-    return len(rewards) > 1 and not differ(rewards) and rewards[0] < solved
-
-
-def is_pass_fail(groups: Iterable[Sequence[Trace]], solved: float) -> bool:
-    """Whether all the episodes of a batch that fail earn the same.
-
-    Only then do the remedies for stuck groups apply. Partial credit already leads a policy toward
-    what it cannot yet do, and there the remedies were measured to hurt.
-    """
-    return not differ([t.reward for group in groups for t in group if t.reward < solved])
-
-
-def entropy_bonus(group: Sequence[Trace], config: "AlgorithmConfig", solved: float) -> float:
-    """The weight of a stuck group's bonus. It falls to 0 as entropy rises to `entropy_floor`."""
-    if not (config.exploration and config.compares and is_stuck(group, solved)):
-        return 0.0
-    sampled = [t.inputs["sampled_logprobs"] for t in group if "sampled_logprobs" in t.inputs]
-    entropy = -float(np.concatenate(sampled).mean())
-    return config.exploration * max(1 - entropy / config.entropy_floor, 0.0)
-
-
-def is_worth_retrying(group: Sequence[Trace], solved: float) -> bool:
-    """Whether a group is stuck, and at most half of the tokens that it sampled are distinct.
-
-    Playing such a task again costs little, since shared tokens are computed once.
-    """
-    if not is_stuck(group, solved):
-        return False
-    sampled = sorted(
-        [token for t in trace.turns for token in trace.episode.branches[t.branch][t.start : t.end]]
-        for trace in group
-    )
-    shared = sum(len(commonprefix(pair)) for pair in pairwise(sampled))
-    return 2 * shared >= sum(map(len, sampled))

@@ -6,16 +6,13 @@ A trace is one role's side of one episode, with an array entry for each token th
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from etude.core.engines import Branch, Datum
-from etude.core.episode import Episode, Group, Turn
-
-if TYPE_CHECKING:
-    from etude.algorithms.config import AlgorithmConfig
+from etude.core.episode import Episode, Turn
 
 Doubles = NDArray[np.float64]
 
@@ -121,23 +118,6 @@ class Trace:
 
 
 Groups = Sequence[Sequence[Trace]]
-
-
-def usable(episode: Episode, role: str, config: "AlgorithmConfig") -> bool:
-    """Whether a role's side of an episode can be learned from."""
-    return episode.rewards[role] is not None if config.rewarded else episode.error is None
-
-
-def traces_of(group: Group, role: str, config: "AlgorithmConfig") -> list[Trace]:
-    """A role's traces of the group's usable episodes."""
-    traces = [Trace.of(episode, role) for episode in group if usable(episode, role, config)]
-    for trace in traces:
-        if config.kl_estimator == "k1":
-            trace.kl_weight = config.kl_weight
-        if config.is_sft:
-            weights = [turn.info.get("weight", 1.0) for turn in trace.turns]
-            trace.loss_weights = np.repeat(np.array(weights, np.float64), trace.sizes)
-    return traces
 
 
 def minibatches(groups: Groups, count: int, seed: int) -> list[Groups]:

@@ -91,10 +91,8 @@ class SamplerPool:
 
     async def _sample_on(self, handle: WorkerHandle, requests: Sequence[Request]) -> list[Sample]:
         try:
-            answer: tuple[list[Sample], dict[str, float]]
-            answer = await handle.call("sample", self._policy, requests)
-            samples, self._counters[handle] = answer
-            return samples
+            samples, self._counters[handle] = await handle.call("sample", self._policy, requests)
+            return list(samples)
         except WorkerDied:
             pass
         finally:

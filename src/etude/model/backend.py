@@ -5,7 +5,7 @@
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,14 +17,12 @@ from etude.model.head import HeadKernels
 from etude.model.mlp import fuse_mlps
 from etude.optim import devices
 
-if TYPE_CHECKING:
-    from etude.model.language_model import LanguageModel
-
 
 class Backend:
     """How one model runs on its device: which layers, attention and output head it uses.
 
-    Each model has its own, since what passes the start-up checks depends on the model.
+    Each model has its own, since what passes the start-up checks depends on the model. The
+    `model` that the methods take is the `LanguageModel` that holds this back end.
     """
 
     name = "plain"
@@ -41,19 +39,17 @@ class Backend:
         self.kernels = {"attention": "blocked", "head": "plain", "layers": "eager"}
         """Which path each part takes, for the run's record."""
 
-    def prepare(self, model: "LanguageModel", sharded: bool) -> None:
+    def prepare(self, model: Any, sharded: bool) -> None:
         """Fit a model that has just been loaded to the device."""
         fuse_mlps(model.net)
 
-    def choose_kernels(self, model: "LanguageModel", dtype: torch.dtype) -> None:
+    def choose_kernels(self, model: Any, dtype: torch.dtype) -> None:
         """Choose attention and the head. Only shapes are read, so the model may be sharded."""
 
-    def prepare_training(self, model: "LanguageModel") -> None:
+    def prepare_training(self, model: Any) -> None:
         """Fit an unsharded model for passes with a gradient."""
 
-    def prepare_decoding(
-        self, model: "LanguageModel", packed_layers: dict[Any, Any]
-    ) -> Callable[[], None]:
+    def prepare_decoding(self, model: Any, packed_layers: dict[Any, Any]) -> Callable[[], None]:
         """Fit a sampler's inference model. Call the result whenever its weights change.
 
         Models over one storage keep the layers that they have in common in `packed_layers`.

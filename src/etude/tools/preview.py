@@ -12,7 +12,7 @@ from etude.rollout.event_loop import EventLoopThread
 from etude.rollout.sft import example_of, opening_of
 from etude.training.checks import check_template_kwargs
 from etude.training.config import Recipe
-from etude.training.replay import modelless_stage
+from etude.training.replay import context_without_model
 from etude.training.resources import RunResources
 
 
@@ -28,7 +28,7 @@ def preview(recipe: Recipe, opened: bool) -> Iterator[dict[str, Any]]:
     with EventLoopThread(recipe.rollout.timeout) as loop:
         loop.closers.append(resources.close)
         for part in workload.parts:
-            ctx = modelless_stage(recipe, resources, part, _no_policy)
+            ctx = context_without_model(recipe, resources, part, _no_policy)
             for task in part.train:
                 reading = _as_opened(ctx, task, recipe.seed, is_sft)
                 yield _as_read(task) | loop.wait(loop.submit(reading))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from etude.algorithms.traces import traces_of
+from etude.algorithms.groups import traces_of
 from etude.core.episode import Group
 from etude.core.errors import NothingScored
 from etude.core.policy import ChatPolicy

@@ -11,8 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from etude.algorithms.estimators import has_signal, is_pass_fail, is_worth_retrying
-from etude.algorithms.traces import traces_of
+from etude.algorithms.groups import has_signal, is_pass_fail, is_worth_retrying, traces_of
 from etude.core.env import Env
 from etude.core.episode import Episode, Group
 from etude.core.seeds import derive_seed

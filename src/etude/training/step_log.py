@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from etude.algorithms.traces import usable
+from etude.algorithms.groups import usable
 from etude.core.episode import Group
 from etude.model.config import DEFAULT_POLICY
 from etude.runs.folder import RunFolder

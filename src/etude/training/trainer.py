@@ -9,9 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from etude.algorithms.custom import CustomAdvantage, CustomLoss, Function
-from etude.algorithms.estimators import differ, entropy_bonus, has_signal, is_pass_fail, is_stuck
-from etude.algorithms.losses import EpisodeLoss, Inputs, k3
-from etude.algorithms.traces import Trace, minibatches, traces_of, weigh
+from etude.algorithms.episode_loss import EpisodeLoss
+from etude.algorithms.estimators import differ
+from etude.algorithms.groups import entropy_bonus, has_signal, is_pass_fail, is_stuck, traces_of
+from etude.algorithms.losses import Inputs, k3
+from etude.algorithms.traces import Trace, minibatches, weigh
 from etude.core.engines import ForwardOutput, Learner
 from etude.core.episode import Group
 from etude.core.seeds import derive_seed
