@@ -40,7 +40,7 @@ def test_a_run_is_read_shown_exported_and_carried_on(stored):
     before = run.metrics
     assert [row["step"] for row in before + run.evals] == [1, 2, 0, 2]
     pages = Pages(RunRegistry.under(stored), PageCache())
-    pages.memory.index(pages.shelf.run("run")).refresh(None)
+    pages.cache.index(pages.registry.run("run")).refresh(None)
     assert pages.run("run")["notes"] == [] and len(pages.episodes("run", Filter())["rows"]) == 8
     assert pages.group("run", 2, False, 0)["episodes"] == len(run.episodes(2)) == 2
     assert stock(run.export(stored / "exported")).config.hidden_size == 8

@@ -95,7 +95,7 @@ class EpisodeRunner:
         if self._use_hooks:
             self.recorder.hooks = env._hooks
         if type(env).play is not Env.play:
-            await LiveEpisode(self.recorder, self._seed, env, caller).run(self._task)
+            await LiveEpisode(self.recorder, self._seed, env, caller).conduct(self._task)
             return
         state = await self._reset(env, caller)
         try:

@@ -118,7 +118,7 @@ class LiveEpisode:
     def _fail(self, error: Exception) -> None:
         self._fault = self._fault or error
 
-    async def run(self, task: Task) -> None:
+    async def conduct(self, task: Task) -> None:
         """Call the environment's `play`, and record its result."""
         result = None
         try:
