@@ -11,9 +11,11 @@ demo: $(VENV)/.installed
 setup: $(VENV)/.installed-dev
 
 # Where Python may not write bytecode, each process that a test starts would compile Etude anew.
+# There is one more process than cores, up to four, since tests often wait for a server or a child.
+TEST_PROCESSES ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count() + 1, 4))")
 test: setup sandbox browser
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+	$(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup
 
 # Where this cannot install a sandbox, the tests that need one skip and say why.
 APT = $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteractive apt-get -qq

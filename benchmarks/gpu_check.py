@@ -34,7 +34,7 @@ FAST_PATHS = {"varlen", "fused", "compiled", "paged", "graphs"}
 class Report:
     def __init__(self, path):
         self.path, self.began = path, time.monotonic()
-        self.figures, self.contexts, self.failures = {}, [], {}
+        self.figures, self.stages, self.failures = {}, [], {}
         path.parent.mkdir(parents=True, exist_ok=True)
         path.with_suffix(".log").write_text("")
 
@@ -50,9 +50,9 @@ class Report:
         print(f"{name} ...", flush=True)
         return name, process, log, time.monotonic()
 
-    def finish(self, ctx, most, spare=0):
+    def finish(self, stage, most, spare=0):
         """Wait until it has run for `most` seconds, or only `spare` of the whole are left."""
-        name, process, log, started = ctx
+        name, process, log, started = stage
         deadline = min(started + most, self.began + SECONDS - spare)
         try:
             outcome = "failed" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
@@ -81,7 +81,7 @@ class Report:
 
     def note(self, name, outcome):
         print(f"{name}: {outcome}", flush=True)
-        self.contexts.append(f"| {name} | {outcome} |")
+        self.stages.append(f"| {name} | {outcome} |")
         self.path.write_text(self.text())
 
     def text(self):
@@ -92,7 +92,7 @@ class Report:
         lines = [f"# GPU check: {figures.get('card', 'unknown card')}", "", f"{libraries}.", ""]
         if os.environ["ETUDE_TEST_DEVICE"] == "cpu":
             lines += ["A rehearsal in Triton's interpreter: its speeds mean nothing.", ""]
-        lines += ["| stage | outcome |", "|---|---|", *self.contexts, ""]
+        lines += ["| stage | outcome |", "|---|---|", *self.stages, ""]
         lines += ["| figure | measured | target | |", "|---|---|---|---|", *self.targets(), ""]
         lines += [f"- {key}: {shown(value)}" for key, value in figures.items()]
         for name, output in self.failures.items():
@@ -149,15 +149,15 @@ def check(args, folder):
     pytest += ["tests/gpu/test_plans.py"] if rehearses else TESTS
 
     # Nothing is timed yet, so the big model is compiled for while the tests run.
-    tests = report.start("Tests", *pytest) if "tests" in args.contexts else None
+    tests = report.start("Tests", *pytest) if "tests" in args.stages else None
     report.finish(report.start("Compiling", ours, "prepare", *model, "--shape", shape), 180)
     if tests:
         report.finish(tests, 180)
-    if "engines" in args.contexts:
+    if "engines" in args.stages:
         report.finish(report.start("Sampler and learner", ours, "engines", *model), 100)
-    if "steps" in args.contexts:
+    if "steps" in args.stages:
         report.finish(report.start("Whole steps", ours, "steps", *model), 120, TRAINING_SECONDS)
-    if "trl" in args.contexts and find_spec("trl"):
+    if "trl" in args.stages and find_spec("trl"):
         report.finish(report.start("TRL", peers, "trl", *model), 180, TRAINING_SECONDS)
     else:
         report.note("TRL", "not run: it is not installed, or was not asked for")
@@ -165,12 +165,12 @@ def check(args, folder):
         "TRL's asynchronous trainer",
         "not run: it needs a vLLM server on a second GPU, and attention kernels from the hub",
     )
-    if "vllm" in args.contexts and vllm:
-        ctx = report.start("vLLM", peers, "vllm", model[0], python=vllm)
-        report.finish(ctx, 240, TRAINING_SECONDS)
+    if "vllm" in args.stages and vllm:
+        stage = report.start("vLLM", peers, "vllm", model[0], python=vllm)
+        report.finish(stage, 240, TRAINING_SECONDS)
     else:
         report.note("vLLM", "not run: VLLM names no environment with it, or it was not asked for")
-    if "learning" in args.contexts:
+    if "learning" in args.stages:
         report.finish(report.start("Training", ours, "learning", *model), SECONDS)
     print(f"\n{report.text()}\nWrote {args.report}")
     fell_back = not set(report.figures.get("kernels", {"": "unknown"}).values()) <= FAST_PATHS

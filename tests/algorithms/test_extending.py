@@ -49,7 +49,7 @@ assert chosen.algorithm.estimator()([group]) == [0, 3]
 assert "torch" not in sys.modules
 
 import torch
-from etude.algorithms.losses import EpisodeLoss
+from etude.algorithms.episode_loss import EpisodeLoss
 from etude.core.engines import Scores
 
 ones = torch.ones(1)

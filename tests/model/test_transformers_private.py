@@ -2,10 +2,11 @@
 
 import torch
 
+from etude.chat.tokenizer import _runs_natively
 from etude.model import transformers_private
 from etude.model.language_model import LanguageModel
 from tests.private_names import SOURCE, modules_reaching_into
-from tests.tiny import save_model, stock
+from tests.tiny import make_tokenizer, save_model, stock
 
 
 def test_one_module_reaches_into_transformers():
@@ -13,6 +14,10 @@ def test_one_module_reaches_into_transformers():
     for private in ("._attn_implementation", ".rope_type", '["forward"]'):
         users = [path.name for path in SOURCE.rglob("*.py") if private in path.read_text()]
         assert users == ["transformers_private.py"]
+
+
+def test_a_plain_tokenizer_is_known_by_its_private_methods():
+    assert _runs_natively(make_tokenizer()), "transformers has moved _encode_plus or _decode"
 
 
 def test_config_attn_implementation(tiny):

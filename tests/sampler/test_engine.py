@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import etude
 from etude.core.engines import Request, SamplingParams
 from etude.model.backend import Backend
-from etude.sampler import runners
+from etude.sampler import cpu
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
 from etude.sampler.sampling import Draw, sample_tokens
@@ -65,8 +65,8 @@ def greedy_reply(net, context):
 @pytest.mark.parametrize("pair_cost", [0, math.inf], ids=["sparse", "blocks"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_sampling_equals_generate(tiny, family, pair_cost, monkeypatch):
-    monkeypatch.setattr(runners, "PAIR_COST", pair_cost)
-    monkeypatch.setattr(runners, "INITIAL_CPU_SLOTS", 1)  # so that the cache grows
+    monkeypatch.setattr(cpu, "PAIR_COST", pair_cost)
+    monkeypatch.setattr(cpu, "INITIAL_CPU_SLOTS", 1)  # so that the cache grows
     model, net = loaded(tiny(family))
     requests = [Request(prompt, SamplingParams(max_tokens=12, temperature=0)) for prompt in PROMPTS]
     for request, sample in zip(requests, run(engine_of(model), requests), strict=True):
@@ -82,8 +82,8 @@ def model(tiny):
 @settings(max_examples=20)
 @given(trees.sequences(), st.integers(0, 30), st.integers(1, 8))
 def test_a_sample_depends_on_its_seed_and_not_on_batch_or_cache(tiny, model, prompts, spare, batch):
-    requests = [Request(p, SamplingParams(5, 0.7), seed) for seed, p in enumerate(prompts * 2)]
-    longest = max(map(len, prompts)) + 5
+    requests = [Request(p, SamplingParams(9, 0.7), seed) for seed, p in enumerate(prompts * 2)]
+    longest = max(map(len, prompts)) + 9
     tight = engine_of(model, longest, slots=longest + spare, max_batch=batch)
     roomy = run(engine_of(model, longest), requests)
     for _ in range(2):  # the second time, on whatever the first left in the cache

@@ -240,7 +240,8 @@ def test_what_cannot_work_is_refused(settings, said):
 
 
 def test_a_library_is_learned_from_a_stream_and_then_scored_with_and_without(cli, tmp_path):
-    said = cli("skills", "learn", "lib", "recipe.toml", "model.script=players.py:keeper").stdout
+    keys = ["model.script=players.py:keeper", "rollout.workers=1"]  # a worker has no such library
+    said = cli("skills", "learn", "lib", "recipe.toml", *keys).stdout
     library = etude.Skills("lib")
     assert said == "1 inserts, 0 updates, 0 deletes, 2 invalid calls\n"  # the rest find that skill
     town = library.skills()[0].content.split()[3]

@@ -1,6 +1,9 @@
 import os
-import socket
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import psutil
 import pytest
 
@@ -52,6 +55,27 @@ def test_a_dead_worker_is_replaced_and_loses_no_episode(train, tmp_path, caplog)
     assert "Rollout worker 0 died. It is replaced" in caplog.text
 
 
+def test_an_episode_that_kills_every_worker_costs_only_itself_even_in_lockstep(train):
+    class Killer(etude.Env):
+        def reset(self, task):
+            self.kills = task.id == "kills"
+            return task.messages
+
+        def step(self, action):
+            if self.kills:
+                os._exit(1)
+            time.sleep(0.3)
+            error = httpx.HTTPStatusError("It pickles, one way.", request=None, response=None)
+            return etude.Step(reward=len(action.text), done=True, info={"error": error})
+
+    data = [{"id": name, "prompt": f"{name}."} for name in ("kills", "sound")]
+    rollout = {"workers": 1, "tasks_per_step": 2, "group_size": 1}
+    settings = {"deterministic": True, "algorithm": "reinforce++"}
+    episodes = train(env=Killer, data=data, steps=1, rollout=rollout, **settings).episodes(1)
+    errors = {episode["task_id"]: episode["error"] for episode in episodes}
+    assert errors["sound"] is None and "lost 3 times" in errors["kills"]
+
+
 def test_an_endpoint_s_outage_is_not_counted_against_an_episode_on_a_worker():
     class Flaky(etude.Env):
         async def step(self, action):
@@ -60,9 +84,13 @@ def test_an_endpoint_s_outage_is_not_counted_against_an_episode_on_a_worker():
         def reset(self, task):
             return etude.Step(reward=1, done=True) if task.id == "sound" else task.messages
 
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        judge = {"name": "j", "base_url": f"http://127.0.0.1:{closed.getsockname()[1]}/v1"}
+    class Down(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_error(503)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Down) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        judge = {"name": "j", "base_url": f"http://127.0.0.1:{server.server_port}/v1"}
         row = etude.evaluate(
             model={"script": f"{__name__}:hello"},
             env=Flaky,
@@ -72,6 +100,7 @@ def test_an_endpoint_s_outage_is_not_counted_against_an_episode_on_a_worker():
             rollout={"workers": 1},
             quiet=True,
         )
+        server.shutdown()
     assert (row["reward"], row["failed"], row["missing"]) == (1, 0, 1)
 
 

@@ -70,9 +70,9 @@ class Traits:
     """What a template can write. The preamble reads these by name, and an export holds them."""
 
     first_roles: list[str]
-    """Of `system` and `developer`, those that may open a conversation."""
+    """Which of `system` and `developer` may open a conversation."""
     later_roles: list[str]
-    """Those that may also come later."""
+    """Which of those two roles may also come later."""
     alternates: bool
     """Two messages of the user's may not follow each other."""
     takes_empty_reply: bool
@@ -86,7 +86,7 @@ class Traits:
     """The field of a message from which it reads thinking."""
     thinking_tags: tuple[str, str]
     inlines_thinking: bool
-    """It is not a reasoning model's, so a server leaves any thinking in a reply's content."""
+    """The template is not a reasoning model's, so a server leaves thinking in the content."""
 
 
 @dataclass(frozen=True)

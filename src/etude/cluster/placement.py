@@ -12,7 +12,7 @@ from etude.engines.config import ClusterConfig
 Resources = dict[str, float]
 
 KIND = "accelerator_type:"
-LEAST_CPUS, CPUS_BESIDE_A_GPU = 0.25, 4
+MIN_CPUS, CPUS_BESIDE_A_GPU = 0.25, 4
 
 
 @dataclass(frozen=True)
@@ -123,5 +123,5 @@ def _even_share(cpus: Sequence[float], workers: int) -> float:
     whole = range(int(max(cpus, default=1)), 0, -1)
     shares = [*whole, 0.5]
     return next(
-        (s for s in shares if sum(math.floor(count / s) for count in cpus) >= workers), LEAST_CPUS
+        (s for s in shares if sum(math.floor(count / s) for count in cpus) >= workers), MIN_CPUS
     )

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,21 +17,19 @@ from etude.core.settings import Refers
 from etude.envs.config import OneEnv
 from etude.runs.references import Reference, map_items, rewrite
 from etude.system import user_code
-from etude.system.pickled_code import PickledCode
 from etude.system.rpc import Handlers
 from etude.workers.pool import WorkerPool
-from etude.workers.worker import WorkerSpec
+from etude.workers.worker import Envs, WorkerSpec
 
 
 def start_actors(workers: WorkerGroup, spec: WorkerSpec, count: int) -> WorkerPool:
     """Returns once every actor has loaded the environment."""
-    pickled = PickledCode.of(spec, "The environment")
     # Async code may block its worker's event loop, and so its heartbeat, for this long.
     patience = max(spec.timeout, SILENT_SECONDS)
     actors: dict[str, RolloutActor] = {}
 
     def spawn(name: str, handlers: Handlers) -> RolloutActor:
-        actors[name] = RolloutActor(workers, name, handlers, patience, pickled)
+        actors[name] = RolloutActor(workers, name, handlers, patience, spec)
         return actors[name]
 
     def check_health() -> None:
@@ -57,7 +54,7 @@ class RolloutActor:
         name: str,
         handlers: Handlers,
         patience: float,
-        spec: PickledCode,
+        spec: WorkerSpec,
     ) -> None:
         self.name = name
         self.handle = workers.spawn(
@@ -83,16 +80,16 @@ class RolloutActor:
         return await self.handle.call(name, *arguments)
 
 
-def _set_up(actor: RayWorker, pickled: PickledCode, cwd: Path, files: Sequence[str]) -> None:
-    spec: WorkerSpec = pickled.load(actor.files.pull)
+def _set_up(actor: RayWorker, spec: WorkerSpec, cwd: Path, files: Sequence[str]) -> None:
+    sent: Envs = spec.pickled_envs.load(actor.files.pull)
     for name in files:
         actor.files.pull(Path(name))
     os.chdir(actor.files.place_of(cwd))
     envs = {
         name: (_pull_files(config, actor.files), definition)
-        for name, (config, definition) in spec.envs.items()
+        for name, (config, definition) in sent.items()
     }
-    worker = replace(spec, envs=envs).build()
+    worker = spec.build(envs)
     actor.closers.append(worker.close)
     actor.handlers["play"] = partial(worker.play_for_pickling, actor.channel.call)
 

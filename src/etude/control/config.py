@@ -25,15 +25,15 @@ class PolicyConfig(Settings):
     actor: Annotated[str | None, Refers.CODE] = None
     """Your own module in place of the MLP, as `file.py:Name`: `Name(inputs, outputs)`."""
     critic: Annotated[str | None, Refers.CODE] = None
-    """The same, with one output."""
+    """Your own critic, named as `actor` is. It has one output."""
     actor_inputs: list[str] | None = Field(None, min_length=1)
     """The keys that the actor sees. By default `policy` or `actor`, or all but `critic`."""
     critic_inputs: list[str] | None = Field(None, min_length=1)
-    """The same, for the critic. By default `critic`, or the actor's."""
+    """The observation's keys that the critic sees. By default `critic`, or the actor's."""
     normalize: bool = True
     """Standardise each input by its running mean and deviation."""
     initial_std: float = Field(1.0, gt=0)
-    """Of continuous actions, in halves of their range if it is finite. It is learned."""
+    """A continuous action's first standard deviation, in halves of its range if that is finite."""
 
 
 class ControlRolloutConfig(Settings):
@@ -51,11 +51,11 @@ class PPOConfig(Settings):
     clip: float = Field(0.2, gt=0)
     """How far a probability's ratio may move from 1 and still earn a gradient."""
     value_clip: float = Field(0.0, ge=0)
-    """The same for a value, in the scaled reward's units. 0 turns it off."""
+    """How far a value may move in one update, in the scaled reward's units. 0 turns it off."""
     value_weight: float = Field(0.5, gt=0)
-    """Of the critic's squared error."""
+    """The weight of the critic's squared error."""
     entropy_weight: float = Field(0.0, ge=0)
-    """Of the bonus for exploring."""
+    """The weight of an entropy bonus."""
     reward_scale: float = Field(1.0, gt=0)
     """Rewards are multiplied by this for learning. Logs show them unscaled."""
     epochs: int = Field(4, ge=1)

@@ -48,10 +48,8 @@ class PairedMlpPass:
     """
 
     def __init__(self, actor: MLP, critic: MLP, activation: str) -> None:
-        self._activate_, self._activation_backward = (
-            actor.activate_,
-            ACTIVATION_BACKWARDS[activation],
-        )
+        self._activate_ = actor.activate_
+        self._activation_backward = ACTIVATION_BACKWARDS[activation]
         self._first, *middle, self._last = zip(actor.pairs, critic.pairs, strict=True)
         self._middle = [
             (

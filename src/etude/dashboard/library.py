@@ -16,7 +16,7 @@ from etude.data.encoding import read_text
 from etude.runs.series import extremes
 from etude.skills.folder import DEPTH, OWN
 from etude.skills.history import Edit
-from etude.skills.skill import FILE, MOST_BYTES
+from etude.skills.skill import FILE, MAX_BYTES
 
 PAGE = 100
 
@@ -88,7 +88,7 @@ def _skills(location: RunLocation) -> Iterator[tuple[str, str]]:
 
 def _text(location: RunLocation, name: str) -> str:
     try:
-        location.read(name, MOST_BYTES)
+        location.read(name, MAX_BYTES)
         return read_text(location.path / name)
     except InputError as error:
         return f"({error})"

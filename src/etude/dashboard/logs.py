@@ -74,10 +74,8 @@ class RunLogs:
     """A run's summary and its charts' data. Any request's thread may call it."""
 
     def __init__(self) -> None:
-        self._metrics, self._evals = (
-            LogFollower("metrics.jsonl", False),
-            LogFollower("evals.jsonl", True),
-        )
+        self._metrics = LogFollower("metrics.jsonl", False)
+        self._evals = LogFollower("evals.jsonl", True)
         self._lock = threading.Lock()
 
     def summary(self, location: RunLocation) -> dict[str, Any]:

@@ -136,7 +136,7 @@ def _has_speaker(item: Any) -> bool:
 
 
 def _first_answer(answer: Any) -> str:
-    """Of several right answers, the first."""
+    """The answer as text, or the first of several right ones."""
     if isinstance(answer, Mapping):
         text = find(answer, ["text"])
         return as_text(answer) if text is None else _first_answer(text)

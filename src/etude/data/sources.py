@@ -99,9 +99,8 @@ def _split(source: Path, tables: Tables, use: Use) -> tuple[Rows, Rows | None]:
         return (), None
     splits = dict(zip(tables, splits_of(list(tables)), strict=True))
     train, eval_split = _choose(list(dict.fromkeys(splits.values())))
-    used = {"train": [train], "eval": [eval_split or train], "both": [train, eval_split or train]}[
-        use
-    ]
+    by_use = {"train": [train], "eval": [eval_split or train], "both": [train, eval_split or train]}
+    used = by_use[use]
     if unread := ["/".join(parts) for parts, split in splits.items() if split not in used]:
         log.warning(
             "In %s, only what is named as %s is read, and not: %s.",

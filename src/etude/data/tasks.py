@@ -15,7 +15,7 @@ from etude.data.cells import is_blank
 from etude.data.columns import Columns
 from etude.data.draft import without_context
 from etude.data.sources import DataLocation, Rows
-from etude.system.text import BYTES_A_TOKEN
+from etude.system.text import BYTES_PER_TOKEN
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def guess_tokens(task: Task) -> int:
     """Roughly how long an example is, images apart, with no tokenizer."""
     reply = None if any(m.get("weight") for m in task.messages) else task.answer
     text = json.dumps([task.messages, task.tools, reply], default=str, ensure_ascii=False)
-    return len(text.encode(errors="replace")) // BYTES_A_TOKEN
+    return len(text.encode(errors="replace")) // BYTES_PER_TOKEN
 
 
 def hold_out(tasks: Sequence[Task], fraction: float) -> tuple[list[Task], list[Task]]:

@@ -72,7 +72,7 @@ class Geometry(Env):
             return Step(reward=shared_grader().grade(action.text, value), done=True)
 
     def _calculate(self, reply: str) -> list[str]:
-        """Only sums that are new, so that an answer may repeat its working."""
+        """The results of the reply's new sums. An answer may repeat its working."""
         sums = ((a, sign or "*", b) for a, _, sign, b in SUM.findall(reply))
         lines = dict.fromkeys(f"{a} {sign} {b} = {compute(a, sign, b)}" for a, sign, b in sums)
         new = [line for line in lines if line not in self.calculated]

@@ -9,7 +9,7 @@ from typing import Any
 from etude.core.env import Action, Env, Step
 from etude.core.task import Message, Task
 from etude.graders.judge import Judge
-from etude.graders.math import MOST_WORDS, readings, shared_grader
+from etude.graders.math import MAX_WORDS, readings, shared_grader
 from etude.graders.math_answers import BOX, final_answer, gold_answer
 from etude.sandbox.box import Sandbox
 
@@ -63,7 +63,7 @@ class Math(Env):
     def solution(self, task: Task) -> str:
         """A worked solution is its own reply, so that one with no marked answer shows as such."""
         gold = _golds(task)[0]
-        is_worked = len(re.findall(r"(?<!\S)[^\W\d_]{2,}", gold)) > MOST_WORDS
+        is_worked = len(re.findall(r"(?<!\S)[^\W\d_]{2,}", gold)) > MAX_WORDS
         return gold if is_worked or BOX.search(gold) else f"\\boxed{{{gold_answer(gold)}}}"
 
     def reset(self, task: Task) -> list[Message]:

@@ -66,11 +66,11 @@ class Environment:
     settings: dict[str, Any]
     """The arguments of its `__init__`, with their defaults filled in."""
     version: str | None
-    """Its package's version, its declared one and a hash of its source, where those are known."""
+    """The package's version, the declared one and a hash of the source, where each is known."""
     origin: tuple[OneEnv, Definition | None]
     """What another process loads it from."""
     chosen: dict[str, Any]
-    """Those of `settings` that are not at their default."""
+    """The `settings` that are not at their default."""
     wrapped: "Environment | None" = None
     """For a curator's environment: the environment whose tasks make up its streams."""
 

@@ -35,7 +35,7 @@ class Overrides:
     parts: Mapping[str, "Overrides"] = field(default_factory=dict)
     algorithm: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     tasks: tuple[list[Task], list[Task]] | None = None
-    """For training and for evaluation, already read."""
+    """The training and evaluation tasks, if they have already been read."""
     plays: bool = True
     """False if only the tasks are wanted."""
 
@@ -48,7 +48,7 @@ class EnvPart:
     """One environment with its tasks: a part of a mix, or the only one."""
 
     name: str | None
-    """None outside a mix."""
+    """The part's name, which is None outside a mix."""
     env: Environment
     train: list[Task]
     eval: list[Task]

@@ -22,7 +22,7 @@ DISMISSAL = re.compile(
     re.I,
 )
 REASON = re.compile(r"\b(?:because|since|as|while|whereas|which)\b")
-MOST_CHARACTERS = 300
+MAX_CHARACTERS = 300
 
 
 def chosen(reply: str, options: Mapping[str, str]) -> str | None:
@@ -62,11 +62,11 @@ def _statements(reply: str) -> Iterator[str]:
     text = _plain(reply)
     yield from _stated(text)
     if re.match(r"[A-Za-z](?:[.:)]|$)", text):
-        yield text[:MOST_CHARACTERS]
+        yield text[:MAX_CHARACTERS]
 
 
 def _stated(text: str) -> list[str]:
-    return [text[cue.end() : cue.end() + MOST_CHARACTERS] for cue in STATED.finditer(text)][::-1]
+    return [text[cue.end() : cue.end() + MAX_CHARACTERS] for cue in STATED.finditer(text)][::-1]
 
 
 def _hedges(rest: str, letter: str, options: Mapping[str, str]) -> bool:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
 MAPPINGS = {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict, dict)}
 TYPES = {**CONTAINERS, **{kind.__name__: kind for kind in (bool, int, float, str, bytes, dict)}}
-MOST_SHOWN = 300
+MAX_SHOWN = 300
 PACKAGES = {"np": "numpy", "pd": "pandas", "sp": "sympy", "nx": "networkx"}
 PACKAGES.update({name: name for name in (*PACKAGES.values(), "scipy", "torch", "pytest")})
 """Modules outside the standard library that tests use without importing, by the name they use."""
@@ -313,7 +313,7 @@ def check(job: dict[str, Any]) -> None:
                 report(fault=str(error))
             cause = f"{type(error).__name__}: {error}"
             wrong = isinstance(error, AssertionError) and solution.last
-            return (f"it returned {solution.last}" if wrong else cause)[:MOST_SHOWN]
+            return (f"it returned {solution.last}" if wrong else cause)[:MAX_SHOWN]
         return None
 
     solution = Solution(job["program"])

@@ -16,7 +16,7 @@ from etude.graders.quantities import (
 from etude.graders.workers import Workers
 
 CLOCK = re.compile(r"(?:\d+:)+\d{2,}")
-MOST_WORDS = 6
+MAX_WORDS = 6
 """The most words in an answer. More make it a worked solution."""
 PHRASE = re.compile(r"(?=.*[^\W\d_]{2})[\w .'’-]+")
 BASE = re.compile(r"\d_\{?(\d+)")
@@ -38,7 +38,7 @@ class MathGrader:
         golds = several_numbers(gold)
         answer = final_answer(reply, len(golds or gold.split(", ")))
         phrase = _phrase(gold)
-        if PHRASE.fullmatch(phrase) and len(phrase.split()) <= MOST_WORDS:
+        if PHRASE.fullmatch(phrase) and len(phrase.split()) <= MAX_WORDS:
             stated = [answer or ""] if BOX.search(reply) else statements(reply)[-1:] or [reply]
             if phrase == _phrase(stated[0]):
                 return True

@@ -39,7 +39,7 @@ JOINED = re.compile(rf"(?<![\w.])(?:{NUMBER})\$?,? (?:or|and) \$?(?:[a-z] ?= ?)?
 BOX = re.compile(r"\\(?:boxed|fbox)\s*(\{|\s?[^\s${]+)")
 SPACING = re.compile(r"\\(?:text\w*|q?quad|[()\[\],; ])|[\s${}*]")
 JOINING = re.compile(r"(?:[,;]|[,;]?(?:and|or)(?:maybe|possibly|perhaps)?)(?:[a-zA-Z](?:_\w)?=)?")
-MOST_BOXES = 100
+MAX_BOXES = 100
 
 
 class Box(NamedTuple):
@@ -180,7 +180,7 @@ def _bare(text: str) -> str:
 
 def boxes_in(text: str) -> list[Box]:
     """A text's innermost boxes. An empty one only echoes the instruction, and is left out."""
-    openings = list(BOX.finditer(text))[-MOST_BOXES:]
+    openings = list(BOX.finditer(text))[-MAX_BOXES:]
     ends = [*(opening.start() for opening in openings[1:]), len(text)]
     boxes = [_box(text, opening, end) for opening, end in zip(openings, ends, strict=False)]
     closed = [box for box in boxes[:-1] if box.content is not None]

@@ -11,7 +11,7 @@ from typing import Any
 Rows = Iterable[Sequence[Any]]
 QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/|\Z)""", re.S)
 DIGITS = 9
-MOST_ARRANGEMENTS = 2000
+MAX_ARRANGEMENTS = 2000
 
 
 def same_rows(
@@ -45,7 +45,7 @@ def _rearranged(gold: list[Any], found: list[Any]) -> Iterator[list[Any]]:
         return
     wanted, columns = list(zip(*gold, strict=True)), list(zip(*found, strict=True))
     partial: list[tuple[list[Any], list[Any]]] = [([], columns)]
-    for _ in range(MOST_ARRANGEMENTS):
+    for _ in range(MAX_ARRANGEMENTS):
         if not partial:
             return
         placed, left = partial.pop()

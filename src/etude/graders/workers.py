@@ -79,7 +79,8 @@ class _GraderProcess:
         command = python_module(self._module)
         self._child = Child(command, connected=True, output=DEVNULL, orphan_seconds=None)
         if not self._exchange("", START_SECONDS):
-            raise RuntimeError(f"a grader did not start; `python -m {self._module}` shows why")
+            command_line = f"python -c 'import {self._module}'"
+            raise RuntimeError(f"a grader did not start; `{command_line}` shows why")
 
     def _exchange(self, line: str, seconds: float) -> Any:
         assert self._child

@@ -42,9 +42,8 @@ class ContextParallel:
         """Score the targets. Every rank gets every score, since a loss reads a whole episode."""
         length = -(-len(tree) // self.group.size())
         first = length * self.group.rank()
-        local_nodes = np.minimum(
-            np.arange(first, first + length), len(tree) - 1
-        )  # the last is padded
+        # The last rank's share is padded.
+        local_nodes = np.minimum(np.arange(first, first + length), len(tree) - 1)
         attention = _UlyssesAttention(model.backend.tree_attention(tree), len(tree), self.group)
         states = model.hidden_states(
             tree.tokens[local_nodes], tree.positions[local_nodes], attention, images

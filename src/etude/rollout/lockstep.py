@@ -15,55 +15,59 @@ class _WaitingRequest:
 
 
 class Lockstep:
-    """Holds requests until every player waits for one, then sends them in the order of seeds."""
+    """Holds requests until every episode waits for one, then sends them in the order of seeds."""
 
     def __init__(self) -> None:
-        self._players = 0
-        self._held: list[_WaitingRequest] = []
+        self._episodes = 0
+        self._waiting: list[_WaitingRequest] = []
         self._wave: asyncio.Task[None] | None = None
 
     def join(self, count: int) -> None:
-        self._players += count
+        self._episodes += count
 
     def leave(self) -> None:
-        self._players -= 1
+        self._episodes -= 1
         self._check()
 
     def gate(self, sampler: Sampler) -> TokenGenerator:
-        return _Gated(self, sampler)
+        return GatedSampler(self, sampler)
 
     async def hold(self, sampler: Sampler, request: Request) -> Sample:
-        held = _WaitingRequest(sampler, request, asyncio.get_running_loop().create_future())
-        self._held.append(held)
+        waiting = _WaitingRequest(sampler, request, asyncio.get_running_loop().create_future())
+        self._waiting.append(waiting)
         self._check()
-        return await held.result
+        return await waiting.result
 
     def _check(self) -> None:
-        if self._held and len(self._held) >= self._players and self._wave is None:
+        if self._waiting and len(self._waiting) >= self._episodes and self._wave is None:
             self._wave = asyncio.create_task(self._send())
 
     async def _send(self) -> None:
-        wave, self._held = sorted(self._held, key=lambda held: held.request.seed), []
+        wave, self._waiting = sorted(self._waiting, key=lambda waiting: waiting.request.seed), []
         results: list[tuple[_WaitingRequest, Sample | Exception]] = []
-        for sampler in dict.fromkeys(held.sampler for held in wave):
-            mine = [held for held in wave if held.sampler is sampler]
+        for sampler in dict.fromkeys(waiting.sampler for waiting in wave):
+            of_sampler = [waiting for waiting in wave if waiting.sampler is sampler]
             try:
-                results += zip(mine, await sampler.sample([h.request for h in mine]), strict=True)
+                results += zip(
+                    of_sampler, await sampler.sample([h.request for h in of_sampler]), strict=True
+                )
             except Exception as error:
-                results += [(held, error) for held in mine]
+                results += [(waiting, error) for waiting in of_sampler]
         self._wave = None
-        for held, result in results:
-            if held.result.done():
+        for waiting, result in results:
+            if waiting.result.done():
                 continue
             if isinstance(result, Exception):
-                held.result.set_exception(result)
+                waiting.result.set_exception(result)
             else:
-                held.result.set_result(result)
+                waiting.result.set_result(result)
         self._check()
 
 
 @dataclass(frozen=True)
-class _Gated:
+class GatedSampler:
+    """A sampler whose requests wait for the next wave."""
+
     lockstep: Lockstep
     sampler: Sampler
 

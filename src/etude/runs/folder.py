@@ -286,7 +286,7 @@ def between(rows: Rows, after: float, until: float = math.inf) -> Rows:
 def bests_of(
     steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows], changes: Sequence[int]
 ) -> list[int]:
-    """Of `steps`, the best in each stretch that was scored by the same code."""
+    """The best of `steps` in each stretch that was scored by the same code."""
 
     def best_between(after: float, until: float) -> int | None:
         candidates = [step for step in steps if after < step <= until]
@@ -299,7 +299,7 @@ def bests_of(
 
 
 def best_of(steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows]) -> int | None:
-    """Of `steps`, the one with the best evaluation; the latest of equals."""
+    """The one of `steps` with the best evaluation. A tie goes to the latest."""
     scores = _scores(valid_evals(evals))
     if not scores.keys() & steps:
         trained = _scores(metrics())

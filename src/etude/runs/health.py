@@ -42,7 +42,7 @@ from etude.runs.series import (
 log = logging.getLogger(__name__)
 
 MASTERED = 0.9
-STEPS_A_LINE = 25
+STEPS_PER_LINE = 25
 IDLE_REMEDIES = {
     "learner": (
         "a higher rollout.max_staleness",
@@ -486,7 +486,7 @@ class HealthMonitor:
                 log.warning("%s %s", warning.seen, warning.advice)
         steps, say = self._health.metrics.count, _say.get()
         kinds = [warning.kind for warning in warnings]
-        due = kinds != self._shown_kinds or steps >= self._shown_at + STEPS_A_LINE
+        due = kinds != self._shown_kinds or steps >= self._shown_at + STEPS_PER_LINE
         if say and due and (self._logged_kinds or steps >= MIN_STEPS):
             self._shown_kinds = kinds
             self._shown_at = steps

@@ -9,7 +9,7 @@ NAME = r"(?:key|token|secret|passw(?:or)?d|passphrase|credential|authorization|a
 SECRET_NAME = re.compile(rf"{NAME}$|(?:secrets?|passwords?|credentials|api_?keys)(?![a-z])", re.I)
 URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/]+(?=@)")
 ASSIGNED = re.compile(rf"((?:{NAME}|[?&]sig|signature)=)[^\s&;'\"]+", re.I)
-"""As in a URL's query, a command line or a database's connection string."""
+"""A secret that is assigned in a URL's query, a command line or a connection string."""
 
 
 def masked(value: Any, name: str = "") -> Any:

@@ -22,7 +22,7 @@ class Point:
     """One run of a sweep."""
 
     overrides: tuple[str, ...]
-    """As `etude train` takes them."""
+    """The `key=value` arguments of `etude train`."""
     settings: Mapping[str, str]
     """Its value for each key that varies and for the seed, as typed, with secrets masked."""
     name: str

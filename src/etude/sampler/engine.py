@@ -22,8 +22,9 @@ from etude.core.errors import InputError, RunError
 from etude.model.language_model import LanguageModel
 from etude.optim import devices
 from etude.sampler.config import SamplerConfig
+from etude.sampler.cpu import CpuRunner
 from etude.sampler.paged.startup import start_paged_runner
-from etude.sampler.runners import CpuRunner, TreeRunner, UnsharedRunner
+from etude.sampler.runners import TreeRunner, UnsharedRunner
 from etude.sampler.scheduler import Runner, RunningRequest, SampledTokens, Scheduler
 
 HOST_CACHE_BYTES = 0.5e9

@@ -17,18 +17,15 @@ from etude.model.attention.blocked import (
     ACCELERATOR_COSTS,
     QueryBlock,
     attend,
-    fits_sdpa,
     plan_blocks,
 )
 from etude.model.attention.interface import Options
-from etude.model.cpu.backend import DECODE_COSTS, PAIR_COST, SparseAttention, grouped_attention
 from etude.model.language_model import LanguageModel
 from etude.sampler.sampling import sample_next
 from etude.sampler.scheduler import RunningRequest, SampledTokens
 
 ROOT = -1
 UNSHARED_BATCH = 8
-INITIAL_CPU_SLOTS = 2048
 
 CachedAttention = Callable[[Tensor, Tensor, Tensor, Options], Tensor]
 """From a layer's queries, and all the keys and values in its KV cache, to its output."""
@@ -207,30 +204,6 @@ class TreeRunner:
             grown[: len(old)] = old
             self._kv_cache[index] = grown
         return self._kv_cache[index]
-
-
-class CpuRunner(TreeRunner):
-    """The CPU's runner: small prefill chunks, a KV cache that grows, and sparse decoding."""
-
-    costs = DECODE_COSTS
-    prefill_tokens = 1024
-
-    def attention(
-        self, blocks: Sequence[QueryBlock], paths: Sequence[Ints] | None
-    ) -> CachedAttention:
-        sparse = None
-        if paths and PAIR_COST * len(paths) * max(map(len, paths)) < self.costs.of(blocks):
-            sparse = SparseAttention(paths)
-
-        def attention(query: Tensor, keys: Tensor, values: Tensor, options: Options) -> Tensor:
-            if sparse and fits_sdpa(options) and keys.dtype == torch.float32:
-                return sparse(query, keys, values, options)
-            return attend(query, keys, values, blocks, options, grouped_attention)
-
-        return attention
-
-    def grown_size(self, size: int, needed: int) -> int:
-        return min(max(2 * size, needed, INITIAL_CPU_SLOTS), self.capacity)
 
 
 class UnsharedRunner:

@@ -20,7 +20,7 @@ BUSY_MB = 1024
 class Machine:
     def __init__(self, config: ServiceConfig) -> None:
         self.gpus = [] if config.ray else _visible_gpus()[: config.gpus]
-        """By UUID, since CUDA and nvidia-smi may number them differently."""
+        """The GPUs' UUIDs, since CUDA and nvidia-smi may number them differently."""
         found = Resources(cores(), 0.9 * psutil.virtual_memory().total / 1e9, len(self.gpus))
         if config.ray:  # Ask in another process, since Ray leaves threads behind.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

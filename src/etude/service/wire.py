@@ -95,7 +95,7 @@ def _to_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Settings):
-        return value.model_dump()
+        return value.model_dump(exclude_defaults=True)  # a client need only know the keys in use
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -16,7 +16,7 @@ from etude.data.encoding import read_text
 from etude.skills.history import Edit, History
 from etude.skills.library import Conflict, Library
 from etude.skills.search import Retriever
-from etude.skills.skill import FILE, MOST_BYTES, BadEdit, Skill
+from etude.skills.skill import FILE, MAX_BYTES, BadEdit, Skill
 from etude.system import files
 
 log = logging.getLogger(__name__)
@@ -210,8 +210,8 @@ class Folder(Library):
 
 
 def _text_of(file: Path) -> str:
-    if not file.is_file() or file.stat().st_size > MOST_BYTES:
-        raise ValueError(f"it is not a file of at most {MOST_BYTES >> 20} MiB")
+    if not file.is_file() or file.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is not a file of at most {MAX_BYTES >> 20} MiB")
     return read_text(file)
 
 

@@ -13,7 +13,7 @@ from etude.data.retrieval import words
 
 FILE = "SKILL.md"
 NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
-MAX_NAME, MAX_DESCRIPTION, MOST_BYTES = 64, 1024, 1 << 20
+MAX_NAME, MAX_DESCRIPTION, MAX_BYTES = 64, 1024, 1 << 20
 PARTS = re.compile(r"\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*(?:\n|\Z)(.*)", re.S | re.M)
 DESCRIPTION = re.compile(r"^description[ \t]*:(.*\n(?:[ \t].*\n|\n)*)", re.M)
 LINK = re.compile(r"\[\[([^][\n]{1,64})\]\]|\.\./([^/\s]{1,64})/SKILL\.md")
@@ -85,8 +85,8 @@ class Skill:
             if not found:
                 head += line
         text = f"---\n{head}---\n\n{content}\n"
-        if len(text.encode()) > MOST_BYTES:
-            raise BadEdit(f"A skill may have at most {MOST_BYTES >> 20} MiB.")
+        if len(text.encode()) > MAX_BYTES:
+            raise BadEdit(f"A skill may have at most {MAX_BYTES >> 20} MiB.")
         return cls.read(name, text)
 
     @cached_property

@@ -28,7 +28,7 @@ from etude.skills.curator import TRIES, Attempt, Review, review
 from etude.skills.grouping import tasks_of
 from etude.skills.library import Library
 from etude.skills.search import Retriever, embedder
-from etude.system.text import BYTES_A_TOKEN
+from etude.system.text import BYTES_PER_TOKEN
 
 CRITERION = (
     "The task is an agent's attempt, and the reply is the skills that were written from it. Good "
@@ -209,7 +209,7 @@ class Curation(Env):
         if tokens is not None:
             return tokens, len(last.reply.context)
         prompt_bytes = sum(len(m["content"].encode(errors="replace")) for m in last.messages)
-        return len(text.encode()) // BYTES_A_TOKEN, max(prompt_bytes // BYTES_A_TOKEN, 1)
+        return len(text.encode()) // BYTES_PER_TOKEN, max(prompt_bytes // BYTES_PER_TOKEN, 1)
 
 
 def with_curator(

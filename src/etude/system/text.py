@@ -9,7 +9,7 @@ progress_log.setLevel(logging.INFO)
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
-BYTES_A_TOKEN = 4
+BYTES_PER_TOKEN = 4
 """A guess, for when no tokenizer is at hand."""
 
 

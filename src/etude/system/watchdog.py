@@ -21,7 +21,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 BEAT_SECONDS = 0.25
-LEAST_PATIENCE = 2.0
+MIN_PATIENCE = 2.0
 PROGRAM = Path(__file__).with_name("watchdog_process.py")
 
 INTERRUPTIBLE: set[CodeType] = set()
@@ -101,7 +101,7 @@ def watching(patience: float) -> Iterator[None]:
                 memory = os.open("/proc/self/mem", os.O_RDWR)
                 stack.callback(os.close, memory)
         address = 0 if record is None else ctypes.addressof(record)
-        settings = os.getpid(), max(patience, LEAST_PATIENCE), memory, address, main
+        settings = os.getpid(), max(patience, MIN_PATIENCE), memory, address, main
         previous = signal.signal(signal.SIGURG, handle)
         stack.callback(signal.signal, signal.SIGURG, previous or signal.SIG_DFL)
         process = subprocess.Popen(

@@ -16,8 +16,8 @@ STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
 # These three are seconds without a beat.
 AFTER_SIGNAL = 2.0
 GIVE_UP_AFTER_SIGNAL = 20.0
-LEAST_BEFORE_GIVING_UP = 300.0
-THREADS_A_TURN = 32
+MIN_BEFORE_GIVING_UP = 300.0
+THREADS_PER_TURN = 32
 GIVING_UP = "Error: some code holds the GIL and cannot be interrupted, so the process is ended."
 
 
@@ -67,13 +67,15 @@ def watch(pid: int, patience: float, memory: int, address: int, main: int) -> No
                 continue
         if not is_suspended(pid):
             silent += min(time.monotonic() - began, 2 * TICK)
-        if silent > (GIVE_UP_AFTER_SIGNAL if stop else max(2 * patience, LEAST_BEFORE_GIVING_UP)):
+        if silent > (GIVE_UP_AFTER_SIGNAL if stop else max(2 * patience, MIN_BEFORE_GIVING_UP)):
             if stop or sys.platform == "linux":  # elsewhere it may only be suspended
                 print(GIVING_UP, file=sys.stderr)
                 os.kill(pid, signal.SIGKILL)
                 return
         elif memory >= 0 and silent > (AFTER_SIGNAL if stop else patience):
-            for _ in range(min(len(threads), THREADS_A_TURN)):  # few, so that a beat is soon heard
+            for _ in range(
+                min(len(threads), THREADS_PER_TURN)
+            ):  # few, so that a beat is soon heard
                 threads.rotate(-1)
                 if interrupt(pid, memory, address, main, threads[-1]):
                     silent = 0.0

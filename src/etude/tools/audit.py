@@ -22,7 +22,7 @@ from etude.envs.workload import EnvPart, load_workload
 from etude.rollout.config import DEFAULT_CONTEXT
 from etude.rollout.event_loop import EventLoopThread
 from etude.rollout.policies.scripted import recorded
-from etude.system.text import BYTES_A_TOKEN
+from etude.system.text import BYTES_PER_TOKEN
 from etude.training.checks import check_playing
 from etude.training.config import Recipe
 from etude.training.replay import AT_ONCE, play_with
@@ -64,7 +64,7 @@ def audit(recipe: Recipe, sample_size: int) -> Audit:
     if "timeout" not in recipe.rollout.model_fields_set:
         recipe = recipe.changed(rollout={"timeout": SECONDS})
     workload = load_workload(recipe.env.uncurated(), whole=True)
-    check_playing(recipe, workload, casts=False)
+    check_playing(recipe, workload, needs_policies=False)
     shared, measure = RunResources(recipe), _measure(recipe, result)
     with EventLoopThread(recipe.rollout.timeout) as loop:
         loop.closers.append(shared.close)
@@ -218,12 +218,12 @@ def _measure(recipe: Recipe, result: Audit) -> Callable[[Opening], tuple[int, st
         template = load_template(recipe.model)
         return partial(_counted, template)
     result.notes.append(
-        f"Lengths are guessed at {BYTES_A_TOKEN} bytes a token. Set model.name to count them."
+        f"Lengths are guessed at {BYTES_PER_TOKEN} bytes a token. Set model.name to count them."
     )
 
     def guess(opening: Opening) -> tuple[int, str]:
         texts = [*(m["content"] for m in opening[0]), *map(json.dumps, opening[1])]
-        tokens = sum(len(text.encode(errors="replace")) // BYTES_A_TOKEN + 4 for text in texts)
+        tokens = sum(len(text.encode(errors="replace")) // BYTES_PER_TOKEN + 4 for text in texts)
         return tokens, "about "
 
     return guess

@@ -47,7 +47,7 @@ def learn(recipe: Recipe, path: Path, logs: Path | None) -> list[Episode]:
     else:
         parts = [_adding_to(part, library) for part in _streams(recipe).parts]
     sequential = {
-        "rollout": {"concurrency": 1},
+        "rollout": {"concurrency": 1, "workers": 0},
         "cluster": {"env_workers": 0},
         "eval": {"samples": 1},
     }
@@ -163,5 +163,6 @@ def _only_for(recipe: Recipe, roles: Sequence[str], **rollout: Any) -> Recipe:
     table["roles"] = {role: name for role, name in recipe.roles.items() if role in roles}
     table["policies"] = {k: v for k, v in table["policies"].items() if k in table["roles"].values()}
     table["rollout"] |= rollout
-    table["cluster"]["env_workers"] = 0
+    # A worker would build the environment anew, and edit a library of its own.
+    table["rollout"]["workers"] = table["cluster"]["env_workers"] = 0
     return validate(table, Recipe)

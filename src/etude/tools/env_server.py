@@ -47,7 +47,7 @@ def serve_env(recipe: Recipe, hosting: HostedEnv, announce: Callable[[str, EnvPa
     limits = {"max_turns": MAX_TURNS, "on_truncation": "keep"}  # a trainer applies its own
     recipe = recipe.changed(rollout=limits)
     part = _part(recipe)
-    check_playing(recipe, Workload([part]), casts=False)
+    check_playing(recipe, Workload([part]), needs_policies=False)
     resources = RunResources(recipe)
     local_policies = {
         k: resources.policies[v] for k, v in recipe.roles.items() if v in resources.policies

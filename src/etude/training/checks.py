@@ -18,15 +18,15 @@ log = logging.getLogger(__name__)
 SAMPLING_KEYS = ("group_size", "max_tokens", "max_turns", "on_truncation", "temperature", "stop")
 
 
-def check_playing(recipe: Recipe, workload: Workload, casts: bool = True) -> None:
-    """Check that episodes can be played. With `casts`, each role that is asked needs a policy."""
+def check_playing(recipe: Recipe, workload: Workload, needs_policies: bool = True) -> None:
+    """Check that episodes can be played, and if `needs_policies`, that asked roles have one."""
     check_template_kwargs(recipe, workload)
     if recipe.algorithm.is_sft:
         return
     for part in workload.parts:
         validate_tasks(part)
         uncast = set(part.env.declared("asks")) - set(recipe.roles)
-        if casts and uncast:
+        if needs_policies and uncast:
             role = min(uncast)
             message = (
                 f"The environment asks the role {role}, and the model in training must not be its "

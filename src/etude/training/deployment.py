@@ -9,6 +9,7 @@ from etude.engines.deployment import Deployment
 from etude.envs.workload import Workload
 from etude.rollout.context import RemoteRunner
 from etude.rollout.groups import run_here, run_sft
+from etude.system.pickled_code import PickledCode
 from etude.training.config import Recipe
 from etude.workers.worker import WorkerSpec
 
@@ -48,7 +49,7 @@ def start_executor(
     if not recipe.rollout_workers:
         return run_here
     spec = WorkerSpec(
-        {part.name: part.env.origin for part in workload.parts},
+        PickledCode.of({part.name: part.env.origin for part in workload.parts}, "The environment"),
         recipe.roles,
         recipe.sandbox,
         [deployment.run_folder.absolute()] if deployment.run_folder else [],

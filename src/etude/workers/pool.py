@@ -9,12 +9,16 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, Protocol
 
 from etude.core.episode import Episode, Group
 from etude.core.errors import WorkerDied
+from etude.core.policy import ChatPolicy
 from etude.core.task import Task
 from etude.rollout.context import RolloutContext
+from etude.rollout.lockstep import GatedSampler
+from etude.rollout.policies.model import ModelPolicy
 from etude.rollout.remote import PolicyServer
 from etude.system.rpc import Handlers
 from etude.workers.worker import WorkerSpec
@@ -62,6 +66,8 @@ class WorkerPool:
     ) -> list[Episode]:
         """Play an episode or score `group`, on the least busy worker."""
         for tries_left in reversed(range(TRIES)):
+            if not tries_left:
+                ctx = _without_lockstep(ctx)
             async with nullcontext() if tries_left else self._last_try:
                 worker = await self._choose()
                 self._loads[worker] += 1
@@ -80,7 +86,7 @@ class WorkerPool:
         while True:
             for i, worker in enumerate(self.workers):
                 if worker.gone:
-                    cause = worker.gone.capitalize()
+                    cause = worker.gone[0].upper() + worker.gone[1:]
                     log.warning("%s. It is replaced, and its episodes begin again.", cause)
                     self.workers[i] = self._spawn(worker.name, self._handlers)
             ready = [worker for worker in self.workers if worker.is_ready()]
@@ -91,3 +97,15 @@ class WorkerPool:
     async def _template_adapted(self, policy: str) -> None:
         template, _ = self._spec.templates[policy]
         template.adapted = True
+
+
+def _without_lockstep(ctx: RolloutContext) -> RolloutContext:
+    """An episode that plays alone cannot wait for a wave, since the others are waiting for it."""
+
+    def policy_for_role(role: str) -> tuple[str, ChatPolicy]:
+        name, policy = ctx.policy_for_role(role)
+        if isinstance(policy, ModelPolicy) and isinstance(policy.sampler, GatedSampler):
+            policy = replace(policy, sampler=policy.sampler.sampler)
+        return name, policy
+
+    return replace(ctx, policy_for_role=policy_for_role)

@@ -11,9 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from etude.core.errors import EtudeError, WorkerDied
+from etude.core.errors import EtudeError, WorkerDied, describe
 from etude.rollout.event_loop import CLOSING_SECONDS, EventLoopThread
-from etude.system.pickled_code import PickledCode
 from etude.system.process import STDERR, Child, parent_socket, python_module
 from etude.system.rpc import Handlers, RpcChannel, Stream, carry
 from etude.workers.pool import WorkerPool
@@ -24,7 +23,6 @@ log = logging.getLogger(__name__)
 
 def start_processes(spec: WorkerSpec, count: int, stack: ExitStack) -> WorkerPool:
     """The processes end with `stack`."""
-    pickled = PickledCode.of(spec, "The environment")
     logged: set[str] = set()
 
     async def log_once(level: int, message: str) -> None:
@@ -33,7 +31,7 @@ def start_processes(spec: WorkerSpec, count: int, stack: ExitStack) -> WorkerPoo
             log.log(level, "%s", message)
 
     def spawn(name: str, handlers: Handlers) -> WorkerProcess:
-        return WorkerProcess(name, {**handlers, "log": log_once}, pickled, spec.timeout)
+        return WorkerProcess(name, {**handlers, "log": log_once}, spec)
 
     pool = WorkerPool(spec, count, spawn)
 
@@ -51,10 +49,10 @@ def start_processes(spec: WorkerSpec, count: int, stack: ExitStack) -> WorkerPoo
 class WorkerProcess:
     """Connects and sends the worker its spec at the first call, on the caller's event loop."""
 
-    def __init__(self, name: str, handlers: Handlers, spec: PickledCode, timeout: float) -> None:
+    def __init__(self, name: str, handlers: Handlers, spec: WorkerSpec) -> None:
         self.name = name
         self.gone: str | None = None
-        command = python_module(__name__, str(timeout))
+        command = python_module(__name__, str(spec.timeout))
         self.child = Child(command, connected=True, output=STDERR)
         self._spec = spec
         self._channel = RpcChannel(handlers)
@@ -74,11 +72,17 @@ class WorkerProcess:
             self._set_up.result()
             return await self._channel.call(name, *arguments)
         except WorkerDied:
-            self.gone = f"{self.name} died"
+            assert self._connection
+            await asyncio.wait([self._connection])
             raise WorkerDied(self.gone) from None
 
     async def _connect(self) -> None:
-        await _serve(self._channel, Stream(*await self.child.open_streams()))
+        try:
+            await _serve(self._channel, Stream(*await self.child.open_streams()))
+        except Exception as error:  # a message could not be pickled or unpickled
+            self.gone = f"{self.name} was stopped ({describe(error)})"
+        else:
+            self.gone = f"{self.name} died"
         self.child.kill()
 
 
@@ -101,10 +105,10 @@ class _LogForwarder(logging.Handler):
 
 
 async def _work(event_loop: EventLoopThread) -> None:
-    async def set_up(path: list[str], pickled: PickledCode) -> None:
+    async def set_up(path: list[str], spec: WorkerSpec) -> None:
         sys.path[:] = path
         # On a thread, since imports may take longer than async code may block the loop.
-        worker = await asyncio.to_thread(lambda: pickled.load().build())
+        worker = await asyncio.to_thread(lambda: spec.build(spec.pickled_envs.load()))
         event_loop.closers.append(worker.close)
         handlers["play"] = partial(worker.play_for_pickling, channel.call)
 

@@ -27,6 +27,10 @@ from etude.rollout.resources import SharedResources
 from etude.sandbox.config import SandboxConfig
 from etude.sandbox.pool import Sandboxes, require_isolation
 from etude.system.files import to_json
+from etude.system.pickled_code import PickledCode
+
+Envs = Mapping[str | None, tuple[OneEnv, Definition | None]]
+"""Each part's settings, and the object that defines it if a name does not."""
 
 
 @dataclass
@@ -83,7 +87,7 @@ class RolloutWorker:
             for turn in episode.turns:
                 try:
                     if turn.info:
-                        cloudpickle.dumps(turn.info)
+                        cloudpickle.loads(cloudpickle.dumps(turn.info))
                 except Exception:  # it would take a whole batch of messages with it
                     turn.info = json.loads(to_json(turn.info))
         return episodes
@@ -97,7 +101,8 @@ class RolloutWorker:
 class WorkerSpec:
     """What is sent to another process, for it to build a `RolloutWorker`."""
 
-    envs: Mapping[str | None, tuple[OneEnv, Definition | None]]
+    pickled_envs: PickledCode
+    """`Envs`, with the user's modules that they come from."""
     roles: Mapping[str, str]
     sandbox: SandboxConfig
     private: Sequence[Path]
@@ -106,13 +111,14 @@ class WorkerSpec:
     timeout: float
     templates: Mapping[str, tuple[ChatTemplate, int]]
 
-    def build(self) -> RolloutWorker:
+    def build(self, envs: Envs) -> RolloutWorker:
+        """`envs` are `pickled_envs`, once the files that they name are on this machine."""
         parts = {}
-        for name, (config, definition) in self.envs.items():
+        for name, (config, definition) in envs.items():
             env = load_environment(config, definition)
             if env.declared("needs_sandbox"):
                 require_isolation(self.sandbox)
             parts[name] = EnvPart(name, env, [], [], system_prompt=config.system_prompt)
-        private = [*self.private, *task_files([config for config, _ in self.envs.values()])]
+        private = [*self.private, *task_files([config for config, _ in envs.values()])]
         sandboxes = Sandboxes(private, **dict(self.sandbox))
         return RolloutWorker(parts, self.roles, sandboxes, self.lockstep, self.templates)

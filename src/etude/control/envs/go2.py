@@ -15,7 +15,7 @@ from etude.core.errors import InputError
 from etude.system.user_code import need
 
 TIMESTEP, STIFFNESS, DAMPING = 0.005, 20.0, 0.5
-SIZE, PIXELS_A_METRE = (480, 300), 380
+SIZE, PIXELS_PER_METRE = (480, 300), 380
 VIEW = np.array([[0.89, -0.45, 0.0], [-0.15, -0.3, -0.94]])
 """From the world to the picture: from the robot's right, a little behind it and above."""
 
@@ -72,7 +72,7 @@ def draw(model: Any, poses: Sequence[NDArray[Any]], captions: Sequence[str]) -> 
         pen = ImageDraw.Draw(picture)
 
         def line(points: Any, colour: str, width: int, pose: Any = pose, pen: Any = pen) -> None:
-            flat = (np.array(points) - [*pose[:2], 0.15]) @ VIEW.T * PIXELS_A_METRE
+            flat = (np.array(points) - [*pose[:2], 0.15]) @ VIEW.T * PIXELS_PER_METRE
             pen.line((flat + np.array(SIZE) / 2).ravel().tolist(), colour, width, joint="curve")
 
         x, y = np.round(pose[:2] * 4) / 4

@@ -162,7 +162,6 @@ class Ranker(nn.Module):
         best = torch.cat([best, best[:, -1:].expand(-1, self.crews - best.shape[1])], 1)
         bars, favourites = scores.gather(1, best), best[:, :, None]
         logits = -(scores[:, None] - bars[:, :, None]).abs()
-        logits = logits.scatter(
-            2, favourites, 1e-3
-        )  # or crews would all take the first of equal scores
+        # Or crews would all take the first of equal scores.
+        logits = logits.scatter(2, favourites, 1e-3)
         return torch.cat([logits, (self.day_off - bars)[:, :, None]], 2).flatten(1)

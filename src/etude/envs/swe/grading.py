@@ -32,7 +32,7 @@ GUARDED = (
     *("*.dist-info", "*.egg-info", "__pycache__", ".git", ".gitattributes"),
 )
 RUNNERS = {"pytest", "_pytest", "pluggy", "iniconfig", "py"}
-"""With the standard library's, the names that a new module must not take."""
+"""Names that a new module must not take, beside the standard library's."""
 CANARY = """\
 import unittest
 

@@ -18,7 +18,7 @@ from etude.core.images import Image
 from etude.core.policy import ContextFull, Reply, ToolSchema
 from etude.core.task import Message, images_in
 
-LONG_TEXT, CHARACTERS_A_TOKEN = 20_000, 6
+LONG_TEXT, CHARACTERS_PER_TOKEN = 20_000, 6
 """A message of more characters than either allows for is unlikely to fit."""
 CUT_TOKENS = 16
 """Cutting a text in the middle of a word adds fewer tokens than this."""
@@ -63,7 +63,7 @@ class ModelSession:
         self, messages: Sequence[Message], sampling: SamplingParams, seed: int
     ) -> Reply:
         template, limit = self._template, self._policy.max_context
-        longest = max(limit * CHARACTERS_A_TOKEN, LONG_TEXT)
+        longest = max(limit * CHARACTERS_PER_TOKEN, LONG_TEXT)
         for message in messages:
             is_long = len(message["content"]) > longest
             if is_long and message["role"] != "assistant":  # whose thinking may be dropped
@@ -117,7 +117,7 @@ class ModelSession:
     def _check_fits(self, text: str) -> None:
         """Tokenises only as much of a long text as it takes to fill the context."""
         limit, tokenizer = self._policy.max_context, self._template.tokenizer
-        length = limit * CHARACTERS_A_TOKEN
+        length = limit * CHARACTERS_PER_TOKEN
         while length < len(text):
             if len(tokenizer.encode(tokenizer.escape(text[:length]))) > limit + CUT_TOKENS:
                 raise ContextFull(

@@ -1,4 +1,8 @@
-"""x"""
+"""The decode step: run the layers, sample a token and feed it back, without a host sync.
+
+A step reads and writes only buffers that never move, so it is one CUDA graph for each batch bucket.
+The host fills the buffers, replays the graph for a burst of steps, and then reads the tokens.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence

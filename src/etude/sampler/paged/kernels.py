@@ -17,7 +17,7 @@ from torch import Tensor
 from etude.model.attention.interface import Options
 
 KEY_TILE_BYTES = 16 << 10
-"""Of one block of keys. With values and two more stages, it fits the smallest shared memory."""
+"""The size of a block of keys. With values and two more stages, it fits any shared memory."""
 
 
 class Tiles(NamedTuple):

@@ -158,9 +158,8 @@ class RadixCache:
         assert leaf.parent
         del leaf.parent.children[int(leaf.tokens[0])]
         if self._mark_if_evictable(leaf.parent):
-            self._evictable.move_to_end(
-                leaf.parent, last=False
-            )  # it is as old as its last child was
+            # The parent is as old as its last child was.
+            self._evictable.move_to_end(leaf.parent, last=False)
 
     def _mark_if_evictable(self, node: RadixNode) -> bool:
         evictable = node is not self.root and not node.pins and not node.children

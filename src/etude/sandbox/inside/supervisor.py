@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 CHANNEL = 0
 CHECK_SECONDS = 0.02
-MOST_FILES = 200_000
+MAX_FILES = 200_000
 """A tmpfs counts only contents against its size, and each file costs the kernel a kilobyte."""
 
 
@@ -280,7 +280,7 @@ def _usage() -> tuple[int, int, float]:
 
 def _too_many_files() -> bool:
     counts = map(os.statvfs, ("/workspace", "/tmp", "/dev/shm"))
-    return any(count.f_files - count.f_ffree > MOST_FILES for count in counts)
+    return any(count.f_files - count.f_ffree > MAX_FILES for count in counts)
 
 
 def _drain(descriptor: int, output: bytearray) -> bool:

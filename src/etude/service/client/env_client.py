@@ -10,7 +10,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.frames import CloseCode
 
 from etude.core.episode import Episode
-from etude.core.errors import RunError
+from etude.core.errors import InputError, RunError
 from etude.core.policy import Reply
 from etude.envs.private import task_files
 from etude.envs.workload import Workload
@@ -90,6 +90,8 @@ class EnvClient:
             return REPLY_RESULT.validate_python(result) if name == "reply" else result
 
         async def play(fields: dict[str, Any]) -> list[Episode]:
+            if unknown := fields["config"].keys() - RolloutConfig.model_fields.keys():
+                raise InputError(f"The job sets rollout.{min(unknown)}. Upgrade Etude here.")
             typed = {
                 "task": self._tasks[fields["part"]][fields["task"]].copy(),
                 "config": RolloutConfig(**fields["config"]),

@@ -33,9 +33,9 @@ class UploadFiles:
 
     runs_code: bool
     _names: dict[tuple[Path, bool], str] = field(default_factory=dict, init=False)
-    """By each path, and whether it is a folder of code."""
+    """Names in the upload, by path and by whether that is a folder of code."""
     _code_files: set[Path] = field(default_factory=set, init=False)
-    """Those that the recipe names, which are sent even if git ignores them."""
+    """The files that the recipe names, which are sent even if git ignores them."""
 
     def add_path(self, path: Path, is_code: bool = False) -> str:
         """Adds a file or a folder, and returns its name in the upload."""
