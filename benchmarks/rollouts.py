@@ -32,7 +32,7 @@ class ScriptedSampler:
     async def sample(self, requests):
         await asyncio.sleep(0)
         replies = (list(REPLIES[request.seed % len(REPLIES)]) for request in requests)
-        logprobs = [-random.random() for _ in range(REPLY_TOKENS)]
+        logprobs = [-1 - random.random() / 1000 for _ in range(REPLY_TOKENS)]
         return [Sample(reply, logprobs, [0] * REPLY_TOKENS, "stop") for reply in replies]
 
     def counters(self):

@@ -31,12 +31,13 @@ def traces_of(group: Group, role: str, config: AlgorithmConfig) -> list[Trace]:
 
 def has_signal(group: Group, roles: Sequence[str], config: AlgorithmConfig) -> bool:
     """Whether the environment's own rewards tell a group's episodes apart."""
-    estimator = config.estimator()
-    return any(
-        differ(rewards)
-        for role in set(roles) & group[0].rewards.keys()
-        for rewards in estimator.compared_rewards(traces_of(group, role, config))
-    )
+    played = set(roles) & group[0].rewards.keys()
+    return any(traces_differ(traces_of(group, role, config), config) for role in played)
+
+
+def traces_differ(traces: Sequence[Trace], config: AlgorithmConfig) -> bool:
+    """`has_signal` for one role's usable traces."""
+    return any(map(differ, config.estimator().compared_rewards(traces)))
 
 
 def is_stuck(group: Sequence[Trace], solved: float) -> bool:

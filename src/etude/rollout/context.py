@@ -1,6 +1,7 @@
 """What the episodes of one environment share, and opening an environment for an episode."""
 
 import asyncio
+import inspect
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -57,6 +58,11 @@ async def open_env(ctx: RolloutContext, seed: int) -> AsyncIterator[tuple[Env, T
         stack.callback(caller.close)
         env = await caller.call(ctx.make_env, "__init__")
         env._host = _EpisodeHost(ctx, caller, seed, stack)
+        if _is_all_async(env):
+            caller.close()  # or each episode in flight would hold an idle thread
+        if _is_default(env, "close"):  # spares a trip to the thread
+            yield env, caller
+            return
         try:
             yield env, caller
         except BaseException:
@@ -64,6 +70,18 @@ async def open_env(ctx: RolloutContext, seed: int) -> AsyncIterator[tuple[Env, T
                 await caller.call(env.close, "close")
             raise
         await caller.call(env.close, "close")
+
+
+def _is_default(env: Env, method: str) -> bool:
+    return getattr(getattr(env, method), "__func__", None) is getattr(Env, method)
+
+
+def _is_all_async(env: Env) -> bool:
+    """Whether nothing of the environment's will run on the thread that made it."""
+    return _is_default(env, "tools") and all(
+        _is_default(env, method) or inspect.iscoroutinefunction(getattr(env, method))
+        for method in ("reset", "step", "play", "on_limit", "score_group", "close")
+    )
 
 
 class _EpisodeHost:

@@ -1,6 +1,7 @@
 """The event loop that episodes run on. It has its own thread, so it works inside a notebook too."""
 
 import asyncio
+import gc
 import sys
 import threading
 import time
@@ -47,17 +48,22 @@ class EpisodeLoop(asyncio.SelectorEventLoop):
 T = TypeVar("T")
 
 CLOSING_SECONDS = 3.0
+GC_THRESHOLD = 20_000
+"""New objects between two collections. At Python's 700, the collector walks every episode in flight
+so often that it is among the largest costs of a turn."""
 
 
 class EventLoopThread:
+    """Runs an `EpisodeLoop` on a thread for the length of a `with` block."""
+
     def __init__(self, patience: float) -> None:
         """`patience` is how many seconds async code may block the loop."""
         self._patience = patience
         self._loop = EpisodeLoop()
         self._thread = threading.Thread(target=self._run, name="etude-rollouts", daemon=True)
-        self._watch = ExitStack()
+        self._stack = ExitStack()
         self._checked_at: float | None = None
-        """Of the last check, unless the loop has run since."""
+        """When `check` was last called, unless the loop has run since."""
         self._blocked = 0.0
         self._submitted: set[Future[Any]] = set()
         self._running: set[asyncio.Task[Any]] = set()
@@ -65,7 +71,11 @@ class EventLoopThread:
         """Awaited last, for what episodes share."""
 
     def __enter__(self) -> Self:
-        self._watch.enter_context(watchdog.watching(self._patience))
+        self._stack.enter_context(watchdog.watching(self._patience))
+        thresholds = gc.get_threshold()
+        if 0 < thresholds[0] < GC_THRESHOLD:
+            gc.set_threshold(GC_THRESHOLD, *thresholds[1:])
+            self._stack.callback(gc.set_threshold, *thresholds)
         self._thread.start()
         return self
 
@@ -74,7 +84,7 @@ class EventLoopThread:
         for future in self._submitted.copy():
             future.cancel()
         asyncio.run_coroutine_threadsafe(self._finish(), self._loop)
-        with self._watch:
+        with self._stack:
             self._thread.join(2 * CLOSING_SECONDS + 1)
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:

@@ -375,8 +375,9 @@ class PendingEpisodes:
         self._folder.keep_images([episode])
         record = {"key": key, "index": index, "role": episode.role, **episode.record()}
         path = self._folder.pending_file(step)
-        with files.writing(path):
-            path.parent.mkdir(exist_ok=True)
+        if not path.parent.is_dir():
+            with files.writing(path):
+                path.parent.mkdir()
         files.append_line(path, record, sync=False)
 
     def forget(self, steps: Sequence[int]) -> None:

@@ -43,6 +43,7 @@ def interrupt(pid: int, memory: int, address: int, main: int, thread: int) -> bo
 
 def watch(pid: int, patience: float, memory: int, address: int, main: int) -> None:
     threads: deque[int] = deque()
+    known: set[int] = set()
     silent = 0.0
     unread = b""
     stop: int | None = None
@@ -57,7 +58,8 @@ def watch(pid: int, patience: float, memory: int, address: int, main: int) -> No
             text = bytes(byte for byte in data if byte >= ord(" ") or byte == ord("\n"))
             *lines, unread = (unread + text).split(b"\n")
             named = {int(line[7:]) for line in lines if line[7:].isdigit()}
-            threads.extendleft(named - set(threads))
+            threads.extendleft(named - known)
+            known |= named
             if b"beat" in lines:
                 if sends_again and stop:  # the interrupted thread took it from the main one
                     os.kill(pid, stop)
@@ -73,9 +75,8 @@ def watch(pid: int, patience: float, memory: int, address: int, main: int) -> No
                 os.kill(pid, signal.SIGKILL)
                 return
         elif memory >= 0 and silent > (AFTER_SIGNAL if stop else patience):
-            for _ in range(
-                min(len(threads), THREADS_PER_TURN)
-            ):  # few, so that a beat is soon heard
+            # Only a few at a time, so that a beat is soon heard.
+            for _ in range(min(len(threads), THREADS_PER_TURN)):
                 threads.rotate(-1)
                 if interrupt(pid, memory, address, main, threads[-1]):
                     silent = 0.0

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
+from etude.algorithms.estimators import differ
 from etude.algorithms.groups import has_signal, is_pass_fail, is_worth_retrying, traces_of
 from etude.core.env import Env
 from etude.core.episode import Episode, Group
@@ -111,11 +112,13 @@ class RolloutQueue:
     async def _retry(self, batch: RolloutBatch, tasks: list[TaskRef]) -> None:
         """Play the stuck tasks again, a round at a time, until each has a group with signal."""
         config, rollout = self._recipe.algorithm, self._recipe.rollout
+        stuck = [task for task, g in zip(tasks, batch.groups, strict=True) if self._is_stuck(g)]
+        if not stuck:
+            return
         for role in self._roles:
             groups = (traces_of(g, role, config) for g in batch.groups if role in g[0].rewards)
             if not is_pass_fail(groups, rollout.solved):
                 return
-        stuck = [task for task, g in zip(tasks, batch.groups, strict=True) if self._is_stuck(g)]
         for _ in range(config.retries):
             again = (stuck * GROUPS_PER_RETRY)[: rollout.tasks_per_step]
             retried = await self._play(batch, again)
@@ -127,8 +130,15 @@ class RolloutQueue:
 
     def _is_stuck(self, group: Group) -> bool:
         config, solved = self._recipe.algorithm, self._recipe.rollout.solved
-        by_role = [traces_of(group, r, config) for r in self._roles if r in group[0].rewards]
-        return bool(by_role) and all(is_worth_retrying(traces, solved) for traces in by_role)
+        roles = [role for role in self._roles if role in group[0].rewards]
+        for role in roles:
+            # Most groups are ruled out by their rewards, which is far cheaper than by their traces.
+            sampled = (e for e in group if any(t.role == role and t.logprobs for t in e.turns))
+            if differ([r for e in sampled if (r := e.rewards[role]) is not None]):
+                return False
+            if not is_worth_retrying(traces_of(group, role, config), solved):
+                return False
+        return bool(roles)
 
     async def _play(self, batch: RolloutBatch, tasks: list[TaskRef]) -> list[Group]:
         recipe, rollouts = self._recipe, self._rollouts

@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 from etude.algorithms.custom import CustomAdvantage, CustomLoss, Function
 from etude.algorithms.episode_loss import EpisodeLoss
 from etude.algorithms.estimators import differ
-from etude.algorithms.groups import entropy_bonus, has_signal, is_pass_fail, is_stuck, traces_of
+from etude.algorithms.groups import (
+    entropy_bonus,
+    is_pass_fail,
+    is_stuck,
+    traces_differ,
+    traces_of,
+    usable,
+)
 from etude.algorithms.losses import Inputs, k3
 from etude.algorithms.traces import Trace, minibatches, weigh
 from etude.core.engines import ForwardOutput, Learner
@@ -138,22 +145,25 @@ class TrainMetrics:
         self._version = batch.step - 1
         self._first_played = {id(episode) for group in batch.groups for episode in group}
         sides = [(g, role) for g in batch.groups for role in roles if role in g[0].rewards]
-        traces = [Trace.of(episode, role) for group, role in sides for episode in group]
+        traces, usable_groups = [], []
+        for group, role in sides:
+            of_group = [Trace.of(episode, role) for episode in group]
+            traces += of_group
+            usable_groups.append([t for t in of_group if usable(t.episode, role, self._config)])
         versions = (trace.versions for trace in traces)
         ages = [self._version - int(each.min()) for each in versions if len(each)]
         self.row: dict[str, Any] = {
             "tokens_flat": sum(trace.length for trace in traces),
             "tokens_skipped": 0,
             "tokens_computed": 0,
-            "no_signal": self._no_signal(sides),
+            "no_signal": self._no_signal(sides, usable_groups),
             # From every sampled token: the learner sees only groups that disagree, a biased sample.
             "entropy": _mean(-t.inputs["sampled_logprobs"] for t in traces if t.inputs),
             "staleness": mean(ages),
             "staleness_max": max(ages, default=0),
         }
         if self._config.compares:
-            by_side = (traces_of(group, role, self._config) for group, role in sides)
-            self.row["stuck"] = mean(is_stuck(side, solved) for side in by_side)
+            self.row["stuck"] = mean(is_stuck(group, solved) for group in usable_groups)
         self._losses: list[float] = []
         self._grad_norms: list[float] = []
         self._initial_logprobs: list[tuple[Trace, NDArray[np.float32]]] = []
@@ -225,10 +235,10 @@ class TrainMetrics:
             metrics["experts_idle"] = float((routed == 0).mean())
         return metrics
 
-    def _no_signal(self, sides: Sequence[tuple[Group, str]]) -> float | None:
+    def _no_signal(self, sides: Sequence[tuple[Group, str]], usable_groups: Groups) -> float | None:
         config = self._config
         if config.compares or config.refill:
-            return mean(not has_signal(group, [role], config) for group, role in sides)
+            return mean(not traces_differ(group, config) for group in usable_groups)
         rewards = [e.rewards[role] for group, role in sides for e in group]
         return float(config.rewarded and not differ([r for r in rewards if r is not None]))
 
