@@ -53,14 +53,12 @@ class RolloutContext:
 @asynccontextmanager
 async def open_env(ctx: RolloutContext, seed: int) -> AsyncIterator[tuple[Env, TimedCaller]]:
     """A new environment that can ask other policies and open sandboxes. It is always closed."""
-    caller = TimedCaller(ctx.config.timeout)
+    caller = TimedCaller(ctx.config.timeout, keeps_thread=not _is_all_async(ctx.env_class))
     async with AsyncExitStack() as stack:
         stack.callback(caller.close)
         env = await caller.call(ctx.make_env, "__init__")
         env._host = _EpisodeHost(ctx, caller, seed, stack)
-        if _is_all_async(env):
-            caller.close()  # or each episode in flight would hold an idle thread
-        if _is_default(env, "close"):  # spares a trip to the thread
+        if getattr(env.close, "__func__", None) is Env.close:  # spares a trip to the thread
             yield env, caller
             return
         try:
@@ -72,16 +70,11 @@ async def open_env(ctx: RolloutContext, seed: int) -> AsyncIterator[tuple[Env, T
         await caller.call(env.close, "close")
 
 
-def _is_default(env: Env, method: str) -> bool:
-    return getattr(getattr(env, method), "__func__", None) is getattr(Env, method)
-
-
-def _is_all_async(env: Env) -> bool:
-    """Whether nothing of the environment's will run on the thread that made it."""
-    return _is_default(env, "tools") and all(
-        _is_default(env, method) or inspect.iscoroutinefunction(getattr(env, method))
-        for method in ("reset", "step", "play", "on_limit", "score_group", "close")
-    )
+def _is_all_async(cls: type[Env]) -> bool:
+    """Whether, after `__init__`, none of an environment's own code needs a thread."""
+    names = ("reset", "step", "play", "on_limit", "score_group", "close")
+    methods = [getattr(cls, name) for name in names if getattr(cls, name) is not getattr(Env, name)]
+    return cls.tools is Env.tools and all(map(inspect.iscoroutinefunction, methods))
 
 
 class _EpisodeHost:

@@ -26,8 +26,10 @@ class TimedCaller:
     keep the process from ending.
     """
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, keeps_thread: bool = True) -> None:
+        """Unless it `keeps_thread`, each call gets a thread that ends with it."""
         self._timeout = timeout
+        self._keeps_thread = keeps_thread
         self._jobs: queue.SimpleQueue[Job | None] | None = None
         self._thread: threading.Thread | None = None
         self._running: Future[Any] | None = None
@@ -107,6 +109,8 @@ class TimedCaller:
             self._thread.start()
         self._running = Future()
         self._jobs.put((function, self._running))
+        if not self._keeps_thread:
+            self.close()
         return self._running
 
 
