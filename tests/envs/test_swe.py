@@ -5,11 +5,11 @@ import subprocess
 import pytest
 
 import etude
-from etude.envs.swe import synthetic_bugs
-from etude.envs.swe.synthetic_bugs import FUNCTIONS
+from etude.envs.swe import planted
+from etude.envs.swe.planted import FUNCTIONS
 from tests.envs.grading import call, graded, read_rows, results, rewards
 
-ROW = next(synthetic_bugs.generate("train"))
+ROW = next(planted.generate("train"))
 MODULE = ROW["patch"].split()[1][2:]
 PACKAGE = MODULE.split("/")[0]
 WRONG, RIGHT = (
@@ -61,7 +61,7 @@ def test_a_scripted_agent_repairs_a_real_git_repository(tmp_path):
 
 
 def test_gold_patches_score_and_another_tasks_do_not(tmp_path):
-    rows = list(itertools.islice(synthetic_bugs.generate("eval"), 4))
+    rows = list(itertools.islice(planted.generate("eval"), 4))
     assert rewards(tmp_path, "swe", [row | {"reply": row["patch"]} for row in rows]) == [1] * 4
     assert rewards(tmp_path, "swe", [row | {"reply": ROW["patch"]} for row in rows]) == [0] * 4
 
@@ -142,7 +142,7 @@ def test_a_repair_counts_when_a_limit_cuts_the_episode(tmp_path):
 
 
 def with_tests(source, must_fix, must_keep):
-    patch = synthetic_bugs._diff("tests/test_more.py", "", source).replace(
+    patch = planted._diff("tests/test_more.py", "", source).replace(
         "a/tests/test_more.py", "/dev/null"
     )
     return ROW | {"test_patch": patch, "FAIL_TO_PASS": must_fix, "PASS_TO_PASS": must_keep}
@@ -201,7 +201,7 @@ def test_a_missing_checkout_or_commit_is_refused(tmp_path):
 def write(folder, split, count):
     """Repositories under `folder/repos`, and the file of rows that name them."""
     rows = []
-    for row in itertools.islice(synthetic_bugs.generate(split), count):
+    for row in itertools.islice(planted.generate(split), count):
         repo = folder / "repos" / row["instance_id"]
         repo.mkdir(parents=True)
         for name, text in row.pop("files").items():

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat
 from etude.core.env import Action, Env, Step
 from etude.core.errors import SandboxError
 from etude.core.task import Task
-from etude.envs.swe import synthetic_bugs
+from etude.envs.swe import planted
 from etude.envs.swe.grading import grade
 from etude.envs.swe.instance import Instance
 from etude.graders.code import fenced
@@ -45,7 +45,7 @@ class SWE(Env):
         self.repos, self.systems, self.test_seconds = repos, systems, test_seconds
 
     def tasks(self, split: str) -> Iterator[dict[str, Any]]:
-        return synthetic_bugs.generate(split)
+        return planted.generate(split)
 
     def validate(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
