@@ -24,8 +24,8 @@ from etude.sandbox.pool import Sandboxes
 from etude.sandbox.snapshot import Snapshot
 
 AskHook = Callable[[str, list[Message], Mapping[str, Any]], Awaitable[str] | None]
-RemoteRunner = Callable[["RolloutContext", Task, int, Group | None], Awaitable[list[Episode]]]
-"""Plays an episode of a task from a seed. Given a group, it scores that group instead."""
+Executor = Callable[["RolloutContext", Task, int, Group | None], Awaitable[list[Episode]]]
+"""Plays a task's episode from a seed, here or on a worker. Given a group, it scores that."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from etude.core.errors import InputError
 from etude.core.scores import Outcome, worst_ending
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
-from etude.rollout.context import RemoteRunner, RolloutContext, open_env
+from etude.rollout.context import Executor, RolloutContext, open_env
 from etude.rollout.episode import play_episode
 from etude.rollout.lockstep import Lockstep
 from etude.rollout.recorder import add_reward, as_reward, check_role
@@ -59,7 +59,7 @@ class GroupRunner:
     """Limits the episodes in flight. Groups start in the order they come, so none is starved."""
 
     def __init__(
-        self, concurrency: int, lockstep: Lockstep | None = None, executor: RemoteRunner = run_here
+        self, concurrency: int, lockstep: Lockstep | None = None, executor: Executor = run_here
     ) -> None:
         self._concurrency = concurrency
         self._lockstep = lockstep

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from etude.engines.deployment import Deployment
 from etude.envs.workload import Workload
-from etude.rollout.context import RemoteRunner
+from etude.rollout.context import Executor
 from etude.rollout.groups import run_here, run_sft
 from etude.system.pickled_code import PickledCode
 from etude.training.config import Recipe
@@ -42,7 +42,7 @@ def start_executor(
     policies: Mapping[str, "LoadedPolicy"],
     deployment: Deployment,
     stack: ExitStack,
-) -> RemoteRunner:
+) -> Executor:
     """What plays the episodes: this process, or rollout workers that end with `stack`."""
     if recipe.algorithm.is_sft:
         return run_sft

@@ -13,7 +13,7 @@ from etude.core.errors import LearnerDied, RunError
 from etude.engines.deployment import Deployment
 from etude.envs.workload import Overrides, Workload, load_workload
 from etude.optim.allocator import retained_memory
-from etude.rollout.context import RemoteRunner
+from etude.rollout.context import Executor
 from etude.rollout.event_loop import EventLoopThread
 from etude.runs.folder import RunFolder
 from etude.runs.lifecycle import ending, is_finished, resume_step
@@ -38,7 +38,7 @@ def run_training(
     overrides: Overrides | None = None,
     quiet: bool = False,
     workload: Workload | None = None,
-    remote_runner: RemoteRunner | None = None,
+    remote_runner: Executor | None = None,
 ) -> None:
     """Train into the folder `out`, or carry on the run that is there.
 
@@ -98,7 +98,7 @@ class _Launcher:
     folder: RunFolder
     display: Display
     deployment: Deployment
-    remote_runner: RemoteRunner | None
+    remote_runner: Executor | None
     resumes: bool
     begun: bool = False
     """Whether this process has recorded the run in its folder."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from etude.core.episode import Episode, Group
 from etude.core.errors import NothingScored
 from etude.envs.workload import Workload
-from etude.rollout.context import RemoteRunner
+from etude.rollout.context import Executor
 from etude.rollout.event_loop import EventLoopThread
 from etude.runs.folder import RunFolder
 from etude.runs.health import health_line
@@ -52,7 +52,7 @@ def evaluate_into(
     out: Path,
     recipe: Recipe,
     workload: Workload,
-    remote_runner: RemoteRunner | None = None,
+    remote_runner: Executor | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Keep an evaluation as a run folder, or carry on the one in `out`. Returns its row."""
@@ -85,7 +85,7 @@ def evaluate_into(
 
 
 def infer_into(
-    path: Path, recipe: Recipe, workload: Workload, remote_runner: RemoteRunner | None
+    path: Path, recipe: Recipe, workload: Workload, remote_runner: Executor | None
 ) -> dict[str, Any]:
     """Write every task's episodes to `path`, after those already there. No reward is needed."""
     workload = Workload([replace(part, eval=part.train + part.eval) for part in workload.parts])
@@ -178,7 +178,7 @@ def _engine_specs(recipe: Recipe, workload: Workload) -> dict[str, "EngineSpec"]
 def _loaded(
     recipe: Recipe,
     workload: Workload,
-    remote_runner: RemoteRunner | None = None,
+    remote_runner: Executor | None = None,
     specs: Mapping[str, "EngineSpec"] | None = None,
 ) -> Iterator["Evaluation"]:
     """Load the policies and start the rollouts, for as long as the block lasts."""

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from etude.core.engines import SamplingParams
 from etude.core.policy import ChatPolicy
 from etude.envs.workload import Workload
-from etude.rollout.context import RemoteRunner, RolloutContext
+from etude.rollout.context import Executor, RolloutContext
 from etude.rollout.event_loop import EventLoopThread
 from etude.rollout.groups import GroupRunner
 from etude.rollout.lockstep import Lockstep
@@ -38,7 +38,7 @@ class RolloutManager:
         policies: Mapping[str, LoadedPolicy],
         resources: RunResources,
         event_loop: EventLoopThread,
-        executor: RemoteRunner,
+        executor: Executor,
         check_health: Callable[[], None],
     ) -> None:
         """`check_health` is called about once a second while there is nothing to sample."""

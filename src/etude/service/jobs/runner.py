@@ -6,7 +6,7 @@ from typing import Any
 
 from etude.control.config import ControlRecipe
 from etude.envs.workload import Overrides, Workload
-from etude.rollout.context import RemoteRunner
+from etude.rollout.context import Executor
 from etude.runs.folder import EPISODES, EVALUATION, RunFolder
 from etude.service.jobs import bundle
 from etude.service.jobs.lease import Lease, stand_in
@@ -54,7 +54,7 @@ class JobWork:
         return next(reversed(RunFolder(self.out).evals()), None)
 
     def _evaluate(
-        self, recipe: Recipe, workload: Workload, remote_runner: RemoteRunner | None
+        self, recipe: Recipe, workload: Workload, remote_runner: Executor | None
     ) -> dict[str, Any]:
         """Writes a run folder. As with inference, the episodes also end up in `EPISODES`."""
         folder = RunFolder(self.out)
