@@ -12,7 +12,7 @@ from etude.learner.mesh import ParallelDims, Mesh
 
 rank, cpu = int(sys.argv[1]), torch.device("cpu")
 use_interface_of("127.0.0.1")
-Rendezvous(4, sys.argv[2]).join_default(rank, cpu, 200)
+Rendezvous(4, sys.argv[2]).init_process_group(rank, cpu, 200)
 mesh = Mesh(ParallelDims(4, replicas=2), cpu, seconds=1)
 if rank == 0:
     try:
