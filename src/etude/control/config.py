@@ -33,7 +33,7 @@ class PolicyConfig(Settings):
     normalize: bool = True
     """Standardise each input by its running mean and deviation."""
     initial_std: float = Field(1.0, gt=0)
-    """A continuous action's first standard deviation, in halves of its range if that is finite."""
+    """A continuous action's learned deviation at first, in halves of its range if it is finite."""
 
 
 class ControlRolloutConfig(Settings):
