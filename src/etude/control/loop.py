@@ -21,7 +21,7 @@ from etude.control.seeds import seed_all
 from etude.control.spaces import joined, layout_of
 from etude.optim.allocator import retained_memory
 from etude.optim.devices import choose
-from etude.runs import health, lifecycle, versions
+from etude.runs import health, lifecycle, monitor, versions
 from etude.runs.folder import CONTROL, RunFolder
 from etude.runs.loggers import Loggers
 from etude.runs.recipes import differences, read_table, validate
@@ -62,7 +62,7 @@ def run_training(
         step = _resume_step(folder, recipe, factory)
         if not lifecycle.is_finished(folder, step, recipe.steps, say):
             stack.enter_context(retained_memory())
-            stack.enter_context(health.showing_lines(say))
+            stack.enter_context(monitor.showing_lines(say))
             ControlLoop(recipe, factory, objects, folder, step, say, stack).run()
         say(f"Health:       {health.health_line(folder)}")
         say(f"Run folder:   {folder.path}\nCurve:        {folder.curve_file}")

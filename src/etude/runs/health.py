@@ -3,11 +3,8 @@
 The terminal and the dashboard run the same checks on the same logs. docs/health.md has the rules.
 """
 
-import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,10 +36,7 @@ from etude.runs.series import (
     number,
 )
 
-log = logging.getLogger(__name__)
-
 MASTERED = 0.9
-STEPS_PER_LINE = 25
 IDLE_REMEDIES = {
     "learner": (
         "a higher rollout.max_staleness",
@@ -50,7 +44,6 @@ IDLE_REMEDIES = {
     ),
     "sampler": ("more cluster.learners", "Move devices from cluster.samplers to cluster.learners."),
 }
-_say: ContextVar[Callable[[str], None] | None] = ContextVar("say", default=None)
 
 
 class HealthWarning(NamedTuple):
@@ -446,48 +439,10 @@ def _of_policy(warning: HealthWarning, policy: str) -> HealthWarning:
 
 def health_line(folder: RunFolder) -> str:
     """The health line of a stored run."""
-    check = _check_of(folder, folder.metrics(), folder.evals())
+    check = check_of(folder, folder.metrics(), folder.evals())
     return check.line(check.warnings())
 
 
-def _check_of(folder: RunFolder, metrics: Rows, evals: Rows) -> HealthCheck:
+def check_of(folder: RunFolder, metrics: Rows, evals: Rows) -> HealthCheck:
     recipe = read_table(folder.recipe_file)
     return health_check(MetricColumns(metrics), evals, folder.about(), recipe)
-
-
-@contextmanager
-def showing_lines(say: Callable[[str], None]) -> Iterator[None]:
-    """Within this context, a run passes its health line to `say` as it trains."""
-    token = _say.set(say)
-    try:
-        yield
-    finally:
-        _say.reset(token)
-
-
-class HealthMonitor:
-    """Logs each warning once while a run trains, and shows its health line now and then."""
-
-    def __init__(self, folder: RunFolder, metrics: Rows, evals: Rows) -> None:
-        """The caller appends later evaluations to `evals`."""
-        self._health = _check_of(folder, metrics, evals)
-        self._logged_kinds: set[str] = set()
-        self._shown_kinds: list[str] | None = None
-        self._shown_at = 0
-
-    def add(self, row: Mapping[str, Any]) -> None:
-        self._health.metrics.add(row)
-
-    def check(self) -> None:
-        warnings = self._health.warnings()
-        for warning in warnings:
-            if warning.kind not in self._logged_kinds:
-                self._logged_kinds.add(warning.kind)
-                log.warning("%s %s", warning.seen, warning.advice)
-        steps, say = self._health.metrics.count, _say.get()
-        kinds = [warning.kind for warning in warnings]
-        due = kinds != self._shown_kinds or steps >= self._shown_at + STEPS_PER_LINE
-        if say and due and (self._logged_kinds or steps >= MIN_STEPS):
-            self._shown_kinds = kinds
-            self._shown_at = steps
-            say(f"health at step {steps}: {self._health.line(warnings)}")

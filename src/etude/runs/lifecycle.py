@@ -25,8 +25,8 @@ from etude.runs.checksums import find_damage
 from etude.runs.config import CheckpointConfig
 from etude.runs.curve import draw_curve
 from etude.runs.folder import RECENT_STEPS, RunFolder, bests_of
-from etude.runs.health import HealthMonitor
 from etude.runs.masking import masked
+from etude.runs.monitor import HealthMonitor
 from etude.runs.recipes import to_toml
 from etude.runs.versions import changes_on_resume
 from etude.system import files

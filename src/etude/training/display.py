@@ -16,7 +16,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from etude.core.episode import Group
 from etude.core.intervals import with_interval
 from etude.core.task import Message
-from etude.runs import health
+from etude.runs import health, monitor
 from etude.runs.examples import own_replies
 from etude.runs.folder import INTERVALS, RunFolder
 from etude.system.text import printable, progress_log
@@ -102,7 +102,7 @@ class Display:
 
     def __enter__(self) -> Self:
         self._progress.start()
-        self._stack.enter_context(health.showing_lines(self.say))
+        self._stack.enter_context(monitor.showing_lines(self.say))
         progress_log.addHandler(self._progress_handler)
         progress_log.propagate = False
         return self
