@@ -1,6 +1,7 @@
 """Traces, the unit that advantages and losses work on, and the minibatches that they form.
 
 A trace is one role's side of one episode, with an array entry for each token that the role wrote.
+Tokens that a thinking budget forced have none.
 """
 
 import random
@@ -44,14 +45,14 @@ class Trace:
         earned = np.array([turn.reward for turn in turns], float)
         earned[-1:] += reward - earned.sum()  # what `score_group` or `on_truncation` changed
         trace = cls(episode, turns, reward, earned, np.zeros(len(turns)))
-        if sampled := [logprob for turn in turns for logprob in turn.logprobs]:
+        if sampled := [logprob for turn in turns for logprob in turn.chosen(turn.logprobs)]:
             trace.put("sampled_logprobs", sampled)
         return trace
 
     @property
     def sizes(self) -> list[int]:
         """The number of tokens that each turn wrote."""
-        return [turn.end - turn.start for turn in self.turns]
+        return [len(turn.targets) for turn in self.turns]
 
     @property
     def size(self) -> int:
@@ -65,7 +66,7 @@ class Trace:
     @property
     def versions(self) -> NDArray[np.int64]:
         """The version of the weights that sampled each token."""
-        return np.array([version for turn in self.turns for version in turn.versions], np.int64)
+        return np.array([v for turn in self.turns for v in turn.chosen(turn.versions)], np.int64)
 
     @property
     def has_gradient(self) -> bool:
@@ -111,12 +112,16 @@ class Trace:
         branches: list[Branch] = []
         for number, turns in by_branch.items():
             tokens = self.episode.branches[number]
-            targets = [place for turn in turns for place in range(turn.start, turn.end)]
-            candidates = None
+            targets = [place for turn in turns for place in turn.targets]
+            candidates = masks = None
             if any(turn.candidates for turn in turns):
-                candidates = [c for t in turns for c in t.candidates or [()] * (t.end - t.start)]
+                candidates = [
+                    c for t in turns for c in t.chosen(t.candidates) or [()] * len(t.targets)
+                ]
+            if any(turn.masks for turn in turns):
+                masks = [m for t in turns for m in t.chosen(t.masks) or [b""] * len(t.targets)]
             routes = _join_routes(tokens, turns, branches)
-            branches.append(Branch(tokens, targets, images, None, candidates, routes))
+            branches.append(Branch(tokens, targets, images, None, candidates, routes, masks))
         return branches
 
     def datum(self, replays: bool = True) -> Datum:

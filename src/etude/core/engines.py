@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from etude.core.formats import OutputFormat, ReplyMarkup
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -22,6 +24,10 @@ else:
 
 UNKNOWN_EXPERT = -1
 """In a route that was not recorded. The learner's router then chooses."""
+TokenMask = bytes
+"""The tokens that a format allowed at one place: a bit for each, lowest first, compressed by zlib.
+
+Empty allows all. Equal masks are mostly one object, so a token costs little more than a pointer."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,14 @@ class SamplingParams:
     """Whether a mixture of experts reports which experts it chose."""
     needs_room: bool = False
     """Whether a chat is full once it lacks room for `max_tokens`, or for half of its context."""
+    format: OutputFormat | None = None
+    """What the reply's answer must fit. It needs `stop_ids`."""
+    thinking_budget: int | None = None
+    """How many tokens may be sampled before an open thought is closed by force."""
+    markup: ReplyMarkup = field(default_factory=ReplyMarkup)
+    """Where a format and a budget find the reply's thought."""
+    reports_masks: bool = False
+    """Whether to report the tokens that a format allowed."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +101,10 @@ class Sample:
     Each is an `array`, which takes a tenth of a list's memory."""
     routes: Routes | None = None
     """From `Request.routes_from` to the reply's last token but one, which is the last computed."""
+    masks: list[TokenMask] = field(default_factory=list)
+    """For each token, those that its format allowed. Its log-prob is among them."""
+    forced: tuple[int, int] | None = None
+    """Where the tokens that a thinking budget forced begin and end. Their log-probs are 0."""
 
 
 class TokenGenerator(Protocol):
@@ -119,6 +137,8 @@ class Branch:
     """For each target, the tokens that its log-prob is normalised over. Empty means all."""
     routes: Routes | None = None
     """For router replay: the route of each token before the last target."""
+    masks: Sequence[TokenMask] | None = None
+    """For each target, the tokens that its log-prob and its entropy are normalised over."""
 
 
 @dataclass(frozen=True)

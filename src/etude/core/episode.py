@@ -6,12 +6,14 @@ The tokens are what is trained on. The messages are a view of them.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from etude.core.engines import Routes
+from etude.core.engines import Routes, TokenMask
 from etude.core.errors import Outage, WorkerDied, locate
 from etude.core.images import Image
 from etude.core.task import Message, images_in
+
+T = TypeVar("T")
 
 STORED_TURN = (
     *("role", "policy", "text", "finish", "branch", "start", "end", "logprobs", "versions"),
@@ -24,6 +26,9 @@ CUT = "context_cut"
 """In the `info` of a turn whose prompt was cut: each of its messages, or that message's index."""
 SUMMARY = "context_summary"
 """In the `info` of a turn that summarises a full context."""
+FORCED = "thinking_forced"
+"""In the `info` of a turn whose thought ran out of budget: where in the reply the tokens that
+closed it begin and end."""
 
 
 @dataclass
@@ -58,6 +63,20 @@ class Turn:
     """Under top-k or top-p: for each token, those that it was drawn from."""
     routes: Routes | None = field(default=None, repr=False, compare=False)
     """For router replay: those of the last tokens before `end - 1`, as far back as they are new."""
+    masks: list[TokenMask] = field(default_factory=list, repr=False)
+    """Under an output format: for each token, those that were allowed."""
+
+    @property
+    def targets(self) -> Sequence[int]:
+        """The places in its branch of the tokens that the policy chose. Only those are trained."""
+        return self.chosen(range(self.start, self.end))
+
+    def chosen(self, values: Sequence[T]) -> Sequence[T]:
+        """Of a value for each of the turn's tokens, those of its `targets`."""
+        if FORCED not in self.info:
+            return values
+        start, end = self.info[FORCED]
+        return [*values[:start], *values[end:]]
 
     def record(self) -> dict[str, Any]:
         """The turn as a run folder stores it."""

@@ -52,7 +52,8 @@ class ContextParallel:
             np.append(nodes[local_targets] - first, 0),
             np.append(targets[local_targets], targets[0]),
         )
-        scored = model.score_targets(states, *to_score, temperature, len(tree))
+        masks = None if batch.masks is None else batch.masks[np.append(local_targets, 0)]
+        scored = model.score_targets(states, *to_score, temperature, len(tree), masks)
 
         def all_gather(values: Tensor) -> Tensor:
             placed = values.new_zeros(len(nodes)).index_put(

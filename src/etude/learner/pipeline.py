@@ -180,7 +180,13 @@ class _Stage(nn.Module):
 
 
 def _no_scores(
-    device: torch.device, states: Tensor, nodes: Ints, targets: Ints, _: float, computed: int
+    device: torch.device,
+    states: Tensor,
+    nodes: Ints,
+    targets: Ints,
+    temperature: float,
+    computed: int,
+    *_: object,
 ) -> BatchScores:
     zeros = torch.zeros(len(targets), device=device)
     return BatchScores(zeros, zeros, computed, None)

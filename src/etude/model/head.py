@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm
 
 from etude.core.tree import Ints
+from etude.model.masks import RowMasks
 from etude.optim import devices
 
 VALUE_PREFIX = "value_head."
@@ -61,7 +62,8 @@ class HeadKernels:
     def normalise(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's log-sum-exp and entropy."""
         logp = logits.log_softmax(-1)
-        return logits[:, 0] - logp[:, 0], -logp.mul_(logits.softmax(-1)).sum(-1)
+        log_sums = logits.amax(-1) - logp.amax(-1)  # a masked column would lose every digit
+        return log_sums, -logp.mul_(logits.softmax(-1)).sum(-1)
 
     def gradient(
         self,
@@ -112,10 +114,12 @@ class Head:
         temperature: float,
         adapter: tuple[Tensor, Tensor] | None,
         kernels: HeadKernels,
+        masks: RowMasks | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The log-prob of `targets[t]` after `hidden[rows[t]]` [T], and each row's entropy [R].
 
         An `adapter` is two factors, [R, rank] and [V, rank], whose product joins the logits.
+        With `masks`, each row is normalised over the tokens that its own allows.
         """
         max_rows = max(kernels.chunk_logits // len(self.weight), 1)
         chunk_count = math.ceil(len(hidden) / max_rows)
@@ -131,7 +135,9 @@ class Head:
         indices = np.stack([rows[order] % size, targets[order], np.argsort(order)])
         local_rows, ordered_targets, unsort = devices.upload(indices, hidden.device)
         keep = SAVED_CHUNKS if torch.is_grad_enabled() else 0
-        inputs = _HeadInputs(self, kernels, temperature, chunks, local_rows, ordered_targets, keep)
+        inputs = _HeadInputs(
+            self, kernels, temperature, chunks, local_rows, ordered_targets, keep, masks
+        )
         low, up = adapter or (None, None)
         logprobs, entropy = _ChunkedLogprobs.apply(hidden, self.weight, self.bias, low, up, inputs)
         return logprobs.index_select(0, unsort), entropy
@@ -150,6 +156,7 @@ class _HeadInputs:
     targets: Tensor
     keep: int
     """How many chunks of logits to save for the backward pass."""
+    masks: RowMasks | None
 
     def each_chunk(self) -> Iterator[tuple[slice, slice]]:
         for chunk in self.chunks:
@@ -162,7 +169,8 @@ class _HeadInputs:
         raw = self.kernels.project(hidden[chunk], weight, bias)
         if low is not None:
             raw += low[chunk] @ up.T
-        return self.head.finish(raw, self.temperature)
+        logits = self.head.finish(raw, self.temperature)
+        return logits if self.masks is None else self.masks[chunk].apply(logits)
 
 
 class _ChunkedLogprobs(torch.autograd.Function):

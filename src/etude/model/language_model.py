@@ -18,6 +18,7 @@ from etude.model import routing
 from etude.model.attention.interface import Attention, AttentionLayer
 from etude.model.backend import Backend
 from etude.model.head import VALUE_PREFIX, Head, ValueHead
+from etude.model.masks import RowMasks, distinct_rows
 from etude.model.scan import Scan, States, TreeScan
 from etude.model.tree_batch import TreeBatch
 from etude.model.vision import Vision
@@ -258,7 +259,7 @@ class LanguageModel(nn.Module):
             with self.replaying(batch.routes):
                 states = self._states(batch.tree, batch.images)
             scored = self.score_targets(
-                states, batch.nodes, batch.targets, temperature, len(batch.tree)
+                states, batch.nodes, batch.targets, temperature, len(batch.tree), batch.masks
             )
         if not len(batch.owners):
             return scored
@@ -269,20 +270,27 @@ class LanguageModel(nn.Module):
         return BatchScores(logprobs, entropy, scored.computed, values)
 
     def score_targets(
-        self, states: Tensor, nodes: Ints, targets: Ints, temperature: float, computed: int
+        self,
+        states: Tensor,
+        nodes: Ints,
+        targets: Ints,
+        temperature: float,
+        computed: int,
+        masks: RowMasks | None = None,
     ) -> BatchScores:
-        """Score each target after the hidden state of its node."""
-        distinct, rows = np.unique(nodes, return_inverse=True)
+        """Score each target after the hidden state of its node, among what its mask allows."""
+        distinct, rows, masks = distinct_rows(nodes, masks)
         states = states.index_select(0, self.tensor(distinct))
         index = self.tensor(rows)
         if self.has_linear_head:
             layer = self.net.get_output_embeddings()
             adapter = layer.factors(states) if hasattr(layer, "factors") else None
             logprobs, entropy = self.head.score(
-                states, rows, targets, temperature, adapter, self.backend.head
+                states, rows, targets, temperature, adapter, self.backend.head, masks
             )
         else:
-            logp = (states.float() / temperature).log_softmax(-1)
+            logits = states.float() / temperature
+            logp = (logits if masks is None else masks.apply(logits)).log_softmax(-1)
             logprobs = logp[index, self.tensor(targets)]
             entropy = -(logp.exp() * logp).sum(-1)
         values = None if self.value_head is None else self.value_head(states).index_select(0, index)

@@ -13,6 +13,7 @@ from torch import Tensor
 from etude.core.engines import UNKNOWN_EXPERT, Branch
 from etude.core.images import Image
 from etude.core.tree import Ints, TokenTree
+from etude.model.masks import RowMasks
 from etude.optim import devices
 
 _HASHES = np.append(np.random.default_rng(0).integers(1 << 63, size=1 << 15), 0)
@@ -52,6 +53,8 @@ class TreeBatch:
     images: list[Image]
     routes: NDArray[np.int16] | None
     """By node."""
+    masks: RowMasks | None = None
+    """For each entry of `targets`, if any branch was held to a format."""
 
     @classmethod
     def of(cls, branches: Sequence[Branch], shares_prefixes: bool = True) -> Self:
@@ -76,6 +79,10 @@ class TreeBatch:
         targets = [b.labels or [b.tokens[i] for i in b.targets] for b in branches]
         candidates = [kept for b in branches for kept in b.candidates or [()] * len(b.targets)]
         owners = np.repeat(np.arange(len(nodes)), list(map(len, candidates)))
+        masks = None
+        if any(branch.masks for branch in branches):
+            masks = RowMasks.of([m for b in branches for m in b.masks or [b""] * len(b.targets)])
+            masks = masks[np.concatenate([np.arange(len(nodes)), owners])]
         return cls(
             replace(tree, tokens=tokens),
             np.concatenate([nodes, nodes[owners]]),
@@ -83,6 +90,7 @@ class TreeBatch:
             owners,
             [image for branch in branches for image in branch.images],
             routes,
+            masks,
         )
 
     @property
