@@ -382,9 +382,9 @@ def test_the_nulls_that_arrow_adds_are_dropped_and_those_of_json_stay(shown, tmp
     table = datasets.Dataset.from_list(rows)
     assert table[0]["messages"][1]["tool_calls"][0]["function"]["arguments"]["at"] is None
     table.to_parquet(parquet := tmp_path / "a.parquet")
-    plain = load_workload(EnvConfig(name="chat"), Overrides(data=rows), chats=True).train
+    plain = load_workload(EnvConfig(name="chat"), Overrides(data=rows), "chats").train
     for data in (parquet, table, pandas.read_parquet(parquet)):
-        found = load_workload(EnvConfig(name="chat"), Overrides(data=data), chats=True).train
+        found = load_workload(EnvConfig(name="chat"), Overrides(data=data), "chats").train
         assert [(t.prompt, t.tools) for t in found] == [(t.prompt, t.tools) for t in plain]
         assert found[0].row == table[0]
     written = [user("a"), reply("", tool_calls=[call("rain", city=None)])]

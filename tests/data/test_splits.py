@@ -85,7 +85,9 @@ def test_a_row_may_hold_arrays():
 
 
 def kept(data, eval_data, env=None, name="qa", chats=False):
-    workload = load_workload(EnvConfig(name=name), Overrides(env, data, eval_data), chats)
+    workload = load_workload(
+        EnvConfig(name=name), Overrides(env, data, eval_data), "chats" if chats else "tasks"
+    )
     return [task.id for task in workload.train]
 
 

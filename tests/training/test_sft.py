@@ -165,7 +165,7 @@ def test_sft_and_rl_hold_out_the_same_prompts():
     ]
     config = EnvConfig(name="qa", eval_fraction=0.3)
     for_sft, for_rl = (
-        load_workload(config, Overrides(data=rows), chats) for chats in (True, False)
+        load_workload(config, Overrides(data=rows), kind) for kind in ("chats", "tasks")
     )
     assert [task.id for task in for_sft.eval] == [task.id for task in for_rl.eval]
 

@@ -3,6 +3,7 @@
 import etude
 
 TASKS = [{"prompt": f"Task {i}", "answer": "x"} for i in range(12)]
+PAIRS = [{"prompt": f"Task {i}", "chosen": "yes", "rejected": "never"} for i in range(8)]
 
 
 def lower_case(reply, task):

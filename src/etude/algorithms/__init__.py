@@ -4,4 +4,4 @@ Importing a module registers the estimators and losses that it defines, so each 
 Recipes are read through this package, so these modules must not import torch.
 """
 
-from etude.algorithms import estimators, losses  # noqa: F401
+from etude.algorithms import distillation, estimators, losses, preferences  # noqa: F401

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, cast
 
 from pydantic import Field, create_model, model_validator
 
-from etude.algorithms.estimators import ESTIMATORS, Estimator
+from etude.algorithms.distillation import TopKLoss
+from etude.algorithms.estimators import ESTIMATORS, Estimator, SelfTeacher
 from etude.algorithms.losses import LOSSES, PolicyLoss
 from etude.core.errors import suggest
 from etude.core.settings import OPERATIONAL, Refers, Settings
+from etude.core.task import RowKind
 from etude.system.user_code import split_name
 
 S = TypeVar("S", bound=Settings)
@@ -28,7 +30,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce++": {"advantage": "reinforce++", "kl_estimator": "k1"},
     "ppo": {"advantage": "gae", "kl_estimator": "k1"},
     "distill": {"advantage": "teacher"},
+    "self_distill": {"advantage": "self_teacher", "loss": "forward_kl"},
     "sft": {"advantage": "none", "loss": "cross_entropy"},
+    **{
+        name: {"advantage": "none", "loss": name, "aggregation": "sequence"}
+        for name in ("dpo", "dpo_norm", "ipo", "kto", "reward")
+    },
 }
 ASYNC_DEFAULT = "dppo"
 REWARD_KEYS = ("length_penalty", "length_free", "refill")
@@ -47,7 +54,8 @@ class _MainKeys(Settings):
         "grpo", description=_describe_choices([n for n, e in ESTIMATORS.items() if e.rewarded])
     )
     loss: Annotated[str, Refers.CODE] = Field(
-        "clip", description=_describe_choices([n for n, c in LOSSES.items() if not c.sft_only])
+        "clip",
+        description=_describe_choices([n for n, c in LOSSES.items() if c.learns_from == "tasks"]),
     )
     aggregation: Literal["token", "sequence", "task", "constant"] = "token"
     """What counts equally in the loss."""
@@ -74,7 +82,11 @@ _LOSS_KEYS = _declared_keys(*LOSSES.values())
 if TYPE_CHECKING:
 
     class _DeclaredKeys(_MainKeys):
-        anchor: str = "sampler"  # the only one that is read outside the class that declares it
+        # The only ones that are read outside the classes that declare them.
+        anchor: str = "sampler"
+        teachers: dict[str, str] = {}
+        teacher_weights: str = "initial"
+        solution_column: str | None = None
 
 else:
     _DeclaredKeys = create_model("Keys", __base__=_MainKeys, **_ESTIMATOR_KEYS, **_LOSS_KEYS)
@@ -111,17 +123,14 @@ class AlgorithmConfig(_DeclaredKeys):
     def _every_key_applies(self) -> Self:
         _check_name("advantage", self.advantage, ESTIMATORS, allow_custom=True)
         _check_name("loss", self.loss, LOSSES, allow_custom=True)
-        if self._estimator_class.sft_only and not self.is_sft:
+        if self._estimator_class.offline and not self.is_offline:
             raise ValueError(
                 f"algorithm.advantage = {self.advantage!r} needs algorithm.name = 'sft'."
             )
-        if self._loss_class.sft_only and not self.is_sft:
-            raise ValueError(f"algorithm.loss = {self.loss!r} needs algorithm.name = 'sft'.")
+        self._check_loss()
         preset_advantage = PRESETS[self.name].get("advantage", "grpo")
         if self.advantage != preset_advantage and not ESTIMATORS[preset_advantage].rewarded:
             raise ValueError(f"algorithm.advantage cannot be set for {self.name}.")
-        if self.is_sft and self.loss in LOSSES and not self._loss_class.sft_only:
-            raise ValueError("sft samples nothing, so its loss is cross_entropy or your own.")
         if self.kl_weight and self.kl_estimator == "k1" and not self.rewarded:
             raise ValueError(f"k1 goes into the reward, and {self.name} has none. Use k2 or k3.")
         defaults = _defaults(self.name, {"advantage": self.advantage, "loss": self.loss})
@@ -139,9 +148,42 @@ class AlgorithmConfig(_DeclaredKeys):
         return self._build(self._loss_class)
 
     @property
-    def is_sft(self) -> bool:
+    def learns_from(self) -> RowKind:
+        return preset_loss(self.name).learns_from
+
+    @property
+    def is_offline(self) -> bool:
         """Whether episodes are read from the data, not sampled."""
-        return self.name == "sft"
+        return self.learns_from != "tasks"
+
+    @property
+    def is_sft(self) -> bool:
+        return self.learns_from == "chats"
+
+    @property
+    def prefers(self) -> bool:
+        """Whether it learns from preferences."""
+        return self.learns_from in ("pairs", "labels")
+
+    @property
+    def classifies(self) -> bool:
+        """Whether it trains a reward model."""
+        return preset_loss(self.name).classifies
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether it compares the model's log-probs with a reference's."""
+        is_implicit = self.prefers and not self.classifies
+        return self.kl_weight > 0 or is_implicit or self.has_initial_teacher
+
+    @property
+    def teaches_itself(self) -> bool:
+        return issubclass(self._estimator_class, SelfTeacher)
+
+    @property
+    def has_initial_teacher(self) -> bool:
+        """Whether it learns from the weights that the run began with, shown a hint."""
+        return self.teaches_itself and self.teacher_weights == "initial"
 
     @property
     def distils(self) -> bool:
@@ -167,6 +209,22 @@ class AlgorithmConfig(_DeclaredKeys):
     def _loss_class(self) -> type[PolicyLoss]:
         return LOSSES.get(self.loss, PolicyLoss)
 
+    def _check_loss(self) -> None:
+        loss = self._loss_class
+        if issubclass(loss, TopKLoss) and not self.distils:
+            raise ValueError(
+                f"algorithm.loss = {self.loss!r} needs a teacher: set algorithm.name to 'distill' "
+                "or 'self_distill'."
+            )
+        wanted = loss.learns_from, loss.classifies
+        if self.loss not in LOSSES or wanted == (self.learns_from, self.classifies):
+            return
+        if loss.learns_from == "tasks":
+            own = PRESETS[self.name]["loss"]
+            raise ValueError(f"{self.name} samples nothing, so its loss is {own} or your own.")
+        name = next(name for name, keys in PRESETS.items() if keys.get("loss") == self.loss)
+        raise ValueError(f"algorithm.loss = {self.loss!r} needs algorithm.name = {name!r}.")
+
     def _build(self, part: type[S]) -> S:
         keys = {key: getattr(self, key) for key in part.model_fields}
         return cast(S, part.model_construct(**keys))
@@ -182,12 +240,20 @@ class AlgorithmConfig(_DeclaredKeys):
         for key in _LOSS_KEYS:
             if key not in read:
                 yield key, f"with the loss {self.loss!r} {preset}"
+        if self.prefers:
+            for key in ("aggregation", "kl_weight", "entropy_weight"):
+                yield key, f"on preferences {preset}"
         if self.anchor == "sampler":
             yield "max_correction", "unless algorithm.anchor = 'learner'"
         if not self.kl_weight:
             yield "kl_estimator", "while algorithm.kl_weight is 0"
         if not self.length_penalty:
             yield "length_free", "while algorithm.length_penalty is 0"
+
+
+def preset_loss(name: str) -> type[PolicyLoss]:
+    """The loss that an algorithm's name stands for, which says what its data holds."""
+    return LOSSES[PRESETS.get(name, {}).get("loss", "clip")]
 
 
 def renamed(table: dict[str, Any], name: Any) -> dict[str, Any]:

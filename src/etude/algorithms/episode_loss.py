@@ -23,7 +23,7 @@ class EpisodeLoss:
         if self.custom:
             terms = logprobs.new_zeros(logprobs.shape)
         else:
-            terms = self.policy_loss(logprobs, inputs)
+            terms = self.policy_loss.terms(scores, inputs)
         if (penalty := self.policy_loss.penalty(logprobs, inputs)) is not None:
             terms = terms + penalty
         if self._kl:

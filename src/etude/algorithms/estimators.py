@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,7 +35,8 @@ class Estimator(Settings):
     """It reads a value head's `old_values`, and trains the head by `value_loss`."""
     distils: ClassVar[bool] = False
     """It reads a teacher's `teacher_logprobs`."""
-    sft_only: ClassVar[bool] = False
+    offline: ClassVar[bool] = False
+    """It is for episodes that are read from the data."""
 
     def __call__(self, groups: Groups) -> Iterable[ArrayLike]:
         """For each trace of the batch in order, one advantage or one for each token."""
@@ -172,7 +173,6 @@ class Gae(DiscountedEstimator):
         return self.value_weight * (values - inputs["returns"]).square()
 
 
-@register_estimator("teacher")
 class TeacherLogRatio(Estimator):
     """On-policy distillation: how much likelier the teacher finds each sampled token."""
 
@@ -181,7 +181,26 @@ class TeacherLogRatio(Estimator):
 
     def __call__(self, groups: Groups) -> Iterator[ArrayLike]:
         for inputs in (trace.inputs for group in groups for trace in group):
-            yield inputs["teacher_logprobs"] - inputs["sampled_logprobs"] if inputs else 0.0
+            is_taught = "teacher_logprobs" in inputs
+            yield inputs["teacher_logprobs"] - inputs["sampled_logprobs"] if is_taught else 0.0
+
+
+@register_estimator("teacher")
+class FrozenTeacher(TeacherLogRatio):
+    """The teacher is another policy."""
+
+    teachers: dict[str, str] = {}
+    """For `distill` on a mix: each part's teacher among `[policies]`. By default, `teacher`."""
+
+
+@register_estimator("self_teacher")
+class SelfTeacher(TeacherLogRatio):
+    """The teacher is the student's own model, shown a hint."""
+
+    solution_column: str | None = None
+    """For `self_distill`: the column of worked solutions that only the teacher is shown."""
+    teacher_weights: Literal["initial", "current"] = "initial"
+    """Whether that teacher has the weights that the run began with, or the student's own."""
 
 
 @register_estimator("none")
@@ -189,7 +208,7 @@ class UnitAdvantage(Estimator):
     """An advantage of 1 for every token."""
 
     rewarded = False
-    sft_only = True
+    offline = True
 
     def __call__(self, groups: Groups) -> list[float]:
         return [1.0 for group in groups for _ in group]

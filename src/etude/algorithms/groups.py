@@ -23,7 +23,10 @@ def traces_of(group: Group, role: str, config: AlgorithmConfig) -> list[Trace]:
     for trace in traces:
         if config.kl_estimator == "k1":
             trace.kl_weight = config.kl_weight
-        if config.is_sft:
+        if config.prefers:
+            trace.put("chosen", np.repeat([t.info["chosen"] for t in trace.turns], trace.sizes))
+            trace.put("margin", trace.turns[0].info.get("margin", 0.0))
+        elif config.is_offline:
             weights = [turn.info.get("weight", 1.0) for turn in trace.turns]
             trace.loss_weights = np.repeat(np.array(weights, np.float64), trace.sizes)
     return traces

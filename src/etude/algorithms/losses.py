@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, Field
 
+from etude.core.engines import Scores
 from etude.core.settings import Settings
+from etude.core.task import RowKind
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +31,9 @@ ICEPOP_FLOOR = 1e-5
 class PolicyLoss(Settings):
     """The base of every built-in loss."""
 
-    sft_only: ClassVar[bool] = False
+    learns_from: ClassVar[RowKind] = "tasks"
+    classifies: ClassVar[bool] = False
+    """It reads a score head's `values`, and no log-probs."""
 
     @classmethod
     def implied_defaults(cls, table: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,6 +43,10 @@ class PolicyLoss(Settings):
     def __call__(self, logprobs: Tensor, inputs: Inputs) -> Tensor:
         """Each token's loss. It must vanish where the token's advantage does."""
         raise NotImplementedError
+
+    def terms(self, scores: Scores, inputs: Inputs) -> Tensor:
+        """The same. A loss that reads more than the log-probs overrides this in its place."""
+        return self(scores.logprobs, inputs)
 
     def penalty(self, logprobs: Tensor, inputs: Inputs) -> Tensor | None:
         """A further term for each token, which applies whatever the advantage."""
@@ -204,7 +212,7 @@ class DppoLoss(RatioLoss):
 
 @register_loss("cross_entropy")
 class CrossEntropyLoss(PolicyLoss):
-    sft_only = True
+    learns_from = "chats"
 
     def __call__(self, logprobs: Tensor, inputs: Inputs) -> Tensor:
         return -logprobs

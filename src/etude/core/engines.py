@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from etude.core.formats import OutputFormat, ReplyMarkup
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from etude.core.images import Image
 
     Floats = NDArray[np.float32]
+    TokenIds = NDArray[np.int32]
     Routes = NDArray[np.int16]
     """[tokens, layers of experts, experts a token]: the experts that each token was sent to."""
 else:
@@ -125,6 +126,16 @@ class Sampler(TokenGenerator, Protocol):
         """Free memory for the learner, until the next `update_weights`."""
 
 
+class TopK(NamedTuple):
+    """A request for the likeliest `tokens`, among the ids below `vocabulary`.
+
+    A teacher's table may be padded to more ids than its student has.
+    """
+
+    tokens: int
+    vocabulary: int
+
+
 @dataclass(frozen=True)
 class Branch:
     tokens: Sequence[int]
@@ -139,6 +150,17 @@ class Branch:
     """For router replay: the route of each token before the last target."""
     masks: Sequence[TokenMask] | None = None
     """For each target, the tokens that its log-prob and its entropy are normalised over."""
+    top_ids: TokenIds | None = None
+    """[targets, k]: more tokens to score at each target, as `top_logprobs`."""
+    top_k: TopK | None = None
+    """Asks the model for its own `top_ids`, with no gradient. All branches of a pass ask alike."""
+
+    @property
+    def top_count(self) -> int:
+        """How many `top_logprobs` each target gets."""
+        if self.top_k:
+            return self.top_k.tokens
+        return 0 if self.top_ids is None else self.top_ids.shape[1]
 
 
 @dataclass(frozen=True)
@@ -149,6 +171,14 @@ class Datum:
     inputs: Mapping[str, Floats] = field(default_factory=dict)
     """Named arrays for the loss, with one value for each target, branch after branch."""
 
+    def with_top_ids(self, top_ids: TokenIds) -> Datum:
+        """A copy whose branches have these, which are [targets, k], branch after branch."""
+        branches, start = [], 0
+        for branch in self.branches:
+            branches.append(replace(branch, top_ids=top_ids[start : start + len(branch.targets)]))
+            start += len(branch.targets)
+        return Datum(branches, self.inputs)
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -158,6 +188,8 @@ class Scores:
     entropy: Tensor
     values: Tensor | None = None
     """The value head's estimate before each target, where there is such a head."""
+    top_logprobs: Tensor | None = None
+    """[targets, k]: those of the branches' `top_ids`."""
 
 
 Loss = Callable[[Scores, Mapping[str, "Tensor"]], "Tensor"]
@@ -174,6 +206,10 @@ class ForwardOutput:
     values: list[Floats] = field(default_factory=list)
     expert_tokens: NDArray[np.int64] | None = None
     """For a mixture of experts, [layers, experts]: how many tokens each was given."""
+    top_logprobs: dict[int, Floats] = field(default_factory=dict)
+    """Of a pass with no loss: [targets, k] for each episode that asked, by its index."""
+    top_ids: dict[int, TokenIds] = field(default_factory=dict)
+    """The same, for those that asked by `top_k`."""
 
     @classmethod
     def of(cls, episodes: int, has_values: bool) -> ForwardOutput:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from etude.core.images import MARKER, Image
 
 Message = dict[str, Any]
 """A chat message in OpenAI's shape: `role`, `content`, and perhaps `tool_calls` or `images`."""
+RowKind = Literal["tasks", "chats", "pairs", "labels"]
+"""What rows hold: tasks to play, examples for SFT, preference pairs, or replies with a label."""
 
 
 @dataclass(frozen=True, slots=True)

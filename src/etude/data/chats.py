@@ -61,7 +61,7 @@ class ChatColumns(Columns):
         answer = draft.answer
         draft.answer = None
         draft.history = _untaught(draft.history)
-        reply = _reply(draft, answer, plain(key))
+        reply = read_reply(draft, answer, plain(key))
         if isinstance(draft.prompt, list) and draft.prompt[-1]["role"] == "assistant":
             chat = _ending_in_a_reply(draft, reply, key)
         elif isinstance(reply, list):
@@ -72,7 +72,7 @@ class ChatColumns(Columns):
             return True
         else:
             chat = draft.conversation()
-        draft.prompt = _with_weights(chat)
+        draft.prompt = with_weights(chat)
         draft.history = []
         if not any(map(is_taught, draft.prompt[1:])):
             raise ValueError(
@@ -98,7 +98,7 @@ def _is_undesirable(draft: Draft) -> bool:
     return False
 
 
-def _reply(draft: Draft, answer: Any, column: str) -> str | list[Message]:
+def read_reply(draft: Draft, answer: Any, column: str) -> str | list[Message]:
     """The row's reply: text, or messages where it is more than text."""
     value = nested(answer)
     with suppress(LookupError, TypeError):
@@ -231,7 +231,7 @@ def _untaught(messages: Sequence[Message]) -> list[Message]:
     return [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
 
 
-def _with_weights(messages: Sequence[Message]) -> list[Message]:
+def with_weights(messages: Sequence[Message]) -> list[Message]:
     """The messages, with each assistant's flags turned into one `weight`."""
     prompts = (m for m in messages if m["role"] != "assistant")
     hidden = next((v for m in prompts for k, v in m.items() if plain(k) == "mask"), None)

@@ -1,8 +1,9 @@
 """From a row to a task: its prompt, answer, images and id, under their usual names."""
 
+import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from etude.data.conversations import CHATS, as_prompt, from_transcript, unwrappe
 from etude.data.draft import Draft, EnvColumns, join_named, join_usual, read_history, read_tools
 from etude.data.images import as_images, holds_images, with_images
 from etude.data.unread import unread_notices
+
+log = logging.getLogger(__name__)
 
 USUAL = {
     "prompt": (
@@ -109,8 +112,20 @@ class Columns:
             id_ = index if id_ is None else str(id_)
         task = Task(id_, prompt, draft.answer, row, tuple(images), history, draft.tools)
         if prompt is not None and self._context != [""]:
-            self.notices.update(unread_notices(draft, task, self.teaches))
+            self.notices.update(self._unread(draft, task))
         return task
+
+    def report(self, name: str, rows: int) -> None:
+        """Tell the user what was noticed in the source `name`, once all its rows are read."""
+        for notice, rows_with_it in self.notices.items():
+            log.warning("In %s, %d of %d rows: %s.", name, rows_with_it, rows, notice)
+
+    def _unread(self, draft: Draft, task: Task) -> Iterator[str]:
+        return unread_notices(draft, task, self.teaches)
+
+    def _chat_columns(self) -> Iterable[str]:
+        """Where a row with no prompt column may have its conversation."""
+        return (*CHATS, "chosen", "text")
 
     def _has(self, draft: Draft, name: str) -> bool:
         if name in ("prompt", "answer"):
@@ -139,7 +154,7 @@ class Columns:
 
     def _read_other_chat(self, draft: Draft) -> None:
         """Read a row with no prompt column: ShareGPT's or Gemini's chat, or a preference pair."""
-        for name in filter(draft.is_unused, (*CHATS, "chosen", "text")):
+        for name in filter(draft.is_unused, self._chat_columns()):
             value = find(draft.row, [name])
             try:
                 chat = from_transcript(value) or as_prompt(value, draft.folder, name in CHATS)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,8 +15,6 @@ from etude.data.columns import Columns
 from etude.data.draft import without_context
 from etude.data.sources import DataLocation, Rows
 from etude.system.text import BYTES_PER_TOKEN
-
-log = logging.getLogger(__name__)
 
 
 def to_tasks(rows: Rows, columns: Columns, name: str) -> list[Task]:
@@ -38,8 +35,7 @@ def to_tasks(rows: Rows, columns: Columns, name: str) -> list[Task]:
             count += 1
         if count > limits.MAX_ROWS:
             raise limits.too_many_rows(name)
-    for notice, rows_with_it in columns.notices.items():
-        log.warning("In %s, %d of %d rows: %s.", name, rows_with_it, count, notice)
+    columns.report(name, count)
     if not tasks:
         raise InputError(f"There are no tasks in {name}.")
     return tasks

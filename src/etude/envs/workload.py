@@ -10,19 +10,26 @@ from typing import Any
 
 from etude.core.env import Env
 from etude.core.errors import InputError, locate
-from etude.core.task import Task
+from etude.core.task import RowKind, Task
 from etude.data.chats import ChatColumns
 from etude.data.columns import Columns
 from etude.data.draft import EVERY, EnvColumns
+from etude.data.preferences import LabelColumns, PairColumns
 from etude.data.sources import Data, Use, open_splits
 from etude.data.tasks import hold_out, to_tasks
 from etude.envs.config import EnvConfig, OneEnv
 from etude.envs.overlap import Overlap
-from etude.envs.reads import env_columns
+from etude.envs.reads import env_columns, reward_models_of
 from etude.envs.registry import Definition, Environment, explained, load_environment
 from etude.skills.grouping import streams
 
 log = logging.getLogger(__name__)
+
+OFFLINE_COLUMNS: dict[RowKind, type[Columns]] = {
+    "chats": ChatColumns,
+    "pairs": PairColumns,
+    "labels": LabelColumns,
+}
 
 
 @dataclass(frozen=True)
@@ -82,30 +89,33 @@ class Workload:
 
 
 def load_workload(
-    config: EnvConfig, overrides: Overrides | None = None, chats: bool = False, whole: bool = False
+    config: EnvConfig,
+    overrides: Overrides | None = None,
+    kind: RowKind = "tasks",
+    whole: bool = False,
 ) -> Workload:
-    """Load the environments and read their tasks. With `chats`, the rows are SFT examples.
+    """Load the environments and read their tasks. `kind` says what the rows hold.
 
     Training tasks that repeat evaluation tasks are left out, unless the `whole` data is wanted.
     """
     overrides = overrides or Overrides()
-    loaded = _load_parts(config, overrides, chats)
+    loaded = _load_parts(config, overrides, kind)
     parts = []
     for part_config, part in zip(config.each(), loaded.parts, strict=True):
         if not overrides.of_part(part.name).tasks:
             with _naming(part.name):
                 if not whole:
-                    part = _without_repeats(part, loaded, chats)
+                    part = _without_repeats(part, loaded, kind)
                 if part.env.wrapped:
                     part = _in_streams(part, part_config)
         parts.append(part)
     return Workload(parts)
 
 
-def _without_repeats(part: EnvPart, workload: Workload, chats: bool) -> EnvPart:
+def _without_repeats(part: EnvPart, workload: Workload, kind: RowKind) -> EnvPart:
     # A prompt is the same in any part of a mix, while a seed means something only in its own.
     others = [t for other in workload.parts if other is not part for t in other.eval if t.prompt]
-    overlap = Overlap(part.env.wrapped or part.env, chats)
+    overlap = Overlap(part.env.wrapped or part.env, chats=kind != "tasks")
     unseen = overlap.unseen(part.train, [*part.eval, *others])
     if len(unseen) == len(part.train):
         return part
@@ -145,39 +155,49 @@ def _naming(part: str | None) -> Iterator[None]:
         raise InputError(f"In env.parts.{part}: {error}") from error
 
 
-def _load_parts(config: EnvConfig, overrides: Overrides, chats: bool) -> Workload:
+def _load_parts(config: EnvConfig, overrides: Overrides, kind: RowKind) -> Workload:
     if not config.parts:
-        return Workload([_load_part(None, config, overrides, chats)])
+        return Workload([_load_part(None, config, overrides, kind)])
     if overrides.data is not None or overrides.eval_data is not None:
         raise InputError("A mix has no data of its own. Give each part its data.")
     parts = []
     for name, part in config.parts.items():
         with _naming(name):
-            parts.append(_load_part(name, part, overrides.of_part(name), chats, part.weight))
+            parts.append(_load_part(name, part, overrides.of_part(name), kind, part.weight))
     return Workload(parts)
 
 
 def _load_part(
-    name: str | None, config: OneEnv, overrides: Overrides, chats: bool, weight: float = 1.0
+    name: str | None, config: OneEnv, overrides: Overrides, kind: RowKind, weight: float = 1.0
 ) -> EnvPart:
+    is_played = kind == "tasks"
+    if not is_played:  # examples are not scored
+        config = config.model_copy(update={"reward_models": {}, "judges": {}})
     env = load_environment(config, overrides.env, overrides.plays)
+    if not is_played and env.cls._scores_by_models:
+        env = replace(env, cls=type(env.cls.__name__, (env.cls,), {"_scores_by_models": False}))
+    elif is_played and (models := reward_models_of(env)):
+        versions = [env.version, *sorted({model.version for model in models})]
+        env = replace(env, version=", ".join(filter(None, versions)))
     if overrides.tasks:
         return EnvPart(name, env, *overrides.tasks, weight, config.system_prompt)
-    if chats and (config.skills.curate or config.skills.library):
+    if kind != "tasks" and (config.skills.curate or config.skills.library):
         raise InputError(
-            "sft plays nothing, so it takes no [env.skills]. See `etude skills examples`."
+            "Nothing is played, so [env.skills] does not apply. See `etude skills examples`."
         )
-    train, eval_tasks = _load_tasks(env.wrapped or env, config, overrides, chats)
+    train, eval_tasks = _load_tasks(env.wrapped or env, config, overrides, kind)
     return EnvPart(name, env, train, eval_tasks, weight, config.system_prompt)
 
 
 def _load_tasks(
-    env: Environment, config: OneEnv, overrides: Overrides, chats: bool
+    env: Environment, config: OneEnv, overrides: Overrides, kind: RowKind
 ) -> tuple[list[Task], list[Task]]:
     data = config.data if overrides.data is None else overrides.data
-    if chats and data is None:
+    if kind == "chats" and data is None:
         raise InputError("sft learns from examples. Name a file of chats or answers in env.data.")
-    columns = columns_for(env, config, chats, generated=data is None)
+    if kind != "tasks" and data is None:
+        raise InputError("This algorithm learns from preferences. Name a file of them in env.data.")
+    columns = columns_for(env, config, kind, generated=data is None)
     read = partial(open_splits, words=columns.header_words(), encoding=config.encoding)
     eval_data = config.eval_data if overrides.eval_data is None else overrides.eval_data
     if config.eval_fraction and eval_data is not None:
@@ -195,9 +215,12 @@ def _load_tasks(
 
 
 def validate_tasks(part: EnvPart) -> None:
+    """Also loads the reward models: a wrong one is refused now, and a card is divided after."""
     if part.env.cls.validate is not Env.validate and (part.train or part.eval):
         with explained(f"env.parts.{part.name}" if part.name else "The environment"):
             part.env.make().validate([*part.train, *part.eval])
+    with _naming(part.name):
+        part.env.loaded[:] = [model.load() for model in reward_models_of(part.env)]
 
 
 def read_tasks(data: Data, columns: Columns, encoding: str | None = None) -> list[Task]:
@@ -207,13 +230,13 @@ def read_tasks(data: Data, columns: Columns, encoding: str | None = None) -> lis
 
 
 def columns_for(
-    env: Environment, config: OneEnv, chats: bool = False, generated: bool = False
+    env: Environment, config: OneEnv, kind: RowKind = "tasks", generated: bool = False
 ) -> Columns:
     """How to read a row as a task. In `generated` rows, the environment handles every column."""
     named = {str(field): name for field, name in config.columns.items()}
     handled = EnvColumns(frozenset([EVERY])) if generated else env_columns(env)
-    if chats:
-        return ChatColumns(named, (), env.cls.column_names, handled)
+    if kind != "tasks":
+        return OFFLINE_COLUMNS[kind](named, (), env.cls.column_names, handled)
     prompt = ["prompt"] if env.cls.reset is Env.reset and env.cls.play is Env.play else []
     return Columns(named, [*prompt, *env.cls.requires], env.cls.column_names, handled)
 

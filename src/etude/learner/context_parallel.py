@@ -53,19 +53,20 @@ class ContextParallel:
             np.append(targets[local_targets], targets[0]),
         )
         masks = None if batch.masks is None else batch.masks[np.append(local_targets, 0)]
-        scored = model.score_targets(states, *to_score, temperature, len(tree), masks)
+        scored = model.score_targets(states, *to_score, temperature, len(tree), masks, batch.top_k)
 
         def all_gather(values: Tensor) -> Tensor:
-            placed = values.new_zeros(len(nodes)).index_put(
-                (model.tensor(local_targets),), values[:-1]
+            by_target = values.view(len(local_targets) + 1, -1)
+            placed = values.new_zeros(len(nodes), by_target.shape[1]).index_put(
+                (model.tensor(local_targets),), by_target[:-1]
             )
-            total: Tensor = SumForward.apply(placed, self.group)
+            total: Tensor = SumForward.apply(placed.flatten(), self.group)
             return total
 
-        values = None if scored.values is None else all_gather(scored.values)
-        return BatchScores(
-            all_gather(scored.logprobs), all_gather(scored.entropy), len(tree), values
-        )
+        optional = scored.values, scored.top_logprobs, scored.top_ids
+        values, top_logprobs, top_ids = (x if x is None else all_gather(x) for x in optional)
+        logprobs, entropy = all_gather(scored.logprobs), all_gather(scored.entropy)
+        return BatchScores(logprobs, entropy, len(tree), values, top_logprobs, top_ids)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from etude.learner import checkpoint, memory
 from etude.learner.config import LearnerConfig
 from etude.learner.packing import MicroBatch, PassResults, pack, summed_loss
 from etude.model import lora, saving, serving, weights
-from etude.model.head import VALUE_PREFIX
+from etude.model.head import VALUE_PREFIX, ValueHead
 from etude.model.language_model import BatchScores, LanguageModel, name_in
 from etude.model.source import VALUE_FILE, Source
 from etude.model.stored import Box, StoredWeights
@@ -72,7 +72,8 @@ class LocalLearner:
         trained = {name: p for name, p in local.parameters.items() if p.requires_grad}
         self._value_names = [k for k in local.full_parameters if k.startswith(VALUE_PREFIX)]
         value_lr_scale = optimizer.value_lr / optimizer.peak(self._uses_lora)
-        lr_scales = dict.fromkeys(self._value_names, value_lr_scale)
+        is_critic = isinstance(model.value_head, ValueHead)  # a score head keeps the model's rate
+        lr_scales = dict.fromkeys(self._value_names if is_critic else (), value_lr_scale)
         self._optimizer = Optimizer(
             trained, optimizer, local.hidden_matrices, lr_scales, local.shards
         )

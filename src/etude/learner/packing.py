@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -125,7 +126,18 @@ def split_scores(scored: BatchScores, data: Sequence[Datum]) -> list[Scores]:
     """Each episode's part of a micro-batch's scores."""
     sizes = list(map(_targets_in, data))
     values = [None] * len(sizes) if scored.values is None else scored.values.split(sizes)
-    return list(map(Scores, scored.logprobs.split(sizes), scored.entropy.split(sizes), values))
+    tops = _split_tops(scored.top_logprobs, data)
+    logprobs, entropy = scored.logprobs.split(sizes), scored.entropy.split(sizes)
+    return list(map(Scores, logprobs, entropy, values, tops))
+
+
+def _split_tops(flat: Tensor | None, data: Sequence[Datum]) -> list[Tensor | None]:
+    """Each episode's [targets, k], or None for one that asked for none."""
+    if flat is None:
+        return [None] * len(data)
+    shapes = [(_targets_in(datum), datum.branches[0].top_count) for datum in data]
+    parts = flat.split([targets * k for targets, k in shapes])
+    return [p.view(shape) if shape[1] else None for p, shape in zip(parts, shapes, strict=True)]
 
 
 def upload_inputs(data: Sequence[Datum], device: torch.device) -> list[dict[str, Tensor]]:
@@ -159,6 +171,7 @@ class PassResults:
     _values: list[Tensor] = field(default_factory=list)
     _losses: list[Tensor] = field(default_factory=list)
     _expert_tokens: list[Tensor] = field(default_factory=list)
+    _tops: list[tuple[Sequence[int], Tensor, Tensor | None]] = field(default_factory=list)
     _computed: int = 0
 
     def add(
@@ -175,6 +188,8 @@ class PassResults:
             self._values.append(scored.values.detach())
         if loss is not None:
             self._losses.append(loss.detach())
+        elif scored.top_logprobs is not None:
+            self._tops.append((members, scored.top_logprobs, scored.top_ids))
         if counts:
             self._expert_tokens.append(torch.stack(list(counts)))
 
@@ -187,11 +202,19 @@ class PassResults:
                 episodes = np.split(torch.cat(parts).cpu().numpy(), ends[:-1])
                 for i, episode in zip(self._members, episodes, strict=True):
                     arrays[i] = episode
+        for members, logprobs, ids in self._tops:
+            result.top_logprobs |= self._fetch_tops(members, logprobs)
+            if ids is not None:
+                result.top_ids |= self._fetch_tops(members, ids.int())
         if self._losses:
             result.loss = sum(torch.stack(self._losses).tolist())
         if self._expert_tokens:
             result.expert_tokens = torch.stack(self._expert_tokens).sum(0).cpu().numpy()
         return result
+
+    def _fetch_tops(self, members: Sequence[int], flat: Tensor) -> dict[int, Any]:
+        parts = _split_tops(flat.cpu(), [self.data[i] for i in members])
+        return {i: part.numpy() for i, part in zip(members, parts, strict=True) if part is not None}
 
 
 def _targets_in(datum: Datum) -> int:

@@ -21,4 +21,6 @@ def merge_outputs(
             result.logprobs[i] = output.logprobs[place].copy()  # Ray's arrays are read-only
             if output.values:
                 result.values[i] = output.values[place].copy()
+        result.top_logprobs |= {share[i]: top.copy() for i, top in output.top_logprobs.items()}
+        result.top_ids |= {share[i]: top.copy() for i, top in output.top_ids.items()}
     return result

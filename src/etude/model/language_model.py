@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from etude.core.engines import Branch
+from etude.core.engines import Branch, TopK
 from etude.core.images import Image
 from etude.core.tree import Ints, TokenTree
 from etude.model import routing
 from etude.model.attention.interface import Attention, AttentionLayer
 from etude.model.backend import Backend
-from etude.model.head import VALUE_PREFIX, Head, ValueHead
+from etude.model.head import VALUE_PREFIX, Head
 from etude.model.masks import RowMasks, distinct_rows
 from etude.model.scan import Scan, States, TreeScan
 from etude.model.tree_batch import TreeBatch
@@ -33,6 +33,9 @@ class BatchScores(NamedTuple):
     computed: int
     """How many tokens went through the model."""
     values: Tensor | None
+    top_logprobs: Tensor | None = None
+    """Flat: for each target in turn, those of its branch's `top_ids`, or of its `top_k`."""
+    top_ids: Tensor | None = None
 
 
 def decoder_of(net: Any) -> Any:
@@ -63,6 +66,8 @@ class LanguageModel(nn.Module):
     """Whether tree attention gives this model's own numbers."""
     has_linear_head = False
     """Whether `head` gives this model's own logits."""
+    classifies = False
+    """Whether it is a reward model, which gives `values` and spares the output head."""
     kv_bytes_per_token = 0
     """What the sampler's KV cache holds for one token."""
     attention_layers: Sequence[AttentionLayer] = ()
@@ -84,7 +89,7 @@ class LanguageModel(nn.Module):
         self.backend = backend or Backend(net.device)
         self.net: Any = net.eval()  # dropout stays off, or shared tokens' gradients would differ
         self.config = net.config.get_text_config()
-        self.value_head: ValueHead | None = None
+        self.value_head: nn.Module | None = None
 
     @property
     def device(self) -> torch.device:
@@ -259,15 +264,27 @@ class LanguageModel(nn.Module):
             with self.replaying(batch.routes):
                 states = self._states(batch.tree, batch.images)
             scored = self.score_targets(
-                states, batch.nodes, batch.targets, temperature, len(batch.tree), batch.masks
+                states,
+                batch.nodes,
+                batch.targets,
+                temperature,
+                len(batch.tree),
+                batch.masks,
+                batch.top_k,
             )
-        if not len(batch.owners):
+        if batch.size == len(batch.targets):
             return scored
         # Copies, since FSDP warns of an output that is a view.
         entropy = scored.entropy[: batch.size].clone()
         values = None if scored.values is None else scored.values[: batch.size].clone()
-        logprobs = batch.among_candidates(scored.logprobs)
-        return BatchScores(logprobs, entropy, scored.computed, values)
+        end = batch.size + len(batch.owners)
+        logprobs = batch.among_candidates(scored.logprobs[:end].clone())
+        top_logprobs = scored.logprobs[end:].clone() if end < len(batch.targets) else None
+        top_ids = None
+        if scored.top_ids is not None and scored.top_logprobs is not None:
+            count = len(scored.top_ids) // len(batch.targets) * batch.size
+            top_logprobs, top_ids = scored.top_logprobs[:count], scored.top_ids[:count]
+        return BatchScores(logprobs, entropy, scored.computed, values, top_logprobs, top_ids)
 
     def score_targets(
         self,
@@ -277,12 +294,16 @@ class LanguageModel(nn.Module):
         temperature: float,
         computed: int,
         masks: RowMasks | None = None,
+        top_k: TopK | None = None,
     ) -> BatchScores:
         """Score each target after the hidden state of its node, among what its mask allows."""
         distinct, rows, masks = distinct_rows(nodes, masks)
         states = states.index_select(0, self.tensor(distinct))
         index = self.tensor(rows)
-        if self.has_linear_head:
+        if self.classifies:
+            # A tied head keeps a gradient, since pipeline stages exchange theirs.
+            logprobs = entropy = (0 * self.head.weight[0, 0].float()).expand(len(nodes)).clone()
+        elif self.has_linear_head:
             layer = self.net.get_output_embeddings()
             adapter = layer.factors(states) if hasattr(layer, "factors") else None
             logprobs, entropy = self.head.score(
@@ -294,7 +315,30 @@ class LanguageModel(nn.Module):
             logprobs = logp[index, self.tensor(targets)]
             entropy = -(logp.exp() * logp).sum(-1)
         values = None if self.value_head is None else self.value_head(states).index_select(0, index)
-        return BatchScores(logprobs, entropy.index_select(0, index), computed, values)
+        scored = BatchScores(logprobs, entropy.index_select(0, index), computed, values)
+        if top_k is None:
+            return scored
+        top_logprobs, top_ids = self._likeliest(states, top_k, temperature, masks)
+        return scored._replace(
+            top_logprobs=top_logprobs[index].flatten(), top_ids=top_ids[index].flatten()
+        )
+
+    @torch.no_grad()
+    def _likeliest(
+        self, states: Tensor, top_k: TopK, temperature: float, masks: RowMasks | None
+    ) -> tuple[Tensor, Tensor]:
+        """After each state, the likeliest tokens' log-probs and ids, a chunk at a time."""
+        size = max(self.backend.head.chunk_logits // len(self.head.weight), 1)
+        logprobs, ids = [], []
+        for start in range(0, len(states), size):
+            rows = states[start : start + size]
+            logits = (self.logits(rows) if self.has_linear_head else rows.float()) / temperature
+            if masks is not None:
+                masks[start : start + size].apply(logits)
+            top = logits[:, : top_k.vocabulary].topk(top_k.tokens)
+            logprobs.append(top.values - logits.logsumexp(-1, keepdim=True))
+            ids.append(top.indices)
+        return torch.cat(logprobs), torch.cat(ids)
 
     @torch.no_grad()
     def top_logprobs(self, tokens: Sequence[int], count: int) -> list[list[tuple[int, float]]]:

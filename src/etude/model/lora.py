@@ -16,7 +16,14 @@ from transformers.pytorch_utils import Conv1D
 from etude.core.errors import InputError, suggest
 from etude.model import quantized
 from etude.model.language_model import decoder_of, name_in
-from etude.model.peft_config import ADAPTER_CONFIG, read_lora_config, refuse
+from etude.model.peft_config import (
+    ADAPTER_CONFIG,
+    CLASSIFIER_TASK,
+    SCORE,
+    read_config,
+    read_lora_config,
+    refuse,
+)
 from etude.model.quantized import QuantizedLinear
 from etude.model.source import Source, base_digest, record_base
 
@@ -119,6 +126,8 @@ class Adapter:
             raise InputError(f"{folder} has no {WEIGHTS}.")
         stored = _load_shapes(folder / WEIGHTS) if meta else load_file(folder / WEIGHTS)
         weights = {k.removeprefix(PREFIX).removesuffix(".weight"): v for k, v in stored.items()}
+        if read_config(folder).get("task_type") == CLASSIFIER_TASK:
+            weights.pop(SCORE, None)  # `score_head` reads it
         if others := [name for name in weights if not name.endswith((*FACTORS, BASE_COPY))]:
             refuse(folder, others[0])
         if init:

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 from etude.core.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
+CLASSIFIER_TASK, SCORE = "SEQ_CLS", "score"
+"""A reward model's adapter holds its head whole, under that name."""
 KNOWN = {
     *("peft_type", "r", "lora_alpha", "init_lora_weights", "base_model_name_or_path", "revision"),
     # Labels, and how peft runs the model.
@@ -41,6 +43,8 @@ def read_lora_config(folder: Path) -> tuple[int, float, str | None]:
     init_name = str(init).lower()
     if init_name not in (*PLAIN_INITS, *RESIDUAL_INITS):
         refuse(folder, f"init_lora_weights = {init!r}")
+    if config.get("task_type") == CLASSIFIER_TASK:
+        config["modules_to_save"] = {*(config.get("modules_to_save") or ())} - {SCORE, "classifier"}
     if options := [k for k, v in config.items() if k not in KNOWN and v and v != "none"]:
         refuse(folder, ", ".join(options))
     if not {"r", "lora_alpha"} <= config.keys():

@@ -104,8 +104,12 @@ def write_description(
     # Many published settings are ones that transformers loads, but will not save.
     GenerationConfig(**serving.token_ids(net.generation_config)).save_pretrained(folder)
     if set(places.values()) != {SAFE_WEIGHTS_NAME}:
-        index = {"metadata": {}, "weight_map": dict(sorted(places.items()))}
-        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2))
+        write_index(places, folder)
+
+
+def write_index(places: Mapping[str, str], folder: Path) -> None:
+    index = {"metadata": {}, "weight_map": dict(sorted(places.items()))}
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2))
 
 
 def write_model(

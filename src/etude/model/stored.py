@@ -54,7 +54,7 @@ class StoredWeights(Mapping[str, Tensor]):
     def __init__(self, net: Any, source: Source, quantization: Mapping[str, Any] | None) -> None:
         self.net = net
         self._source = source
-        self._files = {key: path for path in _weight_files(source) for key in _keys_in(path)}
+        self._files = {key: path for path in weight_files(source) for key in _keys_in(path)}
         self._updates: dict[str, tuple[Tensor, Tensor]] = {}
         """The two factors of each merged adapter's change to a weight."""
         quantizer = quantization and AutoHfQuantizer.from_config(quantization, pre_quantized=True)
@@ -216,7 +216,7 @@ def lacking(source: Source, missing: list[str]) -> InputError:
     )
 
 
-def _weight_files(source: Source) -> list[Path]:
+def weight_files(source: Source) -> list[Path]:
     """The files that transformers would load, fetched from the hub if need be."""
 
     def find(name: str) -> Path:

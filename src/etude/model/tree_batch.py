@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.core.engines import UNKNOWN_EXPERT, Branch
+from etude.core.engines import UNKNOWN_EXPERT, Branch, TopK
 from etude.core.images import Image
 from etude.core.tree import Ints, TokenTree
 from etude.model.masks import RowMasks
@@ -42,12 +42,15 @@ def sharing_keys(branch: Branch) -> Ints:
 class TreeBatch:
     """Each entry of `targets` is scored after that entry of `nodes`.
 
-    The branches' own targets come first, and then the candidates that they were drawn from.
+    The branches' own targets come first, then the candidates that they were drawn from, and last
+    the branches' `top_ids`.
     """
 
     tree: TokenTree
     nodes: Ints
     targets: Ints
+    size: int
+    """How many targets the branches have."""
     owners: Ints
     """For each candidate, the index of its target."""
     images: list[Image]
@@ -55,6 +58,7 @@ class TreeBatch:
     """By node."""
     masks: RowMasks | None = None
     """For each entry of `targets`, if any branch was held to a format."""
+    top_k: TopK | None = None
 
     @classmethod
     def of(cls, branches: Sequence[Branch], shares_prefixes: bool = True) -> Self:
@@ -79,24 +83,25 @@ class TreeBatch:
         targets = [b.labels or [b.tokens[i] for i in b.targets] for b in branches]
         candidates = [kept for b in branches for kept in b.candidates or [()] * len(b.targets)]
         owners = np.repeat(np.arange(len(nodes)), list(map(len, candidates)))
+        top_ids = [b.top_ids.ravel() for b in branches if b.top_ids is not None]
+        widths = np.repeat([b.top_count for b in branches], [len(b.targets) for b in branches])
+        own = np.arange(len(nodes))
+        entries = np.concatenate([own, owners, np.repeat(own, widths if top_ids else 0)])
         masks = None
         if any(branch.masks for branch in branches):
             masks = RowMasks.of([m for b in branches for m in b.masks or [b""] * len(b.targets)])
-            masks = masks[np.concatenate([np.arange(len(nodes)), owners])]
+            masks = masks[entries]
         return cls(
             replace(tree, tokens=tokens),
-            np.concatenate([nodes, nodes[owners]]),
-            np.fromiter(chain(*targets, *candidates), np.int64),
+            nodes[entries],
+            np.concatenate([np.fromiter(chain(*targets, *candidates), np.int64), *top_ids]),
+            len(nodes),
             owners,
             [image for branch in branches for image in branch.images],
             routes,
             masks,
+            branches[0].top_k,
         )
-
-    @property
-    def size(self) -> int:
-        """How many targets the branches have."""
-        return len(self.targets) - len(self.owners)
 
     def among_candidates(self, logprobs: Tensor) -> Tensor:
         """From the log-probs of all `targets`, those of the branches' own among their candidates.

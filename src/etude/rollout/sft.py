@@ -39,14 +39,9 @@ async def tokenize_example(ctx: RolloutContext, task: Task, seed: int) -> Episod
     assert isinstance(policy, ModelPolicy)
     try:
         example = await example_of(ctx, task, seed, policy.template.traits.inlines_thinking)
-        episode.conversations[role] = messages = example.messages
+        episode.conversations[role] = example.messages
         episode.tools = example.tools
-        chat = policy.chat(episode.tools)
-        for i in example.taught:
-            context, tokens = chat.teacher_force(messages[:i], messages[i])
-            prefill = messages[i].get("prefill", "")
-            count = _count_prefilled(prefill, tokens, policy.template.tokenizer.decode)
-            recorder.add_target(role, i, context + tokens[:count], tokens[count:])
+        add_targets(recorder, policy, example)
     except ContextFull as error:
         recorder.skip(error)
     except InputError:
@@ -54,6 +49,17 @@ async def tokenize_example(ctx: RolloutContext, task: Task, seed: int) -> Episod
     except Exception as error:
         episode.error = locate(error)
     return episode
+
+
+def add_targets(recorder: Recorder, policy: ModelPolicy, example: Example, thread: int = 0) -> None:
+    """Record each of an example's taught messages as a turn."""
+    chat, messages = policy.chat(example.tools), example.messages
+    for i in example.taught:
+        context, tokens = chat.teacher_force(messages[:i], messages[i])
+        prefill = messages[i].get("prefill", "")
+        count = _count_prefilled(prefill, tokens, policy.template.tokenizer.decode)
+        role = recorder.episode.role
+        recorder.add_target(role, i, context + tokens[:count], tokens[count:], thread)
 
 
 async def example_of(
@@ -65,12 +71,7 @@ async def example_of(
     """
     messages, tools = task.messages, task.tools
     if task.answer is not None:
-        messages, offered = await opening_of(ctx, task, seed)
-        task_tool_names = {tool["function"]["name"] for tool in tools}
-        tools = [
-            *(tool for tool in offered if tool["function"]["name"] not in task_tool_names),
-            *tools,
-        ]
+        messages, tools = await opened(ctx, task, seed)
         reply = {"role": "assistant", "content": task.answer}
         if len(messages) > 1 and messages[-1]["role"] == "assistant":
             prefill = messages.pop()["content"]
@@ -81,10 +82,19 @@ async def example_of(
     else:
         put_system_prompt(ctx, messages)
     if not inlines_thinking:
-        messages = list(map(_with_thought_apart, messages))
+        messages = list(map(with_thought_apart, messages))
     first = 1 if task.answer is None else len(messages) - 1  # an opening's replies are context
     taught = [i for i in range(first, len(messages)) if is_taught(messages[i])]
     return Example(messages, tools, taught)
+
+
+async def opened(
+    ctx: RolloutContext, task: Task, seed: int
+) -> tuple[list[Message], list[ToolSchema]]:
+    """`opening_of`, with the row's own tools beside the environment's."""
+    messages, offered = await opening_of(ctx, task, seed)
+    own = {tool["function"]["name"] for tool in task.tools}
+    return messages, [*(t for t in offered if t["function"]["name"] not in own), *task.tools]
 
 
 async def opening_of(
@@ -103,7 +113,7 @@ async def opening_of(
     return messages, tools.schemas
 
 
-def _with_thought_apart(message: Message) -> Message:
+def with_thought_apart(message: Message) -> Message:
     """Move thinking to `reasoning_content`, as in a sampled reply, for the template to place."""
     thought, text = split_thinking(message["content"])
     if message["role"] != "assistant" or not thought or not (text or "tool_calls" in message):

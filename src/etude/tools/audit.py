@@ -167,7 +167,7 @@ class _PartAudit:
 
     def _too_long(self, trial: Trial) -> list[tuple[str, str]]:
         rollout = self.recipe.rollout
-        if self.recipe.algorithm.is_sft and rollout.max_context is None:
+        if self.recipe.algorithm.is_offline and rollout.max_context is None:
             return []  # only the model limits an example
         tokens, about = self.measure(trial.openings[0]) if trial.openings else (0, "")
         limit = rollout.max_context or DEFAULT_CONTEXT

@@ -5,10 +5,11 @@ from typing import Any
 
 from etude.core.errors import InputError, locate
 from etude.core.policy import ChatPolicy
-from etude.core.task import Task
+from etude.core.task import RowKind, Task
 from etude.envs.workload import Overrides, load_workload
 from etude.rollout.context import RolloutContext
 from etude.rollout.event_loop import EventLoopThread
+from etude.rollout.preferences import sides_of
 from etude.rollout.sft import example_of, opening_of
 from etude.training.checks import check_template_kwargs
 from etude.training.config import Recipe
@@ -17,11 +18,11 @@ from etude.training.resources import RunResources
 
 
 def preview(recipe: Recipe, opened: bool) -> Iterator[dict[str, Any]]:
-    """A record for each training task. SFT always opens its environment, and RL if `opened`."""
-    is_sft = recipe.algorithm.is_sft
-    workload = load_workload(recipe.env, Overrides(plays=is_sft or opened), chats=is_sft)
+    """A record for each training task. For RL, its environment is opened only if `opened`."""
+    kind, opens = recipe.algorithm.learns_from, recipe.algorithm.is_offline or opened
+    workload = load_workload(recipe.env, Overrides(plays=opens), kind)
     check_template_kwargs(recipe, workload)
-    if not (is_sft or opened):
+    if not opens:
         yield from map(_as_read, workload.train)
         return
     resources = RunResources(recipe)
@@ -30,7 +31,7 @@ def preview(recipe: Recipe, opened: bool) -> Iterator[dict[str, Any]]:
         for part in workload.parts:
             ctx = context_without_model(recipe, resources, part, _no_policy)
             for task in part.train:
-                reading = _as_opened(ctx, task, recipe.seed, is_sft)
+                reading = _as_opened(ctx, task, recipe.seed, kind)
                 yield _as_read(task) | loop.wait(loop.submit(reading))
 
 
@@ -44,10 +45,12 @@ def _as_read(task: Task) -> dict[str, Any]:
     return record
 
 
-async def _as_opened(ctx: RolloutContext, task: Task, seed: int, is_sft: bool) -> dict[str, Any]:
+async def _as_opened(ctx: RolloutContext, task: Task, seed: int, kind: RowKind) -> dict[str, Any]:
     try:
-        if is_sft:
+        if kind == "chats":
             return vars(await example_of(ctx, task, seed))
+        if kind != "tasks":
+            return {side: vars(each) for side, each in (await sides_of(ctx, task, seed)).items()}
         messages, tools = await opening_of(ctx, task, seed)
     except InputError:
         raise

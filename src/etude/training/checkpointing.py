@@ -27,6 +27,7 @@ class Checkpointing(Callback):
     recipe: Recipe
     rollouts: RolloutManager
     queue: RolloutQueue
+    evaluation: Evaluation
     opponents: OpponentPools
     abort: AbortConditions
     folder: RunFolder
@@ -35,8 +36,7 @@ class Checkpointing(Callback):
     def __post_init__(self) -> None:
         recipe = self.recipe
         self._step = 0
-        self._evaluation = Evaluation(recipe, self.rollouts)
-        eval_every = recipe.eval.every if self._evaluation.episodes else 0
+        eval_every = recipe.eval.every if self.evaluation.episodes else 0
         self.schedule = CheckpointAndEval(
             self.folder, recipe.steps, recipe.checkpoint, eval_every, self._save, self._evaluate
         )
@@ -83,8 +83,8 @@ class Checkpointing(Callback):
         started = time.perf_counter()
         self.opponents.select_first()
         self.rollouts.sync_weights(self._step)
-        on_episode = self.display.phase("evaluating", self._evaluation.episodes)
-        summary, groups = self._evaluation.run(on_episode)
+        on_episode = self.display.phase("evaluating", self.evaluation.episodes)
+        summary, groups = self.evaluation.run(on_episode)
         self.abort.errors.show(groups)
         row = {"step": self._step, **summary, "seconds": time.perf_counter() - started}
         write_groups(self.folder, self._step, groups, evaluation=True)

@@ -4,25 +4,28 @@ import logging
 from difflib import get_close_matches
 
 from etude.algorithms.losses import LOSSES
-from etude.core.errors import InputError
+from etude.core.errors import InputError, suggest
+from etude.data.cells import find
 from etude.data.conversations import template_kwargs
+from etude.data.preferences import SIDES
 from etude.envs.chat import Chat
 from etude.envs.workload import Workload, validate_tasks
 from etude.model.config import DEFAULT_POLICY
 from etude.rollout.config import RolloutConfig
 from etude.sandbox.pool import require_isolation
 from etude.skills.config import EXECUTOR, JUDGE
-from etude.training.config import TEACHER, Recipe
+from etude.training.config import Recipe
 
 log = logging.getLogger(__name__)
 
 SAMPLING_KEYS = ("group_size", "max_tokens", "max_turns", "on_truncation", "temperature", "stop")
+MAX_IMBALANCE = 1.5
 
 
 def check_playing(recipe: Recipe, workload: Workload, needs_policies: bool = True) -> None:
     """Check that episodes can be played, and if `needs_policies`, that asked roles have one."""
     check_template_kwargs(recipe, workload)
-    if recipe.algorithm.is_sft:
+    if recipe.algorithm.is_offline:
         return
     for part in workload.parts:
         validate_tasks(part)
@@ -78,7 +81,7 @@ def check_training(recipe: Recipe, workload: Workload) -> None:
         raise InputError(
             f"{who} compares the episodes of a group, so rollout.group_size must be at least 2."
         )
-    if not recipe.cluster.colocated and not rollout.max_staleness and not algorithm.is_sft:
+    if not recipe.cluster.colocated and not rollout.max_staleness and not algorithm.is_offline:
         log.warning(
             "With rollout.max_staleness = 0, samplers and learners wait for each other. Set it to "
             "2, say, to keep both busy."
@@ -101,11 +104,55 @@ def check_training(recipe: Recipe, workload: Workload) -> None:
                 "The training rows are chats and the evaluation rows are bare answers, so the "
                 "validation loss says little. Set env.eval_data to chats, or use env.eval_fraction."
             )
-    if algorithm.is_sft:
+    if algorithm.is_offline:
         # Not refused, so that one recipe can serve SFT and then RL.
         unread = [k for k in SAMPLING_KEYS if getattr(rollout, k) != getattr(RolloutConfig(), k)]
         if unread:
-            log.warning("sft samples nothing, so it does not read rollout.%s.", ", ".join(unread))
+            keys = ", ".join(unread)
+            log.warning("%s samples nothing, so it does not read rollout.%s.", algorithm.name, keys)
+    if algorithm.learns_from == "labels":
+        _check_balance(recipe, workload)
+    if algorithm.teaches_itself:
+        _check_hints(recipe, workload)
+
+
+def _check_hints(recipe: Recipe, workload: Workload) -> None:
+    """Refuse a self-distillation whose teacher would see no more than its student."""
+    column = recipe.algorithm.solution_column
+    if column:
+        lacking = [task for task in workload.train if find(task, [column]) is None]
+        if len(lacking) == len(workload.train):
+            hint = suggest(column, map(str, lacking[0]))
+            raise InputError(f"algorithm.solution_column: no task has a {column!r}. {hint}")
+        if lacking:
+            log.warning("%d tasks have no %r, such as %s.", len(lacking), column, lacking[0].id)
+    elif any(issubclass(part.env.cls, Chat) for part in workload.parts):
+        raise InputError(
+            "The environment chat gives no reward or feedback, so self_distill needs worked "
+            "solutions. Name their column in algorithm.solution_column."
+        )
+
+
+def _check_balance(recipe: Recipe, workload: Workload) -> None:
+    """KTO needs both kinds of reply, and weights that make them count about equally."""
+    good, bad = (sum(side in task.answer for task in workload.train) for side in SIDES)
+    if not (good and bad):
+        raise InputError(
+            f"Every training reply is labelled {'true' if good else 'false'}, and kto needs both "
+            "kinds. For good replies alone, use algorithm.name = 'sft'."
+        )
+    weights = recipe.algorithm.model_dump(include={"desirable_weight", "undesirable_weight"})
+    ratio = good * weights["desirable_weight"] / (bad * weights["undesirable_weight"])
+    if not 1 / MAX_IMBALANCE <= ratio <= MAX_IMBALANCE:
+        key = "undesirable_weight" if ratio > 1 else "desirable_weight"
+        log.warning(
+            "There are %d good replies and %d bad ones. With algorithm.%s = %.2g they would count "
+            "equally.",
+            good,
+            bad,
+            key,
+            weights[key] * max(ratio, 1 / ratio),
+        )
 
 
 def trained_policies(recipe: Recipe, workload: Workload) -> set[str]:
@@ -114,9 +161,7 @@ def trained_policies(recipe: Recipe, workload: Workload) -> set[str]:
     for role in set(recipe.roles) - set(roles):  # it may only be asked, which cannot be checked
         if meant := get_close_matches(role, set(roles) - set(recipe.roles), n=1, cutoff=0.8):
             raise InputError(f"roles.{role}: the environment has no such role. Is it {meant[0]!r}?")
-    acting = {recipe.policy_of(role) for role in roles}
-    if recipe.algorithm.distils:
-        acting.discard(TEACHER)
+    acting = {recipe.policy_of(role) for role in roles} - {*recipe.scorers}
     for name, config in recipe.models.items():
         if config.past and config.past not in acting:
             raise InputError(f"The policy {config.past!r} plays no role, so it has no past selves.")

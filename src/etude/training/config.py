@@ -6,7 +6,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from etude.algorithms.config import ASYNC_DEFAULT, PRESETS, AlgorithmConfig
+from etude.algorithms.config import ASYNC_DEFAULT, PRESETS, AlgorithmConfig, preset_loss
+from etude.algorithms.preferences import DpoLoss
 from etude.core.errors import suggest
 from etude.core.settings import OPERATIONAL, Settings
 from etude.engines.config import ClusterConfig
@@ -20,12 +21,23 @@ from etude.sampler.config import SamplerConfig
 from etude.sandbox.config import SandboxConfig
 
 TEACHER = "teacher"
-SFT_BATCH = 16
+REFERENCE = "reference"
+OFFLINE_BATCH = 16
+PREFERENCE_LR = {False: 1e-6, True: 1e-5}
+"""Without LoRA and with it. These losses push replies down without bound, so they go slowly."""
 
 
 def default_anchor(quantization: str | None) -> str:
     """The `clip` loss's. Importance weights correct for FP8, so that its noise is not clipped."""
     return "learner" if quantization else "sampler"
+
+
+def _with_preference_lr(table: dict[str, Any]) -> dict[str, Any]:
+    model, optimizer = table.get("model", {}), table.get("optimizer", {})
+    if not (isinstance(model, dict) and isinstance(optimizer, dict)) or optimizer.get("lr"):
+        return table
+    lr = PREFERENCE_LR[model.get("lora_rank") not in (None, 0, "0")]
+    return table | {"optimizer": optimizer | {"lr": lr}}
 
 
 class EvalConfig(Settings):
@@ -115,10 +127,13 @@ class Recipe(Settings):
         algorithm, rollout, env = (dict(table.get(name, {})) for name in names)
         if rollout.get("max_staleness") not in (None, 0, "0") and "loss" not in algorithm:
             algorithm.setdefault("name", ASYNC_DEFAULT)
-        if algorithm.get("name") in ("sft", "distill"):
+        is_offline = preset_loss(str(algorithm.get("name"))).learns_from != "tasks"
+        if is_offline or algorithm.get("name") in ("distill", "self_distill"):
             env.setdefault("name", "chat")
-        if algorithm.get("name") == "sft":
-            rollout.setdefault("tasks_per_step", SFT_BATCH)
+        if is_offline:
+            rollout.setdefault("tasks_per_step", OFFLINE_BATCH)
+        if issubclass(preset_loss(str(algorithm.get("name"))), DpoLoss):
+            table = _with_preference_lr(table)
         sampler, name = table.get("sampler"), algorithm.get("name", "grpo")
         quantization = sampler.get("quantization") if isinstance(sampler, dict) else None
         if quantization and (PRESETS.get(str(name), {}) | algorithm).get("loss", "clip") == "clip":
@@ -131,6 +146,11 @@ class Recipe(Settings):
         if sampler.backend == "vllm" and self.deterministic:
             raise ValueError(
                 "vLLM's samples are not repeatable, so deterministic needs the built-in sampler."
+            )
+        if sampler.backend == "vllm" and (held := self.rollout.format):
+            raise ValueError(
+                f"vLLM does not report which tokens rollout.{held.kind} allowed, so it needs the "
+                "built-in sampler."
             )
         if not cluster.address:
             return self
@@ -160,18 +180,31 @@ class Recipe(Settings):
                 "deterministic needs rollout.max_staleness = 0: timing decides which weights an "
                 "asynchronous episode meets."
             )
-        if algorithm.is_sft and rollout.max_staleness:
-            raise ValueError("sft samples nothing, so rollout.max_staleness must be 0.")
-        if algorithm.is_sft and (rollout.max_candidates or rollout.router_replay):
+        if algorithm.is_offline and rollout.max_staleness:
             raise ValueError(
-                "sft samples nothing, so rollout.top_k, top_p and router_replay have no effect."
+                f"{algorithm.name} samples nothing, so rollout.max_staleness must be 0."
+            )
+        if algorithm.is_offline and (rollout.max_candidates or rollout.router_replay):
+            raise ValueError(
+                f"{algorithm.name} samples nothing, so rollout.top_k, top_p and router_replay have "
+                "no effect."
+            )
+        if algorithm.learns_from == "labels" and rollout.tasks_per_step < 2:
+            raise ValueError(
+                "kto measures its baseline on other rows' replies, so rollout.tasks_per_step must "
+                "be at least 2."
             )
         if self.curriculum.thins and not algorithm.rewarded:
             raise ValueError(f"[curriculum] goes by rewards, which {algorithm.name} does not use.")
-        if algorithm.distils and TEACHER not in self.policies:
-            raise ValueError(f"{algorithm.name} needs a teacher: set policies.{TEACHER}.name.")
+        parts = self.env.parts
+        if unknown := algorithm.teachers.keys() - parts.keys():
+            hint = suggest(min(unknown), parts) if parts else "It is for env.name = 'mix'."
+            raise ValueError(f"algorithm.teachers.{min(unknown)} names no part of a mix. {hint}")
+        for name in self.scorers:
+            if name not in self.policies:
+                raise ValueError(f"{algorithm.name} needs a teacher: set policies.{name}.name.")
         not_local = self.models.keys() - self.local_models.keys()
-        if not algorithm.rewarded and not_local & {DEFAULT_POLICY, TEACHER}:
+        if not algorithm.rewarded and not_local & {DEFAULT_POLICY, *self.scorers}:
             raise ValueError(
                 f"{algorithm.name} needs log-probs, which no base_url or script gives."
             )
@@ -198,7 +231,7 @@ class Recipe(Settings):
                 )
             if not {"name", "script", "past"} & policy.model_fields_set:
                 raise ValueError(f"policies.{name}.name is not set.")
-            if name not in self.roles.values() and not (name == TEACHER and self.algorithm.distils):
+            if name not in self.roles.values() and name not in self.scorers:
                 raise ValueError(f"No role is played by policies.{name}. Add one under [roles].")
         written = {DEFAULT_POLICY: self.model, **self.policies}
         for name, config in written.items():
@@ -228,8 +261,25 @@ class Recipe(Settings):
         return {name: config for name, config in self.models.items() if config.is_local}
 
     @property
+    def scorers(self) -> list[str]:
+        """The frozen policies whose log-probs the loss reads: teachers, or a reference."""
+        if self.algorithm.prefers and self.algorithm.has_reference and REFERENCE in self.policies:
+            return [REFERENCE]
+        if not self.algorithm.distils or self.algorithm.teaches_itself:
+            return []
+        return list(dict.fromkeys(map(self.teacher_of, self.env.parts or [None])))
+
+    @property
+    def measures_teacher_kl(self) -> bool:
+        """Whether evaluations do. A hinted self is no fixed mark to measure against."""
+        return self.algorithm.distils and not self.algorithm.teaches_itself
+
+    def teacher_of(self, part: str | None) -> str:
+        return self.algorithm.teachers.get(part or "", TEACHER)
+
+    @property
     def group_size(self) -> int:
-        return 1 if self.algorithm.is_sft else self.rollout.group_size
+        return 1 if self.algorithm.is_offline else self.rollout.group_size
 
     @property
     def rollout_workers(self) -> int:
@@ -240,7 +290,7 @@ class Recipe(Settings):
 
     @property
     def temperature(self) -> float:
-        return 1.0 if self.algorithm.is_sft else self.rollout.temperature
+        return 1.0 if self.algorithm.is_offline else self.rollout.temperature
 
     def rate(self, step: int, policy: str) -> float:
         return self.optimizer.rate(step, self.steps, self.models[policy].lora_rank > 0)

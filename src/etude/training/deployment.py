@@ -9,6 +9,7 @@ from etude.engines.deployment import Deployment
 from etude.envs.workload import Workload
 from etude.rollout.context import Executor
 from etude.rollout.groups import run_here, run_sft
+from etude.rollout.preferences import PreferenceTokenizer
 from etude.system.pickled_code import PickledCode
 from etude.training.config import Recipe
 from etude.workers.grant import WorkerGrant
@@ -32,7 +33,7 @@ def open_deployment(recipe: Recipe, stack: ExitStack, run_folder: Path | None = 
         stack,
         run_folder,
         device=recipe.model.device,
-        samplers=0 if cluster.colocated or recipe.algorithm.is_sft else cluster.sampler_count,
+        samplers=0 if cluster.colocated or recipe.algorithm.is_offline else cluster.sampler_count,
         sampler_gpus=recipe.sampler.gpus,
         group_size=recipe.rollout.group_size,
         retains_memory=not recipe.learner.activation_offload,
@@ -48,8 +49,11 @@ def start_executor(
     grant: WorkerGrant | None = None,
 ) -> Executor:
     """What plays the episodes: this process, or rollout workers that end with `stack`."""
-    if recipe.algorithm.is_sft:
-        return run_sft
+    if recipe.algorithm.classifies:
+        policy = policies[recipe.policy_of(workload.roles[0])]
+        return PreferenceTokenizer(policy.tokenizer.pad_token_id)
+    if recipe.algorithm.is_offline:
+        return PreferenceTokenizer() if recipe.algorithm.prefers else run_sft
     if not recipe.rollout_workers:
         return run_here
     spec = WorkerSpec(

@@ -8,7 +8,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from etude.chat.template import ChatTemplate
 from etude.core.errors import InputError
-from etude.model import lora, qlora, serving, weights
+from etude.model import lora, qlora, score_head, serving, weights
 from etude.model.config import ModelConfig
 from etude.model.source import TRAINING_FILES, Source, point_at_base
 from etude.rollout.config import RolloutConfig
@@ -43,6 +43,8 @@ def _write_merged(source: Source, adapter: Path, folder: Path) -> None:
         qlora.save_merged(net, meta_net, folder)
     else:
         weights.save_merged(source, folder)
+    if (score := score_head.read(source, meta_net.config)) is not None:
+        score_head.add_to_model(folder, score, weights.load_tokenizer(source).pad_token_id)
     if (adapter / GENERATION_CONFIG_NAME).exists():
         shutil.copyfile(adapter / GENERATION_CONFIG_NAME, folder / GENERATION_CONFIG_NAME)
     serving.write_files(weights.read_processor_files(source), folder)

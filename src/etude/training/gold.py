@@ -34,7 +34,7 @@ JUDGING = ("step", "play", "score_group")
 def check_gold(recipe: Recipe, workload: Workload) -> None:
     """Warns of each file whose gold does not earn `rollout.solved`. No model or judge is asked."""
     on_workers = recipe.cluster.address and recipe.cluster.env_workers
-    if recipe.algorithm.is_sft or on_workers:
+    if recipe.algorithm.is_offline or on_workers:
         return
     splits = [
         split

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def workload_of(recipe: Recipe, overrides: Overrides | None = None) -> Workload:
-    return load_workload(recipe.env, overrides, chats=recipe.algorithm.is_sft)
+    return load_workload(recipe.env, overrides, recipe.algorithm.learns_from)
 
 
 def run_training(
@@ -177,7 +177,7 @@ class _Launcher:
 
 def _measure(recipe: Recipe) -> str:
     """The metric that shows a run's progress."""
-    if recipe.algorithm.is_sft:
+    if recipe.algorithm.is_offline:
         return "loss"
     return "teacher_kl" if recipe.algorithm.distils else "reward"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude.core.episode import Episode, Group
-from etude.core.errors import NothingScored
+from etude.core.errors import InputError, NothingScored
 from etude.envs.workload import Workload
 from etude.rollout.context import Executor
 from etude.rollout.event_loop import EventLoopThread
@@ -178,6 +178,12 @@ def _engine_specs(recipe: Recipe, workload: Workload) -> dict[str, "EngineSpec"]
     from etude.training.policies import engine_specs
     from etude.training.sources import sources_for_evaluation
 
+    algorithm = recipe.algorithm
+    if algorithm.prefers and algorithm.has_reference and not recipe.scorers:
+        raise InputError(
+            f"{algorithm.name} measures a model against the one that it was trained from. Name "
+            "that in policies.reference.name."
+        )
     return engine_specs(recipe, workload, sources_for_evaluation(recipe))
 
 

@@ -21,7 +21,7 @@ from etude.envs.workload import Workload
 from etude.learner.config import ParallelDims
 from etude.model.config import DEFAULT_POLICY
 from etude.runs.recipes import merge, validate
-from etude.training.config import TEACHER, Recipe
+from etude.training.config import Recipe
 from etude.training.policies import engine_specs
 from etude.training.sources import find_sources
 
@@ -124,7 +124,7 @@ def _search(
     shapes, rollout, sampler = _shapes(recipe, hardware), recipe.rollout, recipe.sampler
     # Episodes are taken to be half as long as they may be.
     context = estimate.longest_context(shapes[0])
-    longest = context if recipe.algorithm.is_sft else min(rollout.max_tokens, context)
+    longest = context if recipe.algorithm.is_offline else min(rollout.max_tokens, context)
     mean_prompt = (context - longest) / 2 if prompt is None else prompt
     mean_reply = reply or longest / 2
     if mean_prompt + mean_reply > context:
@@ -151,8 +151,10 @@ def _search(
 
 def _shapes(recipe: Recipe, hardware: Hardware) -> list[ModelShape]:
     """Every local policy's, with one that is trained first."""
-    teacher = TEACHER if recipe.algorithm.distils else None
-    trained = [k for k, config in recipe.models.items() if config.is_trainable and k != teacher]
+    models = recipe.models.items()
+    trained = [
+        name for name, config in models if config.is_trainable and name not in recipe.scorers
+    ]
     if not trained:
         raise InputError("Every policy is frozen, an endpoint or a script, so nothing is trained.")
     if recipe.sampler.quantization and not hardware.gpu.has_fp8:

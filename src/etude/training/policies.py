@@ -22,7 +22,7 @@ from etude.engines.estimate import estimate
 from etude.engines.local import PolicyEngines
 from etude.engines.spec import EngineSpec, ModelInfo
 from etude.envs.workload import Workload
-from etude.model import lora, qlora, serving, weights
+from etude.model import lora, qlora, score_head, serving, weights
 from etude.model.config import DEFAULT_POLICY, ModelConfig
 from etude.model.language_model import name_in
 from etude.model.source import Source
@@ -31,7 +31,7 @@ from etude.optim import devices
 from etude.rollout.config import RolloutConfig
 from etude.sampler.config import SamplerConfig, SamplerReports
 from etude.sampler.vllm.server import HEAD
-from etude.training.config import TEACHER, Recipe
+from etude.training.config import REFERENCE, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,7 @@ class LoadedPolicy:
     """Only a policy that is trained has them."""
     by_vllm: bool
     has_adapter: bool
+    classifies: bool
 
     @property
     def sampler(self) -> Sampler:
@@ -75,6 +76,8 @@ class LoadedPolicy:
             self.learner.save(folder)
         if self.serving_files:
             self.serving_files.write(folder, self.template.jinja)
+        if self.classifies:
+            score_head.finish_checkpoint(folder, self.tokenizer.pad_token_id)
 
     def load(self, folder: Path) -> None:
         """Carry on from a checkpoint, whose template may cover conversations that do not recur."""
@@ -93,9 +96,10 @@ def engine_specs(
 ) -> dict[str, EngineSpec]:
     """`checkpoint` is the one that a run carries on from."""
     for name in _students(recipe, workload):
-        _check_tokenizers(sources[name], sources[TEACHER])
+        for scorer in recipe.scorers:
+            _check_tokenizers(sources[name], sources[scorer], scorer)
     longest = None
-    if recipe.algorithm.is_sft:
+    if recipe.algorithm.is_offline:
         longest = max(map(guess_tokens, [*workload.train, *workload.eval]), default=0)
     return {
         name: replace(
@@ -146,7 +150,8 @@ def load_policies(
         _check_images(recipe, workload, name, engines.info)
         policies[name] = _policy(specs[name], engines, recipe.rollout)
     for name in _students(recipe, workload):
-        _check_teacher(policies[name], policies[TEACHER])
+        for scorer in recipe.scorers:
+            _check_teacher(policies[name], policies[scorer], scorer)
     _check_replay(recipe, policies)
     return policies
 
@@ -159,7 +164,7 @@ def load_template(config: ModelConfig) -> ChatTemplate:
     return ChatTemplate(tokenizer, (), config.chat_template_kwargs)
 
 
-def _check_tokenizers(student: Source, teacher: Source) -> None:
+def _check_tokenizers(student: Source, teacher: Source, name: str) -> None:
     student_vocab, teacher_vocab = (
         weights.load_tokenizer(source).get_vocab() for source in (student, teacher)
     )
@@ -167,34 +172,32 @@ def _check_tokenizers(student: Source, teacher: Source) -> None:
         set(student_vocab.items()) - set(teacher_vocab.items()), key=lambda item: item[1]
     ):
         raise InputError(
-            f"policies.{TEACHER}: {teacher.name} has another tokenizer than {student.name} "
-            f"({len(different):,} tokens differ, such as {different[0][0]!r}). A teacher scores "
+            f"policies.{name}: {teacher.name} has another tokenizer than {student.name} "
+            f"({len(different):,} tokens differ, such as {different[0][0]!r}). It scores "
             "the student's own token ids, so choose one from the same family."
         )
 
 
-def _check_teacher(student: LoadedPolicy, teacher: LoadedPolicy) -> None:
+def _check_teacher(student: LoadedPolicy, teacher: LoadedPolicy, name: str) -> None:
     if teacher.max_context < student.max_context:
         raise InputError(
-            f"policies.{TEACHER} takes only {teacher.max_context} tokens. Set rollout.max_context "
+            f"policies.{name} takes only {teacher.max_context} tokens. Set rollout.max_context "
             "to that or less."
         )
     if teacher.facts["vocabulary"] < student.facts["vocabulary"]:
         raise InputError(
-            f"policies.{TEACHER} has {teacher.facts['vocabulary']:,} output ids, and its student "
+            f"policies.{name} has {teacher.facts['vocabulary']:,} output ids, and its student "
             f"can sample {student.facts['vocabulary']:,}."
         )
     if student.vision and not (teacher.vision and teacher.vision.reads_like(student.vision)):
         raise InputError(
-            f"policies.{TEACHER} does not turn an image into the same tokens as its student. Name "
+            f"policies.{name} does not turn an image into the same tokens as its student. Name "
             "a vision-language model of the same family, with the same image_kwargs."
         )
 
 
 def _students(recipe: Recipe, workload: Workload) -> list[str]:
-    acting = (
-        dict.fromkeys(map(recipe.policy_of, workload.roles)) if recipe.algorithm.distils else {}
-    )
+    acting = dict.fromkeys(map(recipe.policy_of, workload.roles))
     return [name for name in acting if recipe.models[name].is_trainable]
 
 
@@ -219,7 +222,7 @@ def _engine_spec(
     )
     if config.chat_template:
         read_text(Path(config.chat_template))  # to refuse it before anything loads
-    if name != DEFAULT_POLICY or algorithm.is_sft:
+    if name != DEFAULT_POLICY or algorithm.is_offline:
         sampler = SamplerConfig(cache_gb=sampler.cache_gb, max_batch=sampler.max_batch)
     meta_model = weights.load_meta_model(source)  # which fetches the configuration of one commit
     source = weights.pinned(source)
@@ -228,8 +231,12 @@ def _engine_spec(
         layers = lora.Adapter.read(checkpoint / (config.past or name), meta=True).layers
         targets = [name_in(meta_model.net, layer) for layer in layers]
         config = config.model_copy(update={"lora_targets": targets})
-    only_teaches = algorithm.distils and name == TEACHER and name not in recipe.roles.values()
-    is_scored = algorithm.is_sft or (algorithm.distils and name == TEACHER)
+    if algorithm.classifies:
+        score_head.check_reward_model(source, meta_model.net, trains)
+    else:
+        score_head.refuse_classifier(source, meta_model.net.config)
+    only_teaches = name in recipe.scorers and name not in recipe.roles.values()
+    is_scored = algorithm.is_offline or name in recipe.scorers
     scores = trains or is_scored or sampler.backend == "vllm" or not recipe.cluster.address
     scores = scores and not loads_snapshots
     if qlora.base_format(source, config, meta_model.net):
@@ -246,9 +253,10 @@ def _engine_spec(
         recipe.rollout.max_context,
         asynchronous=recipe.rollout.max_staleness > 0,
         has_values=trains and algorithm.has_values,
-        keeps_reference=trains and algorithm.kl_weight > 0,
+        keeps_reference=trains and algorithm.has_reference and REFERENCE not in recipe.scorers,
+        classifies=algorithm.classifies,
         scores=scores,
-        samples=not (algorithm.is_sft or only_teaches),
+        samples=not (algorithm.is_offline or only_teaches),
         loads_snapshots=loads_snapshots,
         reports=_reports(recipe) if trains else SamplerReports(),
     )
@@ -258,7 +266,7 @@ def _engine_spec(
 def _reports(recipe: Recipe) -> SamplerReports:
     evaluation, rollout = recipe.eval, recipe.rollout
     samples = evaluation.temperature != 0 and (
-        evaluation.temperature or evaluation.samples > 1 or recipe.algorithm.distils
+        evaluation.temperature or evaluation.samples > 1 or recipe.measures_teacher_kl
     )
     always_cut = not (evaluation.every and samples) or evaluation.top_k > 0
     return SamplerReports(rollout.router_replay, rollout.max_candidates, always_cut)
@@ -307,6 +315,8 @@ def _policy(spec: EngineSpec, engines: PolicyEngines, rollout: RolloutConfig) ->
         processor.chat_template = processor.tokenizer.chat_template = (
             template_text or tokenizer.chat_template
         )
+    if spec.classifies and tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
     if template_text is not None:
         tokenizer.chat_template = template_text
     template = ChatTemplate(
@@ -341,4 +351,5 @@ def _policy(spec: EngineSpec, engines: PolicyEngines, rollout: RolloutConfig) ->
         serving_files,
         spec.sampler.backend == "vllm",
         spec.has_adapter,
+        spec.classifies,
     )

@@ -41,6 +41,8 @@ class RolloutBatch:
     """The groups to train on: without those that a refill replaced."""
     retried: list[Group] = field(default_factory=list)
     """Further groups of the tasks that were stuck. Those with signal are also in `kept`."""
+    tasks: dict[int, Task] = field(default_factory=dict)
+    """Each group's task, by the group's `id`."""
     probed_gaps: dict[str, float | None] = field(default_factory=dict)
     """Each policy's `logprob_gap`, if it was measured on tokens outside the batch."""
     finished_episodes: int = 0
@@ -100,7 +102,7 @@ class RolloutQueue:
         """Fetch and check the next tasks' images meanwhile, if they will be played here."""
         recipe, rollouts = self._recipe, self._rollouts
         is_needed = any(checks_tasks(ctx.env_class) for ctx in rollouts.contexts)
-        if not is_needed or recipe.algorithm.is_sft or recipe.cluster.env_workers:
+        if not is_needed or recipe.algorithm.is_offline or recipe.cluster.env_workers:
             return
         for part, place in self.tasks.peek(recipe.rollout.tasks_per_step):
             if checks_tasks((ctx := rollouts.contexts[part]).env_class):
@@ -178,10 +180,13 @@ class RolloutQueue:
                 partial(self._on_episode, batch, key),
             )
             requests.append(request)
-        return await rollouts.groups.play(requests)
+        groups = await rollouts.groups.play(requests)
+        batch.tasks |= {id(g): request.task for g, request in zip(groups, requests, strict=True)}
+        return groups
 
     def _on_episode(self, batch: RolloutBatch, key: Key, index: int, episode: Episode) -> None:
-        if self.pending is not None:
+        # Masks are not stored, and without them the learner would score another policy.
+        if self.pending is not None and not any(turn.masks for turn in episode.turns):
             scorer = self._rollouts.contexts[key[1]].env_class.score_group
             # `score_group` may read a turn's `info`, so that must come back as it is.
             if scorer is Env.score_group or all(survives(turn.info) for turn in episode.turns):

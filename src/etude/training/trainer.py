@@ -19,14 +19,16 @@ from etude.algorithms.groups import (
     traces_of,
     usable,
 )
-from etude.algorithms.losses import Inputs, k3
+from etude.algorithms.losses import Inputs, RatioLoss, k3
 from etude.algorithms.traces import Trace, minibatches, share_prompt_routes, weigh
 from etude.core.engines import ForwardOutput, Learner
 from etude.core.episode import Group
 from etude.core.seeds import derive_seed
 from etude.training.config import Recipe
 from etude.training.metrics import mean
+from etude.training.preferences import Judged, Reference, judge, summarise_judged
 from etude.training.rollout_queue import RolloutBatch
+from etude.training.teachers import Teachers
 
 Groups = list[list[Trace]]
 
@@ -38,7 +40,9 @@ class Trainer:
     learner: Learner
     roles: Sequence[str]
     """The roles that the policy plays."""
-    teacher: Learner | None
+    teachers: Teachers | None
+    reference: Reference | None
+    """For a loss on preferences."""
     custom: Mapping[str, Function]
     """The user's own "loss" or "advantage"."""
 
@@ -54,10 +58,13 @@ class Trainer:
         config, rollout = self.recipe.algorithm, self.recipe.rollout
         all_groups = []
         for role in self.roles:
-            groups = [traces_of(g, role, config) for g in batch.kept if role in g[0].rewards]
+            played = [group for group in batch.kept if role in group[0].rewards]
+            groups = [traces_of(group, role, config) for group in played]
             traces = [trace for group in groups for trace in group]
             share_prompt_routes(traces)
             self._add_inputs([trace for trace in traces if trace.turns])
+            if self.teachers:
+                self.teachers.add_inputs(groups, [batch.tasks[id(group)] for group in played])
             for trace, advantages in zip(traces, list(self._estimator(groups)), strict=True):
                 trace.put("advantages", advantages)
             if is_pass_fail(groups, rollout.solved):
@@ -80,7 +87,7 @@ class Trainer:
         metrics.add_traces(traces, needed)
         needed_ids = set(map(id, needed))
         for trace in traces:
-            trace.mark_turns(id(trace) in needed_ids, credited=not config.is_sft)
+            trace.mark_turns(id(trace) in needed_ids, credited=not config.is_offline)
 
         for epoch in range(config.epochs):
             seed = derive_seed(recipe.seed, "minibatches", batch.step, epoch)
@@ -107,11 +114,11 @@ class Trainer:
             for trace in traces:
                 trace.charge_length(config.length_penalty, config.length_free, max_tokens)
         if config.kl_weight:
-            self._score(self.learner, traces, "reference")
-        if self.teacher:
-            self._score(self.teacher, traces, "teacher")
+            self._score(traces, "reference")
+        if self.reference:
+            self.reference.add_inputs(traces, self.policy)
         if config.has_values:
-            values = self._score(self.learner, traces, "old").values
+            values = self._score(traces, "old").values
             for trace, estimates in zip(traces, values, strict=True):
                 trace.put("old_values", estimates)
 
@@ -123,13 +130,13 @@ class Trainer:
         if self._loss.needs_only_advantages(updates == 1 and not is_stale):
             needed = [trace for trace in needed if trace.has_gradient]
         if config.anchor == "learner" and (updates > 1 or self._loss.custom):
-            self._score(self.learner, [t for t in needed if "old_logprobs" not in t.inputs], "old")
+            self._score([t for t in needed if "old_logprobs" not in t.inputs], "old")
         return needed
 
-    def _score(self, scorer: Learner, traces: Sequence[Trace], name: str) -> ForwardOutput:
-        """Store the scorer's log-probs in each trace, as `NAME_logprobs`."""
+    def _score(self, traces: Sequence[Trace], name: str) -> ForwardOutput:
+        """Store the learner's or its reference's log-probs in each trace, as `NAME_logprobs`."""
         data = [trace.datum(replays=name == "old") for trace in traces]
-        output = scorer.forward(data, self.recipe.temperature, reference=name == "reference")
+        output = self.learner.forward(data, self.recipe.temperature, reference=name == "reference")
         for trace, logprobs in zip(traces, output.logprobs, strict=True):
             trace.put(f"{name}_logprobs", logprobs)
         return output
@@ -169,6 +176,7 @@ class TrainMetrics:
         self._grad_norms: list[float] = []
         self._initial_logprobs: list[tuple[Trace, NDArray[np.float32]]] = []
         """The learner's log-probs before the step's first update."""
+        self._judged: list[Judged] = []
         self._clipped_tokens = 0
         self._checked_tokens = 0
         self._expert_tokens: list[NDArray[np.int64]] = []
@@ -186,7 +194,13 @@ class TrainMetrics:
         ]
         inputs = [trace.inputs for trace in traces if trace.turns]
         if self._config.distils:
-            row["teacher_kl"] = _mean(i["sampled_logprobs"] - i["teacher_logprobs"] for i in inputs)
+            taught = [each for each in inputs if "teacher_logprobs" in each]
+            row["teacher_kl"] = _mean(i["sampled_logprobs"] - i["teacher_logprobs"] for i in taught)
+            if self._config.teaches_itself:
+                row["hinted"] = len(taught) / len(inputs) if inputs else None
+                row["no_signal"] = 1.0 - (row["hinted"] or 0.0)
+        if inputs and "baseline_kl" in inputs[0]:
+            row["baseline_kl"] = float(inputs[0]["baseline_kl"][0])
         if self._config.has_values:
             row["value_error"] = _mean((i["old_values"] - i["returns"]) ** 2 for i in inputs)
 
@@ -199,9 +213,11 @@ class TrainMetrics:
         self._grad_norms.append(grad_norm)
         if epoch == 0:
             self.row["tokens_computed"] += output.tokens_computed
+            if self._config.prefers:
+                self._judged += judge(traces, output, self._config)
             if output.expert_tokens is not None:
                 self._expert_tokens.append(output.expert_tokens)
-        if not self._loss.custom and not self._config.is_sft:
+        if not self._loss.custom and isinstance(self._loss.policy_loss, RatioLoss):
             for trace, logprobs in zip(traces, output.logprobs, strict=True):
                 inputs = {name: torch.from_numpy(values) for name, values in trace.inputs.items()}
                 self._clipped_tokens += count_clipped(
@@ -229,6 +245,8 @@ class TrainMetrics:
                 (logprobs, t.inputs["reference_logprobs"]) for t, logprobs in self._initial_logprobs
             )
             metrics["kl"] = _mean(k3(*map(torch.from_numpy, pair)).numpy() for pair in pairs)
+        if self._config.prefers:
+            metrics |= summarise_judged(self._judged)
         if self._expert_tokens:
             routed = np.sum(self._expert_tokens, axis=0)
             load = (routed.max(1) / np.maximum(routed.mean(1), 1e-9)).tolist()

@@ -64,7 +64,7 @@ class JobWork:
         folder = RunFolder(self.out)
         episodes_file = self.out / EPISODES
         if episodes_file.exists() and not folder.recipe_file.exists():  # Etude 0.1 began the job.
-            samples = 1 if recipe.algorithm.is_sft else recipe.eval.samples
+            samples = 1 if recipe.algorithm.is_offline else recipe.eval.samples
             records = enumerate(files.read_lines(episodes_file))
             folder.note(kind=EVALUATION)
             folder.write_episodes(0, ({"group": i // samples, **r} for i, r in records), True)

@@ -1,0 +1,105 @@
+import pytest
+import torch
+
+import etude
+from tests.tiny import make_tokenizer, plain_scores, real_template, save_model, stock
+from tests.training.toys import TASKS, lower_case
+
+SMALL = {"tasks_per_step": 2, "group_size": 2}
+
+
+def teacher_kl(net, episodes, shown=lambda episode, text: text):
+    """From plain transformers, on prompts that `shown` may rewrite."""
+    tokenizer, gaps = make_tokenizer(), []
+    for episode in episodes:
+        for turn in episode["turns"]:
+            tokens = episode["branches"][turn["branch"]]
+            opening = next(t for t in episode["turns"] if t["branch"] == turn["branch"])["start"]
+            prompt = tokenizer.encode(shown(episode, tokenizer.decode(tokens[:opening])))
+            whole = [*prompt, *tokens[opening : turn["end"]]]
+            targets = range(len(whole) - len(turn["logprobs"]), len(whole))
+            gaps.append(torch.tensor(turn["logprobs"]) - plain_scores(net, whole, targets)[0])
+    return torch.cat(gaps).mean().item()
+
+
+def hinted(episode, text):
+    question = episode["messages"][0]["content"]
+    return text.replace(question, f"{question}\n\n{episode['turns'][0]['info']['hint']}", 1)
+
+
+def test_each_part_of_a_mix_has_its_own_teacher(train, tiny, tmp_path):
+    other = save_model(tmp_path / "other", seed=1)
+    part = {"name": "chat", "data": TASKS, "eval_data": [{"prompt": "Unseen"}]}
+    run = train(
+        env={"name": "mix", "parts": {"own": part, "other": part}},
+        data=None,
+        algorithm={"name": "distill", "teachers": {"other": "expert"}},
+        policies={"teacher": {"name": tiny()}, "expert": {"name": other}},
+        rollout=SMALL,
+        steps=1,
+    )
+    advantages = {e["part"]: e["turns"][0]["advantage"] for e in run.episodes(1)}
+    assert abs(advantages["own"]) < 1e-4 < 0.05 < abs(advantages["other"])
+    assert abs(run.evals[0]["parts/own/teacher_kl"]) < 1e-4
+    played = [e for e in run.episodes(0, evaluation=True) if e["part"] == "other"]
+    expected = teacher_kl(stock(other), played)
+    assert run.evals[0]["parts/other/teacher_kl"] == pytest.approx(expected, abs=1e-4)
+
+
+class Coach(etude.Env):
+    def step(self, action):
+        done = len(action.messages) > 2
+        return etude.Step("Again.", done=done, info={"feedback": "Say x."} if done else {})
+
+
+@pytest.mark.parametrize("template", [None, "qwen3"])
+def test_the_teacher_is_the_first_model_shown_the_feedback(train, tiny, tmp_path, template):
+    model = {}
+    if template:
+        model["chat_template"] = tmp_path / "t.jinja"
+        model["chat_template"].write_text(real_template(template))
+    run = train(env=Coach, model=model, algorithm="self_distill", rollout=SMALL)
+    for row in run.metrics:
+        episodes = run.episodes(row["step"])
+        assert "Say x." in episodes[0]["turns"][0]["info"]["hint"] and row["hinted"] == 1
+        assert "Say x." not in str(episodes[0]["messages"])
+        expected = teacher_kl(stock(tiny()), episodes, hinted)
+        assert row["teacher_kl"] == pytest.approx(expected, abs=1e-4)
+        assert row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0
+
+
+def test_only_failures_are_trained_and_their_teacher_sees_a_success(train):
+    run = train(
+        env=lambda reply: lower_case(reply, None) > 0,
+        algorithm={"name": "self_distill", "loss": "reverse_kl", "teacher_weights": "current"},
+        rollout={"tasks_per_step": 1, "group_size": 8},
+        steps=1,
+    )
+    passed = [e["turns"][0] for e in run.episodes(1) if e["reward"]]
+    failed = [e["turns"][0] for e in run.episodes(1) if not e["reward"]]
+    assert passed and not any(turn["trained"] or turn["info"] for turn in passed)
+    assert failed and run.metrics[0]["hinted"] == len(failed) / 8
+    for turn in failed:
+        assert turn["trained"] and any(p["text"].strip() in turn["info"]["hint"] for p in passed)
+
+
+def test_worked_solutions_need_no_environment(train, tiny, caplog):
+    rows = [{"prompt": "Short", "worked": "So."}, {"prompt": "Long", "worked": "z" * 300}]
+    settings = {"env": None, "data": rows, "rollout": SMALL, "steps": 1}
+    with pytest.raises(etude.InputError, match="needs worked solutions"):
+        train(algorithm="self_distill", **settings)
+    with pytest.raises(etude.InputError, match="Did you mean 'worked'"):
+        train(algorithm={"name": "self_distill", "solution_column": "workd"}, **settings)
+    run = train(algorithm={"name": "self_distill", "solution_column": "worked"}, **settings)
+    short = [episode for episode in run.episodes(1) if episode["task_id"] == 0]
+    assert run.metrics[0]["hinted"] == 0.5 and "its hint does not fit" in caplog.text
+    expected = teacher_kl(stock(tiny()), short, hinted)
+    assert run.metrics[0]["teacher_kl"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_teacher_with_a_wider_table_offers_only_the_student_s_tokens(train, tmp_path):
+    teacher = save_model(tmp_path / "wide", seed=1, vocab_size=600)
+    algorithm = {"name": "distill", "loss": "forward_kl"}
+    rollout = SMALL | {"top_k": 5}
+    run = train(algorithm=algorithm, policies={"teacher": {"name": teacher}}, rollout=rollout)
+    assert all(row["loss"] > 0 and row["logprob_gap"] < 1e-4 for row in run.metrics)
