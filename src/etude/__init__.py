@@ -17,6 +17,7 @@ if sys.platform == "win32":
     raise ImportError("Etude runs on Linux and macOS. On Windows, install it inside WSL 2.")
 
 if TYPE_CHECKING:
+    from etude.envs.reward_model import RewardModel
     from etude.envs.rubric import Rubric
     from etude.graders.judge import Judge, JudgeError
     from etude.graders.sql import orders_rows, same_rows
@@ -48,6 +49,7 @@ __all__ = [
     "LiveEpisode",
     "Message",
     "Result",
+    "RewardModel",
     "Rubric",
     "Run",
     "RunError",
@@ -69,6 +71,7 @@ __all__ = [
 ]
 
 _LAZY = {
+    "envs.reward_model": ("RewardModel",),
     "envs.rubric": ("Rubric",),
     "graders.judge": ("Judge", "JudgeError"),
     "graders.sql": ("orders_rows", "same_rows"),

@@ -83,6 +83,16 @@ class EpisodeHooks(Protocol):
         """Amend the finished episode. In an evaluation, `replay` plays it again with no hooks."""
 
 
+@dataclass(frozen=True)
+class GroupScoring:
+    """What Etude's own judges and reward models need to know, in `score_group`."""
+
+    seed: int = 0
+    evaluates: bool = False
+    lockstep: bool = False
+    """Whether the run is deterministic, so that no batch may depend on timing."""
+
+
 class Env:
     """One instance plays one episode. Any method that runs in an episode may be async.
 
@@ -109,6 +119,10 @@ class Env:
 
     _shows_task_tools: ClassVar[bool] = False
     """Whether to offer the row's tools in the only turn. A call is then scored, and never run."""
+    _scores_by_models: ClassVar[bool] = False
+    """Whether `score_group` only adds what reward models and judges give. It then runs in the
+    trainer, whose one copy of a model serves all workers, and leaves a cut episode unjudged."""
+    _scoring = GroupScoring()
     _host: EnvHost | None = None
     _hooks: EpisodeHooks | None = None
 

@@ -8,6 +8,7 @@ from etude.core.settings import OPERATIONAL, Refers, Settings
 from etude.skills.config import SkillsConfig
 
 MIX = "mix"
+Column = Literal["prompt", "answer", "id", "image", "context", "chosen", "rejected", "label"]
 
 
 class McpServer(Settings):
@@ -29,6 +30,44 @@ class McpServer(Settings):
         return self
 
 
+class RewardModelConfig(Settings):
+    name: Annotated[str, Refers.MODEL] = Field(min_length=1)
+    """A sequence classifier: a hub id, a model or peft adapter folder, or a run, as `RUN@best`."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub model."""
+    weight: float = 1.0
+    """What its score is multiplied by. At 0 it is only logged."""
+    label: str | int | None = None
+    """The name or number of the label to reward, if the model has several."""
+    input: Literal["auto", "chat", "text", "pair", "reply"] = "auto"
+    """[What it reads](rewards.md#what-it-reads) of an episode."""
+    output: Literal["auto", "logit", "probability"] = "auto"
+    """`auto` is the logit of a model with one label, and else the label's probability."""
+    max_tokens: int | None = Field(None, ge=1)
+    """The longest input, if that is to be less than the model's own limit."""
+    truncate: bool = False
+    """Cut the start of a longer episode's prompt, in place of leaving the episode unscored."""
+    device: Annotated[str, OPERATIONAL] = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """`auto` takes CUDA, then MPS, then the CPU."""
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], OPERATIONAL] = "auto"
+    """`auto` is bfloat16 on a CUDA device that has it, and float32 elsewhere."""
+
+
+class JudgeConfig(Settings):
+    criterion: str = Field(min_length=1)
+    """What makes an episode good."""
+    ranks: bool = False
+    """Rank each group, in place of scoring each episode from 0 to 1."""
+    both_orders: bool = False
+    """Rank again in the reverse order, and take the mean."""
+    weight: float = 1.0
+    """What its score is multiplied by. At 0 it is only logged."""
+    role: str = Field("judge", min_length=1)
+    """The role whose policy is asked."""
+    max_tokens: int = Field(512, ge=1)
+    """The longest answer that it may give."""
+
+
 class OneEnv(Settings):
     model_config = ConfigDict(extra="allow")
 
@@ -40,7 +79,7 @@ class OneEnv(Settings):
     """Tasks for evaluation. By default, the validation or test split of `data`, if it has one."""
     eval_fraction: float | None = Field(None, gt=0, lt=1)
     """Hold this share of `data` out for evaluation, by a hash of each prompt."""
-    columns: dict[Literal["prompt", "answer", "id", "image", "context"], str | list[str]] = {}
+    columns: dict[Column, str | list[str]] = {}
     """The columns to read, where their names are not usual ones. `""` reads none.
 
     `context` is one column or a list, which go before the prompt in place of the usual ones.
@@ -51,6 +90,10 @@ class OneEnv(Settings):
     """Replaces the system message. With several roles, it goes before each one's own."""
     mcp: dict[str, McpServer] = {}
     """[MCP servers](adapters.md#mcp-servers) by name, whose tools are offered too."""
+    reward_models: dict[str, RewardModelConfig] = {}
+    """[Reward models](rewards.md#reward-models) by name, whose scores are added to the reward."""
+    judges: dict[str, JudgeConfig] = {}
+    """[Judges](rewards.md#judges) by name, whose scores or ranks are added to the reward."""
     skills: SkillsConfig = SkillsConfig()
 
     def uncurated(self) -> Self:
@@ -71,6 +114,12 @@ class OneEnv(Settings):
             raise ValueError(
                 f"env.encoding = {self.encoding!r} is not an encoding, such as 'utf-8' or 'cp1252'."
             ) from None
+        return self
+
+    @model_validator(mode="after")
+    def _each_score_has_its_own_name(self) -> Self:
+        if both := self.reward_models.keys() & self.judges.keys():
+            raise ValueError(f"A reward model and a judge are both called {both.pop()!r}.")
         return self
 
     @model_validator(mode="after")

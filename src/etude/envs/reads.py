@@ -1,4 +1,5 @@
-"""Finds which columns of a row an environment reads by itself, so that Etude leaves them alone."""
+"""Finds what an environment's code uses: a row's columns, which Etude then leaves alone, and
+reward models, which it loads before the run."""
 
 import inspect
 import re
@@ -13,12 +14,12 @@ from etude.data.cells import plain
 from etude.data.draft import EVERY, EnvColumns
 from etude.envs.adapters.reasoning_gym import ReasoningGym
 from etude.envs.adapters.skyrl import SkyRL
-from etude.envs.adapters.trl import TRL
+from etude.envs.adapters.trl import TRL, found
 from etude.envs.adapters.verifiers import Verifiers
 from etude.envs.function import is_agent
-from etude.envs.registry import Environment
+from etude.envs.registry import Environment, explained
+from etude.envs.reward_model import RewardModel
 from etude.envs.rubric import Rubric
-from etude.system import user_code
 
 WHOLE_ROW_ADAPTERS = (ReasoningGym, SkyRL, Verifiers)
 
@@ -31,7 +32,7 @@ def env_columns(env: Environment) -> EnvColumns:
     roots = [definition]
     if issubclass(cls, TRL):
         functions = env.settings.get("functions", ())
-        roots += [user_code.cached(f) if isinstance(f, str) else f for f in functions]
+        roots += [found(f) if isinstance(f, str) else f for f in functions]
     named = {name for root in roots for name in _strings(root, set())} - {EVERY}
     if isinstance(definition, type):
         opens = cls.reset is not Env.reset or cls.play is not Env.play
@@ -39,6 +40,24 @@ def env_columns(env: Environment) -> EnvColumns:
         opens = definition is None or (callable(definition) and is_agent(definition))
     reads = frozenset(map(plain, [*cls.reads, *cls.requires, *named]))
     return EnvColumns(reads, opens, cls._shows_task_tools)
+
+
+def reward_models_of(env: Environment) -> list[RewardModel]:
+    """Those of the recipe, and those that the environment's code refers to."""
+    functions = env.settings.get("functions", ()) if issubclass(env.cls, TRL) else ()
+    waiting = [env.origin[1], *(found(f) if isinstance(f, str) else f for f in functions)]
+    seen: dict[int, Any] = {}
+    while waiting:
+        if id(value := waiting.pop()) not in seen:
+            seen[id(value)] = value
+            waiting += _members(value)
+    codes = (value for value in seen.values() if isinstance(value, CodeType))
+    if any(c.co_name == "__init__" and "RewardModel" in c.co_names for c in codes):
+        with explained("The environment"):
+            own = list(vars((env.wrapped or env).make()).values())
+        parts = [part for value in own if isinstance(value, Rubric) for part in _members(value)]
+        seen |= {id(value): value for value in (*own, *parts)}
+    return [*env.reward_models, *(v for v in seen.values() if isinstance(v, RewardModel))]
 
 
 def _strings(value: Any, seen: set[int]) -> Iterator[str]:

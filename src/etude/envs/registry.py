@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,15 @@ from etude.core.env import Env
 from etude.core.errors import InputError, locate, suggest
 from etude.core.settings import explain
 from etude.envs.adapters.mcp import with_servers
-from etude.envs.adapters.trl import batch_env, is_batch_function
+from etude.envs.adapters.trl import TRL, batch_env, is_batch_function
+from etude.envs.adapters.trl_environment import Stateless, factory_env, is_factory
 from etude.envs.config import MIX, OneEnv
 from etude.envs.function import agent_env, arity, check_math_verify, is_agent, reward_env
+from etude.envs.group_rewards import for_workers, with_group_rewards
 from etude.envs.packages.installed import find_installed, installed
 from etude.envs.remote.openenv import env_at
 from etude.envs.remote.wire import TOKEN_NAME, is_address
+from etude.envs.reward_model import ModelScorer, RewardModel
 from etude.envs.rubric import Rubric, rubric_env
 from etude.skills.briefing import with_library
 from etude.skills.config import SkillsConfig
@@ -42,6 +45,7 @@ BUILT_IN = {
     "parcels": "etude.envs.parcels:Parcels",
     "qa": "etude.envs.qa:QA",
     "r2e-gym": "etude.envs.containers.r2e:R2EGym",
+    "scored": "etude.envs.group_rewards:Scored",
     "search": "etude.envs.search:Search",
     "shop": "etude.envs.shop:Shop",
     "sql": "etude.envs.sql:SQL",
@@ -59,7 +63,7 @@ BUILT_IN = {
 """The class of each built-in environment. A module is imported when a recipe first names it."""
 
 Definition = type[Env] | Callable[..., Any] | Rubric
-"""An Env class, a reward function, an agent or a rubric."""
+"""An Env class, a reward function, an agent, a rubric, or one of TRL's environment factories."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,10 @@ class Environment:
     """The `settings` that are not at their default."""
     wrapped: "Environment | None" = None
     """For a curator's environment: the environment whose tasks make up its streams."""
+    reward_models: tuple[RewardModel, ...] = ()
+    """Those of `[env.reward_models]`."""
+    loaded: list[ModelScorer] = field(default_factory=list)
+    """Keeps the reward models that were loaded before the run."""
 
     def declared(self, name: str) -> Any:
         """Read an attribute of the class, or of a new instance if it is a property."""
@@ -113,6 +121,8 @@ def load_environment(
         if config.name not in BUILT_IN:
             package = find_installed(config.name)
         definition = find(config.name, str((config.model_extra or {}).get("token_env", TOKEN_NAME)))
+    if definition is TRL and "tools" in (config.model_extra or {}):
+        definition = Stateless
     cls, model = _class_of(definition), settings_of(definition)
     settings = _checked_settings(model, config, plays)
     parts = definition.parts.values() if isinstance(definition, Rubric) else [(definition, 1.0)]
@@ -121,7 +131,7 @@ def load_environment(
             check_math_verify(part)
     paths = {key: value for key, value in settings.items() if isinstance(value, Path)}
     origin = config.model_copy(update=paths), None if is_address(config.name) else definition
-    defaults = {field.alias: field.default for field in model.model_fields.values()}
+    defaults = {each.alias: each.default for each in model.model_fields.values()}
     chosen = {key: value for key, value in settings.items() if repr(value) != repr(defaults[key])}
     env = Environment(cls, partial(cls, **settings), settings, None, origin, chosen)
     if not plays:
@@ -138,8 +148,14 @@ def load_environment(
         cls = type(cls.__name__, (cls,), {"roles": tuple(roles)})
     if config.mcp:
         cls = with_servers(cls, config.mcp)
+    models: tuple[RewardModel, ...] = ()
+    if config.reward_models or config.judges:
+        cls, models = with_group_rewards(cls, config)
+        env = replace(env, origin=(for_workers(origin[0], cls, models), origin[1]))
     version = ", ".join(str(part) for part in versions if part) or None
-    env = replace(env, cls=cls, make=partial(cls, **settings), version=version)
+    env = replace(
+        env, cls=cls, make=partial(cls, **settings), version=version, reward_models=models
+    )
     return _with_skills(env, config.skills)
 
 
@@ -156,7 +172,9 @@ def _with_skills(env: Environment, config: SkillsConfig) -> Environment:
 def settings_of(definition: Definition) -> type[BaseModel]:
     """The pydantic model of the `[env]` keys that a definition takes."""
     cls = _class_of(definition)
-    if isinstance(definition, type | Rubric) or is_batch_function(definition):
+    if isinstance(definition, type | Rubric) or is_factory(definition):
+        return parameters_model(cls)
+    if is_batch_function(definition):
         return parameters_model(cls)
     return parameters_model(definition, 2 if is_agent(definition) else arity(definition))
 
@@ -196,6 +214,8 @@ def find(name: str, token_name: str = TOKEN_NAME) -> Definition:
 def _class_of(definition: Definition) -> type[Env]:
     if isinstance(definition, Rubric):
         return rubric_env(definition)
+    if is_factory(definition):
+        return factory_env(definition)
     if not callable(definition) or (
         isinstance(definition, type) and not issubclass(definition, Env)
     ):
@@ -212,7 +232,7 @@ def _class_of(definition: Definition) -> type[Env]:
 
 def _checked_settings(model: type[BaseModel], config: OneEnv, plays: bool) -> dict[str, Any]:
     reserved = type(config).model_fields
-    names = [str(field.alias) for field in model.model_fields.values()]
+    names = [str(each.alias) for each in model.model_fields.values()]
     if taken := set(names) & set(reserved):
         raise InputError(f"Etude itself reads env.{taken.pop()}. Rename that parameter.")
     try:

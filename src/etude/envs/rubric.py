@@ -1,4 +1,4 @@
-"""Rubrics: several reward functions and judges, weighted into one reward and each logged."""
+"""Rubrics: reward functions, judges and reward models, weighted into one reward and each logged."""
 
 import asyncio
 import hashlib
@@ -12,11 +12,13 @@ from etude.core.episode import Episode
 from etude.core.errors import InputError
 from etude.core.task import Task
 from etude.envs.function import SingleTurnEnv, arity
+from etude.envs.group_rewards import GroupRewards
+from etude.envs.reward_model import RewardModel
 from etude.graders.judge import Judge
 from etude.rollout.recorder import as_reward
 from etude.system.user_code import name_of
 
-RubricPart = Callable[..., Any] | Judge
+RubricPart = Callable[..., Any] | Judge | RewardModel
 
 
 class Rubric:
@@ -30,14 +32,22 @@ class Rubric:
         if not parts:
             raise InputError("A rubric needs at least one part, as in Rubric(correct=function).")
         for name, (part, weight) in self.parts.items():
-            is_part = isinstance(part, Judge) or callable(part)
+            is_part = isinstance(part, Judge | RewardModel) or callable(part)
             if not is_part or not isinstance(weight, int | float):
                 raise InputError(
-                    f"The rubric's {name} is not a function or a Judge, with a weight."
+                    f"The rubric's {name} is not a function, a Judge or a RewardModel, with a "
+                    "weight."
                 )
         self._judges = {k: part for k, (part, _) in self.parts.items() if isinstance(part, Judge)}
         self._functions = {k: part for k, (part, _) in self.parts.items() if callable(part)}
         self._arities = {name: arity(function) for name, function in self._functions.items()}
+        self._of_groups = GroupRewards(
+            {
+                name: (part, weight)
+                for name, (part, weight) in self.parts.items()
+                if isinstance(part, RewardModel) or (isinstance(part, Judge) and part.ranks)
+            }
+        )
 
     @property
     def roles(self) -> list[str]:
@@ -55,17 +65,8 @@ class Rubric:
     async def score_group(
         self, env: Env, episodes: Sequence[Episode], task: Task
     ) -> list[float | None]:
-        """Each episode's reward, plus what the ranking judges give it."""
-        rewards = [episode.reward for episode in episodes]
-        for name, judge in self._judges.items():
-            if not judge.ranks:
-                continue
-            ranks = await judge.rank(env, [episode.reply for episode in episodes], task)
-            for i, rank in enumerate(ranks):
-                episodes[i].metrics[name] = rank
-                if (reward := rewards[i]) is not None:
-                    rewards[i] = reward + self.parts[name][1] * rank
-        return rewards
+        """Each episode's reward, plus what the ranking judges and the reward models give it."""
+        return await self._of_groups.add(env, episodes, task)
 
     async def _finish(self, env: Env, action: Action, task: Task, results: dict[str, Any]) -> Step:
         for name, judge in self._judges.items():
@@ -77,6 +78,12 @@ class Rubric:
             if isinstance(value, BaseException):
                 raise value
             results[name] = value
+        if self._of_groups.parts and type(env).score_group is Env.score_group:
+            raise InputError(
+                f"The rubric's {next(iter(self._of_groups.parts))} scores whole groups. Give "
+                f"{type(env).__name__} a score_group that returns rubric.score_group(self, "
+                "episodes, task)."
+            )
         scores = {name: as_reward(value) for name, value in results.items()}
         metrics = {name: score for name, score in scores.items() if score is not None}
         if any(self.parts[name][1] for name in scores.keys() - metrics.keys()):
@@ -97,6 +104,8 @@ class _RubricEnv(SingleTurnEnv):
 
 
 class _RankedEnv(_RubricEnv):
+    _scores_by_models = True
+
     async def score_group(self, episodes: Sequence[Episode], task: Task) -> list[float | None]:
         return await self.rubric.score_group(self, episodes, task)
 
@@ -105,27 +114,35 @@ class Judged(_RankedEnv):
     """One reply to a prompt, scored or ranked by the policy that plays the role `judge`."""
 
     def __init__(
-        self, criterion: str = "Judge how well the reply does the task.", ranks: bool = False
+        self,
+        criterion: str = "Judge how well the reply does the task.",
+        ranks: bool = False,
+        both_orders: bool = False,
     ) -> None:
-        self.rubric = Rubric(judge=Judge(criterion, ranks))
+        self.rubric = Rubric(judge=Judge(criterion, ranks, both_orders=both_orders))
 
 
 def rubric_env(definition: Rubric) -> type[Env]:
     """The single-turn environment of a rubric."""
-    ranks = any(judge.ranks for judge in definition._judges.values())
     # It takes the module of the first function, so that a resume notices changes to that file.
     modules = (getattr(f, "__module__", None) for f in definition._functions.values())
     attributes = {"rubric": definition, "__module__": next(modules, __name__)}
-    return type("Rubric", (_RankedEnv if ranks else _RubricEnv,), attributes)
+    return type("Rubric", (_RankedEnv if definition._of_groups.parts else _RubricEnv,), attributes)
 
 
 def recipe_name(rubric: Rubric) -> str:
     """A name for the rubric in a recipe. It changes with the rewards, so a resume notices that."""
     parts = [
-        [name, float(weight), part.criterion, part.ranks, part.role]
-        if isinstance(part, Judge)
-        else [name, float(weight), name_of(part).rpartition(":")[2]]
-        for name, (part, weight) in rubric.parts.items()
+        [name, float(weight), *_identity(part)] for name, (part, weight) in rubric.parts.items()
     ]
     digest = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
     return f"rubric:{'-'.join(rubric.parts)}-{digest[:6]}"
+
+
+def _identity(part: RubricPart) -> list[Any]:
+    if isinstance(part, Judge):
+        settings = [part.criterion, part.ranks, part.role]
+        return [*settings, "both orders"] if part.both_orders else settings
+    if isinstance(part, RewardModel):
+        return [part.config.model_dump(exclude_defaults=True, exclude={"device", "dtype"})]
+    return [name_of(part).rpartition(":")[2]]

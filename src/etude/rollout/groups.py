@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from etude.core.env import Env
+from etude.core.env import Env, GroupScoring
 from etude.core.episode import Episode, Group
 from etude.core.errors import InputError
 from etude.core.scores import Outcome, worst_ending
@@ -125,19 +125,25 @@ class GroupRunner:
             episodes = [episode for episode in episodes if not episode.truncated]
         if not episodes:
             return
+        by_models = ctx.env_class._scores_by_models
+        executor = run_here if by_models else self._executor
         original_rewards = [dict(episode.rewards) for episode in episodes]
-        for _ in range(_tries(ctx)):
-            for episode, rewards in zip(episodes, original_rewards, strict=True):
+        infos = [[dict(turn.info) for turn in episode.turns] for episode in episodes]
+        for attempt in range(_tries(ctx)):
+            for episode, rewards, stored in zip(episodes, original_rewards, infos, strict=True):
+                if attempt:  # `score_group` may have taken what it needs out of them
+                    for turn, info in zip(episode.turns, stored, strict=True):
+                        turn.info = dict(info)
                 episode.rewards = dict(rewards)
                 episode.error = None
                 episode.outage = False
-            scored = await self._executor(ctx, task, seed, episodes)
+            scored = await executor(ctx, task, seed, episodes)
             for episode, copy in zip(episodes, scored, strict=True):
                 vars(episode).update(vars(copy))
             if not any(episode.outage for episode in episodes):
                 break
         for episode, rewards in zip(episodes, original_rewards, strict=True):
-            if episode.rewards != rewards:
+            if episode.rewards != rewards and not by_models:
                 episode.unjudged = False
 
 
@@ -170,6 +176,7 @@ async def _score_group(ctx: RolloutContext, episodes: Group, task: Task, seed: i
     """Replace the episodes' rewards with those of the environment's `score_group`."""
     try:
         async with open_env(ctx, seed) as (env, caller):
+            env._scoring = GroupScoring(seed, ctx.evaluates, ctx.lockstep)
             scoring = partial(env.score_group, tuple(episodes), task.copy())
             returned = await caller.call(scoring, "score_group")
             rewards = [_by_role(episodes[0], reward) for reward in returned]

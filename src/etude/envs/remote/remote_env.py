@@ -80,10 +80,13 @@ class RemoteGroupEnv(RemoteEnv):
 
     async def score_group(self, episodes: Sequence[Episode], task: Task) -> list[Any]:
         reset = self._reset(task) | {"group": [e.record(inline=True) for e in episodes]}
+        reset |= {"episode_id": str(self._scoring.seed), "evaluates": self._scoring.evaluates}
         async with ClientPool.episode(self.server, self, reset) as opened:
             scored = (await self._answer_until_done(*opened, None))["group"]
         for episode, remote in zip(episodes, scored, strict=True):
             episode.metrics |= as_metrics(remote["metrics"])
+            if remote.get("error"):
+                episode.unscore(str(remote["error"]))
         return [remote["rewards"] for remote in scored]
 
 

@@ -180,7 +180,8 @@ class EnvServer:
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise _BadMessage(f"The reset cannot be read ({error}).") from error
         seed = derive_seed(str(reset.get("episode_id")), str(reset.get("seed")))
-        return ServerSession(self.ctx, self.local_policies, task, seed, group)
+        ctx = replace(self.ctx, evaluates=True) if group and reset.get("evaluates") else self.ctx
+        return ServerSession(ctx, self.local_policies, task, seed, group)
 
     def _task(self, reset: Mapping[str, Any]) -> Task:
         if "task" in reset:

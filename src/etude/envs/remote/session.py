@@ -118,10 +118,13 @@ class ServerSession:
         """The episode's last message."""
         self._job.result()
         episode = self._runner.episode
-        if failed := next((e for e in self._group or [episode] if e.error), None):
-            raise (Outage if failed.outage else EtudeError)(failed.error)
+        episodes = self._group or [episode]
+        if all(e.error for e in episodes):
+            raise (Outage if episodes[0].outage else EtudeError)(episodes[0].error)
         if self._group is not None:
-            group = [{"rewards": e.rewards, "metrics": e.metrics} for e in self._group]
+            group = [
+                {"rewards": e.rewards, "metrics": e.metrics, "error": e.error} for e in episodes
+            ]
             return {"observation": {}, "reward": None, "done": True, "metadata": {"group": group}}
         ends = dict.fromkeys(self._reported, 0)
         ends |= {t.role: t.message + 1 for t in episode.turns if t.role in ends and not t.thread}
