@@ -12,6 +12,7 @@ import etude
 from etude.cli.main import app
 from etude.runs.recipes import merge, validate
 from etude.training.config import Recipe
+from etude.training.stages import is_staged, split_stages
 from tests.service.running import Running
 
 ROOT = Path(__file__).parents[1]
@@ -73,7 +74,8 @@ def test_each_recipe_that_is_shown_is_valid():
     text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     tables = map(tomllib.loads, re.findall(r"```toml\n(.*?)```", text, re.S))
     recipes = [merge({"env": {"name": "chat"}}, t) for t in tables if "project" not in t]
-    assert len([validate(recipe, Recipe) for recipe in recipes]) > 10
+    checked = [split_stages(r, {}) if is_staged(r) else validate(r, Recipe) for r in recipes]
+    assert len(checked) > 10
 
 
 def test_each_link_leads_somewhere():

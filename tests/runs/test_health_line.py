@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from etude.runs.health import health_check
+from etude.algorithms.config import PRESETS, AlgorithmConfig
+from etude.runs.health import OFFLINE, PER_TOKEN, health_check
 from etude.runs.series import MetricColumns
 from etude.training.display import show_evaluation
 
@@ -106,3 +107,24 @@ def test_a_score_says_what_failed_and_what_is_missing():
     assert show_evaluation(row) == "reward 0.500 on 8 tasks, 2 failed, 1 missing"
     whole = row | {"unscored": 0, "failed": 0, "missing": 0}
     assert show_evaluation(whole) == "reward 0.500 on 8 tasks"
+
+
+def on_preferences(name="dpo", **columns):
+    healthy = {"accuracy": ramp(0.5, 0.8), "chosen_reward": ramp(0, -2), "reply_tokens": 200}
+    series = {key: np.broadcast_to(v, STEPS).tolist() for key, v in (healthy | columns).items()}
+    rows = [{"step": i + 1} | {key: v[i] for key, v in series.items()} for i in range(STEPS)]
+    recipe = {"algorithm": {"name": name, "beta": 0.1}}
+    return [w.kind for w in health_check(MetricColumns(rows), [], {}, recipe).warnings()]
+
+
+def test_the_checks_on_preferences():
+    assert on_preferences() == on_preferences("reward", chosen_reward=-50) == []
+    assert on_preferences(accuracy=[0.4, 0.6] * (STEPS // 2)) == ["accuracy"]
+    assert on_preferences(chosen_reward=ramp(0, -15)) == on_preferences("ipo") == ["chosen"]
+
+
+def test_the_names_of_offline_algorithms_are_in_step_with_them():
+    configs = {name: AlgorithmConfig(name=name) for name in PRESETS}
+    assert {name for name, config in configs.items() if config.is_offline} == set(OFFLINE)
+    per_token = {n for n, c in configs.items() if getattr(c.policy_loss(), "per_token", False)}
+    assert per_token == set(PER_TOKEN)

@@ -32,22 +32,26 @@ def is_override(word: str) -> bool:
 
 def recipe_from(name: str | None, overrides: list[str] | None, /, **env: Any) -> "Recipe":
     """The named recipe, with the keys of `env` and then the overrides applied."""
-    from etude.runs.recipes import merge, parse_overrides
-    from etude.training.config import Recipe
+    from etude.runs.recipes import merge
     from etude.training.recipe import load_recipe
 
-    table = parse_overrides(overrides or (), Recipe)
+    table = parsed(overrides)
     return load_recipe(name, merge({"env": env}, table) if env else table)
 
 
 def table_from(overrides: list[str] | None, checked: str | None) -> dict[str, Any]:
     """Overrides as keyword arguments, once they are known to be keys of the recipe `checked`."""
-    from etude.runs.recipes import parse_overrides
-    from etude.training.config import Recipe
-
     if overrides:
         recipe_from(checked, overrides)
-    return parse_overrides(overrides or (), Recipe)
+    return parsed(overrides)
+
+
+def parsed(overrides: Sequence[str] | None) -> dict[str, Any]:
+    """A language model's overrides, as a table."""
+    from etude.runs.recipes import parse_overrides
+    from etude.training.stages import RecipeKeys
+
+    return parse_overrides(overrides or (), RecipeKeys)
 
 
 def control_table_from(overrides: list[str] | None) -> dict[str, Any]:

@@ -270,7 +270,9 @@ def _recipe(env: str, overrides: list[str]) -> "Recipe":
     from etude.runs.recipes import ENDINGS
     from etude.training.recipe import BUILT_IN
 
+    recipe = env.rpartition("@")[0]  # of RECIPE@STAGE
     is_recipe = env.lower().endswith(ENDINGS) or (env in BUILT_IN and not is_name(env))
+    is_recipe = is_recipe or recipe.lower().endswith(ENDINGS) or recipe in BUILT_IN
     if is_recipe or find_installed(env):
         return recipe_from(env, overrides)
     return recipe_from(None, overrides, name=env)

@@ -15,6 +15,7 @@ from etude.cli.common import (
     Overrides,
     RecipeName,
     is_override,
+    parsed,
     prints_to_stderr,
     recipe_from,
 )
@@ -64,8 +65,13 @@ def train(
     """Train a model, or carry on an unfinished run."""
     from etude.runs.folder import default_out
     from etude.training.launch import run_training
+    from etude.training.recipe import load_stages
+    from etude.training.staged_run import run_stages
 
-    run_training(recipe_from(recipe, overrides), out or default_out(recipe))
+    if stages := load_stages(recipe, parsed(overrides)):
+        run_stages(stages, out or default_out(recipe))
+    else:
+        run_training(recipe_from(recipe, overrides), out or default_out(recipe))
 
 
 @app.command("eval")
@@ -142,18 +148,32 @@ def export(
 
 @app.command()
 def episodes(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    run: Annotated[Path, typer.Argument(help="A run's or an evaluation's folder.")],
     dest: Annotated[Path, typer.Argument(help="A new .jsonl file.")],
     min_reward: Annotated[
-        float | None, typer.Option(help="Default: the run's mean training reward.")
+        float | None, typer.Option(help="Default: the mean reward; for pairs, any.")
     ] = None,
     per_task: Annotated[int, typer.Option(help="The most to take from one task.")] = 1,
+    pairs: Annotated[bool, typer.Option("--pairs", help="Write preference pairs.")] = False,
+    min_margin: Annotated[
+        float, typer.Option(help="The least by which a pair's rewards differ.")
+    ] = 0.0,
+    held_out: Annotated[
+        bool, typer.Option("--held-out", help="Take evaluation tasks, which spoils their score.")
+    ] = False,
 ) -> None:
-    """Write a run's best training episodes as a file for SFT."""
+    """Write a run's best episodes as a file for SFT, or its episodes as preference pairs."""
     from etude.training.run import Run
 
-    count = Run(run).export_episodes(dest, min_reward=min_reward, per_task=per_task)
-    print(f"Wrote {count:,} conversations to {dest}")
+    count = Run(run).export_episodes(
+        dest,
+        min_reward=min_reward,
+        per_task=per_task,
+        pairs=pairs,
+        min_margin=min_margin,
+        held_out=held_out,
+    )
+    print(f"Wrote {count:,} {'pairs' if pairs else 'conversations'} to {dest}")
 
 
 @app.command()

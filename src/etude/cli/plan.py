@@ -1,14 +1,16 @@
 """`etude plan`: a layout for a recipe, on described GPUs or on those that are there."""
 
 import logging
+import re
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from etude.cli.common import AsJson, Overrides, recipe_from
+from etude.cli.common import AsJson, Overrides, parsed, recipe_from
 from etude.core.errors import InputError
 from etude.engines.gpus import GB, Hardware, gpu_named
 from etude.system.files import to_json
@@ -25,6 +27,8 @@ COUNTS = (
 )
 """As overrides these are kept from the recipe, which checks them only as a whole layout."""
 CHOICES = ("cluster.placement", "sampler.backend", "learner.activation_offload")
+Key = tuple[str, str]
+"""The stage that an override is for, or "" for all, and its key."""
 
 
 @app.command()
@@ -50,46 +54,71 @@ def plan(
 ) -> None:
     """Choose how to lay a run out on GPUs, and say why. It needs no weights and no GPU."""
     hardware = Hardware.parse(gpus) if gpus is not None else None
-    checked, arguments, pinned = _read(recipe, overrides or [])
-    hardware = hardware or _found(checked)
+    rest, counts, given = _split(overrides or [])
+    recipes, arguments = _read(recipe, rest)
+    hardware = hardware or _found([*recipes.values()][-1])
     per_node = gpus_per_node or hardware.per_node
     hardware = replace(hardware, per_node=per_node, network_gbit=network_gbit)
 
     from etude.training import plan as planning
-    from etude.training import plan_report
+    from etude.training import plan_report as report
+    from etude.training.stages import naming
 
-    found = planning.plan(checked, hardware, pinned, prompt_tokens, reply_tokens)
-    print(to_json(plan_report.as_json(found)) if as_json else plan_report.as_text(found, arguments))
+    if unknown := sorted({stage for stage, _ in given} - {"", *recipes}):
+        raise InputError(f"The recipe has no stage {unknown[0]!r}.")
+    plans = {}
+    for stage, checked in recipes.items():
+        pinned = {key: n for own in ("", stage) for (of, key), n in counts.items() if of == own}
+        for key in {key for of, key in given if of in ("", stage)} & set(CHOICES):
+            table, field = key.split(".")
+            pinned[key] = getattr(getattr(checked, table), field)
+        with naming(stage) if stage else nullcontext():
+            plans[stage] = planning.plan(checked, hardware, pinned, prompt_tokens, reply_tokens)
+    if found := plans.get(""):
+        print(to_json(report.as_json(found)) if as_json else report.as_text(found, arguments))
+    elif as_json:
+        print(to_json(report.stages_as_json(plans)))
+    else:
+        print(report.stages_as_text(plans, arguments))
 
 
-def _read(name: str, overrides: list[str]) -> tuple["Recipe", list[str], dict[str, Any]]:
-    """The recipe, the arguments that give it, and the keys of a layout that are fixed."""
-    pinned: dict[str, Any] = {}
-    rest, given = [], []
+def _split(overrides: list[str]) -> tuple[list[str], dict[Key, int], set[Key]]:
+    """The overrides that go to the recipe, the counts that are fixed, and every key given."""
+    rest, counts, given = [], {}, set()
     for override in overrides:
-        key, _, value = map(str.strip, override.partition("="))
-        given.append(key)
-        if key not in COUNTS:
+        name, _, value = map(str.strip, override.partition("="))
+        own = re.fullmatch(r"stages\.([^.]+)\.(.+)", name)
+        key = (own[1], own[2]) if own else ("", name)
+        given.add(key)
+        if key[1] not in COUNTS:
             rest.append(override)
         elif value.isdecimal() and int(value):
-            pinned[key] = int(value)
+            counts[key] = int(value)
         elif value != "none":
-            raise InputError(f"{key} must be a whole number from 1, not {value!r}.")
-    path, shown = Path(name), name
+            raise InputError(f"{name} must be a whole number from 1, not {value!r}.")
+    return rest, counts, given
+
+
+def _read(name: str, overrides: list[str]) -> tuple[dict[str, "Recipe"], list[str]]:
+    """Each stage's recipe, or the only one under "", and the arguments that give them."""
+    from etude.runs.stages import StagedFolder
+    from etude.training.recipe import load_stages
+
+    path = Path(name)
     model = str(path.parent.absolute()) if path.name == "config.json" else name
-    if Path(model, "config.json").is_file() or ("/" in name and not _is_file_name(name)):
-        shown, rest = "RECIPE", [f"model.name={model}", *rest]
-        recipe = recipe_from(None, rest, name="chat")
-    else:
-        recipe = recipe_from(name, rest)
-    for key in set(given) & set(CHOICES):
-        table, field = key.split(".")
-        pinned[key] = getattr(getattr(recipe, table), field)
-    return recipe, [shown, *rest], pinned
+    is_model = Path(model, "config.json").is_file() or StagedFolder(path).exists()
+    if is_model or ("/" in name and not _is_file_name(name)):
+        overrides = [f"model.name={model}", *overrides]
+        return {"": recipe_from(None, overrides, name="chat")}, ["RECIPE", *overrides]
+    if stages := load_stages(name, parsed(overrides)):
+        recipes = {key: stages.as_at_start(stage) for key, stage in stages.by_name.items()}
+        return recipes, [name, *overrides]
+    return {"": recipe_from(name, overrides)}, [name, *overrides]
 
 
 def _is_file_name(name: str) -> bool:
-    return ":" in name or Path(name).suffix in (".toml", ".yaml", ".yml", ".json", ".py")
+    suffix = Path(name).suffix.partition("@")[0]
+    return ":" in name or suffix in (".toml", ".yaml", ".yml", ".json", ".py")
 
 
 def _found(recipe: "Recipe") -> Hardware:

@@ -1,10 +1,8 @@
 """`etude sweep`."""
 
 import enum
-import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -64,12 +62,13 @@ def sweep(
     from etude.runs.sweep import locked, run_points
     from etude.runs.sweep_grid import grid_of
     from etude.system import files
+    from etude.training.display import each_notice_once
 
     if upload and not service:
         raise etude.InputError("--upload is for a sweep on a service. Add --service.")
     points = grid_of(grid)
     folder = expanded(out) if out else Path("runs", f"{default_out(recipe).name}-sweep")
-    with prints_to_stderr(), _each_notice_once():
+    with prints_to_stderr(), each_notice_once():
         runner = _checked_runner(recipe, points, folder, kind, service, upload)
         with locked(folder):
             _say(f"{len(points):,} points, in {folder}")
@@ -101,6 +100,7 @@ def _checked_runner(
     from etude.control.recipe import load_recipe
     from etude.runs.sweep import Processes, check_distinct, naming
     from etude.service.client.sweep import ServiceSweepRunner
+    from etude.training.recipe import refuse_stages
     from etude.training.resume import describe_work
     from etude.training.sweep import check_point, workloads_of
 
@@ -113,6 +113,8 @@ def _checked_runner(
                 recipes.append(load_recipe(name, tables[-1]))
             else:
                 tables.append(table_from([*point.overrides], name))
+                if kind == SweepKind.train:
+                    refuse_stages(name, tables[-1], "A sweep")
                 recipes.append(recipe_from(name, [*point.overrides]))
     check_distinct(points, recipes)
     trains = kind == SweepKind.train
@@ -155,25 +157,3 @@ def _show(rows: Sequence[Mapping[str, Any]]) -> None:
 def _say(text: str) -> None:
     sys.stderr.write(f"{printable(text)}\n")  # one write, since several threads share the stream
     sys.stderr.flush()
-
-
-@contextmanager
-def _each_notice_once() -> Iterator[None]:
-    """Show each notice once: every point is checked, and most give the same ones."""
-    seen = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        message = record.getMessage()
-        if message in seen:
-            return False
-        seen.add(message)
-        return True
-
-    handlers = list(logging.getLogger("etude").handlers)
-    for handler in handlers:
-        handler.addFilter(is_new)
-    try:
-        yield
-    finally:
-        for handler in handlers:
-            handler.removeFilter(is_new)

@@ -15,6 +15,7 @@ from etude.dashboard.library import changes
 from etude.dashboard.records import StoredEpisode, format_call, text_of
 from etude.dashboard.registry import Missing, RunLocation
 from etude.dashboard.tokens import speller
+from etude.runs.series import number
 
 LARGEST_SIDE = 1200
 TURN_FIELDS = {"policy", "reward", "advantage", "trained", "finish", "info"}
@@ -45,9 +46,19 @@ def describe(location: RunLocation, record: StoredEpisode) -> dict[str, Any]:
                 "turn": turn_at(turns[i]) if i in turns else None,
             }
 
+    def side_of(thread: str) -> str | None:
+        """In a preference, whether the conversation is the chosen one, and the model's score."""
+        for index in record.turns_of(thread).values():
+            info = (record.turns[index].model_extra or {}).get("info")
+            if isinstance(info, dict) and isinstance(info.get("chosen"), bool):
+                side, score = "chosen" if info["chosen"] else "rejected", number(info.get("score"))
+                return side if score is None else f"{side}, scored {score:.3g}"
+        return None
+
     threads = [
         {
             "name": name,
+            "side": side_of(name),
             "role": name.partition("#")[0],
             "reward": record.reward_of(name.partition("#")[0]),
             "messages": list(messages_of(name, messages)),
@@ -77,7 +88,7 @@ def image(location: RunLocation, name: str) -> str:
 def _edits(record: StoredEpisode) -> Iterator[dict[str, Any]]:
     """What a curator did to its library, in the shape of a library's own history."""
     texts: dict[str, str | None] = {}
-    for number, turn in enumerate(record.turns, 1):
+    for count, turn in enumerate(record.turns, 1):
         info = (turn.model_extra or {}).get("info")
         edits = _listed(info.get("edits")) if isinstance(info, dict) else []
         messages = record.threads().get(thread_name(turn.role, turn.thread), [])
@@ -92,7 +103,7 @@ def _edits(record: StoredEpisode) -> Iterator[dict[str, Any]]:
             except (LookupError, TypeError, AttributeError):
                 continue
             yield {
-                "by": f"turn {number}",
+                "by": f"turn {count}",
                 "name": name,
                 "action": str(edit["tool"]).removesuffix("_skill"),
                 "error": edit.get("error"),

@@ -9,15 +9,16 @@ from etude.core.errors import InputError
 from etude.core.intervals import Z, paired_interval, t_quantile, unpaired_interval
 from etude.runs import versions
 from etude.runs.evaluated import Evaluated
-from etude.runs.folder import CONTROL, EVALUATION, INTERVALS
+from etude.runs.folder import CONTROL, EVALUATION, INTERVALS, RunFolder, split_run_name
 from etude.runs.masking import masked
 from etude.runs.pairing import pair_tasks
 from etude.runs.recipes import flatten, read_table
+from etude.runs.stages import common_evaluation
 
 
 def compare(a: str, b: str) -> dict[str, Any]:
     """Compare two of: a folder, RUN@STEP or RUN@best. docs/experiments.md describes the result."""
-    first, second = Evaluated.open(a), Evaluated.open(b)
+    first, second = map(Evaluated.open, _common_evaluations(a, b))
     is_control = first.about.get("kind") == CONTROL
     if is_control != (second.about.get("kind") == CONTROL):
         raise InputError(f"Only one of {a} and {b} is a control run, so they share no tasks.")
@@ -37,6 +38,18 @@ def compare(a: str, b: str) -> dict[str, Any]:
     differs = _differs(first, second)
     result["notes"] += _cautions(first, second, {row["key"] for row in differs})
     return {"measure": first.measure, **result, "differs": differs}
+
+
+def _common_evaluations(a: str, b: str) -> tuple[str, str]:
+    """The names, or the common evaluation of each that is a stage and meets an evaluation."""
+    found = []
+    for name in (a, b):
+        path, which = split_run_name(name)
+        is_evaluation = (
+            RunFolder(path).exists() and RunFolder(path).about().get("kind") == EVALUATION
+        )
+        found.append(None if which else path if is_evaluation else common_evaluation(path))
+    return (str(found[0]), str(found[1])) if all(found) else (a, b)
 
 
 def _paired(a: Evaluated, b: Evaluated) -> dict[str, Any]:

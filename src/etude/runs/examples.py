@@ -1,6 +1,8 @@
-"""Writing a run's best training episodes as a file for SFT."""
+"""Writing the best episodes of a run or an evaluation as a file for SFT."""
 
+import logging
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -10,8 +12,10 @@ from etude.core.episode import CUT
 from etude.core.errors import InputError
 from etude.core.images import MARKER
 from etude.data.chats import is_taught
-from etude.runs.folder import RunFolder
+from etude.runs.folder import CONTROL, EVALUATION, KINDS, RunFolder
 from etude.system import files
+
+log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
@@ -21,36 +25,83 @@ def check_new(dest: Path) -> None:
         raise InputError(f"{dest} must be a new file whose name ends in .jsonl.")
 
 
-def write_examples(folder: RunFolder, dest: Path, min_reward: float | None, per_task: int) -> int:
-    """Write each task's best episodes, and return the number of rows.
+def rows_to_draw(folder: RunFolder, held_out: bool) -> list[tuple[Record, Path]]:
+    """The logged rows whose episodes may be trained on, each with its file of episodes.
 
-    Evaluation episodes are left out, since training on them would spoil the evaluation.
+    They are a run's training steps, or an evaluation that played training tasks. With `held_out`,
+    they are the evaluations, whatever their tasks.
     """
+    about = folder.about()
+    if about.get("kind") == CONTROL:
+        raise InputError(f"{folder.path} is {KINDS[CONTROL]}.")
+    is_evaluation = about.get("kind") == EVALUATION
+    if not (held_out or is_evaluation):
+        return [(row, folder.episodes_file(row["step"])) for row in folder.metrics()]
+    if not folder.evals():
+        raise InputError(f"{folder.path} has no evaluation that has finished.")
+    data = about.get("data", {})
+    if not (is_evaluation and data and data["train"] == data["eval"]):
+        leak = "A model that trains on them can no longer be scored on those tasks."
+        if not held_out:
+            raise InputError(
+                f"The episodes of {folder.path} are of held-out tasks. {leak} If you mean that, "
+                "add --held-out."
+            )
+        log.warning("These episodes are of held-out tasks. %s", leak)
+    return [(row, folder.episodes_file(row["step"], evaluation=True)) for row in folder.evals()]
+
+
+def scored_episodes(rows: Iterable[tuple[Record, Path]]) -> Iterator[Record]:
+    """The episodes that have a reward and that no limit cut short."""
+    for _, path in rows:
+        for episode in files.read_lines(path):
+            if episode["reward"] is not None and not episode["truncated"]:
+                yield episode
+
+
+def write_examples(
+    folder: RunFolder, dest: Path, min_reward: float | None, per_task: int, held_out: bool = False
+) -> int:
+    """Write each task's best episodes, and return the number of rows."""
     check_new(dest)
     if per_task < 1:
         raise InputError("At least one episode a task must be asked for.")
+    logged = rows_to_draw(folder, held_out)
     if min_reward is None:
-        min_reward = _mean_reward(folder)
+        min_reward = _mean_reward(folder, [row for row, _ in logged])
     best: dict[str, dict[str, tuple[float, int, list[Record]]]] = defaultdict(dict)
-    for step in (row["step"] for row in folder.metrics()):
-        for episode in files.read_lines(folder.episodes_file(step)):
-            reward = episode["reward"]
-            if reward is None or reward < min_reward or episode["truncated"]:
-                continue
-            of_task = best[repr((episode.get("part"), episode["task_id"]))]
-            if rows := _examples(episode):
-                of_task[files.to_json([row["messages"] for row in rows])] = reward, step, rows
-            if len(of_task) > per_task:
-                del of_task[min(of_task, key=lambda text: of_task[text][:2])]
+    for episode in scored_episodes(logged):
+        if (reward := episode["reward"]) < min_reward:
+            continue
+        of_task = best[repr((episode.get("part"), episode["task_id"]))]
+        if rows := _examples(episode):
+            of_task[files.to_json([r["messages"] for r in rows])] = reward, episode["step"], rows
+        if len(of_task) > per_task:
+            del of_task[min(of_task, key=lambda text: of_task[text][:2])]
     examples = [row for of_task in best.values() for *_, rows in of_task.values() for row in rows]
     if not examples:
         raise InputError(
             f"{folder.path} has no whole episode with a reward of {min_reward:g} or more."
         )
-    for message in (m for example in examples for m in example["messages"] if "images" in m):
-        message["images"] = [_copy(folder.path / name, dest) for name in message["images"]]
+    for example in examples:
+        example["messages"] = with_copied_images(example["messages"], folder, dest)
     files.write_lines(dest, examples)
     return len(examples)
+
+
+def with_copied_images(messages: list[Record], folder: RunFolder, dest: Path) -> list[Record]:
+    """The messages, naming copies of their images that lie beside `dest`."""
+    return [
+        m | {"images": [_copy(folder.path / name, dest) for name in m["images"]]}
+        if "images" in m
+        else m
+        for m in messages
+    ]
+
+
+def was_cut(episode: Record) -> bool:
+    """Whether the first role's context was ever cut, so that it did not see its whole history."""
+    return any(CUT in turn["info"] for turn in _own_turns(episode))
 
 
 def own_replies(episode: Record) -> set[int]:
@@ -63,8 +114,8 @@ def _own_turns(episode: Record) -> list[Record]:
     return [t for t in episode["turns"] if role in (None, t["role"]) and not t["thread"]]
 
 
-def _mean_reward(folder: RunFolder) -> float:
-    rewards = [row["reward"] for row in folder.metrics() if row["reward"] is not None]
+def _mean_reward(folder: RunFolder, rows: list[Record]) -> float:
+    rewards = [row["reward"] for row in rows if row.get("reward") is not None]
     if not any(rewards):
         raise InputError(f"No episode of {folder.path} earned anything, so none is the best.")
     return min(fmean(rewards), max(rewards))

@@ -19,6 +19,7 @@ from etude.core.episode import Episode
 from etude.core.errors import InputError, suggest
 from etude.core.paths import expanded
 from etude.runs import checksums
+from etude.runs.stages import StagedFolder, final_run
 from etude.system import files
 
 Rows = Sequence[Mapping[str, Any]]
@@ -56,7 +57,16 @@ def measure_of(rows: Rows) -> str:
 
 
 def split_run_name(name: str) -> tuple[Path, str | None]:
-    """`RUN@best` or `RUN@20`, as a path and what follows the `@`."""
+    """`RUN@best` or `RUN@20`, as a run's folder and what follows the `@`.
+
+    A run in stages gives the folder of its final stage.
+    """
+    path, which = split_selector(name)
+    return final_run(path), which
+
+
+def split_selector(name: str) -> tuple[Path, str | None]:
+    """`PATH@WHICH`, as its two parts."""
     path = expanded(name)
     if path.exists() or "@" not in path.name:
         return path, None
@@ -67,10 +77,18 @@ def split_run_name(name: str) -> tuple[Path, str | None]:
 def default_out(name: str | os.PathLike[str]) -> Path:
     """A run folder named after a recipe or an environment. A run's own recipe names that run."""
     path = Path("remote" if "://" in str(name) else name)
-    if path.name == "recipe.toml" and RunFolder(path.parent).exists():
+    if path.name == "recipe.toml" and is_run(path.parent):
         return path.parent
     stem = re.split(r"[:.]", path.name)[-1] if ":" in path.name else path.stem
+    if "@" in path.name and not path.exists():  # one stage of a recipe
+        recipe, _, stage = path.name.rpartition("@")
+        stem = f"{Path(recipe).stem}-{stage}"
     return Path("runs") / re.sub(r"[^\w-]", "", stem)
+
+
+def is_run(path: Path) -> bool:
+    """Whether a folder holds a run, in stages or not."""
+    return RunFolder(path).exists() or StagedFolder(path).exists()
 
 
 @contextmanager
@@ -97,6 +115,7 @@ class RunFolder:
         self.path = path
         self.recipe_file = path / "recipe.toml"
         self.metrics_file = path / "metrics.jsonl"
+        self.reference_file = path / "reference.jsonl"
         self.evals_file = path / "evals.jsonl"
         self.eval_tasks_file = path / "eval_tasks.jsonl"
         self.curve_file = path / "curve.png"
@@ -108,6 +127,8 @@ class RunFolder:
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Become the run's only writer. A folder that holds anything else is refused."""
+        if StagedFolder(self.path).exists():
+            raise InputError(f"{self.path} holds a run in stages. Choose another --out.")
         if self.path.exists() and not self.exists():
             expected = []
             if (self.path / LOCK).exists():  # these are written before run.json

@@ -6,7 +6,7 @@ The terminal and the dashboard run the same checks on the same logs. docs/health
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,12 @@ from etude.runs.series import (
 )
 
 MASTERED = 0.9
+ON_PREFERENCES = ("dpo", "dpo_norm", "ipo", "kto", "reward")
+OFFLINE = ("sft", *ON_PREFERENCES)
+"""The algorithms that sample nothing."""
+CHANCE_STEPS = 30
+PER_TOKEN = ("dpo_norm", "ipo")
+"""Those whose implicit reward is a mean over a reply's tokens, and not their sum."""
 IDLE_REMEDIES = {
     "learner": (
         "a higher rollout.max_staleness",
@@ -82,6 +88,13 @@ class HealthCheck:
     evals: Rows
     about: Mapping[str, Any]
     recipe: Mapping[str, Any]
+
+    against_overfitting: ClassVar[tuple[str, str]] = (
+        "more tasks in env.data, or algorithm.kl_weight",
+        "It may be memorising its tasks, or gaming the reward. Compare one task before and after, "
+        "put more tasks in env.data or set algorithm.kl_weight, and use RUN@best.",
+    )
+    """The remedy, and the advice."""
 
     def warnings(self) -> list[HealthWarning]:
         raise NotImplementedError
@@ -129,13 +142,11 @@ class HealthCheck:
                 yield HealthWarning(
                     "evaluation",
                     f"training {name} improves while evaluation does not",
-                    "more tasks in env.data, or algorithm.kl_weight",
+                    self.against_overfitting[0],
                     f"From step {earlier['step']} to {last['step']} the training {name} went from "
                     f"{sign * then.mean:.3g} to {sign * now.mean:.3g}, but the evaluation's from "
                     f"{earlier[name]:.3g} to {last[name]:.3g}.",
-                    "It may be memorising its tasks, or gaming the reward. Compare one task before "
-                    "and after, put more tasks in env.data or set algorithm.kl_weight, and use "
-                    "RUN@best.",
+                    self.against_overfitting[1],
                 )
                 return
 
@@ -308,7 +319,7 @@ class LanguageHealth(HealthCheck):
 
     def _truncation_costs(self, rows: MetricColumns, share: float) -> bool:
         """Whether truncation costs reward. With a one-word answer, say, it need not."""
-        if self._setting("algorithm", "name") == "sft":  # its replies are not sampled
+        if self._setting("algorithm", "name") in OFFLINE:  # its replies are not sampled
             return False
         rewards = finite(rows["reward"])
         if not len(rewards):
@@ -329,13 +340,58 @@ class LanguageHealth(HealthCheck):
         overlaps = self._setting("rollout", "max_staleness")
         if not (overlaps or self._setting("cluster", "placement") == "disaggregated"):
             return
-        if self._setting("algorithm", "name") == "sft":  # it has no sampler
+        if self._setting("algorithm", "name") in OFFLINE:  # it has no sampler
             return
         for side, (remedy, advice) in IDLE_REMEDIES.items():
             waited, whole = (Trend.of(self.metrics[k]).recent for k in (f"{side}_wait", "seconds"))
             if waited > 0.85 * whole:
                 seen = f"The {side} is idle {waited / whole:.0%} of the time."
                 yield HealthWarning(f"idle_{side}", f"an idle {side}", remedy, seen, advice)
+
+
+class PreferenceHealth(LanguageHealth):
+    """The checks on a run that learns from preferences: DPO, KTO or a reward model."""
+
+    against_overfitting = (
+        "more rows in env.data, or fewer steps",
+        "It may be memorising its rows. Add more, make fewer passes over them, and use RUN@best.",
+    )
+
+    def warnings(self) -> list[HealthWarning]:
+        return [*super().warnings(), *self._at_chance(), *self._chosen_falls()]
+
+    def _at_chance(self) -> Iterator[HealthWarning]:
+        accuracies = finite(self.metrics["accuracy"])[-CHANCE_STEPS:]
+        if len(accuracies) < CHANCE_STEPS:
+            return
+        accuracy, error = accuracies.mean(), accuracies.std(ddof=1) / math.sqrt(CHANCE_STEPS)
+        if accuracy <= 0.5 + error:
+            yield HealthWarning(
+                "accuracy",
+                "preferences that are not learned",
+                "another optimizer.lr, or cleaner rows",
+                f"Over the last {CHANCE_STEPS} steps the model agreed with {accuracy:.0%} of the "
+                "preferences, which is no better than chance.",
+                "Read some with `etude env tasks`. If they are sound, change optimizer.lr.",
+            )
+
+    def _chosen_falls(self) -> Iterator[HealthWarning]:
+        """Warns if the loss is lowered by making both replies unlikely, which ruins sampling."""
+        name, beta = self._setting("algorithm", "name"), number(self._setting("algorithm", "beta"))
+        if name == "reward" or not beta:
+            return
+        log_ratios = self.metrics["chosen_reward"] / beta
+        if name not in PER_TOKEN:
+            log_ratios = log_ratios / (self.metrics["reply_tokens"] / (1 if name == "kto" else 2))
+        if (change := Trend.of(log_ratios).recent) < -1:
+            yield HealthWarning(
+                "chosen",
+                "chosen replies that grow unlikely",
+                "a lower optimizer.lr, or a higher algorithm.beta",
+                f"The chosen replies have lost about {-change:.3g} nats a token to the reference.",
+                "The model may now write neither reply: sample from it. Lower optimizer.lr, raise "
+                "algorithm.beta, or run SFT on the chosen replies first.",
+            )
 
 
 class EvaluationHealth(LanguageHealth):
@@ -357,7 +413,9 @@ def health_check(
 ) -> HealthCheck:
     """The checks for the kind of run that `about`, its run.json, names."""
     kinds = {CONTROL: ControlHealth, EVALUATION: EvaluationHealth}
-    return kinds.get(str(about.get("kind")), LanguageHealth)(metrics, evals, about, recipe)
+    prefers = recipe.get("algorithm", {}).get("name") in ON_PREFERENCES
+    trains = PreferenceHealth if prefers else LanguageHealth
+    return kinds.get(str(about.get("kind")), trains)(metrics, evals, about, recipe)
 
 
 def gap_limit(facts: Mapping[str, Any], sampler: Mapping[str, Any], lora_rank: int) -> float:
@@ -398,8 +456,9 @@ def _errors(rows: MetricColumns, whose: str) -> Iterator[HealthWarning]:
             f"errors in {errors:.0%} of episodes",
             "mending the error that they show, or a higher rollout.timeout",
             f"{errors:.0%} of {whose} episodes ended in an error.",
-            "Nothing is learned from them, and an evaluation counts them as failed. Read their "
-            "errors; if they timed out, raise rollout.timeout.",
+            "Nothing is learned from them. An evaluation counts them as failed, or as missing if "
+            "the task is broken or the infrastructure failed. Read their errors; if they timed "
+            "out, raise rollout.timeout.",
         )
     elif skipped >= 0.05:
         yield HealthWarning(

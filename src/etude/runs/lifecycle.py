@@ -27,7 +27,7 @@ from etude.runs.curve import draw_curve
 from etude.runs.folder import RECENT_STEPS, RunFolder, bests_of
 from etude.runs.masking import masked
 from etude.runs.monitor import HealthMonitor
-from etude.runs.recipes import to_toml
+from etude.runs.recipes import write_recipe
 from etude.runs.versions import changes_on_resume
 from etude.system import files
 
@@ -116,10 +116,7 @@ def record(
     folder: RunFolder, recipe: BaseModel, facts: Mapping[str, Any], libraries: Sequence[str]
 ) -> None:
     """Write recipe.toml, and add `facts` and the versions of `libraries` to run.json."""
-    table = recipe.model_dump(mode="json")
-    with files.atomic_write(folder.recipe_file) as partial:
-        partial.touch(0o666 if masked(table) == table else 0o600)
-        partial.write_text(to_toml(recipe), encoding="utf-8")
+    write_recipe(folder.recipe_file, recipe.model_dump(mode="json"))
     versions = {name: version(name) for name in libraries}
     versions |= {"etude": __version__, "python": platform.python_version()}
     here = os.path.abspath(folder.path)

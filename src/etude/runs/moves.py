@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.runs.folder import RunFolder
+from etude.runs.stages import StagedFolder
 
 SELECTOR = re.compile(r"(?<=\.py):[^/]*$|@[^/]*$")
 """What follows the path in `file.py:name` and `RUN@best`."""
@@ -23,7 +24,8 @@ class Move:
     @classmethod
     def of(cls, run: Path) -> "Move":
         here = os.path.abspath(run)
-        return cls(RunFolder(run).about().get("folder", here), here)
+        folder = StagedFolder(run) if StagedFolder(run).exists() else RunFolder(run)
+        return cls(folder.about().get("folder", here), here)
 
     def follow(self, stored: Any) -> Any:
         """Stored settings, with each path that is gone replaced by the one that moved along."""

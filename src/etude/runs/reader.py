@@ -5,6 +5,7 @@ from typing import Any
 
 from etude.core.paths import expanded
 from etude.runs.folder import RunFolder
+from etude.runs.stages import StagedFolder, final_run
 
 
 class Reader:
@@ -12,8 +13,12 @@ class Reader:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = expanded(path).absolute()
-        self._folder = RunFolder(self.path)
-        self._folder.about()
+        if not StagedFolder(self.path).exists():
+            self._folder.about()
+
+    @property
+    def _folder(self) -> RunFolder:
+        return RunFolder(final_run(self.path))
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"

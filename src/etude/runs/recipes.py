@@ -17,9 +17,10 @@ from etude.core.errors import InputError
 from etude.core.settings import MOVABLE, OPERATIONAL, explain
 from etude.data import limits
 from etude.data.encoding import read_text
-from etude.runs.folder import RunFolder
+from etude.runs.folder import RunFolder, is_run
 from etude.runs.masking import masked
 from etude.runs.moves import Move
+from etude.system import files
 from etude.system.signatures import is_none
 from etude.system.user_code import name_of
 
@@ -58,9 +59,8 @@ def read_table(path: Path) -> Table:
     if not isinstance(table, dict):
         raise InputError(f"{path} holds no settings.")
     limits.check_row(table, str(path))
-    run = RunFolder(path.parent)
-    if path == run.recipe_file and run.exists():
-        return dict(Move.of(run.path).follow(table))
+    if path == RunFolder(path.parent).recipe_file and is_run(path.parent):
+        return dict(Move.of(path.parent).follow(table))
     return table
 
 
@@ -98,8 +98,16 @@ def validate(table: Mapping[str, Any], settings: type[S]) -> S:
         raise InputError(explain(error, _names(settings))) from None
 
 
-def to_toml(settings: BaseModel) -> str:
-    return tomli_w.dumps(_without_none(settings.model_dump(mode="json")))
+def to_toml(settings: BaseModel | Table) -> str:
+    table = settings.model_dump(mode="json") if isinstance(settings, BaseModel) else settings
+    return tomli_w.dumps(_without_none(table))
+
+
+def write_recipe(path: Path, table: Table) -> None:
+    """Write a run's own recipe, which only its owner can read if it holds a secret."""
+    with files.atomic_write(path) as partial:
+        partial.touch(0o666 if masked(table) == table else 0o600)
+        partial.write_text(to_toml(table), encoding="utf-8")
 
 
 def storable(value: Any) -> Any:

@@ -16,7 +16,8 @@ from pydantic import BaseModel
 from etude.core.paths import expanded
 from etude.core.settings import Refers
 from etude.data.sources import is_hub_name
-from etude.runs.folder import split_run_name
+from etude.runs.folder import split_selector
+from etude.runs.stages import PREFIX
 from etude.system import user_code
 from etude.system.signatures import located
 
@@ -73,6 +74,8 @@ def map_items(function: Callable[[Any], Any], value: Any) -> Any:
 def make_absolute(reference: Reference, base: Path) -> Any:
     """Resolves a relative path against `base`. Hub ids and built-in names stay as they are."""
     kind, name = reference.kind, reference.value
+    if isinstance(name, str) and name.startswith(PREFIX):
+        return name
     if kind is Refers.ARGUMENT:
         return located(name, base) if isinstance(name, str) else name
     if kind is Refers.CODE:
@@ -83,7 +86,7 @@ def make_absolute(reference: Reference, base: Path) -> Any:
     if kind is Refers.IMAGE and not (name.startswith((".", "~")) or Path(path).exists()):
         return name
     if kind is Refers.MODEL:
-        is_local = name.startswith((".", "~")) or split_run_name(path)[0].exists()
+        is_local = name.startswith((".", "~")) or split_selector(path)[0].exists()
         return path if is_local else name
     return path
 

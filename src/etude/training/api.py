@@ -17,8 +17,10 @@ from etude.system.user_code import name_of
 from etude.training.config import Recipe
 from etude.training.launch import run_training, workload_of
 from etude.training.offline import evaluate_into, run_evaluation
-from etude.training.recipe import load_recipe
+from etude.training.recipe import load_recipe, load_stages, refuse_stages
 from etude.training.run import Run
+from etude.training.staged_run import run_stages
+from etude.training.stages import COMMON_EVAL, STAGES
 
 __all__ = ["Run", "compare", "evaluate", "train"]
 
@@ -46,11 +48,23 @@ def train(
         eval_data: The same, for evaluation.
         out: The run folder. By default `runs/NAME`, after the recipe or the environment.
         quiet: Show no progress.
-        settings: Any other key or table of a recipe, as in `rollout={"group_size": 8}`.
+        settings: Any other key or table of a recipe, as in `rollout={"group_size": 8}`. With
+            `stages={"sft": {...}, "rl": {...}}`, each stage takes these same arguments.
     """
-    checked, overrides = recipe_of(recipe, model, env, data, eval_data, settings)
-    folder = expanded(out) if out else default_out(recipe or checked.env.name)
-    run_training(checked, folder, overrides, quiet)
+    table, overrides, by_stage = _named(model, env, data, eval_data, settings)
+    if stages := load_stages(recipe, table):
+        folder = expanded(out) if out else default_out(recipe or stages.final.settings.env.name)
+        objects = {
+            name: _inherited(stage.table, by_stage.get(name), overrides)
+            for name, stage in stages.by_name.items()
+        }
+        final = objects[stages.final.name]
+        common = _inherited(stages.evaluation().table, by_stage.get(COMMON_EVAL), final)
+        run_stages(stages, folder, objects | {COMMON_EVAL: common}, quiet)
+    else:
+        checked = load_recipe(recipe, table)
+        folder = expanded(out) if out else default_out(recipe or checked.env.name)
+        run_training(checked, folder, overrides, quiet)
     return Run(folder)
 
 
@@ -69,7 +83,8 @@ def evaluate(
 
     With `out`, the evaluation is kept in that folder as a run, and an unfinished one carries on.
     """
-    checked, overrides = recipe_of(recipe, model, env, data, eval_data, settings)
+    table, overrides, _ = _named(model, env, data, eval_data, settings)
+    checked = load_recipe(recipe, table)
     if out:
         return evaluate_into(expanded(out), checked, workload_of(checked, overrides), quiet=quiet)
     return run_evaluation(checked, workload_of(checked, overrides), quiet)[0]
@@ -89,6 +104,17 @@ def recipe_of(
     eval_data: Any,
     settings: dict[str, Any],
 ) -> tuple[Recipe, Overrides]:
+    """One recipe with no stages, as a job of the service is."""
+    table, overrides, _ = _named(model, env, data, eval_data, settings)
+    refuse_stages(recipe, table, "The service")
+    return load_recipe(recipe, table), overrides
+
+
+def _named(
+    model: Any, env: Any, data: Any, eval_data: Any, settings: Mapping[str, Any]
+) -> tuple[dict[str, Any], Overrides, dict[str, Overrides]]:
+    """The arguments as a table of names; the objects that they stand for; and each stage's own."""
+    settings, by_stage = dict(settings), {}
     if model is not None:
         table = settings["model"] = _table(model)
         if isinstance(table.get("name"), Run):
@@ -99,7 +125,46 @@ def recipe_of(
         table = settings["algorithm"] = _table(algorithm)
         functions = {key: table[key] for key in ("advantage", "loss") if callable(table.get(key))}
         table |= {key: name_of(function) for key, function in functions.items()}
-    return load_recipe(recipe, settings), replace(overrides, algorithm=functions)
+
+    def of_stage(name: str, arguments: Any) -> Any:
+        if not isinstance(arguments, Mapping):
+            return arguments
+        rest = dict(arguments)
+        named = [rest.pop(key, None) for key in ("model", "env", "data", "eval_data")]
+        stage, by_stage[name], _ = _named(*named, rest)  # type: ignore[call-arg]
+        return {key: value for key, value in stage.items() if value != {}}
+
+    if isinstance(stages := settings.get(STAGES), Mapping):
+        settings[STAGES] = {name: of_stage(name, stage) for name, stage in stages.items()}
+    if COMMON_EVAL in settings:
+        settings[COMMON_EVAL] = of_stage(COMMON_EVAL, settings[COMMON_EVAL])
+    return settings, replace(overrides, algorithm=functions), by_stage
+
+
+def _inherited(table: Mapping[str, Any], own: Overrides | None, shared: Overrides) -> Overrides:
+    """A stage's own objects, and the shared ones whose names its table still has."""
+    own, env = own or Overrides(), table["env"]
+    objects = {
+        key: getattr(shared, key)
+        for key in ("data", "eval_data")
+        if getattr(own, key) is None and env.get(key, "") is None
+    }
+    if own.env is None and env.get("name") == _name(shared.env):
+        objects["env"] = shared.env
+    objects["parts"] = {
+        name: _inherited({"env": part}, own.of_part(name), shared.of_part(name))
+        for name, part in env.get("parts", {}).items()
+    }
+    algorithm = table.get("algorithm", {})
+    functions = {k: f for k, f in shared.algorithm.items() if algorithm.get(k) == name_of(f)}
+    return replace(own, algorithm=functions | dict(own.algorithm), **objects)
+
+
+def _name(env: Definition | None) -> str | None:
+    """What a recipe calls an environment that was given as an object."""
+    if isinstance(env, Rubric):
+        return recipe_name(env)
+    return name_of(env) if env else None
 
 
 def _env(

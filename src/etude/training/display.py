@@ -5,8 +5,8 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -42,7 +42,7 @@ def show_evaluation(row: Mapping[str, Any]) -> str:
     figures = [
         f"{name} {row[name]:.3f}"
         + (" (95% interval {:.3f} to {:.3f})".format(*row[key]) if row[key] else "")
-        for name, key in INTERVALS.items()
+        for name, key in (INTERVALS | {"accuracy": "accuracy_interval"}).items()
         if row.get(name) is not None
     ]
     text = f"{', '.join(figures) or 'no reward'} on {_count(row['tasks'], 'task')}"
@@ -133,8 +133,8 @@ class Display:
         left = (now - self._first[1]) / (step - self._first[0]) * (self._steps - step)
         figures = "".join(
             f"{name} {'none ' if row.get(name) is None else format(row[name], '.3f')}  "
-            for name in dict.fromkeys([self._measure, "reward"])
-            if name == self._measure or row[name] is not None
+            for name in dict.fromkeys([self._measure, "accuracy", "reward"])
+            if name == self._measure or row.get(name) is not None
         )
         if {"env/first_success", "env/success"} <= row.keys():
             figures += f"success {row['env/success']:.3f}  "
@@ -185,6 +185,28 @@ class ErrorLog:
                 if episode.error and kind not in self._shown and len(self._shown) < MAX_ERRORS:
                     self._shown.add(kind)
                     log.warning("Task %s went unscored: %s.", episode.task_id, episode.error)
+
+
+@contextmanager
+def each_notice_once() -> Iterator[None]:
+    """Show each notice once: a sweep's points and a recipe's stages mostly give the same."""
+    seen = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        if message in seen:
+            return False
+        seen.add(message)
+        return True
+
+    handlers = list(logging.getLogger("etude").handlers)
+    for handler in handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)
 
 
 class _ProgressHandler(logging.Handler):

@@ -3,7 +3,7 @@
 import math
 import shlex
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -48,15 +48,37 @@ def as_json(plan: RunPlan) -> dict[str, Any]:
 
 def as_text(plan: RunPlan, arguments: Sequence[str]) -> str:
     """`arguments` are the recipe and the overrides that the plan was made for."""
+    return f"{_explained(plan)}\n\n{_command(arguments, plan.keys())}"
+
+
+def stages_as_text(plans: Mapping[str, RunPlan], arguments: Sequence[str]) -> str:
+    """Each stage's plan, and one command that runs them all."""
+    texts = [f"=== {name} ===\n\n{_explained(plan)}" for name, plan in plans.items()]
+    return "\n\n".join([*texts, _command(arguments, keys_of_stages(plans))])
+
+
+def stages_as_json(plans: Mapping[str, RunPlan]) -> dict[str, Any]:
+    stages = {name: as_json(plan) for name, plan in plans.items()}
+    return {"keys": keys_of_stages(plans), "stages": stages}
+
+
+def keys_of_stages(plans: Mapping[str, RunPlan]) -> dict[str, Any]:
+    return {f"stages.{name}.{k}": v for name, plan in plans.items() for k, v in plan.keys().items()}
+
+
+def _explained(plan: RunPlan) -> str:
+    facts, reasons, totals = (_labelled(part(plan)) for part in (_facts, _reasons, _totals))
+    return "\n\n".join([facts, reasons, _table(plan), totals])
+
+
+def _command(arguments: Sequence[str], keys: Mapping[str, Any]) -> str:
     lines = ["etude train"]
-    keys = plan.keys()
     kept = [word for word in arguments if word.partition("=")[0].strip() not in keys]
     for word in map(shlex.quote, [*kept, *as_overrides(keys)]):
         if len(lines[-1]) + len(word) + 3 > WIDTH:
             lines.append(" ")
         lines[-1] += f" {word}"
-    facts, reasons, totals = (_labelled(part(plan)) for part in (_facts, _reasons, _totals))
-    return "\n\n".join([facts, reasons, _table(plan), totals, " \\\n".join(lines)])
+    return " \\\n".join(lines)
 
 
 def _labelled(lines: Iterator[tuple[str, str]]) -> str:

@@ -1,9 +1,9 @@
 """Refusing a sweep's points before any of them runs. No model is loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from etude.algorithms.custom import find_custom
+from etude.algorithms.custom import Function, find_custom
 from etude.envs.workload import Workload
 from etude.runs.folder import RunFolder
 from etude.runs.sweep import naming
@@ -18,11 +18,11 @@ def workloads_of(
     points: Sequence[Point], recipes: Sequence[Recipe], trains: bool
 ) -> list[Workload]:
     """Each point's tasks, checked against its recipe. Points with the same `[env]` share them."""
-    loaded: dict[tuple[str, bool], Workload] = {}
+    loaded: dict[tuple[str, str], Workload] = {}
     workloads = []
     for point, recipe in zip(points, recipes, strict=True):
         with naming(point):
-            if (key := (repr(recipe.env), recipe.algorithm.is_sft)) not in loaded:
+            if (key := (repr(recipe.env), recipe.algorithm.learns_from)) not in loaded:
                 loaded[key] = workload_of(recipe)
             workloads.append(loaded[key])
             if trains:
@@ -31,12 +31,18 @@ def workloads_of(
     return workloads
 
 
-def check_point(path: Path, recipe: Recipe, workload: Workload, trains: bool) -> None:
+def check_point(
+    path: Path,
+    recipe: Recipe,
+    workload: Workload,
+    trains: bool,
+    functions: Mapping[str, Function] | None = None,
+) -> None:
     """Refuse what cannot be played on this machine, or carried on from the folder `path`."""
     checks.check_playing(recipe, workload)
     folder, recipe = RunFolder(path), resume.resolved(recipe, workload)
     if trains:
-        custom = find_custom(recipe.algorithm, {})
+        custom = find_custom(recipe.algorithm, functions or {})
         if folder.exists():
             resume.carries_on(folder, recipe, resume.describe_work(recipe, workload, custom))
     elif folder.exists():

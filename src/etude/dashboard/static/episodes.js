@@ -151,7 +151,7 @@ function views(run, episode, asTokens, { step, evaluation }) {
   return h(".columns", [...roles].map(([role, threads]) => h("section",
     roles.size > 1 && h("h2", role, threads[0].reward !== null && badge(`reward ${figure(threads[0].reward, digits)}`),
       h("span.small.beside", link("group", { run, step, evaluation, group: episode.group, role }, "tree"))),
-    threads.map((thread, i) => [threads.length > 1 && h("h3.quiet", `Conversation ${i + 1}`), conversation(run, thread, asTokens)]))));
+    threads.map((thread, i) => [(thread.side || threads.length > 1) && h("h3.quiet", thread.side ?? `Conversation ${i + 1}`), conversation(run, thread, asTokens)]))));
 }
 
 const outcome = (episode, digits) => [badge(`reward ${rewardText(episode.reward, digits)}`), episode.truncated && badge("truncated", "warn"), episode.skipped && badge("skipped", "warn")];

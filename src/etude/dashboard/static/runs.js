@@ -6,8 +6,10 @@ const PAGES = {};
 
 // A chart's title, its options, and the keys that it shows with their labels.
 const CURVES = [
+  ["Preferences that the model agrees with", { share: true }, { accuracy: "" }],
+  ["The model's reward of a reply", {}, { chosen_reward: "chosen", rejected_reward: "rejected" }],
   ["Entropy", {}, { entropy: "" }],
-  ["KL", { zero: true }, { kl: "", update_kl: "of one update", teacher_kl: "from the teacher", drift: "drift of stale tokens" }],
+  ["KL", { zero: true }, { kl: "", update_kl: "of one update", teacher_kl: "from the teacher", drift: "drift of stale tokens", baseline_kl: "KTO's baseline" }],
   ["Reply length, in tokens", { zero: true }, { reply_tokens: "" }],
   ["Episode length", { zero: true }, { length: "" }],
   ["Groups with no signal", { share: true, zero: true }, { no_signal: "all", stuck: "that fail alike" }],

@@ -32,6 +32,7 @@ from etude.service.schemas import ADDRESS_KEYS, ON_CLIENT, JobSpec
 from etude.skills.config import SkillsConfig
 from etude.system import user_code
 from etude.training.config import Recipe
+from etude.training.stages import is_staged
 
 UNRESTRICTED = ("curriculum", "optimizer", "learner", "eval", "checkpoint")
 """Tables that hold no path, code or address."""
@@ -94,6 +95,8 @@ class RecipeValidator(_Validator):
 
     def __post_init__(self) -> None:
         limits.check_row(self.spec.recipe, "The recipe")
+        if is_staged(self.spec.recipe):
+            raise InputError("A job is one stage of a recipe. Submit each as RECIPE@STAGE.")
         self._requested = validate(self.spec.recipe, Recipe)
 
     @property
@@ -102,7 +105,7 @@ class RecipeValidator(_Validator):
         cluster = recipe.cluster
         if not cluster.address:
             return recipe.sampler.gpus if recipe.local_models else 0
-        if cluster.colocated or recipe.algorithm.is_sft:
+        if cluster.colocated or recipe.algorithm.is_offline:
             return cluster.learners
         return cluster.learners + cluster.sampler_count * recipe.sampler.gpus
 
@@ -205,7 +208,7 @@ class RecipeValidator(_Validator):
         }
 
     def _check_client(self, parts: int) -> None:
-        if self._requested.algorithm.is_sft or self._requested.cluster.env_workers:
+        if self._requested.algorithm.is_offline or self._requested.cluster.env_workers:
             raise InputError(
                 "sft and cluster.env_workers need the environment on the service. Name one that it "
                 "allows, or use --upload."
@@ -215,7 +218,7 @@ class RecipeValidator(_Validator):
             raise InputError("Each part of a client's environment needs its description and tasks.")
 
     def _check_workers(self, least: int, cpus: float) -> None:
-        if self.spec.client or self._requested.algorithm.is_sft:
+        if self.spec.client or self._requested.algorithm.is_offline:
             raise InputError(
                 "--workers is for episodes that are played on the service, and not for sft or an "
                 "environment on your machine."
