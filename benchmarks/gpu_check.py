@@ -25,6 +25,7 @@ SECONDS, TRAINING_SECONDS = 525, 70
 TESTS = ["tests/gpu", "tests/model/test_parity.py", "tests/sampler/test_engine.py"]
 TESTS += ["tests/learner/test_learner.py", "tests/training/test_agreement.py"]
 TESTS += ["tests/model/test_hybrids.py", "tests/model/test_replay.py", "tests/model/test_qlora.py"]
+TESTS += ["tests/sampler/test_formats.py"]
 MARKS = "(not slow or on_gpu) and not cluster"
 QLORA_NEEDS = ("bitsandbytes", "peft")
 VLLM_TESTS = [

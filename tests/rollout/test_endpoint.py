@@ -13,6 +13,7 @@ import pytest
 
 import etude
 from etude.core.engines import SamplingParams
+from etude.core.formats import OutputFormat
 from etude.rollout.policies import endpoint_client
 from etude.rollout.policies.endpoint import Endpoint
 from tests.servers import free_port, running
@@ -346,3 +347,13 @@ def test_a_host_gets_only_the_key_that_was_named_for_it(ask, host, monkeypatch):
     assert [headers["Authorization"] for headers in host.headers] == [None, "Bearer its-own"]
     assert not any("private" in str(headers) for headers in host.headers)
     assert "Bad key [key]" in str(error)
+
+
+def test_a_format_is_passed_on_and_a_host_that_ignores_it_is_found_out(ask, host):
+    given = [{"choice": ["yes"]}, {"regex": "no+"}, {"json_schema": {"type": "integer"}}]
+    samplings = [SamplingParams(format=OutputFormat.of(**one), thinking_budget=9) for one in given]
+    chosen, *ignored = ask(lambda _: completion("yes"), *samplings)
+    assert chosen.text == "yes" and all("did not hold its reply" in str(e) for e in ignored)
+    assert [request.get("structured_outputs") for request in host.requests] == [*given[:2], None]
+    assert host.requests[2]["response_format"]["json_schema"]["schema"] == {"type": "integer"}
+    assert host.requests[0]["thinking_token_budget"] == 9

@@ -207,7 +207,7 @@ def test_a_reply_that_the_agent_never_got_is_not_trained():
         ("logprobs", True),
         ("logit_bias", {"1": 5}),
         ("tool_choice", "required"),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "grammar"}),
         ("reasoning_effort", "low"),
         ("messages", [*HELLO, {"role": "assistant", "content": "It is"}]),
         (

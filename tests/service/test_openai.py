@@ -137,7 +137,7 @@ def test_adapters_of_jobs_and_of_tinker_are_served_on_the_one_base(service, conn
     ("options", "message"),
     [
         ({"frequency_penalty": 1}, "frequency_penalty"),
-        ({"response_format": {"type": "json_object"}}, "response_format: .* cannot be honoured"),
+        ({"response_format": {"type": "grammar"}}, "response_format: .* cannot be honoured"),
         ({"max_tokens": 2000, "stream": True}, "over the limit of 1,024"),
         ({"n": 100, "max_tokens": 900}, "over the limit of 50,000 tokens"),
         ({"model": "/etc"}, "not one that the admin allows"),

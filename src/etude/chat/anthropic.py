@@ -8,7 +8,15 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict
 
 from etude.chat.openai import ApiBody, ChatRequest, RequestRefused, check_extra, unsupported
-from etude.chat.translation import Body, ChatApi, PartWriter, ReplyPart, function_tool, hosted_tool
+from etude.chat.translation import (
+    Body,
+    ChatApi,
+    PartWriter,
+    ReplyPart,
+    function_tool,
+    hosted_tool,
+    response_format,
+)
 
 IGNORED = {
     "metadata",
@@ -59,13 +67,17 @@ class MessagesBody(ApiBody):
 
 
 class MessagesApi(ChatApi):
-    NAMES: ClassVar = {"stop": "stop_sequences"}
+    NAMES: ClassVar = {
+        "stop": "stop_sequences",
+        "response_format": "output_config.format",
+        "thinking_token_budget": "thinking.budget_tokens",
+    }
 
     def __init__(self, body: Body) -> None:
         parsed = MessagesBody.parse(body)
         check_extra(parsed, IGNORED | SHARED, ACCEPTED_VALUES)
         for key, value in parsed.output_config.items():
-            if key != "effort" and value is not None:
+            if key not in ("effort", "format") and value is not None:
                 raise unsupported(f"output_config.{key}", value)
         for edit in parsed.context_management.edits:
             if not (str(edit.get("type")).startswith("clear_thinking") and _keeps_all(edit)):
@@ -78,9 +90,13 @@ class MessagesApi(ChatApi):
                 "tool_choice": parsed.tool_choice.type,
                 "parallel_tool_calls": not parsed.tool_choice.disable_parallel_tool_use,
                 "stop": parsed.stop_sequences,
+                "response_format": response_format(parsed.output_config.get("format")),
+                "thinking_token_budget": parsed.thinking.get("budget_tokens"),
             }
         )
-        self.hints = {key: body[key] for key in ("thinking", "output_config") if body.get(key)}
+        self.hints = {"output_config.effort": parsed.output_config.get("effort")}
+        if "budget_tokens" not in parsed.thinking:
+            self.hints["thinking"] = parsed.thinking or None
         self._shows_thinking = parsed.thinking.get("type") != "disabled"
 
     def writer(self, request: ChatRequest, prompt_tokens: int) -> "MessagesWriter":

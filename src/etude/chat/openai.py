@@ -14,10 +14,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from etude.core.formats import OutputFormat
 from etude.core.images import MARKER
 from etude.core.policy import Reply, ToolSchema, tool_schema
 from etude.core.task import Message
 from etude.data.messages import from_outside
+from etude.sampler.grammar import check_format
 
 Choice = dict[str, Any]
 """A choice in the shape that a stream sends. A chat choice has a `delta`, not a `message`."""
@@ -46,7 +48,6 @@ ACCEPTED_VALUES: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("auto", "none"),
     "logit_bias": ({},),
     "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
     "verbosity": ("medium",),
     "functions": ([],),
     "function_call": ("auto", "none"),
@@ -54,9 +55,8 @@ ACCEPTED_VALUES: dict[str, tuple[Any, ...]] = {
 """Chat parameters that are refused with any other value."""
 HINTS = {
     "n": "Send one request for each reply",
-    "response_format": "Ask for the format in the prompt, and reward it",
-    "text.format": "Ask for the format in the prompt, and reward it",
-    "output_config.format": "Ask for the format in the prompt, and reward it",
+    "response_format": "Its type may be text, json_object or json_schema",
+    "structured_outputs": "It may have one of json, json_object, regex or choice",
     "context_management": "Shorten the conversation in the agent",
     "truncation": "Shorten the conversation in the agent",
     "tool_choice": "Use 'auto' or 'none': a forced call would not be the policy's own",
@@ -64,6 +64,7 @@ HINTS = {
     "chat_template_kwargs": "Set model.chat_template_kwargs in the recipe",
     "functions": "Use tools",
 }
+JSON_OBJECT = {"type": "object"}
 END_OF_STREAM = "data: [DONE]\n\n"
 ERROR_TYPES = {
     401: "authentication_error",
@@ -138,10 +139,51 @@ class CompletionRequest(ApiBody):
     stream_options: StreamOptions = StreamOptions()
     frequency_penalty: Zero = 0
     presence_penalty: Zero = 0
+    response_format: dict[str, Any] = {"type": "text"}
+    structured_outputs: dict[str, Any] = {}
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+    def output_format(self) -> OutputFormat | None:
+        """The format that is asked for, or RequestRefused. A large one takes a while to check."""
+        parameter, given = "response_format", _read_response_format(self.response_format)
+        if structured := _read_structured_outputs(self.structured_outputs):
+            if given:
+                raise RequestRefused("structured_outputs", "it cannot go with a response_format")
+            parameter, given = "structured_outputs", structured
+        try:
+            if output_format := OutputFormat.of(**given):
+                check_format(output_format)
+        except ValueError as error:
+            raise RequestRefused(parameter, str(error)) from None
+        return output_format
+
+
+def _read_response_format(given: dict[str, Any]) -> dict[str, Any]:
+    """As arguments of `OutputFormat.of`."""
+    match given:
+        case {"type": "text"}:
+            return {}
+        case {"type": "json_object"}:
+            return {"json_schema": JSON_OBJECT}
+        case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
+            return {"json_schema": schema}
+        case {"type": "json_schema"}:
+            raise RequestRefused("response_format", "its type is json_schema, and it has no schema")
+    raise unsupported("response_format", given)
+
+
+def _read_structured_outputs(given: dict[str, Any]) -> dict[str, Any]:
+    """vLLM's parameter, as arguments of `OutputFormat.of`."""
+    given = {key: value for key, value in given.items() if value is not None and value is not False}
+    given.pop("disable_any_whitespace", None)  # as it always is
+    if given.keys() - {"json", "json_object", "regex", "choice"} or len(given) > 1:
+        raise unsupported("structured_outputs", list(given))
+    if "json_object" in given:
+        return {"json_schema": JSON_OBJECT}
+    return {"json_schema" if key == "json" else key: value for key, value in given.items()}
 
 
 class TextRequest(CompletionRequest):
@@ -176,6 +218,7 @@ class ChatRequest(CompletionRequest):
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    thinking_token_budget: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
     min_p: Zero = 0
     repetition_penalty: float = Field(1, ge=1, le=1)
 

@@ -9,7 +9,15 @@ from typing import Any, ClassVar
 
 from etude.chat import openai
 from etude.chat.openai import ApiBody, ChatRequest, RequestRefused, check_extra, unsupported
-from etude.chat.translation import Body, ChatApi, PartWriter, ReplyPart, function_tool, hosted_tool
+from etude.chat.translation import (
+    Body,
+    ChatApi,
+    PartWriter,
+    ReplyPart,
+    function_tool,
+    hosted_tool,
+    response_format,
+)
 
 IGNORED = openai.IGNORED | {"client_metadata", "stream_options", "max_tool_calls"}
 """`max_tool_calls` limits only hosted tools, of which there are none."""
@@ -20,6 +28,7 @@ ACCEPTED_VALUES: dict[str, tuple[Any, ...]] = {
     "context_management": ([],),
 }
 SHARED = {"model", "temperature", "top_p", "stream", "tool_choice", "parallel_tool_calls"}
+SHARED |= {"structured_outputs", "thinking_token_budget"}
 """The parameters that chat completions have under the same name."""
 PACKED_THOUGHT = "etude:"
 """Begins an `encrypted_content`, which is only base64. Some clients send back nothing else."""
@@ -48,13 +57,15 @@ class ResponsesBody(ApiBody):
 class ResponsesApi(ChatApi):
     """Without `stored`, no response is kept, and a request must bring its whole conversation."""
 
-    NAMES: ClassVar = {"messages": "input", "max_tokens": "max_output_tokens"}
+    NAMES: ClassVar = {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "response_format": "text.format",
+    }
 
     def __init__(self, body: Body, stored: StoredResponses | None = None) -> None:
         self._request = parsed = ResponsesBody.parse(body)
         check_extra(parsed, IGNORED | SHARED, ACCEPTED_VALUES)
-        if parsed.text.get("format") not in (None, {"type": "text"}):
-            raise unsupported("text.format", parsed.text["format"])
         if "message.output_text.logprobs" in parsed.include:
             raise unsupported("include", "message.output_text.logprobs")
         self._stored = stored if parsed.store else None
@@ -68,6 +79,7 @@ class ResponsesApi(ChatApi):
                 "messages": [*system, *map(_readable, self._items)],
                 "tools": [function for tool in parsed.tools for function in self._functions(tool)],
                 "max_tokens": parsed.max_output_tokens,
+                "response_format": response_format(parsed.text.get("format")),
             }
         )
         self.hints = {
@@ -81,6 +93,7 @@ class ResponsesApi(ChatApi):
             "instructions": self._request.instructions or None,
             "previous_response_id": self._request.previous_response_id or None,
             "tools": self._request.tools,
+            "text": {"format": self._request.text.get("format") or {"type": "text"}},
             "tool_choice": self.chat_body.get("tool_choice") or "auto",
             "parallel_tool_calls": request.parallel_tool_calls,
             "store": self._stored is not None,

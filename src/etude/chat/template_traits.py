@@ -102,6 +102,8 @@ class ReplyFormat:
     """The template's own way to write tool calls. With None, tools are prompted."""
     split_thinking: ThinkingParser | None
     """The tokenizer's parser, if no other reads a thought that the template has written."""
+    call_openings: tuple[str, ...] = ()
+    """What a reply that is only a call begins with, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,11 @@ class Prober:
             end_of_call=end_of_call,
             tool_parser=parser,
             split_thinking=self._declared_thinking_parser() if declared else None,
+            call_openings=tuple(
+                opening for found in parsers for opening in (found or tool_parsers.HERMES).openings
+            )
+            if parser is None or parsers[-1]
+            else (),
         )
 
     def escaped_tokens(

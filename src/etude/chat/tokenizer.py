@@ -71,6 +71,13 @@ class SafeTokenizer:
             return str(self._backend.decode(known, skip_special_tokens=False))
         return str(self._backend.decode(known, clean_up_tokenization_spaces=False))
 
+    def to_json(self) -> str:
+        """The tokenizer as its `tokenizer.json`. Raises ValueError if it has no such form."""
+        backend = getattr(self._backend, "backend_tokenizer", self._backend)
+        if not hasattr(backend, "to_str"):
+            raise ValueError("the model's tokenizer is not one of the `tokenizers` library")
+        return str(backend.to_str())
+
     def specials_in(self, text: str) -> list[str]:
         return self._special.findall(text)
 

@@ -33,6 +33,13 @@ class ToolParser:
     stops: tuple[str, ...] = ()
     """Tokens that end a reply with a call, besides the template's usual one."""
 
+    @property
+    def openings(self) -> tuple[str, ...]:
+        """What a reply that is only a call begins with. Empty where no tag marks one."""
+        if isinstance(self.read, _Blocks) and not self.read.wrapper:
+            return (self.read.opening,)
+        return ("<|channel|>commentary to=", " to=") if self.read is _read_harmony else ()
+
 
 def parse_reply(
     raw: str,

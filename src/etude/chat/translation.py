@@ -14,11 +14,13 @@ from typing import Any, ClassVar, Literal, Protocol
 from etude.chat.openai import (
     ChatRequest,
     Choice,
+    CompletionRequest,
     RequestRefused,
     ResponseWriter,
     Usage,
     error_body,
 )
+from etude.core.formats import OutputFormat
 
 Body = dict[str, Any]
 
@@ -52,6 +54,12 @@ class ChatApi:
         body = {key: value for key, value in self.chat_body.items() if key not in without}
         try:
             return ChatRequest.read({"model": ""} | body, needs_reply)
+        except RequestRefused as error:
+            raise RequestRefused(self.name_of(error.parameter), error.cause) from None
+
+    def output_format(self, request: CompletionRequest) -> OutputFormat | None:
+        try:
+            return request.output_format()
         except RequestRefused as error:
             raise RequestRefused(self.name_of(error.parameter), error.cause) from None
 
@@ -154,6 +162,13 @@ def function_tool(name: Any, description: Any, parameters: Any, strict: Any) -> 
     """A tool as chat completions take it. `ChatRequest` checks it."""
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function | {"strict": strict}}
+
+
+def response_format(given: Any) -> Any:
+    """A format whose schema stands beside its type, as chat completions take it."""
+    if isinstance(given, dict) and given.get("type") == "json_schema":
+        return {"type": "json_schema", "json_schema": given}
+    return given
 
 
 def hosted_tool(kind: Any) -> RequestRefused:

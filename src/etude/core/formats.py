@@ -62,6 +62,8 @@ class ReplyMarkup:
     closing: Tag = Tag()
     forced: tuple[int, ...] = ()
     """What ends a thought that has spent its budget."""
+    resuming: Tag = Tag()
+    """What must follow a thought."""
     answer: Tag = Tag()
     """What an answer begins with, where it has a header."""
     calls: tuple[Tag, ...] = ()

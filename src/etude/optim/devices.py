@@ -5,7 +5,7 @@ What differs in a language model's layers and attention is in `model.backend`.
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,20 @@ def find_fault(device: torch.device, dtype: str = "auto") -> str | None:
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """Copy an array to the device, without waiting for the kernels that CUDA has queued."""
     return torch.tensor(array).to(device, non_blocking=device.type == "cuda")
+
+
+def download(tensor: Tensor) -> Callable[[], list[Any]]:
+    """Begin a copy to the host. Reading it waits for no kernel that is queued after this call."""
+    if tensor.device.type != "cuda":
+        return tensor.clone().tolist
+    host = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def read() -> list[Any]:
+        copied.synchronize()
+        return host.tolist()
+
+    return read
 
 
 def total_memory(device: torch.device) -> int:

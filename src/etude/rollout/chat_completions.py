@@ -19,6 +19,7 @@ from etude.chat.openai import ChatRequest, RequestRefused
 from etude.chat.responses import ResponsesApi
 from etude.chat.translation import Body, ChatApi
 from etude.core.errors import EtudeError, locate
+from etude.core.formats import FormatFailed
 from etude.core.policy import ContextFull
 from etude.rollout.context import RolloutContext
 from etude.rollout.proxy import ProxyResponse
@@ -94,11 +95,12 @@ class ChatCompletionsHandler:
         try:
             api = translate(_decode(body))
             request = self._read(api, needs_reply=not only_counts)
+            settings = _sampling_settings(api, request)
         except RequestRefused as error:
             return self.refuse(str(error), error.parameter)
         if only_counts:
             return await self._count(api, request)
-        in_flight = self._start_or_rejoin(request, path.encode() + body, headers)
+        in_flight = self._start_or_rejoin(request, settings, path.encode() + body, headers)
         try:
             exchange = await asyncio.shield(in_flight.task)
         except asyncio.CancelledError:
@@ -113,6 +115,8 @@ class ChatCompletionsHandler:
                 "context_length_exceeded",
                 api.name_of("messages"),
             )
+        except FormatFailed as error:
+            return ProxyResponse.error(400, str(error), "unsupported")
         except Exception as error:
             return ProxyResponse.error(502, locate(error))
         if self._closed:
@@ -173,7 +177,11 @@ class ChatCompletionsHandler:
             )
 
     def _start_or_rejoin(
-        self, request: ChatRequest, body: bytes, headers: Mapping[str, str]
+        self,
+        request: ChatRequest,
+        settings: Mapping[str, Any],
+        body: bytes,
+        headers: Mapping[str, str],
     ) -> _InFlightRequest:
         """A repeated request is a new sample, unless the first was abandoned or this is a retry."""
         idempotency_key = headers.get("idempotency-key", "")
@@ -189,7 +197,7 @@ class ChatCompletionsHandler:
                 request.tool_schemas,
                 request.stop_strings,
                 request.visible_reply,
-                _sampling_settings(request),
+                settings,
             )
             earlier.append(_InFlightRequest(asyncio.ensure_future(generating)))
         return earlier[-1]
@@ -205,7 +213,7 @@ def _decode(body: bytes) -> Body:
     return decoded
 
 
-def _sampling_settings(request: ChatRequest) -> dict[str, Any]:
+def _sampling_settings(api: ChatApi, request: ChatRequest) -> dict[str, Any]:
     """The fields of `SamplingParams` that a request sets."""
     chosen = request.model_fields_set & {"temperature", "top_p", "top_k"}
     settings = {key: getattr(request, key) for key in chosen}
@@ -213,6 +221,10 @@ def _sampling_settings(request: ChatRequest) -> dict[str, Any]:
         settings["top_k"] = 0
     if request.token_limit:
         settings["max_tokens"] = request.token_limit
+    if output_format := api.output_format(request):
+        settings["format"] = output_format
+    if request.thinking_token_budget is not None:
+        settings["thinking_budget"] = request.thinking_token_budget
     return settings
 
 

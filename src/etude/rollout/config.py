@@ -1,13 +1,17 @@
 """The `[rollout]` table."""
 
-from typing import Annotated, Literal, Self
+import json
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from etude.core.formats import OutputFormat
 from etude.core.settings import OPERATIONAL, Settings
+from etude.sampler.grammar import check_format
 
 DEFAULT_CONTEXT = 4096
 NUCLEUS_LIMIT = 512
+FORMAT_KEYS = ("json_schema", "regex", "choice")
 
 
 class RolloutConfig(Settings):
@@ -37,6 +41,14 @@ class RolloutConfig(Settings):
     sampler can report them."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """A reply also ends with the token that completes one of these strings."""
+    json_schema: str | None = None
+    """Hold each answer to this JSON schema, which is a table or JSON text."""
+    regex: str | None = None
+    """Hold each answer to this regular expression."""
+    choice: list[str] | None = None
+    """Hold each answer to one of these texts."""
+    thinking_budget: int | None = Field(None, ge=0)
+    """Tokens after which a thought is closed by force. The forced tokens are not trained."""
     max_staleness: int = Field(0, ge=0)
     """How many steps old a trained token may be. Above 0, sampling goes on during learning."""
     concurrency: Annotated[int, OPERATIONAL] = Field(512, ge=1)
@@ -46,11 +58,36 @@ class RolloutConfig(Settings):
     timeout: Annotated[float, OPERATIONAL] = Field(300.0, gt=0)
     """Seconds that one call of an environment or a tool may take. The episode is then unscored."""
 
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _as_text(cls, schema: Any) -> Any:
+        """As text, it keeps the order of its properties wherever a recipe is stored."""
+        return json.dumps(schema, default=str) if isinstance(schema, dict) else schema
+
+    @model_validator(mode="after")
+    def _can_be_followed(self) -> Self:
+        keys = [f"rollout.{key}" for key in FORMAT_KEYS if getattr(self, key) is not None]
+        try:
+            if self.format:
+                check_format(self.format)
+        except ValueError as error:
+            raise ValueError(f"{' and '.join(keys)} cannot be used: {error}.") from None
+        if self.thinking_budget is not None and self.thinking_budget >= self.max_tokens:
+            raise ValueError(
+                f"rollout.thinking_budget = {self.thinking_budget} leaves no room for an answer "
+                f"in rollout.max_tokens = {self.max_tokens}."
+            )
+        return self
+
     @model_validator(mode="after")
     def _leaves_a_choice(self) -> Self:
         if self.top_k == 1:
             raise ValueError("rollout.top_k = 1 leaves no choice, so nothing would be learnt.")
         return self
+
+    @property
+    def format(self) -> OutputFormat | None:
+        return OutputFormat.of(self.json_schema, self.regex, self.choice)
 
     @property
     def max_candidates(self) -> int:

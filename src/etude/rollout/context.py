@@ -26,6 +26,8 @@ from etude.sandbox.snapshot import Snapshot
 AskHook = Callable[[str, list[Message], Mapping[str, Any]], Awaitable[str] | None]
 Executor = Callable[["RolloutContext", Task, int, Group | None], Awaitable[list[Episode]]]
 """Plays a task's episode from a seed, here or on a worker. Given a group, it scores that."""
+UNSHAPED: dict[str, Any] = {"stop": (), "format": None, "thinking_budget": None}
+"""The recipe's values for these are meant for an environment's own roles, and not for a judge."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ class RolloutContext:
 
     def untrained_sampling(self, **settings: Any) -> SamplingParams:
         """For a reply that no learner will read."""
-        return replace(self.sampling, reports_candidates=False, reports_routes=False, **settings)
+        reports = dict.fromkeys(("reports_candidates", "reports_routes", "reports_masks"), False)
+        return replace(self.sampling, **(reports | settings))
 
 
 @asynccontextmanager
@@ -105,8 +108,8 @@ class _EpisodeHost:
             if relayed := ctx.ask_hook(role, messages, settings):
                 return await relayed
             chat = ctx.policy_for_role(role)[1].chat(())
-            if role not in ctx.env_class.roles:  # rollout.stop is for those who are trained
-                settings.setdefault("stop", ())
+            if role not in ctx.env_class.roles:
+                settings = UNSHAPED | settings
             return (await chat.reply(messages, ctx.untrained_sampling(**settings), seed)).text
 
     async def sandbox(

@@ -15,6 +15,7 @@ from typing import Any
 
 from etude.core.env import Env, Observation, Step
 from etude.core.errors import EtudeError
+from etude.core.formats import FormatFailed, OutputFormat
 from etude.core.policy import ContextFull, ToolSchema
 from etude.core.task import Message, Task
 from etude.data.messages import as_messages
@@ -23,6 +24,7 @@ from etude.rollout.proxy import Access
 from etude.rollout.recorder import Recorder, add_reward, as_metrics
 from etude.rollout.timeouts import TimedCaller
 from etude.rollout.transcript import Exchange, Shown, Transcript
+from etude.sampler.grammar import check_format
 
 
 class LiveEpisode:
@@ -91,11 +93,30 @@ class LiveEpisode:
             return self._handlers[name][1]
 
     async def reply(
-        self, messages: Observation, *, role: str | None = None, tools: Sequence[ToolSchema] = ()
+        self,
+        messages: Observation,
+        *,
+        role: str | None = None,
+        tools: Sequence[ToolSchema] = (),
+        json_schema: Mapping[str, Any] | str | None = None,
+        regex: str | None = None,
+        choice: Sequence[str] | None = None,
     ) -> Message:
-        """Get the assistant's next message with no HTTP client. At a limit, raise ContextFull."""
+        """Get the assistant's next message with no HTTP client. At a limit, raise ContextFull.
+
+        One of `json_schema`, `regex` and `choice` holds this reply to a format, over the recipe's.
+        """
+        settings = {}
+        if output_format := OutputFormat.of(json_schema, regex, choice):
+            check_format(output_format)
+            settings["format"] = output_format
         exchange = await self.exchange(
-            role or self.record.role, as_messages(messages), tools, shown=lambda r: (r, True)
+            role or self.record.role,
+            as_messages(messages),
+            tools,
+            (),
+            lambda r: (r, True),
+            settings,
         )
         return as_messages(exchange.messages[-1])[0]
 
@@ -110,9 +131,10 @@ class LiveEpisode:
         tools: Sequence[ToolSchema],
         stop: Sequence[str] = (),
         shown: Shown | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> Exchange:
         """Get a reply and record it. The arguments are those of `Transcript.generate`."""
-        exchange = await self._generate(role, messages, tools, stop, shown)
+        exchange = await self._generate(role, messages, tools, stop, shown, settings)
         self._transcript.record(exchange)
         return exchange
 
@@ -126,6 +148,9 @@ class LiveEpisode:
         except ContextFull as error:
             if is_rewarded:
                 self._limit = error
+            raise
+        except FormatFailed as error:
+            self._refuse(error)
             raise
         except Exception as error:
             self._fail(error)

@@ -12,7 +12,7 @@ from typing import Any
 
 from etude.core.engines import SamplingParams
 from etude.core.env import EpisodeHooks
-from etude.core.episode import Episode, Turn
+from etude.core.episode import FORCED, Episode, Turn, thread_name
 from etude.core.errors import EtudeError, InputError, suggest
 from etude.core.policy import ChatSession, ContextFull, Reply
 from etude.core.task import Message
@@ -84,18 +84,27 @@ class Recorder:
         if is_rewarded and sample is not None:
             turn.logprobs, turn.versions = sample.logprobs, sample.versions
             turn.candidates, turn.routes = sample.candidates, sample.routes
+            turn.masks = sample.masks
+            if sample.forced:
+                turn.info[FORCED] = list(sample.forced)
             episode.add_turn(turn, reply.context, sample.tokens)
         else:  # it is never trained on, so its tokens are left out
             episode.turns.append(turn)
         return turn
 
     def add_target(
-        self, role: str, message: int, context: Sequence[int], tokens: Sequence[int]
+        self,
+        role: str,
+        message: int,
+        context: Sequence[int],
+        tokens: Sequence[int],
+        thread: int = 0,
     ) -> None:
         """Record message number `message` of an SFT example as if it had been sampled."""
-        target = self.episode.conversations[role][message]
+        target = self.episode.conversations[thread_name(role, thread)][message]
         calls = len(target.get("tool_calls", ()))
         turn = self._new_turn(role, target["content"], "stop", calls, message)
+        turn.thread = thread
         if target.get("weight", 1) != 1:
             turn.info["weight"] = target["weight"]
         self.episode.add_turn(turn, context, tokens)

@@ -47,7 +47,7 @@ class PolicyServer:
         self._numbers = itertools.count()
         self._running: dict[int, tuple[RolloutContext, list[ChatSession]]] = {}
         self._withheld: dict[int, dict[tuple[int, int], Sample | Turn]] = {}
-        """By episode, whatever has candidates or routes. They are large, so they stay here."""
+        """By episode, whatever has candidates, masks or routes, which are too large to send."""
         self.handlers: Handlers = {"reply": self._reply, "count": self._count}
         """Without `sample`, which is only for the trainer's own workers."""
 
@@ -62,7 +62,7 @@ class PolicyServer:
         withheld = self._withheld[number] = {}
         for episode in group or ():
             for turn in episode.turns:
-                if turn.candidates or turn.routes is not None:
+                if turn.candidates or turn.masks or turn.routes is not None:
                     withheld[_turn_key(episode, turn)] = turn
         try:
             episodes: list[Episode] = await call("play", request)
@@ -73,6 +73,7 @@ class PolicyServer:
                 for turn in episode.turns:
                     if turn.end and (whole := withheld.get(_turn_key(episode, turn))):
                         turn.candidates, turn.routes = whole.candidates, whole.routes
+                        turn.masks = whole.masks
         return episodes
 
     async def sample(self, number: int, role: str, requests: Sequence[Request]) -> list[Sample]:
@@ -101,9 +102,9 @@ class PolicyServer:
         reply = await session.reply(messages, sampling, seed)
         sessions.append(session)
         sample = reply.sample
-        if sample and (sample.candidates or sample.routes is not None):
+        if sample and (sample.candidates or sample.masks or sample.routes is not None):
             withheld[len(reply.context), hash((*reply.context, *sample.tokens))] = sample
-            reply = replace(reply, sample=replace(sample, candidates=[], routes=None))
+            reply = replace(reply, sample=replace(sample, candidates=[], masks=[], routes=None))
         return reply, len(sessions) - 1
 
     async def _count(self, number: int, role: str, text: str) -> int | None:

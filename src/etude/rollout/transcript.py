@@ -18,6 +18,7 @@ from etude.core.episode import Turn, thread_name
 from etude.core.policy import ChatSession, Reply, ToolSchema, as_prefill
 from etude.core.seeds import derive_seed
 from etude.core.task import Message
+from etude.rollout.context import UNSHAPED
 from etude.rollout.recorder import Recorder, put_system_prompt
 
 Shown = Callable[[Reply], tuple[Reply, bool]]
@@ -65,8 +66,8 @@ class Transcript:
     ) -> Exchange:
         """Sample a reply, without recording it.
 
-        Without `shown`, the reply's message has the form that `EpisodeRunner` keeps. Only a role
-        that earns no reward may choose its own sampling `settings`.
+        Without `shown`, the reply's message has the form that `EpisodeRunner` keeps. `settings` are
+        fields of `SamplingParams`. A role that earns a reward may only tighten the recipe's budget.
         """
         ctx, messages = self._ctx, list(messages)
         self._recorder.check_turn_limit(role)
@@ -78,11 +79,14 @@ class Transcript:
         request_seed = derive_seed(self._seed, role, *digests)
         self._repeats[request_seed] += 1
         seed = derive_seed(request_seed, self._repeats[request_seed])
+        settings = dict(settings or {})
         if role in self._episode.rewards:
-            sampling = replace(ctx.sampling, stop=(*ctx.sampling.stop, *stop))
+            budgets = ctx.sampling.thinking_budget, settings.get("thinking_budget")
+            settings["thinking_budget"] = min((b for b in budgets if b is not None), default=None)
+            sampling = replace(ctx.sampling, stop=(*ctx.sampling.stop, *stop), **settings)
             messages = as_prefill(messages)
-        else:  # rollout.stop is for the roles that are trained
-            sampling = ctx.untrained_sampling(stop=tuple(stop), **(settings or {}))
+        else:
+            sampling = ctx.untrained_sampling(**(UNSHAPED | {"stop": tuple(stop)} | settings))
         reply = await self._recorder.sample(role, chat, messages, sampling, seed)
         if messages[-1].get("prefix"):
             del messages[-1], digests[-1]

@@ -126,7 +126,7 @@ class ContextWindow:
 
     async def _write_summary(self, seed: int, prompt: list[Message], needs_room: bool) -> str:
         """A turn that `rollout.max_turns` does not count. Its tool calls are not run."""
-        sampling = replace(self._recorder.ctx.sampling, needs_room=needs_room)
+        sampling = replace(self._recorder.ctx.sampling, needs_room=needs_room, format=None)
         seed = derive_seed(seed, "summary", len(self._recorder.episode.turns))
         with self._caller.paused():
             reply = await self._new_chat().reply(prompt, sampling, seed)

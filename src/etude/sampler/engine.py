@@ -17,13 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.core.engines import Request, Sample
+from etude.core.engines import Request, Sample, SamplingParams
 from etude.core.errors import InputError, RunError
 from etude.model.language_model import LanguageModel
 from etude.model.lora_batch import AdapterFactors
 from etude.optim import devices
 from etude.sampler.config import SamplerConfig
 from etude.sampler.cpu import CpuRunner
+from etude.sampler.guide import Grammars
 from etude.sampler.paged.startup import start_paged_runner
 from etude.sampler.runners import TreeRunner, UnsharedRunner
 from etude.sampler.scheduler import NO_ADAPTER, Runner, RunningRequest, SampledTokens, Scheduler
@@ -40,6 +41,7 @@ class Engine:
 
     The copy shares the model's storage, unless `copy_weights` lets it sample while the model
     trains. Engines over one storage pass the same `packed_layers`, so that it is packed once.
+    Output formats need `tokenizer_json`, which is called when the first one comes.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Engine:
         decode: Callable[[Sequence[int]], str],
         copy_weights: bool = False,
         packed_layers: dict[Any, Any] | None = None,
+        tokenizer_json: Callable[[], str] | None = None,
     ) -> None:
         self.config = config
         self.version = 0
@@ -58,6 +61,7 @@ class Engine:
         self._max_context = max_context
         self._decode = decode
         self._vocabulary = len(model.net.get_input_embeddings().weight)
+        self.grammars = Grammars(tokenizer_json, len(model.head.weight), decode)
 
         self.inference_model = model.inference_model(copy_weights)
         self.device = self.inference_model.device
@@ -115,6 +119,8 @@ class Engine:
             RunningRequest(r, list(r.context), random.Random(r.seed), adapter=adapter)
             for r in requests
         ]
+        for running in batch:
+            running.guide = self.grammars.guide(running.request.sampling)
         for running, sample in zip(batch, into, strict=False):
             running.sample = sample
         self.scheduler.inbox.append(batch)
@@ -207,7 +213,14 @@ class Engine:
             with suppress(InvalidStateError):  # the batch's other adapters go on
                 running.future.set_exception(error)
             return
-        request = running.request
+        request, guide = running.request, running.guide
+        if guide:
+            guide.catch_up(tokens, len(sample.tokens))
+            if guide.error:
+                with suppress(InvalidStateError):
+                    running.future.set_exception(guide.error)
+                return
+            guide.report(sample, len(tokens))
         if request.sampling.reports_routes and self.inference_model.route_shape:
             start = len(running.tokens) - 1 if sample.tokens else request.routes_from
             end = len(running.tokens) - 1 + len(tokens)
@@ -218,13 +231,19 @@ class Engine:
         sample.logprobs += logprobs
         sample.versions += [self.version] * len(tokens)
         sample.tokens += tokens
-        if stopped_at is not None:
+        if stopped_at is not None and not self._breaks_format(request.sampling, sample):
             sample.finish = "stop"
         if stopped_at is not None or not running.remaining:
             if running.routes:
                 sample.routes = np.concatenate(running.routes)
             with suppress(InvalidStateError):  # its caller has cancelled it
                 running.future.set_result(sample)
+
+    def _breaks_format(self, sampling: SamplingParams, sample: Sample) -> bool:
+        """Whether a stop string has ended a reply in mid-format. It then counts as cut."""
+        if sampling.format is None or sample.tokens[-1] in sampling.stop_ids:
+            return False
+        return not self.grammars.is_complete(sampling, sample.tokens)
 
     def _find_stop(self, running: RunningRequest, new: list[int]) -> int | None:
         """How many of the new tokens the reply keeps, if one of them ends it."""

@@ -6,12 +6,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from etude.core.engines import SamplingParams
+from etude.model.masks import forbidden
 from etude.optim import devices
+from etude.sampler.guide import Allowed, allowed_next
 from etude.sampler.scheduler import RunningRequest, SampledTokens
 
 VOCABULARY_CHUNK = 128
@@ -27,6 +30,13 @@ class Draw(NamedTuple):
 
 def sample_next(rows: Mapping[RunningRequest, int], logits: Tensor) -> list[SampledTokens]:
     """Sample one token for each request, from its row of the logits."""
+    allowed = allowed_next([running.guide for running in rows])
+    if any(allowed):  # requests now share a row only if they also have the same mask
+        keys = list(zip(rows.values(), allowed, strict=True))
+        distinct = {key: row for row, key in enumerate(dict.fromkeys(keys))}
+        logits = logits[[row for row, _ in distinct]]
+        restrict(logits, [tokens for _, tokens in distinct])
+        rows = {running: distinct[key] for running, key in zip(rows, keys, strict=True)}
     draws = [Draw(row, r.request.sampling, r.rng.random()) for r, row in rows.items()]
     sampled = sample_tokens(logits, draws)
     results = []
@@ -41,6 +51,15 @@ def sample_next(rows: Mapping[RunningRequest, int], logits: Tensor) -> list[Samp
             kept.append(array("i", ids[ids >= 0].tolist()))
         results.append(SampledTokens(running, [token], [logprob], tops, kept))
     return results
+
+
+def restrict(logits: Tensor, allowed: Sequence[Allowed | None]) -> None:
+    """Rule out, in place, the tokens that each row is not allowed."""
+    if any(allowed):
+        distinct = {tokens: i for i, tokens in enumerate(dict.fromkeys(allowed))}
+        bitsets = [tokens.bits if tokens else b"" for tokens in distinct]
+        rows = np.array([distinct[tokens] for tokens in allowed])
+        logits.masked_fill_(forbidden(bitsets, rows, logits), -torch.inf)
 
 
 def sample_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
@@ -73,7 +92,7 @@ def top_logprobs(logits: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tens
 
 
 def drop_impossible(tokens: Sequence[int], logprobs: Sequence[float]) -> list[tuple[int, float]]:
-    """One row of `top_logprobs` as pairs, without those that top-k or top-p has ruled out."""
+    """One row of `top_logprobs` as pairs, without those that have been ruled out."""
     return [pair for pair in zip(tokens, logprobs, strict=True) if pair[1] > -math.inf]
 
 

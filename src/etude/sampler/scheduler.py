@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from etude.core.engines import Request, Sample
 from etude.model.lora_batch import AdapterFactors
+from etude.sampler.guide import Guide
 
 NO_ADAPTER = AdapterFactors()
 
@@ -35,6 +36,7 @@ class RunningRequest:
     """What will be the sample's, noted at each step, since an update would compute others."""
     adapter: AdapterFactors = NO_ADAPTER
     """For a model of `MultiLoRA` layers. Requests share a prefix only if this is one object."""
+    guide: Guide | None = None
 
     @property
     def remaining(self) -> int:

@@ -42,6 +42,9 @@ def _training_params(config: RolloutConfig, policies: Collection[LoadedPolicy]) 
         tuple(config.stop),
         reports_candidates=config.max_candidates > 0,
         reports_routes=replays,
+        format=config.format,
+        thinking_budget=config.thinking_budget,
+        reports_masks=True,
     )
 
 

@@ -1,17 +1,20 @@
 """A frozen policy behind an OpenAI-compatible endpoint."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from etude.chat.openai import encode_message
+from etude.chat.openai import JSON_OBJECT, encode_message
 from etude.chat.thinking import split_thinking
 from etude.chat.tool_parsers import make_call
 from etude.core.engines import SamplingParams
 from etude.core.errors import EtudeError, InputError
+from etude.core.formats import FormatFailed, OutputFormat
 from etude.core.policy import Reply, ToolSchema
 from etude.core.task import Message
+from etude.sampler.grammar import fits
 from etude.system.http import secret
 
 if TYPE_CHECKING:
@@ -82,6 +85,10 @@ class _EndpointSession:
         functions = [call.get("function") or {} for call in message.get("tool_calls") or ()]
         calls = [make_call(f.get("name"), f.get("arguments") or {}) for f in functions]
         reply = Reply(text, thought or _reasoning(choice["message"]), calls, raw, cut=cut)
+        if sampling.format and not (cut or calls or _obeys(sampling.format, text)):
+            raise FormatFailed(
+                f"the host did not hold its reply to the {sampling.format.kind} ({text!r:.200})"
+            )
         self.turns = (*self.turns, _EndpointTurn(reply.message(0), message))
         return reply
 
@@ -105,6 +112,10 @@ class _EndpointSession:
             request["stop"] = sampling.stop
         if sampling.top_p < 1:
             request["top_p"] = sampling.top_p
+        if sampling.format:
+            request |= _format_fields(sampling.format)
+        if sampling.thinking_budget is not None and sampling.thinking_budget < sampling.max_tokens:
+            request["thinking_token_budget"] = sampling.thinking_budget
         return request
 
     def _history(self, messages: Sequence[Message]) -> list[Message]:
@@ -130,6 +141,27 @@ class _EndpointSession:
                 sent["tool_call_id"] = host_ids[sent["tool_call_id"]]
             history.append(sent)
         return history
+
+
+def _format_fields(output_format: OutputFormat) -> dict[str, Any]:
+    """A schema as OpenAI takes it, and the other formats as vLLM does."""
+    kind, text = output_format.kind, output_format.text
+    if kind != "json_schema":
+        return {"structured_outputs": {kind: text if kind == "regex" else json.loads(text)}}
+    if (schema := json.loads(text)) == JSON_OBJECT:
+        return {"response_format": {"type": "json_object"}}
+    return {"response_format": {"type": kind, kind: {"name": "answer", "schema": schema}}}
+
+
+def _obeys(output_format: OutputFormat, text: str) -> bool:
+    """A host may ignore what it does not know. JSON is only parsed, since each has its layout."""
+    if output_format.kind != "json_schema":
+        return fits(output_format, text) or fits(output_format, text.strip())
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _same(first: Message, second: Message) -> bool:

@@ -34,6 +34,7 @@ SPELLINGS = {
     "stop": r"stop(.?sequences?)?",
     "temperature": r"temperature",
     "top_p": r"top.?p",
+    "thinking_token_budget": r"thinking.?token.?budget",
 }
 """The parameters that a request can do without, and what hosts call them in errors."""
 TOO_LONG = re.compile(

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from etude.chat import prefill
+from etude.chat.markup import with_markup
 from etude.chat.template import ChatTemplate
 from etude.chat.tokenizer import text_after
 from etude.core.engines import Request, SamplingParams, TokenGenerator
@@ -89,6 +90,7 @@ class ModelSession:
             max_tokens=min(sampling.max_tokens, limit - len(context)),
             stop_ids=template.stop_ids,
         )
+        sampling = with_markup(template, sampling, prompt, start, bool(self._tools))
         self._prefix_key = self._prefix_key or hash(tuple(context))
         request = Request(context, sampling, seed, images, prefix_key=self._prefix_key)
         if sampling.reports_routes:

@@ -5,8 +5,6 @@ The host fills the buffers, replays the graph for a burst of steps, and then rea
 With requests of several adapters, there is a graph for each bucket and number of the bank's pages.
 """
 
-from array import array
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +14,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.core.engines import SamplingParams
 from etude.core.tree import Ints
 from etude.model.cuda import checks
 from etude.model.language_model import LanguageModel
@@ -31,13 +28,6 @@ from etude.sampler.paged.kv_cache import KVCache
 from etude.sampler.paged.sampling import draw
 from etude.sampler.paged.tiles import MAX_PARTS, DecodePlan, Tile, max_tiles
 from etude.sampler.routes import RouteCache
-from etude.sampler.sampling import (
-    candidates,
-    drop_impossible,
-    process_logits,
-    top_logprobs,
-    truncates,
-)
 
 BURST = 16
 """Steps between two looks by the host. A reply that stops wastes the rest of its burst."""
@@ -54,6 +44,8 @@ class Burst(NamedTuple):
     last_positions: Ints
     """A sequence that reaches its limit within the burst stays here, and writes to scratch."""
     table_rows: Ints
+    logit_copies: Ints
+    """The address that each step copies a sequence's logits to, or 0."""
     temperatures: NDArray[np.float32]
     slots: Ints
     uniforms: NDArray[np.float64]
@@ -99,7 +91,7 @@ class Decoder:
         weight = model.head.weight
         integers = partial(torch.zeros, dtype=torch.int64, device=model.device)
         floats = partial(torch.zeros, dtype=torch.float32, device=model.device)
-        self._inputs = {name: integers(max_size) for name in Burst._fields[:4]} | {
+        self._inputs = {name: integers(max_size) for name in Burst._fields[:5]} | {
             "temperatures": floats(max_size),
             "slots": integers(BURST, max_size),
             "uniforms": floats(BURST, max_size, dtype=torch.float64),
@@ -153,11 +145,6 @@ class Decoder:
         padded = np.pad(mask, ((0, self.buckets[-1] - len(mask)), (0, 0)), "edge")
         self._page_mask[:, : self._pages] = devices.upload(padded, self._model.device)
 
-    def logits(self, rows: Tensor) -> Tensor:
-        """The last step's logits for these rows."""
-        with applying(self._adapters(rows)):
-            return self._model.logits(self.states.index_select(0, rows))
-
     def begin(self, burst: Burst, bucket: int | None = None) -> None:
         """Upload a burst's inputs, and choose the bucket that runs it."""
         self._size = len(burst.tokens)
@@ -178,14 +165,18 @@ class Decoder:
         else:
             self._run(self._bucket)
 
-    def redraw(self, step: int, rows: Tensor, logits: Tensor) -> None:
-        """Replace these rows' newest tokens by draws from `logits`, at a temperature of 1."""
+    def redraw(self, step: int, rows: Tensor, logits: Tensor, temperature: float) -> None:
+        """Replace these rows' newest tokens by draws from `logits`."""
         inputs = self._inputs
         uniforms = inputs["uniforms"][step].index_select(0, rows)
-        tokens, logprobs = draw(logits, logits.new_ones(len(rows)), uniforms)
+        tokens, logprobs = draw(logits, logits.new_full((len(rows),), temperature), uniforms)
         inputs["tokens"].index_copy_(0, rows, tokens)
         self._drawn[step].index_copy_(0, rows, tokens)
         self._logprobs[step].index_copy_(0, rows, logprobs)
+
+    def newest(self, rows: Tensor) -> Callable[[], list[int]]:
+        """Send these rows' newest tokens to the host, which can read them during the next step."""
+        return devices.download(self._inputs["tokens"].index_select(0, rows))
 
     def results(self, steps: int) -> tuple[list[list[int]], list[list[float]]]:
         """Each sequence's tokens and log-probs. This is where the host waits for the device."""
@@ -197,7 +188,7 @@ class Decoder:
         """The burst's routes [steps, B, layers, k]."""
         return self._routes[:steps, : self._size]
 
-    def _adapters(self, rows: slice | Tensor) -> RowAdapters | None:
+    def _adapters(self, rows: slice) -> RowAdapters | None:
         return self._bank.masked(self._page_mask[rows, : self._pages]) if self._pages else None
 
     def _run(self, size: int) -> None:
@@ -231,7 +222,9 @@ class Decoder:
         with applying(self._adapters(slice(size))):
             with attending(batch) as attention, self._route_cache.recording(keep_routes):
                 states = model.run_layers(inputs, rope_positions, attention, scan)
-            drawn, logprobs = draw(model.logits(states), current["temperatures"], uniforms)
+            drawn, logprobs = draw(
+                model.logits(states), current["temperatures"], uniforms, current["logit_copies"]
+            )
         self.states[:size] = states
         self._drawn[:, :size].index_copy_(0, step, drawn[None])
         self._logprobs[:, :size].index_copy_(0, step, logprobs[None])
@@ -272,58 +265,3 @@ class Decoder:
         padded = np.zeros(buffer.shape, dtype=values.dtype)
         padded[..., : values.shape[-1]] = values
         buffer.copy_(devices.upload(padded, buffer.device))
-
-
-class EagerSampling:
-    """Top-k, top-p and top log-probs for one burst, run after each step for the rows that ask.
-
-    They need a sort of the vocabulary, which every other request would pay for inside the graph.
-    They still stay on the device, so the burst goes on without the host.
-    """
-
-    def __init__(
-        self, model: LanguageModel, decoder: Decoder, batch: Sequence[SamplingParams]
-    ) -> None:
-        self._decoder = decoder
-        self._rows: dict[SamplingParams, list[int]] = defaultdict(list)
-        for row, sampling in enumerate(batch):
-            if truncates(sampling) or sampling.top_logprobs or sampling.reports_candidates:
-                settings = SamplingParams(
-                    temperature=sampling.temperature,
-                    top_k=sampling.top_k,
-                    top_p=sampling.top_p,
-                    top_logprobs=sampling.top_logprobs,
-                    reports_candidates=sampling.reports_candidates,
-                )
-                self._rows[settings].append(row)
-        self._indices = {settings: model.tensor(rows) for settings, rows in self._rows.items()}
-        self._tops: dict[SamplingParams, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        self._candidates: dict[SamplingParams, list[Tensor]] = defaultdict(list)
-
-    def after(self, step: int) -> None:
-        for settings, rows in self._indices.items():
-            logits = self._decoder.logits(rows)
-            if settings.top_logprobs:
-                self._tops[settings].append(top_logprobs(logits, settings))
-            if settings.reports_candidates:
-                self._candidates[settings].append(candidates(logits, settings))
-            if truncates(settings):
-                self._decoder.redraw(step, rows, process_logits(logits, settings))
-
-    def top_logprobs(self) -> dict[int, list[list[tuple[int, float]]]]:
-        """Each row's top log-probs at each step."""
-        found = {}
-        for settings, steps in self._tops.items():
-            tokens, logprobs = (torch.stack(part, 1).tolist() for part in zip(*steps, strict=True))
-            for i, row in enumerate(self._rows[settings]):
-                found[row] = list(map(drop_impossible, tokens[i], logprobs[i]))
-        return found
-
-    def candidates(self) -> dict[int, Sequence[Sequence[int]]]:
-        """Each row's candidates at each step."""
-        found: dict[int, Sequence[Sequence[int]]] = {}
-        for settings, steps in self._candidates.items():
-            tokens = torch.stack(steps, 1).cpu().numpy()
-            for row, of_row in zip(self._rows[settings], tokens, strict=True):
-                found[row] = [array("i", ids[ids >= 0].tobytes()) for ids in of_row]
-        return found

@@ -24,7 +24,7 @@ from etude.model.scan import Scan
 from etude.optim import devices
 from etude.sampler.paged import decoder
 from etude.sampler.paged.attention import attending
-from etude.sampler.paged.decoder import EagerSampling
+from etude.sampler.paged.eager import EagerSampling
 from etude.sampler.paged.kernels import PagedBatch, Tiles
 from etude.sampler.paged.kv_cache import SCRATCH_ROW, SCRATCH_SLOT, KVCache, RadixCache, RadixNode
 from etude.sampler.paged.tiles import plan_decode, plan_prefill
@@ -281,14 +281,12 @@ class PagedRunner:
     def _decode(self, batch: Sequence[RunningRequest], bucket: int | None) -> list[SampledTokens]:
         model = self.model
         steps = [min(decoder.BURST, running.remaining) for running in batch]
-        burst = self._burst(batch, steps)
+        eager_sampling = EagerSampling(model, self.decoder, batch, steps)
+        burst = self._burst(batch, steps, eager_sampling.addresses)
         if model.vision and burst.tokens.min() < 0:
             images = [image for running in batch for image in running.request.images]
             table = model.net.get_input_embeddings()
             self.decoder.patches[: len(batch)] = model.vision.embed(table, burst.tokens, images)
-        eager_sampling = EagerSampling(
-            model, self.decoder, [running.request.sampling for running in batch]
-        )
         self.decoder.set_adapters([running.adapter for running in batch])
         self.decoder.begin(burst, bucket)
         for step in range(max(steps)):
@@ -306,7 +304,9 @@ class PagedRunner:
             for i, (running, n) in enumerate(zip(batch, steps, strict=True))
         ]
 
-    def _burst(self, batch: Sequence[RunningRequest], steps: Sequence[int]) -> decoder.Burst:
+    def _burst(
+        self, batch: Sequence[RunningRequest], steps: Sequence[int], logit_copies: Ints
+    ) -> decoder.Burst:
         positions = np.array([len(running.tokens) - 1 for running in batch])
         slots = np.full((decoder.BURST, len(batch)), SCRATCH_SLOT)
         uniforms = np.zeros((decoder.BURST, len(batch)))
@@ -322,6 +322,7 @@ class PagedRunner:
             positions,
             positions + np.array(steps) - 1,
             np.array([self._sequences[running].table_row for running in batch]),
+            logit_copies,
             np.array([r.request.sampling.temperature for r in batch], dtype=np.float32),
             slots,
             uniforms,

@@ -1,6 +1,7 @@
 """Drawing tokens on the device, by inverse CDF, in one pass over the logits.
 
 The first kernel sums each run of the vocabulary. The second picks a run, and then a token in it.
+The first also copies out the rows that are to be drawn again, which costs other rows nothing.
 """
 
 import torch
@@ -29,12 +30,18 @@ def _scaled_run(
 def _sum_runs(
     logits: tl.tensor,
     temperatures: tl.tensor,
+    copies: tl.tensor,
     tops: tl.tensor,
     totals: tl.tensor,
     VOCABULARY: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
     row, run = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    address = tl.load(copies + row)
+    if address != 0:
+        columns = run * RUN + tl.arange(0, RUN)
+        raw = tl.load(logits + row * VOCABULARY + columns, columns < VOCABULARY)
+        tl.store(address.to(tl.pointer_type(tl.float32)) + columns, raw, columns < VOCABULARY)
     x = _scaled_run(logits, tl.load(temperatures + row), row, run, VOCABULARY, RUN)
     top = tl.maximum(tl.max(x, 0), -1e30)
     tl.store(tops + row * tl.num_programs(1) + run, top)
@@ -82,15 +89,22 @@ def _pick(
     tl.store(logprobs + row, logit - top - tl.log(tl.sum(weights, 0)))
 
 
-def draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """A token and its log-prob for each row of float32 logits. A temperature of 0 is greedy."""
+def draw(
+    logits: Tensor, temperatures: Tensor, uniforms: Tensor, copies: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """A token and its log-prob for each row of float32 logits. A temperature of 0 is greedy.
+
+    `copies` has the address that each row is copied to, or 0.
+    """
     rows, vocabulary = logits.shape
+    if copies is None:
+        copies = logits.new_zeros(rows, dtype=torch.int64)
     runs = triton.cdiv(vocabulary, RUN)
     tops, totals = logits.new_empty(rows, runs), logits.new_empty(rows, runs)
     tokens, logprobs = logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows)
     block = max(triton.next_power_of_2(runs), 2)
     with torch.cuda.device_of(logits):
-        _sum_runs[(rows, runs)](logits, temperatures, tops, totals, vocabulary, RUN)
+        _sum_runs[(rows, runs)](logits, temperatures, copies, tops, totals, vocabulary, RUN)
         _pick[(rows,)](
             logits,
             temperatures,

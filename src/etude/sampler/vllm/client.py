@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ from etude.core.errors import EtudeError, InputError, RunError, describe
 from etude.model.lora import Adapter
 from etude.model.source import Source
 from etude.optim import devices
+from etude.sampler import budget
 from etude.sampler.buckets import Weights, pack_buckets
 from etude.sampler.vllm import completions, dev_api, transfer
 from etude.sampler.vllm.server import VllmServer
@@ -244,12 +246,25 @@ class VllmSampler:
             while len(sample.tokens) < sampling.max_tokens and sample.finish != "stop":
                 while not self._accepting.is_set():
                     await self._accepting.wait()
+                part = self._within_budget(request, sample)
                 version, before = self.version, len(sample.tokens)
-                if choice := await self._complete(request, sample):
+                if choice := await self._complete(part, sample):
                     completions.extend(self._server, request, sample, choice)
                     sample.versions += [version] * (len(sample.tokens) - before)
                     self._cut_at_stop(sample, request, before)
         return sample
+
+    def _within_budget(self, request: Request, sample: Sample) -> Request:
+        """The request, up to where its thought may have to be closed. One that is due is closed."""
+        sampling, length = request.sampling, len(sample.tokens)
+        due = budget.first_due(sampling)
+        if due is None or sample.forced:
+            return request
+        if length >= due and budget.is_overdue(sampling, sample.tokens, self._decode):
+            completions.close_thought(request, sample, self.version)
+        elif length < due or budget.may_open(sampling, sample.tokens, self._decode):
+            return replace(request, sampling=replace(sampling, max_tokens=max(due, length + 1)))
+        return request
 
     def _cut_at_stop(self, sample: Sample, request: Request, start: int) -> None:
         """End the reply at its first stop. The server would miss a string across an update."""

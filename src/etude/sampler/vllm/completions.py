@@ -21,6 +21,11 @@ def check_request(server: VllmServer, request: Request) -> None:
     sampling = request.sampling
     if request.images:
         raise InputError("vLLM is not given images. Set sampler.backend = 'builtin'.")
+    if sampling.format:
+        raise InputError(
+            "vLLM does not report which tokens an output format allowed, so it is given none. Set "
+            "sampler.backend = 'builtin'."
+        )
     if sampling.reports_routes and not server.reports_routes:
         raise InputError("This vLLM server reports no routes. Set rollout.router_replay = false.")
     if sampling.reports_candidates and not 0 < sampling.top_k <= server.spec.reports.top_k:
@@ -81,6 +86,17 @@ def extend(server: VllmServer, request: Request, sample: Sample, choice: dict[st
         raise RunError("vLLM did not report the candidates of every token that it sampled.")
     if sampling.reports_routes:
         _extend_routes(server, request, sample, choice.get("routed_experts"))
+
+
+def close_thought(request: Request, sample: Sample, version: int) -> None:
+    """Add the tokens that a spent thinking budget forces."""
+    forced = request.sampling.markup.forced
+    sample.forced = len(sample.tokens), len(sample.tokens) + len(forced)
+    sample.tokens += forced
+    sample.logprobs += [0.0] * len(forced)
+    sample.versions += [version] * len(forced)
+    if request.sampling.reports_candidates:
+        sample.candidates += (array("i", [token]) for token in forced)
 
 
 def truncate(request: Request, sample: Sample, length: int) -> None:

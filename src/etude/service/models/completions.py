@@ -4,13 +4,17 @@ It only passes things on: text is the text workers' to handle, and tokens the ma
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from etude.chat.openai import Usage, count_usage
 from etude.core.engines import Request, Sample
+from etude.core.errors import InputError
+from etude.core.formats import FormatFailed
+from etude.sampler.guide import Grammars
 from etude.service.models.api_calls import ApiRequest, ReplyChunk, write_reply
 from etude.service.models.choices import (
     ChatChoice,
@@ -38,6 +42,8 @@ class CompletionHandler:
     texts: TextPool
     limits: RequestLimits
     score_prompt: Callable[[str, Path | None, list[int], int], Awaitable[list[PromptLogprob]]]
+    grammars: Grammars
+    _compiling: dict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
 
     async def sample(
         self, user: str, spec: SampleSpec, prompt: Sequence[int], prompt_top_k: int | None
@@ -59,7 +65,24 @@ class CompletionHandler:
         stream_id: int,
     ) -> ReplyChunk:
         """Serves a request for completions. Returns what has not been streamed through `send`."""
-        call = await self._run(user, adapter, request.size, read_body, request, self.limits)
+        try:
+            call = await self._run(user, adapter, request.size, read_body, request, self.limits)
+            if (sampling := call.requests[0].sampling).format:
+                # Here, one at a time for a user, so that the main thread finds it compiled.
+                async with self._compiling[user]:
+                    await asyncio.to_thread(self.grammars.prepare, sampling)
+            return await self._complete(send, user, call, adapter, stream_id)
+        except FormatFailed as error:
+            raise InputError(str(error)) from None
+
+    async def _complete(
+        self,
+        send: Callable[[int, ReplyChunk], Awaitable[Any]],
+        user: str,
+        call: PreparedCall,
+        adapter: Path | None,
+        stream_id: int,
+    ) -> ReplyChunk:
         contexts = [r.context for r in call.requests[:: len(call.requests) // len(call.texts)]]
         scores = [await self._score(user, adapter, c, call.prompt_top_k) for c in contexts]
         samples, done = self._submit(user, adapter, call.requests)
@@ -146,7 +169,8 @@ def _choices(
     choices: list[CompletionChoice] = []
     for i, (request, sample) in enumerate(zip(call.requests, samples, strict=True)):
         prompt = i * len(call.texts) // len(samples)
-        shared = i, request.sampling, sample, call.texts[prompt], body
+        sampling = replace(request.sampling, format=None)  # or each update would carry it
+        shared = i, sampling, sample, call.texts[prompt], body
         if call.is_chat:
             choices.append(ChatChoice(*shared))
         else:

@@ -44,6 +44,7 @@ from etude.system.rpc import RpcChannel, Stream, carry
 
 SMALL_REQUEST_BYTES = 1 << 17
 """A training request this small is decoded ahead of its turn, to see if it can join a pass."""
+SLOW_GRAMMAR_SECONDS = 0.5
 
 
 def serve(work: HostWork) -> None:
@@ -65,7 +66,9 @@ class ModelHost:
         vocabulary = len(model.net.get_input_embeddings().weight)
         self._limits = limits = RequestLimits(context, vocabulary, config.max_request_tokens)
         tokenizer = weights.load_tokenizer(base)
-        engine = Engine(model, SamplerConfig(), context, SafeTokenizer(tokenizer).decode)
+        safe = SafeTokenizer(tokenizer)
+        engine = Engine(model, SamplerConfig(), context, safe.decode, tokenizer_json=safe.to_json)
+        engine.grammars.patience = SLOW_GRAMMAR_SECONDS
         self._learner = SharedLearner(model, base, LearnerConfig(), OptimizerConfig())
         free = model.backend.free_memory()
         if free is not None:  # The last third is for the adapters.
@@ -77,7 +80,9 @@ class ModelHost:
         )
         self._loop = EngineLoop([scheduler])
         self._texts = texts = TextPool(self._text_setup(tokenizer))
-        self._completions = CompletionHandler(scheduler, texts, limits, self._score_prompt)
+        self._completions = CompletionHandler(
+            scheduler, texts, limits, self._score_prompt, engine.grammars
+        )
         print(f"{base.name} is loaded on {model.device}.", flush=True)
 
     def run(self) -> None:

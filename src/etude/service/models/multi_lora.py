@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from etude.core.engines import Request, Sample
+from etude.core.formats import FormatFailed
 from etude.model.lora_batch import AdapterFactors
 from etude.sampler.engine import Engine
 from etude.sampler.runners import TreeRunner
@@ -94,7 +95,7 @@ class _ServedAdapter:
                 try:
                     queued.futures += engine.submit([request], [queued.samples[i]], self.factors)
                     queued.futures[-1].add_done_callback(queued.fail_with)
-                except ValueError as error:
+                except (ValueError, FormatFailed) as error:
                     queued.finish(error)
                 if not i:
                     self.started.append(queued)

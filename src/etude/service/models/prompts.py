@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from etude.chat.openai import ChatRequest, ResponseWriter, TextRequest
+from etude.chat.markup import with_markup
+from etude.chat.openai import ChatRequest, RequestRefused, ResponseWriter, TextRequest
 from etude.chat.template import ChatTemplate
 from etude.chat.translation import ReplyWriter
 from etude.core.engines import Request, SamplingParams
@@ -33,7 +34,7 @@ class PreparedCall(NamedTuple):
     requests: list[Request]
     """As many for each prompt."""
     body: Packed[ChatRequest | TextRequest]
-    """Without its prompts."""
+    """Without its prompts and its format."""
     writer: Packed[ReplyWriter]
     is_chat: bool
     is_stream: bool
@@ -47,6 +48,10 @@ def read_body(
     body, api = request.value
     writer: ReplyWriter = ResponseWriter(body)
     prompt_top_k = None
+    try:
+        output_format = api.output_format(body) if api else body.output_format()
+    except RequestRefused as error:
+        raise InputError(str(error)) from None
     if isinstance(body, ChatRequest):
         prompts = [_encode_chat(template, body, limits)]
         max_tokens, top_k = body.token_limit or -1, body.top_logprobs
@@ -68,10 +73,17 @@ def read_body(
     sampling = SamplingParams(
         max_tokens, body.temperature, body.top_k, body.top_p, body.stop_strings, top_logprobs=top_k
     )
+    sampling = replace(sampling, format=output_format)
     spec = SampleSpec(None, body.n, sampling, body.seed)
+    requests = make_requests(template, spec, [tokens for _, tokens in prompts], limits)
+    if isinstance(body, ChatRequest):
+        sampling = replace(requests[0].sampling, thinking_budget=body.thinking_token_budget)
+        sampling = with_markup(template, sampling, prompts[0][0], "", bool(body.tools))
+        requests = [replace(request, sampling=sampling) for request in requests]
+    emptied |= {"response_format": {}, "structured_outputs": {}}
     return PreparedCall(
         [text for text, _ in prompts],
-        make_requests(template, spec, [tokens for _, tokens in prompts], limits),
+        requests,
         Packed(body.model_copy(update=emptied)),
         Packed(writer),
         isinstance(body, ChatRequest),

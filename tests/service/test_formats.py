@@ -1,0 +1,67 @@
+"""Output formats and thinking budgets, from the official clients to a real service."""
+
+import json
+import re
+
+import anthropic
+import openai
+import pytest
+
+from tests.service.test_chat_apis import anthropic_client
+from tests.service.test_openai import HELLO, client_of
+from tests.training.test_formats import Pet
+
+SCHEMA = Pet.model_json_schema() | {"additionalProperties": False}
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_each_api_holds_its_replies_to_a_format_whole_or_streamed(service):
+    client, messages = client_of(service), anthropic_client(service).messages
+    chat = client.chat.completions
+    parsed = chat.parse(model="tiny", messages=HELLO, response_format=Pet, n=8, seed=0)
+    assert {choice.message.parsed.kind for choice in parsed.choices} == {"cat", "dog"}
+    with client.responses.stream(model="tiny", input="Hello", text_format=Pet) as stream:
+        assert isinstance(stream.get_final_response().output_parsed, Pet)
+    config = {"format": {"type": "json_schema", "schema": SCHEMA}}
+    with messages.stream(model="tiny", messages=HELLO, max_tokens=99, output_config=config) as it:
+        assert json.loads(it.get_final_text()).keys() == {"kind", "tame"}
+    loose = {"type": "json_object"}
+    (cut,) = chat.create(model="tiny", messages=HELLO, response_format=loose, max_tokens=1).choices
+    assert (cut.message.content, cut.finish_reason) == ("{", "length")
+    body = {"structured_outputs": {"regex": r"\d{3}"}}
+    (text,) = client.completions.create(
+        model="tiny", prompt="A", logprobs=20, extra_body=body
+    ).choices
+    assert re.fullmatch("[0-9]{3}", text.text)
+    assert sorted(text.logprobs.top_logprobs[0]) == list("0123456789")
+
+
+def test_a_budget_ends_the_thought_and_the_format_follows(service):
+    """A random model thinks only where a format leaves it little else to write."""
+    body = {"structured_outputs": {"choice": ["yes"]}, "thinking_token_budget": 12}
+    options = {"model": "tiny", "messages": HELLO, "max_tokens": 40}
+    chat = client_of(service).chat.completions.create(**options, n=8, seed=0, extra_body=body)
+    texts = [choice.message.content for choice in chat.choices]
+    assert {choice.finish_reason for choice in chat.choices} == {"stop"} and set(texts) == {"yes"}
+    assert any(getattr(choice.message, "reasoning_content", "") for choice in chat.choices)
+
+    options["output_config"] = {"format": {"type": "json_schema", "schema": {"const": 1}}}
+    options["thinking"] = {"type": "enabled", "budget_tokens": 12}
+    messages = anthropic_client(service).messages
+    replies = (messages.create(**options) for _ in range(60))
+    reply = next(reply for reply in replies if reply.content[0].type == "thinking")
+    assert (reply.content[1].text, reply.stop_reason) == ("1", "end_turn")
+
+
+def test_a_bad_format_is_refused_under_the_name_that_its_api_gives_it(service):
+    client, bad = client_of(service), {"type": "json_schema", "schema": {"type": "strin"}}
+    with pytest.raises(openai.BadRequestError, match=r"text\.format: .*Invalid type: strin"):
+        client.responses.create(model="tiny", input="Hi", text={"format": bad | {"name": "a"}})
+    with pytest.raises(anthropic.BadRequestError, match=r"output_config\.format: .*Invalid type"):
+        anthropic_client(service).messages.create(
+            model="tiny", messages=HELLO, max_tokens=9, output_config={"format": bad}
+        )
+    for given, cause in [({"grammar": "a"}, "cannot be honoured"), ({"regex": "("}, "unclosed")]:
+        with pytest.raises(openai.BadRequestError, match=f"structured_outputs: .*{cause}"):
+            body = {"structured_outputs": given}
+            client.chat.completions.create(model="tiny", messages=HELLO, extra_body=body)
