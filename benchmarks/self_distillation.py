@@ -43,7 +43,12 @@ class Worked(Calculator):
             a, b = re.findall(r"\d+", row["prompt"])
             calls = (f"<calc>{x}{sign}{y}</calc>" for sign in "+-*/" for x, y in ((a, b), (b, a)))
             call = next(call for call in calls if calculate(call) == f"Result: {row['answer']}")
-            yield row | {"worked": f"{call}\n<answer>{row['answer']}</answer>"}
+            turns = [
+                ("assistant", call),
+                ("user", calculate(call)),
+                ("assistant", f"<answer>{row['answer']}</answer>"),
+            ]
+            yield row | {"worked": [{"role": role, "content": text} for role, text in turns]}
 
 
 def reached(folder):

@@ -22,9 +22,9 @@ def teacher_kl(net, episodes, shown=lambda episode, text: text):
     return torch.cat(gaps).mean().item()
 
 
-def hinted(episode, text):
+def coached(episode, text):
     question = episode["messages"][0]["content"]
-    return text.replace(question, f"{question}\n\n{episode['turns'][0]['info']['hint']}", 1)
+    return text.replace(question, f"{question}\n\nFeedback on an earlier attempt:\n\nSay x.", 1)
 
 
 def test_each_part_of_a_mix_has_its_own_teacher(train, tiny, tmp_path):
@@ -61,9 +61,8 @@ def test_the_teacher_is_the_first_model_shown_the_feedback(train, tiny, tmp_path
     run = train(env=Coach, model=model, algorithm="self_distill", rollout=SMALL)
     for row in run.metrics:
         episodes = run.episodes(row["step"])
-        assert "Say x." in episodes[0]["turns"][0]["info"]["hint"] and row["hinted"] == 1
-        assert "Say x." not in str(episodes[0]["messages"])
-        expected = teacher_kl(stock(tiny()), episodes, hinted)
+        assert row["hinted"] == 1 and "Say x." not in str(episodes[0]["messages"])
+        expected = teacher_kl(stock(tiny()), episodes, coached)
         assert row["teacher_kl"] == pytest.approx(expected, abs=1e-4)
         assert row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0
 
@@ -80,7 +79,7 @@ def test_only_failures_are_trained_and_their_teacher_sees_a_success(train):
     assert passed and not any(turn["trained"] or turn["info"] for turn in passed)
     assert failed and run.metrics[0]["hinted"] == len(failed) / 8
     for turn in failed:
-        assert turn["trained"] and any(p["text"].strip() in turn["info"]["hint"] for p in passed)
+        assert turn["trained"] and turn["info"]["hint"][1] in [each["text"] for each in passed]
 
 
 def test_worked_solutions_need_no_environment(train, tiny, caplog):
@@ -93,7 +92,7 @@ def test_worked_solutions_need_no_environment(train, tiny, caplog):
     run = train(algorithm={"name": "self_distill", "solution_column": "worked"}, **settings)
     short = [episode for episode in run.episodes(1) if episode["task_id"] == 0]
     assert run.metrics[0]["hinted"] == 0.5 and "its hint does not fit" in caplog.text
-    expected = teacher_kl(stock(tiny()), short, hinted)
+    expected = teacher_kl(stock(tiny()), short, lambda _, text: f"{text}So.<|im_end|>\n{text}")
     assert run.metrics[0]["teacher_kl"] == pytest.approx(expected, abs=1e-4)
 
 

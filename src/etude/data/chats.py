@@ -7,15 +7,18 @@ as its answer.
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import dropwhile
+from pathlib import Path
 from typing import Any
 
-from etude.core.task import Message
+from etude.core.errors import InputError
+from etude.core.task import Message, Task
 from etude.data import choices
 from etude.data.blocks import as_text, is_surely_block
 from etude.data.cells import Row, find, is_blank, key_of, nested, plain
 from etude.data.columns import REPLIES, USUAL, Columns
 from etude.data.conversations import CHATS, as_prompt, from_transcript
-from etude.data.draft import Draft, options_of
+from etude.data.draft import Draft, EnvColumns, options_of
 from etude.data.messages import as_messages, is_message
 from etude.data.tool_schemas import calls_in
 
@@ -123,6 +126,20 @@ def read_reply(draft: Draft, answer: Any, column: str) -> str | list[Message]:
     if calls := nested(draft.take(["tool_calls", "function_call"])):
         return as_messages({"role": "assistant", "content": text, "tool_calls": calls})
     return text
+
+
+def solution_of(task: Task, column: str | None) -> list[Message]:
+    """A task's worked solution, which is text or messages, from its first reply on."""
+    cell = find(task, [column]) if column else None
+    if cell is None:
+        return []
+    try:
+        reply = read_reply(Draft({}, Path(), EnvColumns(), tools=task.tools), cell, "reply")
+    except ValueError as error:
+        raise InputError(f"The {column!r} of task {task.id} is malformed: {error}.") from error
+    if isinstance(reply, str):
+        return [{"role": "assistant", "content": reply}]
+    return list(dropwhile(lambda message: message["role"] != "assistant", reply))
 
 
 def _is_reply(value: Any) -> bool:

@@ -67,7 +67,7 @@ class PairColumns(Columns):
         super().report(name, rows)
         malformed, self._malformed = self._malformed, defaultdict(list)
         count = sum(map(len, malformed.values()))
-        named = "".join(_naming_rows(fault, places) for fault, places in malformed.items())
+        named = "".join(_naming_rows(fault, places, name) for fault, places in malformed.items())
         if count > MAX_MALFORMED * rows:
             raise InputError(
                 f"In {name}, {count:,} of {rows:,} rows state no preference. Mend or remove them, "
@@ -155,9 +155,10 @@ class LabelColumns(PairColumns):
         return {side: self._read_side(draft, side, self._names("answer"))}
 
 
-def _naming_rows(fault: str, places: Sequence[str]) -> str:
+def _naming_rows(fault: str, places: Sequence[str], source: str) -> str:
+    shown = (place.removeprefix(f"{source}, ") for place in places[:MAX_NAMED])
     more = f", and {len(places) - MAX_NAMED:,} more" if len(places) > MAX_NAMED else ""
-    return f"\n  {fault.capitalize()}: {'; '.join(places[:MAX_NAMED])}{more}."
+    return f"\n  {fault.capitalize()}: {'; '.join(shown)}{more}."
 
 
 def _said(message: Message) -> tuple[Any, ...]:

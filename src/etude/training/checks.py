@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 from etude.algorithms.losses import LOSSES
 from etude.core.errors import InputError, suggest
-from etude.data.cells import find
+from etude.data.chats import solution_of
 from etude.data.conversations import template_kwargs
 from etude.data.preferences import SIDES
 from etude.envs.chat import Chat
@@ -120,7 +120,7 @@ def _check_hints(recipe: Recipe, workload: Workload) -> None:
     """Refuse a self-distillation whose teacher would see no more than its student."""
     column = recipe.algorithm.solution_column
     if column:
-        lacking = [task for task in workload.train if find(task, [column]) is None]
+        lacking = [task for task in workload.train if not solution_of(task, column)]
         if len(lacking) == len(workload.train):
             hint = suggest(column, map(str, lacking[0]))
             raise InputError(f"algorithm.solution_column: no task has a {column!r}. {hint}")

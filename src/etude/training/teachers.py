@@ -11,8 +11,7 @@ from etude.algorithms.estimators import SelfTeacher
 from etude.algorithms.traces import Trace
 from etude.core.engines import Branch, Datum, TopK
 from etude.core.task import Task
-from etude.data.blocks import as_text
-from etude.data.cells import find
+from etude.data.chats import solution_of
 from etude.training.config import Recipe
 from etude.training.hints import hints_for, with_hint
 from etude.training.policies import LoadedPolicy
@@ -50,21 +49,19 @@ class Teachers:
                 self._score(teacher, lessons)
 
     def _hinted(self, traces: Sequence[Trace], task: Task, column: str | None) -> Lessons:
-        solution = find(task, [column]) if column else None
-        text = None if solution is None else as_text(solution)
         student, lessons = self.policies[self.student], Lessons()
-        hints = hints_for(traces, text, self.recipe.rollout.solved)
+        hints = hints_for(traces, solution_of(task, column), self.recipe.rollout.solved)
         for trace, hint in zip(traces, hints, strict=True):
-            if not hint:
+            if not any(hint):
                 continue
             if branches := with_hint(trace, hint, student.template, student.max_context):
-                trace.turns[0].info["hint"] = hint.strip()
+                trace.turns[0].info["hint"] = [message["content"] for message in hint.solved]
                 lessons.append((trace, branches))
             elif not self._has_warned:
                 self._has_warned = True
                 log.warning(
                     "An episode of task %s is not trained on: its hint does not fit in "
-                    "rollout.max_context, or its prompt has no user's message to follow. The "
+                    "rollout.max_context, or in its conversation. The "
                     "metric `hinted` is the share that is.",
                     task.id,
                 )
