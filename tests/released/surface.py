@@ -29,6 +29,7 @@ from etude.service import routes
 from etude.service.config import ServiceConfig
 from etude.service.schemas import JobSpec, JobView, Resumption, Rights
 from etude.system import user_code
+from etude.system.signatures import parameters_of
 from etude.training.config import Recipe
 from etude.training.recipe import BUILT_IN as RECIPES
 
@@ -48,7 +49,7 @@ NAMED += ["etude.control.envs.maintenance:Ranker"]
 
 
 def parameters(name, function, by_place=True):
-    given = inspect.signature(function).parameters.values()
+    given = inspect.signature(function).parameters.values() if by_place else parameters_of(function)
     given = [p for p in given if p.name != "self" and (name, p.name) not in INNER]
     for place, p in enumerate(given):
         placed = by_place and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)

@@ -46,12 +46,8 @@ def parameters_model(
     function: Callable[..., Any], skip: int = 0, leave_out: Collection[str] = ()
 ) -> type[BaseModel]:
     """A model of all parameters but the first `skip`. A field's alias is the parameter's name."""
-    try:
-        signature = inspect.signature(function, eval_str=True)
-    except NameError:  # a type that is imported only for type checkers
-        signature = inspect.signature(function)
     fields: dict[str, Any] = {}
-    for i, parameter in enumerate(list(signature.parameters.values())[skip:]):
+    for i, parameter in enumerate(parameters_of(function)[skip:]):
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if variadic or parameter.name in leave_out:
             continue
@@ -62,3 +58,18 @@ def parameters_model(
         fields[f"field{i}"] = (kind, Field(default, alias=parameter.name))
     config = ConfigDict(extra="forbid", arbitrary_types_allowed=True, coerce_numbers_to_str=True)
     return create_model("Parameters", __config__=config, **fields)
+
+
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """One of Etude's own classes that takes `**settings` also has its base's parameters, first."""
+    try:
+        own = inspect.signature(function, eval_str=True).parameters
+    except NameError:  # a type that is imported only for type checkers
+        own = inspect.signature(function).parameters
+    passes_on = "settings" in own and own["settings"].kind is inspect.Parameter.VAR_KEYWORD
+    if passes_on and isinstance(function, type):
+        owner, *bases = (cls for cls in function.__mro__ if "__init__" in vars(cls))
+        if owner.__module__.startswith("etude.") and bases:
+            named = [p for p in own.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+            return [*(p for p in parameters_of(bases[0]) if p.name not in own), *named]
+    return list(own.values())

@@ -194,19 +194,8 @@ class Harbor(ContainerEnv):
 
     requires = ("prompt", "folder")
 
-    def __init__(
-        self,
-        agent: str | None = None,
-        agent_files: Path | None = None,
-        agent_seconds: PositiveFloat | None = None,
-        command_seconds: PositiveFloat = 120.0,
-        agent_hosts: Sequence[str] = (),
-        test_hosts: Sequence[str] = (),
-        build: bool = False,
-    ) -> None:
-        super().__init__(
-            agent, agent_files, agent_seconds, command_seconds, agent_hosts, test_hosts
-        )
+    def __init__(self, *arguments: Any, build: bool = False, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
         self.build = build
 
     def validate(self, tasks: Sequence[Task]) -> None:

@@ -1,7 +1,6 @@
 """SWE-bench's and SWE-Gym's rows, in their published images. The `swebench` package grades them."""
 
 import asyncio
-import importlib.util
 import re
 import shlex
 import tempfile
@@ -10,7 +9,7 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from etude.core.task import Task
-from etude.data.cells import find, listed
+from etude.data.cells import find
 from etude.envs.containers.env import ContainerEnv
 from etude.envs.containers.repository import (
     GIT_SECONDS,
@@ -22,8 +21,10 @@ from etude.envs.containers.repository import (
 )
 from etude.envs.containers.task import OpenForTests, TaskShell, Verdict, log_of
 from etude.envs.swe.grading import MAX_SABOTAGED, paths_in
+from etude.envs.swe.instance import patch_in, tests_in
 from etude.envs.swe.sabotage import sabotaged
 from etude.sandbox.box import Result
+from etude.system.user_code import need
 
 CONDA = "/opt/miniconda3/bin/activate"
 ACTIVATE = f"if [ -f {CONDA} ]; then source {CONDA}; conda activate testbed; fi"
@@ -38,13 +39,10 @@ class SweBenchTask(RepositoryTask):
         row = task.row
         self.image = f"docker://{image}"
         self.instruction = f"{task.prompt}\n\n{INSTRUCTION}"
-        self._patch = str(find(row, ["patch"]) or "").removesuffix("\n") + "\n"
-        self._test_patch = str(find(row, ["test_patch"])).removesuffix("\n") + "\n"
+        self._patch, self._test_patch = patch_in(task, "patch"), patch_in(task, "test_patch")
         self.gold_paths, self.test_paths = paths_in(self._patch), paths_in(self._test_patch)
         self.has_solution = bool(self.gold_paths)
-        tests = {key: listed(find(row, [key])) for key in ("FAIL_TO_PASS", "PASS_TO_PASS")}
-        if not tests["FAIL_TO_PASS"]:
-            raise ValueError("it has no test in FAIL_TO_PASS, so doing nothing would pass")
+        tests = tests_in(task, "it")
         repo = str(find(row, ["repo"]) or "")
         self._instance: dict[str, Any] = tests | {
             "instance_id": str(task.id),
@@ -129,8 +127,7 @@ class SweBench(ContainerEnv):
         return SweBenchTask(task, find(task.row, ["image", "docker_image", "image_name"]) or usual)
 
     def validate(self, tasks: Sequence[Task]) -> None:
-        if not importlib.util.find_spec("swebench"):
-            raise ValueError("it needs swebench. Run: pip install 'etude[swebench]'")
+        need("swebench", "swebench")
         super().validate(tasks)
 
 

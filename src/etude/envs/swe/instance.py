@@ -52,18 +52,14 @@ class Instance:
         system = _folder(systems, str(task.id)) or _folder(systems, repo)
         if systems and not system:
             raise ValueError(f"env.systems has no folder for task {task.id}, or for {repo!r}")
-        tests = [listed(find(row, [key])) for key in ("FAIL_TO_PASS", "PASS_TO_PASS")]
-        if not tests[0]:
-            raise ValueError(
-                f"task {task.id} has no test in FAIL_TO_PASS, so doing nothing would pass"
-            )
+        tests = tests_in(task, f"task {task.id}")
         return cls(
             str(task.id),
             source,
             task.answer or "",
-            str(find(row, ["test_patch"])).removesuffix("\n") + "\n",
-            tests[0],
-            [test for test in tests[1] if not PROGRESS.fullmatch(test)],
+            patch_in(task, "test_patch"),
+            tests["FAIL_TO_PASS"],
+            [test for test in tests["PASS_TO_PASS"] if not PROGRESS.fullmatch(test)],
             system,
         )
 
@@ -126,6 +122,19 @@ class Instance:
                 f"task {self.name} needs {commit} from {checkout}: {done.stderr.strip()}"
             )
         return done.stdout
+
+
+def patch_in(task: Task, column: str) -> str:
+    """A patch of the row, with the last newline that git demands."""
+    return str(find(task.row, [column]) or "").removesuffix("\n") + "\n"
+
+
+def tests_in(task: Task, called: str) -> dict[str, list[str]]:
+    """The row's `FAIL_TO_PASS` and `PASS_TO_PASS`. An error calls the task `called`."""
+    tests = {key: listed(find(task.row, [key])) for key in ("FAIL_TO_PASS", "PASS_TO_PASS")}
+    if not tests["FAIL_TO_PASS"]:
+        raise ValueError(f"{called} has no test in FAIL_TO_PASS, so doing nothing would pass")
+    return tests
 
 
 def _folder(parent: Path | None, name: str, holding: str = "") -> Path | None:
