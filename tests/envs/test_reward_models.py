@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import shutil
 import threading
 
@@ -21,6 +22,7 @@ from etude.envs.reward_model import ModelScorer, ScoringQueue
 from etude.model import classifier
 from etude.runs.folder import RunFolder
 from tests.envs.grading import graded, rewards, trained
+from tests.test_docs import examples
 from tests.tiny import FAMILIES, SHAPE, make_tokenizer
 
 PROMPT = "Which of these animals would you keep, and why?"
@@ -294,3 +296,56 @@ def test_requests_that_wait_are_one_batch_off_the_event_loop(decoder):
     assert size == len(REPLIES) and thread is not threading.current_thread()
     asyncio.run(main(alone=True))
     assert len(batches) == 1 + len(REPLIES)
+
+
+@pytest.mark.parametrize("lora_rank", [0, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_run_that_trained_a_reward_model_is_one(tiny, tmp_path, lora_rank):
+    pairs = [{"prompt": f"Pet {i}?", "chosen": "A cat.", "rejected": "No"} for i in range(8)]
+    run = etude.train(
+        model={"name": tiny(), "lora_rank": lora_rank},
+        env="chat",
+        data=pairs,
+        eval_data=[pairs[0] | {"prompt": PROMPT}],
+        algorithm="reward",
+        optimizer={"lr": 0.01},
+        steps=3,
+        out=tmp_path / "rm",
+        quiet=True,
+    )
+    folder, chats = RunFolder(run.path).checkpoint_path(3) / "default", list(map(chat, REPLIES))
+    found = scores(f"{run.path}@3", chats)
+    net = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+    assert found == own_scores(folder, chats, net)
+    # It is given the tokens that it was trained on, so its loss is the one that the run found.
+    assert math.log1p(math.exp(found[3] - found[0])) == pytest.approx(
+        run.evals[-1]["loss"], abs=1e-4
+    )
+
+
+def test_a_pass_that_runs_out_of_memory_is_halved(tmp_path):
+    scorer = etude.RewardModel(save_encoder(tmp_path, num_labels=1)).load()
+    replies = [str(number) for number in range(30)]
+
+    def small_card(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and inputs[0].numel() > 600:
+            raise torch.OutOfMemoryError
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(small_card):
+        found = [score.value for score in scorer.score(list(map(chat, replies)))]
+    assert found == own_scores(tmp_path, [(PROMPT, reply) for reply in replies])
+
+
+def test_the_manuals_examples(decoder, tmp_path, monkeypatch):
+    scripts = examples("docs/rewards.md")
+    monkeypatch.chdir(tmp_path)
+    folder = RunFolder(tmp_path / "runs/rm")
+    folder.note()
+    shutil.copytree(decoder, folder.checkpoint_path(1) / "default")
+    (folder.path / "evals.jsonl").write_text('{"step": 1, "loss": 0.5}\n')
+    (score,) = scores(decoder, [chat("No")])
+    for script, name, expected in zip(
+        scripts, ("rubric", "Liked"), (score / 2 + 1, score), strict=True
+    ):
+        (tmp_path / f"{name}.py").write_text(script)
+        found = rewards(tmp_path, f"{name}.py:{name}", [{"prompt": PROMPT, "reply": "No"}])
+        assert found == [pytest.approx(expected)]

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 PASS_TOKENS = 8192
 """What one pass computes, unless a single sequence is longer."""
+FEWEST_PASS_TOKENS = 256
 PADDING = 1.25
 """The most that padding may multiply a pass's tokens by, on a CPU. A GPU prefers fewer passes."""
 HEADS = ("score", "classifier", "classifier.out_proj", "classification_head.out_proj")
@@ -65,6 +66,7 @@ class Classifier:
         """Whether it reads its head at the last token that is not padding."""
         self.computed = 0
         """How many tokens have gone through the model, padding included."""
+        self._pass_tokens = PASS_TOKENS
         self._tree: LanguageModel | None = None
         if self.is_decoder:
             try:
@@ -89,12 +91,22 @@ class Classifier:
     def logits(self, encodings: Sequence[Encoding]) -> Any:
         """A numpy array [sequences, labels]. Equal sequences get exactly equal logits."""
         distinct = list(dict.fromkeys(encodings))
-        with self._on_device():
-            passes = list((self._tree_passes if self._tree else self._padded_passes)(distinct))
+        passes = self._passes(distinct)
         # The device is waited for once, after every pass has been sent to it.
         found = torch.cat([logits for _, logits in passes]).float().cpu().numpy()
         rows = {distinct[i]: row for row, i in enumerate(i for held, _ in passes for i in held)}
         return found[[rows[encoding] for encoding in encodings]]
+
+    def _passes(self, encodings: Sequence[Encoding]) -> list[tuple[list[int], Tensor]]:
+        """Each pass's sequences and logits. The policy may have left little of a shared card."""
+        while True:
+            try:
+                with self._on_device():
+                    return [*(self._tree_passes if self._tree else self._padded_passes)(encodings)]
+            except torch.OutOfMemoryError:
+                if self._pass_tokens <= FEWEST_PASS_TOKENS:
+                    raise
+                self._pass_tokens //= 2
 
     def _on_device(self) -> AbstractContextManager[Any]:
         """Triton launches on its thread's current card, wherever the tensors are."""
@@ -103,7 +115,7 @@ class Classifier:
     def _tree_passes(self, encodings: Sequence[Encoding]) -> Iterator[tuple[list[int], Tensor]]:
         assert self._tree
         sequences = [self._scored_part(encoding.tokens) for encoding in encodings]
-        for held in _tree_batches(sequences):
+        for held in _tree_batches(sequences, self._pass_tokens):
             yield held, self._tree_logits(self._tree, [sequences[i] for i in held])
 
     def _tree_logits(self, model: LanguageModel, sequences: Sequence[Ints]) -> Tensor:
@@ -122,7 +134,7 @@ class Classifier:
         # With no padding token a decoder takes one sequence, and some models read the last place.
         pads = self.pad_id is not None and self.config.model_type not in ("xlnet", "fnet")
         padding = PADDING if self.device.type == "cpu" else math.inf
-        for held in _padded_batches(lengths, PASS_TOKENS if pads else 0, padding):
+        for held in _padded_batches(lengths, self._pass_tokens if pads else 0, padding):
             ids = np.full((len(held), lengths[held[0]]), self.pad_id or 0)
             mask, types = np.zeros_like(ids), np.zeros_like(ids)
             for row, i in enumerate(held):
@@ -193,14 +205,14 @@ class Classifier:
         return model
 
 
-def _tree_batches(sequences: Sequence[Ints]) -> Iterator[list[int]]:
+def _tree_batches(sequences: Sequence[Ints], budget: int) -> Iterator[list[int]]:
     """Neighbours in the tree, as many as fit a pass. A long prompt is not computed for each."""
     held: list[int] = []
     size = first = 0
     for i in prefix_order(sequences):
         shared = common_prefix(sequences[held[-1]], sequences[i]) if held else 0
         new = len(sequences[i]) - shared
-        if held and size + new > PASS_TOKENS + min(shared, first):
+        if held and size + new > budget + min(shared, first):
             yield held
             held, size, new = [], 0, len(sequences[i])
         if not held:
