@@ -2,16 +2,20 @@
 
 import gc
 import json
+import re
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 import etude
 from etude.cli.common import parsed, recipe_from
 from etude.cli.main import app
+from etude.dashboard.episode import describe
+from etude.dashboard.records import StoredEpisode
 from etude.dashboard.registry import RunRegistry
 from etude.model.language_model import LanguageModel
 from etude.model.source import Source
@@ -221,6 +225,12 @@ def test_the_folder_stands_for_its_final_stage(whole, tmp_path, capsys):
     assert recipe_from(f"{whole.path}/recipe.toml@rl", []).model.name == f"{whole.path}/dpo"
 
 
+def test_the_dashboard_names_the_sides_of_a_pair(whole):
+    record = StoredEpisode.model_validate(whole.stages["dpo"].episodes(1)[0])
+    threads = describe(RunRegistry.under(whole.path).run("dpo"), record)["threads"]
+    assert [thread["side"].partition(", scored")[0] for thread in threads] == ["chosen", "rejected"]
+
+
 def test_a_plan_has_keys_for_each_stage(recipe, capsys):
     cli("plan", recipe, "--gpus", "2xH100", "stages.rl.cluster.learners=2", "--json")
     plan = json.loads(capsys.readouterr().out)
@@ -369,3 +379,20 @@ def test_intellect_3_is_planned_for_its_cluster(tmp_path, monkeypatch, capsys):
     stages = load_stages("intellect-3", parsed(as_overrides(keys)))
     reasoning, agentic, rl = (stage.settings.cluster for stage in stages.by_name.values())
     assert reasoning.learners == agentic.learners == 512 > rl.learners
+
+
+@pytest.mark.slow
+def test_the_manuals_examples(tiny, tmp_path, monkeypatch):
+    text = (Path(__file__).parents[2] / "docs/stages.md").read_text()
+    shutil.copytree(tiny(), tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
+    monkeypatch.chdir(tmp_path)
+    Path("post.toml").write_text(re.findall(r"```toml\n(.*?)```", text, re.S)[0])
+    write_lines(Path("chats.jsonl"), CHATS)
+    write_lines(Path("pairs.jsonl"), PAIRS)
+    small = ["steps=1", "eval.tasks=2", "rollout.tasks_per_step=2", "rollout.max_context=1024"]
+    cli("train", "post.toml", *small)
+    cli("compare", "runs/post/sft", "runs/post/rl")
+    assert list(etude.Run("runs/post").common_evals) == ["start", "sft", "dpo", "rl"]
+    found = {}
+    exec(*re.findall(r"```python\n(.*?)```", text, re.S), found)
+    assert list(found["run"].stages) == ["sft", "rl"]

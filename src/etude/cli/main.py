@@ -162,7 +162,7 @@ def episodes(
         bool, typer.Option("--held-out", help="Take evaluation tasks, which spoils their score.")
     ] = False,
 ) -> None:
-    """Write a run's best episodes as a file for SFT, or its episodes as preference pairs."""
+    """Write a run's episodes as SFT data or preference pairs."""
     from etude.training.run import Run
 
     count = Run(run).export_episodes(

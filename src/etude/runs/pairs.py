@@ -85,9 +85,9 @@ def write_pairs(
     if not rows:
         limits = ", within your limits" if min_margin or min_reward is not None else ""
         raise InputError(
-            f"{folder.path} gives no pair, from {counts['episodes']:,} whole and scored episodes. "
-            "A pair is two of one task, with the same opening and with different replies and "
-            f"rewards{limits}."
+            f"{folder.path} gives no pair, from {counts['episodes']:,} episodes that were scored "
+            "and not truncated. A pair is two of one task, with the same opening and with "
+            f"different replies and rewards{limits}."
         )
     for row in rows:
         for key in ("prompt", "chosen", "rejected"):

@@ -18,7 +18,7 @@ from typing import BinaryIO, Protocol
 from pydantic import BaseModel
 
 from etude.core.errors import EtudeError, InputError, RunError
-from etude.runs.folder import RunFolder, lock_folder
+from etude.runs.folder import is_run, lock_folder
 from etude.runs.lifecycle import Interrupts, Say
 from etude.runs.masking import masked
 from etude.runs.sweep_grid import Point
@@ -61,7 +61,7 @@ def check_distinct(points: Sequence[Point], recipes: Sequence[BaseModel]) -> Non
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
     """Become the only writer of a sweep's folder."""
-    if RunFolder(out).exists():
+    if is_run(out):
         raise InputError(
             f"{out} holds a run, and a sweep needs its own folder. Choose another --out."
         )

@@ -18,6 +18,7 @@ from etude.envs.workload import EnvPart, Workload, load_workload
 from etude.rollout.live import LiveEpisode
 from etude.runs.examples import check_new
 from etude.runs.recipes import validate
+from etude.runs.stages import final_run
 from etude.skills.config import CURATOR, SkillsConfig
 from etude.skills.curator import TRIES, Attempt, review
 from etude.skills.folder import Folder
@@ -42,7 +43,7 @@ def learn(recipe: Recipe, path: Path, logs: Path | None) -> list[Episode]:
     library.skills()
     if logs:
         recipe = _only_for(recipe, [CURATOR], max_turns=TRIES)
-        attempts = [replace(a, solving=recipe.rollout.solved) for a in attempts_in(logs)]
+        attempts = [replace(a, solving=recipe.rollout.solved) for a in attempts_in(final_run(logs))]
         parts = [_reviewing(attempts, library, config)]
     else:
         parts = [_adding_to(part, library) for part in _streams(recipe).parts]

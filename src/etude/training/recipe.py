@@ -50,11 +50,10 @@ def load_recipe(name: Name, overrides: Mapping[str, Any]) -> Recipe:
     table, overrides = _read(name), anchored(overrides)
     if is_staged(table, overrides):
         table, overrides = _one_stage(name, table, overrides, stage)
+        replaced(merge(table, overrides), _refuse_reference)
     elif stage:
         raise InputError(f"{name} has no stages, so it has no @{stage}.")
-    recipe = overridden({"env": {}} | table, overrides)
-    replaced(recipe, _refuse_reference)
-    return validate(recipe, Recipe)
+    return validate(overridden({"env": {}} | table, overrides), Recipe)
 
 
 def load_stages(name: Name, overrides: Mapping[str, Any]) -> Stages | None:

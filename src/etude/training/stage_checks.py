@@ -1,4 +1,4 @@
-"""Checking every stage of a recipe before the first one trains. No weights are loaded."""
+"""Checking every stage of a recipe before the first one trains. No policy is loaded."""
 
 import logging
 from collections import Counter
@@ -12,14 +12,13 @@ from etude.core.errors import InputError
 from etude.envs.overlap import loose
 from etude.envs.workload import Overrides, Workload
 from etude.model.config import DEFAULT_POLICY
-from etude.model.source import Source
 from etude.runs.folder import LANGUAGE, RunFolder
 from etude.runs.lifecycle import has_steps
 from etude.runs.stages import PREFIX
 from etude.training import checks
 from etude.training.config import Recipe
 from etude.training.launch import workload_of
-from etude.training.stages import COMMON_EVAL, Stage, Stages, named_in, naming
+from etude.training.stages import COMMON_EVAL, RecipeStage, Stages, named_in, naming
 from etude.training.sweep import check_point
 
 log = logging.getLogger(__name__)
@@ -70,13 +69,19 @@ def check_stages(stages: Stages, out: Path, objects: Mapping[str, Overrides]) ->
             workloads[COMMON_EVAL] = workload
     if not evaluates and stages.common_eval is not None:
         log.warning(
-            "The last stage has no held-out tasks that the others can be scored on, so the stages "
+            "The final stage has no held-out tasks that the others can be scored on, so the stages "
             "are not compared. Name some in [common_eval], or set common_eval = false."
         )
-    return CheckedStages(stages, workloads, evaluates)
+    kept = {name: tasks for name, tasks in workloads.items() if not _holds_models(tasks)}
+    return CheckedStages(stages, kept, evaluates)
 
 
-def is_finished(stage: Stage, out: Path) -> bool:
+def _holds_models(workload: Workload) -> bool:
+    """Whether it has loaded a reward model, whose memory the other stages need."""
+    return any(part.env.loaded for part in workload.parts)
+
+
+def is_finished(stage: RecipeStage, out: Path) -> bool:
     folder = RunFolder(out / stage.name)
     if not folder.exists() or folder.about().get("state") != "finished":
         return False
@@ -93,16 +98,21 @@ def as_sampling(recipe: Recipe, workload: Workload) -> tuple[Recipe, Workload]:
 
 
 def check_folder(
-    path: Path, recipe: Recipe, workload: Workload, stage: Stage, objects: Overrides
+    path: Path, recipe: Recipe, workload: Workload, stage: RecipeStage, objects: Overrides
 ) -> None:
     """Refuse to carry a stage on with other settings or tasks."""
     if not stage.trains:
         recipe, workload = as_sampling(recipe, workload)
-    if RunFolder(path).exists():
+    if not RunFolder(path).exists():
+        return
+    try:
         check_point(path, recipe, workload, stage.trains, objects.algorithm)
+    except InputError as error:
+        again = f"To run this stage again, delete {path} and the stages after it."
+        raise InputError(f"{error}\n{again}") from error
 
 
-def _with_trained_policies(stage: Stage, last_trained: Mapping[str, str]) -> Stage:
+def _with_trained_policies(stage: RecipeStage, last_trained: Mapping[str, str]) -> RecipeStage:
     """The stage, with each policy that it does not name itself carried on from an earlier one."""
     carried = {
         policy: {"name": PREFIX + last_trained[policy], "revision": None}
@@ -112,23 +122,27 @@ def _with_trained_policies(stage: Stage, last_trained: Mapping[str, str]) -> Sta
     return stage.with_keys({"policies": carried}) if carried else stage
 
 
-def _tasks_so_far(stages: Stages, stage: Stage, objects: Overrides) -> tuple[Workload, bool]:
+def _tasks_so_far(stages: Stages, stage: RecipeStage, objects: Overrides) -> tuple[Workload, bool]:
     """A stage's environments and tasks, and whether none of them waits for an earlier stage."""
     recipe = stage.settings
     waiting: dict[Any, Overrides] = {}
-    for part, config in zip(recipe.env.parts or [None], recipe.env.each(), strict=True):
-        own = objects.of_part(part)
+    for name, config in zip(recipe.env.parts or [None], recipe.env.each(), strict=True):
+        own = objects.of_part(name)
         if str(config.data).startswith(PREFIX):
             held_out = config.eval_data if own.eval_data is None else own.eval_data
             if held_out is not None:
                 alone = config.model_dump(exclude={"weight"}, exclude_unset=True)
                 table = {"env": alone | {"data": None, "eval_data": None}}
-                single = Stage(stage.name, stage.table | table).settings
+                single = RecipeStage(stage.name, stage.table | table).settings
                 workload_of(single, replace(own, data=held_out, eval_data=None))
             own = replace(own, tasks=([], []))
-        waiting[part] = own
-    objects = waiting.pop(None, None) or replace(objects, parts=waiting)
-    return workload_of(stages.as_at_start(stage), objects), not named_in(stage.table["env"])
+        waiting[name] = own
+    objects = replace(objects, parts=waiting) if recipe.env.parts else waiting[None]
+    parts = []
+    for part in workload_of(stages.as_at_start(stage), objects).parts:
+        there = (m for m in part.env.reward_models if not m.config.name.startswith(PREFIX))
+        parts.append(replace(part, env=replace(part.env, reward_models=tuple(there))))
+    return Workload(parts), not named_in(stage.table["env"])
 
 
 def _evaluation_tasks(
@@ -140,7 +154,7 @@ def _evaluation_tasks(
     return _tasks_so_far(stages, evaluation, objects)
 
 
-def _check_settings(stage: Stage, workload: Workload, objects: Overrides) -> set[str]:
+def _check_settings(stage: RecipeStage, workload: Workload, objects: Overrides) -> set[str]:
     """Returns the policies that the stage trains."""
     recipe = stage.settings
     checks.check_playing(recipe, workload)
@@ -160,9 +174,6 @@ def _check_models(recipe: Recipe, workload: Workload, trained: set[str]) -> None
     from etude.training.sources import find_sources
 
     engine_specs(recipe, workload, find_sources(recipe), trained)
-    for model in (model for part in workload.parts for model in part.env.reward_models):
-        if not model.config.name.startswith(PREFIX):
-            Source.find(model.config.name, model.config.revision)
 
 
 def _check_order(stages: Stages, out: Path) -> None:

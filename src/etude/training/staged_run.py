@@ -34,7 +34,7 @@ from etude.training.stage_checks import (
     check_stages,
     is_finished,
 )
-from etude.training.stages import COMMON_EVAL, STAGES, Stage, Stages, naming, replaced
+from etude.training.stages import COMMON_EVAL, STAGES, RecipeStage, Stages, naming, replaced
 from etude.training.sweep import check_point
 
 
@@ -50,6 +50,7 @@ def run_stages(
     objects = dict.fromkeys([*stages.by_name, COMMON_EVAL], Overrides()) | dict(objects or {})
     with each_notice_once():
         checked = check_stages(stages, out, objects)
+        _free_memory()
         with lock_folder(out, f"Another process is writing to {out}. Stop it first."):
             _StageRunner(checked, folder, objects, quiet).run()
 
@@ -92,7 +93,7 @@ class _StageRunner:
         self._evaluate_finished()
         self._summary()
 
-    def _run(self, stage: Stage, is_last: bool) -> None:
+    def _run(self, stage: RecipeStage, is_last: bool) -> None:
         path, objects = self._out / stage.name, self.objects[stage.name]
         finished = is_finished(stage, self._out)
         if not finished:
@@ -119,7 +120,7 @@ class _StageRunner:
             if path.exists():
                 files.remove(path)
 
-    def _with_drawn_data(self, stage: Stage) -> Recipe:
+    def _with_drawn_data(self, stage: RecipeStage) -> Recipe:
         """The stage's recipe, with a file of an earlier stage's episodes where it names one."""
         options, is_sft = stage.episodes, stage.settings.algorithm.is_sft
 
@@ -153,10 +154,8 @@ class _StageRunner:
     def _evaluate(self, name: str) -> None:
         path = self.folder.evaluation(name)
         recipe = self._stages.recipe(self._stages.evaluation(name), self._out)
-        workloads = self.checked.workloads
-        if COMMON_EVAL not in workloads:
-            workloads[COMMON_EVAL] = workload_of(recipe, self.objects[COMMON_EVAL])
-        workload = workloads[COMMON_EVAL]
+        workload = self.checked.workloads.get(COMMON_EVAL)
+        workload = workload or workload_of(recipe, self.objects[COMMON_EVAL])
         if RunFolder(path).exists() and not _holds_the_same(path, recipe, workload):
             self._say(f"The common evaluation has changed, so {name} is scored again.")
             files.remove(path)

@@ -59,7 +59,7 @@ class RecipeKeys(Recipe):
 
 
 @dataclass(frozen=True)
-class Stage:
+class RecipeStage:
     """One stage, or the common evaluation of one."""
 
     name: str
@@ -90,7 +90,7 @@ class Stage:
         """Whether its data is an earlier stage's episodes."""
         return any(str(env.data).startswith(PREFIX) for env in self.settings.env.each())
 
-    def with_keys(self, keys: Mapping[str, Any]) -> "Stage":
+    def with_keys(self, keys: Mapping[str, Any]) -> "RecipeStage":
         return replace(self, table=merge(self.table, keys))
 
 
@@ -100,17 +100,17 @@ class Stages:
 
     start: Table
     """The `name` and any `revision` of the model that the run begins with."""
-    by_name: dict[str, Stage]
+    by_name: dict[str, RecipeStage]
     common_eval: Table | None
     """The recipe's own table. None if it is turned off."""
 
     @property
-    def final(self) -> Stage:
+    def final(self) -> RecipeStage:
         """The stage whose model is the whole run's."""
         trained = [stage for stage in self.by_name.values() if stage.trains]
         return [*trained, *(stage for stage in trained if stage.trains_policy)][-1]
 
-    def evaluation(self, of: str = START) -> Stage:
+    def evaluation(self, of: str = START) -> RecipeStage:
         """The common evaluation of a stage: the final stage's own, with `[common_eval]` over it."""
         table = {k: v for k, v in self.final.table.items() if k not in TRAINING_TABLES}
         own = self.common_eval or {}
@@ -121,13 +121,13 @@ class Stages:
             elif self.final.settings.algorithm.is_offline:
                 dropped += ["env"]
             table = {key: value for key, value in table.items() if key not in dropped}
-        return Stage(of, merge(layered(table, own), {"model": {"name": PREFIX + of}}), False)
+        return RecipeStage(of, merge(layered(table, own), {"model": {"name": PREFIX + of}}), False)
 
-    def recipe(self, stage: Stage, out: Path) -> Recipe:
+    def recipe(self, stage: RecipeStage, out: Path) -> Recipe:
         """A stage's recipe in the run folder `out`. Where it draws data, it still names a stage."""
         return validate(self.located(stage, out), Recipe)
 
-    def located(self, stage: Stage, out: Path) -> Table:
+    def located(self, stage: RecipeStage, out: Path) -> Table:
         """The table of that recipe."""
 
         def path(key: str, name: str, which: str) -> str:
@@ -142,7 +142,7 @@ class Stages:
 
         return dict(replaced(_with_models(stage.table, as_loaded), path))
 
-    def as_at_start(self, stage: Stage) -> Recipe:
+    def as_at_start(self, stage: RecipeStage) -> Recipe:
         """A stage's recipe with each earlier stage's model replaced by the one that it came from.
 
         They have one shape and one tokenizer, so it can be planned and checked before any exists.
@@ -252,7 +252,7 @@ def split_stages(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> Stag
     if not isinstance(start["name"], str) or start["name"].startswith(PREFIX):
         raise InputError(f"model.name is where the first stage starts, not {start['name']!r}.")
 
-    by_name: dict[str, Stage] = {}
+    by_name: dict[str, RecipeStage] = {}
     previous = START
     for name in names:
         with naming(name):
@@ -332,14 +332,14 @@ def _common_eval(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> Tabl
     return merge(merge(own, for_all), changed)
 
 
-def _stage(name: str, table: Table, previous: str) -> Stage:
+def _stage(name: str, table: Table, previous: str) -> RecipeStage:
     own = validate({key: table[key] for key in _OwnKeys.model_fields if key in table}, _OwnKeys)
     table = {"env": {}, "model": {}} | _without(table, *_OwnKeys.model_fields)
     if isinstance(model := table["model"], Mapping) and not model.keys() & {"name", "script"}:
         if "revision" in model:
             raise InputError("model.revision needs a model.name beside it.")
         table["model"] = {**model, "name": PREFIX + previous}
-    stage = Stage(name, table, own.trains, own.episodes)
+    stage = RecipeStage(name, table, own.trains, own.episodes)
     if not stage.trains and stage.settings.algorithm.is_offline:
         raise InputError(
             f"With trains = false a stage plays episodes, which {stage.settings.algorithm.name} "
@@ -348,7 +348,7 @@ def _stage(name: str, table: Table, previous: str) -> Stage:
     return stage
 
 
-def _check_references(stage: Stage, earlier: Mapping[str, Stage]) -> None:
+def _check_references(stage: RecipeStage, earlier: Mapping[str, RecipeStage]) -> None:
     recipe = stage.settings
 
     def check(key: str, name: str, which: str) -> None:
