@@ -6,6 +6,7 @@ For each case in FOLDER/cases.json, they write their gradient, their scores and 
 import json
 import os
 import sys
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -50,8 +51,12 @@ LONE = [episode(4)]
 """One rank has no episode, and under context parallelism, one has no target."""
 
 
+def mask_of(tokens):
+    return zlib.compress(np.packbits(np.isin(range(264), tokens), bitorder="little"))
+
+
 def as_sampled(data, route_shape):
-    """With the candidates of top-k sampling, and routes to replay that part within the opening."""
+    """With top-k's candidates, a format's masks, and routes that part within the opening."""
     rng = np.random.default_rng(1)
 
     def sampled(branch):
@@ -60,7 +65,8 @@ def as_sampled(data, route_shape):
         ]
         routes[:5] = range(route_shape[1])
         candidates = [[branch.tokens[i], 260, 261] for i in branch.targets]
-        return replace(branch, routes=routes.astype(np.int16), candidates=candidates)
+        masks = [mask_of([*kept, *range(i, 100)]) for i, kept in enumerate(candidates)]
+        return replace(branch, routes=routes.astype(np.int16), candidates=candidates, masks=masks)
 
     return [Datum(list(map(sampled, datum.branches)), datum.inputs) for datum in data]
 

@@ -19,7 +19,7 @@ from etude.model.backend import Backend
 from etude.sampler import guide
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
-from etude.sampler.grammar import check_format
+from etude.sampler.format_check import check_format, fits
 from tests.sampler.test_engine import run
 from tests.tiny import VOCABULARY, load, make_tokenizer, real_template, stock
 
@@ -38,6 +38,9 @@ SCHEMA = {
     "required": ["name", "legs"],
     "additionalProperties": False,
 }
+
+CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(2500)} | {"2500": {}}
+"""It overflows llguidance's stack."""
 
 
 def held(max_tokens=8, settings=None, **given):
@@ -168,12 +171,21 @@ def test_a_reply_that_ends_in_mid_format_counts_as_cut(tiny, max_tokens, stop, t
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"$ref": "#"}}, "no text fits it"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
-        ({"json_schema": '{"items": ' * 500 + "{}" + "}" * 500}, "recursion"),
+        ({"json_schema": '{"items": ' * 500 + "{}" + "}" * 500}, "recursion|too deeply"),
+        ({"json_schema": {"$ref": "#/$defs/0", "$defs": CHAIN}}, "nested too deeply"),
+        ({"choice": ["\ud800"]}, "surrogate"),
+        pytest.param({"regex": "a?" * 49_000}, "takes over 2 s", marks=pytest.mark.slow),
     ],
 )
 def test_a_format_that_cannot_be_followed_is_refused_with_its_cause(given, cause):
     with pytest.raises(ValueError, match=cause):
         check_format(OutputFormat.of(**given))
+
+
+def test_a_large_choice_with_odd_characters_passes_its_trial():
+    odd = 'a\0\x7f\u2028"\\/👋'
+    output_format = OutputFormat.of(choice=[odd, *map(str, range(1000))])
+    assert [fits(output_format, text) for text in (odd, "999", "1000")] == [True, True, False]
 
 
 def test_a_slow_grammar_fails_only_its_own_requests(tiny, monkeypatch):

@@ -48,6 +48,8 @@ def with_markup(
         markup = replace(
             markup,
             opening=_tag(template, opening),
+            # Another model would take a blank line for the start of its answer, and have to think.
+            blanks_first=not traits.inlines_thinking or begun[:1].isspace(),
             closing=_tag(template, closing),
             forced=_tag(template, forced).tokens,
             resuming=_tag(template, HARMONY_NEXT if is_harmony else ""),

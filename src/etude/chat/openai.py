@@ -19,7 +19,7 @@ from etude.core.images import MARKER
 from etude.core.policy import Reply, ToolSchema, tool_schema
 from etude.core.task import Message
 from etude.data.messages import from_outside
-from etude.sampler.grammar import check_format
+from etude.sampler.format_check import check_format
 
 Choice = dict[str, Any]
 """A choice in the shape that a stream sends. A chat choice has a `delta`, not a `message`."""
@@ -145,6 +145,11 @@ class CompletionRequest(ApiBody):
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+    @property
+    def has_format(self) -> bool:
+        structured = _read_structured_outputs(self.structured_outputs)
+        return bool(structured) or self.response_format.get("type") != "text"
 
     def output_format(self) -> OutputFormat | None:
         """The format that is asked for, or RequestRefused. A large one takes a while to check."""

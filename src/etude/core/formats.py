@@ -59,6 +59,8 @@ class ReplyMarkup:
 
     opening: Tag = Tag()
     """Of a thought. Empty if the reply has none."""
+    blanks_first: bool = False
+    """Whether blank lines may come before a thought, as GLM writes one."""
     closing: Tag = Tag()
     forced: tuple[int, ...] = ()
     """What ends a thought that has spent its budget."""

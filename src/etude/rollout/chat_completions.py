@@ -95,9 +95,13 @@ class ChatCompletionsHandler:
         try:
             api = translate(_decode(body))
             request = self._read(api, needs_reply=not only_counts)
-            settings = _sampling_settings(api, request)
+            settings = _sampling_settings(request)
+            if request.has_format:  # checking a large one takes a process
+                settings["format"] = await asyncio.to_thread(api.output_format, request)
         except RequestRefused as error:
             return self.refuse(str(error), error.parameter)
+        if self._closed:
+            raise asyncio.CancelledError
         if only_counts:
             return await self._count(api, request)
         in_flight = self._start_or_rejoin(request, settings, path.encode() + body, headers)
@@ -213,16 +217,14 @@ def _decode(body: bytes) -> Body:
     return decoded
 
 
-def _sampling_settings(api: ChatApi, request: ChatRequest) -> dict[str, Any]:
-    """The fields of `SamplingParams` that a request sets."""
+def _sampling_settings(request: ChatRequest) -> dict[str, Any]:
+    """The fields of `SamplingParams` that a request sets, but for its format."""
     chosen = request.model_fields_set & {"temperature", "top_p", "top_k"}
     settings = {key: getattr(request, key) for key in chosen}
     if request.top_k == -1:  # vLLM's older word for no limit
         settings["top_k"] = 0
     if request.token_limit:
         settings["max_tokens"] = request.token_limit
-    if output_format := api.output_format(request):
-        settings["format"] = output_format
     if request.thinking_token_budget is not None:
         settings["thinking_budget"] = request.thinking_token_budget
     return settings

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from etude.core.formats import OutputFormat
 from etude.core.settings import OPERATIONAL, Settings
-from etude.sampler.grammar import check_format
+from etude.sampler.format_check import check_format
 
 DEFAULT_CONTEXT = 4096
 NUCLEUS_LIMIT = 512

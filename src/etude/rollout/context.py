@@ -53,8 +53,13 @@ class RolloutContext:
 
     def untrained_sampling(self, **settings: Any) -> SamplingParams:
         """For a reply that no learner will read."""
-        reports = dict.fromkeys(("reports_candidates", "reports_routes", "reports_masks"), False)
-        return replace(self.sampling, **(reports | settings))
+        return replace(
+            self.sampling,
+            reports_candidates=False,
+            reports_routes=False,
+            reports_masks=False,
+            **settings,
+        )
 
 
 @asynccontextmanager

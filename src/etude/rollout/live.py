@@ -24,7 +24,7 @@ from etude.rollout.proxy import Access
 from etude.rollout.recorder import Recorder, add_reward, as_metrics
 from etude.rollout.timeouts import TimedCaller
 from etude.rollout.transcript import Exchange, Shown, Transcript
-from etude.sampler.grammar import check_format
+from etude.sampler.format_check import check_format
 
 
 class LiveEpisode:
@@ -108,7 +108,7 @@ class LiveEpisode:
         """
         settings = {}
         if output_format := OutputFormat.of(json_schema, regex, choice):
-            check_format(output_format)
+            await asyncio.to_thread(check_format, output_format)
             settings["format"] = output_format
         exchange = await self.exchange(
             role or self.record.role,

@@ -1,4 +1,4 @@
-"""Writing an output format as a grammar for llguidance, and checking that it can be followed.
+"""Writing an output format as a grammar for llguidance.
 
 A grammar covers a whole reply: any thought, and then the answer or a tool call. A token is allowed
 wherever the text can still become such a reply, however the tokenizer would have split that text.
@@ -7,14 +7,12 @@ Nothing here imports torch.
 
 import json
 import re
-from functools import cache, lru_cache
 from itertools import groupby
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from etude.core.formats import OutputFormat, ReplyMarkup, Tag
 
-MAX_FORMAT_CHARACTERS = 100_000
 LIMITS = LLParserLimits(verbose_errors=False)
 HEADER = '%llguidance {"no_forcing": true}'
 """Looking ahead for text that must follow is the one piece of work that the limits do not bound."""
@@ -23,27 +21,13 @@ JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 ANY_TEXT = "/(?s:.*)/"
 
 
-@lru_cache(256)
-def check_format(output_format: OutputFormat) -> None:
-    """Raise ValueError unless replies can be held to the format. It needs no model."""
-    compile_grammar(_bytes_tokenizer(), output_format, ReplyMarkup())
-
-
-def fits(output_format: OutputFormat, text: str) -> bool:
-    """Whether a text is a whole answer. JSON must be laid out as the sampler writes it."""
-    matcher = compile_grammar(_bytes_tokenizer(), output_format, ReplyMarkup())
-    return matcher.consume_tokens(list(text.encode(errors="replace"))) and matcher.is_accepting()
-
-
 def compile_grammar(
     tokenizer: LLTokenizer, output_format: OutputFormat, markup: ReplyMarkup
 ) -> LLMatcher:
     """A matcher at the start of a reply. Raises ValueError if there can be none."""
-    if (length := len(output_format.text)) > MAX_FORMAT_CHARACTERS:
-        raise ValueError(
-            f"it has {length:,} characters, and the limit is {MAX_FORMAT_CHARACTERS:,}"
-        )
     source = _reply_grammar(tokenizer, output_format, markup)
+    if re.search("[\ud800-\udfff]", source):
+        raise ValueError("it holds half of a surrogate pair")
     matcher = LLMatcher(tokenizer, source, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()  # which finds a format that nothing fits
     if matcher.is_error():
@@ -58,14 +42,11 @@ def explain(matcher: LLMatcher) -> str:
     error = matcher.get_error().replace("<non-verbose/>", "")
     if error.startswith("NoExtension"):
         return "no text fits it"
+    if re.search(r"too many|max is \d|fuel|TooComplex", error):
+        return "it is too complex. Give it fewer alternatives, optional parts or counted repeats"
     if found := re.search(r"^error: (.*)", error, re.M):
         return f"a regex cannot be used: {found[1]:.300}"
     return re.sub(r"^at \d+\(\d+\): ", "", error.strip().splitlines()[0])[:300]
-
-
-@cache
-def _bytes_tokenizer() -> LLTokenizer:
-    return LLTokenizer("byte")
 
 
 def _reply_grammar(tokenizer: LLTokenizer, output_format: OutputFormat, markup: ReplyMarkup) -> str:
@@ -96,7 +77,7 @@ def _reply_grammar(tokenizer: LLTokenizer, output_format: OutputFormat, markup: 
             rules.append(f"thought[lazy]: {ANY_TEXT} {first}")
         thought = " ".join([*spelled(markup.opening), "thought", *rest, *spelled(markup.resuming)])
         blanks = "" if markup.resuming.tokens else r"/\n{1,2}/?"
-        start = f"({thought} {blanks})? {start}"
+        start = f"({blanks if markup.blanks_first else ''} {thought} {blanks})? {start}"
     return "\n".join([HEADER, f"start: {start}", *rules])
 
 
@@ -113,4 +94,4 @@ def _answer_rule(output_format: OutputFormat) -> str:
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

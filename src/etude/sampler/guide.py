@@ -21,6 +21,7 @@ from xxhash import xxh3_128_intdigest
 from etude.core.engines import Sample, SamplingParams, TokenMask
 from etude.core.formats import FormatFailed, OutputFormat, ReplyMarkup
 from etude.sampler import budget
+from etude.sampler.format_check import check_format
 from etude.sampler.grammar import compile_grammar, explain
 
 CACHED_GRAMMARS, CACHED_MASKS = 256, 1024
@@ -208,6 +209,7 @@ class Grammars:
     def _compile(
         self, output_format: OutputFormat, markup: ReplyMarkup, stop_ids: frozenset[int]
     ) -> _CompiledGrammar:
+        check_format(output_format)
         with self._loading:
             tokenizer = self._tokenizer(stop_ids)
         matcher = compile_grammar(tokenizer, output_format, markup)

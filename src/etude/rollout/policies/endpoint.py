@@ -14,7 +14,7 @@ from etude.core.errors import EtudeError, InputError
 from etude.core.formats import FormatFailed, OutputFormat
 from etude.core.policy import Reply, ToolSchema
 from etude.core.task import Message
-from etude.sampler.grammar import fits
+from etude.sampler.format_check import fits
 from etude.system.http import secret
 
 if TYPE_CHECKING:
