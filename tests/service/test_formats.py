@@ -10,6 +10,7 @@ import pytest
 from tests.service.test_chat_apis import anthropic_client
 from tests.service.test_openai import HELLO, client_of
 from tests.training.test_formats import Pet
+from tests.training.toys import TASKS, Twice
 
 SCHEMA = Pet.model_json_schema() | {"additionalProperties": False}
 
@@ -65,3 +66,13 @@ def test_a_bad_format_is_refused_under_the_name_that_its_api_gives_it(service):
         with pytest.raises(openai.BadRequestError, match=f"structured_outputs: .*{cause}"):
             body = {"structured_outputs": given}
             client.chat.completions.create(model="tiny", messages=HELLO, extra_body=body)
+
+
+@pytest.mark.slow
+def test_a_job_whose_environment_is_on_the_client_trains_with_masks_that_never_leave_it(service):
+    rollout = {"max_tokens": 6, "tasks_per_step": 2, "group_size": 4, "regex": "[a-zA-Z]{3}"}
+    job = service.client().submit(model="tiny", env=Twice, data=TASKS, rollout=rollout, steps=1)
+    assert job.attach(quiet=True)["state"] == "finished", "".join(job.logs())
+    run = service.run_of(job)
+    assert run.metrics[0]["logprob_gap"] < 1e-5
+    assert {len(turn["text"]) for episode in run.episodes(1) for turn in episode["turns"]} == {3}

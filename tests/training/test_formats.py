@@ -113,3 +113,11 @@ def test_an_agent_asks_for_a_format_at_each_turn_through_the_official_clients(tr
 def test_a_recipe_that_cannot_be_followed_is_refused(train, settings, message):
     with pytest.raises(etude.InputError, match=message):
         train(**settings)
+
+
+@pytest.mark.cluster
+def test_masks_go_from_a_sampler_on_ray_to_a_learner_there(train):
+    cluster = {"address": "local", "placement": "disaggregated"}
+    run = train(rollout=SMALL | {"regex": "[a-zA-Z]{3}"}, cluster=cluster, steps=1)
+    assert run.metrics[0]["logprob_gap"] < 1e-5
+    assert {len(episode["turns"][0]["text"]) for episode in run.episodes(1)} == {3}

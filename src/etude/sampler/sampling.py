@@ -34,7 +34,8 @@ def sample_next(rows: Mapping[RunningRequest, int], logits: Tensor) -> list[Samp
     if any(allowed):  # requests now share a row only if they also have the same mask
         keys = list(zip(rows.values(), allowed, strict=True))
         distinct = {key: row for row, key in enumerate(dict.fromkeys(keys))}
-        logits = logits[[row for row, _ in distinct]]
+        sources = devices.upload(np.array([row for row, _ in distinct]), logits.device)
+        logits = logits.index_select(0, sources)
         restrict(logits, [tokens for _, tokens in distinct])
         rows = {running: distinct[key] for running, key in zip(rows, keys, strict=True)}
     draws = [Draw(row, r.request.sampling, r.rng.random()) for r, row in rows.items()]
