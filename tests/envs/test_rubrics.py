@@ -13,6 +13,7 @@ from etude.envs.registry import load_environment
 from etude.envs.workload import EnvPart
 from etude.rollout.groups import play_groups
 from etude.rollout.policies.scripted import recorded
+from etude.runs.folder import best_of
 from etude.training.recipe import load_recipe
 from etude.training.replay import context_without_model
 from etude.training.resources import RunResources
@@ -320,3 +321,12 @@ def test_a_class_ranks_its_own_group(judge, evaluates, expected):
     judge.says = says
     group = played_group(judge, f"{__name__}:OwnRanking", [["a"], ["b"]], evaluates)
     assert sorted(e.reward for e in group) == expected
+
+
+def test_no_best_checkpoint_is_chosen_on_ranks():
+    rows = [
+        {"step": step, "reward": 0.5 + 1e-16 * (step == 1), "errors": 4 * (step > 10)}
+        | {"episodes": 8, "unscored": 4 * (step > 10)}
+        for step in range(1, 21)
+    ]
+    assert best_of([1, 10, 20], [], lambda: rows) == 20

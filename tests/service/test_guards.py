@@ -150,6 +150,11 @@ def test_every_route_but_health_and_the_docs_needs_a_key_that_is_not_revoked(
         ({"model": {"script": "os:system"}}, "names Python to import"),
         ({"env": {"name": "qa", "skills": {"library": "/etc"}}}, "not a file in the job's"),
         ({"env": {"name": "qa", "skills": DENSE}}, "not one that the admin allows"),
+        ({"env": {"name": "qa", "reward_models": {"m": {"name": "/etc"}}}}, "not one that the"),
+        (
+            {"env": {"name": "qa", "reward_models": {"m": {"name": "tiny", "device": "cuda:3"}}}},
+            "env.reward_models.m.device may not",
+        ),
         ({"algorithm": {"loss": "os:system"}}, "names Python to import"),
         ({"sandbox": {"backend": "unisolated"}}, "sandbox.backend may not"),
         ({"sandbox": {"system": "/"}}, "sandbox.system may not"),
@@ -261,3 +266,16 @@ def test_schemathesis_finds_no_server_error(service, tmp_path):
     command += ["--header", f"Authorization: Bearer {service.user(role='admin')}"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]
+
+
+@pytest.mark.slow
+def test_one_job_trains_a_reward_model_and_another_is_rewarded_by_it(service):
+    client = etude.Client(service.url, service.user())
+    pairs = [{"prompt": "Pet?", "chosen": "A cat.", "rejected": "No"}]
+    first = client.submit(model="tiny", env="chat", data=pairs, algorithm="reward", steps=1)
+    assert first.wait()["state"] == "finished"
+    env = {"name": "scored", "reward_models": {"m": {"name": f"job:{first.id}@best"}}}
+    second = client.submit(
+        model="tiny", env=env, data=[{"prompt": "Pet?"}], rollout={"max_tokens": 4}, steps=1
+    )
+    assert second.wait()["state"] == "finished"

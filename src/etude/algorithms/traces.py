@@ -37,10 +37,12 @@ class Trace:
     inputs: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     loss_weights: Doubles | None = None
     """For SFT: what each token's loss is multiplied by, which is its message's weight."""
+    top_ids: NDArray[np.int32] | None = None
+    """For top-k distillation: the tokens that are compared at each place."""
 
     @classmethod
     def of(cls, episode: Episode, role: str) -> Self:
-        turns = [turn for turn in episode.turns if turn.role == role and turn.end > turn.start]
+        turns = [turn for turn in episode.turns if turn.role == role and turn.targets]
         reward = episode.rewards[role] or 0.0
         earned = np.array([turn.reward for turn in turns], float)
         earned[-1:] += reward - earned.sum()  # what `score_group` or `on_truncation` changed
@@ -127,7 +129,8 @@ class Trace:
     def datum(self, replays: bool = True) -> Datum:
         """The trace as a learner takes it. Only the policy that sampled it `replays` its routes."""
         if replays:
-            return Datum(self.branches, self.inputs)
+            datum = Datum(self.branches, self.inputs)
+            return datum if self.top_ids is None else datum.with_top_ids(self.top_ids)
         return Datum([replace(branch, routes=None) for branch in self.branches], self.inputs)
 
     def _kl_costs(self) -> Doubles:

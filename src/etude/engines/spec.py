@@ -15,10 +15,11 @@ from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
 from etude.learner.mesh import Mesh
 from etude.learner.streamed import StreamedModel
-from etude.model import weights
+from etude.model import score_head, weights
 from etude.model.config import DEFAULT_POLICY, ModelConfig
 from etude.model.head import ValueHead
 from etude.model.language_model import LanguageModel
+from etude.model.lora import LoRA
 from etude.model.source import Source
 from etude.model.weights import SharedWeights
 from etude.optim.config import OptimizerConfig
@@ -120,6 +121,8 @@ class EngineSpec:
     scores: bool
     """Whether it needs a learner."""
     samples: bool
+    classifies: bool = False
+    """Whether it is a reward model."""
     loads_snapshots: bool = False
     """Whether its weights are another policy's past ones, read from files."""
     longest_example: int | None = None
@@ -158,7 +161,7 @@ class EngineSpec:
             if not streamed:
                 shared_weights.share(model)
         if samples:
-            decode = SafeTokenizer(weights.load_tokenizer(source)).decode
+            tokenizer = SafeTokenizer(weights.load_tokenizer(source))
             engines.shares_weights = learns and not mesh and not by_vllm
             beside = learns and not engines.shares_weights and not self.sampler.base_url
             engines.takes_turns = beside and not self.asynchronous
@@ -174,9 +177,10 @@ class EngineSpec:
                 sampled_model,
                 self.sampler,
                 info.max_context,
-                decode,
+                tokenizer.decode,
                 copy_weights,
                 shared_weights.packed,
+                tokenizer.to_json,
             )
             info.kernels.update(engines.sampler.runner.kernels)
         if learns:
@@ -189,22 +193,38 @@ class EngineSpec:
             served = vllm_spec(
                 source, self.model, meta_model, context, engines.takes_turns, self.reports, adapter
             )
-            engines.sampler = VllmSampler(VllmServer(self.sampler, served), decode)
+            engines.sampler = VllmSampler(VllmServer(self.sampler, served), tokenizer.decode)
         return engines
 
     def _learner(self, model: LanguageModel, streamed: StreamedModel | None) -> LocalLearner:
-        if self.has_values:
-            if not model.has_linear_head:
-                raise InputError(
-                    f"{self.model.name} has an unusual output head, so it can have no value head."
-                )
-            model.value_head = ValueHead(model.head.weight.shape[1]).to(model.device)
+        if self.has_values or self.classifies:
+            self._add_head(model)
         arguments = self.source, self.learner, self.optimizer, self.keeps_reference
         if streamed is None:
-            return LocalLearner(model, *arguments)
-        from etude.learner.sharded import ShardedLearner
+            learner = LocalLearner(model, *arguments)
+        else:
+            from etude.learner.sharded import ShardedLearner
 
-        return ShardedLearner(streamed, *arguments)
+            learner = ShardedLearner(streamed, *arguments)
+        model.classifies = self.classifies  # only now: the learner's trials read log-probs
+        return learner
+
+    def _add_head(self, model: LanguageModel) -> None:
+        name, width = self.model.name, model.head.weight.shape[1]
+        if not model.has_linear_head:
+            raise InputError(f"{name} has an unusual output head, so it can have no value head.")
+        if not self.classifies:
+            model.value_head = ValueHead(width).to(model.device)
+            return
+        output = model.net.get_output_embeddings()
+        if isinstance(output, LoRA):
+            raise InputError("A reward model has no output head for lora_targets to adapt.")
+        table = model.net.get_input_embeddings()
+        table.sparse = False  # a tied table's rows would otherwise join the output head's gradient
+        if output.weight is not table.weight:
+            output.requires_grad_(False)
+        head = score_head.ScoreHead(width, score_head.read(self.source, model.net.config))
+        model.value_head = head.to(model.device).requires_grad_(self.trains)
 
     def _local_source(self, pull: Callable[[Path], Path]) -> Source:
         def local(source: Source) -> Source:

@@ -323,7 +323,11 @@ def best_of(steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows]) -> i
     """The one of `steps` with the best evaluation. A tie goes to the latest."""
     scores = _scores(valid_evals(evals))
     if not scores.keys() & steps:
-        trained = _scores(metrics())
+        rows = metrics()
+        means = [row["reward"] for row in rows if row.get("reward") is not None]
+        if means and max(means) - min(means) < 1e-9:  # as ranks are, so only noise would decide
+            rows = [{"step": row["step"], "reward": 0.0} for row in rows]
+        trained = _scores(rows)
         for step in steps:
             recent = [trained.get(step - back) for back in range(RECENT_STEPS)]
             if rewards := [reward for reward in recent if reward is not None]:

@@ -21,7 +21,7 @@ class ServiceConfig(Settings):
     """The `base_url`s that users may name, each `URL` or `URL=VARIABLE` where that has its key."""
     environments: list[str] = [
         *("calculator", "chat", "choice", "code", "geometry", "gomoku"),
-        *("browse", "judged", "math", "parcels", "qa", "search", "shop"),
+        *("browse", "judged", "math", "parcels", "qa", "scored", "search", "shop"),
     ]
     """The environments that any user may run. Their keys and rows must name no code or path."""
     control_environments: list[str] = [

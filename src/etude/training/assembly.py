@@ -13,7 +13,7 @@ from etude.training.display import Display
 from etude.training.evaluation import Evaluation
 from etude.training.loop import Callback, TrainingLoop
 from etude.training.opponents import OpponentPools
-from etude.training.preferences import Reference
+from etude.training.preferences import ReferenceScorer
 from etude.training.probe import SamplerProbe, check_frozen
 from etude.training.rollout_manager import RolloutManager
 from etude.training.rollout_queue import RolloutQueue
@@ -40,7 +40,7 @@ def build_loop(
         folder.reference_file.unlink(missing_ok=True)
     reference = None
     if algorithm.prefers and algorithm.has_reference:
-        reference = Reference(recipe, policies, folder.reference_file)
+        reference = ReferenceScorer(recipe, policies, folder.reference_file)
     trainers = []
     for name, policy in policies.items():
         if policy.trains:

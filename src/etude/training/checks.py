@@ -92,7 +92,10 @@ def check_training(recipe: Recipe, workload: Workload) -> None:
             "must weigh each token by its ratio to `sampled_logprobs`, as the built-in ones do."
         )
     if algorithm.rewarded and any(issubclass(part.env.cls, Chat) for part in workload.parts):
-        raise InputError(f"The environment chat gives no reward, which {algorithm.name} needs.")
+        raise InputError(
+            f"The environment chat gives no reward, which {algorithm.name} needs. For a reward "
+            "model's or a judge's, set env.name = 'scored'."
+        )
     for part in workload.parts:
         if workload.eval and not part.eval:
             log.warning(

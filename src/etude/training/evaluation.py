@@ -1,6 +1,7 @@
 """An evaluation: the same rollouts as in training, with no gradients."""
 
-from collections import deque
+import random
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -9,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from etude.algorithms.groups import traces_of
+from etude.algorithms.traces import Trace
 from etude.core.engines import SamplingParams
-from etude.core.episode import Group
+from etude.core.episode import Episode, Group
 from etude.core.errors import InputError, NothingScored
 from etude.core.policy import ChatPolicy
 from etude.core.seeds import derive_seed
@@ -20,8 +22,9 @@ from etude.rollout.context import RolloutContext
 from etude.rollout.groups import GroupRequest
 from etude.rollout.policies.endpoint import Endpoint
 from etude.rollout.policies.model import ModelPolicy
-from etude.training.config import TEACHER, Recipe
+from etude.training.config import REFERENCE, Recipe
 from etude.training.metrics import by_part, first_error, per_token, summarise_evaluation
+from etude.training.preferences import ReferenceScorer, RowFigures, evaluate_figures, figures_of
 from etude.training.rollout_manager import RolloutManager
 
 LOOKAHEAD = 4
@@ -32,13 +35,17 @@ LOOKAHEAD = 4
 class Evaluation:
     recipe: Recipe
     rollouts: RolloutManager
+    reference: ReferenceScorer | None = None
+    """The run's, if it learns from preferences."""
 
     def __post_init__(self) -> None:
+        if self.reference is None and REFERENCE in self.recipe.scorers:
+            self.reference = ReferenceScorer(self.recipe, self.rollouts.policies)
         self._tasks: list[tuple[RolloutContext, Task]] = []
         for part, training_ctx in zip(self.rollouts.parts, self.rollouts.contexts, strict=True):
             ctx = self._for_evaluation(training_ctx)
             self._tasks += [(ctx, task) for task in sample_of(part.eval, self.recipe.eval.tasks)]
-        self.samples = 1 if self.recipe.algorithm.is_sft else self.recipe.eval.samples
+        self.samples = 1 if self.recipe.algorithm.is_offline else self.recipe.eval.samples
         self.episodes = len(self._tasks) * self.samples
 
     def stream(self, on_episode: Callable[[], None], start: int = 0) -> Iterator[Group]:
@@ -72,11 +79,14 @@ class Evaluation:
     def summary_of(self, groups: Sequence[Group]) -> dict[str, Any]:
         algorithm = self.recipe.algorithm
         name, totals = self._token_measure(groups)
+        figures = self._preference_figures(groups) if algorithm.prefers else {}
         roles = [role for part in self.rollouts.parts for role in part.env.cls.roles]
         trained, solved = self.recipe.trained_roles(roles), self.recipe.rollout.solved
 
         def summarise(chosen: Sequence[Group]) -> dict[str, Any]:
             summary = summarise_evaluation(chosen, solved, algorithm.rewarded, trained)
+            if algorithm.prefers:
+                summary |= evaluate_figures([figures[id(g)] for g in chosen if id(g) in figures])
             return summary | (per_token(name, [totals[id(g)] for g in chosen]) if name else {})
 
         summary = by_part(groups, summarise)
@@ -88,13 +98,20 @@ class Evaluation:
         config = self.recipe.eval
         temperature = config.temperature
         if temperature is None:
-            sampled = config.samples > 1 or self.recipe.algorithm.distils
+            sampled = config.samples > 1 or self.recipe.measures_teacher_kl
             temperature = ctx.sampling.temperature if sampled else 0.0
         players = (ctx.policy_for_role(role)[1] for role in ctx.env_class.roles)
         if config.top_k and any(isinstance(player, Endpoint) for player in players):
             raise InputError("eval.top_k cannot be sent to an OpenAI-compatible endpoint.")
         sampling = SamplingParams(
-            ctx.sampling.max_tokens, temperature, config.top_k, config.top_p, ctx.sampling.stop
+            ctx.sampling.max_tokens,
+            temperature,
+            config.top_k,
+            config.top_p,
+            ctx.sampling.stop,
+            format=ctx.sampling.format,
+            thinking_budget=ctx.sampling.thinking_budget,
+            reports_masks=self.recipe.algorithm.distils,
         )
         # Evaluation reports the environment's own reward: `on_truncation` is a device for training.
         rollout = ctx.config.model_copy(update={"on_truncation": "keep"})
@@ -111,21 +128,47 @@ class Evaluation:
 
     def _token_measure(self, groups: Sequence[Group]) -> tuple[str, dict[int, list[float]]]:
         """The name of the algorithm's own measure, and each group's sum of it and its tokens."""
-        algorithm, sampling = self.recipe.algorithm, self._tasks[0][0].sampling
+        recipe, sampling = self.recipe, self._tasks[0][0].sampling
         plain = sampling.temperature > 0 and not sampling.top_k and sampling.top_p == 1
-        if not algorithm.is_sft and not (algorithm.distils and plain):
+        distils = recipe.measures_teacher_kl and plain
+        if not recipe.algorithm.is_sft and not distils:
             return "", {}
         totals = {id(group): [0.0, 0.0] for group in groups}
-        for role in dict.fromkeys(group[0].role for group in groups):
-            found = [(g, traces_of(g, role, algorithm)) for g in groups if g[0].role == role]
-            traces = [(group, trace) for group, traces in found for trace in traces if trace.turns]
-            scorer = self.rollouts.policies[
-                TEACHER if algorithm.distils else self.recipe.policy_of(role)
-            ]
-            temperature = sampling.temperature if algorithm.distils else 1.0
-            scored = scorer.learner.forward([trace.datum() for _, trace in traces], temperature)
+
+        def scorer(episode: Episode) -> str:
+            return recipe.teacher_of(episode.part) if distils else recipe.policy_of(episode.role)
+
+        for name, traces in self._traces_by(scorer, groups).items():
+            data = [trace.datum() for _, trace in traces]
+            learner = self.rollouts.policies[name].learner
+            scored = learner.forward(data, sampling.temperature if distils else 1.0)
             for (group, trace), logprobs in zip(traces, scored.logprobs, strict=True):
                 sampled = trace.inputs.get("sampled_logprobs", np.zeros(1))
                 totals[id(group)][0] += float(sampled.sum() - logprobs.sum())
                 totals[id(group)][1] += trace.size
-        return "teacher_kl" if algorithm.distils else "loss", totals
+        return "teacher_kl" if distils else "loss", totals
+
+    def _preference_figures(self, groups: Sequence[Group]) -> dict[int, RowFigures]:
+        """What the model makes of each preference, by its group's `id`."""
+        recipe = self.recipe
+        figures: dict[int, RowFigures] = {}
+        for name, found in self._traces_by(lambda e: recipe.policy_of(e.role), groups).items():
+            random.Random(0).shuffle(found)  # KTO mismatches neighbours, which may share a prompt
+            traces = [trace for _, trace in found]
+            if self.reference:
+                self.reference.add_inputs(traces, name)
+            output = self.rollouts.policies[name].learner.forward([t.datum() for t in traces], 1.0)
+            rows = figures_of(traces, output, recipe.algorithm)
+            figures |= {id(group): row for (group, _), row in zip(found, rows, strict=True)}
+        return figures
+
+    def _traces_by(
+        self, scorer: Callable[[Episode], str], groups: Sequence[Group]
+    ) -> dict[str, list[tuple[Group, Trace]]]:
+        """The first role's traces, each with its group, by the policy that is to score them."""
+        found = defaultdict(list)
+        for group in groups:
+            for trace in traces_of(group, group[0].role, self.recipe.algorithm):
+                if trace.turns:
+                    found[scorer(trace.episode)].append((group, trace))
+        return found

@@ -23,7 +23,7 @@ from etude.training.metrics import mean
 from etude.training.policies import LoadedPolicy
 
 
-class Reference:
+class ReferenceScorer:
     """The reference's log-probs. Each row's are computed when first needed, and never again.
 
     They are kept in `path`, so that a resumed run reads the very same numbers.
@@ -103,7 +103,7 @@ def _mismatched(traces: Sequence[Trace], max_context: int) -> list[Datum]:
     return data
 
 
-class Judged(NamedTuple):
+class RowFigures(NamedTuple):
     """What the model makes of one row. A reply that the row lacks has no reward."""
 
     loss: float
@@ -113,7 +113,9 @@ class Judged(NamedTuple):
     """1 if the chosen reply has the higher reward, or a lone reply's has its label's sign."""
 
 
-def judge(traces: Sequence[Trace], output: ForwardOutput, config: AlgorithmConfig) -> list[Judged]:
+def figures_of(
+    traces: Sequence[Trace], output: ForwardOutput, config: AlgorithmConfig
+) -> list[RowFigures]:
     """Each trace's figures. Its turns get their reply's reward, as `score`, for the log.
 
     With a user's own loss they are those of the loss that the algorithm's name stands for.
@@ -134,11 +136,11 @@ def judge(traces: Sequence[Trace], output: ForwardOutput, config: AlgorithmConfi
             rewards[is_chosen] = turn.info["score"] = float(chosen if is_chosen else rejected)
         accuracy = float((chosen - rejected).sign() + 1) / 2  # a tie counts as half
         total = float(loss.compare(chosen, rejected, inputs))
-        found.append(Judged(total, rewards.get(True), rewards.get(False), accuracy))
+        found.append(RowFigures(total, rewards.get(True), rewards.get(False), accuracy))
     return found
 
 
-def summarise_judged(rows: Sequence[Judged]) -> dict[str, Any]:
+def summarise_figures(rows: Sequence[RowFigures]) -> dict[str, Any]:
     chosen, rejected = mean(row.chosen for row in rows), mean(row.rejected for row in rows)
     return {
         "accuracy": mean(row.accuracy for row in rows),
@@ -148,10 +150,10 @@ def summarise_judged(rows: Sequence[Judged]) -> dict[str, Any]:
     }
 
 
-def evaluate_judged(rows: Sequence[Judged]) -> dict[str, Any]:
-    """`summarise_judged`, with the validation loss and intervals."""
+def evaluate_figures(rows: Sequence[RowFigures]) -> dict[str, Any]:
+    """`summarise_figures`, with the validation loss and intervals."""
     losses = [row.loss for row in rows]
-    return summarise_judged(rows) | {
+    return summarise_figures(rows) | {
         "accuracy_interval": interval([row.accuracy for row in rows]),
         "loss": fmean(losses) if losses else None,
         "loss_interval": interval(losses),

@@ -36,7 +36,7 @@ Name = str | os.PathLike[str] | None
 BUILT_IN = {
     path.stem: path for path in sorted((Path(__file__).parents[1] / "recipes").glob("*.toml"))
 }
-ADAPTER_CODE_KEYS = (".id", ".functions")
+ADAPTER_CODE_KEYS = (".id", ".functions", ".tools")
 """The adapters' own keys that may name the user's code."""
 
 

@@ -26,7 +26,7 @@ from etude.core.episode import Group
 from etude.core.seeds import derive_seed
 from etude.training.config import Recipe
 from etude.training.metrics import mean
-from etude.training.preferences import Judged, Reference, judge, summarise_judged
+from etude.training.preferences import ReferenceScorer, RowFigures, figures_of, summarise_figures
 from etude.training.rollout_queue import RolloutBatch
 from etude.training.teachers import Teachers
 
@@ -41,7 +41,7 @@ class Trainer:
     roles: Sequence[str]
     """The roles that the policy plays."""
     teachers: Teachers | None
-    reference: Reference | None
+    reference: ReferenceScorer | None
     """For a loss on preferences."""
     custom: Mapping[str, Function]
     """The user's own "loss" or "advantage"."""
@@ -176,7 +176,7 @@ class TrainMetrics:
         self._grad_norms: list[float] = []
         self._initial_logprobs: list[tuple[Trace, NDArray[np.float32]]] = []
         """The learner's log-probs before the step's first update."""
-        self._judged: list[Judged] = []
+        self._figures: list[RowFigures] = []
         self._clipped_tokens = 0
         self._checked_tokens = 0
         self._expert_tokens: list[NDArray[np.int64]] = []
@@ -214,7 +214,7 @@ class TrainMetrics:
         if epoch == 0:
             self.row["tokens_computed"] += output.tokens_computed
             if self._config.prefers:
-                self._judged += judge(traces, output, self._config)
+                self._figures += figures_of(traces, output, self._config)
             if output.expert_tokens is not None:
                 self._expert_tokens.append(output.expert_tokens)
         if not self._loss.custom and isinstance(self._loss.policy_loss, RatioLoss):
@@ -246,7 +246,7 @@ class TrainMetrics:
             )
             metrics["kl"] = _mean(k3(*map(torch.from_numpy, pair)).numpy() for pair in pairs)
         if self._config.prefers:
-            metrics |= summarise_judged(self._judged)
+            metrics |= summarise_figures(self._figures)
         if self._expert_tokens:
             routed = np.sum(self._expert_tokens, axis=0)
             load = (routed.max(1) / np.maximum(routed.mean(1), 1e-9)).tolist()

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from etude.algorithms.config import AlgorithmConfig
 from etude.control.config import ControlRecipe
 from etude.core.errors import InputError
+from etude.core.seeds import derive_seed
 from etude.core.settings import Refers, Settings, explain
 from etude.data import limits
 from etude.engines.config import LOCAL
@@ -40,7 +41,8 @@ ALLOWED = {
     "model": {"name", "frozen", "lora_rank", "lora_alpha", "lora_targets", "dtype", "base_url"}
     | {"chat_template", "chat_template_kwargs", "image_kwargs", "retries", "concurrency"}
     | {"compile", "script", "past", "pool_size", "pool_every", "quantization"},
-    "env": {"name", "parts", "weight", "system_prompt", "eval_fraction", "skills"},
+    "env": {"name", "parts", "weight", "system_prompt", "eval_fraction", "skills"}
+    | {"reward_models", "judges"},
     "sampler": {"backend", "cache_gb", "max_batch", "gpus", "transfer", "quantization"},
     "cluster": {"address", "placement", "learners", "samplers", "env_workers", "transfer"}
     | {"tensor_parallel", "context_parallel", "replicas", "learner_gpu", "sampler_gpu"}
@@ -132,6 +134,14 @@ class RecipeValidator(_Validator):
             if part.skills.retrieval != "bm25":
                 embedding = self.find_model(part.skills.embedding, DEFAULT_POLICY)
                 section["skills"]["embedding"] = embedding
+            for key, model in part.reward_models.items():
+                prefix = f"{_part_prefix(name)}reward_models.{key}."
+                _check_keys(model, type(model).model_fields.keys() - {"revision", "device"}, prefix)
+                # Another job's checkpoint is copied to a folder of this name.
+                copy = f"reward-{derive_seed(prefix):x}"
+                section["reward_models"][key]["name"] = self.find_model(model.name, copy)
+                if not resources.gpus:
+                    section["reward_models"][key]["device"] = "cpu"
         if self.spec.client:
             self._check_client(len(parts))
         if requested.sampler.backend == "vllm":
@@ -179,7 +189,8 @@ class RecipeValidator(_Validator):
         arguments = config.model_extra or {}
         _check_keys(config, ALLOWED["env"] | arguments.keys(), prefix)
         if self.spec.client:
-            if config.name != ON_CLIENT or arguments or config.skills != SkillsConfig():
+            has_more = arguments or config.reward_models or config.judges
+            if config.name != ON_CLIENT or has_more or config.skills != SkillsConfig():
                 raise InputError(f"For a client's environment, [env] is only name = {ON_CLIENT!r}.")
             return
         allowed = self.spec.runs_code or config.name in self.config.environments
