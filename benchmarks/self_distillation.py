@@ -1,8 +1,8 @@
 """The sampled tokens that self-distillation and plain RL take to reach the demo's score.
 
-python benchmarks/self_distillation.py [rl] [episodes] [solutions] [--seeds 0 1 2]
+python benchmarks/self_distillation.py [rl] [successes] [solutions] [solutions+rl] [--seeds 0 1 2]
 
-Every arm is the demo's recipe but for the keys below, and is evaluated every five steps on the
+Every arm is the demo's recipe but for the keys below, and is evaluated on the
 demo's 128 unseen tasks. A run is stopped once it has reached the score.
 """
 
@@ -22,17 +22,23 @@ from etude.envs.calculator import Calculator, calculate
 
 TARGET = 0.99
 """The demo ends at 0.992 or 1.000, by its seed."""
+SOLUTIONS = [
+    "algorithm.name=self_distill",
+    "algorithm.solution_column=worked",
+    f"env.name={__file__}:Worked",
+    "rollout.group_size=1",
+    "rollout.tasks_per_step=16",
+]
 ARMS = {
-    "rl": [],
-    "episodes": ["algorithm.name=self_distill"],
-    "solutions": [
-        "algorithm.name=self_distill",
-        "algorithm.solution_column=worked",
-        f"env.name={__file__}:Worked",
-        "rollout.group_size=1",
-        "rollout.tasks_per_step=16",
+    "rl": [["eval.every=5"]],
+    "successes": [["algorithm.name=self_distill", "eval.every=10"]],
+    "solutions": [[*SOLUTIONS, "eval.every=10"]],
+    "solutions+rl": [
+        [*SOLUTIONS, "steps=5", "optimizer.decay_steps=40", "eval.every=0"],
+        ["eval.every=5"],
     ],
 }
+"""Each arm's runs. One begins from the run before it."""
 
 
 class Worked(Calculator):
@@ -65,14 +71,26 @@ def train(folder, keys):
         child.send_signal(signal.SIGINT)
 
 
-def summary(folder):
+def sampled_tokens(folder):
     run = etude.Run(folder)
-    step = reached(folder)
-    episodes = (e for k in range(step or len(run.metrics)) for e in run.episodes(k + 1))
+    steps = range(1, 1 + (reached(folder) or len(run.metrics)))
+    turns = (turn for step in steps for episode in run.episodes(step) for turn in episode["turns"])
+    return sum(turn["end"] - turn["start"] for turn in turns)
+
+
+def measure_arm(arm, seed, out):
+    folders = []
+    for keys in ARMS[arm]:
+        start = [f"model.name={folder}" for folder in folders[-1:]]
+        folders.append(out / f"{arm}-{seed}-{len(folders)}")
+        if not reached(folders[-1]):
+            train(folders[-1], [*keys, *start, f"seed={seed}"])
     return {
-        "steps": step or f"not in {len(run.metrics)}",
-        "sampled tokens": f"{sum(t['end'] - t['start'] for e in episodes for t in e['turns']):,}",
-        "evaluations": " ".join(f"{row['reward']:.2f}" for row in run.evals),
+        "arm": arm,
+        "seed": seed,
+        "reached": "yes" if reached(folders[-1]) else "no",
+        "sampled tokens": f"{sum(map(sampled_tokens, folders)):,}",
+        "evaluations": " ".join(f"{row['reward']:.2f}" for row in etude.Run(folders[-1]).evals),
     }
 
 
@@ -80,16 +98,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arms", nargs="*", help=f"from {', '.join(ARMS)}; default all")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--set", nargs="+", default=[], help="more keys of the recipe")
     parser.add_argument("--out", type=Path, help="keep the runs here")
     args = parser.parse_args()
     cases = [(arm, seed) for arm in args.arms or ARMS for seed in args.seeds]
     with tempfile.TemporaryDirectory() as scratch:
         for i, (arm, seed) in enumerate(cases):
-            folder = (args.out or Path(scratch)) / f"{arm}-{seed}"
-            if not reached(folder):
-                train(folder, [*ARMS[arm], f"seed={seed}", "eval.every=5", *args.set])
-            print_row({"arm": arm, "seed": seed} | summary(folder), header=i == 0)
+            print_row(measure_arm(arm, seed, args.out or Path(scratch)), header=i == 0)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def test_the_teacher_is_the_first_model_shown_the_feedback(train, tiny, tmp_path
 def test_only_failures_are_trained_and_their_teacher_sees_a_success(train):
     run = train(
         env=lambda reply: lower_case(reply, None) > 0,
-        algorithm={"name": "self_distill", "loss": "reverse_kl", "teacher_weights": "current"},
+        algorithm={"name": "self_distill", "loss": "reverse_kl"},
         rollout={"tasks_per_step": 1, "group_size": 8},
         steps=1,
     )

@@ -85,7 +85,6 @@ if TYPE_CHECKING:
         # The only ones that are read outside the classes that declare them.
         anchor: str = "sampler"
         teachers: dict[str, str] = {}
-        teacher_weights: str = "initial"
         solution_column: str | None = None
 
 else:
@@ -174,16 +173,11 @@ class AlgorithmConfig(_DeclaredKeys):
     def has_reference(self) -> bool:
         """Whether it compares the model's log-probs with a reference's."""
         is_implicit = self.prefers and not self.classifies
-        return self.kl_weight > 0 or is_implicit or self.has_initial_teacher
+        return self.kl_weight > 0 or is_implicit or self.teaches_itself
 
     @property
     def teaches_itself(self) -> bool:
         return issubclass(self._estimator_class, SelfTeacher)
-
-    @property
-    def has_initial_teacher(self) -> bool:
-        """Whether it learns from the weights that the run began with, shown a hint."""
-        return self.teaches_itself and self.teacher_weights == "initial"
 
     @property
     def distils(self) -> bool:

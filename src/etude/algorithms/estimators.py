@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
-from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -195,12 +195,14 @@ class FrozenTeacher(TeacherLogRatio):
 
 @register_estimator("self_teacher")
 class SelfTeacher(TeacherLogRatio):
-    """The teacher is the student's own model, shown a hint."""
+    """The teacher is the model that the run began with, shown a hint.
+
+    It does not follow the student. Then nothing anchors the two, and both came to skip the work
+    and state the hint's answer.
+    """
 
     solution_column: str | None = None
     """For `self_distill`: the column of worked solutions that only the teacher is shown."""
-    teacher_weights: Literal["initial", "current"] = "initial"
-    """Whether that teacher has the weights that the run began with, or the student's own."""
 
 
 @register_estimator("none")

@@ -71,7 +71,7 @@ class Teachers:
         algorithm, temperature = self.recipe.algorithm, self.recipe.temperature
         loss, traces = algorithm.policy_loss(), [trace for trace, _ in lessons]
         forward = partial(
-            self.policies[teacher].learner.forward, reference=algorithm.has_initial_teacher
+            self.policies[teacher].learner.forward, reference=algorithm.teaches_itself
         )
         data = [Datum(branches) for _, branches in lessons]
         if not isinstance(loss, TopKLoss):
