@@ -296,3 +296,14 @@ def test_a_reward_function_scores_a_call_of_its_rows_tools(tmp_path):
     for name in ("plain", "batch"):
         (episode,) = graded(tmp_path, f"{tmp_path}/own.py:{name}", rows)
         assert episode.reward == 1 and episode.tools[0]["function"]["name"] == "rain"
+
+
+def test_a_trl_function_may_take_its_completions_in_kwargs_and_must_return_a_list(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def length(prompts, **kwargs):\n    return list(map(len, kwargs['completions']))\n"
+        "def single(**kwargs):\n    return 1.0\n"
+    )
+    rows = [{"prompt": "Go", "reply": "Yes"}]
+    assert rewards(tmp_path, f"{tmp_path}/own.py:length", rows) == [3]
+    (episode,) = graded(tmp_path, f"{tmp_path}/own.py:single", rows)
+    assert "single must return a list of rewards, not 1.0" in episode.error

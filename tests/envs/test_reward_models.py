@@ -23,7 +23,7 @@ from etude.model import classifier
 from etude.runs.folder import RunFolder
 from tests.envs.grading import graded, rewards, trained
 from tests.test_docs import examples
-from tests.tiny import FAMILIES, SHAPE, make_tokenizer
+from tests.tiny import CHATML, FAMILIES, SHAPE, make_tokenizer, real_template
 
 PROMPT = "Which of these animals would you keep, and why?"
 REPLIES = ["A cat.", "A cat, since it is quiet.", "", "No", "A cat."]
@@ -167,6 +167,15 @@ def test_a_reply_cannot_spell_the_models_special_tokens(decoder, tmp_path):
     assert scorer.classifier.computed == len("Q[SEP]") + 3
 
 
+def test_a_thought_in_a_replys_text_is_read_as_one(tmp_path):
+    inline, apart = chat("<think>Hm.</think>No"), chat("No")
+    apart[-1]["reasoning_content"] = "Hm."
+    make_tokenizer(real_template("gptoss")).save_pretrained(save_decoder(tmp_path))
+    found = scores(tmp_path, [inline, apart, chat("No")])
+    assert found[0] == found[1] != found[2]
+    assert len(set(scores(tmp_path, [inline, chat("No")], input="reply"))) == 1
+
+
 @pytest.mark.parametrize("kind", ["chat", "pair"])
 def test_a_long_episode_is_unscored_or_keeps_its_whole_reply(decoder, tmp_path, kind):
     folder = decoder if kind == "chat" else save_encoder(tmp_path / "cross", num_labels=1)
@@ -252,8 +261,9 @@ def test_a_model_is_a_part_of_a_rubric_or_of_a_class(decoder, tmp_path):
     assert rewards(tmp_path, f"{tmp_path}/own.py:rubric", rows) == pytest.approx(expected, abs=1e-4)
     found = rewards(tmp_path, f"{tmp_path}/own.py:Own", rows, rm=str(decoder))
     assert found == pytest.approx(own, abs=1e-4)
-    with pytest.raises(etude.InputError, match="scores whole groups"):
-        graded(tmp_path, f"{tmp_path}/own.py:Forgetful", rows)
+    for table in ({}, {"m": {"name": decoder}}):
+        with pytest.raises(etude.InputError, match="scores whole groups"):
+            graded(tmp_path, f"{tmp_path}/own.py:Forgetful", rows, reward_models=table)
 
 
 class Stalling(etude.Env):
@@ -298,11 +308,13 @@ def test_requests_that_wait_are_one_batch_off_the_event_loop(decoder):
     assert len(batches) == 1 + len(REPLIES)
 
 
-@pytest.mark.parametrize("lora_rank", [0, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lora_rank", [0, 4])
 def test_a_run_that_trained_a_reward_model_is_one(tiny, tmp_path, lora_rank):
+    template = tmp_path / "ends.jinja"  # in the padding token, as Llama 3's does
+    template.write_text(CHATML.replace("<|im_end|>\n", "<|im_end|>"))
     pairs = [{"prompt": f"Pet {i}?", "chosen": "A cat.", "rejected": "No"} for i in range(8)]
     run = etude.train(
-        model={"name": tiny(), "lora_rank": lora_rank},
+        model={"name": tiny(), "lora_rank": lora_rank, "chat_template": template},
         env="chat",
         data=pairs,
         eval_data=[pairs[0] | {"prompt": PROMPT}],
@@ -315,6 +327,7 @@ def test_a_run_that_trained_a_reward_model_is_one(tiny, tmp_path, lora_rank):
     folder, chats = RunFolder(run.path).checkpoint_path(3) / "default", list(map(chat, REPLIES))
     found = scores(f"{run.path}@3", chats)
     net = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+    net.config.pad_token_id = make_tokenizer().pad_token_id
     assert found == own_scores(folder, chats, net)
     # It is given the tokens that it was trained on, so its loss is the one that the run found.
     assert math.log1p(math.exp(found[3] - found[0])) == pytest.approx(

@@ -158,6 +158,7 @@ def test_a_revision_is_only_the_first_models_and_a_reward_model_is_no_policy(tmp
         ("stages.rl.model.name=./nowhere", "In stages.rl: There is no model folder"),
         ("stages.dpo.env.eval_data=none.jsonl", "In stages.dpo: .*none.jsonl"),
         ("stages.sft.model.name=stage:rl", "names no earlier stage"),
+        ("stages.dpo.env.data=stage:play/", "names no stage"),
         ("stages.rl.model.name=stage:play", "needs weights"),
         ("stages.rl.model.name=stage:sft@9", "a step from 1 to 2"),
         ("stages.dpo.env.data=stage:sft", "a whole stage that plays episodes"),

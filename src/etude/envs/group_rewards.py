@@ -113,10 +113,11 @@ def with_group_rewards(cls: type[Env], config: OneEnv) -> tuple[type[Env], tuple
     for name, judge in config.judges.items():
         parts[name] = Judge(**judge.model_dump(exclude={"weight"})), judge.weight
     group_rewards = GroupRewards(parts)
-    is_only_scorer = cls.score_group is Env.score_group
+    is_only_scorer = not has_own_score_group(cls)
 
     class WithGroupRewards(cls):  # type: ignore[valid-type,misc]
         _scores_by_models = is_only_scorer or cls._scores_by_models
+        _without_group_rewards = cls
 
         def score_group(self, episodes: Sequence[Episode], task: Task) -> Awaitable[list[Any]]:
             """The environment's own runs now, on the caller's thread."""
@@ -136,6 +137,11 @@ def with_group_rewards(cls: type[Env], config: OneEnv) -> tuple[type[Env], tuple
         WithGroupRewards.asks = _also_asks(cls, [judge.role for judge in config.judges.values()])
     models = tuple(part for part, _ in parts.values() if isinstance(part, RewardModel))
     return WithGroupRewards, models
+
+
+def has_own_score_group(cls: type[Env]) -> bool:
+    """Whether it has one, apart from that which adds the recipe's reward models and judges."""
+    return getattr(cls, "_without_group_rewards", cls).score_group is not Env.score_group
 
 
 def _also_asks(cls: type[Env], roles: Sequence[str]) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from etude.chat.template import ChatTemplate
+from etude.chat.thinking import split_thinking
 from etude.chat.tokenizer import SafeTokenizer
 from etude.core.episode import SUMMARY, Episode, thread_name
 from etude.core.errors import InputError, describe
@@ -17,6 +18,7 @@ from etude.core.task import Message, images_in
 from etude.core.tree import common_prefix
 from etude.data.messages import as_messages
 from etude.envs.config import RewardModelConfig
+from etude.rollout.sft import with_thought_apart
 
 if TYPE_CHECKING:
     from etude.model.classifier import Classifier
@@ -69,7 +71,9 @@ class Dialogue:
         if isinstance(scored, str) or not scored or scored[-1].get("role") != "assistant":
             raise TypeError("a reward model scores episodes, or chats that end with the assistant")
         messages = as_messages(list(scored))
-        return cls(messages, messages[-1]["content"])
+        content = messages[-1]["content"]
+        thought, text = split_thinking(content)
+        return cls(messages, text if thought else content)
 
     @property
     def prompt(self) -> str:
@@ -146,6 +150,8 @@ class InputEncoder:
         self._require_template()
         try:
             if self._template:
+                if not self._template.traits.inlines_thinking:  # as when it was trained
+                    messages = list(map(with_thought_apart, messages))
                 text = self._template.render(messages, dialogue.tools, prompt=False)
             else:
                 text = self._tokenizer.apply_chat_template(

@@ -12,7 +12,7 @@ from etude.core.episode import Episode
 from etude.core.errors import InputError
 from etude.core.task import Task
 from etude.envs.function import SingleTurnEnv, arity
-from etude.envs.group_rewards import GroupRewards
+from etude.envs.group_rewards import GroupRewards, has_own_score_group
 from etude.envs.reward_model import RewardModel
 from etude.graders.judge import Judge
 from etude.rollout.recorder import as_reward
@@ -78,11 +78,11 @@ class Rubric:
             if isinstance(value, BaseException):
                 raise value
             results[name] = value
-        if self._of_groups.parts and type(env).score_group is Env.score_group:
+        if self._of_groups.parts and not has_own_score_group(type(env)):
             raise InputError(
                 f"The rubric's {next(iter(self._of_groups.parts))} scores whole groups. Give "
-                f"{type(env).__name__} a score_group that returns rubric.score_group(self, "
-                "episodes, task)."
+                "its environment a score_group that returns rubric.score_group(self, episodes, "
+                "task)."
             )
         scores = {name: as_reward(value) for name, value in results.items()}
         metrics = {name: score for name, score in scores.items() if score is not None}

@@ -6,26 +6,20 @@ model's are padded. Either way a sequence gets the logits that transformers give
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
-from transformers.pytorch_utils import Conv1D
-from transformers.utils import logging as transformers_logging
-from transformers.utils.peft_utils import find_adapter_config_file
+from transformers import AutoModelForCausalLM
 
-from etude.core.errors import InputError, describe
+from etude.core.errors import describe
 from etude.core.tree import Ints, TokenTree, common_prefix, prefix_order
-from etude.model import lora, parity, peft_config, weights
+from etude.model import lora, parity, weights
 from etude.model.backends import backend_for
+from etude.model.classifier_weights import downloaded, load_classifier
 from etude.model.language_model import LanguageModel
 from etude.model.source import Source
 from etude.optim import devices
@@ -37,9 +31,6 @@ PASS_TOKENS = 8192
 FEWEST_PASS_TOKENS = 256
 PADDING = 1.25
 """The most that padding may multiply a pass's tokens by, on a CPU. A GPU prefers fewer passes."""
-HEADS = ("score", "classifier", "classifier.out_proj", "classification_head.out_proj")
-"""What transformers' classifiers call their last layer."""
-ADAPTER_OPTIONS = {"modules_to_save", "use_rslora"}
 
 
 class Encoding(NamedTuple):
@@ -54,10 +45,9 @@ class Classifier:
 
     @torch.no_grad()
     def __init__(self, source: Source, device: str = "auto", dtype: str = "auto") -> None:
-        with _reading(source):
-            source = _downloaded(source)
+        source = downloaded(source)
         self.device, self._dtype = devices.choose(device, dtype)
-        self._net = self._load(source)
+        self._net = load_classifier(source, self.device, self._dtype)
         self.tokenizer = weights.load_tokenizer(source)
         self.config = self._net.config
         self.pad_id: int | None = getattr(self.config.get_text_config(), "pad_token_id", None)
@@ -75,7 +65,7 @@ class Classifier:
             except Exception as error:  # a model that was not written for this can fail in any way
                 log.info("%s is scored without the tree: %s.", source.name, describe(error))
                 self._net = None  # which frees its memory first
-                self._net = self._load(source)
+                self._net = load_classifier(source, self.device, self._dtype)
 
     @property
     def limit(self) -> int | None:
@@ -148,36 +138,6 @@ class Classifier:
             inputs = {name: devices.upload(array, self.device) for name, array in arrays.items()}
             yield held, self._net(**inputs).logits
 
-    def _load(self, source: Source) -> Any:
-        base = source.base
-        with _reading(source):
-            config = AutoConfig.from_pretrained(
-                base.name, revision=base.revision, trust_remote_code=False
-            )
-            stored = _read_adapter(source.adapter) if source.adapter else {}
-            if source.adapter:
-                _take_labels(config, source.adapter, stored)
-            elif (kinds := config.architectures) and "SequenceClassification" not in kinds[0]:
-                raise _not_a_classifier(source, f"it is a {kinds[0]}")
-            config.get_text_config().use_cache = False
-            net, report = AutoModelForSequenceClassification.from_pretrained(
-                base.name,
-                revision=base.revision,
-                config=config,
-                dtype=self._dtype,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                trust_remote_code=False,
-            )
-        random = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-        if lacking := sorted(random - stored.keys()):
-            raise _not_a_classifier(source, f"it has no weights for {lacking[0]}")
-        if source.adapter:
-            _attach(net, source.adapter, stored)
-        for parameter in net.parameters():  # a view of the file would be open to changes
-            parameter.data = parameter.data.to(self.device, copy=True)
-        return net.to(self.device).eval().requires_grad_(False)
-
     def _on_the_tree(self) -> LanguageModel:
         """The same layers as a language model, which the start-up check knows how to try."""
         net = self._net
@@ -234,103 +194,3 @@ def _padded_batches(lengths: Sequence[int], budget: int, padding: float) -> Iter
         held.append(i)
         total += lengths[i]
     yield held
-
-
-@contextmanager
-def _reading(source: Source) -> Iterator[None]:
-    """Load without transformers' bars and report of missing weights, which Etude refuses."""
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
-    hook = transformers_logging.set_tqdm_hook(
-        lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True})
-    )
-    try:
-        yield
-    except InputError:
-        raise
-    except (ImportError, OSError, ValueError, SafetensorError) as error:
-        raise InputError(
-            f"Could not load the reward model {source.name!r}: {describe(error).splitlines()[0]}\n"
-            "Name a sequence classifier on the hub, a folder with one, or a run that trained one."
-        ) from error
-    finally:
-        transformers_logging.set_tqdm_hook(hook)
-        transformers_logging.set_verbosity(verbosity)
-
-
-def _not_a_classifier(source: Source, cause: str) -> InputError:
-    return InputError(
-        f"{source.name} is not a trained sequence classifier: {cause}, so its scores would be "
-        "random. Name a reward model, or train one with algorithm.name = 'reward'."
-    )
-
-
-def _downloaded(source: Source) -> Source:
-    """An adapter on the hub, as a folder."""
-    if source.is_local or not find_adapter_config_file(source.name, revision=source.revision):
-        return source
-    files = ["*.json", "*.jinja", "*.txt", "*.model", lora.WEIGHTS]
-    return Source(snapshot_download(source.name, revision=source.revision, allow_patterns=files))
-
-
-def _read_adapter(folder: Path) -> dict[str, Tensor]:
-    """An adapter's factors and the layers that it stores whole, by their names in the model."""
-    config = peft_config.read_config(folder)
-    known = peft_config.KNOWN | ADAPTER_OPTIONS
-    options = [k for k, value in config.items() if k not in known and value and value != "none"]
-    if config.get("peft_type", "LORA") != "LORA":
-        options.append(f"peft_type = {config['peft_type']!r}")
-    if str(config.get("init_lora_weights", True)).lower() not in peft_config.PLAIN_INITS:
-        options.append(f"init_lora_weights = {config['init_lora_weights']!r}")
-    if options:
-        peft_config.refuse(folder, ", ".join(options))
-    if "lora_alpha" not in config or not (folder / lora.WEIGHTS).exists():
-        raise InputError(f"{folder} needs {lora.WEIGHTS}, and lora_alpha in its settings.")
-    if lora.trained_on(folder):
-        log.warning("%s was trained on a 4-bit base, and scores on the full weights.", folder)
-    stored = load_file(folder / lora.WEIGHTS)
-    return {
-        name.removeprefix(lora.PREFIX).replace(lora.BASE_COPY, ""): tensor
-        for name, tensor in stored.items()
-    }
-
-
-def _take_labels(config: Any, folder: Path, stored: Mapping[str, Tensor]) -> None:
-    """An adapter's settings do not say how many labels it has. Its head does."""
-    heads = [stored[f"{name}.weight"] for name in HEADS if f"{name}.weight" in stored]
-    if heads and len(heads[-1]) != config.num_labels:
-        config.num_labels = len(heads[-1])
-    if (folder / "config.json").exists():
-        own = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if own.num_labels == config.num_labels:
-            config.id2label, config.problem_type = own.id2label, own.problem_type
-        config.get_text_config().pad_token_id = own.get_text_config().pad_token_id
-
-
-def _attach(net: Any, folder: Path, stored: Mapping[str, Tensor]) -> None:
-    """The factors stay apart from the base, since bfloat16 would round a small update away."""
-    config = peft_config.read_config(folder)
-    values = dict(stored)
-    try:
-        for name in [name for name in values if ".lora_" not in name]:
-            _fill(net.get_parameter(name), values.pop(name))
-        for name in [n.removesuffix(".lora_A.weight") for n in values if ".lora_A." in n]:
-            a, b = (values.pop(f"{name}{factor}.weight") for factor in lora.FACTORS)
-            base = net.get_submodule(name)
-            if not isinstance(base, nn.Linear | Conv1D):
-                peft_config.refuse(folder, f"factors for {name}, which is no linear layer")
-            alpha = config["lora_alpha"] * (len(a) ** 0.5 if config.get("use_rslora") else 1)
-            layer = lora.LoRA(base, len(a), alpha, 0)
-            _fill(layer.lora_A, a)
-            _fill(layer.lora_B, b)
-            net.set_submodule(name, layer)
-    except (AttributeError, KeyError, ValueError) as error:
-        raise InputError(f"{folder} does not fit its base model: {describe(error)}") from error
-    if values:
-        peft_config.refuse(folder, next(iter(values)))
-
-
-def _fill(parameter: Tensor, value: Tensor) -> None:
-    if parameter.shape != value.shape:
-        raise ValueError(f"it has a weight of {[*value.shape]} for one of {[*parameter.shape]}")
-    parameter.data = value.to(parameter.dtype)

@@ -383,6 +383,12 @@ def _check_references(stage: RecipeStage, earlier: Mapping[str, RecipeStage]) ->
             raise InputError(f"{said} must name a stage with algorithm.name = 'reward'.")
 
     replaced(stage.table, check)
+    names = [model.name for model in recipe.models.values()]
+    for env in recipe.env.each():
+        names += [env.data, env.eval_data, *(model.name for model in env.reward_models.values())]
+    for name in map(str, names):
+        if name.lower().startswith(PREFIX) and not REFERENCE.fullmatch(name):
+            raise InputError(f"{name!r} names no stage. Write {PREFIX}NAME, or {PREFIX}NAME@best.")
     if stage.episodes != EpisodesConfig() and not stage.draws:
         raise InputError(f"[episodes] has no effect unless env.data is '{PREFIX}NAME'.")
     if stage.episodes.min_margin and recipe.algorithm.learns_from == "chats":

@@ -157,7 +157,8 @@ PAGES.runs = () => {
       const runs = home.runs.toSorted((a, b) => order.indexOf(a.run) - order.indexOf(b.run));
       order = runs.map((run) => run.run);
       for (const run of chosen) if (!order.includes(run)) chosen.delete(run);
-      const digits = digitsFor(runs.map((run) => run.best?.value));
+      // A stage and its common evaluation score the same weights, and differ by float32's rounding.
+      const digits = digitsFor(runs.map((run) => run.best?.value).filter(isKnown).map((value) => rounded(value, 6)));
       return [
         h(".top", h("h1", "Runs"), runs.length > 1 && h("button.compare", { type: "button", onclick: compare, disabled: chosen.size < 2 }, "Compare")),
         notes(home.notes),

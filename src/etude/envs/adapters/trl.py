@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Annotated, Any, ClassVar
@@ -29,8 +29,12 @@ RewardSource = str | RewardModel | Callable[..., Any]
 
 
 def is_batch_function(function: Callable[..., Any]) -> bool:
-    names = {"completions", "completion_ids", "environments"}
-    return bool(names & set(inspect.signature(function).parameters))
+    """Whether it takes TRL's completions: by name, or in `**kwargs` after any `prompts`."""
+    parameters = inspect.signature(function).parameters
+    named = [name for name, p in parameters.items() if p.kind is not p.VAR_KEYWORD]
+    if len(named) < len(parameters) and named[:1] in ([], ["prompts"]):
+        return True
+    return bool({"completions", "completion_ids", "environments"} & set(named))
 
 
 class NamedModel(RewardModel):
@@ -188,6 +192,8 @@ class TRL(Env):
         for name, weight, result in zip(names, self.weights, results, strict=True):
             if isinstance(result, BaseException):
                 raise result
+            if not isinstance(result, Iterable):
+                raise TypeError(f"{name} must return a list of rewards, not {result!r:.60}")
             values = list(result)
             if len(values) != len(episodes):
                 raise ValueError(f"{name} gave {len(values)} rewards for {len(episodes)}")
