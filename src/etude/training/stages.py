@@ -383,7 +383,7 @@ def _check_references(stage: RecipeStage, earlier: Mapping[str, RecipeStage]) ->
             raise InputError(f"{said} must name a stage with algorithm.name = 'reward'.")
 
     replaced(stage.table, check)
-    names = [model.name for model in recipe.models.values()]
+    names: list[str | None] = [model.name for model in recipe.models.values()]
     for env in recipe.env.each():
         names += [env.data, env.eval_data, *(model.name for model in env.reward_models.values())]
     for name in map(str, names):
