@@ -102,3 +102,31 @@ def test_a_teacher_with_a_wider_table_offers_only_the_student_s_tokens(train, tm
     rollout = SMALL | {"top_k": 5}
     run = train(algorithm=algorithm, policies={"teacher": {"name": teacher}}, rollout=rollout)
     assert all(row["loss"] > 0 and row["logprob_gap"] < 1e-4 for row in run.metrics)
+
+
+@pytest.mark.parametrize("loss", ["forward_kl", pytest.param("reverse_kl", marks=pytest.mark.slow)])
+def test_under_a_format_the_teacher_is_normalised_over_the_allowed_tokens(
+    train, tiny, tmp_path, loss
+):
+    teacher, tokenizer = save_model(tmp_path / "other", seed=1), make_tokenizer()
+    settings = {
+        "algorithm": {"name": "distill", "loss": loss},
+        "policies": {"teacher": {"name": teacher}},
+        "rollout": SMALL | {"choice": ["x", "y"], "max_tokens": 6},
+        "data": TASKS[:1],
+    }
+    run = train(env=None, steps=1, **settings)
+    episode = run.episodes(1)[0]
+    prompt = torch.tensor([episode["branches"][0][: episode["turns"][0]["start"]]])
+    allowed = tokenizer.convert_tokens_to_ids(["x", "y"])
+    own, taught = (
+        stock(name)(prompt).logits[0, -1, allowed].log_softmax(-1) for name in (tiny(), teacher)
+    )
+    p, q = (taught, own) if loss == "forward_kl" else (own, taught)
+    # The reply's second token ends it, and is the only one allowed.
+    assert run.metrics[0]["loss"] == pytest.approx((p.exp() * (p - q)).sum().item() / 2, abs=1e-5)
+
+    out = tmp_path / "evaluation"
+    found = etude.evaluate(model={"name": tiny()}, out=out, quiet=True, **settings)
+    said = "xy".index(etude.Run(out).episodes(0, evaluation=True)[0]["turns"][0]["text"])
+    assert found["teacher_kl"] == pytest.approx((own - taught)[said].item() / 2, abs=1e-5)

@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -7,7 +8,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import etude
 from etude.learner.local import LocalLearner
-from tests.tiny import make_tokenizer, save_model
+from etude.tools.audit import audit
+from etude.training.recipe import load_recipe
+from tests.tiny import CHATML, make_tokenizer, save_model
 from tests.training.toys import PAIRS, weights_of
 
 HELD_OUT = [row | {"prompt": f"Unseen {i}"} for i, row in enumerate(PAIRS)]
@@ -86,7 +89,10 @@ def test_an_evaluation_needs_the_reference_and_then_gives_the_run_s_figures(pref
     recipe = {"model": {"name": run.path}, "algorithm": "dpo", "data": HELD_OUT, "quiet": True}
     with pytest.raises(etude.InputError, match=r"policies\.reference\.name"):
         etude.evaluate(**recipe)
-    found = etude.evaluate(**recipe, policies={"reference": {"name": tiny()}})
+    out = run.path.with_name("evaluation")
+    found = etude.evaluate(**recipe, policies={"reference": {"name": tiny()}}, out=out)
+    stored, expected = etude.Run(out).episodes(0, evaluation=True), run.episodes(1, evaluation=True)
+    assert stored[0]["turns"][0]["info"] == pytest.approx(expected[0]["turns"][0]["info"], abs=1e-5)
     assert found["loss"] == pytest.approx(run.evals[-1]["loss"], abs=1e-5)
 
 
@@ -118,11 +124,43 @@ def test_a_reward_model_resumes_and_is_a_stock_classifier(prefer, tmp_path, tied
         etude.evaluate(**recipe, algorithm="sft")
 
 
+@pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_stock_classifier_with_no_output_head_is_scored_and_trained(prefer, tmp_path, rank):
+    start = save_model(tmp_path / "start", tie_word_embeddings=False)
+    tokenizer = make_tokenizer(CHATML.replace("|>\n{% endfor", "|>{% endfor"))
+    # The tokenizer pads with the token that ends each conversation, and the classifier does not.
+    net = AutoModelForSequenceClassification.from_pretrained(start, num_labels=1, pad_token_id=0)
+    net.save_pretrained(tmp_path / "stock")
+    tokenizer.save_pretrained(tmp_path / "stock")
+    run = prefer("reward", steps=1, model={"name": tmp_path / "stock", "lora_rank": rank})
+    trained = AutoModelForSequenceClassification.from_pretrained(run.export(tmp_path / "out"))
+    assert run.evals[1]["loss"] < run.evals[0]["loss"]
+    for step, each in enumerate([net, trained]):
+        episode = run.episodes(step, evaluation=True)[0]
+        ids = tokenizer.apply_chat_template(episode["messages"])["input_ids"]
+        score = each(torch.tensor([ids])).logits.item()
+        assert episode["turns"][0]["info"]["score"] == pytest.approx(score, abs=1e-5)
+
+
+def test_the_check_reads_rows_as_preferences(tmp_path, caplog):
+    whole = {"chosen": chat("Hi", "yes"), "rejected": chat("Hi", "no")}
+    odd = [{"prompt": "Q", "chosen": "a", "rejected": b} for b in ("a", "b" * 900)]
+    files = {"data": [*odd, whole, *PAIRS * 3], "eval_data": [whole, *HELD_OUT]}
+    for name, rows in files.items():
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    env = {name: str(tmp_path / f"{name}.jsonl") for name in files}
+    table = {"algorithm": {"name": "dpo"}, "env": env, "rollout": {"max_context": 100}}
+    findings = audit(load_recipe(None, table), 100).findings
+    assert [(found["kind"], found["task"]) for found in findings] == [("shared", 0), ("long", 1)]
+    assert "The two replies are equal: line 1." in caplog.text
+
+
 def test_kto_needs_both_labels_and_says_how_to_balance_them(prefer, caplog):
     rows = [{"prompt": f"Q{i}", "completion": "a", "label": i > 0} for i in range(4)]
     with pytest.raises(etude.InputError, match="Every training reply is labelled true"):
         prefer("kto", data=rows[1:])
-    prefer("kto", data=rows, steps=1)
+    prefer("kto", data=rows, steps=1, rollout={"regex": "a"})
+    assert "kto samples nothing, so it does not read rollout.regex." in caplog.text
     assert "algorithm.undesirable_weight = 3 " in caplog.text
 
 

@@ -17,7 +17,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from etude.core.errors import InputError
-from etude.model import lora, saving
+from etude.model import lora, saving, weights
 from etude.model.head import VALUE_PREFIX
 from etude.model.peft_config import ADAPTER_CONFIG, CLASSIFIER_TASK, SCORE, read_config
 from etude.model.source import VALUE_FILE, Source
@@ -42,7 +42,20 @@ def is_classifier(source: Source, config: Any) -> bool:
     """Whether a model, whose base has this configuration, is stored as a sequence classifier."""
     if source.adapter and read_config(source.adapter).get("task_type") == CLASSIFIER_TASK:
         return True
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    return weights.names_classifier(config)
+
+
+def choose_padding(source: Source, tokenizer: Any) -> None:
+    """Give a reward model's tokenizer its padding token, before which the head is read.
+
+    A classifier keeps that of its configuration, which is the one that transformers goes by.
+    """
+    config = weights.load_meta_model(source).net.config
+    pad = getattr(config.get_text_config(), "pad_token_id", None)
+    if weights.names_classifier(config) and pad in range(len(tokenizer)):
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
+    elif tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
 
 
 def refuse_classifier(source: Source, config: Any) -> None:

@@ -236,6 +236,11 @@ def weight_files(source: Source) -> list[Path]:
     raise OSError(f"It has no {MODEL_FILES[0]} or {MODEL_FILES[1]}.")
 
 
+def has_output_head(source: Source) -> bool:
+    keys = (key for path in weight_files(source) for key in _keys_in(path))
+    return any(key.endswith("lm_head.weight") for key in keys)
+
+
 def _keys_in(path: Path) -> list[str]:
     if path.suffix == ".bin":
         return list(torch.load(path, "cpu", weights_only=True, mmap=True))

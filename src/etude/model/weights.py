@@ -31,7 +31,7 @@ from etude.model.backends import backend_for
 from etude.model.config import ModelConfig
 from etude.model.language_model import LanguageModel, decoder_of
 from etude.model.source import Source
-from etude.model.stored import StoredWeights, lacking
+from etude.model.stored import StoredWeights, has_output_head, lacking
 from etude.optim import devices
 
 log = logging.getLogger(__name__)
@@ -183,6 +183,31 @@ def _load_config(source: Source) -> Any:
     return config
 
 
+def names_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def _config_for_weights(source: Source) -> Any:
+    """`_load_config`. A classifier reads no output head, so one that lacks it gets a tied one."""
+    config = _load_config(source)
+    with _reading(source):
+        if names_classifier(config) and not has_output_head(source.base):
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
+    return config
+
+
+@contextmanager
+def _no_load_report(config: Any) -> Iterator[None]:
+    """transformers would call a classifier's head unused, though `score_head` reads it."""
+    verbosity = transformers_logging.get_verbosity()
+    if names_classifier(config):
+        transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+
+
 def load_meta_model(source: Source) -> LanguageModel:
     """The model's shape, with no weights."""
     config = _load_config(source)
@@ -201,8 +226,8 @@ def load_meta_model(source: Source) -> LanguageModel:
 
 def load_net(source: Source, dtype: torch.dtype) -> Any:
     """A transformers model on the CPU, without any adapter."""
-    base, config = source.base, _load_config(source)
-    with _reading(source):
+    base, config = source.base, _config_for_weights(source)
+    with _reading(source), _no_load_report(config):
         net, report = _loader(config).from_pretrained(
             base.name,
             revision=base.revision,
@@ -223,7 +248,7 @@ def load_net(source: Source, dtype: torch.dtype) -> Any:
 
 def open_stored(source: Source, dtype: torch.dtype) -> StoredWeights:
     """A model without any adapter, whose tensors stay on the disk until they are asked for."""
-    config = _load_config(source)
+    config = _config_for_weights(source)
     parts = config, config.get_text_config()
     tables = [vars(part).pop("quantization_config", None) for part in parts]
     with _reading(source):

@@ -11,11 +11,13 @@ from typing import Any
 
 from etude.core.env import Env
 from etude.core.episode import Episode
+from etude.core.errors import InputError, locate
 from etude.core.policy import ChatPolicy, ToolSchema
 from etude.core.task import Message, Task
 from etude.data.cells import plain
 from etude.data.columns import USUAL
 from etude.data.tasks import question, sample_of
+from etude.envs.chat import Chat
 from etude.envs.overlap import loose
 from etude.envs.registry import explained
 from etude.envs.workload import EnvPart, load_workload
@@ -23,10 +25,11 @@ from etude.rollout.config import DEFAULT_CONTEXT
 from etude.rollout.episode import checks_tasks
 from etude.rollout.event_loop import EventLoopThread
 from etude.rollout.policies.scripted import recorded
+from etude.rollout.preferences import sides_of
 from etude.system.text import BYTES_PER_TOKEN
 from etude.training.checks import check_playing
 from etude.training.config import Recipe
-from etude.training.replay import AT_ONCE, play_with
+from etude.training.replay import AT_ONCE, context_without_model, play_with
 from etude.training.resources import RunResources
 from etude.training.trials import NONSENSE, SPELLINGS, Script, Trial, is_unended
 
@@ -64,13 +67,16 @@ def audit(recipe: Recipe, sample_size: int) -> Audit:
     result = Audit()
     if "timeout" not in recipe.rollout.model_fields_set:
         recipe = recipe.changed(rollout={"timeout": SECONDS})
-    workload = load_workload(recipe.env.uncurated(), whole=True)
+    algorithm = recipe.algorithm
+    kind = algorithm.learns_from if algorithm.prefers else "tasks"
+    workload = load_workload(recipe.env.uncurated(), kind=kind, whole=True)
+    part_audit = _PreferenceAudit if algorithm.prefers else _PartAudit
     check_playing(recipe, workload, needs_policies=False)
     shared, measure = RunResources(recipe), _measure(recipe, result)
     with EventLoopThread(recipe.rollout.timeout) as loop:
         loop.closers.append(shared.close)
         for part in workload.parts:
-            checking = _PartAudit(recipe, shared, part, measure, result).run(sample_size)
+            checking = part_audit(recipe, shared, part, measure, result).run(sample_size)
             loop.wait(loop.submit(checking))
     result.findings.sort(key=lambda finding: list(KINDS).index(finding["kind"]))
     return result
@@ -95,6 +101,9 @@ class _PartAudit:
         """Why rewards cannot be checked."""
         if hasattr(env.cls, "needs_tokens") and env.declared("needs_tokens"):
             self._unchecked = "they read the model's token ids"
+        algorithm = self.recipe.algorithm
+        if algorithm.prefers or (issubclass(env.cls, Chat) and not algorithm.rewarded):
+            self._unchecked = f"{algorithm.name} needs none"
         with explained("The environment"):
             self._solver = env.make() if env.cls.solution is not Env.solution else None
 
@@ -207,6 +216,34 @@ class _PartAudit:
         self.result.notes += [
             f"{self.part.name}: {note}" if self.part.name else note for note in notes
         ]
+
+
+class _PreferenceAudit(_PartAudit):
+    """Preferences are never played, so only their rows are checked."""
+
+    async def _try(self, task: Task, others: Sequence[Task]) -> Trial:
+        trial = Trial(task, self._play)
+        ctx = context_without_model(self.recipe, self.shared, self.part, self._named_placeholder)
+        async with self._slots:
+            try:
+                sides = await sides_of(ctx, task, self.recipe.seed)
+            except InputError:
+                raise
+            except Exception as error:
+                self._add("error", task, locate(error))
+                return trial
+        if limit := self.recipe.rollout.max_context:
+            tokens, about = max(self.measure((e.messages, e.tools)) for e in sides.values())
+            if tokens > limit:
+                seen = f"{about}{tokens:,} tokens of {limit:,} with a reply, so it would be skipped"
+                self._add("long", task, seen)
+        return trial
+
+    def _named_placeholder(self, role: str) -> tuple[str, ChatPolicy]:
+        return role, self._placeholder_policy(role)
+
+    async def _is_same_task(self, task: Task, duplicate: Task) -> bool:
+        return True
 
 
 def _key(task: Task) -> str:

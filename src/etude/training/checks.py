@@ -18,7 +18,10 @@ from etude.training.config import Recipe
 
 log = logging.getLogger(__name__)
 
-SAMPLING_KEYS = ("group_size", "max_tokens", "max_turns", "on_truncation", "temperature", "stop")
+SAMPLING_KEYS = (
+    *("group_size", "max_tokens", "max_turns", "on_truncation", "temperature", "stop"),
+    *("json_schema", "regex", "choice", "thinking_budget"),
+)
 MAX_IMBALANCE = 1.5
 
 

@@ -7,9 +7,11 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from etude.core.env import Env
 from etude.core.episode import Episode, Group
 from etude.core.errors import InputError, NothingScored
 from etude.envs.workload import Workload
@@ -120,25 +122,39 @@ def to_score(workload: Workload) -> Workload:
 
 
 def _evaluate(folder: RunFolder, evaluation: "Evaluation", display: Display) -> None:
+    from etude.training.step_log import write_groups
+
     path, started = folder.episodes_file(0, evaluation=True), time.perf_counter()
     errors = ErrorLog()
+    if _needs_masks(evaluation):
+        path.unlink(missing_ok=True)
+    played = []
     for _, group in _play_into(folder, path, evaluation, display):
         errors.show([group])
-    roles = {part.name: part.env.cls.roles[0] for part in evaluation.rollouts.parts}
-    episodes = [
-        Episode.from_record(record, roles[record.get("part")], folder.path)
-        for record in files.read_lines(path)
-    ]
+        played.append(group)
     size = evaluation.samples
-    groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
+    roles = {part.name: part.env.cls.roles[0] for part in evaluation.rollouts.parts}
+    lines = islice(files.scan_lines(path), evaluation.episodes - len(played) * size)
+    records = (json.loads(line.raw) for line in lines)
+    earlier = [Episode.from_record(r, roles[r.get("part")], folder.path) for r in records]
+    groups = [*(earlier[start : start + size] for start in range(0, len(earlier), size)), *played]
     errors.show(groups)
     try:
         summary = evaluation.summary_of(groups)
     except NothingScored:
         path.unlink()  # so that the command begins afresh once the fault is mended
         raise
+    if evaluation.recipe.algorithm.prefers:  # only now do the replies have their scores
+        write_groups(folder, 0, groups, evaluation=True)
     row = {"step": 0, **summary, "seconds": time.perf_counter() - started}
     files.write_lines(folder.evals_file, [row])
+
+
+def _needs_masks(evaluation: "Evaluation") -> bool:
+    """Whether a teacher may score replies under a format, whose masks no stored episode has."""
+    recipe, parts = evaluation.recipe, evaluation.rollouts.parts
+    may_ask = any(part.env.cls.play is not Env.play for part in parts)
+    return recipe.measures_teacher_kl and (may_ask or recipe.rollout.format is not None)
 
 
 def _play_into(

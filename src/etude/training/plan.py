@@ -133,7 +133,8 @@ def _search(
             f"which is {context:,}."
         )
     sizes = mean_prompt, mean_reply, max(longest, mean_reply)
-    work = StepWork(rollout.tasks_per_step, recipe.group_size, *sizes, rollout.max_staleness)
+    replies = 2 if recipe.algorithm.learns_from == "pairs" else recipe.group_size
+    work = StepWork(rollout.tasks_per_step, replies, *sizes, rollout.max_staleness)
 
     def run(by_vllm: bool) -> tuple[LayoutSearch, Assessment | None]:
         search = LayoutSearch(shapes, hardware, work, by_vllm, pinned)

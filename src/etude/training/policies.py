@@ -315,8 +315,8 @@ def _policy(spec: EngineSpec, engines: PolicyEngines, rollout: RolloutConfig) ->
         processor.chat_template = processor.tokenizer.chat_template = (
             template_text or tokenizer.chat_template
         )
-    if spec.classifies and tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
+    if spec.classifies:
+        score_head.choose_padding(source, tokenizer)
     if template_text is not None:
         tokenizer.chat_template = template_text
     template = ChatTemplate(
