@@ -36,6 +36,8 @@ def test_answers_thoughts_and_calls_fit_as_the_template_writes_them(name):
     if name.startswith(UNKNOWN_MARKUP):
         with pytest.raises(FormatFailed, match="marks its thoughts"):
             fits(Reply("Yes"))
+        budgeted = SamplingParams(thinking_budget=1)
+        assert with_markup(template, budgeted, "", "", False) == SamplingParams()
         return
     assert fits(Reply("Yes")) and not fits(Reply("No"))
     if not template.traits.inlines_thinking:

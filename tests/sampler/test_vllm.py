@@ -14,7 +14,7 @@ import torch
 
 import etude
 from etude.core.engines import Request, SamplingParams
-from etude.core.formats import OutputFormat, ReplyMarkup, Tag
+from etude.core.formats import ReplyMarkup, Tag
 from etude.sampler import buckets
 from etude.sampler.config import SamplerConfig, SamplerReports
 from etude.sampler.vllm.client import VllmSampler
@@ -78,7 +78,7 @@ def test_log_probs_are_those_of_the_newest_weights_even_for_a_cached_prompt(
     assert "through host memory" not in caplog.text  # on a GPU, CUDA IPC has worked
 
 
-def test_a_thinking_budget_is_kept_and_a_format_is_refused(sampler, models, streams):
+def test_a_thinking_budget_is_kept(sampler, models, streams):
     sampler.update_weights(0, streams[0])
     markup = ReplyMarkup(Tag("<t>"), Tag("</t>"), forced=(8, 9), begun=Tag("<t>"))
     sampling = SamplingParams(8, thinking_budget=3, markup=markup)
@@ -86,8 +86,6 @@ def test_a_thinking_budget_is_kept_and_a_format_is_refused(sampler, models, stre
     assert (found.forced, found.tokens[3:5], found.versions) == ((3, 5), [8, 9], [0] * 8)
     expected = plain_scores(stock(models[0]), [5, 6, 7, *found.tokens], range(3, 11))[0].tolist()
     assert found.logprobs == pytest.approx([*expected[:3], 0, 0, *expected[5:]], abs=1e-3)
-    with pytest.raises(etude.InputError, match="output format"):
-        sample(sampler, Request([5], SamplingParams(format=OutputFormat.of(regex="a"))))
 
 
 def test_a_reply_ends_with_its_stop_token_or_string(sampler, streams):

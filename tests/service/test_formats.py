@@ -7,6 +7,7 @@ import anthropic
 import openai
 import pytest
 
+import etude
 from tests.service.test_chat_apis import anthropic_client
 from tests.service.test_openai import HELLO, client_of
 from tests.training.test_formats import Pet
@@ -76,3 +77,18 @@ def test_a_job_whose_environment_is_on_the_client_trains_with_masks_that_never_l
     run = service.run_of(job)
     assert run.metrics[0]["logprob_gap"] < 1e-5
     assert {len(turn["text"]) for episode in run.episodes(1) for turn in episode["turns"]} == {3}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_reward_model_writes_no_text(service, rank):
+    key, pairs = service.user(), [{"prompt": "Pet?", "chosen": "A cat.", "rejected": "No"}]
+    model = {"name": "tiny", "lora_rank": rank}
+    job = etude.Client(service.url, key).submit(
+        model=model, env="chat", data=pairs, algorithm="reward", steps=1
+    )
+    assert job.wait()["state"] == "finished"
+    chat = openai.OpenAI(base_url=f"{service.url}/v1", api_key=key).chat.completions
+    for _ in range(2):
+        with pytest.raises(openai.BadRequestError, match="is a reward model"):
+            chat.create(model=f"job:{job.id}", messages=HELLO)

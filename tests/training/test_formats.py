@@ -107,7 +107,10 @@ def test_an_agent_asks_for_a_format_at_each_turn_through_the_official_clients(tr
         ({"rollout": {"regex": "("}}, "rollout.regex cannot be used: a regex"),
         ({"rollout": {"regex": "a", "choice": ["a"]}}, "rollout.regex and rollout.choice"),
         ({"rollout": {"thinking_budget": 6}}, "no room for an answer"),
-        ({"rollout": {"regex": "a"}, "sampler": {"backend": "vllm"}}, "needs the built-in sampler"),
+        (
+            {"rollout": {"regex": "a", "thinking_budget": 2}, "sampler": {"backend": "vllm"}},
+            "needs the built-in sampler",
+        ),
     ],
 )
 def test_a_recipe_that_cannot_be_followed_is_refused(train, settings, message):

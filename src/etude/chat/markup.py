@@ -1,11 +1,15 @@
 """Telling the sampler where a reply has its thought and its calls, for a format or a budget."""
 
+import logging
 from dataclasses import replace
+from functools import cache
 
 from etude.chat import thinking
 from etude.chat.template import ChatTemplate
 from etude.core.engines import SamplingParams
 from etude.core.formats import FormatFailed, ReplyMarkup, Tag
+
+log = logging.getLogger(__name__)
 
 HARMONY_THOUGHT = "<|channel|>analysis<|message|>", "<|end|>"
 HARMONY_NEXT = "<|start|>assistant"
@@ -19,7 +23,7 @@ def with_markup(
 ) -> SamplingParams:
     """`sampling` for a reply that follows `prompt`, which holds its `start` if it is a prefill.
 
-    Raises FormatFailed if the model's replies cannot be held to its format or its budget.
+    Raises FormatFailed if the model's replies cannot be held to its format.
     """
     budget = sampling.thinking_budget
     if budget is not None and budget >= sampling.max_tokens:  # it could never be spent
@@ -29,10 +33,10 @@ def with_markup(
     traits, added = template.traits, template.tokenizer.added
     is_harmony = {"<|channel|>", "<|message|>"} <= added.keys()
     if not is_harmony and (template.reply_format.split_thinking or added.keys() & HEADERS):
-        raise FormatFailed(
-            "This model marks its thoughts in a way that neither an output format nor a thinking "
-            "budget can follow."
-        )
+        if sampling.format:
+            raise FormatFailed("This model marks its thoughts in a way that no format can follow.")
+        _warn_of_budget()  # and not refused, since many agents always send one
+        return replace(sampling, thinking_budget=None)
 
     opening, closing = HARMONY_THOUGHT if is_harmony else traits.thinking_tags
     begun = start or thinking.opened_thought(prompt)
@@ -62,6 +66,11 @@ def with_markup(
             )
         markup = replace(markup, calls=tuple(_tag(template, text) for text in openings))
     return replace(sampling, markup=markup)
+
+
+@cache
+def _warn_of_budget() -> None:
+    log.warning("The thinking budget is not applied: this model's thoughts cannot be followed.")
 
 
 def _tag(template: ChatTemplate, text: str) -> Tag:

@@ -32,7 +32,7 @@ class OutputFormat:
         if choice is not None:
             is_list = isinstance(choice, list | tuple) and len(choice) > 0
             if not (is_list and all(isinstance(text, str) and text for text in choice)):
-                raise ValueError("a choice must be a list of texts, and neither may be empty")
+                raise ValueError("a choice must be a list of texts, none of them empty")
             return cls("choice", json.dumps(choice))
         return None
 
@@ -44,7 +44,9 @@ def _schema_text(schema: Any) -> str:
             return json.dumps(dict(schema), allow_nan=False)
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"the schema is not JSON ({error})") from None
-    raise ValueError("a JSON schema must be an object")
+    raise ValueError(
+        "a JSON schema must be an object, such as a pydantic class's model_json_schema()"
+    )
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.core.engines import Request, Sample, SamplingParams
+from etude.core.engines import Request, Sample
 from etude.core.errors import InputError, RunError
 from etude.model.language_model import LanguageModel
 from etude.model.lora_batch import AdapterFactors
@@ -231,19 +231,14 @@ class Engine:
         sample.logprobs += logprobs
         sample.versions += [self.version] * len(tokens)
         sample.tokens += tokens
-        if stopped_at is not None and not self._breaks_format(request.sampling, sample):
+        has_stopped = stopped_at is not None
+        if has_stopped and not self.grammars.is_broken_off(request.sampling, sample.tokens):
             sample.finish = "stop"
-        if stopped_at is not None or not running.remaining:
+        if has_stopped or not running.remaining:
             if running.routes:
                 sample.routes = np.concatenate(running.routes)
             with suppress(InvalidStateError):  # its caller has cancelled it
                 running.future.set_result(sample)
-
-    def _breaks_format(self, sampling: SamplingParams, sample: Sample) -> bool:
-        """Whether a stop string has ended a reply in mid-format. It then counts as cut."""
-        if sampling.format is None or sample.tokens[-1] in sampling.stop_ids:
-            return False
-        return not self.grammars.is_complete(sampling, sample.tokens)
 
     def _find_stop(self, running: RunningRequest, new: list[int]) -> int | None:
         """How many of the new tokens the reply keeps, if one of them ends it."""

@@ -7,6 +7,7 @@ Nothing here imports torch.
 
 import json
 import re
+from collections.abc import Collection
 from itertools import groupby
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -25,7 +26,7 @@ def compile_grammar(
     tokenizer: LLTokenizer, output_format: OutputFormat, markup: ReplyMarkup
 ) -> LLMatcher:
     """A matcher at the start of a reply. Raises ValueError if there can be none."""
-    source = _reply_grammar(tokenizer, output_format, markup)
+    source = reply_grammar(tokenizer, output_format, markup)
     if re.search("[\ud800-\udfff]", source):
         raise ValueError("it holds half of a surrogate pair")
     matcher = LLMatcher(tokenizer, source, log_level=0, limits=LIMITS)
@@ -49,7 +50,18 @@ def explain(matcher: LLMatcher) -> str:
     return re.sub(r"^at \d+\(\d+\): ", "", error.strip().splitlines()[0])[:300]
 
 
-def _reply_grammar(tokenizer: LLTokenizer, output_format: OutputFormat, markup: ReplyMarkup) -> str:
+def reply_grammar(
+    tokenizer: LLTokenizer,
+    output_format: OutputFormat,
+    markup: ReplyMarkup,
+    stop_ids: Collection[int] = (),
+    in_thought: bool = False,
+) -> str:
+    """The grammar's text. The last two are for a server, which compiles it in its own way.
+
+    Its tokenizer knows only one of the `stop_ids`, and it cannot be shown the start of a reply.
+    """
+
     def spelled(tag: Tag) -> list[str]:
         """A special token is matched by its id, and any other text by its characters."""
         symbols = []
@@ -61,6 +73,8 @@ def _reply_grammar(tokenizer: LLTokenizer, output_format: OutputFormat, markup: 
         return symbols
 
     endings = [[*spelled(markup.answer), "answer"]]
+    if stop_ids:
+        endings[0].append(f"<[{','.join(map(str, sorted(stop_ids)))}]>")
     endings += [[*spelled(call), "<[*]>*"] for call in markup.calls]
     rules = [f"answer: {_answer_rule(output_format)}"]
     start = f"({' | '.join(map(' '.join, endings))})"
@@ -75,9 +89,10 @@ def _reply_grammar(tokenizer: LLTokenizer, output_format: OutputFormat, markup: 
             ]
         else:
             rules.append(f"thought[lazy]: {ANY_TEXT} {first}")
-        thought = " ".join([*spelled(markup.opening), "thought", *rest, *spelled(markup.resuming)])
         blanks = "" if markup.resuming.tokens else r"/\n{1,2}/?"
-        start = f"({blanks if markup.blanks_first else ''} {thought} {blanks})? {start}"
+        opening = " ".join([blanks if markup.blanks_first else "", *spelled(markup.opening)])
+        thought = " ".join(["thought", *rest, *spelled(markup.resuming), blanks])
+        start = f"{thought} {start}" if in_thought else f"({opening} {thought})? {start}"
     return "\n".join([HEADER, f"start: {start}", *rules])
 
 

@@ -22,7 +22,7 @@ from etude.core.engines import Sample, SamplingParams, TokenMask
 from etude.core.formats import FormatFailed, OutputFormat, ReplyMarkup
 from etude.sampler import budget
 from etude.sampler.format_check import check_format
-from etude.sampler.grammar import compile_grammar, explain
+from etude.sampler.grammar import compile_grammar, explain, reply_grammar
 
 CACHED_GRAMMARS, CACHED_MASKS = 256, 1024
 MASK_THREADS = 8
@@ -35,6 +35,9 @@ class Allowed:
     """A set of tokens, as a bit for each. Equal sets are mostly one object."""
 
     bits: bytes
+
+    def __contains__(self, token: int) -> bool:
+        return token < 8 * len(self.bits) and bool(self.bits[token // 8] >> token % 8 & 1)
 
     @cached_property
     def mask(self) -> TokenMask:
@@ -158,6 +161,20 @@ class Grammars:
         """Whether a reply could end here."""
         matcher = Guide(self, sampling).matcher
         return not matcher or (matcher.consume_tokens(list(reply)) and matcher.is_accepting())
+
+    def is_broken_off(self, sampling: SamplingParams, reply: Sequence[int]) -> bool:
+        """Whether a stop string has ended a reply in mid-format. It then counts as cut."""
+        if sampling.format is None or reply[-1] in sampling.stop_ids:
+            return False
+        return not self.is_complete(sampling, reply)
+
+    def for_server(self, sampling: SamplingParams, in_thought: bool) -> str:
+        """A request's format as a grammar that allows the same tokens on a server."""
+        assert sampling.format
+        self.prepare(sampling)
+        tokenizer = self._tokenizer(sampling.stop_ids)
+        stops = [stop for stop in sampling.stop_ids if stop < self._vocabulary]
+        return reply_grammar(tokenizer, sampling.format, sampling.markup, stops, in_thought)
 
     def allowed(self, guides: Sequence[Guide | None]) -> list[Allowed | None]:
         found: dict[Guide | None, Allowed] = {}

@@ -1,7 +1,8 @@
 """vLLM as a sampler, through its HTTP API.
 
 An update aborts the running requests, and each is then continued from the tokens that it has. So
-every token's version is known, which it would not be if the server kept them.
+every token's version is known, which it would not be if the server kept them. A reply with an
+output format cannot be continued, so an update waits for it.
 
 Any thread may sample, and one at a time may update. The private coroutines belong to an event loop
 on the sampler's own thread. A stream of weights is read on the thread that gave it.
@@ -30,6 +31,7 @@ from etude.optim import devices
 from etude.sampler import budget
 from etude.sampler.buckets import Weights, pack_buckets
 from etude.sampler.vllm import completions, dev_api, transfer
+from etude.sampler.vllm.formats import ServerFormats
 from etude.sampler.vllm.server import VllmServer
 from etude.sampler.vllm.transfer import Channel, NcclChannel, SharedBuffer, TransferUnavailable
 from etude.system.scratch import Scratch
@@ -54,8 +56,14 @@ class VllmSampler:
 
     version = -1
 
-    def __init__(self, server: VllmServer, decode: Callable[[Sequence[int]], str]) -> None:
+    def __init__(
+        self,
+        server: VllmServer,
+        decode: Callable[[Sequence[int]], str],
+        tokenizer_json: Callable[[], str] | None = None,
+    ) -> None:
         self._server, self._decode = server, decode
+        self._formats = ServerFormats(tokenizer_json, server.spec.vocabulary, decode)
         self.device = server.spec.device
         self.wake = threading.Event()
         self._loop = asyncio.new_event_loop()
@@ -75,6 +83,7 @@ class VllmSampler:
         """Clear while the server is paused, asleep or being started."""
         self._control_lock = asyncio.Lock()
         self._in_flight = self._tokens = self._restarts = self._updates = 0
+        self._formats_in_flight = 0
         self._folder: Path | None = None
         """What a server that is started again loads. None if its weights are streamed."""
         self._has_weights = False
@@ -242,16 +251,21 @@ class VllmSampler:
 
     async def _generate(self, request: Request) -> Sample:
         sample, sampling = Sample(), request.sampling
+        grammar = await self._formats.grammar(sampling) if sampling.format else ""
         async with nullcontext() if request.priority else self._request_slots:
             while len(sample.tokens) < sampling.max_tokens and sample.finish != "stop":
                 while not self._accepting.is_set():
                     await self._accepting.wait()
                 part = self._within_budget(request, sample)
                 version, before = self.version, len(sample.tokens)
-                if choice := await self._complete(part, sample):
+                if choice := await self._complete(part, sample, grammar):
                     completions.extend(self._server, request, sample, choice)
                     sample.versions += [version] * (len(sample.tokens) - before)
                     self._cut_at_stop(sample, request, before)
+                if grammar and sample.tokens:
+                    break
+        if grammar:
+            await self._formats.follow(sampling, sample)
         return sample
 
     def _within_budget(self, request: Request, sample: Sample) -> Request:
@@ -277,11 +291,14 @@ class VllmSampler:
                 sample.finish = "stop"
                 return
 
-    async def _complete(self, request: Request, sample: Sample) -> dict[str, Any] | None:
+    async def _complete(
+        self, request: Request, sample: Sample, grammar: str
+    ) -> dict[str, Any] | None:
         """Continue a reply. None if the server failed, so that it must be asked again."""
         model = self._adapter or self._server.model
-        route, body = completions.continuation(self._server, model, request, sample)
+        route, body = completions.continuation(self._server, model, request, sample, grammar)
         self._in_flight += 1
+        self._formats_in_flight += bool(grammar)
         try:
             answer = (await self._post(route, body, None)).json()
             self._tokens += answer["usage"]["total_tokens"]
@@ -291,6 +308,7 @@ class VllmSampler:
             cause = str(error)
         finally:
             self._in_flight -= 1
+            self._formats_in_flight -= bool(grammar)
         await self._recover(cause)
         return None
 
@@ -344,6 +362,9 @@ class VllmSampler:
     async def _pause(self) -> None:
         """Abort all requests. One may arrive just after a pause, so pause until none is left."""
         self._accepting.clear()
+        deadline = time.monotonic() + CONTROL_SECONDS
+        while self._formats_in_flight and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
         deadline = time.monotonic() + SILENT_SECONDS
         while time.monotonic() < deadline:
             await self._post(dev_api.PAUSE, seconds=SILENT_SECONDS)

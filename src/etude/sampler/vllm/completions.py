@@ -1,6 +1,7 @@
 """Asking vLLM to continue a reply, and reading its tokens, candidates and routes."""
 
 import io
+import shlex
 from array import array
 from base64 import b64decode
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from etude.core.engines import Request, Sample
 from etude.core.errors import InputError, RunError
 from etude.sampler.vllm import dev_api
-from etude.sampler.vllm.server import VllmServer
+from etude.sampler.vllm.server import GRAMMAR_FLAGS, VllmServer
 
 CUT_LOGPROB = -9999.0
 """What vLLM gives a token that top-k or top-p has removed."""
@@ -21,10 +22,9 @@ def check_request(server: VllmServer, request: Request) -> None:
     sampling = request.sampling
     if request.images:
         raise InputError("vLLM is not given images. Set sampler.backend = 'builtin'.")
-    if sampling.format:
+    if sampling.format and not server.takes_grammars:
         raise InputError(
-            "vLLM does not report which tokens an output format allowed, so it is given none. Set "
-            "sampler.backend = 'builtin'."
+            f"For an output format, start the vLLM server with {shlex.join(GRAMMAR_FLAGS)}."
         )
     if sampling.reports_routes and not server.reports_routes:
         raise InputError("This vLLM server reports no routes. Set rollout.router_replay = false.")
@@ -36,7 +36,7 @@ def check_request(server: VllmServer, request: Request) -> None:
 
 
 def continuation(
-    server: VllmServer, model: str, request: Request, sample: Sample
+    server: VllmServer, model: str, request: Request, sample: Sample, grammar: str = ""
 ) -> tuple[str, dict[str, Any]]:
     """The route and the body that ask for the rest of a reply."""
     sampling, prompt = request.sampling, [*request.context, *sample.tokens]
@@ -51,6 +51,8 @@ def continuation(
         "skip_special_tokens": False,
         "logprobs": 0,
     }
+    if grammar:
+        params["structured_outputs"] = {"grammar": grammar}
     if server.reports_routes:  # it reports them to every request
         start = request.routes_from + (0 if sample.routes is None else len(sample.routes))
         params["routed_experts_prompt_start"] = (

@@ -27,7 +27,7 @@ FINISH_UPDATE = "/finish_weight_update"
 GENERATE = "/inference/v1/generate"
 """The only route that gives sampling masks. It needs `--enable-scale-out`."""
 
-SERVER_SETTINGS = ("model", "lora", "aux_output", "weight_transfer", "device")
+SERVER_SETTINGS = ("model", "lora", "aux_output", "weight_transfer", "device", "structured_outputs")
 
 
 def reload_weights_call(folder: Path) -> dict[str, Any]:

@@ -39,6 +39,9 @@ DEFAULT_MAX_STOPS, MANAGED_MAX_STOPS = 4, 1024
 LOGPROBS_MODE, GENERATION_CONFIG = "processed_logprobs", "vllm"
 SAMPLING_FLAGS = ["--logprobs-mode", LOGPROBS_MODE, "--generation-config", GENERATION_CONFIG]
 """Log-probs after temperature, and none of the model's own sampling defaults."""
+GRAMMAR_SETTINGS = {"backend": "guidance", "enable_in_reasoning": True}
+"""llguidance, as in the built-in sampler, and from a reply's first token even with gpt-oss."""
+GRAMMAR_FLAGS = ["--structured-outputs-config", json.dumps(GRAMMAR_SETTINGS)]
 EXTENSION = "etude_extension"
 """The package in which a server finds `receiver.py` and `reloader.py`."""
 FOLDER_FLAGS = ["--worker-extension-cls", f"{EXTENSION}.reloader.FolderExtension"]
@@ -139,6 +142,7 @@ class VllmServer:
         """Where a managed server listens. Its control routes have no authentication."""
         self.reports_routes = self.reports_masks = False
         """Whether it gives each token's experts, and its candidates without their log-probs."""
+        self.takes_grammars = self.is_managed
         self.transfer_backend: str | None = None
         """An existing server's weight-transfer engine."""
         self._child: Child | None = None
@@ -286,7 +290,7 @@ class VllmServer:
             if spec.lora_rank:
                 arguments += ["--revision", spec.revision]
         arguments += ["--served-model-name", MODEL_NAME, "--dtype", spec.dtype, *SAMPLING_FLAGS]
-        arguments += ["--max-model-len", str(spec.max_context)]
+        arguments += ["--max-model-len", str(spec.max_context), *GRAMMAR_FLAGS]
         arguments += ["--max-num-seqs", str(config.max_batch)]
         arguments += ["--tensor-parallel-size", str(config.gpus)]
         arguments.append("--disable-uvicorn-access-log")
@@ -345,7 +349,7 @@ class VllmServer:
                 "Start it, or check sampler.base_url and sampler.api_key_env."
             ) from error
         spec = self.spec
-        model, lora, outputs, transfer, device = dev_api.read_server_info(info)
+        model, lora, outputs, transfer, device, formats = dev_api.read_server_info(info)
         kept = NOT_RELOADED.get(spec.model_type)
         if spec.expert_layers and device.get("device_type") == "cpu":
             kept = kept or "experts on a CPU"
@@ -356,6 +360,7 @@ class VllmServer:
             )
         self.reports_routes = bool(outputs.get("enable_return_routed_experts"))
         self.reports_masks = bool(model.get("return_sampling_mask"))
+        self.takes_grammars = GRAMMAR_SETTINGS.items() <= formats.items()
         self.transfer_backend = transfer.get("backend")
         missing = []
         if not info:

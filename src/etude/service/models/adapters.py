@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.core.errors import InputError
-from etude.model import lora
+from etude.model import lora, score_head
 from etude.model.language_model import LanguageModel, name_in
 from etude.model.lora_batch import AdapterFactors
 from etude.model.mixers import TreeMixer
@@ -19,6 +19,7 @@ from etude.optim import devices
 
 ALPHA = 32.0
 """Tinker's LoRA alpha, whatever the rank."""
+REWARD_MODEL = "This is a reward model, so it writes no text. It can be a job's reward."
 
 
 class AdapterLoader:
@@ -58,6 +59,8 @@ class AdapterLoader:
         """Reads an adapter for inference. No folder means the base model."""
         if folder is None:
             return AdapterFactors()
+        if score_head.is_classifier(Source(str(folder)), self._net.config):
+            raise InputError(REWARD_MODEL)
         dtype = self._head.weight.dtype
         adapter = self._fitted(lora.Adapter.read(folder))
         factors = AdapterFactors.of(adapter, lambda w: w.to(self._device, dtype, copy=True))

@@ -25,7 +25,7 @@ from etude.chat.tokenizer import SafeTokenizer
 from etude.core.engines import Branch, Datum
 from etude.core.errors import EtudeError, InputError, RunError, describe
 from etude.learner.config import LearnerConfig
-from etude.model import weights
+from etude.model import score_head, weights
 from etude.model.config import ModelConfig
 from etude.model.lora_batch import AdapterFactors, applying_one, share_layers
 from etude.optim.allocator import retained_memory
@@ -33,7 +33,7 @@ from etude.optim.config import OptimizerConfig
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
 from etude.sampler.loop import EngineLoop
-from etude.service.models.adapters import AdapterLoader
+from etude.service.models.adapters import REWARD_MODEL, AdapterLoader
 from etude.service.models.completions import CompletionHandler
 from etude.service.models.requests import HostWork, PromptLogprob, RequestLimits
 from etude.service.models.scheduling import ModelScheduler
@@ -47,9 +47,13 @@ SMALL_REQUEST_BYTES = 1 << 17
 SLOW_GRAMMAR_SECONDS = 0.5
 
 
-def serve(work: HostWork) -> None:
+def serve(work: HostWork) -> str:
+    """Returns at once, with the reason, if the model is not one that writes text."""
+    if score_head.is_classifier(work.base, weights.load_meta_model(work.base).net.config):
+        return REWARD_MODEL
     with retained_memory():
         ModelHost(work).run()
+    return ""
 
 
 class ModelHost:

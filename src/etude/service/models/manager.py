@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from etude.core.errors import RunError, WorkerDied
+from etude.core.errors import InputError, RunError, WorkerDied
 from etude.model.source import Source
 from etude.service import processes
 from etude.service.config import ServiceConfig
@@ -51,6 +51,8 @@ class _ManagedModel:
     is_running: bool = False
     channel: RpcChannel | None = None
     failures: list[str] = field(default_factory=list)
+    refusal: str = ""
+    """Why it cannot be served at all."""
     connecting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -95,6 +97,8 @@ class ModelManager:
         max_failures = len(model.failures) + MAX_CRASHES
         try:
             while len(model.failures) < max_failures:
+                if model.refusal:
+                    raise InputError(model.refusal)
                 if channel := await self._connect(id, model):
                     with suppress(WorkerDied):
                         return await channel.call(name, user, *arguments)
@@ -170,7 +174,7 @@ class ModelManager:
     def waiting(self) -> list[Claim]:
         claims = []
         for id, model in list(self._models.items()):
-            if model.calls_in_flight and not model.is_running:
+            if model.calls_in_flight and not (model.is_running or model.refusal):
                 since, shared = model.wanted_since, model.base.name in self._shared
                 claims.append(Claim(id, model.user, self._per_model, since=since, shared=shared))
         return claims
@@ -192,6 +196,7 @@ class ModelManager:
     def on_exit(self, claim: Claim, outcome: Outcome) -> None:
         model = self._models[claim.id]
         self._data_dir.socket(claim.id).unlink(missing_ok=True)
+        model.refusal = outcome.get("result", {}).get("refusal", "")
         if "error" in outcome:  # It would only fail again, so every call gives up.
             model.failures += [outcome["error"]] * MAX_CRASHES
         elif not outcome and not claim.stopping:

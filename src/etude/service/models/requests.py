@@ -24,8 +24,8 @@ class HostWork:
     config: ServiceConfig
     socket: Path
 
-    def __call__(self) -> None:
-        import_module("etude.service.models.host").serve(self)
+    def __call__(self) -> dict[str, str]:
+        return {"refusal": import_module("etude.service.models.host").serve(self)}
 
 
 @dataclass(frozen=True)
