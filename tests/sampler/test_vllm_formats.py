@@ -1,5 +1,6 @@
 """Output formats on a real vLLM server, from the virtual environment that ETUDE_VLLM names."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -7,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+import etude
 from etude.chat.markup import with_markup
 from etude.chat.template import ChatTemplate
 from etude.core.engines import Branch, Request
@@ -24,7 +26,7 @@ from tests.sampler.test_formats import (
     held,
     mixed_requests,
 )
-from tests.sampler.vllm_servers import WIDE, OnPort, sample, server_for, spec_for, stream_of
+from tests.sampler.vllm_servers import VENV, WIDE, OnPort, sample, server_for, spec_for, stream_of
 from tests.tiny import load, save_model, stock
 
 pytestmark = pytest.mark.vllm
@@ -90,3 +92,23 @@ def test_an_update_waits_for_a_reply_that_has_a_format(sampler, folder):
         (found,) = future.result()
     assert (found.finish, found.versions) == ("stop", [0] * 201)
     assert_the_learner_agrees(load(folder), request, found)
+
+
+def test_an_asynchronous_run_learns_from_the_policy_that_was_sampled(folder, tmp_path):
+    def length(reply):
+        assert re.fullmatch("[a-z]{2,30}", reply)
+        return len(reply) / 30
+
+    rollout = {"regex": "[a-z]{2,30}", "max_tokens": 40, "max_staleness": 1, "top_k": 8}
+    run = etude.train(
+        model=str(folder),
+        env=length,
+        data=[{"prompt": "Hi"}, {"prompt": "Well?"}],
+        rollout=rollout | {"tasks_per_step": 2, "group_size": 4},
+        sampler={"backend": "vllm", "venv": VENV, "cache_gb": 1},
+        optimizer={"lr": 1e-7},
+        steps=3,
+        out=str(tmp_path / "run"),
+    )
+    assert [episode["error"] for episode in run.episodes(3)] == [None] * 8
+    assert max(row["logprob_gap"] for row in run.metrics) < 1e-3

@@ -45,6 +45,14 @@ def test_it_learns_the_preference_on_unseen_prompts(prefer, name):
     assert chosen["info"]["score"] > rejected["info"]["score"]
 
 
+def test_runs_of_two_algorithms_are_compared_by_accuracy_row_by_row(prefer):
+    reversed_pairs = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in PAIRS]
+    wrong, right = prefer("ipo", "a", data=reversed_pairs, steps=1), prefer("dpo", "b", steps=1)
+    result = etude.compare(wrong, right)
+    assert (result["measure"], result["difference"]) == ("accuracy", 1)
+    assert len(result["won"]) == len(HELD_OUT)
+
+
 def test_the_prompt_is_computed_once_and_only_the_assistant_is_trained(prefer):
     chosen, rejected = (
         chat("Q" * 50, "same", "R", "yes", "Sure?", "Yes"),

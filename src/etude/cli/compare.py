@@ -62,5 +62,5 @@ def _verdict(result: Mapping[str, Any]) -> str:
     text = f" (95% interval {low:+.3f} to {high:+.3f})."
     if low <= 0 <= high:
         return f"{text} That may be chance."
-    is_better = low > 0 if result["measure"] == "reward" else high < 0
+    is_better = low > 0 if result["measure"] in ("reward", "accuracy") else high < 0
     return f"{text} B is {'better' if is_better else 'worse'}."

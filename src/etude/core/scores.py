@@ -36,6 +36,15 @@ class Outcome(NamedTuple):
         )
 
 
+def accuracy(rewards: Mapping[bool, float]) -> float:
+    """Whether a preference is met, from its replies' rewards by whether each is the chosen one.
+
+    A lone reply is measured against 0, and a tie counts as half.
+    """
+    margin = rewards.get(True, 0.0) - rewards.get(False, 0.0)
+    return 0.5 if margin == 0 else float(margin > 0)
+
+
 def worst_ending(outcomes: Iterable[Outcome]) -> float:
     """The lowest reward with which an episode came to its end, or 0 if none is below that."""
     return min([0.0, *(o.ending for o in outcomes if o.reward is not None and not o.unjudged)])

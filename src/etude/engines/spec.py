@@ -193,7 +193,8 @@ class EngineSpec:
             served = vllm_spec(
                 source, self.model, meta_model, context, engines.takes_turns, self.reports, adapter
             )
-            engines.sampler = VllmSampler(VllmServer(self.sampler, served), tokenizer.decode)
+            server = VllmServer(self.sampler, served)
+            engines.sampler = VllmSampler(server, tokenizer.decode, tokenizer.to_json)
         return engines
 
     def _learner(self, model: LanguageModel, streamed: StreamedModel | None) -> LocalLearner:

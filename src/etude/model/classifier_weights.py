@@ -1,19 +1,16 @@
 """Loading a sequence classifier's weights: a whole model, or a peft LoRA adapter with its head."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import logging as transformers_logging
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from etude.core.errors import InputError, describe
@@ -24,13 +21,14 @@ log = logging.getLogger(__name__)
 
 HEADS = ("score", "classifier", "classifier.out_proj", "classification_head.out_proj")
 """What transformers' classifiers call their last layer."""
+WANTED = "a sequence classifier on the hub, a folder with one, or a run that trained one"
 ADAPTER_OPTIONS = {"modules_to_save", "use_rslora"}
 
 
 def load_classifier(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
     """The frozen model on its device. One with any weight left random is refused."""
     base = source.base
-    with _reading(source):
+    with weights.reading(source, WANTED), weights.no_load_report():
         config = AutoConfig.from_pretrained(
             base.name, revision=base.revision, trust_remote_code=False
         )
@@ -60,28 +58,6 @@ def load_classifier(source: Source, device: torch.device, dtype: torch.dtype) ->
     return net.to(device).eval().requires_grad_(False)
 
 
-@contextmanager
-def _reading(source: Source) -> Iterator[None]:
-    """Load without transformers' bars and report of missing weights, which Etude refuses."""
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
-    hook = transformers_logging.set_tqdm_hook(
-        lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True})
-    )
-    try:
-        yield
-    except InputError:
-        raise
-    except (ImportError, OSError, ValueError, SafetensorError) as error:
-        raise InputError(
-            f"Could not load the reward model {source.name!r}: {describe(error).splitlines()[0]}\n"
-            "Name a sequence classifier on the hub, a folder with one, or a run that trained one."
-        ) from error
-    finally:
-        transformers_logging.set_tqdm_hook(hook)
-        transformers_logging.set_verbosity(verbosity)
-
-
 def _not_a_classifier(source: Source, cause: str) -> InputError:
     return InputError(
         f"{source.name} is not a trained sequence classifier: {cause}, so its scores would be "
@@ -93,7 +69,7 @@ def downloaded(source: Source) -> Source:
     """An adapter on the hub, as a folder."""
     name, revision = source.name, source.revision
     files = ["*.json", "*.jinja", "*.txt", "*.model", lora.WEIGHTS]
-    with _reading(source):
+    with weights.reading(source, WANTED):
         if source.is_local or not find_adapter_config_file(name, revision=revision):
             return source
         return Source(snapshot_download(name, revision=revision, allow_patterns=files))

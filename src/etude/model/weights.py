@@ -53,7 +53,9 @@ def _no_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def _reading(source: Source) -> Iterator[None]:
+def reading(
+    source: Source, wanted: str = "a causal language model on the hub, a model folder or a run"
+) -> Iterator[None]:
     """Turn the errors of loading from `source` into an `InputError`."""
     try:
         with _no_progress_bars():
@@ -61,9 +63,9 @@ def _reading(source: Source) -> Iterator[None]:
     except InputError:
         raise
     except (ImportError, OSError, ValueError, SafetensorError) as error:
+        cause = (str(error).strip() or describe(error)).splitlines()[0]
         raise InputError(
-            f"Could not load the model {source.name!r}: {str(error).strip().splitlines()[0]}\n"
-            "Name a causal language model on the hub, a model folder or a run."
+            f"Could not load the model {source.name!r}: {cause}\nName {wanted}."
         ) from error
 
 
@@ -71,7 +73,7 @@ def load_tokenizer(source: Source) -> Any:
     """The tokenizer, with its processor's chat template if it has none of its own."""
     if not (Path(source.name) / "tokenizer_config.json").exists():
         source = source.base
-    with _reading(source):
+    with reading(source):
         # Where vLLM is installed, Mistral's would otherwise be a class that has no template.
         tokenizer = AutoTokenizer.from_pretrained(
             source.name, revision=source.revision, trust_remote_code=False, mistral_format=False
@@ -86,14 +88,14 @@ def load_generation_config(source: Source) -> GenerationConfig:
     """An adapter's generation settings, or else those that transformers gives its base."""
     if not (Path(source.name) / GENERATION_CONFIG_NAME).exists():
         source = source.base
-    with _reading(source), suppress(OSError):  # many models have none
+    with reading(source), suppress(OSError):  # many models have none
         return GenerationConfig.from_pretrained(source.name, revision=source.revision)
     return GenerationConfig.from_model_config(_load_config(source))
 
 
 def read_processor_files(source: Source) -> dict[str, bytes]:
     config = _load_config(source)
-    with _reading(source):
+    with reading(source):
         return serving.read_files(source, download=_is_multimodal(config))
 
 
@@ -159,7 +161,7 @@ def _loader(config: Any) -> Any:
 def _load_config(source: Source) -> Any:
     """The base's configuration. An untrainable format is refused before any weight is fetched."""
     base = source.base
-    with _reading(source):
+    with reading(source):
         config = AutoConfig.from_pretrained(
             base.name, revision=base.revision, trust_remote_code=False
         )
@@ -190,17 +192,17 @@ def names_classifier(config: Any) -> bool:
 def _config_for_weights(source: Source) -> Any:
     """`_load_config`. A classifier reads no output head, so one that lacks it gets a tied one."""
     config = _load_config(source)
-    with _reading(source):
+    with reading(source):
         if names_classifier(config) and not has_output_head(source.base):
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
     return config
 
 
 @contextmanager
-def _no_load_report(config: Any) -> Iterator[None]:
-    """transformers would call a classifier's head unused, though `score_head` reads it."""
+def no_load_report(silences: bool = True) -> Iterator[None]:
+    """transformers would call a classifier's head unused or missing, where Etude supplies it."""
     verbosity = transformers_logging.get_verbosity()
-    if names_classifier(config):
+    if silences:
         transformers_logging.set_verbosity_error()
     try:
         yield
@@ -211,7 +213,7 @@ def _no_load_report(config: Any) -> Iterator[None]:
 def load_meta_model(source: Source) -> LanguageModel:
     """The model's shape, with no weights."""
     config = _load_config(source)
-    with _reading(source), torch.device("meta"):
+    with reading(source), torch.device("meta"):
         try:
             net = _loader(config).from_config(config, trust_remote_code=False)
         except (AssertionError, AttributeError, KeyError, TypeError) as error:
@@ -227,7 +229,7 @@ def load_meta_model(source: Source) -> LanguageModel:
 def load_net(source: Source, dtype: torch.dtype) -> Any:
     """A transformers model on the CPU, without any adapter."""
     base, config = source.base, _config_for_weights(source)
-    with _reading(source), _no_load_report(config):
+    with reading(source), no_load_report(names_classifier(config)):
         net, report = _loader(config).from_pretrained(
             base.name,
             revision=base.revision,
@@ -251,7 +253,7 @@ def open_stored(source: Source, dtype: torch.dtype) -> StoredWeights:
     config = _config_for_weights(source)
     parts = config, config.get_text_config()
     tables = [vars(part).pop("quantization_config", None) for part in parts]
-    with _reading(source):
+    with reading(source):
         with torch.device("meta"):
             net = _loader(config).from_config(config, dtype=dtype, trust_remote_code=False)
         net.generation_config = load_generation_config(source)

@@ -9,7 +9,7 @@ from etude.core.errors import InputError
 from etude.core.intervals import Z, paired_interval, t_quantile, unpaired_interval
 from etude.runs import versions
 from etude.runs.evaluated import Evaluated
-from etude.runs.folder import CONTROL, EVALUATION, INTERVALS, RunFolder, split_run_name
+from etude.runs.folder import CONTROL, EVALUATION, RunFolder, split_run_name
 from etude.runs.masking import masked
 from etude.runs.pairing import pair_tasks
 from etude.runs.recipes import flatten, read_table
@@ -29,7 +29,7 @@ def compare(a: str, b: str) -> dict[str, Any]:
         )
     if is_control:
         result = _unpaired(first, second, "A control run keeps only the mean of its episodes")
-    elif first.measure != "reward":
+    elif first.measure not in ("reward", "accuracy"):
         result = _unpaired(first, second, f"A run keeps only the mean {first.measure}")
     elif not (first.episodes_file.exists() and second.episodes_file.exists()):
         result = _unpaired(first, second, "An evaluation's episodes are gone")
@@ -131,7 +131,7 @@ def _unpaired(a: Evaluated, b: Evaluated, reason: str) -> dict[str, Any]:
 def _student_interval(evaluated: Evaluated) -> list[float] | None:
     """The stored normal interval, widened to Student's, which holds for few tasks too."""
     row, name = evaluated.row, evaluated.measure
-    if not (ends := row.get(INTERVALS[name])):
+    if not (ends := row.get(f"{name}_interval")):
         return None
     scale = t_quantile(row.get("tasks", row["episodes"]) - 1) / Z
     return [row[name] + scale * (end - row[name]) for end in ends]

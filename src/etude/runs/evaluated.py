@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 from etude.core.errors import InputError
-from etude.core.scores import Outcome, scores_of
+from etude.core.scores import Outcome, accuracy, scores_of
 from etude.runs.folder import EPISODES, EVALUATION, RunFolder, measure_of, split_run_name
 from etude.runs.pairing import ScoredTask, digest
 from etude.system import files
@@ -67,7 +67,8 @@ class Evaluated:
 
     @property
     def measure(self) -> str:
-        return measure_of([self.row])
+        """Preferences are compared by accuracy, since each algorithm's loss has its own scale."""
+        return "accuracy" if self.row.get("accuracy") is not None else measure_of([self.row])
 
     @property
     def data(self) -> str | None:
@@ -114,6 +115,12 @@ class Evaluated:
 
     def _outcome(self, record: Mapping[str, Any]) -> Outcome:
         """The outcome of the role whose reward the run reports."""
+        if self.measure == "accuracy":
+            turns = (turn["info"] for turn in record["turns"])
+            rewards = {info["chosen"]: info["score"] for info in turns if "score" in info}
+            return Outcome(
+                record.get("part"), accuracy(rewards) if rewards else None, False, False, 0
+            )
         role, rewards = self.about.get("reward_role"), record.get("rewards", {})
         if role in rewards:
             record = {**record, "reward": rewards[role], "rewards": {role: rewards[role]}}

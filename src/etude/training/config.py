@@ -147,10 +147,11 @@ class Recipe(Settings):
             raise ValueError(
                 "vLLM's samples are not repeatable, so deterministic needs the built-in sampler."
             )
-        if sampler.backend == "vllm" and (held := self.rollout.format):
+        held, budget = self.rollout.format, self.rollout.thinking_budget
+        if sampler.backend == "vllm" and held and budget is not None:
             raise ValueError(
-                f"vLLM does not report which tokens rollout.{held.kind} allowed, so it needs the "
-                "built-in sampler."
+                f"vLLM cannot go on in mid-format, so rollout.{held.kind} with "
+                "rollout.thinking_budget needs the built-in sampler."
             )
         if not cluster.address:
             return self

@@ -17,6 +17,7 @@ from etude.algorithms.preferences import PreferenceLoss
 from etude.algorithms.traces import Trace
 from etude.core.engines import Branch, Datum, ForwardOutput, Learner, Scores
 from etude.core.intervals import interval
+from etude.core.scores import accuracy
 from etude.system import files
 from etude.training.config import REFERENCE, Recipe
 from etude.training.metrics import mean
@@ -110,7 +111,6 @@ class RowFigures(NamedTuple):
     chosen: float | None
     rejected: float | None
     accuracy: float
-    """1 if the chosen reply has the higher reward, or a lone reply's has its label's sign."""
 
 
 def figures_of(
@@ -134,9 +134,8 @@ def figures_of(
         for turn in trace.turns:
             is_chosen = turn.info["chosen"]
             rewards[is_chosen] = turn.info["score"] = float(chosen if is_chosen else rejected)
-        accuracy = float((chosen - rejected).sign() + 1) / 2  # a tie counts as half
         total = float(loss.compare(chosen, rejected, inputs))
-        found.append(RowFigures(total, rewards.get(True), rewards.get(False), accuracy))
+        found.append(RowFigures(total, rewards.get(True), rewards.get(False), accuracy(rewards)))
     return found
 
 
