@@ -278,7 +278,8 @@ def test_recorded_replies_that_run_out_cut_nothing(tmp_path):
 def test_episodes_are_written_for_sft_with_each_reply_once_and_in_its_own_context(tmp_path):
     episode, folder = play(Summarises, 300), RunFolder(tmp_path)
     folder.episodes_file(1).parent.mkdir(parents=True, exist_ok=True)
-    write_lines(folder.episodes_file(1), [episode.record()])
+    folder.note()
+    write_lines(folder.episodes_file(1), [{"step": 1, **episode.record()}])
     write_lines(folder.metrics_file, [{"step": 1, "reward": episode.reward}])
     write_examples(folder, tmp_path / "best.jsonl", None, 1)
     taught = [

@@ -190,7 +190,13 @@ def test_the_tables_that_are_unrestricted_hold_no_text_but_these():
         f"{k}.{n}": f.annotation for k, t in tables.items() for n, f in t.model_fields.items()
     }
     texts = {key for key, kind in fields.items() if re.search(r"\b(str|Any|Path)\b", str(kind))}
-    assert texts == {"rollout.stop", "algorithm.name", "algorithm.advantage", "algorithm.loss"}
+    assert texts == {
+        *(f"rollout.{key}" for key in ("stop", "json_schema", "regex", "choice")),
+        *(
+            f"algorithm.{key}"
+            for key in ("name", "advantage", "loss", "teachers", "solution_column")
+        ),
+    }
 
 
 @pytest.mark.parametrize(

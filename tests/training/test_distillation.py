@@ -1,7 +1,10 @@
+import json
+
 import pytest
 import torch
 
 import etude
+from etude.data.chats import solution_of
 from tests.tiny import make_tokenizer, plain_scores, real_template, save_model, stock
 from tests.training.toys import TASKS, lower_case
 
@@ -94,6 +97,15 @@ def test_worked_solutions_need_no_environment(train, tiny, caplog):
     assert run.metrics[0]["hinted"] == 0.5 and "its hint does not fit" in caplog.text
     expected = teacher_kl(stock(tiny()), short, lambda _, text: f"{text}So.<|im_end|>\n{text}")
     assert run.metrics[0]["teacher_kl"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_worked_solution_may_be_messages_and_can_name_no_file(tmp_path):
+    turns = [{"role": "assistant", "content": "A"}, {"role": "user", "content": "Go on."}]
+    row = {"worked": json.dumps([{"role": "user", "content": "Q"}, *turns])}
+    assert solution_of(etude.Task(row=row), "worked") == turns
+    row = {"worked": [turns[0], turns[1] | {"images": [str(tmp_path / "private.png")]}]}
+    with pytest.raises(etude.InputError, match="must be sent as a data URL"):
+        solution_of(etude.Task(row=row), "worked")
 
 
 def test_a_teacher_with_a_wider_table_offers_only_the_student_s_tokens(train, tmp_path):

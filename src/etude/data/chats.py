@@ -8,7 +8,6 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import dropwhile
-from pathlib import Path
 from typing import Any
 
 from etude.core.errors import InputError
@@ -18,8 +17,8 @@ from etude.data.blocks import as_text, is_surely_block
 from etude.data.cells import Row, find, is_blank, key_of, nested, plain
 from etude.data.columns import REPLIES, USUAL, Columns
 from etude.data.conversations import CHATS, as_prompt, from_transcript
-from etude.data.draft import Draft, EnvColumns, options_of
-from etude.data.messages import as_messages, is_message
+from etude.data.draft import Draft, options_of
+from etude.data.messages import as_messages, is_message, parsed
 from etude.data.tool_schemas import calls_in
 
 WHOLE_REPLIES = (*REPLIES, "reply", "chosen", "preferred_output", "chosen_response")
@@ -129,17 +128,20 @@ def read_reply(draft: Draft, answer: Any, column: str) -> str | list[Message]:
 
 
 def solution_of(task: Task, column: str | None) -> list[Message]:
-    """A task's worked solution, which is text or messages, from its first reply on."""
-    cell = find(task, [column]) if column else None
+    """A task's worked solution, which is text or messages, from its first reply on.
+
+    It can name no file, since a service reads it from a row that a user has sent.
+    """
+    cell = parsed(find(task, [column])) if column else None
     if cell is None:
         return []
+    if not is_message(cell[0] if isinstance(cell, list) else cell):
+        return [{"role": "assistant", "content": as_text(cell)}]
     try:
-        reply = read_reply(Draft({}, Path(), EnvColumns(), tools=task.tools), cell, "reply")
+        messages = as_messages(cell, None)
     except ValueError as error:
         raise InputError(f"The {column!r} of task {task.id} is malformed: {error}.") from error
-    if isinstance(reply, str):
-        return [{"role": "assistant", "content": reply}]
-    return list(dropwhile(lambda message: message["role"] != "assistant", reply))
+    return list(dropwhile(lambda message: message["role"] != "assistant", messages))
 
 
 def _is_reply(value: Any) -> bool:

@@ -7,7 +7,6 @@ model's are padded. Either way a sequence gets the logits that transformers give
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,10 +56,11 @@ class Classifier:
         self.computed = 0
         """How many tokens have gone through the model, padding included."""
         self._pass_tokens = PASS_TOKENS
+        self._uses_threads = backend_for(self.device, compiles=False).uses_threads
         self._tree: LanguageModel | None = None
         if self.is_decoder:
             try:
-                with self._on_device():
+                with devices.made_current(self.device):
                     self._tree = self._on_the_tree()
             except Exception as error:  # a model that was not written for this can fail in any way
                 log.info("%s is scored without the tree: %s.", source.name, describe(error))
@@ -91,16 +91,12 @@ class Classifier:
         """Each pass's sequences and logits. The policy may have left little of a shared card."""
         while True:
             try:
-                with self._on_device():
+                with devices.made_current(self.device):
                     return [*(self._tree_passes if self._tree else self._padded_passes)(encodings)]
             except torch.OutOfMemoryError:
                 if self._pass_tokens <= FEWEST_PASS_TOKENS:
                     raise
                 self._pass_tokens //= 2
-
-    def _on_device(self) -> AbstractContextManager[Any]:
-        """Triton launches on its thread's current card, wherever the tensors are."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     def _tree_passes(self, encodings: Sequence[Encoding]) -> Iterator[tuple[list[int], Tensor]]:
         assert self._tree
@@ -123,7 +119,7 @@ class Classifier:
         lengths = [len(encoding.tokens) for encoding in encodings]
         # With no padding token a decoder takes one sequence, and some models read the last place.
         pads = self.pad_id is not None and self.config.model_type not in ("xlnet", "fnet")
-        padding = PADDING if self.device.type == "cpu" else math.inf
+        padding = PADDING if self._uses_threads else math.inf
         for held in _padded_batches(lengths, self._pass_tokens if pads else 0, padding):
             ids = np.full((len(held), lengths[held[0]]), self.pad_id or 0)
             mask, types = np.zeros_like(ids), np.zeros_like(ids)

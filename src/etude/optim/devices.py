@@ -6,6 +6,7 @@ What differs in a language model's layers and attention is in `model.backend`.
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -64,6 +65,11 @@ def download(tensor: Tensor) -> Callable[[], list[Any]]:
         return host.tolist()
 
     return read
+
+
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on its thread's current card, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def total_memory(device: torch.device) -> int:

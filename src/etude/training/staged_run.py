@@ -212,5 +212,5 @@ def _storable(value: Any) -> Any:
 def _free_memory() -> None:
     """Give the next stage the device's memory. A model's parts refer to each other."""
     gc.collect()
-    if torch := sys.modules.get("torch"):
-        torch.cuda.empty_cache()
+    if devices := sys.modules.get("etude.optim.devices"):  # else no model has been loaded
+        devices.release_memory()
