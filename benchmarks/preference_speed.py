@@ -24,7 +24,8 @@ from etude.envs.workload import read_tasks
 
 BATCH, LONG_PROMPT, MAX_TOKENS = 8, 256, 1024
 LR = {"dpo": 5e-6, "reward": 5e-5}
-CASES = ("dpo", "reward", "dpo-long", "reward-long")
+STEPS = {"dpo": 10, "reward": 16, "dpo-long": 3, "reward-long": 3}
+"""Each case's. The first is not timed."""
 
 
 def pairs_in(file, shortest):
@@ -54,10 +55,11 @@ def held_out(name, model, rows, folder):
 def compare(case, args, folder):
     name = case.removesuffix("-long")
     pairs = pairs_in(args.pairs, LONG_PROMPT if case != name else 0)
-    train, rest = pairs[: BATCH * args.steps], pairs[BATCH * args.steps :][: args.held_out]
+    steps = args.steps or STEPS[case]
+    train, rest = pairs[: BATCH * steps], pairs[BATCH * steps :][: args.held_out]
     (folder / "pairs.json").write_text(json.dumps(train))
     (folder / "recipe.toml").write_text(
-        f"steps = {args.steps}\nmodel.name = '{MODEL}'\nalgorithm.name = '{name}'\n"
+        f"steps = {steps}\nmodel.name = '{MODEL}'\nalgorithm.name = '{name}'\n"
         f"env.data = 'pairs.json'\noptimizer.lr = {LR[name]}\nrollout.tasks_per_step = {BATCH}\n"
         "checkpoint.every = 0\n"
     )
@@ -96,12 +98,12 @@ def compare(case, args, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", type=Path)
-    parser.add_argument("cases", nargs="*", help=f"from {', '.join(CASES)}; default all")
-    parser.add_argument("--steps", type=int, default=32, help="the first is not timed")
-    parser.add_argument("--held-out", type=int, default=256)
+    parser.add_argument("cases", nargs="*", help=f"from {', '.join(STEPS)}; default all")
+    parser.add_argument("--steps", type=int, help="in place of each case's own")
+    parser.add_argument("--held-out", type=int, default=128, help="with 0, none are scored")
     parser.add_argument("--trl-micro-batch", type=int, default=1)
     args = parser.parse_args()
-    for i, case in enumerate(args.cases or CASES):
+    for i, case in enumerate(args.cases or STEPS):
         with tempfile.TemporaryDirectory() as scratch:
             print_row(compare(case, args, Path(scratch)), header=i == 0)
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from etude.core.episode import Episode, Group, thread_name
-from etude.core.errors import InputError, locate
 from etude.core.policy import ContextFull
 from etude.core.task import Message, Task, images_in
 from etude.data.cells import find
@@ -13,7 +12,7 @@ from etude.data.preferences import SIDES
 from etude.rollout.context import RolloutContext
 from etude.rollout.policies.model import ModelPolicy
 from etude.rollout.recorder import Recorder, put_system_prompt
-from etude.rollout.sft import Example, add_targets, opened, with_thought_apart
+from etude.rollout.sft import Example, add_targets, opened, recording_faults, with_thought_apart
 
 
 @dataclass(frozen=True)
@@ -30,14 +29,8 @@ class PreferenceTokenizer:
             return group
         episode = Episode(task.id, {ctx.env_class.roles[0]: None}, part=ctx.part)
         recorder = Recorder(ctx, episode)
-        try:
+        with recording_faults(recorder):
             await self._record(recorder, task.copy(), seed)
-        except ContextFull as error:
-            recorder.skip(error)
-        except InputError:
-            raise
-        except Exception as error:
-            episode.error = locate(error)
         return [episode]
 
     async def _record(self, recorder: Recorder, task: Task, seed: int) -> None:

@@ -2,7 +2,8 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -37,18 +38,25 @@ async def tokenize_example(ctx: RolloutContext, task: Task, seed: int) -> Episod
     recorder = Recorder(ctx, episode)
     _, policy = ctx.policy_for_role(role)
     assert isinstance(policy, ModelPolicy)
-    try:
+    with recording_faults(recorder):
         example = await example_of(ctx, task, seed, policy.template.traits.inlines_thinking)
         episode.conversations[role] = example.messages
         episode.tools = example.tools
         add_targets(recorder, policy, example)
+    return episode
+
+
+@contextmanager
+def recording_faults(recorder: Recorder) -> Iterator[None]:
+    """A row that is too long is skipped, and one that cannot be written costs only its episode."""
+    try:
+        yield
     except ContextFull as error:
         recorder.skip(error)
     except InputError:
         raise
     except Exception as error:
-        episode.error = locate(error)
-    return episode
+        recorder.episode.error = locate(error)
 
 
 def add_targets(recorder: Recorder, policy: ModelPolicy, example: Example, thread: int = 0) -> None:
