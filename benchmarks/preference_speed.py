@@ -3,8 +3,8 @@
 python benchmarks/preference_speed.py test.jsonl.gz [dpo] [reward] [dpo-long] [reward-long]
 
 The file is `harmless-base/test.jsonl.gz` of github.com/anthropics/hh-rlhf, or any other pairs. A
-`long` case takes the pairs whose prompts have 256 tokens or more. The held-out pairs of both sides
-are scored by Etude.
+`long` case takes the pairs whose prompts have 256 tokens or more. Both reward models begin
+with the same random head. The held-out pairs of both sides are scored by Etude.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import fmean
 
 from common import HERE, MODEL, TUNED_ALLOCATOR, measure, print_row
-from transformers import AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, set_seed
 
 import etude
 from etude.core.intervals import interval, with_interval
@@ -24,7 +24,7 @@ from etude.envs.workload import read_tasks
 
 BATCH, LONG_PROMPT, MAX_TOKENS = 8, 256, 1024
 LR = {"dpo": 5e-6, "reward": 5e-5}
-STEPS = {"dpo": 10, "reward": 16, "dpo-long": 3, "reward-long": 3}
+STEPS = {"dpo": 10, "reward": 24, "dpo-long": 3, "reward-long": 7}
 """Each case's. The first is not timed."""
 
 
@@ -39,6 +39,16 @@ def pairs_in(file, shortest):
             asked = [m["content"].casefold().split() for m in task.messages if m["role"] == "user"]
             pairs[repr(asked)] = {"prompt": task.messages, **task.answer}
     return random.Random(0).sample(list(pairs.values()), len(pairs))
+
+
+def with_random_head(folder):
+    set_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    AutoModelForSequenceClassification.from_pretrained(
+        MODEL, num_labels=1, pad_token_id=tokenizer.pad_token_id
+    ).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def held_out(name, model, rows, folder):
@@ -57,9 +67,10 @@ def compare(case, args, folder):
     pairs = pairs_in(args.pairs, LONG_PROMPT if case != name else 0)
     steps = args.steps or STEPS[case]
     train, rest = pairs[: BATCH * steps], pairs[BATCH * steps :][: args.held_out]
+    model = with_random_head(folder / "start") if name == "reward" else MODEL
     (folder / "pairs.json").write_text(json.dumps(train))
     (folder / "recipe.toml").write_text(
-        f"steps = {steps}\nmodel.name = '{MODEL}'\nalgorithm.name = '{name}'\n"
+        f"steps = {steps}\nmodel.name = '{model}'\nalgorithm.name = '{name}'\n"
         f"env.data = 'pairs.json'\noptimizer.lr = {LR[name]}\nrollout.tasks_per_step = {BATCH}\n"
         "checkpoint.every = 0\n"
     )
@@ -72,7 +83,7 @@ def compare(case, args, folder):
     options = ["--batch", BATCH, "--lr", LR[name], "--micro-batch", args.trl_micro_batch]
     peer = HERE / "trl_preference_peer.py"
     output, _, trl_peak = measure(
-        peer, name, MODEL, folder / "order.json", folder / "trl", *options, **TUNED_ALLOCATOR
+        peer, name, model, folder / "order.json", folder / "trl", *options, **TUNED_ALLOCATOR
     )
     ours = fmean(row["seconds"] for row in run.metrics[1:])
     theirs = fmean(json.loads(output.splitlines()[-1])["seconds"][1:])

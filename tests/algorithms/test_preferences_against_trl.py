@@ -49,7 +49,9 @@ def first_step(monkeypatch, tmp_path):
         gradients = {}
 
         def step(learner, lr):
-            gradients.update({k: p.grad.clone() for k, p in learner.model.trainable().items()})
+            gradients.update(
+                {k: p.grad.to_dense().clone() for k, p in learner.model.trainable().items()}
+            )
             return 0.0
 
         monkeypatch.setattr(LocalLearner, "step", step)

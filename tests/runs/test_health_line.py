@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from etude.algorithms.config import PRESETS, AlgorithmConfig
-from etude.runs.health import OFFLINE, PER_TOKEN, health_check
+from etude.runs.health import health_check
+from etude.runs.health.language import OFFLINE
+from etude.runs.health.preferences import PER_TOKEN
 from etude.runs.series import MetricColumns
 from etude.training.display import show_evaluation
 

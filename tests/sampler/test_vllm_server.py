@@ -22,7 +22,7 @@ from etude.optim import devices
 from etude.optim.config import OptimizerConfig
 from etude.runs import lifecycle
 from etude.runs.folder import RunFolder
-from etude.runs.health import gap_limit
+from etude.runs.health.language import gap_limit
 from etude.sampler.config import SamplerConfig, SamplerReports
 from etude.sampler.vllm import server as vllm_server
 from etude.sampler.vllm.client import VllmSampler

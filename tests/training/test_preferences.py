@@ -32,7 +32,7 @@ def prefer(train):
     return run
 
 
-@pytest.mark.parametrize("name", ["dpo", "dpo_norm", "ipo", "kto", "reward"])
+@pytest.mark.parametrize("name", ["dpo", "dpo_norm", "ipo", "kto"])
 def test_it_learns_the_preference_on_unseen_prompts(prefer, name):
     run = prefer(name, steps=4)
     before, after = run.evals
@@ -43,6 +43,13 @@ def test_it_learns_the_preference_on_unseen_prompts(prefer, name):
     chosen, rejected = run.episodes(4)[0]["turns"]
     assert chosen["info"]["chosen"] and not rejected["info"]["chosen"]
     assert chosen["info"]["score"] > rejected["info"]["score"]
+
+
+def test_a_reward_model_s_head_begins_at_random_by_the_seed_and_learns(prefer):
+    run, other = prefer("reward", steps=6), prefer("reward", "other", steps=1, seed=1)
+    before, after = run.evals
+    assert 0 != before["margin"] != other.evals[0]["margin"]
+    assert after["accuracy"] == 1 and after["loss_interval"][1] < before["loss"]
 
 
 def test_runs_of_two_algorithms_are_compared_by_accuracy_row_by_row(prefer):

@@ -19,6 +19,12 @@ def common_prefix(a: Ints, b: Ints) -> int:
     return int(differing[0]) if len(differing) else length
 
 
+def without_padding(tokens: Sequence[int], pad: int | None) -> list[int]:
+    """The tokens up to the one at which transformers reads a classifier: the last but padding."""
+    end = next((i for i in range(len(tokens), 0, -1) if tokens[i - 1] != pad), 1)
+    return list(tokens[:end])
+
+
 def prefix_order(sequences: Sequence[Ints]) -> list[int]:
     """An order in which sequences that share a prefix are neighbours."""
     return sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes())

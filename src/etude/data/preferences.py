@@ -161,12 +161,15 @@ def _naming_rows(fault: str, places: Sequence[str], source: str) -> str:
     return f"\n  {fault.capitalize()}: {'; '.join(shown)}{more}."
 
 
-def _said(message: Message) -> tuple[Any, ...]:
-    """What a message says, without the ids and white space that tell no two replies apart."""
+def said(message: Message) -> tuple[Any, ...]:
+    """A message's text and calls, without the ids and white space that tell no replies apart."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    thought = message.get("reasoning_content", "").strip()
-    images = [image.digest for image in message.get("images", ())]
-    return message["role"], message["content"].strip(), thought, calls, images
+    thought = (message.get("reasoning_content") or "").strip()
+    return message["role"], message["content"].strip(), thought, calls
+
+
+def _shown(message: Message) -> tuple[Any, ...]:
+    return said(message), [image.digest for image in message.get("images", ())]
 
 
 def _says_more(message: Message) -> bool:
@@ -178,7 +181,7 @@ def _opening(draft: Draft, replies: Iterable[list[Message]]) -> list[Message]:
     *earlier, last = opening = draft.conversation()
     if last["role"] != "assistant":
         return opening
-    if any(_said(last) == _said(reply[-1]) for reply in replies):
+    if any(_shown(last) == _shown(reply[-1]) for reply in replies):
         return earlier
     if draft.prompt_key != "prompt" or "tool_calls" in last:
         raise Malformed("the prompt already ends with another reply")
@@ -196,7 +199,7 @@ def _whole_chat(
         return [*earlier, whole | {"prefill": begun["content"]}, *rest]
     is_from_a_side = draft.prompt_key in sides
     start = next((message for message in opening if message["role"] != "system"), None)
-    if first["role"] in ("assistant", "tool") and not (start and _said(start) == _said(first)):
+    if first["role"] in ("assistant", "tool") and not (start and _shown(start) == _shown(first)):
         if is_from_a_side and not (start and start["role"] == "user"):
             raise Malformed("the two chats have different prompts")
         return [*opening, *reply]
@@ -217,7 +220,7 @@ def _prompt_length(chats: dict[str, list[Message]], opening: list[Message]) -> i
         replies = (i for i in range(start, len(chat)) if chat[i]["role"] == "assistant")
         shared = next(replies, len(chat))
     else:
-        chosen, rejected = ([_said(message) for message in chats[side]] for side in SIDES)
+        chosen, rejected = ([_shown(message) for message in chats[side]] for side in SIDES)
         if chosen == rejected:
             raise Malformed("the two replies are equal")
         pairs = enumerate(zip(chosen, rejected, strict=False))

@@ -220,11 +220,12 @@ class EngineSpec:
         output = model.net.get_output_embeddings()
         if isinstance(output, LoRA):
             raise InputError("A reward model has no output head for lora_targets to adapt.")
-        table = model.net.get_input_embeddings()
-        table.sparse = False  # a tied table's rows would otherwise join the output head's gradient
-        if output.weight is not table.weight:
+        if output.weight is not model.net.get_input_embeddings().weight:
             output.requires_grad_(False)
-        head = score_head.ScoreHead(width, score_head.read(self.source, model.net.config))
+        weight = score_head.read(self.source, model.net.config)
+        if weight is None:
+            weight = score_head.random_weight(model.config, width, self.seed)
+        head = score_head.ScoreHead(weight)
         model.value_head = head.to(model.device).requires_grad_(self.trains)
 
     def _local_source(self, pull: Callable[[Path], Path]) -> Source:

@@ -15,7 +15,7 @@ from etude.core.episode import SUMMARY, Episode, thread_name
 from etude.core.errors import InputError, describe
 from etude.core.policy import ToolSchema
 from etude.core.task import Message, images_in
-from etude.core.tree import common_prefix
+from etude.core.tree import common_prefix, without_padding
 from etude.data.messages import as_messages
 from etude.envs.config import RewardModelConfig
 from etude.rollout.sft import with_thought_apart
@@ -128,10 +128,7 @@ class InputEncoder:
         ids = self._encode_whole(dialogue.messages, dialogue)
         if dialogue.trl_input and self._is_decoder:  # TRL pads as the tokenizer does, or with EOS
             pad = self._tokenizer.pad_token_id
-            while len(ids) > 1 and ids[-1] == (
-                self._tokenizer.eos_token_id if pad is None else pad
-            ):
-                ids.pop()
+            ids = without_padding(ids, self._tokenizer.eos_token_id if pad is None else pad)
         if not ids:
             raise Unreadable("the episode has no text")
         if self.limit is None or len(ids) <= self.limit:

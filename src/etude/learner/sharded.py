@@ -85,6 +85,9 @@ class ShardedLearner(LocalLearner):
     def step(self, lr: float) -> float:
         mesh = self._mesh
         for name, parameter in self._sharded.items():
+            is_tied = len(self._stages[name]) > 1 and parameter.requires_grad
+            if is_tied and self.model.classifies and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)  # it applies no output head
             if isinstance(parameter.grad, DTensor):
                 gradient, parameter.grad = parameter.grad.to_local(), None
                 if name in self._replicated:
@@ -92,7 +95,7 @@ class ShardedLearner(LocalLearner):
                     dist.all_reduce(gradient, group=mesh.tensor.get_group())
                     if name not in self._summed:
                         gradient /= mesh.dims.tensor
-                if len(self._stages[name]) > 1:
+                if is_tied:
                     self._add_other_stages(gradient)
                 self._local.parameters[name].grad = gradient
         return super().step(lr)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from etude.core.errors import describe
-from etude.core.tree import Ints, TokenTree, common_prefix, prefix_order
+from etude.core.tree import Ints, TokenTree, common_prefix, prefix_order, without_padding
 from etude.model import lora, parity, weights
 from etude.model.backends import backend_for
 from etude.model.classifier_weights import downloaded, load_classifier
@@ -112,8 +112,7 @@ class Classifier:
         return logits
 
     def _scored_part(self, tokens: Sequence[int]) -> Ints:
-        end = next((i for i in range(len(tokens), 0, -1) if tokens[i - 1] != self.pad_id), 1)
-        return np.asarray(tokens[:end], dtype=np.int64)
+        return np.asarray(without_padding(tokens, self.pad_id), dtype=np.int64)
 
     def _padded_passes(self, encodings: Sequence[Encoding]) -> Iterator[tuple[list[int], Tensor]]:
         lengths = [len(encoding.tokens) for encoding in encodings]

@@ -36,8 +36,8 @@ def load_classifier(source: Source, device: torch.device, dtype: torch.dtype) ->
         if source.adapter:
             _take_labels(config, source.adapter, stored)
             _take_padding(config, source)
-        elif (kinds := config.architectures) and "SequenceClassification" not in kinds[0]:
-            raise _not_a_classifier(source, f"it is a {kinds[0]}")
+        elif config.architectures and not weights.names_classifier(config):
+            raise _not_a_classifier(source, f"it is a {config.architectures[0]}")
         config.get_text_config().use_cache = False
         net, report = AutoModelForSequenceClassification.from_pretrained(
             base.name,
@@ -78,14 +78,7 @@ def downloaded(source: Source) -> Source:
 def _read_adapter(folder: Path) -> dict[str, Tensor]:
     """An adapter's factors and the layers that it stores whole, by their names in the model."""
     config = peft_config.read_config(folder)
-    known = peft_config.KNOWN | ADAPTER_OPTIONS
-    options = [k for k, value in config.items() if k not in known and value and value != "none"]
-    if config.get("peft_type", "LORA") != "LORA":
-        options.append(f"peft_type = {config['peft_type']!r}")
-    if str(config.get("init_lora_weights", True)).lower() not in peft_config.PLAIN_INITS:
-        options.append(f"init_lora_weights = {config['init_lora_weights']!r}")
-    if options:
-        peft_config.refuse(folder, ", ".join(options))
+    peft_config.check_plain(folder, config, options=ADAPTER_OPTIONS)
     if "lora_alpha" not in config or not (folder / lora.WEIGHTS).exists():
         raise InputError(f"{folder} needs {lora.WEIGHTS}, and lora_alpha in its settings.")
     if lora.trained_on(folder):

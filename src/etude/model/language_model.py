@@ -301,8 +301,7 @@ class LanguageModel(nn.Module):
         states = states.index_select(0, self.tensor(distinct))
         index = self.tensor(rows)
         if self.classifies:
-            # A tied head keeps a gradient, since pipeline stages exchange theirs.
-            logprobs = entropy = (0 * self.head.weight[0, 0].float()).expand(len(nodes)).clone()
+            logprobs = entropy = states.new_zeros(len(nodes), dtype=torch.float32)
         elif self.has_linear_head:
             layer = self.net.get_output_embeddings()
             adapter = layer.factors(states) if hasattr(layer, "factors") else None
@@ -344,12 +343,8 @@ class LanguageModel(nn.Module):
     def top_logprobs(self, tokens: Sequence[int], count: int) -> list[list[tuple[int, float]]]:
         """After each token, the likeliest next ones and their log-probs."""
         states = self._states(TokenTree.of([tokens]), ())
-        tops: list[list[tuple[int, float]]] = []
-        for rows in states.split(128):
-            logits = self.logits(rows) if self.has_linear_head else rows.float()
-            top = logits.log_softmax(-1).topk(count)
-            tops += map(list, map(zip, top.indices.tolist(), top.values.tolist()))
-        return tops
+        logprobs, ids = self._likeliest(states, TopK(count, len(self.head.weight)), 1.0, None)
+        return list(map(list, map(zip, ids.tolist(), logprobs.tolist())))
 
     def counting_expert_tokens(self) -> AbstractContextManager[list[Tensor]]:
         return routing.counting_expert_tokens(self)

@@ -1,6 +1,7 @@
 """peft's adapter_config.json. An option that Etude does not know is refused, if it is set."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,20 +34,28 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / ADAPTER_CONFIG} is damaged ({error}).") from error
 
 
-def read_lora_config(folder: Path) -> tuple[int, float, str | None]:
-    """The rank, alpha, and any initialisation that changes the base."""
-    config = read_config(folder)
+def check_plain(
+    folder: Path, config: dict[str, Any], inits: Collection[str] = (), options: Collection[str] = ()
+) -> str:
+    """Refuse all but plain LoRA and what the caller allows. Returns the initialisation's name."""
     kind = config.get("peft_type", "LORA")
     if kind != "LORA":
         refuse(folder, f"peft_type = {kind!r}")
     init = config.get("init_lora_weights", True)
-    init_name = str(init).lower()
-    if init_name not in (*PLAIN_INITS, *RESIDUAL_INITS):
+    if str(init).lower() not in (*PLAIN_INITS, *inits):
         refuse(folder, f"init_lora_weights = {init!r}")
+    known = {*KNOWN, *options}
+    if unknown := [k for k, v in config.items() if k not in known and v and v != "none"]:
+        refuse(folder, ", ".join(unknown))
+    return str(init).lower()
+
+
+def read_lora_config(folder: Path) -> tuple[int, float, str | None]:
+    """The rank, alpha, and any initialisation that changes the base."""
+    config = read_config(folder)
     if config.get("task_type") == CLASSIFIER_TASK:
         config["modules_to_save"] = {*(config.get("modules_to_save") or ())} - {SCORE, "classifier"}
-    if options := [k for k, v in config.items() if k not in KNOWN and v and v != "none"]:
-        refuse(folder, ", ".join(options))
+    init_name = check_plain(folder, config, inits=RESIDUAL_INITS)
     if not {"r", "lora_alpha"} <= config.keys():
         raise InputError(f"{folder / ADAPTER_CONFIG} must give r and lora_alpha.")
     residual = init_name if init_name in RESIDUAL_INITS else None

@@ -17,6 +17,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from etude.core.errors import InputError
+from etude.core.seeds import derive_seed
 from etude.model import lora, saving, weights
 from etude.model.head import VALUE_PREFIX
 from etude.model.peft_config import ADAPTER_CONFIG, CLASSIFIER_TASK, SCORE, read_config
@@ -28,14 +29,22 @@ WEIGHT = f"{SCORE}.weight"
 
 
 class ScoreHead(nn.Module):
-    """A new one is zero, so that the first step's scores hold no noise to unlearn."""
-
-    def __init__(self, width: int, weight: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(width) if weight is None else weight.float())
+        self.weight = nn.Parameter(weight.float())
 
     def forward(self, states: Tensor) -> Tensor:
         return states.float() @ self.weight.float()
+
+
+def random_weight(config: Any, width: int, seed: int) -> Tensor:
+    """A new head, drawn as transformers draws one.
+
+    From zero, Adam would take hundreds of steps to bring the scores to a useful scale.
+    """
+    generator = torch.Generator().manual_seed(derive_seed(seed, SCORE))
+    deviation: float = getattr(config, "initializer_range", None) or 0.02
+    return deviation * torch.randn(width, generator=generator)
 
 
 def is_classifier(source: Source, config: Any) -> bool:
@@ -50,7 +59,7 @@ def choose_padding(source: Source, tokenizer: Any) -> None:
 
     A classifier keeps that of its configuration, which is the one that transformers goes by.
     """
-    config = weights.load_meta_model(source).net.config
+    config = weights.load_config(source)
     pad = getattr(config.get_text_config(), "pad_token_id", None)
     if weights.names_classifier(config) and pad in range(len(tokenizer)):
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)

@@ -90,11 +90,11 @@ def load_generation_config(source: Source) -> GenerationConfig:
         source = source.base
     with reading(source), suppress(OSError):  # many models have none
         return GenerationConfig.from_pretrained(source.name, revision=source.revision)
-    return GenerationConfig.from_model_config(_load_config(source))
+    return GenerationConfig.from_model_config(load_config(source))
 
 
 def read_processor_files(source: Source) -> dict[str, bytes]:
-    config = _load_config(source)
+    config = load_config(source)
     with reading(source):
         return serving.read_files(source, download=_is_multimodal(config))
 
@@ -119,7 +119,7 @@ def read_processor(source: Source, kwargs: Mapping[str, Any] | None) -> Any:
     try:
         processor = vision.load_processor(
             source.name,
-            _load_config(source),
+            load_config(source),
             revision=source.revision,
             trust_remote_code=False,
             mistral_format=False,
@@ -158,7 +158,7 @@ def _loader(config: Any) -> Any:
     return AutoModelForCausalLM if is_causal_lm else AutoModelForImageTextToText
 
 
-def _load_config(source: Source) -> Any:
+def load_config(source: Source) -> Any:
     """The base's configuration. An untrainable format is refused before any weight is fetched."""
     base = source.base
     with reading(source):
@@ -190,8 +190,8 @@ def names_classifier(config: Any) -> bool:
 
 
 def _config_for_weights(source: Source) -> Any:
-    """`_load_config`. A classifier reads no output head, so one that lacks it gets a tied one."""
-    config = _load_config(source)
+    """`load_config`. A classifier reads no output head, so one that lacks it gets a tied one."""
+    config = load_config(source)
     with reading(source):
         if names_classifier(config) and not has_output_head(source.base):
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
@@ -212,7 +212,7 @@ def no_load_report(silences: bool = True) -> Iterator[None]:
 
 def load_meta_model(source: Source) -> LanguageModel:
     """The model's shape, with no weights."""
-    config = _load_config(source)
+    config = load_config(source)
     with reading(source), torch.device("meta"):
         try:
             net = _loader(config).from_config(config, trust_remote_code=False)

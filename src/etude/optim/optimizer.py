@@ -71,7 +71,8 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Apply and clear the gradient. Returns its norm before clipping."""
-        gradients = {name: m.grad for name, m in self.masters.items() if m.grad is not None}
+        # An embedding's gradient is sparse, if no output head has added to it.
+        gradients = {k: m.grad.to_dense() for k, m in self.masters.items() if m.grad is not None}
         squares = devices.squared_norms(list(gradients.values()))
         norm = math.sqrt(self._shards.sum(dict(zip(gradients, squares, strict=True))))
         if not math.isfinite(norm):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from etude.core.episode import Episode, Group, thread_name
 from etude.core.policy import ContextFull
 from etude.core.task import Message, Task, images_in
+from etude.core.tree import without_padding
 from etude.data.cells import find
 from etude.data.chats import is_taught
 from etude.data.columns import USUAL
@@ -79,10 +80,7 @@ async def sides_of(
 def _add_end(
     recorder: Recorder, policy: ModelPolicy, example: Example, thread: int, pad: int
 ) -> None:
-    """Record one target, which stands after the whole conversation and so reads its last state.
-
-    transformers scores the last token that is not padding, so any at the end is left out.
-    """
+    """Record one target, which stands after the whole conversation and so reads its last state."""
     template, messages = policy.template, example.messages
     text = template.render(messages, example.tools, prompt=False)
     tokens = template.encode(text, images_in(messages))
@@ -90,6 +88,5 @@ def _add_end(
         raise ContextFull(
             f"the example is too long: {len(tokens)} tokens, and the limit is {policy.max_context}"
         )
-    while tokens[-1] == pad:
-        tokens.pop()
+    tokens = without_padding(tokens, pad)
     recorder.add_target(recorder.episode.role, example.taught[-1], tokens, [pad], thread)

@@ -10,6 +10,7 @@ from statistics import fmean
 
 from etude.core.errors import InputError
 from etude.data.chats import is_taught
+from etude.data.preferences import said
 from etude.runs.examples import (
     Record,
     check_new,
@@ -147,18 +148,7 @@ def _split(episode: Record) -> tuple[list[Record], list[Record]]:
 
 def _key(messages: list[Record]) -> str:
     """What the messages say, without the ids of tool calls or the space around a text."""
-    return files.to_json(
-        [
-            (
-                m["role"],
-                m["content"].strip(),
-                (m.get("reasoning_content") or "").strip(),
-                [call["function"] for call in m.get("tool_calls", ())],
-                m.get("images"),
-            )
-            for m in messages
-        ]
-    )
+    return files.to_json([(said(m), m.get("images")) for m in messages])
 
 
 def _identity(row: Record, first: str, second: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from etude.core.engines import Branch, Datum, Request, SamplingParams
 from etude.core.errors import RunError
-from etude.runs.health import gap_limit
+from etude.runs.health.language import gap_limit
 from etude.training.config import Recipe
 from etude.training.loop import Callback
 from etude.training.policies import LoadedPolicy

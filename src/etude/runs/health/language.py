@@ -1,28 +1,13 @@
-"""Warnings, from a run's logs, that it is learning nothing or not what it seems to.
-
-The terminal and the dashboard run the same checks on the same logs. docs/health.md has the rules.
-"""
+"""The checks on a language model's run, and on its evaluation."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from etude.core.engines import vllm_needs_half
-from etude.runs.folder import (
-    CHANGES,
-    CONTROL,
-    EVALUATION,
-    INTERVALS,
-    Rows,
-    RunFolder,
-    between,
-    measure_of,
-    valid_evals,
-)
-from etude.runs.recipes import read_table
+from etude.runs.health.check import HealthCheck, HealthWarning
 from etude.runs.series import (
     MIN_STEPS,
     TREND_STEPS,
@@ -33,16 +18,12 @@ from etude.runs.series import (
     finite,
     is_rising,
     noise_of_change,
-    number,
 )
 
 MASTERED = 0.9
 ON_PREFERENCES = ("dpo", "dpo_norm", "ipo", "kto", "reward")
 OFFLINE = ("sft", *ON_PREFERENCES)
 """The algorithms that sample nothing."""
-CHANCE_STEPS = 30
-PER_TOKEN = ("dpo_norm", "ipo")
-"""Those whose implicit reward is a mean over a reply's tokens, and not their sum."""
 IDLE_REMEDIES = {
     "learner": (
         "a higher rollout.max_staleness",
@@ -50,19 +31,6 @@ IDLE_REMEDIES = {
     ),
     "sampler": ("more cluster.learners", "Move devices from cluster.samplers to cluster.learners."),
 }
-
-
-class HealthWarning(NamedTuple):
-    """One thing that is wrong with a run."""
-
-    kind: str
-    name: str
-    """What is wrong, for the health line."""
-    remedy: str
-    """The setting to try, for the health line."""
-    seen: str
-    """The evidence, as a sentence."""
-    advice: str
 
 
 class Progress(NamedTuple):
@@ -78,109 +46,6 @@ class Progress(NamedTuple):
     """Its last steps earned clearly more than those before."""
     shortfall: float
     """How far its reward is below the best, as a share of the rewards' range."""
-
-
-@dataclass
-class HealthCheck:
-    """The checks on one run's logs. Each kind of run has a subclass: see `health_check`."""
-
-    metrics: MetricColumns
-    evals: Rows
-    about: Mapping[str, Any]
-    recipe: Mapping[str, Any]
-
-    against_overfitting: ClassVar[tuple[str, str]] = (
-        "more tasks in env.data, or algorithm.kl_weight",
-        "It may be memorising its tasks, or gaming the reward. Compare one task before and after, "
-        "put more tasks in env.data or set algorithm.kl_weight, and use RUN@best.",
-    )
-    """The remedy, and the advice."""
-
-    def warnings(self) -> list[HealthWarning]:
-        raise NotImplementedError
-
-    def line(self, warnings: Sequence[HealthWarning]) -> str:
-        """The health line: "healthy", or each thing that is wrong with the setting to try."""
-        if warnings:
-            return "; ".join(f"{warning.name} (try {warning.remedy})" for warning in warnings)
-        return self._healthy_line()
-
-    def comparable(self) -> Rows:
-        """The valid evaluations since the scoring last changed."""
-        return valid_evals(between(self.evals, max(self.about.get(CHANGES, ()), default=-1)))
-
-    def _healthy_line(self) -> str:
-        if self.metrics.count < MIN_STEPS:
-            return f"healthy so far; trends show from step {MIN_STEPS}"
-        return "healthy"
-
-    def _overfitting(self) -> Iterator[HealthWarning]:
-        """Warns if training has improved since an earlier evaluation, and the last one has not."""
-        name = measure_of(self.evals)
-        sign = 1 if name == "reward" else -1
-        rows = [row for row in self.comparable() if number(row.get(name)) is not None]
-        if len(rows) < 2:
-            return
-        best, last = max(rows, key=lambda row: sign * row[name]), rows[-1]
-        steps, trained = self.metrics["step"], sign * self.metrics[name]
-        now = Level.at(steps, trained, last["step"])
-        spread = np.ptp([row[name] for row in rows])
-        for earlier in (best, rows[0], rows[len(rows) // 2]):
-            then = Level.at(steps, trained, earlier["step"])
-            apart = last["step"] - max(earlier["step"], MIN_STEPS) >= MIN_STEPS
-            if not (apart and now.is_above(then)):
-                continue
-            half_widths = [np.ptp(row.get(INTERVALS[name]) or [0]) / 2 for row in (earlier, last)]
-            noise = math.hypot(*half_widths)
-            gain = now.mean - then.mean
-            eval_gain = sign * (last[name] - earlier[name])
-            falls = -eval_gain > max(noise, 0.25 * spread)
-            # Greedy evaluation may be at its ceiling while sampled training catches up with it.
-            left_behind = now.mean - sign * last[name] > gain / 2
-            flat = eval_gain < gain / 4 and gain - eval_gain > noise and left_behind
-            if falls or flat:
-                yield HealthWarning(
-                    "evaluation",
-                    f"training {name} improves while evaluation does not",
-                    self.against_overfitting[0],
-                    f"From step {earlier['step']} to {last['step']} the training {name} went from "
-                    f"{sign * then.mean:.3g} to {sign * now.mean:.3g}, but the evaluation's from "
-                    f"{earlier[name]:.3g} to {last[name]:.3g}.",
-                    self.against_overfitting[1],
-                )
-                return
-
-
-class ControlHealth(HealthCheck):
-    """The checks on a control run."""
-
-    def warnings(self) -> list[HealthWarning]:
-        return [*self._overfitting(), *self._updates()]
-
-    def _updates(self) -> Iterator[HealthWarning]:
-        metrics = self.metrics
-        key = "action_std" if "action_std" in metrics else "entropy"
-        first, recent = Trend.of(metrics[key], opening=1)
-        steps, rewards = metrics["step"], metrics["reward"]
-        then, now = Level.at(steps, rewards, 0), Level.at(steps, rewards)
-        floor = max(0.05 * first, 0.01 if key == "entropy" else 0)  # it may go in one update
-        if recent < floor and math.isfinite(now.mean) and not now.is_above(then):
-            yield HealthWarning(
-                "entropy",
-                "collapsed entropy",
-                "a lower optimizer.lr, or a higher algorithm.entropy_weight",
-                f"The policy's {key} has collapsed from {first:.3g} to {recent:.3g}, and the "
-                "reward has not risen.",
-                "Lower optimizer.lr, or raise algorithm.entropy_weight.",
-            )
-        if (kl := Trend.of(metrics["update_kl"]).recent) > 0.25:
-            yield HealthWarning(
-                "kl",
-                "updates that are too large",
-                "a lower optimizer.lr",
-                f"Each update moves the policy by a KL of {kl:.3g}; 0.01 is usual.",
-                "Lower optimizer.lr or algorithm.epochs, or set optimizer.schedule = 'adaptive'.",
-            )
 
 
 class LanguageHealth(HealthCheck):
@@ -349,51 +214,6 @@ class LanguageHealth(HealthCheck):
                 yield HealthWarning(f"idle_{side}", f"an idle {side}", remedy, seen, advice)
 
 
-class PreferenceHealth(LanguageHealth):
-    """The checks on a run that learns from preferences: DPO, KTO or a reward model."""
-
-    against_overfitting = (
-        "more rows in env.data, or fewer steps",
-        "It may be memorising its rows. Add more, make fewer passes over them, and use RUN@best.",
-    )
-
-    def warnings(self) -> list[HealthWarning]:
-        return [*super().warnings(), *self._at_chance(), *self._chosen_falls()]
-
-    def _at_chance(self) -> Iterator[HealthWarning]:
-        accuracies = finite(self.metrics["accuracy"])[-CHANCE_STEPS:]
-        if len(accuracies) < CHANCE_STEPS:
-            return
-        accuracy, error = accuracies.mean(), accuracies.std(ddof=1) / math.sqrt(CHANCE_STEPS)
-        if accuracy <= 0.5 + error:
-            yield HealthWarning(
-                "accuracy",
-                "preferences that are not learned",
-                "another optimizer.lr, or cleaner rows",
-                f"Over the last {CHANCE_STEPS} steps the model agreed with {accuracy:.0%} of the "
-                "preferences, which is no better than chance.",
-                "Read some with `etude env tasks`. If they are sound, change optimizer.lr.",
-            )
-
-    def _chosen_falls(self) -> Iterator[HealthWarning]:
-        """Warns if the loss is lowered by making both replies unlikely, which ruins sampling."""
-        name, beta = self._setting("algorithm", "name"), number(self._setting("algorithm", "beta"))
-        if name == "reward" or not beta:
-            return
-        log_ratios = self.metrics["chosen_reward"] / beta
-        if name not in PER_TOKEN:
-            log_ratios = log_ratios / (self.metrics["reply_tokens"] / (1 if name == "kto" else 2))
-        if (change := Trend.of(log_ratios).recent) < -1:
-            yield HealthWarning(
-                "chosen",
-                "chosen replies that grow unlikely",
-                "a lower optimizer.lr, or a higher algorithm.beta",
-                f"The chosen replies have lost about {-change:.3g} nats a token to the reference.",
-                "The model may now write neither reply: sample from it. Lower optimizer.lr, raise "
-                "algorithm.beta, or run SFT on the chosen replies first.",
-            )
-
-
 class EvaluationHealth(LanguageHealth):
     """The checks on a stored evaluation, which has no steps."""
 
@@ -406,16 +226,6 @@ class EvaluationHealth(LanguageHealth):
 
     def _falls_short(self, recent: float, best: float) -> bool:
         return bool(recent < MASTERED * best)
-
-
-def health_check(
-    metrics: MetricColumns, evals: Rows, about: Mapping[str, Any], recipe: Mapping[str, Any]
-) -> HealthCheck:
-    """The checks for the kind of run that `about`, its run.json, names."""
-    kinds = {CONTROL: ControlHealth, EVALUATION: EvaluationHealth}
-    prefers = recipe.get("algorithm", {}).get("name") in ON_PREFERENCES
-    trains = PreferenceHealth if prefers else LanguageHealth
-    return kinds.get(str(about.get("kind")), trains)(metrics, evals, about, recipe)
 
 
 def gap_limit(facts: Mapping[str, Any], sampler: Mapping[str, Any], lora_rank: int) -> float:
@@ -503,14 +313,3 @@ def _of_policy(warning: HealthWarning, policy: str) -> HealthWarning:
         name=f"{warning.name} in policy {policy}",
         seen=f"Policy {policy}: {warning.seen}",
     )
-
-
-def health_line(folder: RunFolder) -> str:
-    """The health line of a stored run."""
-    check = check_of(folder, folder.metrics(), folder.evals())
-    return check.line(check.warnings())
-
-
-def check_of(folder: RunFolder, metrics: Rows, evals: Rows) -> HealthCheck:
-    recipe = read_table(folder.recipe_file)
-    return health_check(MetricColumns(metrics), evals, folder.about(), recipe)
