@@ -29,6 +29,7 @@ def test_mkldnn_linear_pointwise_and_reorder_linear_weight():
     x, weight, factor = noise(3, 16), noise(5, 16), noise(3, 5)
     packed, expected = torch_private.onednn_pack(weight), linear(x, weight, factor[0])
     assert_close(torch_private.onednn_linear(x, weight, factor[0]), expected)
+    assert_close(torch_private.onednn_linear(x.T.contiguous().T, weight, factor[0]), expected)
     assert_close(torch_private.onednn_linear(x, packed, factor[0], "swish"), silu(expected))
     assert_close(torch_private.onednn_linear_mul(x, packed, factor[0], factor), expected * factor)
 
