@@ -89,6 +89,12 @@ def test_each_link_leads_somewhere():
                 assert anchor in slugs, (page.name, path, anchor)
 
 
+def test_the_contents_name_every_page():
+    contents = (ROOT / "docs/README.md").read_text()
+    missing = [page.name for page in ROOT.glob("docs/*.md") if f"({page.name})" not in contents]
+    assert missing == ["README.md"]
+
+
 def test_the_services_examples(checkout, monkeypatch):
     name, found = "HuggingFaceTB/SmolLM2-135M-Instruct", {}
     with Running(checkout / "data", f"models={name}={checkout / name}") as service:
