@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 import etude
 from tests.browser import curves_of, follow, watched
 from tests.dashboard.toys import SCRIPT, TASKS, train
+from tests.dashboard.written import steps_of, write_run
 
 
 @pytest.fixture(scope="module")
@@ -168,3 +169,20 @@ def test_a_report_is_one_file_that_needs_nothing_else(browser, runs, cli, tmp_pa
         expect(page.locator("main img")).to_have_js_property("naturalWidth", 32)
     (tmp_path / "notes.html").write_text("Mine.")
     assert "is not a report" in cli("view", runs, "--export", "notes.html", status=2).stderr
+
+
+def test_self_play_is_shown_by_its_rating_and_by_seat(browser, viewing, tmp_path):
+    won = {"against/random/first/win_rate": 0.9, "against/random/second/win_rate": 0.6}
+    evals = [
+        {"step": step, "reward": -step, "rating": rating, "rating_interval": [rating - 9, 400]}
+        | won
+        for step, rating in enumerate([0, 300, 200])
+    ]
+    write_run(tmp_path / "rated", steps_of([0, 0]), evals)
+    with viewing(tmp_path) as url, watched(browser, url) as page:
+        page.goto(url)
+        follow(page, "rated")
+        expect(page.locator(".score")).to_contain_text("Best evaluation rating, at step 1: 300")
+        curves = curves_of(page, "Rating, in Elo points above the start")
+        assert curves == [[-9, 291, 191], [400] * 3, [0, 300, 200]]
+        assert curves_of(page, "Games won against random") == [[0.9] * 3, [0.6] * 3]

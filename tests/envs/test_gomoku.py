@@ -89,3 +89,25 @@ def test_the_heuristic_wins_before_it_blocks_and_beats_a_random_player():
     assert [gomoku.by_heuristic(board, who, random) for who in ("agent", "opponent")] == [2, 5]
     played = games(gomoku.heuristic_player, size=6, row=4, count=20)
     assert sum(game.reward for game in played) >= 18
+
+
+def test_the_view_of_moves_shows_each_stone_once_and_scripts_read_it():
+    def saying(*moves):
+        return lambda messages: str(moves[len(messages) // 2 - 1])
+
+    (game,) = games(saying(1, 5, 9), saying(2, 1), view="moves")
+    shown = {r: [m["content"] for m in own[1::2]] for r, own in game.conversations.items()}
+    assert shown == {"agent": ["-", "X1 O2", "X5"], "opponent": ["O1", "X2 O5"]}
+    players = gomoku.heuristic_player, gomoku.random_player
+    by_board, by_moves = (games(*players, count=8, opening=1, view=v) for v in ("board", "moves"))
+    assert [[t.text for t in g.turns] for g in by_board] == [
+        [t.text for t in g.turns] for g in by_moves
+    ]
+
+
+def test_with_legal_only_a_random_model_plays_every_free_cell_and_no_other(tiny, tmp_path):
+    env = {"opponent": "policy", "view": "moves", "legal_only": True, "eval_tasks": 0}
+    run = etude.train("gomoku", model=tiny(), env=env, steps=1, out=tmp_path / "run", quiet=True)
+    (row,) = run.metrics
+    assert row["env/valid_actions"] == 1 and row["logprob_gap"] < 1e-4
+    assert {turn["text"] for e in run.episodes(1) for turn in e["turns"]} == set("123456789")

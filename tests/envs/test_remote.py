@@ -76,6 +76,12 @@ def test_roles_that_act_at_once_are_served_too(tmp_path):
     assert [episode.rewards["guest"] for episode in served] == [1, 0]
 
 
+@pytest.mark.slow
+def test_a_steps_choice_holds_the_replies_to_a_served_environment(tiny, tmp_path):
+    with serving("gomoku", "env.view=moves", "env.legal_only=true", "env.eval_tasks=0") as server:
+        assert trained(tiny, tmp_path, server.url).metrics[0]["env/valid_actions"] == 1
+
+
 def test_it_trains_on_the_servers_tasks_and_notices_a_change(tiny, tmp_path, caplog):
     small = ["env.train_tasks=8", "env.eval_tasks=2"]
     settings = {"rollout": {"max_context": 1024}, "eval": {"every": 1}}

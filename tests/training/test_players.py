@@ -105,7 +105,8 @@ def test_a_pool_plays_past_weights_and_a_resume_meets_the_same(train, settings):
     assert weights_of(parts) == weights_of(whole)
     met = [whole.episodes(step)[0]["turns"][1]["versions"][0] for step in range(1, 8)]
     assert met[:2] == [0, 0] and max(met) > 0 and all(v < s for s, v in enumerate(met, 1))
-    assert sorted(p.name[-1] for p in (whole.path / "past").iterdir()) == ["0", "4", "6"]
+    assert sorted(p.name[-1] for p in (whole.path / "past").iterdir()) == ["0", "4", "6", "7"]
+    assert [match["against"] for match in parts.evals[-1]["matches"]] == [0, 3]
     assert [p.name for p in (whole.path / "checkpoints").glob("*/*/")] == ["default"]
     start, later = sampled_by(whole, 0), sampled_by(whole, max(met))
     episode = whole.episodes(met.index(max(met)) + 1)[0]
@@ -173,6 +174,7 @@ def test_a_tournament_of_scripts_and_of_each_policy_of_a_run(cli, tiny, tmp_path
     assert sum(row["wins"] - row["losses"] for row in standings) == 0
     for row in matches:
         assert row["wins"] + row["draws"] + row["losses"] == 40
+        assert row["first"]["wins"] + row["second"]["wins"] == row["wins"]
         assert (
             row["win_rate_interval"][0]
             <= row["win_rate"]

@@ -59,6 +59,8 @@ class Step:
     """With several roles: what each earns."""
     next_role: str | Sequence[str] | None = None
     """With several roles: who acts next, or those who act at once. By default, the same."""
+    choice: Sequence[str] | None = None
+    """Hold the next reply of each role that acts next to one of these, such as the legal moves."""
 
 
 class EnvHost(Protocol):

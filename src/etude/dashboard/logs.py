@@ -12,7 +12,7 @@ import numpy as np
 
 from etude.core.errors import InputError, describe
 from etude.dashboard.registry import Missing, RunLocation
-from etude.runs.folder import CONTROL, EVALUATION, FORMAT, INTERVALS, LOCK, Rows, measure_of
+from etude.runs.folder import CONTROL, EVALUATION, FORMAT, LOCK, Rows, is_self_play, measure_of
 from etude.runs.health import health_check
 from etude.runs.masking import masked
 from etude.runs.recipes import flatten
@@ -20,6 +20,7 @@ from etude.runs.series import MAX_POINTS, MetricColumns, Numbers, extremes, numb
 from etude.system.files import JsonLine, scan_lines
 
 SPARK_POINTS = 96
+INTERVAL = "_interval"
 POLICY_FACTS = ("revision", "digest", "device", "dtype")
 
 
@@ -88,10 +89,10 @@ class RunLogs:
             metrics, evals = self._metrics.columns, self._evals.columns
             columns = {key: metrics[key] for key in metrics}
             eval_columns = {key: evals[key] for key in evals}
-            for ends in INTERVALS.values():
+            for ends in {key for row in self._evals.rows for key in row if key.endswith(INTERVAL)}:
                 pairs = np.array([_pair(row.get(ends)) for row in self._evals.rows]).reshape(-1, 2)
                 eval_columns |= {f"{ends}/low": pairs[:, 0], f"{ends}/high": pairs[:, 1]}
-            scores = [_score(row, summary["measure"]) for row in self._evals.rows]
+            scores = [_score(row, summary["judged_by"]) for row in self._evals.rows]
         columns |= _derived(columns)
         drawn, steps = _thinned(columns)
         return summary | {
@@ -126,14 +127,22 @@ class RunLogs:
         if state in ("failed", "damaged") and not warnings:
             line = f"the run is {state}" if state == "damaged" else "the run failed"
         failure = location.error or about.get("error")
+        is_stored = about.get("kind") == EVALUATION
         measure = measure_of(evals or [dict.fromkeys(metrics, 0)])
+        judged_by = "rating" if any("rating" in row for row in evals) else measure
+        if judged_by != "rating" and (is_self_play(evals) or "rivalry" in metrics):
+            best = _best_evaluation(comparable[-1:], measure) if is_stored else None
+        elif evals:
+            best = _best_evaluation(comparable, judged_by)
+        else:
+            best = _best_step(metrics, measure)
         steps = metrics["step"]
         log = location.find("metrics.jsonl") or location.path
         trained = metrics[measure]
         summary = {
             "title": location.title,
             "control": about.get("kind") == CONTROL,
-            "evaluation": about.get("kind") == EVALUATION,
+            "evaluation": is_stored,
             "state": state,
             "error": failure and masked(str(failure)),
             "environment": _last_part(settings.get("env.name")),
@@ -141,9 +150,8 @@ class RunLogs:
             "step": int(steps[-1]) if len(steps) else 0,
             "steps": number(recipe.get("steps")),
             "measure": measure,
-            "best": _best_evaluation(comparable, measure)
-            if evals
-            else _best_step(metrics, measure),
+            "judged_by": judged_by,
+            "best": best,
             "spark": [(i, trained[i]) for i in extremes(trained, SPARK_POINTS).tolist()],
             "updated": os.path.getmtime(log) if os.path.exists(log) else None,
             "health": [warning._asdict() for warning in warnings],
@@ -185,7 +193,7 @@ def _best_at(values: Numbers, measure: str) -> int | None:
     """The index of the best value; the latest of equals."""
     if not np.isfinite(values).any():
         return None
-    pick = np.nanargmax if measure == "reward" else np.nanargmin
+    pick = np.nanargmax if measure in ("reward", "rating") else np.nanargmin
     return len(values) - 1 - int(pick(values[::-1]))
 
 
@@ -202,7 +210,7 @@ def _best_step(metrics: MetricColumns, measure: str) -> dict[str, Any] | None:
 
 def _score(row: Mapping[str, Any], measure: str) -> dict[str, Any]:
     """An evaluation's score, and what must be shown beside it."""
-    ends = _pair(row.get(INTERVALS[measure]))
+    ends = _pair(row.get(measure + INTERVAL))
     counts = ("tasks", "episodes", "failed", "missing", "unscored", "truncated")
     return {
         "step": row["step"],

@@ -19,6 +19,8 @@ RULES = (
     "Play gomoku on a {size}x{size} board: {row} in a row wins. Cells are numbered row by row from "
     "1 to {cells}. You are X. Reply with the number of a free cell."
 )
+TITLE = "{size}x{size}, {row} in a row"
+"""All the rules that `view = "moves"` gives."""
 
 
 @dataclass
@@ -53,6 +55,11 @@ class Board:
             " ".join(cells[i : i + self.size]) for i in range(0, len(cells), self.size)
         )
 
+    def placed_after(self, count: int, who: str) -> str:
+        """All but the first `count` stones, as `who` sees them."""
+        new = islice(self.stones.items(), count, None)
+        return " ".join(f"{'X' if whose == who else 'O'}{cell + 1}" for cell, whose in new) or "-"
+
 
 def at_random(board: Board, who: str, rng: random.Random) -> int:
     return rng.choice(board.free)
@@ -85,13 +92,16 @@ class Gomoku(Seeded):
         opening: Annotated[int, Field(ge=0)] = 1,
         train_tasks: Count = 4096,
         eval_tasks: Count = 200,
+        view: Literal["board", "moves"] = "board",
+        legal_only: bool = False,
     ) -> None:
         super().__init__(train_tasks, eval_tasks)
         if row > size or opening >= row:
             raise ValueError("env.row must be at most env.size, and env.opening below env.row")
         self.board = Board(size, row)
         self.player = PLAYERS.get(opponent)
-        self.invalid_reward, self.opening = invalid_reward, opening
+        self.invalid_reward, self.opening, self.view = invalid_reward, opening, view
+        self.legal_only = legal_only
         self.moves = dict.fromkeys((AGENT, OPPONENT), 0)
         self.illegal = dict.fromkeys((AGENT, OPPONENT), 0)
 
@@ -117,7 +127,8 @@ class Gomoku(Seeded):
         board, seed = self.board, seed_of(task)
         self.rng = random.Random(seed)
         board.stones = self._opening(self.rng)
-        self.knows_rules: set[str] = set()
+        self.seen: dict[str, int] = {}
+        """How many stones there were when each role was last shown the game."""
         first = (AGENT, OPPONENT)[seed % 2]
         if first == OPPONENT and self.player:  # it must not win before the agent has moved
             safe_cells = [cell for cell in board.free if not board.wins(cell, OPPONENT)]
@@ -170,17 +181,23 @@ class Gomoku(Seeded):
 
     def _prompt(self, who: str, earned: dict[str, float]) -> Step:
         board = self.board
-        shown = [{"role": "user", "content": board.seen_by(who)}]
-        if who not in self.knows_rules:
+        if self.view == "moves":
+            news = board.placed_after(self.seen.get(who, 0), who)
+            preamble = [{"role": "system", "content": TITLE.format(size=board.size, row=board.row)}]
+        else:
             rules = RULES.format(size=board.size, row=board.row, cells=board.size**2)
-            shown[:0] = [
+            news = board.seen_by(who)
+            preamble = [
                 {"role": "system", "content": rules},
                 {"role": "user", "content": "An example:\n" + Board(board.size, 0).seen_by(who)},
                 {"role": "assistant", "content": str(board.size**2 // 2 + 1)},
             ]
-            self.knows_rules.add(who)
+        shown = [*([] if who in self.seen else preamble), {"role": "user", "content": news}]
+        self.seen[who] = len(board.stones)
         rewards = {role: earned[role] for role in self.roles if role in earned}
-        return Step(shown, rewards=rewards, metrics=self._metrics(None), next_role=who)
+        legal = [str(cell + 1) for cell in board.free] if self.legal_only else None
+        metrics = self._metrics(None)
+        return Step(shown, rewards=rewards, metrics=metrics, next_role=who, choice=legal)
 
     def _metrics(self, winner: str | None) -> dict[str, float]:
         illegal = sum(self.illegal.values()) / max(sum(self.moves[role] for role in self.roles), 1)
@@ -192,10 +209,15 @@ def _other(who: str) -> str:
 
 
 def _script(player: Player, messages: list[Message], rng: random.Random) -> str:
-    cells = messages[-1]["content"].rpartition("\n\n")[2].split()
-    row = re.findall(r"(\d+) in a row", messages[0]["content"])[-1]
-    stones = {i: AGENT if mark == "X" else OPPONENT for i, mark in enumerate(cells) if mark in "XO"}
-    return str(player(Board(round(len(cells) ** 0.5), int(row), stones), AGENT, rng) + 1)
+    rules = messages[0]["content"]
+    size, row = re.findall(r"x(\d+)\D+(\d+) in a row", rules)[-1]
+    if rules.endswith(TITLE.format(size=size, row=row)):
+        shown = " ".join(message["content"] for message in messages if message["role"] == "user")
+        marks = {int(cell) - 1: mark for mark, cell in re.findall(r"\b([XO])(\d+)\b", shown)}
+    else:
+        marks = dict(enumerate(messages[-1]["content"].rpartition("\n\n")[2].split()))
+    stones = {i: AGENT if mark == "X" else OPPONENT for i, mark in marks.items() if mark in "XO"}
+    return str(player(Board(int(size), int(row), stones), AGENT, rng) + 1)
 
 
 def random_player(messages: list[Message], rng: random.Random) -> str:

@@ -83,6 +83,12 @@ class Workload:
     def roles(self) -> list[str]:
         return list(dict.fromkeys(role for part in self.parts for role in part.env.cls.roles))
 
+    @property
+    def is_duel(self) -> bool:
+        """Whether every task is a game between the same two roles."""
+        roles = self.roles
+        return len(roles) == 2 and all(list(part.env.cls.roles) == roles for part in self.parts)
+
     def whole(self) -> "Workload":
         """The workload with the training tasks that repeat evaluation tasks put back."""
         return Workload([replace(p, train=p.with_repeats or p.train) for p in self.parts])

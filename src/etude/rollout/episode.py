@@ -18,6 +18,7 @@ from etude.chat.tools import BadCall, Toolbox, result_message, toolboxes
 from etude.core.env import Action, Env, Step
 from etude.core.episode import SUMMARY, Episode
 from etude.core.errors import CallTimeout, EtudeError, InputError, describe
+from etude.core.formats import OutputFormat
 from etude.core.policy import ContextFull, Reply, call_id
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
@@ -72,6 +73,8 @@ class EpisodeRunner:
         self._task = task.copy()  # an environment that changes its row must not change another's
         self._windows: dict[str, ContextWindow] = {}
         self._tools: dict[str, Toolbox] = {}
+        self._format: OutputFormat | None = None
+        """What the last step holds the acting roles' replies to, in place of the recipe's."""
         self._acting: Sequence[str] = roles[:1]
         self._replies: dict[str, tuple[Reply, int]] = {}
         """Acting roles' replies, with their turns' indices. A final one waits for the others'."""
@@ -128,7 +131,7 @@ class EpisodeRunner:
         self.episode.tools = self._tools[self.episode.role].schemas
         if first is None:
             first = self._task.messages
-        return self._apply(first if isinstance(first, Step) else Step(first), self._acting)
+        return self._advance(first if isinstance(first, Step) else Step(first))
 
     def _roles_to_reply(self) -> list[str]:
         return [role for role in self._acting if role not in self._replies]
@@ -151,7 +154,7 @@ class EpisodeRunner:
     async def _generate(self, env: Env) -> State:
         episode, roles = self.episode, self._roles_to_reply()
         requests = (
-            self._windows[role].sample(derive_seed(self._seed, index))
+            self._windows[role].sample(derive_seed(self._seed, index), self._format)
             for index, role in enumerate(roles, len(episode.turns))
         )
         try:
@@ -187,7 +190,14 @@ class EpisodeRunner:
             raise TypeError(f"step must return an etude.Step, not {step!r:.60}")
         for role in actions:
             self.episode.turns[replies[role][1]].info.update(step.info)
-        return self._apply(step, self._acting)
+        return self._advance(step)
+
+    def _advance(self, step: Step) -> State:
+        """Take a step of `reset` or `step`. Its choice outlasts any tool calls."""
+        state = self._apply(step, self._acting)
+        if state is State.PENDING:
+            self._format = OutputFormat.of(choice=step.choice)
+        return state
 
     def _action(self, role: str, reply: Reply) -> Action:
         messages = list(map(dict, self.episode.conversations[role]))  # `step` may change them
@@ -212,6 +222,8 @@ class EpisodeRunner:
             if isinstance(result, Step):
                 if result.next_role and len(self._acting) > 1:
                     raise ValueError("a tool cannot set next_role while several roles act at once")
+                if result.choice is not None:
+                    raise ValueError("only reset and step can set a choice, and not a tool")
                 turn.info |= result.info
                 if self._apply(replace(result, observation=None), [role]) is State.TERMINATED:
                     return State.TERMINATED

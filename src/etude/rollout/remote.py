@@ -7,8 +7,8 @@ the `SamplerClient` of a worker that renders its own prompts.
 
 import copy
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from etude.core.engines import Request, Sample, SamplingParams
@@ -38,6 +38,8 @@ class EpisodeRequest:
     sampling: SamplingParams
     group: Group | None
     evaluates: bool
+    cast: Mapping[str, str] = field(default_factory=dict)
+    """The policy of each role that takes turns. In a match it is not the recipe's."""
 
 
 class PolicyServer:
@@ -55,8 +57,9 @@ class PolicyServer:
         self, call: Call, ctx: RolloutContext, task: Task, seed: int, group: Group | None = None
     ) -> list[Episode]:
         number = next(self._numbers)
+        cast = {role: ctx.policy_for_role(role)[0] for role in ctx.env_class.roles}
         request = EpisodeRequest(
-            number, ctx.part, task, seed, ctx.config, ctx.sampling, group, ctx.evaluates
+            number, ctx.part, task, seed, ctx.config, ctx.sampling, group, ctx.evaluates, cast
         )
         self._running[number] = ctx, []
         withheld = self._withheld[number] = {}

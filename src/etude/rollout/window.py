@@ -14,6 +14,7 @@ from typing import Any
 from etude.core.conversation import Conversation
 from etude.core.env import Env
 from etude.core.episode import CUT, SUMMARY, Turn
+from etude.core.formats import OutputFormat
 from etude.core.policy import ChatSession, ContextFull, Reply, ToolSchema, as_prefill
 from etude.core.seeds import derive_seed
 from etude.core.task import Message, images_in
@@ -66,9 +67,11 @@ class ContextWindow:
     def has_news(self) -> bool:
         return len(self._history) > self._seen
 
-    async def sample(self, seed: int) -> Reply:
+    async def sample(self, seed: int, held_to: OutputFormat | None = None) -> Reply:
         """Get a reply, after the cuts that it needs. Once none helps, it has what room is left."""
         sample, sampling = partial(self._recorder.sample, self._role), self._recorder.ctx.sampling
+        if held_to:
+            sampling = replace(sampling, format=held_to)
         while self._opening is not None and cuts_context(self._env):
             whole = replace(sampling, needs_room=True)
             try:

@@ -1,6 +1,6 @@
-"""curve.png: reward over steps, or the loss or KL of a run that has no reward."""
+"""curve.png: reward over steps, or else the rating, loss or KL that a run is judged by."""
 
-from etude.runs.folder import INTERVALS, RunFolder, measure_of
+from etude.runs.folder import RunFolder, measure_of
 from etude.system.files import atomic_write
 
 
@@ -11,14 +11,15 @@ def draw_curve(folder: RunFolder) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     metrics = folder.metrics()
-    name = measure_of(metrics)
+    name = "rating" if any("rating" in row for row in folder.evals()) else measure_of(metrics)
     trained = [row for row in metrics if row.get(name) is not None]
     steps, values = [row["step"] for row in trained], [row[name] for row in trained]
-    axes.plot(steps, values, ".-", alpha=0.6, label="training")
+    if name != "rating":
+        axes.plot(steps, values, ".-", alpha=0.6, label="training")
     if evals := [row for row in folder.evals() if row.get(name) is not None]:
         steps = [row["step"] for row in evals]
         axes.plot(steps, [row[name] for row in evals], "o-", color="C1", label="evaluation")
-        low, high = zip(*(row[INTERVALS[name]] or [row[name]] * 2 for row in evals), strict=True)
+        low, high = zip(*(row[f"{name}_interval"] or [row[name]] * 2 for row in evals), strict=True)
         axes.vlines(steps, low, high, color="C1")
     axes.set(xlabel="step", ylabel=name)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

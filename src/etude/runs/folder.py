@@ -28,7 +28,9 @@ LOCK = ".lock"
 START = "start"
 PAST = "past"
 TOKENIZERS = "tokenizers"
-SUBFOLDERS = ("checkpoints", "episodes", "eval_episodes", "pending", "images", PAST, TOKENIZERS)
+VIDEOS = "videos"
+SUBFOLDERS: tuple[str, ...] = ("checkpoints", "episodes", "eval_episodes", "pending", "images")
+SUBFOLDERS += (PAST, TOKENIZERS, VIDEOS)
 EPISODES = "episodes.jsonl"
 """Where a service's evaluation and inference jobs leave their episodes."""
 CHANGES = "scoring_changed_after"
@@ -173,6 +175,12 @@ class RunFolder:
     def episodes_file(self, step: int, evaluation: bool = False) -> Path:
         return self.path / ("eval_episodes" if evaluation else "episodes") / f"step-{step:06}.jsonl"
 
+    def video_file(self, step: int) -> Path:
+        return self.path / VIDEOS / f"step-{step:06}.webp"
+
+    def videos(self) -> dict[int, Path]:
+        return _by_step(self.path / VIDEOS)
+
     def write_episodes(
         self, step: int, records: Iterable[Mapping[str, Any]], evaluation: bool = False
     ) -> None:
@@ -208,7 +216,7 @@ class RunFolder:
                 files.remove(path)
         for log in (self.metrics_file, self.evals_file):
             files.write_lines(log, [row for row in files.read_lines(log) if row["step"] <= step])
-        for name in ("episodes", "eval_episodes"):
+        for name in ("episodes", "eval_episodes", VIDEOS):
             for number, path in _by_step(self.path / name).items():
                 if number > step:
                     path.unlink()
@@ -335,7 +343,14 @@ def best_of(steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows]) -> i
     return max(scores.keys() & steps, key=lambda step: (scores[step], step), default=None)
 
 
+def is_self_play(rows: Rows) -> bool:
+    """Whether the reward is won from an opponent that learns too, and so says nothing of skill."""
+    return any("rating" in row or row.get("rivalry") for row in rows)
+
+
 def _scores(rows: Rows) -> dict[int, float]:
+    if is_self_play(rows):  # with no rating they all tie
+        return {row["step"]: row.get("rating", 0.0) for row in rows}
     if (name := measure_of(rows)) == "reward":
         return rewards_with_failures(rows)
     return {row["step"]: -row[name] for row in rows if row.get(name) is not None}

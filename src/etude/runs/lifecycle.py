@@ -214,6 +214,8 @@ class CheckpointAndEval:
         is_evaluated = self._evals and self._evals[-1]["step"] == step
         if self.eval_every and self._is_due(step, self.eval_every) and not is_evaluated:
             self._evals.append(self.evaluate())
+            if "rating" in self._evals[-1]:  # the earlier ratings have been fitted again
+                self._evals[:] = self.folder.evals()
             self._health.check()
             if step and step in self._bests([*self.folder.checkpoints(), step]):
                 saves = True

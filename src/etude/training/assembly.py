@@ -12,6 +12,7 @@ from etude.training.config import Recipe
 from etude.training.display import Display
 from etude.training.evaluation import Evaluation
 from etude.training.loop import Callback, TrainingLoop
+from etude.training.matches import Matches
 from etude.training.opponents import OpponentPools
 from etude.training.preferences import ReferenceScorer
 from etude.training.probe import SamplerProbe, check_frozen
@@ -63,10 +64,12 @@ def build_loop(
     queue = RolloutQueue(recipe, rollouts, tasks, pending, roles, display)
 
     abort = AbortConditions(recipe, sum(sizes), has_scored=step > 0)
-    opponents = OpponentPools(recipe, policies, folder)
+    rates = workload.is_duel and recipe.eval.rating is not False
+    opponents = OpponentPools(recipe, policies, folder, rates)
     evaluation = Evaluation(recipe, rollouts, reference)
+    matches = Matches(recipe, evaluation, opponents, workload.roles, display)
     checkpointing = Checkpointing(
-        recipe, rollouts, queue, evaluation, opponents, abort, folder, display
+        recipe, rollouts, queue, evaluation, opponents, matches, abort, folder, display
     )
     if step:
         checkpointing.restore(step)

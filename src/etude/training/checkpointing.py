@@ -8,12 +8,14 @@ from typing import Any
 
 from etude.runs.folder import RunFolder
 from etude.runs.lifecycle import CheckpointAndEval
+from etude.runs.ratings import with_ratings
 from etude.system import files
 from etude.training.abort import AbortConditions
 from etude.training.config import Recipe
 from etude.training.display import Display
 from etude.training.evaluation import Evaluation
 from etude.training.loop import Callback
+from etude.training.matches import Matches
 from etude.training.opponents import OpponentPools
 from etude.training.rollout_manager import RolloutManager
 from etude.training.rollout_queue import RolloutQueue
@@ -29,6 +31,7 @@ class Checkpointing(Callback):
     queue: RolloutQueue
     evaluation: Evaluation
     opponents: OpponentPools
+    matches: Matches
     abort: AbortConditions
     folder: RunFolder
     display: Display
@@ -86,8 +89,13 @@ class Checkpointing(Callback):
         on_episode = self.display.phase("evaluating", self.evaluation.episodes)
         summary, groups = self.evaluation.run(on_episode)
         self.abort.errors.show(groups)
+        summary |= self.matches.play(self._step)
         row = {"step": self._step, **summary, "seconds": time.perf_counter() - started}
         write_groups(self.folder, self._step, groups, evaluation=True)
-        files.append_line(self.folder.evals_file, row)
+        if "matches" in row:  # its games also bear on the earlier ratings
+            *earlier, row = with_ratings([*self.folder.evals(), row])
+            files.write_lines(self.folder.evals_file, [*earlier, row])
+        else:
+            files.append_line(self.folder.evals_file, row)
         self.display.evaluation(row)
         return row

@@ -79,6 +79,7 @@ def check_template_kwargs(recipe: Recipe, workload: Workload) -> None:
 
 def check_training(recipe: Recipe, workload: Workload) -> None:
     algorithm, rollout = recipe.algorithm, recipe.rollout
+    _check_matches(recipe, workload)
     if (algorithm.compares or algorithm.refill) and rollout.group_size < 2:
         who = algorithm.name if algorithm.compares else "algorithm.refill"
         raise InputError(
@@ -120,6 +121,24 @@ def check_training(recipe: Recipe, workload: Workload) -> None:
         _check_balance(recipe, workload)
     if algorithm.teaches_itself:
         _check_hints(recipe, workload)
+
+
+def _check_matches(recipe: Recipe, workload: Workload) -> None:
+    config = recipe.eval
+    if not (config.rating or config.opponents):
+        return
+    key = "eval.rating" if config.rating else "eval.opponents"
+    if recipe.algorithm.is_offline:
+        raise InputError(f"{key} needs games, and {recipe.algorithm.name} plays none.")
+    if not workload.is_duel:
+        raise InputError(
+            f"{key} needs a game of two roles, and this environment has: "
+            f"{', '.join(workload.roles)}. For gomoku, set env.opponent=policy."
+        )
+    if config.rating and not any(model.past for model in recipe.models.values()):
+        raise InputError("eval.rating rates [model], which is not trained here.")
+    if config.every and not workload.eval:
+        raise InputError(f"{key} plays the evaluation tasks, and there are none.")
 
 
 def _check_hints(recipe: Recipe, workload: Workload) -> None:

@@ -22,6 +22,8 @@ from etude.sandbox.config import SandboxConfig
 
 TEACHER = "teacher"
 REFERENCE = "reference"
+EARLIER = "_earlier"
+"""The policy that plays earlier selves for a rating, if the recipe has no pool."""
 OFFLINE_BATCH = 16
 PREFERENCE_LR = {False: 1e-6, True: 1e-5}
 """Without LoRA and with it. These losses push replies down without bound, so they go slowly."""
@@ -53,6 +55,13 @@ class EvalConfig(Settings):
     """Sample among the k likeliest tokens. 0 is all."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample among the likeliest tokens that hold this much probability."""
+    rating: bool | None = None
+    """In a game of two roles, [rate](games.md#ratings) the weights by games against earlier ones.
+    By default, if there is a pool of past selves."""
+    opponents: list[str] = []
+    """In such a game, `[policies]` that each evaluation also plays from both seats."""
+    games: Annotated[int, OPERATIONAL] = Field(50, ge=1)
+    """Games in each role against each of those, if the evaluation has as many episodes."""
 
     @model_validator(mode="after")
     def _greedy_is_one_sample(self) -> Self:
@@ -232,7 +241,7 @@ class Recipe(Settings):
                 )
             if not {"name", "script", "past"} & policy.model_fields_set:
                 raise ValueError(f"policies.{name}.name is not set.")
-            if name not in self.roles.values() and name not in self.scorers:
+            if name not in (*self.roles.values(), *self.scorers, *self.eval.opponents):
                 raise ValueError(f"No role is played by policies.{name}. Add one under [roles].")
         written = {DEFAULT_POLICY: self.model, **self.policies}
         for name, config in written.items():
@@ -241,9 +250,16 @@ class Recipe(Settings):
                 raise ValueError(
                     f"The past of {name!r} must be a policy that is trained, not {past!r}."
                 )
+        fixed = [name for name, policy in self.policies.items() if not policy.past]
+        for name in self.eval.opponents:
+            if name not in fixed:
+                raise ValueError(
+                    f"eval.opponents: {name!r} is not a script, a model or an endpoint under "
+                    f"[policies]. {suggest(name, fixed)}"
+                )
         for role, name in self.roles.items():
-            if name not in self.models:
-                hint = suggest(name, self.models)
+            if name not in written:
+                hint = suggest(name, written)
                 raise ValueError(f"roles.{role}: there is no policy {name!r}. {hint}")
         return self
 
@@ -251,6 +267,9 @@ class Recipe(Settings):
     def models(self) -> dict[str, ModelConfig]:
         """Every policy by name. A pool of past selves has the settings of their policy."""
         models = {DEFAULT_POLICY: self.model, **self.policies}
+        has_pool = any(config.past for config in models.values())
+        if self.eval.rating and self.model.is_trainable and not has_pool:
+            models[EARLIER] = ModelConfig(past=DEFAULT_POLICY)
         for name, config in list(models.items()):
             if config.past and config.past in models:
                 pool_keys = {key: getattr(config, key) for key in KEYS_BY_KIND["past"]}

@@ -15,6 +15,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 
 from etude.core.episode import Group
 from etude.core.intervals import with_interval
+from etude.core.outcomes import SEATS
 from etude.core.task import Message
 from etude.runs import health, monitor
 from etude.runs.examples import own_replies
@@ -49,6 +50,11 @@ def show_evaluation(row: Mapping[str, Any]) -> str:
     text += "".join(f", {row[key]:,} {key}" for key in ("failed", "missing") if row.get(key))
     parts = {k.split("/")[1]: v for k, v in row.items() if re.fullmatch("parts/[^/]+/reward", k)}
     text += "".join(f", {name} {value:.3f}" for name, value in parts.items() if value is not None)
+    if "rating" in row:
+        text += f", rating {with_interval(row['rating'], row['rating_interval'], '.0f')}"
+    for key, value in row.items():
+        if (found := re.fullmatch("against/(.+)/(.+)/win_rate", key)) and value is not None:
+            text += f", won {value:.3f} against {found[1]} moving {found[2]}"
     if "success_interval" in row:
         text += f"; success {with_interval(row['env/success'], row['success_interval'])}"
         text += f", {row['env/executor_steps']:.1f} steps a task"
@@ -73,11 +79,11 @@ def show_tournament(result: Mapping[str, Any]) -> str:
 
     lines = []
     for row in result["standings"]:
-        matches = (match for match in result["matches"] if match["player"] == row["player"])
-        lines += [
-            line(row["player"], row),
-            *(line(f"  against {m['against']}", m) for m in matches),
-        ]
+        lines.append(line(row["player"], row))
+        for match in result["matches"]:
+            if match["player"] == row["player"]:
+                lines.append(line(f"  against {match['against']}", match))
+                lines += [line(f"    moving {seat}", match[seat]) for seat in SEATS]
     return "\n".join(lines)
 
 

@@ -2,9 +2,10 @@
 
 import random
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,18 @@ from etude.training.rollout_manager import RolloutManager
 LOOKAHEAD = 4
 """Times `rollout.concurrency`, the episodes that may be played while an earlier task is slow."""
 
+Casting = Callable[[str], tuple[str, ChatPolicy]]
+
+
+def _as_served(policy_for_role: Casting) -> Casting:
+    def as_served(role: str) -> tuple[str, ChatPolicy]:
+        name, policy = policy_for_role(role)
+        if isinstance(policy, ModelPolicy):
+            policy = replace(policy, keeps_sampled_ids=False)
+        return name, policy
+
+    return as_served
+
 
 @dataclass
 class Evaluation:
@@ -47,6 +60,8 @@ class Evaluation:
             self._tasks += [(ctx, task) for task in sample_of(part.eval, self.recipe.eval.tasks)]
         self.samples = 1 if self.recipe.algorithm.is_offline else self.recipe.eval.samples
         self.episodes = len(self._tasks) * self.samples
+        self.games = min(self.recipe.eval.games, self.episodes)
+        """In one `match`."""
 
     def stream(self, on_episode: Callable[[], None], start: int = 0) -> Iterator[Group]:
         """Each task's group, in order from the task at `start`, as soon as it has finished."""
@@ -57,8 +72,32 @@ class Evaluation:
             )
             for i, (ctx, task) in enumerate(self._tasks[start:], start)
         ]
+        return self._play(requests, self.samples)
+
+    def match(
+        self, cast: Mapping[str, str], seed: int, on_episode: Callable[[], None]
+    ) -> list[Episode]:
+        """Games with each role played by the policy that `cast` names.
+
+        They are always sampled. Greedy ones repeat, and would count as more evidence than they are.
+        """
+        temperature = self.recipe.eval.temperature or self.recipe.rollout.temperature
+        chosen = random.Random(0).sample(self._tasks * self.samples, self.games)
+        requests = []
+        for i, (ctx, task) in enumerate(chosen):
+            ctx = replace(
+                ctx,
+                policy_for_role=_as_served(partial(self.rollouts.policy_for_role, cast=cast)),
+                sampling=replace(ctx.sampling, temperature=temperature),
+            )
+            requests.append(
+                GroupRequest(ctx, task, 1, derive_seed(seed, i), on_episode=lambda *_: on_episode())
+            )
+        return [episode for (episode,) in self._play(requests, 1)]
+
+    def _play(self, requests: Sequence[GroupRequest], size: int) -> Iterator[Group]:
         rollouts = self.rollouts
-        at_once = max(self.recipe.rollout.concurrency // self.samples, 1)
+        at_once = max(self.recipe.rollout.concurrency // size, 1)
         if self.recipe.deterministic:
             for first in range(0, len(requests), at_once):
                 wave = rollouts.groups.play(requests[first : first + at_once])
@@ -115,13 +154,7 @@ class Evaluation:
         )
         # Evaluation reports the environment's own reward: `on_truncation` is a device for training.
         rollout = ctx.config.model_copy(update={"on_truncation": "keep"})
-
-        def as_served(role: str) -> tuple[str, ChatPolicy]:
-            name, policy = ctx.policy_for_role(role)
-            if isinstance(policy, ModelPolicy):
-                policy = replace(policy, keeps_sampled_ids=False)
-            return name, policy
-
+        as_served = _as_served(ctx.policy_for_role)
         return replace(
             ctx, policy_for_role=as_served, sampling=sampling, config=rollout, evaluates=True
         )

@@ -66,6 +66,9 @@ def summarise(
     }
     for role in dict.fromkeys(role for e in episodes if len(e.rewards) > 1 for role in e.rewards):
         summary[f"reward/{role}"] = mean(episode.rewards.get(role) for episode in episodes)
+    earned = [{e.rewards.get(role) for role in trained} - {None} for e in episodes]
+    if rivalry := mean(len(rewards) > 1 for rewards in earned):
+        summary["rivalry"] = rivalry
     for name in sorted({name for episode in episodes for name in episode.metrics}):
         summary[f"env/{name}"] = mean(episode.metrics.get(name) for episode in episodes)
     return summary

@@ -268,7 +268,8 @@ def _reports(recipe: Recipe) -> SamplerReports:
     samples = evaluation.temperature != 0 and (
         evaluation.temperature or evaluation.samples > 1 or recipe.measures_teacher_kl
     )
-    always_cut = not (evaluation.every and samples) or evaluation.top_k > 0
+    plays = evaluation.opponents or any(config.past for config in recipe.models.values())
+    always_cut = not (evaluation.every and (samples or plays)) or evaluation.top_k > 0
     return SamplerReports(rollout.router_replay, rollout.max_candidates, always_cut)
 
 

@@ -109,7 +109,7 @@ class RolloutManager:
             RolloutContext(
                 part.env.make,
                 part.env.cls,
-                self._policy_for_role,
+                self.policy_for_role,
                 config,
                 sampling,
                 part.system_prompt,
@@ -163,13 +163,16 @@ class RolloutManager:
             totals.update(policy.sampler.counters())
         return totals
 
-    def _on_idle(self) -> None:
-        self._event_loop.check()
-        self._check_health()
-
-    def _policy_for_role(self, role: str) -> tuple[str, ChatPolicy]:
+    def policy_for_role(
+        self, role: str, cast: Mapping[str, str] | None = None
+    ) -> tuple[str, ChatPolicy]:
+        """`cast` takes the place of the recipe's `[roles]`, for the roles that it has."""
         if role not in self._known_roles:
             self._known_roles.add(role)
             log.warning("The role %r is not under [roles], so [model] answers for it.", role)
-        name = self._recipe.policy_of(role)
+        name = (cast or {}).get(role) or self._recipe.policy_of(role)
         return name, self._chat_policies[name]
+
+    def _on_idle(self) -> None:
+        self._event_loop.check()
+        self._check_health()

@@ -10,7 +10,7 @@ from etude.model.peft_config import read_config
 from etude.model.source import KEPT_BASE, Source
 from etude.runs.folder import START, RunFolder
 from etude.system import files
-from etude.training.config import Recipe
+from etude.training.config import EARLIER, Recipe
 
 
 def find_sources(recipe: Recipe) -> dict[str, Source]:
@@ -21,6 +21,7 @@ def find_sources(recipe: Recipe) -> dict[str, Source]:
 def sources_for_evaluation(recipe: Recipe) -> dict[str, Source]:
     """A run's past self is the one that its own evaluations met: the weights that it began with."""
     sources = find_sources(recipe)
+    sources.pop(EARLIER, None)
     for name, source in sources.items():
         if recipe.models[name].past and source.run:
             start = RunFolder(source.run).past_path(0) / Path(source.name).name

@@ -51,7 +51,7 @@ class RolloutWorker:
         """Play or score what `request` asks for. `call` reaches the trainer's `PolicyServer`."""
 
         def policy_for_role(role: str) -> tuple[str, ChatPolicy]:
-            name = self.roles.get(role, DEFAULT_POLICY)
+            name = request.cast.get(role) or self.roles.get(role, DEFAULT_POLICY)
             if name not in self.templates:
                 return name, PolicyClient(call, request.number, role)
             template, max_context = self.templates[name]

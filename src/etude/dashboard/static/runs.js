@@ -47,14 +47,26 @@ function chartsOf(runs) {
     if (several) return [{ title: `${title} in training`, series: trained, wide: true }, { title: `${title} in evaluation`, series: scored, wide: true }];
     return [{ title, series: [...trained.map((one) => ({ ...one, faint: scored.length > 0 })), ...scored], wide: true }];
   });
+  const banded = (evals, key) => ({ x: evals.step, y: evals[key], low: evals[`${key}_interval/low`], high: evals[`${key}_interval/high`], dots: true });
+  const rating = runs.flatMap(({ evals, title }, r) => !evals.rating ? [] : [{
+    ...banded(evals, "rating"), hue: several ? r : 1, name: several ? title : "rating", label: several ? "" : "from games against its earlier selves, with its 95% interval",
+  }]);
+  const opponents = new Set(keysOf("evals").flatMap((key) => key.match(/^against\/([^/]+)\//)?.[1] ?? []));
+  const games = [{ title: "Rating, in Elo points above the start", series: rating, wide: true }, ...[...opponents].map((opponent) => ({
+    title: `Games won against ${opponent}`, share: true, zero: true, wide: true,
+    series: runs.flatMap(({ evals, title }, r) => ["first", "second"].flatMap((seat, k) => {
+      const [key, label] = [`against/${opponent}/${seat}/win_rate`, `moving ${seat}`];
+      return !evals[key] ? [] : [{ ...banded(evals, key), hue: several ? r : k, dashed: several && k > 0, name: several ? `${title}, ${label}` : label, label: r ? "" : label }];
+    })),
+  }))];
   const usual = CURVES.map(([title, options, labels, alone]) => {
     const shown = several && alone ? { [alone]: labels[alone] ?? "" } : labels;
     return { title, ...options, series: lines(shown, options) };
   });
   const customKeys = keysOf("metrics").filter((key) => /^(env|reward)\//.test(key) || /^parts\/.*\/reward$/.test(key));
-  const first = [...headline, ...usual, ...customKeys.map((key) => ({ title: key, series: lines({ [key]: "" }) }))];
+  const first = [...games, ...headline, ...usual, ...customKeys.map((key) => ({ title: key, series: lines({ [key]: "" }) }))];
   const rest = keysOf("metrics").filter((key) => !used.has(key) && !key.startsWith("time/"));
-  const scored = keysOf("evals").filter((key) => !/^(step|seconds)$|interval/.test(key));
+  const scored = keysOf("evals").filter((key) => !/^(step|seconds|rating)$|^against\/|interval/.test(key));
   return [first, [
     ...rest.map((key) => ({ title: key, series: lines({ [key]: "" }) })),
     ...scored.map((key) => ({ title: `evaluation: ${key}`, series: lines({ [key]: "" }, {}, "evals") })),
@@ -78,7 +90,7 @@ const runTabs = (run, current, about) => tabs([
   ["Recipe", "recipe", { run }, current === "recipe"],
 ]);
 
-const measured = (run) => `${run.best.evaluated ? "evaluation" : "training"} ${run.measure}`;
+const measured = (run) => `${run.best.evaluated ? "evaluation" : "training"} ${run.judged_by}`;
 
 function runHeading(run, current) {
   const step = run.evaluation ? "an evaluation" : `step ${figure(run.step)}${run.steps ? ` of ${figure(run.steps)}` : ""}`;
@@ -96,7 +108,7 @@ function evaluations(run) {
   const episodes = (score) => (run.control ? figure(score.episodes) : link("episodes", { run: run.run, step: score.step, kind: "evaluation" }, count(score.episodes ?? 0, "episode")));
   return run.scores.length > 0 && h("section.evaluations", h("h2", "Evaluations"), table([
     ["Step", (score) => figure(score.step), "tight"],
-    [`Mean ${run.measure}`, (score) => [figure(score.value, digits), " ", lacks(score)]],
+    [run.judged_by === "rating" ? "Rating" : `Mean ${run.measure}`, (score) => [figure(score.value, digits), " ", lacks(score)]],
     ["95% interval", (score) => (score.interval ? range(score.interval, digits) : "–")],
     ["Tasks", (score) => figure(score.tasks), "number.roomy"],
     ["Episodes", episodes, "number"],

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from etude.core.env import Env, Step
 from etude.core.episode import Episode
+from etude.core.formats import OutputFormat
 from etude.core.policy import ContextFull
 from etude.core.task import Task
 from etude.data.messages import from_outside
@@ -64,9 +65,11 @@ class RemoteEnv(Env):
         role, messages = observation["role"], from_outside(observation["messages"])
         if "asked" in observation or episode is None:
             return {"message": await self.ask(role, messages, **observation["asked"])}
+        held_to = OutputFormat.of(choice=observation.get("choice"))
+        settings = {"format": held_to} if held_to else None
         try:
             exchange = await episode.exchange(
-                role, messages, observation["tools"], observation["stop"]
+                role, messages, observation["tools"], observation["stop"], settings=settings
             )
         except ContextFull as error:
             if not episode.record.turns:

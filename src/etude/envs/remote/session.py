@@ -5,6 +5,7 @@ and the client's next action answers it.
 """
 
 import asyncio
+import json
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -162,6 +163,8 @@ class _ClientPolicy:
         self, messages: Sequence[Message], sampling: SamplingParams, seed: int
     ) -> Reply:
         observation = {"messages": list(messages), "tools": self.tools, "stop": sampling.stop}
+        if sampling.format and sampling.format.kind == "choice":
+            observation["choice"] = json.loads(sampling.format.text)
         action = await self.session.request(role=self.role, **observation)
         if "give_up" in action:
             raise ContextFull(str(action["give_up"]))

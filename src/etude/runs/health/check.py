@@ -12,6 +12,7 @@ from etude.runs.folder import (
     INTERVALS,
     Rows,
     between,
+    is_self_play,
     measure_of,
     valid_evals,
 )
@@ -75,7 +76,7 @@ class HealthCheck:
         name = measure_of(self.evals)
         sign = 1 if name == "reward" else -1
         rows = [row for row in self.comparable() if number(row.get(name)) is not None]
-        if len(rows) < 2:
+        if len(rows) < 2 or is_self_play(rows):
             return
         best, last = max(rows, key=lambda row: sign * row[name]), rows[-1]
         steps, trained = self.metrics["step"], sign * self.metrics[name]

@@ -62,7 +62,24 @@ class LanguageHealth(HealthCheck):
             limit = gap_limit(facts, sampler, self._setting("model", "lora_rank", 0))
             for warning in (*self._learning(policy, suffix), *self._gap(suffix, limit)):
                 warnings.append(warning if is_default else _of_policy(warning, policy))
-        return [*warnings, *self._overfitting(), *self._idle()]
+        return [*warnings, *self._overfitting(), *self._weakening(), *self._idle()]
+
+    def _weakening(self) -> Iterator[HealthWarning]:
+        """Warns if the latest weights clearly lose to earlier ones, as self-play's may."""
+        for row in self.evals[-1:]:
+            for match in row.get("matches", ()):
+                wins, losses = match["wins"], match["losses"]
+                if losses - wins > 3 * math.sqrt(wins + losses):
+                    yield HealthWarning(
+                        "rating",
+                        "losing to its earlier self",
+                        "a larger pool of past selves, or a lower optimizer.lr",
+                        f"Against its weights of step {match['against']}, step {row['step']} won "
+                        f"{wins} games and lost {losses}.",
+                        "It may have forgotten how to beat them. Play a pool of past selves or "
+                        "raise its pool_size, or lower optimizer.lr, and use RUN@best.",
+                    )
+                    return
 
     def _setting(self, table: str, key: str, default: Any = None) -> Any:
         return self.recipe.get(table, {}).get(key, default)

@@ -96,6 +96,7 @@ class Lease:
     async def _call_client(self, name: str, request: EpisodeRequest) -> list[Episode]:
         assert self._channel
         fields = vars(request) | {"task": self._tasks.position(request.part, request.task)}
+        del fields["cast"]  # a client asks for each reply by its role
         return wire.read_episodes(await self._channel.call(name, fields))
 
     async def _reply(
