@@ -17,7 +17,6 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,7 +27,6 @@ from etude.core.errors import EtudeError, InputError, RunError, describe
 from etude.model.lora import Adapter
 from etude.model.source import Source
 from etude.optim import devices
-from etude.sampler import budget
 from etude.sampler.buckets import Weights, pack_buckets
 from etude.sampler.vllm import completions, dev_api, transfer
 from etude.sampler.vllm.formats import ServerFormats
@@ -256,40 +254,17 @@ class VllmSampler:
             while len(sample.tokens) < sampling.max_tokens and sample.finish != "stop":
                 while not self._accepting.is_set():
                     await self._accepting.wait()
-                part = self._within_budget(request, sample)
+                part = completions.within_budget(request, sample, self.version, self._decode)
                 version, before = self.version, len(sample.tokens)
                 if choice := await self._complete(part, sample, grammar):
                     completions.extend(self._server, request, sample, choice)
                     sample.versions += [version] * (len(sample.tokens) - before)
-                    self._cut_at_stop(sample, request, before)
+                    completions.cut_at_stop(request, sample, before, self._decode)
                 if grammar and sample.tokens:
                     break
         if grammar:
             await self._formats.follow(sampling, sample)
         return sample
-
-    def _within_budget(self, request: Request, sample: Sample) -> Request:
-        """The request, up to where its thought may have to be closed. One that is due is closed."""
-        sampling, length = request.sampling, len(sample.tokens)
-        due = budget.first_due(sampling)
-        if due is None or sample.forced:
-            return request
-        if length >= due and budget.is_overdue(sampling, sample.tokens, self._decode):
-            completions.close_thought(request, sample, self.version)
-        elif length < due or budget.may_open(sampling, sample.tokens, self._decode):
-            return replace(request, sampling=replace(sampling, max_tokens=max(due, length + 1)))
-        return request
-
-    def _cut_at_stop(self, sample: Sample, request: Request, start: int) -> None:
-        """End the reply at its first stop. The server would miss a string across an update."""
-        sampling = request.sampling
-        back = max((len(stop.encode()) + 2 for stop in sampling.stop), default=0)
-        for end in range(start + 1, len(sample.tokens) + 1):
-            tail = self._decode(sample.tokens[max(end - back, 0) : end]) if back else ""
-            if sample.tokens[end - 1] in sampling.stop_ids or any(s in tail for s in sampling.stop):
-                completions.truncate(request, sample, end)
-                sample.finish = "stop"
-                return
 
     async def _complete(
         self, request: Request, sample: Sample, grammar: str

@@ -5,12 +5,15 @@ import shlex
 from array import array
 from base64 import b64decode
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from etude.core.engines import Request, Sample
 from etude.core.errors import InputError, RunError
+from etude.sampler import budget
+from etude.sampler.budget import Decode
 from etude.sampler.vllm import dev_api
 from etude.sampler.vllm.server import GRAMMAR_FLAGS, VllmServer
 
@@ -90,7 +93,32 @@ def extend(server: VllmServer, request: Request, sample: Sample, choice: dict[st
         _extend_routes(server, request, sample, choice.get("routed_experts"))
 
 
-def close_thought(request: Request, sample: Sample, version: int) -> None:
+def within_budget(request: Request, sample: Sample, version: int, decode: Decode) -> Request:
+    """The request, up to where its thought may have to be closed. One that is due is closed."""
+    sampling, length = request.sampling, len(sample.tokens)
+    due = budget.first_due(sampling)
+    if due is None or sample.forced:
+        return request
+    if length >= due and budget.is_overdue(sampling, sample.tokens, decode):
+        _close_thought(request, sample, version)
+    elif length < due or budget.may_open(sampling, sample.tokens, decode):
+        return replace(request, sampling=replace(sampling, max_tokens=max(due, length + 1)))
+    return request
+
+
+def cut_at_stop(request: Request, sample: Sample, start: int, decode: Decode) -> None:
+    """End the reply at its first stop. The server would miss a string across an update."""
+    sampling = request.sampling
+    back = max((len(stop.encode()) + 2 for stop in sampling.stop), default=0)
+    for end in range(start + 1, len(sample.tokens) + 1):
+        tail = decode(sample.tokens[max(end - back, 0) : end]) if back else ""
+        if sample.tokens[end - 1] in sampling.stop_ids or any(s in tail for s in sampling.stop):
+            _truncate(request, sample, end)
+            sample.finish = "stop"
+            return
+
+
+def _close_thought(request: Request, sample: Sample, version: int) -> None:
     """Add the tokens that a spent thinking budget forces."""
     forced = request.sampling.markup.forced
     sample.forced = len(sample.tokens), len(sample.tokens) + len(forced)
@@ -101,7 +129,7 @@ def close_thought(request: Request, sample: Sample, version: int) -> None:
         sample.candidates += (array("i", [token]) for token in forced)
 
 
-def truncate(request: Request, sample: Sample, length: int) -> None:
+def _truncate(request: Request, sample: Sample, length: int) -> None:
     for values in (sample.tokens, sample.logprobs, sample.versions, sample.candidates):
         del values[length:]
     if sample.routes is not None:
