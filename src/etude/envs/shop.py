@@ -1,69 +1,20 @@
-"""Shopping from an instruction: search, look, and buy. It reads WebShop's files."""
+"""Shopping with tools, in a catalogue such as WebShop's. `webshop` is the benchmark itself."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Task
-from etude.data.cells import Row, find, listed, nested
+from etude.data.cells import find
 from etude.data.retrieval import words
 from etude.envs.corpus import load_corpus
+from etude.envs.products import Product, prices_in, texts_in
 
 RESULTS = 5
 SHOWN_CHARACTERS = 1200
 OTHER_KIND = 0.1
 """What is left of the reward for a product of another kind than the one that was meant."""
-
-
-@dataclass(frozen=True)
-class Product:
-    asin: str
-    name: str
-    kinds: frozenset[str]
-    price: float | None
-    options: dict[str, list[str]]
-    attributes: list[str]
-    description: str
-
-    @classmethod
-    def of(cls, row: Row) -> "Product":
-        asin, name = find(row, ["asin", "id"]), find(row, ["name", "title"])
-        if asin is None or name is None:
-            raise ValueError("a product needs an `asin` and a `name`")
-        offered = nested(find(row, ["options", "customization_options"])) or {}
-        parts = ["description", "full_description"], ["bulletpoints", "small_description"]
-        return cls(
-            str(asin),
-            str(name),
-            frozenset(
-                str(kind) for key in ("query", "product_category") if (kind := find(row, [key]))
-            ),
-            _price(find(row, ["pricing", "price"])),
-            {
-                key.lower(): [str(v["value"] if isinstance(v, Mapping) else v) for v in values]
-                for key, values in offered.items()
-                if values
-            },
-            _listed(find(row, ["attributes"])),
-            " ".join(text.strip() for names in parts for text in _listed(find(row, names))),
-        )
-
-    def __str__(self) -> str:
-        return " ".join([self.name, *self.attributes, self.description])
-
-    @property
-    def key(self) -> str:
-        return self.asin.lower()
-
-    @property
-    def line(self) -> str:
-        return f"{self.asin}: {self.name}" + ("" if self.price is None else f" (${self.price:.2f})")
-
-    def has(self, attribute: str) -> bool:
-        return f" {_plain(attribute)} " in f" {_plain(str(self))} "
 
 
 class Shop(Env):
@@ -97,13 +48,13 @@ class Shop(Env):
     def search(self, query: str) -> str:
         """Find products by keywords."""
         found = self.catalogue.search(query, RESULTS)
-        return "\n".join(product.line for product in found) or "Nothing was found."
+        return "\n".join(map(_line, found)) or "Nothing was found."
 
     def view(self, asin: str) -> str:
         """Read about a product, and see its options."""
         product = self._product(asin)
-        options = [f"{name}: {', '.join(values)}" for name, values in product.options.items()]
-        return "\n".join([product.line, product.description[:SHOWN_CHARACTERS], *options])
+        options = [f"{name}: {', '.join(own)}" for name, own in product.options.items() if own]
+        return "\n".join([_line(product), product.details[:SHOWN_CHARACTERS], *options])
 
     def buy(self, asin: str, options: dict[str, str] | None = None) -> Step:
         """Buy a product, with a value for each option that matters. This ends your shopping."""
@@ -127,27 +78,27 @@ class Shop(Env):
     def _reward(self, product: Product, chosen: set[str]) -> float:
         """The share of the wishes that are met: attributes, options and a highest price."""
         target = self._product(str(find(self.goal, ["asin"])))
-        attributes = _listed(find(self.goal, ["instruction_attributes", "attributes"]))
-        options = _listed(find(self.goal, ["instruction_options", "goal_options"]))
-        met = [product is target or product.has(attribute) for attribute in attributes]
+        attributes = texts_in(find(self.goal, ["instruction_attributes", "attributes"]))
+        options = texts_in(find(self.goal, ["instruction_options", "goal_options"]))
+        text = f" {_plain(str(product))} "
+        met = [product is target or f" {_plain(attribute)} " in text for attribute in attributes]
         met += [_plain(option) in chosen for option in options]
-        if max_price := _price(find(self.goal, ["price_upper"])):
-            met.append(product.price is not None and product.price <= max_price)
+        if (limits := prices_in(find(self.goal, ["price_upper"]))) and limits[0]:
+            met.append(bool(product.prices) and product.prices[0] <= limits[0])
         if not met:
             return float(product is target)
-        same_kind = product is target or product.kinds & target.kinds
+        same_kind = product is target or _kinds(product) & _kinds(target)
         return sum(met) / len(met) * (1.0 if same_kind else OTHER_KIND)
+
+
+def _line(product: Product) -> str:
+    price = f" (${product.prices[0]:.2f})" if product.prices else ""
+    return f"{product.asin}: {product.name}{price}"
+
+
+def _kinds(product: Product) -> set[str]:
+    return {product.query, product.category} - {""}
 
 
 def _plain(text: str) -> str:
     return " ".join(words(str(text)))
-
-
-def _listed(value: Any) -> list[str]:
-    return list(map(str, listed(value)))
-
-
-def _price(value: Any) -> float | None:
-    """The price in a cell. Of a range, the first."""
-    found = re.search(r"\d[\d,]*(\.\d+)?", " ".join(_listed(value)))
-    return float(found[0].replace(",", "")) if found else None
