@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from etude.core.errors import InputError
-from etude.core.intervals import paired_interval, t_interval, t_quantile
+from etude.core.intervals import paired_interval, t_interval, t_quantile, with_seeds
 from etude.runs.compare import compare
 
 RELEASED = Path(__file__).parents[1] / "released/format-1"
@@ -87,3 +87,19 @@ def test_control_runs_are_compared_as_independent_samples():
     assert found["interval"] == pytest.approx([20 - half, 20 + half], abs=0.01)
     with pytest.raises(InputError, match="control run"):
         compare(f"{RELEASED}/control", f"{RELEASED}/run")
+
+
+@pytest.mark.parametrize("luck", [0.0, 0.1])
+def test_the_interval_over_seeds_covers_the_true_difference(luck):
+    """Each of three runs is better or worse at every task, which no count of tasks averages out."""
+    rng, covered, by_tasks_alone = np.random.default_rng(0), 0, 0
+    for _ in range(TRIALS // 2):
+        ease = rng.uniform(0.2, 0.5, (60, 1))
+        a = rng.random((60, 1)) < ease
+        b = rng.random((60, 3)) < ease + 0.2 + rng.normal(0, luck, 3)
+        ends = paired_interval((a[:, 0] * 1.0).tolist(), b.mean(1).tolist())
+        low, high = with_seeds(b.mean() - a.mean(), ends, [a.mean()], b.mean(0).tolist())
+        covered += low <= 0.2 <= high
+        by_tasks_alone += ends[0] <= 0.2 <= ends[1]
+    assert covered >= 0.95 * TRIALS / 2
+    assert not luck or by_tasks_alone < 0.92 * TRIALS / 2

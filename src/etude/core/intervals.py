@@ -68,6 +68,16 @@ def paired_interval(a: Sequence[float], b: Sequence[float]) -> list[float]:
     return [low, high]
 
 
+def with_seeds(centre: float, ends: Sequence[float], *sides: Sequence[float]) -> list[float]:
+    """Widen an interval over tasks by the luck of training. A side is its seeds' scores.
+
+    The distances to the ends add as squares, each with Student's factor for its own count.
+    """
+    halves = [_t_interval(side)[1] - fmean(side) for side in sides if len(side) > 1]
+    below, above = math.hypot(centre - ends[0], *halves), math.hypot(ends[1] - centre, *halves)
+    return [centre - below, centre + above]
+
+
 def unpaired_interval(
     a: float, a_ends: Sequence[float], b: float, b_ends: Sequence[float]
 ) -> list[float]:

@@ -1,7 +1,7 @@
 """Reading one stored evaluation, named as a folder, RUN@STEP or RUN@best."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -15,6 +15,9 @@ from etude.runs.folder import EPISODES, EVALUATION, RunFolder, measure_of, split
 from etude.runs.pairing import ScoredTask, digest
 from etude.system import files
 
+METRIC = "env/"
+SUCCESS, EXECUTOR_STEPS = "env/success", "env/executor_steps"
+
 
 class _EpisodeLine(NamedTuple):
     number: int
@@ -22,6 +25,7 @@ class _EpisodeLine(NamedTuple):
     """Its group's number, its task's id and its part."""
     opening: str | None
     outcome: Outcome
+    steps: float | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Evaluated:
     row: Mapping[str, Any]
     """Its line of evals.jsonl."""
     episodes_file: Path
+    chosen: str | None = None
+    """`reward` or `env/NAME`, to score it by in place of its usual measure."""
 
     @classmethod
     def open(cls, name: str) -> Self:
@@ -67,7 +73,14 @@ class Evaluated:
 
     @property
     def measure(self) -> str:
-        """Preferences are compared by accuracy, since each algorithm's loss has its own scale."""
+        """Preferences are compared by accuracy, since each algorithm's loss has its own scale.
+
+        Curators are compared by success, since their reward also holds the costs of their calls.
+        """
+        if self.chosen:
+            return self.chosen
+        if EXECUTOR_STEPS in self.row:
+            return SUCCESS
         return "accuracy" if self.row.get("accuracy") is not None else measure_of([self.row])
 
     @property
@@ -75,12 +88,11 @@ class Evaluated:
         """The hash of its evaluation tasks."""
         return self.about["data"]["eval"] if "data" in self.about else None
 
-    def tasks(self, beside: "Evaluated") -> tuple[list[ScoredTask], dict[str, int]]:
+    def tasks(self, beside: Sequence["Evaluated"]) -> tuple[list[ScoredTask], dict[str, int]]:
         """Each task with its score, and the counts of episodes, `failed` and `missing`."""
         lines = self._lines
-        scores = scores_of(
-            [line.outcome for line in lines], [line.outcome for line in beside._lines]
-        )
+        others = [line.outcome for other in beside for line in other._lines]
+        scores = scores_of([line.outcome for line in lines], others)
         identities = files.read_lines(self.folder.eval_tasks_file)
         tasks = []
         for (group, task_id, part), members in groupby(lines, lambda line: line.task):
@@ -89,6 +101,8 @@ class Evaluated:
             numbers = [line.number for line in task_lines]
             known = [score for score in (scores[n] for n in numbers) if score is not None]
             task = ScoredTask(task_id, part, numbers, fmean(known) if known else None, opening)
+            steps = [line.steps for line in task_lines if line.steps is not None]
+            task.steps = fmean(steps) if steps else None
             if group is not None and group < len(identities):
                 task.row, task.question = identities[group]["row"], identities[group]["question"]
             tasks.append(task)
@@ -104,8 +118,9 @@ class Evaluated:
                 try:
                     record = json.loads(text)
                     task = (record.get("group"), record["task_id"], record.get("part"))
+                    outcome = self._outcome(record)
                     lines.append(
-                        _EpisodeLine(number, task, _opening(record), self._outcome(record))
+                        _EpisodeLine(number, task, _opening(record), outcome, _steps(record))
                     )
                 except (ValueError, LookupError, TypeError, AttributeError) as error:
                     raise InputError(
@@ -121,10 +136,30 @@ class Evaluated:
             return Outcome(
                 record.get("part"), accuracy(rewards) if rewards else None, False, False, 0
             )
+        if self.measure.startswith(METRIC):
+            # An episode that failed is no success. Of another metric, no value is the worst.
+            failed = Outcome.of_record(record).failed and self.measure == SUCCESS
+            value = None if failed else _metric(record, self.measure)
+            return Outcome(record.get("part"), value, failed, False, 0)
         role, rewards = self.about.get("reward_role"), record.get("rewards", {})
         if role in rewards:
             record = {**record, "reward": rewards[role], "rewards": {role: rewards[role]}}
         return Outcome.of_record(record)
+
+
+def _metric(record: Mapping[str, Any], name: str) -> float | None:
+    value: float | None = (record.get("metrics") or {}).get(name.removeprefix(METRIC))
+    return value
+
+
+def _steps(record: Mapping[str, Any]) -> float | None:
+    """The first role's turns, or in a curator's stream, the executor's at each task."""
+    if record.get("error") is not None:
+        return None
+    if (steps := _metric(record, EXECUTOR_STEPS)) is not None:
+        return steps
+    role = next(iter(record.get("rewards") or ()), None)
+    return sum(role in (None, turn.get("role")) for turn in record.get("turns") or ())
 
 
 def _opening(record: Mapping[str, Any]) -> str | None:

@@ -26,6 +26,8 @@ class ScoredTask:
     row: str | None = None
     question: str | None = None
     """With `row`, its `task_identity`, if the run recorded that."""
+    steps: float | None = None
+    """The mean turns of its episodes that did not fail."""
 
 
 Pair = tuple[ScoredTask, ScoredTask]

@@ -1,7 +1,7 @@
 """`etude.train`, `etude.evaluate` and `etude.compare`: recipes as keyword arguments."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -90,10 +90,20 @@ def evaluate(
     return run_evaluation(checked, workload_of(checked, overrides), quiet)[0]
 
 
-def compare(a: PathName | Reader, b: PathName | Reader) -> dict[str, Any]:
-    """B minus A, task by task. Each is an evaluation's folder, RUN, RUN@STEP or RUN@best."""
-    first, second = (os.fspath(run.path if isinstance(run, Reader) else run) for run in (a, b))
-    return comparing.compare(first, second)
+def compare(
+    a: PathName | Reader | Sequence[PathName | Reader],
+    b: PathName | Reader | Sequence[PathName | Reader],
+    measure: str | None = None,
+) -> dict[str, Any]:
+    """B minus A, task by task. Each is an evaluation's folder, RUN, RUN@STEP or RUN@best.
+
+    A list of those has one for each seed. `measure` is `reward` or `env/NAME`.
+    """
+    sides = ([s] if isinstance(s, str) or not isinstance(s, Sequence) else s for s in (a, b))
+    first, second = (
+        [os.fspath(run.path if isinstance(run, Reader) else run) for run in side] for side in sides
+    )
+    return comparing.compare(first, second, measure)
 
 
 def recipe_of(
