@@ -1,6 +1,7 @@
 """Streams, with scripts as curator, executor and judge; and then with a model in training."""
 
 import json
+import random
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,7 +14,7 @@ from etude.skills.config import SkillsConfig
 from etude.skills.curator import Attempt
 from etude.skills.grouping import streams, tasks_of
 from etude.skills.logs import attempt_of, attempts_in
-from etude.skills.scripts import note_a_line
+from etude.skills.scripts import edit_at_random, note_a_line
 from etude.skills.stream import StreamStats
 from etude.training.api import recipe_of
 from etude.training.launch import workload_of
@@ -45,6 +46,16 @@ def curator(messages):
 
 def keeper(messages):
     return "" if "Skill " in messages[-1]["content"] else curator(messages)
+
+def rewriter(messages):
+    text = messages[-1]["content"]
+    fact = re.findall(r"The labels for \\w+ are \\w+\\.", text)[-1]
+    if text.startswith("Skill a:\\n" + fact):
+        return ""
+    return call("update" if "Skill a:" in text else "insert", name="a", content=fact)
+
+def hoarder(messages):
+    return "" if "Skill a:" in messages[-1]["content"] else rewriter(messages)
 
 def judge(messages):
     return "Score: 7"
@@ -174,6 +185,53 @@ def test_tasks_are_grouped_by_a_column_by_likeness_or_by_attributes(caplog):
     assert grouped([{"tags": own} for own in tags], group_by="tags", stream=2) == [[0, 3], [1, 2]]
     with pytest.raises(etude.InputError, match=r"task 0 has no 'knd'.*kind"):
         grouped(rows, group_by="knd")
+
+
+def test_a_stale_stream_opens_with_a_task_of_another_group():
+    tasks = [etude.Task(i, row={"kind": i // 4}) for i in range(16)]
+    config = SkillsConfig(curate=True, group_by="kind", stream=2, stale=0.75)
+    kinds = [[task["kind"] for task in tasks_of(own)] for own in streams(tasks, config)]
+    assert sorted(map(len, kinds)) == [2] * 2 + [3] * 6
+    assert all(own[-1] == own[-2] and len(set(own)) == len(own) - 1 for own in kinds)
+    with pytest.raises(etude.InputError, match="stale needs a task of another group"):
+        streams(tasks[:4], config)
+
+
+def test_in_a_stale_stream_only_a_curator_that_updates_is_paid():
+    env = {"eval_tasks": 4, "skills": {"stale": 1}}
+    scores = {
+        name: etude.evaluate("recipe.toml", model={"script": f"players.py:{name}"}, env=env)
+        for name in ("rewriter", "hoarder")
+    }
+    keys = ["env/stale_success", "env/updates", "env/stale_kept", "env/first_success"]
+    assert [scores["rewriter"][key] for key in keys] == [1, 1, 0, 0]
+    assert scores["hoarder"]["env/stale_kept"] == 1 and scores["hoarder"]["env/success"] < 0.5
+
+
+def test_the_warm_start_shows_every_call():
+    text = "Skill old:\nTea.\n\nAttempt:\nuser: Any milk?\nassistant: No.\n\nResult: failed"
+    replies = [edit_at_random([{"content": text}], random.Random(i)) for i in range(40)]
+    assert {tuple(re.findall(r'(\w+)_skill.*?"name": "(.*?)"', own)) for own in replies} == {
+        (),
+        (("insert", "any-milk"),),
+        (("update", "old"),),
+        (("delete", "old"), ("insert", "any-milk")),
+    }
+
+
+def test_curators_are_compared_by_success_over_seeds_with_steps_beside_it(cli):
+    for out, script in {"a": "curator", "b1": "rewriter", "b2": "curator"}.items():
+        etude.evaluate("recipe.toml", model={"script": f"players.py:{script}"}, out=out, quiet=True)
+    found = etude.compare("a", ["b1", "b2"])
+    assert (found["measure"], found["b"]["seeds"]) == ("env/success", [1, 0.5])
+    assert found["difference"] == 0.25 and (found["steps"]["a"], found["steps"]["b"]) == (1, 1)
+    assert found["interval"][1] > 0.25 + 12.7 * 0.25  # two seeds say little
+    assert found["notes"] == ["The seeds of B also differ in model.script."]
+    said = cli("compare", "a", "b1,b2", "--measure", "env/deletes").stdout
+    assert "2 seeds (0.000, 1.000)" in said and "B - A: -0.500" in said
+    assert "Steps a task: A 1.00, B 1.00" in cli("compare", "a", "b1").stdout
+    assert "env/deletes" in cli("compare", "a", "b1", "--measure=env/delete", status=2).stderr
+    assert "names one run twice" in cli("compare", "a", "b1,./b1", status=2).stderr
 
 
 @pytest.mark.parametrize("name", ["math", "shop"])

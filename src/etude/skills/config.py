@@ -32,6 +32,8 @@ class SkillsConfig(Settings):
     go by the similarity of their prompts."""
     stream: int = Field(10, ge=2)
     """About how many tasks a stream has."""
+    stale: float = Field(0.0, ge=0, le=1)
+    """The share of streams that open with a task of another group, whose skills then go stale."""
     executor_max_tokens: int | None = Field(None, ge=1)
     """The executor's longest reply. By default, `rollout.max_tokens`, which is the curator's."""
     executor_temperature: float = Field(0.0, ge=0)

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from itertools import chain
 
 import numpy as np
 
@@ -21,13 +23,17 @@ log = logging.getLogger(__name__)
 
 BLOCK = 20_000
 """Similar tasks are sought among this many at a time, so that the work grows as the tasks do."""
+DRAWS = 100
+"""An unrelated task is drawn this many times at random, before it is sought in order."""
 
 
-def stream_of(tasks: Sequence[Task]) -> Task:
-    rows = [{field.name: getattr(task, field.name) for field in fields(task)} for task in tasks]
+def stream_of(tasks: Sequence[Task], stray: Task | None = None) -> Task:
+    """`stray` is an unrelated task, which is played first."""
+    played = [stray, *tasks] if stray else tasks
+    rows = [{field.name: getattr(task, field.name) for field in fields(task)} for task in played]
     # The rows are a run's fingerprint, which fields that a task lacks must not change.
     rows = [{k: v for k, v in row.items() if v or k not in ("history", "tools")} for row in rows]
-    return Task(f"stream-{tasks[0].id}", row={"tasks": rows})
+    return Task(f"stream-{tasks[0].id}", row={"tasks": rows} | ({"stale": True} if stray else {}))
 
 
 def tasks_of(stream: Task) -> list[Task]:
@@ -61,7 +67,31 @@ def streams(tasks: Sequence[Task], config: SkillsConfig) -> list[Task]:
         )
     if alone:
         log.warning("%d tasks are left out, since no other has their %s.", alone, config.group_by)
-    return [stream_of([tasks[i] for i in group]) for group in groups if len(group) > 1]
+    groups = [group for group in groups if len(group) > 1]
+    strays = _strays(groups, keys, config)
+    return [
+        stream_of([tasks[i] for i in group], tasks[strays[n]] if n in strays else None)
+        for n, group in enumerate(groups)
+    ]
+
+
+def _strays(
+    groups: Sequence[Sequence[int]], keys: Sequence[object], config: SkillsConfig
+) -> dict[int, int]:
+    """For each stream that is to be stale, a task of another whose key none of its own has."""
+    rng, strays = random.Random(0), {}
+    pool = [i for group in groups for i in group]
+    for n in rng.sample(range(len(groups)), round(config.stale * len(groups))):
+        own = [keys[i] for i in groups[n]]
+        drawn = (rng.choice(pool) for _ in range(DRAWS))
+        stray = next((i for i in chain(drawn, pool) if keys[i] not in own), None)
+        if stray is None:
+            raise InputError(
+                "env.skills.stale needs a task of another group, and all the tasks of a split are "
+                "in one. Check env.skills.group_by, or give more tasks."
+            )
+        strays[n] = stray
+    return strays
 
 
 def _key(task: Task, column: str | None) -> object:

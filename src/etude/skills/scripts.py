@@ -1,4 +1,4 @@
-"""Curators that are scripts: two baselines, and a warm start that teaches only how to call."""
+"""Curators that are scripts: two baselines, and two warm starts that teach only how to call."""
 
 import json
 import random
@@ -7,6 +7,8 @@ import re
 from etude.core.seeds import derive_seed
 from etude.core.task import Message
 from etude.skills.curator import ATTEMPT, RESULT
+
+MOST_LINES = 2
 
 
 def keep_nothing(messages: list[Message]) -> str:
@@ -24,9 +26,39 @@ def store_successes(messages: list[Message]) -> str:
 def note_a_line(messages: list[Message], rng: random.Random) -> str:
     """A line of the attempt, chosen at random, becomes a skill."""
     shown, attempt, _ = _read(messages)
+    return _insert(_next_note(shown), rng.choice(_lines(attempt)))
+
+
+def edit_at_random(messages: list[Message], rng: random.Random) -> str:
+    """Some lines of the attempt, chosen at random, join the skills, replace one, or are dropped.
+
+    RL can only strengthen a call that the curator sometimes makes, so this shows it all three.
+    """
+    shown, attempt, _ = _read(messages)
+    lines = _lines(attempt)
+    kept = sorted(rng.sample(range(len(lines)), rng.randint(1, min(len(lines), MOST_LINES))))
+    note = "\n".join(lines[i] for i in kept)
+    # A name from the task, since a number may be taken by a skill that was not shown.
+    title = "-".join(re.findall(r"[a-z0-9]{1,20}", lines[0].lower())[-2:])
+    insert = _insert(title or _next_note(shown), note)
+    if not (names := re.findall(r"^Skill (\S+):$", shown, re.M)):
+        return insert
+    name = rng.choice(names)
+    update, delete = (
+        _call("update_skill", name=name, content=note),
+        _call("delete_skill", name=name),
+    )
+    return rng.choice([insert, update, delete + insert, keep_nothing(messages)])
+
+
+def _lines(attempt: str) -> list[str]:
     lines = [re.sub(r"^(user|assistant|tool): ", "", line) for line in attempt.split("\n")]
-    number = 1 + max(map(int, re.findall(r"^Skill note-(\d{1,9}):$", shown, re.M)), default=0)
-    return _insert(f"note-{number}", rng.choice([line for line in lines if line.strip()]))
+    return [line for line in lines if line.strip()]
+
+
+def _next_note(shown: str) -> str:
+    numbers = re.findall(r"^Skill note-(\d{1,9}):$", shown, re.M)
+    return f"note-{1 + max(map(int, numbers), default=0)}"
 
 
 def _read(messages: list[Message]) -> tuple[str, str, str]:
@@ -36,6 +68,10 @@ def _read(messages: list[Message]) -> tuple[str, str, str]:
 
 
 def _insert(name: str, content: str) -> str:
-    call = {"name": "insert_skill", "arguments": {"name": name, "content": content}}
+    return _call("insert_skill", name=name, content=content)
+
+
+def _call(tool: str, **arguments: str) -> str:
+    call = {"name": tool, "arguments": arguments}
     written = json.dumps(call).replace("<", "\\u003c")  # an attempt may hold calls of its own
     return f"<tool_call>{written}</tool_call>"

@@ -28,6 +28,7 @@ from etude.skills.curator import TRIES, Attempt, Review, review
 from etude.skills.grouping import tasks_of
 from etude.skills.library import Library
 from etude.skills.search import Retriever, embedder
+from etude.skills.skill import Skill
 from etude.system.text import BYTES_PER_TOKEN
 
 CRITERION = (
@@ -48,6 +49,11 @@ class StreamStats:
     judged: list[float] = field(default_factory=list)
     sizes: list[tuple[int, int]] = field(default_factory=list)
     """After each turn of the curator's: the library's tokens, and those of the curator's input."""
+
+    def forget_tasks(self) -> None:
+        """Leave the tasks so far out of success and steps. The curator's calls still count."""
+        self.solved.clear()
+        self.steps.clear()
 
     def parts(self) -> dict[str, float]:
         """The four parts of the reward. With no calls, `valid` and `judge` are 0."""
@@ -101,14 +107,24 @@ class Curation(Env):
         limits = episode.ctx.config.model_copy(update={"max_turns": TRIES * len(tasks)})
         curator_ctx = replace(episode.ctx, config=limits, system_prompt=None)
         self.transcript = Transcript(Recorder(curator_ctx, episode.record), episode.seed)
+        stale_skills: list[Skill] = []
         with self.waiting():  # each call of the wrapped environment has its own deadline
             for i, inner_task in enumerate(tasks, 1):
                 # A group's executors share their seeds, so that its rewards differ by the curator.
                 attempt = await self._execute(inner_task, derive_seed(task.id, i))
                 if attempt and (i < len(tasks) or self.persistent_library):
                     await self._curate(attempt)  # in training, no reward would follow the last
-        metrics = self.stats.parts() | self.stats.counts()
-        metrics["library_skills"] = len(self.library.skills())
+                if i == 1 and task.row.get("stale"):
+                    stale_skills = self.library.skills()
+                    self.stats.forget_tasks()
+        kept = self.library.skills()
+        metrics = self.stats.parts() | self.stats.counts() | {"library_skills": len(kept)}
+        if stale_skills:
+            metrics["stale_kept"] = _mean([skill in kept for skill in stale_skills])
+        if config.stale:
+            metrics["stale_success" if task.row.get("stale") else "fresh_success"] = metrics[
+                "success"
+            ]
         if not config.judge_weight:
             del metrics["judge"]
         return Step(reward=self.stats.reward(config), metrics=metrics)
