@@ -171,6 +171,7 @@ def test_a_report_is_one_file_that_needs_nothing_else(browser, runs, cli, tmp_pa
     assert "is not a report" in cli("view", runs, "--export", "notes.html", status=2).stderr
 
 
+@pytest.mark.slow
 def test_self_play_is_shown_by_its_rating_and_by_seat(browser, viewing, tmp_path):
     won = {"against/random/first/win_rate": 0.9, "against/random/second/win_rate": 0.6}
     evals = [
