@@ -1,7 +1,10 @@
-"""Skill curation on `parcels`, over 200 streams of unseen towns; and retrieval in a large library.
+"""Skill curation on GeoQuery and on `parcels`; and retrieval in a large library.
 
-python benchmarks/curation.py arms --out DIR   # carries on from what is in DIR
+python benchmarks/curation.py geoquery --data text2sql-data/data --out DIR
+python benchmarks/curation.py arms --out DIR
 python benchmarks/curation.py retrieval --out DIR
+
+The first two carry on from what is in DIR.
 """
 
 import argparse
@@ -11,10 +14,10 @@ import time
 from pathlib import Path
 from statistics import fmean, median, quantiles
 
-from common import data_folder, print_row
+from common import HERE, data_folder, print_row
 
 import etude
-from etude.core.intervals import interval
+from etude.core.intervals import interval, with_interval
 from etude.skills.skill import FILE, Skill
 from etude.tools.curate import write_examples
 from etude.training.launch import workload_of
@@ -24,6 +27,79 @@ from etude.training.recipe import load_recipe
 SCRIPTS = "etude.skills.scripts:"
 LARGER = {"policies": {"executor": {"name": "HuggingFaceTB/SmolLM2-360M-Instruct"}}}
 SHOWN = ("valid", "library_skills", "library_tokens", "inserts", "updates", "deletes")
+GEOQUERY = HERE / "geoquery.toml"
+COUNTS = ("valid", "inserts", "updates", "deletes", "stale_kept")
+
+
+def geoquery(out, data, seeds, dtype):
+    """One warm start. Then for each seed, RL on fresh streams, and more RL with stale ones."""
+    out.mkdir(parents=True, exist_ok=True)
+    small, large = {"dtype": dtype}, LARGER["policies"]["executor"] | {"dtype": dtype}
+
+    def settings(curator, executor=small, **skills):
+        model = {"script": curator} if isinstance(curator, str) else {"name": curator.path} | small
+        env = {"folder": data, "skills": skills}
+        return {"model": model, "policies": {"executor": executor}, "env": env}
+
+    def train(name, starts, **skills):
+        return {
+            seed: etude.train(
+                GEOQUERY, out=out / f"{name}-{seed}", seed=seed, **settings(start, **skills)
+            )
+            for seed, start in starts.items()
+        }
+
+    def score(name, curators, executor=small, **skills):
+        """Each seed's evaluation. A script samples nothing, so it needs only one."""
+        curators = {0: curators} if isinstance(curators, str) else curators
+        for seed, curator in curators.items():
+            own = settings(curator, executor, **skills)
+            etude.evaluate(GEOQUERY, out=out / f"{name}-{seed}", seed=seed, **own)
+        return [out / f"{name}-{seed}" for seed in curators]
+
+    if not (chats := out / "warm.jsonl").exists():
+        recipe = load_recipe(GEOQUERY, settings(SCRIPTS + "edit_at_random", stream=3, stale=1))
+        write_examples(recipe, chats, None)
+    sft = {"rollout": {"tasks_per_step": 6}, "optimizer": {"lr": 2e-4, "schedule": "linear"}}
+    warm = etude.train(
+        "chat", model=small, algorithm="sft", data=chats, steps=20, out=out / "warm", **sft
+    )
+    nothing, untrained = SCRIPTS + "keep_nothing", dict.fromkeys(seeds, warm)
+    trained = train("run", untrained)
+    after, before, none = (
+        score("after", trained),
+        score("before", untrained),
+        score("none", nothing),
+    )
+    report(none, {"no library": none, "the curator before RL": before, "after RL": after})
+    report(before, {"after RL, against before": after})
+
+    after, none = score("larger-after", trained, large), score("larger-none", nothing, large)
+    report(none, {"360M, no library": none, "360M, after RL": after})
+
+    scripts = {name: f"{HERE / 'geoquery.py'}:{name}" for name in ("hoard", "rewrite")}
+    scripted = {name: score(name, script, stale=1) for name, script in scripts.items()}
+    report(scripted["hoard"], {f"stale, the script {name}": own for name, own in scripted.items()})
+    before = score("stale-before", trained, stale=1)
+    after = score("stale-after", train("stale-run", trained, stale=0.75), stale=1)
+    report(before, {"stale, after RL on fresh streams": before, "and on stale ones": after})
+
+
+def report(baseline, arms):
+    """A table from `etude compare`, with each arm's gain over the baseline."""
+    for i, (name, folders) in enumerate(arms.items()):
+        found = etude.compare(baseline, folders)
+        rows = [json.loads((folder / "evals.jsonl").read_text()) for folder in folders]
+        cells = {
+            "arm": name,
+            "success": with_interval(found["b"]["score"], found["b"]["interval"], ".2f"),
+            "gain": with_interval(found["difference"], found["interval"], "+.2f"),
+            "steps": f"{found['steps']['b']:.1f}",
+        }
+        for key in COUNTS:
+            known = [row[f"env/{key}"] for row in rows if f"env/{key}" in row]
+            cells[key] = f"{fmean(known):.2f}" if known else ""
+        print_row(cells, not i)
 
 
 def played(out, name, **settings):
@@ -107,7 +183,15 @@ def timed(function, *arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["arms", "retrieval"])
+    parser.add_argument("what", choices=["geoquery", "arms", "retrieval"])
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--data", type=Path, help="for geoquery: the folder of geography.json")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[2, 3, 4])
+    parser.add_argument("--dtype", default="auto", help="bfloat16 is faster where a CPU has it")
     args = parser.parse_args()
-    globals()[args.what](args.out)
+    if args.what != "geoquery":
+        globals()[args.what](args.out)
+    elif args.data:
+        geoquery(args.out, args.data.resolve(), args.seeds, args.dtype)
+    else:
+        parser.error("geoquery needs --data")
