@@ -111,8 +111,9 @@ install-check: setup
 GPU_PYTHON = PYTHONPATH=src:$$PYTHONPATH HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 DEVICE ?= cuda
 REPORT ?= runs/gpu-check.md
+GENESIS ?= $(VENV)/peers/genesis
 gpu-check:
-	$(GPU_PYTHON) benchmarks/gpu_check.py --device $(DEVICE) --vllm $(VLLM) --report $(REPORT) $(ARGS)
+	$(GPU_PYTHON) benchmarks/gpu_check.py --device $(DEVICE) --vllm $(VLLM) --genesis $(GENESIS) --report $(REPORT) $(ARGS)
 
 # What needs several GPUs, Ray or a vLLM server, and has no time limit.
 gpu-check-cluster:

@@ -1,4 +1,4 @@
-"""`make gpu-check`: the tests on CUDA and on vLLM, the benchmark, and a short training run.
+"""`make gpu-check`: the tests on CUDA and on vLLM, the benchmark, and two training runs.
 
 Each stage has a process of its own and a deadline, so one that fails or hangs costs the others
 nothing, and all are over within 9 minutes. The report is written again after each, with the whole
@@ -37,8 +37,11 @@ VLLM_TESTS = [
 """Against vLLM's source; CUDA IPC, sleeping and waking; FP8."""
 PYTEST = ["-m", "pytest", "-v", "--tb=short", "--show-capture=no"]
 WORKLOADS = ("maths", "document", "agent")
-STAGES = ["tests", "transfer", "engines", "steps", "trl", "vllm", "learning"]
+STAGES = ["tests", "transfer", "engines", "steps", "trl", "vllm", "learning", "go2"]
+GO2_SECONDS = 180
+"""The least that is worth starting with, since Genesis first compiles its kernels."""
 GAP = 0.02
+FALLBACKS = ("Running without", "Going on without a CUDA graph")
 FAST_PATHS = {"varlen", "fused", "compiled", "paged", "graphs", "shared"}
 
 
@@ -87,7 +90,7 @@ class Report:
                 self.figures |= json.loads(line.partition("RESULT ")[2])
             if line.startswith("SKIPPED ["):
                 self.skipped.append(f"- {line.removeprefix('SKIPPED ')}")
-        if outcome != "passed" or any("Running without" in line for line in lines):
+        if outcome != "passed" or any(notice in line for line in lines for notice in FALLBACKS):
             self.failures[name] = "\n".join(line[:300] for line in lines[-150:])
         if name.startswith("Tests") and lines:
             outcome += f": {lines[-1].strip('= ')}"
@@ -139,6 +142,9 @@ class Report:
             speed = ratio(f"{name}/TRL", f"{name}/step")
             yield row(f"{name}: a step, beside TRL", speed, 5 if name == "maths" else 10, "{:.1f}x")
             yield row(f"{name}: log-prob gap", figure(f"{name}/gap"), GAP, "{:.4f}", below=True)
+        for key, what, target in (("return", "return", 1), ("own", "speed outside Genesis", 2)):
+            found = ratio(f"go2/etude {key}", f"go2/rsl_rl {key}")
+            yield row(f"Go2: {what}, beside rsl_rl", found, target, "{:.2f}x")
 
 
 def shown(value):
@@ -161,6 +167,20 @@ def check_transfer(report, venv):
         report.finish(report.start(name, *PYTEST, "-m", "vllm", *VLLM_TESTS, ETUDE_VLLM=venv), 170)
 
 
+def check_go2(report, genesis, device):
+    """Genesis's own example at its full size, on one seed, with Etude and then with rsl_rl."""
+    name, example = "Go2 in Genesis", genesis.absolute() / "examples/locomotion"
+    if not (find_spec("genesis") and find_spec("rsl_rl") and example.is_dir()):
+        needs = "Install genesis-world and rsl-rl-lib, and set GENESIS to a checkout of Genesis"
+        report.note(name, f"NOT RUN: there is no simulator. {needs}")
+    elif time.monotonic() - report.began > SECONDS - GO2_SECONDS:
+        report.note(name, 'NOT RUN: too little time is left. Run it alone: ARGS="--stages go2"')
+    else:
+        size = ["--envs", 16, "--steps", 4] if device == "cpu" else []
+        command = [HERE / "control_genesis.py", "learning", example, "--device", device, *size]
+        report.finish(report.start(name, *command, "--seeds", 1), SECONDS)
+
+
 def check(args, folder):
     report, rehearses = Report(args.report), args.device == "cpu"
     shape = "tiny" if rehearses else args.shape
@@ -177,7 +197,8 @@ def check(args, folder):
 
     # Nothing is timed yet, so the big model is compiled for while the tests run.
     tests = report.start("Tests", *pytest) if "tests" in args.stages else None
-    report.finish(report.start("Compiling", ours, "prepare", *model, "--shape", shape), 180)
+    if args.stages != ["go2"]:
+        report.finish(report.start("Compiling", ours, "prepare", *model, "--shape", shape), 180)
     if tests:
         report.finish(tests, 180)
         if missing := [name for name in QLORA_NEEDS if not find_spec(name)]:
@@ -203,8 +224,11 @@ def check(args, folder):
         report.note("vLLM", "not run: VLLM names no environment with it, or it was not asked for")
     if "learning" in args.stages:
         report.finish(report.start("Training", ours, "learning", *model), SECONDS)
+    if "go2" in args.stages:
+        check_go2(report, args.genesis, args.device)
     print(f"\n{report.text()}\nWrote {args.report}")
-    fell_back = not set(report.figures.get("kernels", {"": "unknown"}).values()) <= FAST_PATHS
+    unknown = {} if args.stages == ["go2"] else {"": "unknown"}
+    fell_back = not set(report.figures.get("kernels", unknown).values()) <= FAST_PATHS
     disagree = any(report.figures.get(f"{name}/gap", 0) >= GAP for name in WORKLOADS)
     return fell_back or disagree or bool(report.failures.keys() - {"TRL", "vLLM"})
 
@@ -216,6 +240,7 @@ def main():
     parser.add_argument("--shape", default="1.7B")
     parser.add_argument("--lora-rank", type=int, default=0)
     parser.add_argument("--vllm", type=Path, default=Path(".venv/peers/vllm"))
+    parser.add_argument("--genesis", type=Path, default=Path(".venv/peers/genesis"))
     parser.add_argument("--report", type=Path, default=Path("runs/gpu-check.md"))
     args = parser.parse_args()
     os.environ.update(ETUDE_TEST_DEVICE=args.device, HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")

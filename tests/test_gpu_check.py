@@ -20,10 +20,12 @@ def gpu_check(monkeypatch):
 def test_the_report_names_what_was_left_out(gpu_check, tmp_path):
     report = gpu_check.Report(tmp_path / "report.md")
     gpu_check.check_transfer(report, None)
+    gpu_check.check_go2(report, tmp_path, "cuda")
     program = "import os; print('SKIPPED [1] a.py:3: needs', os.environ['NEED'])"
     report.finish(report.start("Tests", "-c", program, NEED="peft"), 60)
     text = report.path.read_text()
     assert "FP8 on vLLM | NOT RUN: there is no vLLM" in text
+    assert "Go2 in Genesis | NOT RUN: there is no simulator" in text
     assert "## Skipped tests\n\n- [1] a.py:3: needs peft" in text
 
 

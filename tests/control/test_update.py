@@ -7,15 +7,19 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from torch.distributions import Categorical, Normal
+from torch.distributions import Categorical, Normal, kl_divergence
 
 from etude import control
+from etude.control import networks
 from etude.control.config import PPOConfig
 from etude.control.distribution import Distribution
 from etude.control.networks import MLP, Normaliser, for_acting
 from etude.control.ppo import PPO
 from etude.control.spaces import joined, layout_of
+from etude.optim.torch_private import has_onednn
 from tests.control.toys import MIXED, rollout_of
+
+WIDE = [24, 8, 16]
 
 
 def noisy(space, masked):
@@ -68,9 +72,12 @@ def textbook(policy, batch, config):
         (spaces.MultiDiscrete([20, 20]), True, {"hidden": []}),
         (spaces.MultiDiscrete([2, 40, 1, 7]), True, {"actor": "torch.nn:Linear"}),
         (MIXED, True, {}),
+        (MIXED, True, {"activation": "elu", "hidden": WIDE}),
     ],
 )
-def test_the_gradient_is_that_of_the_textbook_loss(space, masked, policy):
+def test_the_gradient_is_that_of_the_textbook_loss(space, masked, policy, monkeypatch):
+    if policy.get("hidden") is WIDE:
+        monkeypatch.setattr(networks, "suits_onednn", lambda *_: has_onednn())
     algorithm = {"value_clip": 0.1, "entropy_weight": 0.3, "value_weight": 0.7}
     rollout, recipe = rollout_of(noisy(space, masked), envs=64, policy=policy, algorithm=algorithm)
     rollout.collect()
@@ -148,15 +155,22 @@ def test_an_adaptive_rate_follows_the_kl():
     assert rates == pytest.approx([1e-3 / 1.5, 1e-3 / 1.5, 1e-3, 1.5e-3])
 
 
-def test_nothing_is_read_back_or_allocated_again_while_playing():
-    rollout, recipe = rollout_of(noisy(MIXED, True), envs=64, length=30)
-    before = rollout.actor.data_ptr()
-    with torch.profiler.profile() as profile:
-        rollout.collect()
-        PPO(rollout.policy, recipe).update(rollout.batch(recipe.algorithm), 1)
-    reads = [e for e in profile.events() if e.name == "aten::item"]
-    outside_adam = [e for e in reads if "adam" not in getattr(e.cpu_parent, "name", "")]
-    assert len(outside_adam) < 10 and rollout.actor.data_ptr() == before
+def test_a_gaussian_policys_rate_goes_by_its_exact_kl(monkeypatch):
+    tables = {"optimizer": {"schedule": "adaptive"}, "algorithm": {"epochs": 2, "minibatches": 1}}
+    rollout, recipe = rollout_of(noisy(spaces.Box(-1, 1, (3,)), False), envs=64, **tables)
+    rollout.collect()
+    batch, policy, found = rollout.batch(recipe.algorithm), rollout.policy, []
+
+    def normal():
+        return Normal(policy.actor(batch.actor), policy.distribution.log_std.exp())
+
+    old, ppo = normal(), PPO(policy, recipe)
+    exact = lambda: kl_divergence(old, normal()).sum(1).mean()  # noqa: E731
+    monkeypatch.setattr(
+        ppo.optimizer, "adapt", lambda kl: found.append((float(kl), float(exact())))
+    )
+    ppo.update(batch, 1)
+    assert len(found) == 1 and found[0][0] == pytest.approx(found[0][1], rel=0.01)
 
 
 @pytest.mark.slow
@@ -188,4 +202,4 @@ def test_the_network_that_acts_is_the_one_that_learns(activation, widths):
     actor, rows, noise = MLP(widths, activation, 1.0), torch.randn(9, 3), torch.randn(9, 2)
     for _, bias in actor.pairs:
         bias.normal_()
-    torch.testing.assert_close(for_acting(actor)(rows, noise), actor(rows) + noise)
+    torch.testing.assert_close(for_acting(actor, 9)(rows, noise), actor(rows) + noise)

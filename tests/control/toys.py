@@ -85,6 +85,49 @@ class Faulty(control.BatchEnv):
         return (self.fault(right) or right) if self.count == 50 else right
 
 
+class Legs:
+    """An rsl_rl environment with a simulator's habits: it writes over all that it hands out.
+
+    An episode times out after 4 actions, each of which pays for being near the goal.
+    """
+
+    num_actions, max_episode_length, dt, render_mode = 1, 4, 0.02, "rgb_array"
+
+    def __init__(self, num_envs, device):
+        self.num_envs, self.device, self.extras = num_envs, device, {}
+        self.episode_length_buf = torch.zeros(num_envs, dtype=torch.int32, device=device)
+        self.state, self.reward, self.last = (
+            torch.zeros(num_envs, *shape, device=device) for shape in ((2,), (), (1,))
+        )
+        self.picture = np.zeros((8, 8, 3), np.uint8)
+
+    def reset(self):
+        self.episode_length_buf.zero_()
+        self.last.zero_()  # made in a step, so in inference mode
+        self.state[:, 0].uniform_()
+        self.state[:, 1].zero_()
+
+    def get_observations(self):
+        return {"policy": self.state[:, :1], "critic": self.state}
+
+    def step(self, actions):
+        self.last = actions.clone()
+        self.reward.copy_(-(actions[:, 0] - self.state[:, 0]).abs())
+        self.episode_length_buf += 1
+        done = self.episode_length_buf >= self.max_episode_length
+        self.episode_length_buf.masked_fill_(done, 0)
+        self.state[:, 0].uniform_()
+        self.state[:, 1] = self.episode_length_buf
+        self.extras["time_outs"] = done.float()
+        self.extras["log"] = {"Curriculum/level": 3, "phase": "walking"}
+        self.extras["episode"] = {"miss": -self.reward.mean()}
+        return self.get_observations(), self.reward, done.long(), self.extras
+
+    def render(self):
+        self.picture += 60
+        return self.picture
+
+
 def rollout_of(make, length=4, envs=2, policy=None, **tables):
     table = {"env": {"name": "own"}, "rollout": {"envs": envs}, "policy": policy or {}}
     recipe = ControlRecipe(**table, **tables)

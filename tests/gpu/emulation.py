@@ -20,8 +20,8 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
 from etude.model import backends
 from etude.model.cuda import backend, checks, layers
-from etude.optim import torch_private
-from etude.sampler.paged import attention, decoder, graphs, tiles
+from etude.optim import graphs, torch_private
+from etude.sampler.paged import attention, decoder, tiles
 
 aten = torch.ops.aten
 CARD_BYTES = 80 << 20
@@ -176,7 +176,7 @@ class RecordedGraphs:
                 results = function(*arguments, **options)
                 for output, result in zip(tree_leaves(outputs), tree_leaves(results), strict=True):
                     if isinstance(output, torch.Tensor) and output.data_ptr() != result.data_ptr():
-                        output.copy_(result)
+                        output.copy_(result.view_as(output))  # it may since have been squeezed
 
         return replay
 

@@ -11,10 +11,10 @@ from etude.core.engines import Branch, Request, SamplingParams
 from etude.model import scan
 from etude.model.attention import varlen
 from etude.model.cuda.head import FusedHead
-from etude.optim import torch_private
+from etude.optim import graphs, torch_private
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
-from etude.sampler.paged import attention, graphs
+from etude.sampler.paged import attention
 from tests.gpu.models import FUSED_DTYPE, new_engine
 from tests.gpu.test_learner import assert_flat, growing, wide  # noqa: F401
 from tests.learner.test_learner import learner_of

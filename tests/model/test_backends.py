@@ -15,7 +15,7 @@ SOURCE = Path(etude.__file__).parent
 ASKS = re.compile(r"\.is_(cpu|cuda|mps)\b|\.type [!=]= \"|torch\.cuda\.|etude\.model\.(cpu|cuda)\b")
 BACK_ENDS = (
     *("model/backends.py", "model/cpu/", "model/cuda/", "optim/devices.py"),
-    *("sampler/cpu.py", "sampler/paged/", "sampler/vllm/"),
+    *("optim/graphs.py", "sampler/cpu.py", "sampler/paged/", "sampler/vllm/"),
 )
 
 

@@ -66,7 +66,7 @@ def test_onednn_gives_the_same_numbers(tiny, monkeypatch, family):
     if not has_onednn():
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(cpu_layers, "ONEDNN_MIN_WORK", 1)
-    monkeypatch.setattr(cpu_layers, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(cpu_layers, "onednn_is_faster", lambda device: True)
     branches = [Branch([1, 2, 3, 4, 5, 6], [3, 4, 5]), Branch([1, 2, 3, 7, 8], [3, 4])]
     assert_same(load(tiny(family)), stock(tiny(family)), branches, 0.7)
 

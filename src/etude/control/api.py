@@ -104,7 +104,9 @@ def evaluate(
         if trained:
             trained.check_fits(policy)
         folder = expanded(out) if out else None
-        return evaluation.evaluate(env, (trained or policy).to(device), recipe, True, folder)
+        video = folder / "video.webp" if folder else None
+        policy = (trained or policy).to(device)
+        return evaluation.evaluate(env, policy, recipe, True, folder, video)
 
 
 def recipe_of(

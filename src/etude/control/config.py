@@ -91,6 +91,10 @@ class ControlEvalConfig(Settings):
     """An episode is cut after this many actions, and counted as `cut`."""
     greedy: bool = True
     """Take the likeliest actions. If false, draw them as training does."""
+    shared: bool = False
+    """Evaluate an rsl_rl environment in the instance that trains, and try to make no second."""
+    video_seconds: Annotated[float, OPERATIONAL] = Field(10.0, ge=0, le=600)
+    """How much of the first episode to record, if the environment can draw. 0 records nothing."""
     env: Annotated[dict[str, Any], Refers.ARGUMENT] = {}
     """Keys of `[env]` that differ in evaluation."""
 
@@ -104,6 +108,8 @@ class ControlRecipe(Settings):
     """Where the networks, the rollout and a batched environment live."""
     compile: Annotated[bool, OPERATIONAL] = False
     """Use torch.compile for the loss and for your own networks. See [speed](control.md#speed)."""
+    cuda_graph: Annotated[bool, OPERATIONAL] = True
+    """On CUDA, replay each update as one graph, if that gives the plain update's weights."""
     env: ControlEnvConfig
     policy: PolicyConfig = PolicyConfig()
     rollout: ControlRolloutConfig = ControlRolloutConfig()
@@ -128,4 +134,6 @@ class ControlRecipe(Settings):
             raise ValueError(f"algorithm.minibatches must be at most the rollout's {size} actions.")
         if "name" in self.eval.env:
             raise ValueError("eval.env may change the environment's keys, and not its name.")
+        if self.eval.shared and self.eval.env:
+            raise ValueError("eval.env needs an instance of its own, so eval.shared must be false.")
         return self

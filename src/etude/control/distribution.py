@@ -152,5 +152,12 @@ def _gaussian(means: Tensor, log_std: Tensor, numbers: Tensor) -> ActionScores:
     )
 
 
+def gaussian_kl(old_means: Tensor, old_log_std: Tensor, means: Tensor, log_std: Tensor) -> Tensor:
+    """The mean over a batch of KL(old, new)."""
+    wider = 2 * (old_log_std - log_std)
+    shifts = (old_means - means).square().mean(0) * (-2 * log_std).exp()
+    return (wider.expm1() - wider + shifts).sum() / 2
+
+
 def _masked(logits: Tensor, mask: Tensor | None) -> Tensor:
     return logits if mask is None else torch.where(mask, logits, FORBIDDEN)

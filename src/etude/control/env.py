@@ -37,6 +37,8 @@ class BatchEnv:
     num_envs: int
     action_space: Space[Any]
     """The action space of one environment."""
+    hertz: float = 25
+    """Actions in a second of video."""
 
     def reset(self, seed: int) -> Observation:
         raise NotImplementedError(f"{type(self).__name__} needs a method reset(self, seed).")
@@ -48,6 +50,9 @@ class BatchEnv:
     def baselines(self) -> Mapping[str, Callable[[Observation], Any]]:
         """Rules from observations to actions, which an evaluation scores beside the policy."""
         return {}
+
+    def render(self) -> Any:
+        """A picture of the first environment, as bytes of (height, width, 3), for videos."""
 
     def frame(self) -> Any:
         """The first environment's state just before an action, for `report`."""

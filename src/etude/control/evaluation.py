@@ -12,6 +12,7 @@ from etude.control.env import BatchEnv, Observation
 from etude.control.policy import Policy
 from etude.control.rollout import call_env, checked_transition
 from etude.control.seeds import seeded
+from etude.control.video import VideoRecorder
 from etude.core.errors import RunError
 from etude.core.intervals import interval, with_interval
 from etude.system import files
@@ -23,9 +24,10 @@ def evaluate(
     recipe: ControlRecipe,
     baselines: bool = False,
     out: Path | None = None,
+    video: Path | None = None,
 ) -> dict[str, Any]:
     """A row of evals.jsonl. With `baselines`, the environment's own rules are scored too."""
-    row = play(env, partial(policy.act, sample=not recipe.eval.greedy), recipe, out)
+    row = play(env, partial(policy.act, sample=not recipe.eval.greedy), recipe, out, video)
     rules = call_env(env.baselines) if baselines else None
     if rules:
         row["baselines"] = {name: play(env, rule, recipe) for name, rule in rules.items()}
@@ -33,17 +35,24 @@ def evaluate(
 
 
 def play(
-    env: BatchEnv, act: Callable[[Observation], Any], recipe: ControlRecipe, out: Path | None = None
+    env: BatchEnv,
+    act: Callable[[Observation], Any],
+    recipe: ControlRecipe,
+    out: Path | None = None,
+    video: Path | None = None,
 ) -> dict[str, Any]:
-    """Play one episode in each environment. With `out`, the first one is reported there."""
+    """Play one episode in each environment. The first goes to `out` and `video`, if given."""
     count = env.num_envs
-    playing = torch.ones(count, dtype=torch.bool)
-    totals = {"reward": torch.zeros(count).double(), "length": torch.zeros(count).double()}
+    playing = torch.ones(count, dtype=torch.bool, device="cpu")
+    totals = {key: torch.zeros_like(playing, dtype=torch.float64) for key in ("reward", "length")}
+    recorder = VideoRecorder(env, recipe.eval.video_seconds if video else 0)
     frames, actions_taken = [], []
     with torch.no_grad(), seeded(recipe, "evaluation") as seed:
         observation = call_env(env.reset, seed)
-        for _ in range(recipe.eval.max_length):
+        for taken in range(recipe.eval.max_length):
             actions = act(observation)
+            if video and playing[0]:
+                recorder.record(taken)
             if out and playing[0]:
                 frames.append(call_env(env.frame))
                 actions_taken.append(actions)
@@ -62,6 +71,8 @@ def play(
     faulty = (~totals["reward"].isfinite()).nonzero()
     if len(faulty):
         raise RunError(f"Evaluation environment {int(faulty[0])} gave a reward that is not finite.")
+    if video:
+        recorder.save(video)
     if out:
         with files.writing(out):
             out.mkdir(parents=True, exist_ok=True)

@@ -32,9 +32,9 @@ def export(policy: Policy, dest: Path) -> Path:
     need("onnxscript", "onnx")
     if dest.exists():
         raise InputError(f"{dest} exists. Name a new file.")
-    examples = {WHOLE: torch.zeros(2, policy.inputs.sizes[0])}
+    examples = {WHOLE: torch.zeros(2, policy.inputs.sizes[0], device=policy.device)}
     if policy.inputs.mask:
-        examples[MASK] = torch.ones(2, policy.inputs.mask, dtype=torch.bool)
+        examples[MASK] = torch.ones(2, policy.inputs.mask, dtype=torch.bool, device=policy.device)
     batch = torch.export.Dim("batch")
     onnx_log = logging.getLogger("torch.onnx")
     level = onnx_log.level

@@ -9,6 +9,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from etude.control.config import ControlRecipe
 from etude.control.env import MASK, BatchEnv, Observation
 from etude.control.envs.registry import EnvFactory
@@ -17,7 +19,7 @@ from etude.control.observations import Inputs
 from etude.control.policy import Policy
 from etude.control.ppo import PPO
 from etude.control.rollout import RolloutCollector, call_env
-from etude.control.seeds import seed_all
+from etude.control.seeds import seed_all, seeded
 from etude.control.spaces import joined, layout_of
 from etude.optim.allocator import retained_memory
 from etude.optim.devices import choose
@@ -41,7 +43,8 @@ def policy_for(
     layout = layout_of(getattr(env, "action_space", None))
     first = call_env(env.reset, seed)
     inputs = Inputs.of(first, recipe.policy, sum(joined(layout, "sizes")))
-    return Policy(recipe.policy, inputs, layout, objects), first
+    with torch.device("cpu"):  # Genesis makes its GPU torch's default device
+        return Policy(recipe.policy, inputs, layout, objects), first
 
 
 def run_training(
@@ -97,9 +100,10 @@ class ControlLoop:
         self.recipe, self.folder, self.step, self.say = recipe, folder, step, say
         device, _ = choose(recipe.device, "float32")
         env = stack.enter_context(closing(factory.make(device, step=step)))
-        self.eval_env = None
+        self.eval_env, self._shares_env = None, False
         if recipe.eval.every:
-            self.eval_env = stack.enter_context(closing(factory.make(device, evaluation=True)))
+            self.eval_env, self._shares_env = factory.for_evaluation(env, device)
+            stack.callback(self.eval_env.close)
         policy, first = policy_for(env, recipe, objects, step)
         if step:
             saved = Policy.load(folder.checkpoint_path(step) / POLICY, objects)
@@ -171,7 +175,12 @@ class ControlLoop:
         assert self.eval_env
         started, step = time.perf_counter(), self.step
         is_last = step == self.recipe.steps
-        row = {"step": step} | evaluate(self.eval_env, self.policy, self.recipe, baselines=is_last)
+        video = self.folder.video_file(step)
+        scores = evaluate(self.eval_env, self.policy, self.recipe, baselines=is_last, video=video)
+        row = {"step": step} | scores
+        if self._shares_env and not is_last:
+            with seeded(self.recipe, "restart", step) as seed:
+                self.rollout.restart(call_env(self.rollout.env.reset, seed))
         files.append_line(self.folder.evals_file, row | {"seconds": time.perf_counter() - started})
         self.say(f"evaluation at step {step}: {show_evaluation(row)}")
         return row

@@ -6,13 +6,29 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import elu_, linear
+from torch.nn import functional
 
 from etude.core.errors import InputError, locate
+from etude.optim.devices import onednn_is_faster
+from etude.optim.torch_private import onednn_linear
 
 NetworkFactory = Callable[[int, int], nn.Module]
 MAX_DEVIATIONS = 10.0
-MINUS_ONE = torch.tensor(-1.0)
+MINUS_ONE = torch.tensor(-1.0, device="cpu")
+ONEDNN_MIN_WORK = 1 << 22
+"""In multiplications. A run has few shapes, so oneDNN soon repays the code it writes for each."""
+
+
+def suits_onednn(rows: int, weight: Tensor) -> bool:
+    return rows * weight.numel() >= ONEDNN_MIN_WORK and onednn_is_faster(weight.device)
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch's `linear`, through the faster library where nothing is recorded or traced."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return functional.linear(rows, weight, bias)
+    multiply = onednn_linear if suits_onednn(len(rows), weight) else functional.linear
+    return multiply(rows, weight, bias)
 
 
 def _tanh_(x: Tensor) -> Tensor:
@@ -25,7 +41,7 @@ def _tanh_(x: Tensor) -> Tensor:
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": _tanh_,
     "relu": torch.relu_,
-    "elu": elu_,
+    "elu": functional.elu_,
 }
 
 
@@ -72,6 +88,10 @@ class MLP(nn.Module):
             nn.init.orthogonal_(layer.weight, gain if layer is layers[-1] else math.sqrt(2))
             nn.init.zeros_(layer.bias)
 
+    def is_wide(self, rows: int) -> bool:
+        """Whether a batch of this many rows gains more by oneDNN than by making fewer calls."""
+        return any(suits_onednn(rows // 4, weight) for weight, _ in self.pairs)
+
     def forward(self, rows: Tensor) -> Tensor:
         for weight, bias in self.pairs[:-1]:
             rows = self.activate_(linear(rows, weight, bias))
@@ -90,13 +110,13 @@ def custom_network(make: NetworkFactory, inputs: int, outputs: int, key: str) ->
     return module
 
 
-def for_acting(actor: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+def for_acting(actor: nn.Module, rows: int) -> Callable[[Tensor, Tensor], Tensor]:
     """A function that gives the actor's outputs plus noise, valid until the weights change.
 
     For a few rows the calls cost more than their arithmetic, so an MLP's are made few and cheap:
     tanh(x) is 2 sigmoid(2x) - 1, whose constants go into the weights on either side.
     """
-    if not isinstance(actor, MLP):
+    if not isinstance(actor, MLP) or actor.is_wide(rows):
         return lambda rows, noise: actor(rows) + noise
     folds = actor.activate_ is _tanh_
     pairs = []

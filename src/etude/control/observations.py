@@ -26,7 +26,7 @@ class SplitObservation(NamedTuple):
 
     actor: Tensor
     critic: Tensor | None  # None if it sees what the actor does
-    mask: Tensor | None
+    mask: Tensor | None  # as it was given, since checking its values waits for the device
 
 
 @dataclass(frozen=True)
@@ -136,10 +136,17 @@ def _flags(name: str, piece: Any, size: int, count: int) -> Tensor:
             f"{name} has the shape {tuple(mask.shape)}, not {(count, size)}: one flag for each "
             "choice of each branch, and two for each bit of a MultiBinary."
         )
-    flags = mask.bool()
-    if mask is not flags and (mask != flags).any():  # as flags, 0 and -inf would mean the opposite
-        raise InputError(f"{name} may hold only 1 for allowed and 0 for forbidden.")
-    return flags.reshape(count, -1)
+    return mask.reshape(count, -1)
+
+
+def has_non_flags(mask: Tensor) -> Tensor:
+    return (mask != mask.bool()).any()
+
+
+def refuse_non_flags(found: Tensor) -> None:
+    """Taken as flags, a mask of 0 and -inf would mean its opposite."""
+    if found:
+        raise InputError(f"{MASK} may hold only 1 for allowed and 0 for forbidden.")
 
 
 class FlatMask(NamedTuple):

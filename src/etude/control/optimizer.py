@@ -1,5 +1,6 @@
 """Adam over one flat tensor. In a small network, a call per parameter outweighs the maths."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,11 @@ class FlatAdam:
             "rate": self.rate,
         }
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that a step changes."""
+        return [self.weights, *self._state.values()]
+
     def step(self) -> Tensor:
         """Clip and apply the gradient. Returns each group's gradient norm, before clipping."""
         norms = torch.stack([torch.linalg.vector_norm(group) for group in self._groups])
@@ -67,7 +73,7 @@ class FlatAdam:
         if config.schedule == "adaptive":
             # Written without an `if`, which would wait for the device.
             power = (kl < config.target_kl / 2).float() - (kl > config.target_kl * 2).float()
-            self.rate.mul_(RATE_FACTOR**power)
+            self.rate.mul_((power * math.log(RATE_FACTOR)).exp())
             self.rate.clamp_(min(MIN_RATE, config.lr), max(MAX_RATE, config.lr))
 
     def save(self, folder: Path) -> None:

@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
-from etude.control.networks import MLP
+from etude.control.networks import MLP, linear
 
 Backward = Callable[[Tensor, Tensor], None]
 """Takes the gradients of the actor's outputs and of the critic's."""
@@ -38,6 +37,33 @@ class AutogradPass:
                     end.backward(grad)
 
         return ends[0].detach(), ends[1].detach(), backward
+
+
+class WideMlpPass:
+    """Two MLPs, one after the other, with a hand-written backward whose products oneDNN makes."""
+
+    def __init__(self, actor: MLP, critic: MLP, activation: str) -> None:
+        self._networks = actor, critic
+        self._activation_backward = ACTIVATION_BACKWARDS[activation]
+
+    def __call__(self, actor_rows: Tensor, critic_rows: Tensor) -> tuple[Tensor, Tensor, Backward]:
+        inputs, ends = ([actor_rows], [critic_rows]), []  # of each network, what each layer reads
+        for network, layers in zip(self._networks, inputs, strict=True):
+            for pair in network.pairs[:-1]:
+                layers.append(network.activate_(linear(layers[-1], *pair)))
+            ends.append(linear(layers[-1], *network.pairs[-1]))
+
+        def backward(*grads: Tensor) -> None:
+            for network, layers, grad in zip(self._networks, inputs, grads, strict=True):
+                for weight, bias in reversed(network.pairs):
+                    rows = layers.pop()
+                    assert weight.grad is not None
+                    torch.sum(grad, 0, out=bias.grad)
+                    weight.grad.copy_(_outer_sum(grad, rows))
+                    if layers:
+                        grad = self._activation_backward(linear(grad, weight.t()), rows)
+
+        return ends[0], ends[1], backward
 
 
 class PairedMlpPass:
@@ -91,6 +117,13 @@ class PairedMlpPass:
                 _set_gradients(*pair, rows, local_grad)
 
         return linear(ends[0], *self._last[0]), linear(ends[1], *self._last[1]), backward
+
+
+def _outer_sum(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`. oneDNN needs one of the two transposed in memory: let it be the smaller."""
+    if left.shape[1] <= right.shape[1]:
+        return linear(left.t(), right.t())
+    return linear(right.t(), left.t()).t()
 
 
 def _stacked(first: Tensor | None, second: Tensor | None) -> Tensor:

@@ -15,7 +15,7 @@ from etude.control.config import PolicyConfig
 from etude.control.distribution import Distribution
 from etude.control.env import MASK, Observation
 from etude.control.networks import MLP, NetworkFactory, Normaliser, custom_network
-from etude.control.observations import Inputs
+from etude.control.observations import Inputs, has_non_flags, refuse_non_flags
 from etude.control.spaces import ActionDecoder, Layout, joined
 from etude.core.errors import InputError
 from etude.system import user_code
@@ -66,7 +66,9 @@ class Policy(nn.Module):
         rows, _, mask = self.inputs.for_actor(observation, self.decoder.layout)
         env_device = rows.device
         rows = rows.to(self.device, torch.float32)
-        mask = None if mask is None else mask.to(self.device)
+        if mask is not None:
+            refuse_non_flags(has_non_flags(mask))
+            mask = mask.to(self.device, torch.bool)
         if fault := first_fault(self.faults(rows, mask)):
             raise InputError(f"Environment {fault[1]} has {fault[0]}.")
         outputs = self.actor(self.actor_scale(rows))
@@ -107,7 +109,7 @@ class Policy(nn.Module):
             config, inputs = PolicyConfig(**about["policy"]), Inputs(**about["inputs"])
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise InputError(f"The checkpoint {folder} is damaged: {error}") from error
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), torch.device("cpu"):
             policy = cls(config, inputs, about["actions"], factories or {})
         try:
             policy.load_state_dict(weights)

@@ -1,6 +1,7 @@
 """PPO's update. The loss's gradient is written out by hand, which is quicker than autograd."""
 
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,15 +9,20 @@ import torch
 from torch import Tensor
 
 from etude.control.config import ControlRecipe
-from etude.control.distribution import SampledActions
+from etude.control.distribution import SampledActions, gaussian_kl
+from etude.control.graphed import Graphed
 from etude.control.networks import MLP
 from etude.control.optimizer import FlatAdam
-from etude.control.passes import AutogradPass, PairedMlpPass
+from etude.control.passes import AutogradPass, PairedMlpPass, WideMlpPass
 from etude.control.policy import Policy
 from etude.control.rollout import RolloutStorage
 from etude.core.errors import RunError, describe
+from etude.optim import devices
 
 log = logging.getLogger(__name__)
+
+METRICS: tuple[str, ...] = ("entropy", "update_kl", "clipped", "value_error", "explained_variance")
+METRICS += ("grad_norm", "value_grad_norm", "lr")
 
 
 class PPO:
@@ -30,28 +36,25 @@ class PPO:
         actor_group = [p for p in trained if id(p) not in critic]
         critic_group = [p for p in trained if id(p) in critic]
         self.optimizer = FlatAdam([actor_group, critic_group], recipe.optimizer)
-        self._passes: PairedMlpPass | AutogradPass = AutogradPass(policy.actor, policy.critic)
-        if (
-            isinstance(policy.actor, MLP)
-            and isinstance(policy.critic, MLP)
-            and policy.config.hidden
-        ):
-            self._passes = PairedMlpPass(policy.actor, policy.critic, policy.config.activation)
+        self._passes = _passes_for(policy, recipe)
         self._gradients: Callable[..., tuple[Tensor, ...]] = self._loss_gradients
         self._to_compile = recipe.compile
+        self._learn: Callable[..., Tensor] = self._epochs
+        if recipe.cuda_graph and devices.has_graphs(policy.device):
+            self._learn = Graphed(self._epochs, self.optimizer.tensors)
 
     def differentiate(self, batch: RolloutStorage) -> list[Tensor]:
-        """Set the loss's gradient. Returns each log-ratio, the entropy and each value's error."""
+        """Set the loss's gradient. Returns log-ratios, the entropy, value errors and outputs."""
         critic_rows = batch.actor if batch.critic is None else batch.critic
         outputs, values, backward = self._passes(batch.actor, critic_rows)
         output_grads, value_grads, *stats = self._gradients(outputs, values.squeeze(1), batch)
         backward(output_grads, value_grads.unsqueeze(1))
-        return stats
+        return [*stats, outputs]
 
     def _loss_gradients(
         self, outputs: Tensor, values: Tensor, batch: RolloutStorage
     ) -> tuple[Tensor, ...]:
-        """The loss's gradients by `outputs` and by `values`, and then `differentiate`'s results.
+        """The loss's gradients by `outputs` and by `values`, and then the loss's statistics.
 
         The loss is the mean of -min(r A, clip(r) A), plus `value_weight` times the mean of the
         larger of the clipped and unclipped squared errors, less `entropy_weight` times the entropy.
@@ -81,52 +84,62 @@ class PPO:
         )
 
     def update(self, batch: RolloutStorage, step: int) -> dict[str, Any]:
-        """Make the recipe's epochs over a rollout. Returns the step's metrics."""
-        with torch.inference_mode() if isinstance(self._passes, PairedMlpPass) else torch.no_grad():
-            return self._update(batch, step)
-
-    def _update(self, batch: RolloutStorage, step: int) -> dict[str, Any]:
-        config, optimizer, size = self._config, self.optimizer, len(batch.actor)
-        optimizer.schedule(step, self._steps)
-        advantages = batch.advantages
-        explained = 1 - advantages.var(correction=0) / batch.returns.var(correction=0)
-        if size > 1:
-            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        batch = batch._replace(advantages=advantages)
-        stats: list[tuple[Tensor, ...]] = []
-        for _ in range(config.epochs):
-            order = torch.randperm(size, device=advantages.device)
-            for rows in order.tensor_split(config.minibatches):
-                columns = (None if x is None else x.index_select(0, rows) for x in batch)
-                minibatch = RolloutStorage(*columns)  # type: ignore[arg-type]
-                if self._to_compile:
-                    self._compile(minibatch)
-                log_ratios, entropy, error = self.differentiate(minibatch)
-                if self._adapts and stats:  # the first minibatch's KL is 0, whatever the rate
-                    optimizer.adapt(_kl(log_ratios))
-                stats.append((log_ratios, entropy, error, optimizer.step()))
-
-        all_log_ratios, entropies, errors, norms = zip(*stats, strict=True)
-        log_ratios = torch.cat(all_log_ratios)
-        norm = torch.stack(norms).mean(0)
-        metrics = {
-            "entropy": torch.stack(entropies).mean(),
-            "update_kl": _kl(log_ratios),
-            "clipped": (log_ratios.expm1().abs() > config.clip).float().mean(),
-            "value_error": torch.cat(errors).square().mean(),
-            "explained_variance": explained,
-            "grad_norm": norm[0],
-            "value_grad_norm": norm[1],
-            "lr": optimizer.rate,
-        }
-        if (log_std := self.policy.distribution.log_std) is not None:
-            metrics["action_std"] = log_std.detach().exp().mean()
-        if not optimizer.weights.sum().isfinite():
+        """Make the recipe's epochs over a rollout. Returns the step's metrics, read back once."""
+        size, device = len(batch.actor), batch.actor.device
+        with torch.no_grad() if isinstance(self._passes, AutogradPass) else torch.inference_mode():
+            self.optimizer.schedule(step, self._steps)
+            orders = [torch.randperm(size, device=device) for _ in range(self._config.epochs)]
+            weight_sum, *values = self._learn(torch.stack(orders), *batch).tolist()
+        if not math.isfinite(weight_sum):
             raise RunError(
                 f"The weights became NaN in step {step}, and were not saved. Lower optimizer.lr, "
                 "or algorithm.reward_scale if rewards are huge."
             )
-        return dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
+        return dict(zip((*METRICS, "action_std"), values, strict=False))
+
+    def _epochs(self, orders: Tensor, *columns: Any) -> Tensor:
+        """Learn from a rollout's rows in each of `orders`, never waiting for the device.
+
+        Returns the sum of the new weights, the `METRICS`, and any Gaussian's deviation.
+        """
+        config, optimizer, batch = self._config, self.optimizer, RolloutStorage(*columns)
+        advantages = batch.advantages
+        explained = 1 - advantages.var(correction=0) / batch.returns.var(correction=0)
+        if len(advantages) > 1:
+            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        batch = batch._replace(advantages=advantages)
+        log_std = self.policy.distribution.log_std
+        old_log_std: Any = None if log_std is None else log_std.clone()
+        stats: list[tuple[Tensor, ...]] = []
+        for order in orders.unbind():
+            for rows in order.tensor_split(config.minibatches):
+                picked = (None if x is None else x.index_select(0, rows) for x in batch)
+                minibatch = RolloutStorage(*picked)  # type: ignore[arg-type]
+                if self._to_compile:
+                    self._compile(minibatch)
+                log_ratios, entropy, error, outputs = self.differentiate(minibatch)
+                if self._adapts and stats:  # the first minibatch's KL is 0, whatever the rate
+                    if minibatch.means is None or log_std is None:
+                        optimizer.adapt(_kl(log_ratios))
+                    else:  # exact, since an estimate from the very actions being fitted runs high
+                        optimizer.adapt(gaussian_kl(minibatch.means, old_log_std, outputs, log_std))
+                stats.append((log_ratios, entropy, error, optimizer.step()))
+
+        all_log_ratios, entropies, errors, norms = zip(*stats, strict=True)
+        log_ratios = torch.cat(all_log_ratios)
+        figures = [
+            optimizer.weights.sum(),
+            torch.stack(entropies).mean(),
+            _kl(log_ratios),
+            (log_ratios.expm1().abs() > config.clip).float().mean(),
+            torch.cat(errors).square().mean(),
+            explained,
+            *torch.stack(norms).mean(0).unbind(),
+            optimizer.rate,
+        ]
+        if log_std is not None:
+            figures.append(log_std.detach().exp().mean())
+        return torch.stack(figures)
 
     def _compile(self, batch: RolloutStorage) -> None:
         """Compile the loss, and a user's own networks. An MLP gains nothing by it."""
@@ -142,6 +155,17 @@ class PPO:
         except Exception as error:  # no compiler, or a module that it cannot follow
             self._gradients, self._passes = eager
             log.warning("Going on without torch.compile: %s", describe(error).splitlines()[0])
+
+
+def _passes_for(
+    policy: Policy, recipe: ControlRecipe
+) -> AutogradPass | PairedMlpPass | WideMlpPass:
+    actor, critic = policy.actor, policy.critic
+    if not (isinstance(actor, MLP) and isinstance(critic, MLP) and policy.config.hidden):
+        return AutogradPass(actor, critic)
+    rows = recipe.rollout.envs * recipe.rollout.length // recipe.algorithm.minibatches
+    kind = WideMlpPass if actor.is_wide(rows) else PairedMlpPass
+    return kind(actor, critic, policy.config.activation)
 
 
 def _kl(log_ratios: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from etude.control.config import PPOConfig
 from etude.control.distribution import SampledActions
 from etude.control.env import BatchEnv, Observation, Transition
 from etude.control.networks import Normaliser, for_acting
-from etude.control.observations import SplitObservation, shaped
+from etude.control.observations import SplitObservation, has_non_flags, refuse_non_flags, shaped
 from etude.control.policy import Policy, first_fault, not_finite
 from etude.core.errors import EtudeError, InputError, RunError, locate
 
@@ -35,6 +35,8 @@ class RolloutStorage(NamedTuple):
     values: Tensor
     advantages: Tensor
     returns: Tensor
+    means: Tensor | None
+    """The Gaussian's, if that is the whole distribution."""
 
 
 def call_env(function: Callable[..., T], *arguments: Any) -> T:
@@ -106,7 +108,14 @@ class RolloutCollector:
         self._metrics: dict[str, Tensor] = {}
         self._totals = store(2, steps=1)[0]  # each open episode's reward and length
         self._rollouts = 0
-        self._env_device = self._store_observation(length, first).actor.device
+        self._non_flags = torch.zeros((), dtype=torch.bool, device=policy.device)
+        self.restart(first)
+
+    def restart(self, first: Observation) -> None:
+        """Drop the open episodes, and carry on from an environment that has been reset."""
+        self._totals = torch.zeros_like(self._totals)
+        self._env_device = self._store_observation(self.length, first).actor.device
+        refuse_non_flags(self._non_flags)
 
     @torch.inference_mode()
     def collect(self) -> None:
@@ -119,7 +128,7 @@ class RolloutCollector:
         for stored in (self.final, *self._metrics.values()):
             stored.fill_(torch.nan)
         self.truncated.zero_()
-        actor = for_acting(policy.actor)
+        actor = for_acting(policy.actor, self.count)
         scale, mode = policy.actor_scale.forward, policy.distribution.mode
         decode, rows = policy.decoder.decode, self._rows
         for t, noise in enumerate(self._noise()):
@@ -162,17 +171,19 @@ class RolloutCollector:
             for stored in (self.mask, self.numbers, self.choices)
         )
         logprobs = torch.empty_like(advantages)
+        means = torch.empty_like(numbers) if numbers is not None and choices is None else None
         for start in range(0, size, ROWS_AT_ONCE):
             rows = slice(start, min(start + ROWS_AT_ONCE, size))
             allowed, *taken = (None if x is None else x[rows] for x in (mask, numbers, choices))
             outputs = policy.actor(actor[rows])
             scores = policy.distribution.score(outputs, allowed, SampledActions(*taken))
             logprobs[rows] = scores.logprobs
+            if means is not None:
+                means[rows] = outputs
         values = values.flatten()[:size]
         inputs = actor[:size], None if critic is None else critic[:size]
-        return RolloutStorage(
-            *inputs, mask, numbers, choices, logprobs, values, advantages, advantages + values
-        )
+        targets = logprobs, values, advantages, advantages + values
+        return RolloutStorage(*inputs, mask, numbers, choices, *targets, means)
 
     @torch.no_grad()
     def normalise(self) -> None:
@@ -216,6 +227,8 @@ class RolloutCollector:
             row["critic"].copy_(split.critic)
         if split.mask is not None:
             row["mask"].copy_(split.mask)
+            if split.mask.dtype != torch.bool:
+                self._non_flags |= has_non_flags(split.mask).to(self._non_flags.device)
         return split
 
     def _store_transition(self, t: int, transition: Transition) -> None:
@@ -241,6 +254,7 @@ class RolloutCollector:
         def after(flags: Tensor) -> Tensor:
             return torch.cat([flags.new_zeros(self.count), flags[:actions_taken].flatten()])
 
+        refuse_non_flags(self._non_flags)
         mask = None if self.mask is None else self.mask[: actions_taken + 1].flatten(0, 1)
         faults = self.policy.faults(self.actor[: actions_taken + 1].flatten(0, 1), mask)
         if self.critic is not None:

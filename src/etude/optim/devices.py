@@ -6,7 +6,9 @@ What differs in a language model's layers and attention is in `model.backend`.
 import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from etude.core.errors import describe
-from etude.optim.torch_private import foreach_norm
+from etude.optim.torch_private import foreach_norm, has_onednn
 
 log = logging.getLogger(__name__)
 
@@ -108,6 +110,22 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+@cache
+def onednn_is_faster(device: torch.device) -> bool:
+    """torch multiplies with Intel's MKL, which leaves an AMD processor's AVX-512 unused.
+
+    The choice goes by the processor, never by timing, so that a run and its resume round alike.
+    """
+    if device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        with suppress(OSError):
+            return has_onednn() and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return False
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
@@ -119,7 +137,7 @@ def _dtype_for(device: torch.device, dtype: str) -> torch.dtype:
 
 
 def _attention_gradient(device: torch.device, dtype: torch.dtype) -> Tensor:
-    x = torch.randn(1, 2, 16, 32, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(1, 2, 16, 32, generator=torch.Generator().manual_seed(0), device="cpu")
     x = x.to(device, dtype).requires_grad_()
     mask = torch.ones(16, 16, dtype=torch.bool, device=device).tril()
     loss = scaled_dot_product_attention(x, x, x, mask).square().sum()

@@ -9,15 +9,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
+from PIL import Image
 
+from etude.control.envs.sketch import FAR, INK, NEAR, Sketch
 from etude.core.errors import InputError
 from etude.system.user_code import need
 
 TIMESTEP, STIFFNESS, DAMPING = 0.005, 20.0, 0.5
-SIZE, PIXELS_PER_METRE = (480, 300), 380
-VIEW = np.array([[0.89, -0.45, 0.0], [-0.15, -0.3, -0.94]])
-"""From the world to the picture: from the robot's right, a little behind it and above."""
 
 
 def load_model(path: Path | None) -> Any:
@@ -60,7 +58,7 @@ def load_model(path: Path | None) -> Any:
 
 
 def draw(model: Any, poses: Sequence[NDArray[Any]], captions: Sequence[str]) -> list[Image.Image]:
-    """Draw the robot's skeleton over a grid. That needs no OpenGL, which a server seldom has."""
+    """Draw the robot's skeleton."""
     mujoco = need("mujoco", "quadruped")
     data, pictures = mujoco.MjData(model), []
     knees = model.jnt_bodyid[3::3]
@@ -68,27 +66,18 @@ def draw(model: Any, poses: Sequence[NDArray[Any]], captions: Sequence[str]) -> 
     for pose, caption in zip(poses, captions, strict=True):
         data.qpos = pose
         mujoco.mj_kinematics(model, data)
-        picture = Image.new("RGB", SIZE, "#f4f2ee")
-        pen = ImageDraw.Draw(picture)
-
-        def line(points: Any, colour: str, width: int, pose: Any = pose, pen: Any = pen) -> None:
-            flat = (np.array(points) - [*pose[:2], 0.15]) @ VIEW.T * PIXELS_PER_METRE
-            pen.line((flat + np.array(SIZE) / 2).ravel().tolist(), colour, width, joint="curve")
-
-        x, y = np.round(pose[:2] * 4) / 4
-        for at in np.arange(-1.5, 1.6, 0.25):
-            line([(x + at, y - 1.5, 0), (x + at, y + 1.5, 0)], "#d3cfc6", 1)
-            line([(x - 1.5, y + at, 0), (x + 1.5, y + at, 0)], "#d3cfc6", 1)
+        sketch = Sketch([*pose[:2], 0.15])
+        line = sketch.line
         for knee in sorted(knees, key=lambda knee: -data.xpos[knee, 1]):
             thigh = model.body_parentid[knee]
             foot = data.xpos[knee] + data.xmat[knee].reshape(3, 3) @ [0, 0, -0.213]
             near = data.xpos[thigh, 1] < pose[1]
             line([foot * [1, 1, 0] - [0.02, 0, 0], foot * [1, 1, 0] + [0.02, 0, 0]], "#b5b0a5", 5)
             joints = [*data.xpos[[model.body_parentid[thigh], thigh, knee]], foot]
-            line(joints, "#1f5fa8" if near else "#8fb0d6", 8)
+            line(joints, NEAR if near else FAR, 8)
         corners = pose[:3] + trunk @ data.xmat[1].reshape(3, 3).T
         for a, b in product(range(8), (1, 2, 4)):
-            line(corners[[a, a | b]], "#30343b", 3)
-        pen.text((10, 8), caption, "#30343b", font_size=14)
-        pictures.append(picture)
+            line(corners[[a, a | b]], INK, 3)
+        sketch.caption(caption)
+        pictures.append(sketch.picture)
     return pictures

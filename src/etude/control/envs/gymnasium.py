@@ -22,6 +22,7 @@ class GymnasiumBatch(BatchEnv):
     def __init__(self, envs: Sequence[Env[Any, Any]]) -> None:
         self._envs, self.num_envs, self.action_space = envs, len(envs), envs[0].action_space
         space, self._layout = envs[0].observation_space, layout_of(self.action_space)
+        self.hertz = envs[0].metadata.get("render_fps") or self.hertz
         self._keyed = isinstance(space, spaces.Dict)
         self._spaces = dict(space.items()) if isinstance(space, spaces.Dict) else {WHOLE: space}
         for key, part in self._spaces.items():
@@ -58,6 +59,9 @@ class GymnasiumBatch(BatchEnv):
         flags = torch.from_numpy(np.array(ends))
         reward = torch.from_numpy(np.array(rewards, np.float32))
         return Transition(self._stack(rows), reward, flags[:, 0], flags[:, 1], final)
+
+    def render(self) -> Any:
+        return self._envs[0].render() if self._envs[0].render_mode == "rgb_array" else None
 
     def close(self) -> None:
         for env in self._envs:

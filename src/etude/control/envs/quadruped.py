@@ -29,6 +29,8 @@ TOLERANCE = 0.15
 class Quadruped(BatchEnv):
     """The actor sees what the robot can sense. The critic also sees its velocity and its height."""
 
+    hertz = HERTZ
+
     def __init__(
         self,
         num_envs: int,
@@ -90,6 +92,10 @@ class Quadruped(BatchEnv):
         forward, asked = self._sense()[0][0, 0], self._command[0, 0]
         caption = f"{self._age[0] / HERTZ:4.1f} s   {forward:.2f} m/s, asked for {asked:.2f}"
         return self._pose[0].copy(), caption
+
+    def render(self) -> Any:
+        pose, caption = self.frame()
+        return go2.draw(self._model, [pose], [caption])[0]
 
     def report(self, frames: Sequence[Any], actions: Sequence[Any], folder: Path) -> None:
         first, *rest = go2.draw(self._model, *zip(*frames[::2], strict=True))

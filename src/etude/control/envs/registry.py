@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,8 @@ from etude.core.settings import explain
 from etude.runs.recipes import storable, validate
 from etude.system import user_code
 from etude.system.signatures import arguments_of, parameters_model
+
+log = logging.getLogger(__name__)
 
 BUILT_IN: dict[str, type[BatchEnv]] = {"maintenance": Maintenance, "quadruped": Quadruped}
 SUPPLIED = {"num_envs": "rollout.envs", "device": "device"}
@@ -100,7 +103,7 @@ class EnvFactory:
             raise InputError(f"{recipe.env.name} could not be made: {locate(error)}") from error
         if not isinstance(env, BatchEnv):
             if hasattr(env, "get_observations"):
-                return RslRlBatch(env, make)
+                return RslRlBatch(env, evaluation, make)
             raise InputError(
                 f"{recipe.env.name} makes a {type(env).__name__}. It should make one "
                 "gymnasium.Env, an etude.control.BatchEnv or an rsl_rl VecEnv."
@@ -109,6 +112,31 @@ class EnvFactory:
             raise InputError(f"{type(env).__name__}.__init__ needs a parameter num_envs.")
         env.num_envs = getattr(env, "num_envs", count)
         return env
+
+    def for_evaluation(self, trained: BatchEnv, device: torch.device) -> tuple[BatchEnv, bool]:
+        """An environment to evaluate in, and whether it is the instance that `trained` runs.
+
+        Many simulators allow only one in a process.
+        """
+        config = self._recipe.eval
+        if not isinstance(trained, RslRlBatch):
+            if config.shared:
+                raise InputError("eval.shared is only for an rsl_rl environment.")
+            return self.make(device, evaluation=True), False
+        if not config.shared:
+            try:
+                if not trained.allows_another:
+                    raise InputError("its simulator allows only one")
+                second = self.make(device, evaluation=True)
+                if getattr(second, "env", None) is trained.env:
+                    raise InputError("it gave the first again")
+                return second, False
+            except InputError as error:
+                reason = f"There is no second instance of the environment ({error})."
+                if config.env:
+                    raise InputError(f"{reason} eval.env needs one, so leave that out.") from error
+                log.warning("%s Evaluations will use the one that trains.", reason)
+        return RslRlBatch(trained.env, evaluation=True), True
 
     def _stored(self, key: str, value: Any) -> Any:
         """A key's value as the recipe stores it. What TOML would change is marked as such."""

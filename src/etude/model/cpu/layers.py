@@ -9,9 +9,7 @@ Shapes: N tokens, H heads, D values a head.
 import inspect
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -20,7 +18,8 @@ from torch.nn import functional
 
 from etude.model.attention.interface import Attention, Options
 from etude.model.mlp import GatedMLP
-from etude.optim.torch_private import has_onednn, onednn_linear, onednn_linear_mul, onednn_pack
+from etude.optim.devices import onednn_is_faster
+from etude.optim.torch_private import onednn_linear, onednn_linear_mul, onednn_pack
 
 ONEDNN_MIN_WORK = 1 << 26
 """In multiplications. oneDNN writes code for each new shape, which a small product cannot repay."""
@@ -43,19 +42,7 @@ def limit_kernel_caches() -> None:
 def prefers_onednn(x: Tensor, weight: Tensor) -> bool:
     """Whether oneDNN would be faster than torch's default for this product."""
     floats = x.ndim > 1 and x.dtype == weight.dtype == torch.float32
-    return floats and x.numel() * len(weight) >= ONEDNN_MIN_WORK and _onednn_is_faster()
-
-
-@cache
-def _onednn_is_faster() -> bool:
-    """torch multiplies with Intel's MKL, which leaves an AMD processor's AVX-512 unused.
-
-    The choice goes by the processor, never by timing, so that a run and its resume round alike.
-    """
-    if torch.backends.cpu.get_cpu_capability() == "AVX512" and has_onednn():
-        with suppress(OSError):
-            return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    return False
+    return floats and x.numel() * len(weight) >= ONEDNN_MIN_WORK and onednn_is_faster(x.device)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -19,9 +19,8 @@ from etude.model.cuda import checks
 from etude.model.language_model import LanguageModel
 from etude.model.lora_batch import AdapterFactors, RowAdapters, applying
 from etude.model.scan import DecodeScan
-from etude.optim import devices
+from etude.optim import devices, graphs
 from etude.sampler.adapter_bank import AdapterBank
-from etude.sampler.paged import graphs
 from etude.sampler.paged.attention import attending
 from etude.sampler.paged.kernels import PagedBatch, Tiles
 from etude.sampler.paged.kv_cache import KVCache
