@@ -129,6 +129,10 @@ def records(run):
         for path in run.rglob(pattern):
             rows = map(json.loads, path.read_bytes().splitlines())
             kept = [{k: v for k, v in row.items() if not k.endswith(TIMES)} for row in rows]
+            if not (run / "checkpoints").exists() and (run / "eval_tasks.jsonl").exists():
+                # A stored evaluation carries on with an empty KV cache, which rounds otherwise.
+                for turn in (t for row in kept if "branches" in row for t in row["turns"]):
+                    del turn["logprobs"]
             found[path.relative_to(run)] = kept
     for checkpoints in run.rglob("checkpoints"):
         for path in max(checkpoints.glob("step-*")).rglob("*model*.safetensors"):

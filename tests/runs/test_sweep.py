@@ -117,6 +117,14 @@ def test_the_table_averages_the_last_evaluation_over_the_seeds_that_finished(tmp
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("log", ["evals.jsonl", "metrics.jsonl"])
+def test_preferences_are_scored_by_accuracy_since_beta_scales_their_loss(tmp_path, log):
+    (point,) = grid_of(["algorithm.beta=0.1"])
+    files.write_lines(tmp_path / point.name / log, [{"step": 1, "loss": 0.6, "accuracy": 0.75}])
+    (row,) = tabulate([point], tmp_path, {})
+    assert row["mean"] == 0.75 and row["measure"].endswith("accuracy")
+
+
 @pytest.mark.slow
 def test_a_killed_point_costs_only_itself_and_the_sweep_resumes(project, cli):
     killed, paid = swept(cli, "r.toml", "env.pay=0,2", status=1)

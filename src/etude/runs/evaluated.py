@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from etude.core.errors import InputError
 from etude.core.scores import Outcome, accuracy, scores_of
-from etude.runs.folder import EPISODES, EVALUATION, RunFolder, measure_of, split_run_name
+from etude.runs.folder import EPISODES, EVALUATION, RunFolder, measure_between_runs, split_run_name
 from etude.runs.pairing import ScoredTask, digest
 from etude.system import files
 
@@ -81,7 +81,7 @@ class Evaluated:
             return self.chosen
         if EXECUTOR_STEPS in self.row:
             return SUCCESS
-        return "accuracy" if self.row.get("accuracy") is not None else measure_of([self.row])
+        return measure_between_runs([self.row])
 
     @property
     def data(self) -> str | None:

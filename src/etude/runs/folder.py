@@ -58,6 +58,11 @@ def measure_of(rows: Rows) -> str:
     return next(known, "reward")
 
 
+def measure_between_runs(rows: Rows) -> str:
+    """The key by which runs are compared. A loss on preferences has the scale of its `beta`."""
+    return "accuracy" if any(row.get("accuracy") is not None for row in rows) else measure_of(rows)
+
+
 def split_run_name(name: str) -> tuple[Path, str | None]:
     """`RUN@best` or `RUN@20`, as a run's folder and what follows the `@`.
 
