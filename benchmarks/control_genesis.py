@@ -136,8 +136,7 @@ def shrink(settings):
     """For both systems: settings that walk within the samples that a CPU can simulate."""
     for network in ("actor", "critic"):
         settings[network] |= {"hidden_dims": [128, 128], "obs_normalization": True}
-    settings["actor"]["distribution_cfg"]["init_std"] = 0.5
-    settings["algorithm"] |= {"gamma": 0.98, "lam": 0.9, "entropy_coef": 0.0, "desired_kl": 0.03}
+    settings["algorithm"] |= {"entropy_coef": 0.0, "desired_kl": 0.03}
 
 
 def trial(env, system, seed, args):

@@ -8,7 +8,10 @@ import pytest
 from playwright.sync_api import expect
 
 import etude
+from etude import control
+from etude.dashboard.report import write_report
 from tests.browser import curves_of, follow, watched
+from tests.control.toys import QUICK, Legs
 from tests.dashboard.toys import SCRIPT, TASKS, train
 from tests.dashboard.written import steps_of, write_run
 
@@ -58,6 +61,22 @@ def test_a_control_run(page):
     follow(page, "cart")
     assert len(curves_of(page, "KL")[0]) == 3
     expect(page.get_by_role("link", name="Episodes")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_each_evaluations_video_plays_and_a_report_holds_the_last(browser, viewing, tmp_path):
+    tables = QUICK | {"eval": {"every": 1}}
+    control.train(env=Legs, steps=2, out=tmp_path / "runs/legs", **tables)
+    (tmp_path / "runs/legs/videos/step-000001.webp").write_text("<svg onload=alert(1)>")
+    with viewing(tmp_path / "runs") as url, watched(browser, url) as page:
+        page.goto(f"{url}#run?run=legs")
+        for step in (2, 0):
+            expect(page.get_by_alt_text(f"at step {step}")).to_have_js_property("naturalWidth", 8)
+            page.get_by_label("Evaluation", exact=True).select_option("0")
+        page.get_by_label("Evaluation", exact=True).select_option("1")
+        expect(page.locator(".video")).to_contain_text("is damaged")
+    write_report(tmp_path / "runs", tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text().count("data:image/webp;base64,UklGR") == 1
 
 
 def test_an_episode_with_script_tags_is_found_and_read_as_text(page, runs):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 SCRIPTS = (
     *("dom", "numbers", "patch", "source", "charts"),
-    *("runs", "compare", "episodes", "tree", "skills", "jobs", "app"),
+    *("videos", "runs", "compare", "episodes", "tree", "skills", "jobs", "app"),
 )
 POLICY = (
     "default-src 'none'; style-src 'self' 'unsafe-inline'; img-src data:; base-uri 'none'; "

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from etude.core.errors import InputError
-from etude.dashboard import episode, exports, library, records, tree
+from etude.dashboard import episode, exports, library, records, tree, videos
 from etude.dashboard.filters import Filter
 from etude.dashboard.index import EpisodeIndex, remove_index
 from etude.dashboard.logs import RunLogs, is_evaluation
@@ -75,7 +75,8 @@ class Pages:
 
     def run(self, run: str) -> dict[str, Any]:
         location = self.registry.run(run)
-        return self.cache.logs(location).detail(location) | {"run": run}
+        detail = self.cache.logs(location).detail(location)
+        return detail | {"run": run, "videos": videos.steps(location)}
 
     def comparison(
         self, a: str, b: str, a_step: int | None = None, b_step: int | None = None
@@ -155,6 +156,9 @@ class Pages:
 
     def image(self, run: str, name: str) -> dict[str, Any]:
         return {"source": episode.image(self.registry.run(run), name)}
+
+    def video(self, run: str, step: int) -> dict[str, Any]:
+        return {"source": videos.source(self.registry.run(run), step)}
 
     def library(self, name: str, text: str = "", before: int | None = None) -> dict[str, Any]:
         return library.describe(self.registry.library(name), text, before)

@@ -52,7 +52,9 @@ class _Answers:
             home["notes"] += (f"These are the newest {MAX_RUNS} of {len(home['runs'])} runs.",)
             del home["runs"][MAX_RUNS:]
         for summary in home["runs"]:
-            self._ask(self._pages.run, run=summary["run"])
+            for step in self._ask(self._pages.run, run=summary["run"])["videos"][-1:]:
+                with suppress(Missing):
+                    self._ask(self._pages.video, run=summary["run"], step=step)
             if not summary["control"]:
                 self._sample(summary["run"])
         evaluated = [run["run"] for run in home["runs"] if (run["best"] or {}).get("evaluated")]

@@ -102,6 +102,10 @@ def make_router(
     def image(request: Request, run: str, name: str) -> Response:
         return _json(pages_of(request).image(run, name))
 
+    @router.get("/view/api/video")
+    def video(request: Request, run: str, step: Number) -> Response:
+        return _json(pages_of(request).video(run, step))
+
     @router.get("/view/api/library")
     def library(request: Request, name: str, text: str = "", before: int | None = None) -> Response:
         return _json(pages_of(request).library(name, text, before))

@@ -181,17 +181,21 @@ PAGES.runs = () => {
   };
 };
 
-PAGES.run = ({ run }) => ({
-  live: true,
-  load: () => ask("run", { run }),
-  crumbs: (one) => [one.title],
-  show: (one) => [
-    runHeading(one, "run"),
-    warnings(one, false),
-    one.evaluation ? figuresOf(one) : curves([one], evaluations(one)),
-    h(".actions", download("Metrics as CSV", "metrics", one.title, { run })),
-  ],
-});
+PAGES.run = ({ run }) => {
+  const video = videoPlayer(run);
+  return {
+    live: true,
+    load: () => ask("run", { run }),
+    crumbs: (one) => [one.title],
+    show: (one) => [
+      runHeading(one, "run"),
+      warnings(one, false),
+      video(one.videos),
+      one.evaluation ? figuresOf(one) : curves([one], evaluations(one)),
+      h(".actions", download("Metrics as CSV", "metrics", one.title, { run })),
+    ],
+  };
+};
 
 PAGES.recipe = ({ run }) => ({
   load: () => ask("run", { run }),
