@@ -1,7 +1,7 @@
 """Learning games. Every reply is sampled at temperature 1.
 
 python benchmarks/games.py tictactoe --out DIR --seeds 1 2 3   # self-play, from random weights
-python benchmarks/games.py auction --out DIR --seeds 1 2 3     # three bidders, likewise
+python benchmarks/games.py auction --out DIR --seeds 2 3 4     # three bidders, likewise
 python benchmarks/games.py reach               # what random, perfect and best play win, exactly
 python benchmarks/games.py random --out DIR    # SmolLM2 against a random opponent
 python benchmarks/games.py duel --out DIR      # two of it, then a tournament with their start
@@ -115,14 +115,12 @@ def reach(args):
         options, value = moves(mover, waiter), minimax(mover, waiter)
         if not options:
             return np.eye(3)[1 - value if is_own_turn else 1 + value]
-        if is_own_turn and player == "perfect":
+        if is_own_turn and player.startswith("perfect"):
             options = [after for after in options if -minimax(waiter, after) == value]
         found = [chances(player, waiter, after, not is_own_turn) for after in options]
-        return (
-            max(found, key=tuple) if is_own_turn and player == "best reply" else np.mean(found, 0)
-        )
+        return max(found, key=tuple) if is_own_turn and "best" in player else np.mean(found, 0)
 
-    for player in ("random", "perfect", "best reply"):
+    for player in ("random", "perfect, random ties", "perfect, best ties", "best reply"):
         by_seat = {s: chances(player, frozenset(), frozenset(), s == "first") for s in SEATS}
         line = {seat: ", ".join(f"{p:.3f}" for p in own) for seat, own in by_seat.items()}
         print_row({"won, drawn, lost": player} | line, player == "random")
