@@ -38,10 +38,19 @@ def _tanh_(x: Tensor) -> Tensor:
     return torch.add(MINUS_ONE, x.add_(x).sigmoid_(), alpha=2, out=x)
 
 
+def _elu_(x: Tensor) -> Tensor:
+    """ELU in place. A CPU's exp2 is five times as fast, which repays four more passes."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not x.is_cpu:
+        return functional.elu_(x)
+    if not 1 << 16 <= x.numel() <= 1 << 20:  # too few for the calls, or too many for the cache
+        return functional.elu_(x)
+    return torch.maximum(x, x.clamp(max=0).mul_(1 / math.log(2)).exp2_().sub_(1), out=x)
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": _tanh_,
     "relu": torch.relu_,
-    "elu": functional.elu_,
+    "elu": _elu_,
 }
 
 

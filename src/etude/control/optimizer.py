@@ -30,7 +30,7 @@ class FlatAdam:
         self._config = config
         parameters = [p for group in groups for p in group]
         self.weights = torch.cat([p.detach().flatten() for p in parameters])
-        self._gradient = gradient = torch.zeros_like(self.weights)
+        self.gradient = gradient = torch.zeros_like(self.weights)
         sizes = [p.numel() for p in parameters]
         for p, weights, grad in zip(
             parameters, self.weights.split(sizes), gradient.split(sizes), strict=True
@@ -60,7 +60,7 @@ class FlatAdam:
             for group, factor in zip(self._groups, factors, strict=True):
                 group.div_(factor)
         mean, square, count, rate = self._state.values()
-        adam([self.weights], [self._gradient], [mean], [square], [], [count], lr=rate, **ADAM)
+        adam([self.weights], [self.gradient], [mean], [square], [], [count], lr=rate, **ADAM)
         return norms
 
     def schedule(self, step: int, steps: int) -> None:

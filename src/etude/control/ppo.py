@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 METRICS: tuple[str, ...] = ("entropy", "update_kl", "clipped", "value_error", "explained_variance")
 METRICS += ("grad_norm", "value_grad_norm", "lr")
+CACHED_ROWS = 768
+"""Wide networks take about this many rows a thread at once, which stay in a CPU's cache."""
 
 
 class PPO:
@@ -45,6 +47,22 @@ class PPO:
 
     def differentiate(self, batch: RolloutStorage) -> list[Tensor]:
         """Set the loss's gradient. Returns log-ratios, the entropy, value errors and outputs."""
+        size, gradient = len(batch.actor), self.optimizer.gradient
+        count = size // (CACHED_ROWS * torch.get_num_threads())
+        if count < 2 or not isinstance(self._passes, WideMlpPass):
+            return self._differentiate(batch)
+        total, parts = torch.zeros_like(gradient), []
+        split: list[Any] = [[None] * count if x is None else x.tensor_split(count) for x in batch]
+        for columns in zip(*split, strict=True):
+            share = len(columns[0]) / size
+            log_ratios, entropy, *rest = self._differentiate(RolloutStorage(*columns))
+            total.add_(gradient, alpha=share)
+            parts.append((log_ratios, entropy.view(1) * share, *rest))
+        gradient.copy_(total)
+        log_ratios, entropies, *rest = map(torch.cat, zip(*parts, strict=True))
+        return [log_ratios, entropies.sum(), *rest]
+
+    def _differentiate(self, batch: RolloutStorage) -> list[Tensor]:
         critic_rows = batch.actor if batch.critic is None else batch.critic
         outputs, values, backward = self._passes(batch.actor, critic_rows)
         output_grads, value_grads, *stats = self._gradients(outputs, values.squeeze(1), batch)

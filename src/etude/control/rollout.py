@@ -95,6 +95,7 @@ class RolloutCollector:
         self.critic = None if inputs.shared else store(inputs.sizes[1], steps=length + 1)
         self.mask = store(inputs.mask, dtype=torch.bool, steps=length + 1) if inputs.mask else None
         self.numbers = store(distribution.numbers) if distribution.numbers else None
+        self.means = None if branches else store(distribution.numbers)
         self.choices = store(branches.count, dtype=torch.long) if branches else None
         self.rewards, self.final = store(), store(inputs.sizes[1])
         self.terminated, self.truncated = store(dtype=torch.bool), store(dtype=torch.bool)
@@ -138,6 +139,8 @@ class RolloutCollector:
                 row["numbers"].copy_(numbers)
             if choices is not None:
                 row["choices"].copy_(choices)
+            elif numbers is not None:  # which spares the actor a second pass
+                torch.sub(numbers, noise, out=row["means"])
             actions = decode(numbers, choices, self._env_device)
             started = time.perf_counter()
             try:
@@ -166,20 +169,17 @@ class RolloutCollector:
         factors = ~(self.terminated | self.truncated) * (config.gamma * config.gae_lambda)
         advantages = accumulate(errors.flip(0), factors.flip(0)).flip(0).flatten()
 
-        mask, numbers, choices = (
+        mask, numbers, choices, means = (
             None if stored is None else stored.flatten(0, 1)[:size]
-            for stored in (self.mask, self.numbers, self.choices)
+            for stored in (self.mask, self.numbers, self.choices, self.means)
         )
         logprobs = torch.empty_like(advantages)
-        means = torch.empty_like(numbers) if numbers is not None and choices is None else None
         for start in range(0, size, ROWS_AT_ONCE):
             rows = slice(start, min(start + ROWS_AT_ONCE, size))
             allowed, *taken = (None if x is None else x[rows] for x in (mask, numbers, choices))
-            outputs = policy.actor(actor[rows])
+            outputs = policy.actor(actor[rows]) if means is None else means[rows]
             scores = policy.distribution.score(outputs, allowed, SampledActions(*taken))
             logprobs[rows] = scores.logprobs
-            if means is not None:
-                means[rows] = outputs
         values = values.flatten()[:size]
         inputs = actor[:size], None if critic is None else critic[:size]
         targets = logprobs, values, advantages, advantages + values

@@ -1,6 +1,5 @@
 """A picture of a Genesis scene that has no camera, since none can be added once it is built."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ DOG_METRES = 0.7
 
 def draw(scene: Any) -> Image.Image | None:
     """The first copy's moving collision shapes. None if `scene` is not a scene of Genesis."""
-    if not isinstance(scene, getattr(sys.modules.get("genesis"), "Scene", ())):
+    if not type(scene).__module__.startswith("genesis."):
         return None
     solver = scene.rigid_solver
     geoms = [geom for geom in solver.geoms if not geom.is_fixed]

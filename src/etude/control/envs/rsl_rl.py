@@ -78,7 +78,7 @@ class RslRlBatch(BatchEnv):
 
     @torch.inference_mode()
     def render(self) -> Any:
-        for env in (self.env, getattr(self.env, "unwrapped", None)):
+        for env in (self.env, getattr(self.env, "unwrapped", self.env)):
             if hasattr(env, "render") and getattr(env, "render_mode", None) == "rgb_array":
                 return env.render()
         return genesis.draw(getattr(self.env, "scene", None))
