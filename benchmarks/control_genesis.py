@@ -95,6 +95,7 @@ def with_etude(env, settings, steps, seed, out):
         optimizer={
             "lr": ppo["learning_rate"],
             "schedule": ppo["schedule"],
+            "std_space": {"scalar": "linear", "log": "log"}[actor["distribution_cfg"]["std_type"]],
             "target_kl": ppo["desired_kl"],
             "max_grad_norm": ppo["max_grad_norm"],
         },

@@ -156,6 +156,17 @@ def test_an_adaptive_rate_follows_the_kl():
     assert rates == pytest.approx([1e-3 / 1.5, 1e-3 / 1.5, 1e-3, 1.5e-3])
 
 
+@pytest.mark.parametrize("space", ["log", "linear"])
+def test_adams_first_step_moves_the_deviation_or_its_logarithm_by_the_rate(space):
+    tables = {"optimizer": {"std_space": space, "lr": 0.01}, "policy": {"initial_std": 0.25}}
+    tables["algorithm"] = {"epochs": 1, "minibatches": 1, "entropy_weight": 10}
+    rollout, recipe = rollout_of(noisy(spaces.Box(-1, 1, (3,)), False), envs=64, **tables)
+    rollout.collect()
+    row = PPO(rollout.policy, recipe).update(rollout.batch(recipe.algorithm), 1)
+    expected = {"log": 0.25 * np.exp(0.01), "linear": 0.26}[space]
+    assert row["action_std"] == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_gaussian_policys_rate_goes_by_its_exact_kl(monkeypatch):
     tables = {"optimizer": {"schedule": "adaptive"}, "algorithm": {"epochs": 2, "minibatches": 1}}
     rollout, recipe = rollout_of(noisy(spaces.Box(-1, 1, (3,)), False), envs=64, **tables)

@@ -53,7 +53,7 @@ def parts(make, length=5, actor=None, schedule="adaptive", epochs=2, **top):
         rollout={"envs": 7},
         policy={"hidden": [8, 8], "actor": actor and "own"},
         algorithm={"epochs": epochs, "minibatches": 2, "value_clip": 0.2, "entropy_weight": 0.01},
-        optimizer={"schedule": schedule},
+        optimizer={"schedule": schedule, "std_space": "linear"},
         steps=4,
         **top,
     )

@@ -71,6 +71,8 @@ class ControlOptimizerConfig(Settings):
     """`linear` falls to 0 over `steps`; `adaptive` holds the KL near `target_kl`."""
     target_kl: float = Field(0.01, gt=0)
     """Between the policy that acted and the one being trained."""
+    std_space: Literal["log", "linear"] = "log"
+    """Adam moves a Gaussian's log-deviation, or the deviation itself, which then shrinks sooner."""
     max_grad_norm: float = Field(0.5, ge=0)
     """For the actor and the critic, each by itself. 0 turns clipping off."""
 

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 METRICS: tuple[str, ...] = ("entropy", "update_kl", "clipped", "value_error", "explained_variance")
 METRICS += ("grad_norm", "value_grad_norm", "lr")
+MIN_STD = 1e-6
 CACHED_ROWS = 768
 """Wide networks take about this many rows a thread at once, which stay in a CPU's cache."""
 
@@ -33,6 +34,7 @@ class PPO:
     def __init__(self, policy: Policy, recipe: ControlRecipe) -> None:
         self.policy, self._config, self._steps = policy, recipe.algorithm, recipe.steps
         self._adapts = recipe.optimizer.schedule == "adaptive"
+        self._moves_std = recipe.optimizer.std_space == "linear"
         trained = [p for p in policy.parameters() if p.requires_grad]
         critic = {id(p) for p in policy.critic.parameters()}
         actor_group = [p for p in trained if id(p) not in critic]
@@ -141,7 +143,7 @@ class PPO:
                         optimizer.adapt(_kl(log_ratios))
                     else:  # exact, since an estimate from the very actions being fitted runs high
                         optimizer.adapt(gaussian_kl(minibatch.means, old_log_std, outputs, log_std))
-                stats.append((log_ratios, entropy, error, optimizer.step()))
+                stats.append((log_ratios, entropy, error, self._step()))
 
         all_log_ratios, entropies, errors, norms = zip(*stats, strict=True)
         log_ratios = torch.cat(all_log_ratios)
@@ -158,6 +160,16 @@ class PPO:
         if log_std is not None:
             figures.append(log_std.detach().exp().mean())
         return torch.stack(figures)
+
+    def _step(self) -> Tensor:
+        """Adam's step. To move the deviation itself, that takes its logarithm's place meanwhile."""
+        log_std = self.policy.distribution.log_std
+        if not self._moves_std or log_std is None or log_std.grad is None:
+            return self.optimizer.step()
+        log_std.grad.div_(log_std.exp_())
+        norms = self.optimizer.step()
+        log_std.clamp_min_(MIN_STD).log_()
+        return norms
 
     def _compile(self, batch: RolloutStorage) -> None:
         """Compile the loss, and a user's own networks. An MLP gains nothing by it."""
