@@ -1,4 +1,4 @@
-"""WebShop's files, pages and reward. The expected values are what the original gives."""
+"""WebShop's files, pages and reward."""
 
 import json
 
