@@ -1,6 +1,6 @@
 """`etude control` beside rsl_rl on Genesis's Go2 example, at the example's own settings.
 
-python benchmarks/control_genesis.py learning | speed EXAMPLE [--envs N] [--steps N] [--seeds N...]
+python benchmarks/control_genesis.py learning | speed EXAMPLE [--envs N] [--steps N] [--small]
 
 EXAMPLE is the folder examples/locomotion of a checkout of Genesis, which is used unchanged. This
 Python needs genesis-world and rsl-rl-lib. The example's full size is 4,096 copies and 101 updates.
@@ -199,7 +199,7 @@ def main():
     parser.add_argument("example", type=Path)
     parser.add_argument("--envs", type=int, default=4096)
     parser.add_argument("--steps", type=int, default=101)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5])
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     parser.add_argument("--small", action="store_true", help=shrink.__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
