@@ -2,8 +2,8 @@
 
 python examples/blank_model.py runs/blank
 
-It knows no English. It has a token for each byte,
-each number up to 99, and each stone of a small board, such as X5.
+It knows no English. It has a token for each byte, each number up to 99, and each stone of a small
+board, such as X5.
 """
 
 import argparse

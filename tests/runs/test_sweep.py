@@ -125,6 +125,14 @@ def test_preferences_are_scored_by_accuracy_since_beta_scales_their_loss(tmp_pat
     assert row["mean"] == 0.75 and row["measure"].endswith("accuracy")
 
 
+def test_self_play_is_scored_by_its_rating(tmp_path):
+    (point,) = grid_of(["seed=1"])
+    rows = [{"step": 0, "reward": 0.3, "rating": 0}, {"step": 5, "reward": 0, "rating": 120}]
+    files.write_lines(tmp_path / point.name / "evals.jsonl", rows)
+    (row,) = tabulate([point], tmp_path, {})
+    assert (row["measure"], row["start"], row["mean"]) == ("rating", 0, 120)
+
+
 @pytest.mark.slow
 def test_a_killed_point_costs_only_itself_and_the_sweep_resumes(project, cli):
     killed, paid = swept(cli, "r.toml", "env.pay=0,2", status=1)

@@ -12,7 +12,16 @@ import numpy as np
 
 from etude.core.errors import InputError, describe
 from etude.dashboard.registry import Missing, RunLocation
-from etude.runs.folder import CONTROL, EVALUATION, FORMAT, LOCK, Rows, is_self_play, measure_of
+from etude.runs.folder import (
+    CONTROL,
+    EVALUATION,
+    FORMAT,
+    LOCK,
+    Rows,
+    is_rated,
+    is_self_play,
+    measure_of,
+)
 from etude.runs.health import health_check
 from etude.runs.masking import masked
 from etude.runs.recipes import flatten
@@ -129,7 +138,7 @@ class RunLogs:
         failure = location.error or about.get("error")
         is_stored = about.get("kind") == EVALUATION
         measure = measure_of(evals or [dict.fromkeys(metrics, 0)])
-        judged_by = "rating" if any("rating" in row for row in evals) else measure
+        judged_by = "rating" if is_rated(evals) else measure
         if judged_by != "rating" and (is_self_play(evals) or "rivalry" in metrics):
             best = _best_evaluation(comparable[-1:], measure) if is_stored else None
         elif evals:

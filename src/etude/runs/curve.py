@@ -1,6 +1,6 @@
 """curve.png: reward over steps, or else the rating, loss or KL that a run is judged by."""
 
-from etude.runs.folder import RunFolder, measure_of
+from etude.runs.folder import RunFolder, is_rated, measure_of
 from etude.system.files import atomic_write
 
 
@@ -11,7 +11,7 @@ def draw_curve(folder: RunFolder) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     metrics = folder.metrics()
-    name = "rating" if any("rating" in row for row in folder.evals()) else measure_of(metrics)
+    name = "rating" if is_rated(folder.evals()) else measure_of(metrics)
     trained = [row for row in metrics if row.get(name) is not None]
     steps, values = [row["step"] for row in trained], [row[name] for row in trained]
     if name != "rating":

@@ -58,6 +58,10 @@ def measure_of(rows: Rows) -> str:
     return next(known, "reward")
 
 
+def is_rated(evals: Rows) -> bool:
+    return any("rating" in row for row in evals)
+
+
 def measure_between_runs(rows: Rows) -> str:
     """The key by which runs are compared. A loss on preferences has the scale of its `beta`."""
     return "accuracy" if any(row.get("accuracy") is not None for row in rows) else measure_of(rows)
@@ -350,7 +354,7 @@ def best_of(steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows]) -> i
 
 def is_self_play(rows: Rows) -> bool:
     """Whether the reward is won from an opponent that learns too, and so says nothing of skill."""
-    return any("rating" in row or row.get("rivalry") for row in rows)
+    return is_rated(rows) or any(row.get("rivalry") for row in rows)
 
 
 def _scores(rows: Rows) -> dict[int, float]:

@@ -8,7 +8,13 @@ from statistics import fmean
 from typing import Any
 
 from etude.core.intervals import t_interval
-from etude.runs.folder import RECENT_STEPS, RunFolder, measure_between_runs, rewards_with_failures
+from etude.runs.folder import (
+    RECENT_STEPS,
+    RunFolder,
+    is_rated,
+    measure_between_runs,
+    rewards_with_failures,
+)
 from etude.runs.sweep_grid import SEED, Point
 from etude.system import files
 from etude.system.text import cell
@@ -84,7 +90,7 @@ def _row(points: Sequence[Point], out: Path, errors: Mapping[str, str]) -> dict[
 def _curve(folder: RunFolder) -> tuple[str, dict[int, float]]:
     """What the run is judged by, and that by step: its evaluations, or else its training."""
     if evals := folder.evals():
-        name = measure_between_runs(evals)
+        name = "rating" if is_rated(evals) else measure_between_runs(evals)
         return name, {row["step"]: row[name] for row in evals if row.get(name) is not None}
     metrics = folder.metrics()
     name = measure_between_runs(metrics)
