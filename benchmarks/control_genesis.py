@@ -78,6 +78,7 @@ def with_etude(env, settings, steps, seed, out):
         policy={
             "hidden": actor["hidden_dims"],
             "activation": actor["activation"],
+            "init": "uniform",
             "initial_std": actor["distribution_cfg"]["init_std"],
             "normalize": actor.get("obs_normalization", False),
         },

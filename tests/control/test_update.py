@@ -167,6 +167,12 @@ def test_adams_first_step_moves_the_deviation_or_its_logarithm_by_the_rate(space
     assert row["action_std"] == pytest.approx(expected, abs=1e-5)
 
 
+def test_uniform_first_weights_are_those_of_torch():
+    policy = rollout_of(noisy(MIXED, False), envs=64, policy={"init": "uniform"})[0].policy
+    for weight, bias in (*policy.actor.pairs, *policy.critic.pairs):
+        assert 0.8 < weight.abs().max() * weight.shape[1] ** 0.5 <= 1 and bias.all()
+
+
 def test_a_gaussian_policys_rate_goes_by_its_exact_kl(monkeypatch):
     tables = {"optimizer": {"schedule": "adaptive"}, "algorithm": {"epochs": 2, "minibatches": 1}}
     rollout, recipe = rollout_of(noisy(spaces.Box(-1, 1, (3,)), False), envs=64, **tables)

@@ -22,6 +22,8 @@ class PolicyConfig(Settings):
     """The widths of the actor's hidden layers, and of the critic's."""
     activation: Literal["tanh", "relu", "elu"] = "tanh"
     """Between the layers."""
+    init: Literal["orthogonal", "uniform"] = "orthogonal"
+    """An MLP's first weights. `uniform` is torch's default, which rsl_rl keeps."""
     actor: Annotated[str | None, Refers.CODE] = None
     """Your own module in place of the MLP, as `file.py:Name`: `Name(inputs, outputs)`."""
     critic: Annotated[str | None, Refers.CODE] = None

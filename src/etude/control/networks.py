@@ -86,13 +86,15 @@ class Normaliser(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, widths: Sequence[int], activation: str, gain: float) -> None:
-        """Orthogonal weights. A small `gain` for the last makes the first policy nearly uniform."""
+    def __init__(self, widths: Sequence[int], activation: str, gain: float | None) -> None:
+        """Orthogonal weights, with `gain` for the last layer. Without a gain, torch's default."""
         super().__init__()
         self.activate_ = ACTIVATIONS[activation]
         layers = [nn.Linear(*pair) for pair in pairwise(widths)]
         self.layers = nn.ModuleList(layers)
         self.pairs: list[tuple[Tensor, Tensor]] = [(layer.weight, layer.bias) for layer in layers]
+        if gain is None:
+            return
         for layer in layers:
             nn.init.orthogonal_(layer.weight, gain if layer is layers[-1] else math.sqrt(2))
             nn.init.zeros_(layer.bias)

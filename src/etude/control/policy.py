@@ -45,9 +45,11 @@ class Policy(nn.Module):
                 return custom_network(
                     factories.get(key) or user_code.find(name), size, outputs, f"policy.{key}"
                 )
-            return MLP([size, *config.hidden, outputs], config.activation, gain)
+            widths = [size, *config.hidden, outputs]
+            return MLP(widths, config.activation, gain if config.init == "orthogonal" else None)
 
         sizes = inputs.sizes
+        # A small gain makes the first policy nearly uniform.
         self.actor = network("actor", sizes[0], self.distribution.outputs, 0.01)
         self.critic = network("critic", sizes[1], 1, 1.0)
         if config.normalize and getattr(self.actor, "needs_raw_inputs", False):
