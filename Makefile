@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: proto demo setup test test-slow fuzz test-alfworld test-peers test-vllm test-cluster test-containers test-agents test-cookbook sandbox images browser lint install-check gpu-check gpu-check-cluster
+.PHONY: proto demo setup test test-slow fuzz test-alfworld test-webshop test-peers test-vllm test-cluster test-containers test-agents test-cookbook sandbox images browser lint install-check gpu-check gpu-check-cluster
 
 demo: $(VENV)/.installed
 	$(BIN)/etude train calculator --out runs/demo
@@ -49,6 +49,11 @@ fuzz: setup
 test-alfworld: setup
 	$(INSTALL) --editable ".[alfworld]"
 	$(BIN)/python -m pytest -m alfworld tests/envs
+
+test-webshop: setup
+	$(INSTALL) --editable ".[webshop]"
+	$(BIN)/python -c "import en_core_web_sm" 2>/dev/null || $(BIN)/python -m spacy download en_core_web_sm
+	$(BIN)/python -m pytest -m webshop tests/envs
 
 # openenv and verifiers need different versions of mcp, so each has a virtual environment.
 test-peers: setup $(VENV)/peers/openenv

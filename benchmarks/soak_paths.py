@@ -57,7 +57,7 @@ env = {name = "chat", data = "chats.jsonl", eval_fraction = 0.1}
 rollout.max_tokens = 64
 [stages.play]
 trains = false
-rollout = {regex = "[a-zA-Z]", tasks_per_step = 2}
+rollout = {regex = "[a-zA-Z]", temperature = 20}
 [stages.rm]
 algorithm.name = "reward"
 env = {name = "chat", data = "stage:play", eval_fraction = 0.2}

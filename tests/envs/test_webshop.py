@@ -9,7 +9,6 @@ from etude.envs.webshop.env import WebShop
 from etude.envs.webshop.site import Site
 from tests.envs.grading import graded
 
-NAME = "etude.envs.webshop.env:WebShop"
 HATS = "Clothing \u203a Men \u203a Hats"
 
 
@@ -102,14 +101,13 @@ def test_pages_and_what_they_offer(files):
         (["A4"], 0),  # it meets two wishes, but its title shares no noun
     ],
 )
+@pytest.mark.webshop
 def test_an_agent_buys_and_earns_the_benchmarks_reward(tmp_path, files, clicks, reward):
-    pytest.importorskip("thefuzz")
-    pytest.importorskip("en_core_web_sm")
     replies = ["Hm.", "I might click[x].\n<action>search[hat rug kettle]</action>"]
     replies += [f"So: click[{name}]" for name in (*clicks, "Buy Now")]
 
     (row,) = WebShop(**files, eval_tasks=0, unused_tasks=0).tasks("train")
-    (episode,) = graded(tmp_path, NAME, [row | {"replies": replies}], **files)
+    (episode,) = graded(tmp_path, "webshop", [row | {"replies": replies}], **files)
     assert (episode.reward, episode.metrics["success"]) == (pytest.approx(reward), reward == 1)
     assert episode.metrics["valid_actions"] == pytest.approx(1 - 1 / len(replies))
 

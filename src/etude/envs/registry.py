@@ -48,6 +48,7 @@ BUILT_IN = {
     "scored": "etude.envs.group_rewards:Scored",
     "search": "etude.envs.search:Search",
     "shop": "etude.envs.shop:Shop",
+    "webshop": "etude.envs.webshop.env:WebShop",
     "sql": "etude.envs.sql:SQL",
     "support": "etude.envs.support.env:Support",
     "swe": "etude.envs.swe.env:SWE",

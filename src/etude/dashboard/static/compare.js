@@ -21,7 +21,7 @@ function differences(runs, rows) {
 function verdict({ interval, measure }) {
   if (!interval) return "There are too few tasks to tell a difference from chance.";
   if (interval[0] <= 0 && interval[1] >= 0) return "The interval includes 0, so the difference may be chance.";
-  return (interval[0] > 0) === ["reward", "accuracy"].includes(measure) ? "B is better." : "A is better.";
+  return (interval[0] > 0) === ["reward", "accuracy", "env/success"].includes(measure) ? "B is better." : "A is better.";
 }
 
 function changedTasks(result, name, runs, all) {
