@@ -191,6 +191,7 @@ def test_the_tables_that_are_unrestricted_hold_no_text_but_these():
     }
     texts = {key for key, kind in fields.items() if re.search(r"\b(str|Any|Path)\b", str(kind))}
     assert texts == {
+        "eval.opponents",  # only names under [policies], which are checked
         *(f"rollout.{key}" for key in ("stop", "json_schema", "regex", "choice")),
         *(
             f"algorithm.{key}"

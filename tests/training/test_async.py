@@ -30,7 +30,9 @@ class SlowFirst(etude.Env):
         return etude.Step(reward=lower_case(action.text, None), done=True)
 
 
-@pytest.mark.parametrize("model", [{}, {"lora_rank": 8}], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "model", [{}, pytest.param({"lora_rank": 8}, marks=pytest.mark.slow)], ids=["full", "lora"]
+)
 def test_the_reward_rises_and_drift_is_kept_apart_from_the_gap(train, model):
     run = train(steps=60 if model else 40, model=model, rollout={"max_staleness": 2})
     rows = run.metrics

@@ -70,7 +70,7 @@ def assert_same_run(path, unbroken):
     ("number", "saved"),
     [
         (signal.SIGKILL, 2),
-        (signal.SIGINT, 3),
+        pytest.param(signal.SIGINT, 3, marks=pytest.mark.slow),
         pytest.param(signal.SIGTERM, 3, marks=pytest.mark.slow),
     ],
 )

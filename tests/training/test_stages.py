@@ -27,6 +27,8 @@ from etude.training.recipe import load_stages
 from tests.cluster.real_configs import write_configs
 from tests.training.toys import PAIRS, TASKS, lower_case, weights_of
 
+pytestmark = pytest.mark.xdist_group("stages")
+
 RECIPE = """
 steps = 2
 deterministic = true
