@@ -21,4 +21,6 @@ class Twice(etude.Env):
 
 def weights_of(run, policy="default"):
     folder = sorted((run.path / "checkpoints").iterdir())[-1] / policy
-    return next(folder.glob("*model.safetensors")).read_bytes()
+    paths = sorted(folder.glob("*model*.safetensors"))
+    assert paths
+    return b"".join(path.read_bytes() for path in paths)
