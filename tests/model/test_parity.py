@@ -196,5 +196,12 @@ def test_bfloat16_stays_near_float32(tmp_path):
     branches = [Branch([1, 2, 3, 4, 5, 6], [2, 4, 5]), Branch([1, 2, 3, 9, 8], [3, 4])]
     half = load(folder, dtype="bfloat16")
     assert half.shares_prefixes and half.device.type == DEVICE
-    found, expected = half(branches, 1.0)[0], load(folder)(branches, 1.0)[0]
+    full = load(folder)
+    found, expected = half(branches, 1.0)[0], full(branches, 1.0)[0]
     torch.testing.assert_close(found, expected, atol=0.03, rtol=0)
+    (found.sum() + expected.sum()).backward()
+    for rounded, exact in zip(
+        half.layers[0].parameters(), full.layers[0].parameters(), strict=True
+    ):
+        assert rounded.grad.dtype == torch.bfloat16
+        assert (rounded.grad - exact.grad).norm() <= 0.05 * exact.grad.norm()

@@ -138,11 +138,12 @@ class CpuAttention(BlockedAttention):
     costs = AttentionCosts(block=3_000, key=32, rows=32)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        if not (fits_sdpa(options) and key.dtype == torch.float32 and key.shape == value.shape):
+        if not (fits_sdpa(options) and key.dtype != torch.float64 and key.shape == value.shape):
             return super().__call__(query, key, value, options)
-        inputs = query.contiguous(), key.contiguous(), value.contiguous()
+        # The kernel is faster in float32 than in bfloat16, even on a processor that has both.
+        inputs = (x.float().contiguous() for x in (query, key, value))
         output: Tensor = _CpuFlash.apply(*inputs, self.blocks, options)
-        return output
+        return output.to(query.dtype)
 
 
 def grouped_attention(
