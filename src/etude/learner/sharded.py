@@ -84,10 +84,12 @@ class ShardedLearner(LocalLearner):
 
     def step(self, lr: float) -> float:
         mesh = self._mesh
+        has_gradients = any(p.grad is not None for p in self._sharded.values())
         for name, parameter in self._sharded.items():
             is_tied = len(self._stages[name]) > 1 and parameter.requires_grad
-            if is_tied and self.model.classifies and parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)  # it applies no output head
+            if is_tied and has_gradients and parameter.grad is None:
+                # The loss read no log-prob, and the first stage waits for this term all the same.
+                parameter.grad = torch.zeros_like(parameter)
             if isinstance(parameter.grad, DTensor):
                 gradient, parameter.grad = parameter.grad.to_local(), None
                 if name in self._replicated:
