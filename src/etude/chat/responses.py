@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from etude.chat import openai
 from etude.chat.openai import ApiBody, ChatRequest, RequestRefused, check_extra, unsupported
+from etude.chat.openai_writer import Usage
 from etude.chat.translation import (
     Body,
     ChatApi,
@@ -277,7 +278,7 @@ def _content(part: ReplyPart) -> Body:
     return {"type": "output_text", "text": part.text, "annotations": []}
 
 
-def _counts(usage: openai.Usage) -> Body:
+def _counts(usage: Usage) -> Body:
     """Clients require the details, which are not counted."""
     return {
         "input_tokens": usage["prompt_tokens"],

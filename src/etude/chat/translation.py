@@ -11,15 +11,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
 
-from etude.chat.openai import (
-    ChatRequest,
-    Choice,
-    CompletionRequest,
-    RequestRefused,
-    ResponseWriter,
-    Usage,
-    error_body,
-)
+from etude.chat.openai import ChatRequest, CompletionRequest, RequestRefused
+from etude.chat.openai_writer import Choice, ResponseWriter, Usage, error_body
 from etude.core.formats import OutputFormat
 
 Body = dict[str, Any]

@@ -13,9 +13,9 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from etude.chat import openai
 from etude.chat.apis import CHAT_APIS, COUNTING_PATHS
-from etude.chat.openai import ChatRequest, RequestRefused
+from etude.chat.openai import ChatRequest, RequestRefused, unsupported
+from etude.chat.openai_writer import chat_choice, context_exceeded, count_usage, split_choice
 from etude.chat.responses import ResponsesApi
 from etude.chat.translation import Body, ChatApi
 from etude.core.errors import EtudeError, locate
@@ -115,7 +115,7 @@ class ChatCompletionsHandler:
         except ContextFull as error:
             return ProxyResponse.error(
                 400,
-                openai.context_exceeded(str(error)),
+                context_exceeded(str(error)),
                 "context_length_exceeded",
                 api.name_of("messages"),
             )
@@ -147,7 +147,7 @@ class ChatCompletionsHandler:
         request.model = MODEL
         for key, accepted in (("n", 1), ("logprobs", False), ("top_logprobs", 0)):
             if getattr(request, key) != accepted:
-                raise openai.unsupported(key, getattr(request, key))
+                raise unsupported(key, getattr(request, key))
         overridden = {k: v for k, v in api.chat_body.items() if k in self._overridden}
         self._warn_of_overrides(api, overridden | api.hints)
         if any(tool["function"].get("strict") for tool in request.tools):
@@ -232,10 +232,10 @@ def _sampling_settings(request: ChatRequest) -> dict[str, Any]:
 
 def _respond(api: ChatApi, request: ChatRequest, exchange: Exchange) -> ProxyResponse:
     reply = exchange.reply
-    choice = openai.chat_choice(exchange.messages[-1], reply.truncated) | request.stop_reason(reply)
-    usage = openai.count_usage(len(reply.context), len(reply.sample.tokens) if reply.sample else 0)
+    choice = chat_choice(exchange.messages[-1], reply.truncated) | request.stop_reason(reply)
+    usage = count_usage(len(reply.context), len(reply.sample.tokens) if reply.sample else 0)
     writer = api.writer(request, len(reply.context))
     if not request.stream:
         return ProxyResponse(200, json.dumps(writer.whole([choice], usage)))
-    events = writer.events(openai.split_choice(choice), usage) + writer.end()
+    events = writer.events(split_choice(choice), usage) + writer.end()
     return ProxyResponse(200, events, "text/event-stream")

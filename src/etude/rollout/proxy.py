@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from etude.chat.openai import error_body
+from etude.chat.openai_writer import error_body
 from etude.system.http import address_of, listen, server_config
 
 if TYPE_CHECKING:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from etude.chat.openai import JSON_OBJECT, encode_message
+from etude.chat.openai import JSON_OBJECT
+from etude.chat.openai_writer import encode_message
 from etude.chat.thinking import split_thinking
 from etude.chat.tool_parsers import make_call
 from etude.core.engines import SamplingParams

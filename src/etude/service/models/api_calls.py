@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from etude.chat.apis import CHAT_APIS, COUNTING_PATHS
-from etude.chat.openai import ChatRequest, Choice, RequestRefused, TextRequest, Usage
+from etude.chat.openai import ChatRequest, RequestRefused, TextRequest
+from etude.chat.openai_writer import Choice, Usage
 from etude.chat.translation import ChatApi, ReplyWriter
 from etude.core.errors import InputError
 from etude.data import limits

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from etude.chat.openai import ChatRequest, Choice, TextRequest, chat_choice, cut_at_stop
+from etude.chat.openai import ChatRequest, TextRequest, cut_at_stop
+from etude.chat.openai_writer import Choice, chat_choice
 from etude.chat.template import ChatTemplate
 from etude.core.engines import Sample, SamplingParams
 from etude.service.models.requests import PromptLogprob

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from etude.chat.openai import Usage, count_usage
+from etude.chat.openai_writer import Usage, count_usage
 from etude.core.engines import Request, Sample
 from etude.core.errors import InputError
 from etude.core.formats import FormatFailed

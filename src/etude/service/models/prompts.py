@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from etude.chat.markup import with_markup
-from etude.chat.openai import ChatRequest, RequestRefused, ResponseWriter, TextRequest
+from etude.chat.openai import ChatRequest, RequestRefused, TextRequest
+from etude.chat.openai_writer import ResponseWriter
 from etude.chat.template import ChatTemplate
 from etude.chat.translation import ReplyWriter
 from etude.core.engines import Request, SamplingParams

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
 from etude.chat.apis import CHAT_APIS, COUNTING_PATHS
-from etude.chat.openai import context_exceeded
+from etude.chat.openai_writer import context_exceeded
 from etude.core.errors import EtudeError
 from etude.core.policy import ContextFull
 from etude.model.source import Source

@@ -13,7 +13,8 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from etude.chat.openai import RequestRefused, error_body
+from etude.chat.openai import RequestRefused
+from etude.chat.openai_writer import error_body
 from etude.core.errors import EtudeError, InputError
 from etude.dashboard.routes import OPEN
 from etude.service.accounts import Caller
