@@ -5,6 +5,7 @@ import json
 import pytest
 
 import etude
+from etude.envs.products import Goal
 from etude.envs.webshop.env import WebShop
 from etude.envs.webshop.site import Site
 from tests.envs.grading import graded
@@ -68,6 +69,17 @@ def test_goals_are_made_from_the_published_files(files):
         "Find me hats with color: navy blue, and size: large",
         "Find me hats with color: red | white, and size: large",
     ]
+
+
+def test_what_is_not_on_sale_takes_no_place_among_the_results(files):
+    files["products"].write_text(json.dumps([item("nan", "Hat"), item("A1", "Hat")] * 60 + ITEMS))
+    site = Site(WebShop(**files).catalogue, "Go")
+    assert site.act("search", "hat") and [p.asin for p in site.found] == ["A1", "A2"]
+
+
+def test_the_options_that_a_table_pads_a_goal_with_are_no_wishes():
+    row = {"asin": "A1", "goal_options": {"color": "red", "size": None}, "price_upper": "$20"}
+    assert Goal.of(row) == Goal("A1", [], {"color": "red"}, 20)
 
 
 def test_pages_and_what_they_offer(files):

@@ -33,14 +33,18 @@ class Corpus(Generic[T]):
         return [self.items[i] for i in self.index.search(query, count)]
 
 
-def load_corpus(path: Path, read: Callable[[Row], T]) -> Corpus[T]:
-    """Read and index a file, or return the cached result. An item is indexed by its `str`."""
+def load_corpus(
+    path: Path, read: Callable[[Row], T], keep: Callable[[list[T]], list[T]] = list
+) -> Corpus[T]:
+    """Read a file and index the items that `keep` returns, each by its `str`. It is cached."""
     with _loading:
-        return _load(path, read, path.stat().st_mtime_ns if path.exists() else 0)
+        return _load(path, read, keep, path.stat().st_mtime_ns if path.exists() else 0)
 
 
 @lru_cache(maxsize=4)
-def _load(path: Path, read: Callable[[Row], T], changed: int) -> Corpus[T]:
+def _load(
+    path: Path, read: Callable[[Row], T], keep: Callable[[list[T]], list[T]], changed: int
+) -> Corpus[T]:
     items = []
     for where, row in open_splits(path, HEADERS, use="train")[0]:
         try:
@@ -49,4 +53,6 @@ def _load(path: Path, read: Callable[[Row], T], changed: int) -> Corpus[T]:
             raise InputError(f"{where}: {error}.") from error
     if not items:
         raise InputError(f"{path} has no rows.")
+    if not (items := keep(items)):
+        raise InputError(f"{path} has no row that this environment can use.")
     return Corpus(items, Bm25Index([str(item) for item in items]))

@@ -1,4 +1,4 @@
-"""A product of a catalogue, read from WebShop's files or from a plain table."""
+"""Products and shoppers' goals, read from WebShop's files or from plain tables."""
 
 import re
 from collections.abc import Mapping
@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from etude.data.cells import Row, find, listed, nested
+
+WANTED_ATTRIBUTES = ("instruction_attributes", "attributes")
+WANTED_OPTIONS = ("instruction_options", "goal_options")
+GOAL_COLUMNS = (*WANTED_ATTRIBUTES, *WANTED_OPTIONS, "options")
+"""A shop keeps these out of its prompt. A row's `options` are its product's, and are not read."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,31 @@ class Product:
     @property
     def details(self) -> str:
         return " ".join(text.strip() for text in [self.description, *self.bullets] if text)
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What a task's instruction asks for."""
+
+    asin: str
+    """The product that it describes."""
+    attributes: list[str]
+    options: list[str] | dict[str, str]
+    """Values, in a person's instruction; values by their names, in a generated one."""
+    highest_price: float | None
+
+    @classmethod
+    def of(cls, row: Row) -> Self:
+        options = nested(find(row, WANTED_OPTIONS))
+        if isinstance(options, Mapping):  # a table pads it with the other rows' names
+            options = {name: str(value) for name, value in options.items() if value is not None}
+        limits = prices_in(find(row, ["price_upper"]))
+        return cls(
+            str(find(row, ["asin"])),
+            texts_in(find(row, WANTED_ATTRIBUTES)),
+            options if isinstance(options, dict) else texts_in(options),
+            limits[0] if limits else None,
+        )
 
 
 def texts_in(cell: Any) -> list[str]:

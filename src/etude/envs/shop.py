@@ -6,10 +6,9 @@ from typing import Any
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Task
-from etude.data.cells import find
 from etude.data.retrieval import words
 from etude.envs.corpus import load_corpus
-from etude.envs.products import Product, prices_in, texts_in
+from etude.envs.products import GOAL_COLUMNS, Goal, Product, texts_in
 
 RESULTS = 5
 SHOWN_CHARACTERS = 1200
@@ -21,13 +20,7 @@ class Shop(Env):
     """Find and buy the product that an instruction describes, in WebShop's format."""
 
     requires = ("prompt", "asin")
-    reads = (
-        "attributes",
-        "options",
-        "instruction_attributes",
-        "instruction_options",
-        "goal_options",
-    )
+    reads = GOAL_COLUMNS
 
     def __init__(self, products: Path) -> None:
         self.catalogue = load_corpus(products, Product.of)
@@ -35,11 +28,11 @@ class Shop(Env):
     def validate(self, tasks: Sequence[Task]) -> None:
         known = {product.asin for product in self.catalogue.items}
         for task in tasks:
-            if (asin := str(find(task.row, ["asin"]))) not in known:
+            if (asin := Goal.of(task.row).asin) not in known:
                 raise ValueError(f"task {task.id} asks for {asin}, which is not in env.products")
 
     def reset(self, task: Task) -> Step:
-        self.goal = task.row
+        self.goal = Goal.of(task.row)
         return Step(task.messages, metrics={"success": 0})  # or one that never buys would not count
 
     def tools(self) -> list[Callable[..., Any]]:
@@ -77,14 +70,12 @@ class Shop(Env):
 
     def _reward(self, product: Product, chosen: set[str]) -> float:
         """The share of the wishes that are met: attributes, options and a highest price."""
-        target = self._product(str(find(self.goal, ["asin"])))
-        attributes = texts_in(find(self.goal, ["instruction_attributes", "attributes"]))
-        options = texts_in(find(self.goal, ["instruction_options", "goal_options"]))
+        goal, target = self.goal, self._product(self.goal.asin)
         text = f" {_plain(str(product))} "
-        met = [product is target or f" {_plain(attribute)} " in text for attribute in attributes]
-        met += [_plain(option) in chosen for option in options]
-        if (limits := prices_in(find(self.goal, ["price_upper"]))) and limits[0]:
-            met.append(bool(product.prices) and product.prices[0] <= limits[0])
+        met = [product is target or f" {_plain(wish)} " in text for wish in goal.attributes]
+        met += [_plain(option) in chosen for option in texts_in(goal.options)]
+        if goal.highest_price:
+            met.append(bool(product.prices) and product.prices[0] <= goal.highest_price)
         if not met:
             return float(product is target)
         same_kind = product is target or _kinds(product) & _kinds(target)

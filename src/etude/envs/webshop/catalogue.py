@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -14,6 +15,7 @@ from etude.data.cells import Row
 from etude.envs.products import Product
 
 UNPRICED, NO_LIMIT = 100.0, 1e6
+LONGEST_ID = 10
 LIMITS = range(10, 1000, 10)
 SHUFFLE_SEED = 233
 """WebShop shuffles its goals by this seed, and its splits are ranges of the result."""
@@ -26,7 +28,7 @@ class Listing(Product):
     def of(cls, row: Row) -> Self:
         product = super().of(row)
         options = {
-            name: [value.strip().replace("/", " | ").lower() for value in values]
+            name: [" | ".join(value.lower().strip().split("/")) for value in values]
             for name, values in product.options.items()
         }
         query, prices = product.query.lower().strip(), product.prices or [UNPRICED]
@@ -37,14 +39,18 @@ class Listing(Product):
         return " ".join([self.name, self.description, *self.bullets[:1], *options])
 
     @property
-    def is_listed(self) -> bool:
-        """WebShop leaves out the rows whose id is damaged."""
-        return self.asin != "nan" and len(self.asin) <= 10
-
-    @property
     def price(self) -> float:
         """What it costs. WebShop draws that from its range at each start; here it is fixed."""
         return random.Random(self.asin).uniform(self.prices[0], self.prices[-1])
+
+
+def on_sale(products: list[Listing]) -> list[Listing]:
+    """The first product of each id. WebShop also leaves out the rows whose id is damaged."""
+    first: dict[str, Listing] = {}
+    for product in products:
+        if product.asin != "nan" and len(product.asin) <= LONGEST_ID:
+            first.setdefault(product.key, product)
+    return list(first.values())
 
 
 def by_asin(path: Path, kind: type, key: str) -> Mapping[str, Any]:
@@ -88,7 +94,7 @@ def _goal(
     product: Listing, number: int, text: str, attributes: Any, options: Any, seed: str
 ) -> dict[str, Any]:
     """The highest price is the greater of two of the next four round ones."""
-    above = [limit for limit in LIMITS if limit > product.price][:4]
+    above = LIMITS[bisect_right(LIMITS, product.price) :][:4]
     limit = max(random.Random(f"limit {seed}").sample(above, 2)) if len(above) > 1 else NO_LIMIT
     if limit != NO_LIMIT:
         text += f", and price lower than {limit:.2f} dollars"

@@ -3,7 +3,7 @@
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,15 @@ from pydantic import NonNegativeInt
 
 from etude.core.env import Action, Env, Step
 from etude.core.task import Task
-from etude.data.cells import find, nested
 from etude.envs.corpus import load_corpus
-from etude.envs.products import prices_in, texts_in
+from etude.envs.products import GOAL_COLUMNS, Goal
 from etude.envs.webshop import reward
 from etude.envs.webshop.catalogue import (
-    NO_LIMIT,
     SHUFFLE_SEED,
     Listing,
     by_asin,
     generated_goals,
+    on_sale,
     written_goals,
 )
 from etude.envs.webshop.site import Site
@@ -37,13 +36,7 @@ class WebShop(Env):
 
     requires = ("prompt", "asin")
     column_names = {"prompt": ("instruction", "instruction_text")}
-    reads = (
-        "attributes",
-        "options",
-        "instruction_attributes",
-        "instruction_options",
-        "goal_options",
-    )
+    reads = GOAL_COLUMNS
 
     def __init__(
         self,
@@ -54,7 +47,7 @@ class WebShop(Env):
         unused_tasks: NonNegativeInt = 1000,
         list_actions: bool = True,
     ) -> None:
-        self.catalogue = load_corpus(products, Listing.of)
+        self.catalogue = load_corpus(products, Listing.of, on_sale)
         self.attributes = by_asin(attributes, dict, "attributes") if attributes else {}
         self.instructions, self.list_actions = instructions, list_actions
         self.eval_tasks, self.unused_tasks = eval_tasks, unused_tasks
@@ -79,11 +72,11 @@ class WebShop(Env):
                 "WebShop's items_ins_v2.json"
             )
         for task in tasks:
-            self._wishes(task)
+            self._goal_of(task)
         reward.tagger()
 
     def reset(self, task: Task) -> Step:
-        self.wishes = self._wishes(task)
+        self.goal, self.meant = self._goal_of(task)
         self.site = Site(self.catalogue, task.messages[-1]["content"])
         return Step(f"{INSTRUCTION}\n\n{self._page()}", metrics={"success": 0})
 
@@ -95,7 +88,7 @@ class WebShop(Env):
         if (bought := self.site.bought) is None:
             return Step(self._page(), metrics=metrics)
         attributes = self.attributes.get(bought.asin, {}).get("attributes", bought.attributes)
-        earned = reward.score(self.wishes, bought, attributes, self.site.chosen.values())
+        earned = reward.score(self.goal, self.meant, bought, attributes, self.site.chosen.values())
         return Step("Bought.", earned, done=True, metrics=metrics | {"success": earned == 1})
 
     def _page(self) -> str:
@@ -105,20 +98,16 @@ class WebShop(Env):
     def _goals(self) -> Iterator[dict[str, Any]]:
         written = self.instructions and by_asin(self.instructions, list, "instructions")
         for product in self.catalogue.items:
-            if not product.is_listed or self.catalogue.by_key[product.key] is not product:
-                continue
             if written:
                 yield from written_goals(product, written.get(product.asin, []))
             else:
                 yield from generated_goals(product, self.attributes.get(product.asin, {}))
 
-    def _wishes(self, task: Task) -> reward.Wishes:
-        asin = str(find(task.row, ["asin"]))
-        if (product := self.catalogue.by_key.get(asin.lower())) is None:
-            raise ValueError(f"task {task.id} asks for {asin}, which is not in env.products")
-        if not (attributes := texts_in(find(task.row, ["instruction_attributes", "attributes"]))):
+    def _goal_of(self, task: Task) -> tuple[Goal, Listing]:
+        """The task's goal, and the product that it describes."""
+        goal = Goal.of(task.row)
+        if (meant := self.catalogue.by_key.get(goal.asin.lower())) is None:
+            raise ValueError(f"task {task.id} asks for {goal.asin}, which is not in env.products")
+        if not goal.attributes:
             raise ValueError(f"task {task.id} has no `instruction_attributes` to score it by")
-        options = nested(find(task.row, ["instruction_options", "goal_options"]))
-        limits = prices_in(find(task.row, ["price_upper"])) or [NO_LIMIT]
-        wanted = options if isinstance(options, Mapping) else texts_in(options)
-        return reward.Wishes(product, attributes, wanted, limits[0])
+        return goal, meant

@@ -3,46 +3,28 @@
 It equals the benchmark's own on the same purchase, oddities included, so that scores compare.
 """
 
+import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from etude.envs.webshop.catalogue import Listing
+from etude.envs.products import Goal
+from etude.envs.webshop.catalogue import NO_LIMIT, Listing
 
 TAGGER = "en_core_web_sm"
 ALIKE = 85
 """Two texts match if their fuzzy ratio, out of 100, is above this."""
-COLOURS = """
-    alabaster apricot aqua ash asphalt azure banana beige black blue blush bordeaux bronze brown
-    burgundy camel camo caramel champagne charcoal cheetah chestnut chocolate christmas coffee
-    cognac copper coral cranberry cream crystal dark denim eggplant elephant espresso fuchsia gold
-    granite grape graphite grass gray green grey heather indigo ivory ivy khaki lavender lemon
-    leopard light lilac lime magenta maroon mauve merlot midnight mint mocha multicolor mushroom
-    mustard natural navy nude olive orange peach pewter pink plum purple rainbow red rose royal
-    rust sand sapphire seashell silver skull slate steel stone stonewash sunflower tan taupe teal
-    tiger turquoise violet walnut wheat white wine yellow
-""".split()  # noqa: SIM905
+COLOURS = re.sub("#.*", "", Path(__file__).with_name("colours.txt").read_text("utf-8")).split()
 """The benchmark's vocabulary. An option that holds one of these counts as the first it holds."""
 
 _tagging = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Wishes:
-    """What an instruction asks for."""
-
-    product: Listing
-    attributes: Sequence[str]
-    options: Sequence[str] | Mapping[str, str]
-    """Values, in a person's instruction; values by their names, in a generated one."""
-    highest_price: float
-
-
 def score(
-    wishes: Wishes, product: Listing, attributes: Sequence[str], chosen: Iterable[str]
+    goal: Goal, meant: Listing, product: Listing, attributes: Sequence[str], chosen: Iterable[str]
 ) -> float:
     """The reward for buying `product`, which has `attributes`, with the `chosen` options."""
     texts = [
@@ -50,13 +32,13 @@ def score(
     ]
     met = [
         _matches(wish, attributes) or any(wish in text for text in texts)
-        for wish in wishes.attributes
+        for wish in goal.attributes
     ]
-    wanted = wishes.options.items() if isinstance(wishes.options, Mapping) else wishes.options
+    wanted = goal.options.items() if isinstance(goal.options, Mapping) else goal.options
     values = list(map(_as_colour, chosen))
     met += [_matches(_as_colour(option), values) for option in wanted]
-    met.append(product.price <= wishes.highest_price)
-    return sum(met) / len(met) * _kind_factor(product, wishes.product)
+    met.append(product.price <= (goal.highest_price or NO_LIMIT))
+    return sum(met) / len(met) * _kind_factor(product, meant)
 
 
 @cache

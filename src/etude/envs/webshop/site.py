@@ -35,8 +35,7 @@ class Site:
     def act(self, verb: str, argument: str) -> bool:
         """Returns whether the action was valid. One that is not leaves the page as it was."""
         if verb == "search":
-            found = self.catalogue.search(argument, RESULTS)
-            self.found = [p for p in found if p.is_listed and self.catalogue.by_key[p.key] is p]
+            self.found = self.catalogue.search(argument, RESULTS)
             self._results(1)
         elif link := self.links.get(argument.lower()):
             link()
