@@ -375,6 +375,27 @@ def test_an_endpoint_curates_chat_logs(cli, tmp_path, endpoint):
     assert calls == [{"tool": "insert_skill", "name": "tea"}]
 
 
+def test_a_judge_that_thinks_can_be_given_the_tokens(tmp_path):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            content = "<think>Hm." + ("</think>Score: 7" if asked["max_tokens"] > 1000 else "")
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": content}}]}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        hosted = f'judge = {{name = "m", base_url = "http://127.0.0.1:{server.server_port}"}}'
+        (tmp_path / "recipe.toml").write_text(re.sub("judge.script = .*", hosted, RECIPE))
+        with pytest.raises(etude.EtudeError, match="no answer in its 512 tokens"):
+            played()
+        for name in ("alfworld", "webshop", "math"):
+            tokens = load_recipe(f"skills-{name}-8b", {}).env.skills.judge_max_tokens
+            assert played(env={"skills": {"judge_max_tokens": tokens}}).metrics["judge"] == 0.7
+        server.shutdown()
+
+
 def test_an_insert_whose_name_is_taken_is_not_lost():
     (library := etude.Skills("lib")).insert("note-1", "Unrelated.")
     calls = library.learn(CHAT, curator=note_a_line)

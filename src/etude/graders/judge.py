@@ -99,6 +99,11 @@ class Judge:
         material = _as_json(judged)
         prompt = "\n\n".join([self.criterion, CAUTION, material, request])
         answer = await env.ask(self.role, prompt, max_tokens=self.max_tokens, temperature=0.0)
+        if not answer.strip():
+            raise JudgeError(
+                f"the judge gave no answer in its {self.max_tokens:,} tokens. One that thinks "
+                "first needs more"
+            )
         lines = answer.replace("*", "").strip(" .\n").split("\n")
         labelled = re.search(rf"\b{label}\s*:\s*([^:]+)$", lines[-1], re.I)
         if not labelled and len(lines) > 1:

@@ -37,18 +37,20 @@ class SkillsConfig(Settings):
     executor_max_tokens: int | None = Field(None, ge=1)
     """The executor's longest reply. By default, `rollout.max_tokens`, which is the curator's."""
     executor_temperature: float = Field(0.0, ge=0)
-    """0 is greedy."""
+    """The executor's temperature. 0 is greedy."""
+    judge_max_tokens: int = Field(512, ge=1)
+    """The judge's longest reply. One that thinks first needs more."""
     curator_prompt: str | None = None
     """Replaces the curator's system message."""
     trajectory_characters: int = Field(6000, ge=100)
-    """The curator reads the two ends of a longer attempt."""
+    """The most of an attempt that the curator reads. Of a longer one it reads the two ends."""
     success_weight: float = Field(1.0, ge=0)
-    """Of the share of tasks solved, after the first."""
+    """The reward for the share of tasks that are solved, after the first."""
     valid_weight: float = Field(1.0, ge=0)
     """The cost of the share of the curator's calls that are invalid."""
     judge_weight: float = Field(0.1, ge=0)
-    """Of the role `judge`'s score of what is written, times the share solved. At 0 no judge is
-    needed."""
+    """The reward for the role `judge`'s score of what is written, times the share solved. At 0 no
+    judge is needed."""
     compression_weight: float = Field(0.05, ge=0)
     """The cost of the library's tokens / the curator's input tokens."""
 

@@ -215,7 +215,8 @@ class Curation(Env):
         last = reviews[-1]
         self.stats.sizes.append(await self._sizes(last))
         if config.judge_weight and last.written:
-            judge, task = Judge(CRITERION, role=JUDGE), Task(prompt=attempt.shown(config))
+            judge = Judge(CRITERION, role=JUDGE, max_tokens=config.judge_max_tokens)
+            task = Task(prompt=attempt.shown(config))
             self.stats.judged.append(await judge.score(self, as_prompt(last.written), task))
 
     async def _sizes(self, last: Review) -> tuple[int, int]:
