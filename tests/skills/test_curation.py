@@ -438,6 +438,23 @@ def test_only_what_was_scored_both_ways_is_paired():
     assert score("qa")["skills_gain_interval"] == pytest.approx([0.1 - 0.196, 0.1 + 0.196])
 
 
+def test_skills_that_leave_no_room_fail_their_task(tmp_path):
+    cramped = """
+def executor(messages, roomy=executor):
+    if "Skill " in messages[-1]["content"]:
+        raise __import__("etude").ContextFull("there is no room")
+    return roomy(messages)
+"""
+    (tmp_path / "players.py").write_text(PLAYERS + cramped)
+    episode = played({"script": "players.py:rewriter"})
+    assert episode.error is None and episode.metrics["success"] == 0
+    etude.Skills("lib").insert("tea", "Teas help.")
+    rows = [{"prompt": f"{name} are good.", "answer": "good"} for name in ("Teas", "Cars")]
+    env = {"name": "qa", "skills": {"library": "lib"}}
+    scored = etude.evaluate(model={"script": "players.py:executor"}, env=env, data=rows, quiet=True)
+    assert (scored["failed"], scored["env/without_skills"], scored["skills_gain"]) == (1, 1, -0.5)
+
+
 def test_a_curator_whose_skill_changed_meanwhile_reads_it_again():
     ours, theirs = etude.Skills("lib"), etude.Skills("lib")
     ours.insert("tea", "Tea.")
