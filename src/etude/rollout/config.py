@@ -52,11 +52,12 @@ class RolloutConfig(Settings):
     max_staleness: int = Field(0, ge=0)
     """How many steps old a trained token may be. Above 0, sampling goes on during learning."""
     concurrency: Annotated[int, OPERATIONAL] = Field(512, ge=1)
-    """Episodes in flight. A whole group always may be."""
+    """Episodes in flight at once. A group that is larger is still played whole."""
     workers: Annotated[int, OPERATIONAL] = Field(0, ge=0, le=256)
     """Processes on this machine that play episodes. With 0 they are played in the trainer's."""
     timeout: Annotated[float, OPERATIONAL] = Field(300.0, gt=0)
-    """Seconds that one call of an environment or a tool may take. The episode is then unscored."""
+    """Seconds that one call of an environment, a tool or a hosted model may take. The episode is
+    then unscored."""
 
     @field_validator("json_schema", mode="before")
     @classmethod
