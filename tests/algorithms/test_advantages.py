@@ -46,6 +46,20 @@ def test_equal_rewards_give_exactly_zero(advantage, rewards):
     assert not any(np.any(values) for values in found)
 
 
+@pytest.mark.parametrize("advantage", ["grpo", "returns"])
+def test_in_a_game_a_call_is_credited_by_its_expected_payoff(advantage):
+    """Folding earns 0. Calling loses 1 in three deals of five, and wins 3 in the others."""
+    deals = [[episode(payoff), episode(0)] for payoff in (-1, -1, -1, 3, 3)]
+    for game in (game for deal in deals for game in deal):
+        game.rewards["bettor"] = -game.reward
+
+    def credit_for_calling(**settings):
+        return sum(tokens[0] for tokens in credited(deals, advantage=advantage, **settings)[::2])
+
+    assert credit_for_calling() == 1.5
+    assert credit_for_calling(divide_in_games=True) == -1
+
+
 def test_advantages_stay_within_a_task():
     assert credited([[episode(1), episode(3)], [episode(5)]], name="dr_grpo") == [[-1], [1], [0]]
 

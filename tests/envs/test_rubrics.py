@@ -13,7 +13,7 @@ from etude.envs.registry import load_environment
 from etude.envs.workload import EnvPart
 from etude.rollout.groups import play_groups
 from etude.rollout.policies.scripted import recorded
-from etude.runs.folder import best_of
+from etude.runs.best import best_of
 from etude.training.recipe import load_recipe
 from etude.training.replay import context_without_model
 from etude.training.resources import RunResources

@@ -13,7 +13,7 @@ import pytest
 
 import etude
 from etude.core.errors import SandboxError
-from etude.runs.folder import best_of, rewards_with_failures
+from etude.runs.best import best_of, rewards_with_failures
 from etude.system import watchdog
 from tests.chat.test_chat import USER, ContextFull, Talk
 from tests.rollout.test_machine import play

@@ -1,7 +1,8 @@
 import PIL.Image
 
 import etude
-from etude.runs.folder import PendingEpisodes, RunFolder
+from etude.runs.folder import RunFolder
+from etude.runs.pending import PendingEpisodes
 from tests.algorithms.episodes import episode
 
 

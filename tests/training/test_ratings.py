@@ -6,7 +6,10 @@ import random
 import pytest
 
 import etude
-from etude.runs.folder import RunFolder, best_of
+from etude.core.episode import Episode, Turn
+from etude.core.outcomes import outcome
+from etude.runs.best import best_of
+from etude.runs.folder import RunFolder
 from etude.runs.health import health_line
 from etude.runs.ratings import with_ratings
 from tests.dashboard.written import steps_of, write_run
@@ -31,6 +34,14 @@ class Higher(etude.Env):
 
 def three(messages):
     return "3"
+
+
+def one(messages):
+    return "1"
+
+
+def broken(messages):
+    raise KeyError("board")
 
 
 def match(against, wins, draws, losses):
@@ -96,8 +107,58 @@ def test_a_run_that_learns_rises_above_its_start_and_is_scored_by_seat(self_play
     assert [(m["against"], m["wins"] + m["losses"]) for m in last["matches"]] == [(0, 48), (1, 48)]
     assert start["against/top/first/losses"] == last["against/top/first/losses"] == 24
     assert start["against/top/second/win_rate"] < 0.7 < last["against/top/second/win_rate"]
+    assert last["match_score"] == last["against/top/second/wins"] / 48
     best = max(run.evals, key=lambda row: row["rating"])["step"]
     assert RunFolder(run.path).best([1, 2]) == best and run.metrics[0]["rivalry"] == 1
+
+
+def scripted(player, opponent, **settings):
+    return etude.evaluate(
+        model={"script": f"{__name__}:{player}"},
+        env=Higher,
+        data=[{"prompt": "Other"}],
+        policies={"fixed": {"script": f"{__name__}:{opponent}"}},
+        eval={"opponents": ["fixed"], "games": 10},
+        quiet=True,
+        **settings,
+    )
+
+
+def test_an_evaluation_alone_plays_the_fixed_opponents_and_is_compared_by_them(tmp_path):
+    strong, weak = (scripted(name, "one", out=tmp_path / name) for name in ("three", "one"))
+    assert strong["reward"] == weak["reward"] and strong["against/fixed/first/wins"] == 10
+    found = etude.compare(tmp_path / "one", tmp_path / "three")
+    assert (found["measure"], found["difference"]) == ("match_score", 0.5)
+    assert found["interval"][0] > 0
+    assert etude.compare(tmp_path / "one", tmp_path / "three", "reward/b")["b"]["score"] == 1
+
+
+def test_a_script_that_raises_is_reported_and_loses_the_other_side_no_game(caplog):
+    row = scripted("three", "broken")
+    assert row["against/fixed/first/unscored"] == 10 and row["match_score"] is None
+    assert "KeyError" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("winner", "rewards", "expected"),
+    [
+        ("b", (1, 0), "losses"),
+        (None, (1, 0), "draws"),
+        ("X", (1, 0), "wins"),
+        ("tie", (0, 0), "draws"),
+    ],
+)
+def test_a_winner_that_is_no_role_is_passed_over_for_the_rewards(winner, rewards, expected):
+    game = Episode(0, dict(zip("ab", rewards, strict=True)))
+    game.turns.append(Turn("a", "default", "", "stop", info={"winner": winner}))
+    assert outcome(game) == expected
+
+
+def test_rewards_won_from_a_pool_do_not_choose_the_best(train, caplog):
+    pool = {"policies": {"old": {"past": "default"}}, "roles": {"b": "old"}}
+    run = train(env=Higher, steps=1, eval_data=[{"prompt": "Other"}], **pool)
+    assert run.metrics[0]["rivalry"] == 1 and "rivalry" not in run.evals[0]
+    assert "a match is 2 games" in caplog.text
 
 
 @pytest.mark.slow
@@ -118,6 +179,11 @@ def test_a_resume_gives_the_same_ratings_and_few_earlier_selves_are_kept(self_pl
         ({"eval": {"rating": True}}, "eval.rating needs a game of two roles"),
         ({"env": Higher, "eval": {"opponents": ["nobody"]}}, "'nobody' is not a script, a model"),
         ({"env": Higher, "eval": {"rating": True}}, "evaluation tasks, and there are none"),
+        (
+            {"env": Higher, "eval": {"opponents": ["r"], "every": 0}}
+            | {"policies": {"r": {"name": "other"}}, "roles": {"b": "r"}},
+            "must stay fixed, and 'r' is trained",
+        ),
     ],
 )
 def test_a_rating_that_cannot_be_made_is_refused(train, settings, said):

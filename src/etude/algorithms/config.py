@@ -84,6 +84,7 @@ if TYPE_CHECKING:
     class _DeclaredKeys(_MainKeys):
         # The only ones that are read outside the classes that declare them.
         anchor: str = "sampler"
+        divide_by_std: bool = True
         teachers: dict[str, str] = {}
         solution_column: str | None = None
 
@@ -239,6 +240,8 @@ class AlgorithmConfig(_DeclaredKeys):
                 yield key, f"on preferences {preset}"
         if self.anchor == "sampler":
             yield "max_correction", "unless algorithm.anchor = 'learner'"
+        if not self.divide_by_std:
+            yield "divide_in_games", "while algorithm.divide_by_std is false"
         if not self.kl_weight:
             yield "kl_estimator", "while algorithm.kl_weight is 0"
         if not self.length_penalty:

@@ -71,10 +71,6 @@ class NormalisedEstimator(Estimator):
     divide_by_std: bool = True
     """Divide centred advantages by their population standard deviation."""
 
-    def scale(self, rewards: Sequence[float]) -> float:
-        """A group's divisor. Pass rewards without penalties, which equal rewards would blow up."""
-        return statistics.pstdev(rewards) if self.divide_by_std and differ(rewards) else 1.0
-
     def whitened(self, arrays: Sequence[Doubles]) -> list[Doubles]:
         """The arrays, centred and scaled over all their entries together."""
         joined = np.concatenate([np.empty(0), *arrays])
@@ -92,15 +88,34 @@ class DiscountedEstimator(NormalisedEstimator):
     """The discount: a turn for `returns`, and a token for `gae` and `reinforce++`."""
 
 
-@register_estimator("grpo")
-class Grpo(NormalisedEstimator):
-    """An episode's reward less its group's mean."""
+class GroupEstimator(NormalisedEstimator):
+    """An estimator that centres and scales within each group.
+
+    A group's deviation depends on what its task hides from a player, and on the others' moves.
+    Dividing by it makes a player seek the likeliest win and not the highest expected payoff, which
+    moves a game's equilibrium. So with several roles it is left out, unless the user asks.
+    """
 
     compares = True
 
+    divide_in_games: bool = False
+    """With several roles, `grpo` and `returns` divide only if this is set too: it
+    [biases](games.md#hidden-information) a game that has hidden information or chance."""
+
+    def scale(self, group: Sequence[Trace], rewards: Sequence[float]) -> float:
+        """A group's divisor. Pass rewards without penalties, which equal rewards would blow up."""
+        is_game = any(len(trace.episode.rewards) > 1 for trace in group)
+        divides = self.divide_by_std and (self.divide_in_games or not is_game)
+        return statistics.pstdev(rewards) if divides and differ(rewards) else 1.0
+
+
+@register_estimator("grpo")
+class Grpo(GroupEstimator):
+    """An episode's reward less its group's mean."""
+
     def __call__(self, groups: Groups) -> Iterator[float]:
         for group in groups:
-            scale = self.scale([trace.reward for trace in group])
+            scale = self.scale(group, [trace.reward for trace in group])
             yield from (value / scale for value in centred([t.net_reward() for t in group]))
 
 
@@ -117,16 +132,14 @@ class Rloo(Estimator):
 
 
 @register_estimator("returns")
-class TurnReturns(DiscountedEstimator):
+class TurnReturns(GroupEstimator, DiscountedEstimator):
     """GRPO turn by turn, on the discounted rewards from that turn on."""
-
-    compares = True
 
     def __call__(self, groups: Groups) -> Iterator[Doubles]:
         for group in groups:
             net_returns = self._by_turn([trace.net_turn_rewards() for trace in group])
             turns = [
-                np.divide(centred(net), self.scale(gross))
+                np.divide(centred(net), self.scale(group, gross))
                 for net, gross in zip(net_returns, self.compared_rewards(group), strict=True)
             ]
             for i, trace in enumerate(group):

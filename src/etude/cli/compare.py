@@ -26,7 +26,9 @@ def compare(
     b: Annotated[str, typer.Argument(help="The same. The difference is B minus A.")],
     measure: Annotated[
         str | None,
-        typer.Option(help="`reward` or `env/NAME`. A curator's is `env/success` by default."),
+        typer.Option(
+            help="Such as `reward` or `env/NAME`. By default, what the runs are judged by."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -87,8 +89,6 @@ def _verdict(result: Mapping[str, Any]) -> str:
     text = f" (95% interval {low:+.3f} to {high:+.3f})."
     if low <= 0 <= high:
         return f"{text} That may be chance."
-    measure = result["measure"]
-    if measure.startswith("env/") and measure != "env/success":
+    if result["higher_is_better"] is None:
         return f"{text} B is {'higher' if low > 0 else 'lower'}."
-    is_better = low > 0 if measure in ("reward", "accuracy", "env/success") else high < 0
-    return f"{text} B is {'better' if is_better else 'worse'}."
+    return f"{text} B is {'better' if (low > 0) == result['higher_is_better'] else 'worse'}."

@@ -18,6 +18,7 @@ from etude.cli.common import (
     table_from,
 )
 from etude.core.errors import InputError
+from etude.runs.measures import measure_of
 from etude.system.text import printable
 
 if TYPE_CHECKING:
@@ -193,10 +194,9 @@ def _play_here(job: "Job", play: Callable[[], dict[str, Any]]) -> None:
 def _report_end(status: Mapping[str, Any]) -> None:
     if status["state"] != "finished":
         raise etude.RunError(_status_line(status))
-    result = {k: v for k, v in (status["result"] or {}).items() if k in ("reward", "loss", "tasks")}
-    figures = "".join(
-        f", {key} {_figure(value)}" for key, value in result.items() if value is not None
-    )
+    result = status["result"] or {}
+    shown = [key for key in (measure_of([result]).key, "tasks") if result.get(key) is not None]
+    figures = "".join(f", {key} {_figure(result[key])}" for key in shown)
     print(
         f"Finished{figures}. Fetch it with: etude download {status['id']} FOLDER", file=sys.stderr
     )

@@ -94,7 +94,7 @@ def evaluate(
         if out:
             summary = evaluate_into(expanded(out), checked, workload_of(checked))
         else:
-            summary, _ = run_evaluation(checked, workload_of(checked))
+            summary, _ = run_evaluation(checked, workload_of(checked), matches=True)
     print(to_json(summary) if as_json else show_evaluation(summary))
 
 

@@ -150,6 +150,8 @@ def _show(rows: Sequence[Mapping[str, Any]]) -> None:
         for row in rows
     ]
     show_table(lines, list(lines[0]))
+    for note in dict.fromkeys(row["note"] for row in rows if row["note"]):
+        print(note)
     for run in (run for row in rows for run in row["runs"] if run["error"]):
         print(printable(f"{run['folder']} failed: {run['error']}"))
 

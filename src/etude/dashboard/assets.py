@@ -2,11 +2,14 @@
 
 import base64
 import hashlib
+import json
 from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
+
+from etude.runs.measures import WITHIN_A_RUN
 
 SCRIPTS = (
     *("dom", "numbers", "patch", "source", "charts"),
@@ -24,10 +27,14 @@ def assets() -> dict[str, str]:
     static, plotly = files("etude.dashboard") / "static", find_spec("plotly")
     assert plotly and plotly.origin
     charts = Path(plotly.origin).parent / "package_data/plotly.min.js"
+    ranking = (measure for measure in WITHIN_A_RUN if measure.sign)
+    measures = [{"key": m.key, "ends": m.interval_key, "beside": m.beside} for m in ranking]
+    scripts = [(static / f"{name}.js").read_text("utf-8") for name in SCRIPTS]
+    scripts.insert(SCRIPTS.index("jobs"), f"const MEASURES = {json.dumps(measures)};")
     return {
         "style.css": (static / "style.css").read_text("utf-8"),
         "plotly.js": charts.read_text("utf-8"),
-        "app.js": "\n".join((static / f"{name}.js").read_text("utf-8") for name in SCRIPTS),
+        "app.js": "\n".join(scripts),
     }
 
 

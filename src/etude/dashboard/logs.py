@@ -5,25 +5,19 @@ import json
 import os
 import threading
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from etude.core.errors import InputError, describe
 from etude.dashboard.registry import Missing, RunLocation
-from etude.runs.folder import (
-    CONTROL,
-    EVALUATION,
-    FORMAT,
-    LOCK,
-    Rows,
-    is_rated,
-    is_self_play,
-    measure_of,
-)
+from etude.runs.best import best_evaluation, bests_of, recent_means, recent_steps, values_of
+from etude.runs.folder import CHANGES, CONTROL, EVALUATION, FORMAT, LOCK, RunFolder
 from etude.runs.health import health_check
 from etude.runs.masking import masked
+from etude.runs.measures import REWARD, SUCCESS, Measure, Rows, measure_of, training_measure
 from etude.runs.recipes import flatten
 from etude.runs.series import MAX_POINTS, MetricColumns, Numbers, extremes, number
 from etude.system.files import JsonLine, scan_lines
@@ -101,7 +95,8 @@ class RunLogs:
             for ends in {key for row in self._evals.rows for key in row if key.endswith(INTERVAL)}:
                 pairs = np.array([_pair(row.get(ends)) for row in self._evals.rows]).reshape(-1, 2)
                 eval_columns |= {f"{ends}/low": pairs[:, 0], f"{ends}/high": pairs[:, 1]}
-            scores = [_score(row, summary["judged_by"]) for row in self._evals.rows]
+            measure = measure_of(self._evals.rows)
+            scores = [_score(row, measure) for row in self._evals.rows]
         columns |= _derived(columns)
         drawn, steps = _thinned(columns)
         return summary | {
@@ -121,10 +116,8 @@ class RunLogs:
             notes.append("A newer Etude wrote this run, so some of it may not show.")
         metrics, evals = self._metrics.columns, self._evals.rows
         settings = _as_text(recipe)
-        comparable: Rows = evals
         try:
             health = health_check(metrics, evals, about, recipe)
-            comparable = health.comparable()
             warnings = health.warnings()
             line = health.line(warnings)
         except (TypeError, ValueError, AttributeError) as error:
@@ -137,17 +130,15 @@ class RunLogs:
             line = f"the run is {state}" if state == "damaged" else "the run failed"
         failure = location.error or about.get("error")
         is_stored = about.get("kind") == EVALUATION
-        measure = measure_of(evals or [dict.fromkeys(metrics, 0)])
-        judged_by = "rating" if is_rated(evals) else measure
-        if judged_by != "rating" and (is_self_play(evals) or "rivalry" in metrics):
-            best = _best_evaluation(comparable[-1:], measure) if is_stored else None
-        elif evals:
-            best = _best_evaluation(comparable, judged_by)
-        else:
-            best = _best_step(metrics, measure)
+        rows = evals or [dict.fromkeys(metrics, 1)]
+        measure, drawn = measure_of(rows), training_measure(rows)
+        best = None
+        with suppress(TypeError, ValueError, KeyError, ArithmeticError):  # of a damaged row
+            if measure.sign or is_stored:
+                best = _best(location, evals, metrics, about.get(CHANGES, ()), measure)
         steps = metrics["step"]
         log = location.find("metrics.jsonl") or location.path
-        trained = metrics[measure]
+        trained = metrics[drawn.key]
         summary = {
             "title": location.title,
             "control": about.get("kind") == CONTROL,
@@ -158,8 +149,12 @@ class RunLogs:
             "model": _last_part(settings.get("model.name")),
             "step": int(steps[-1]) if len(steps) else 0,
             "steps": number(recipe.get("steps")),
-            "measure": measure,
-            "judged_by": judged_by,
+            "measure": measure.key,
+            "measure_title": measure.title,
+            "headlines": [
+                {"key": own.key, "title": own.title, "ends": own.interval_key}
+                for own in ([drawn, REWARD] if drawn == SUCCESS else [drawn])
+            ],
             "best": best,
             "spark": [(i, trained[i]) for i in extremes(trained, SPARK_POINTS).tolist()],
             "updated": os.path.getmtime(log) if os.path.exists(log) else None,
@@ -198,32 +193,36 @@ def _is_locked(location: RunLocation) -> bool:
     return False
 
 
-def _best_at(values: Numbers, measure: str) -> int | None:
-    """The index of the best value; the latest of equals."""
-    if not np.isfinite(values).any():
+def _best(
+    location: RunLocation,
+    evals: Rows,
+    metrics: MetricColumns,
+    changes: Sequence[int],
+    measure: Measure,
+) -> dict[str, Any] | None:
+    """The score of the step that `RUN@best` names. With no checkpoint yet, of the latest."""
+    saved = list(RunFolder(location.path).checkpoints()) if location.find("checkpoints") else []
+    if evals:
+        step = best_evaluation(evals, changes, saved)
+        scores = [_score(row, measure) for row in evals if row["step"] == step]
+        return scores[-1] | {"evaluated": True} if scores else None
+    steps = metrics["step"]
+    saved = saved or [int(step) for step in steps[-1:]]
+    needed = np.isin(steps, [recent for step in saved for recent in recent_steps(step)])
+    rows = [metrics.row(index) for index in np.flatnonzero(needed).tolist()]
+    if (step := max(bests_of(saved, [], lambda: rows, changes), default=None)) is None:
         return None
-    pick = np.nanargmax if measure in ("reward", "rating") else np.nanargmin
-    return len(values) - 1 - int(pick(values[::-1]))
+    value = recent_means(values_of(rows, measure), [step])[step]
+    return {"value": value, "step": step, "evaluated": False}
 
 
-def _best_evaluation(evals: Rows, measure: str) -> dict[str, Any] | None:
-    at = _best_at(np.array([number(row.get(measure)) for row in evals], float), measure)
-    return None if at is None else _score(evals[at], measure) | {"evaluated": True}
-
-
-def _best_step(metrics: MetricColumns, measure: str) -> dict[str, Any] | None:
-    if (at := _best_at(metrics[measure], measure)) is None:
-        return None
-    return {"value": metrics[measure][at], "step": int(metrics["step"][at]), "evaluated": False}
-
-
-def _score(row: Mapping[str, Any], measure: str) -> dict[str, Any]:
+def _score(row: Mapping[str, Any], measure: Measure) -> dict[str, Any]:
     """An evaluation's score, and what must be shown beside it."""
-    ends = _pair(row.get(measure + INTERVAL))
+    ends = _pair(row.get(measure.interval_key))
     counts = ("tasks", "episodes", "failed", "missing", "unscored", "truncated")
     return {
         "step": row["step"],
-        "value": number(row.get(measure)),
+        "value": number(row.get(measure.key)),
         "interval": ends if np.isfinite(ends).all() else None,
         **{key: number(row.get(key)) for key in counts},
     }

@@ -19,6 +19,7 @@ from etude.core.env import Action, Env, Step
 from etude.core.episode import SUMMARY, Episode
 from etude.core.errors import CallTimeout, EtudeError, InputError, describe
 from etude.core.formats import OutputFormat
+from etude.core.outcomes import NO_REPLY
 from etude.core.policy import ContextFull, Reply, call_id
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
@@ -166,6 +167,10 @@ class EpisodeRunner:
         except ContextFull:
             for role in roles:
                 self._windows[role].shorten_unseen()
+            raise
+        except Exception:
+            if episode.turns and len(episode.rewards) > 1:
+                episode.turns[-1].info[NO_REPLY] = True
             raise
         for role, reply in zip(roles, replies, strict=True):  # in this order, whoever was quickest
             self._replies[role] = reply, len(episode.turns)

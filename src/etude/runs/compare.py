@@ -1,6 +1,7 @@
 """Comparing two evaluations: B minus A, the tasks that changed, and how the two were set up."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -16,70 +17,92 @@ from etude.core.intervals import (
     with_seeds,
 )
 from etude.runs import versions
-from etude.runs.evaluated import METRIC, Evaluated
+from etude.runs.evaluated import Evaluated, measures_of_run
 from etude.runs.folder import CONTROL, EVALUATION, RunFolder, split_run_name
 from etude.runs.masking import masked
+from etude.runs.measures import (
+    ACCURACY,
+    MATCH_SCORE,
+    METRIC,
+    RATING,
+    REWARD,
+    Measure,
+    measure_between,
+    measures_in,
+)
 from etude.runs.pairing import ScoredTask, pair_tasks
+from etude.runs.reader import Reader
 from etude.runs.recipes import flatten, read_table
 from etude.runs.stages import common_evaluation
 
 OF_A_SEED = ("seed", "model.name", "weights.", "data.train")
 """How the settings begin that may differ between the seeds of one side."""
 
+Named = str | os.PathLike[str] | Reader
 Table = Sequence[Sequence[float]]
 """A value for each task, and in it for each seed."""
 
 
 def compare(
-    a: str | Sequence[str], b: str | Sequence[str], measure: str | None = None
+    a: Named | Sequence[Named], b: Named | Sequence[Named], measure: str | None = None
 ) -> dict[str, Any]:
-    """Compare two of: a folder, RUN@STEP, RUN@best, or a list of those with one for each seed.
+    """B minus A, task by task. Each is an evaluation's folder, RUN, RUN@STEP or RUN@best.
 
-    docs/experiments.md describes the result.
+    A list of those has one for each seed. `measure` is a key of evals.jsonl, such as `reward` or
+    `env/NAME`. docs/experiments.md describes the result.
     """
-    a_names, b_names = ([side] if isinstance(side, str) else list(side) for side in (a, b))
+    a_names, b_names = _names(a), _names(b)
     if not (a_names and b_names):
         raise InputError("Each side of a comparison needs at least one run or evaluation.")
-    names = [*a_names, *b_names]
-    opened = [_scored_by(Evaluated.open(name), measure) for name in _common_evaluations(names)]
-    for name, other in zip(names[1:], opened[1:], strict=True):
-        _check_alike(opened[0], other, names[0], name)
+    opened = [Evaluated.open(name) for name in _common_evaluations([*a_names, *b_names])]
+    for other in opened[1:]:
+        if (opened[0].about.get("kind") == CONTROL) != (other.about.get("kind") == CONTROL):
+            raise InputError(
+                f"Only one of {opened[0].folder.path} and {other.folder.path} is a control run, "
+                "so they share no tasks."
+            )
+    chosen = _named_measure(opened, measure) if measure else _usual_measure(opened)
+    opened = [replace(evaluated, measure=chosen) for evaluated in opened]
     a_side, b_side = opened[: len(a_names)], opened[len(a_names) :]
     first, second = a_side[0], b_side[0]
-    if not (reason := _why_unpaired(opened)):
-        result = _paired(a_side, b_side)
-    elif len(opened) == 2:
-        result = _unpaired(first, second, reason)
-    else:
-        raise InputError(f"{reason}, so seeds cannot be paired. `etude sweep` gives their mean.")
+    reason = _why_unpaired(opened)
+    result = _unpaired(a_side, b_side, reason) if reason else _paired(a_side, b_side)
     differs = _differs(first, second)
     result["notes"] += _cautions(first, second, {row["key"] for row in differs})
     result["notes"] += [*_check_seeds("A", a_side), *_check_seeds("B", b_side)]
-    return {"measure": first.measure, **result, "differs": differs}
+    return {
+        "measure": chosen.key,
+        "higher_is_better": chosen.sign > 0 if chosen.sign else None,
+        **result,
+        "differs": differs,
+    }
 
 
-def _scored_by(evaluated: Evaluated, measure: str | None) -> Evaluated:
-    if measure is None:
-        return evaluated
-    known = [key for key in evaluated.row if key == "reward" or key.startswith(METRIC)]
-    known = [key for key in known if not key.endswith("_interval")]
-    if evaluated.about and measure not in (*known, evaluated.measure):
-        raise InputError(
-            f"{evaluated.folder.path} has no measure {measure!r}. {suggest(measure, known)}"
-        )
-    return replace(evaluated, chosen=measure)
+def _names(side: Named | Sequence[Named]) -> list[str]:
+    runs = [side] if isinstance(side, str | os.PathLike | Reader) else side
+    return [os.fspath(run.path if isinstance(run, Reader) else run) for run in runs]
 
 
-def _check_alike(a: Evaluated, b: Evaluated, a_name: str, b_name: str) -> None:
-    if (a.about.get("kind") == CONTROL) != (b.about.get("kind") == CONTROL):
-        raise InputError(
-            f"Only one of {a_name} and {b_name} is a control run, so they share no tasks."
-        )
-    if a.measure != b.measure:
-        raise InputError(
-            f"{a_name} was judged by {a.measure}, and {b_name} by {b.measure}. Score both on the "
-            "same tasks with `etude eval RECIPE model.name=RUN --out DIR`, and compare those."
-        )
+def _usual_measure(opened: Sequence[Evaluated]) -> Measure:
+    runs = {own.folder.path: measures_of_run(own.folder) for own in opened if own.about}
+    if measure := measure_between([*runs.values()]):
+        return measure
+    judged = (f"{path} was judged by {next(iter(own), REWARD).key}" for path, own in runs.items())
+    raise InputError(
+        f"{', and '.join(judged)}. Score each on the same tasks with `etude eval RECIPE "
+        "model.name=RUN --out DIR`, and compare those."
+    )
+
+
+def _named_measure(opened: Sequence[Evaluated], key: str) -> Measure:
+    """A folder that holds only episodes has no rows, so it is taken to have any measure."""
+    for evaluated in opened:
+        if evaluated.about and key not in (known := measures_in([evaluated.row])):
+            raise InputError(
+                f"{evaluated.folder.path} has no measure {key!r}. {suggest(key, known)}"
+            )
+    rows = [row for evaluated in opened for row in evaluated.folder.evals()]
+    return measures_in([*rows, {key: 0}]).get(key) or Measure(key, 0, key)
 
 
 def _check_seeds(label: str, side: Sequence[Evaluated]) -> list[str]:
@@ -96,8 +119,8 @@ def _why_unpaired(opened: Sequence[Evaluated]) -> str | None:
     measure = opened[0].measure
     if opened[0].about.get("kind") == CONTROL:
         return "A control run keeps only the mean of its episodes"
-    if not measure.startswith(("reward", "accuracy", METRIC)):
-        return f"A run keeps only the mean {measure}"
+    if not measure.key.startswith((REWARD.key, ACCURACY.key, METRIC)):
+        return f"A run keeps its {measure.key} only as a whole"
     if not all(evaluated.episodes_file.exists() for evaluated in opened):
         return "An evaluation's episodes are gone"
     return None
@@ -210,28 +233,40 @@ def _steps(shared: Sequence[Sequence[ScoredTask]], split: int) -> dict[str, Any]
     return {"a": fmean(_by_seed(a)), "b": fmean(_by_seed(b))} | _difference(a, b)
 
 
-def _unpaired(a: Evaluated, b: Evaluated, reason: str) -> dict[str, Any]:
-    name = a.measure
-    if a.data != b.data:
-        raise InputError(
-            f"{a.folder.path} and {b.folder.path} were evaluated on different data. {reason}, so "
-            "the tasks that they share cannot be picked out. Evaluate both on the same data."
-        )
-    before, after = a.row[name], b.row[name]
-    a_ends, b_ends = _student_interval(a), _student_interval(b)
+def _unpaired(a: Sequence[Evaluated], b: Sequence[Evaluated], reason: str) -> dict[str, Any]:
+    first, second = a[0], b[0]
+    for other in (*a, *b):
+        if other.data != first.data:
+            raise InputError(
+                f"{first.folder.path} and {other.folder.path} were evaluated on different data. "
+                f"{reason}, so the tasks that they share cannot be picked out. Evaluate both on "
+                "the same data."
+            )
+        if other.row.get(other.measure.key) is None:
+            raise InputError(
+                f"{other.folder.path} has no {other.measure.key} at step {other.step}."
+            )
+    before, after = _unpaired_side(a), _unpaired_side(b)
     notes = [f"{reason}, so the two are compared as independent samples."]
-    if a.row.get("tasks") != b.row.get("tasks"):
-        notes.append(f"A's mean is over {a.row['tasks']:,} tasks, and B's over {b.row['tasks']:,}.")
+    if first.row.get("tasks") != second.row.get("tasks"):
+        notes.append(
+            f"A's mean is over {first.row['tasks']:,} tasks, and B's over {second.row['tasks']:,}."
+        )
+    ends = None
+    if before["interval"] and after["interval"]:
+        ends = unpaired_interval(
+            before["score"], before["interval"], after["score"], after["interval"]
+        )
     return {
-        "difference": after - before,
-        "interval": unpaired_interval(before, a_ends, after, b_ends) if a_ends and b_ends else None,
+        "difference": after["score"] - before["score"],
+        "interval": ends,
         "paired": False,
         "tasks": 0,
         "only_a": 0,
         "only_b": 0,
         "unscored": 0,
-        "a": _side(a, before) | {"episodes": a.row["episodes"], "interval": a_ends},
-        "b": _side(b, after) | {"episodes": b.row["episodes"], "interval": b_ends},
+        "a": before,
+        "b": after,
         "steps": None,
         "won": [],
         "lost": [],
@@ -239,13 +274,23 @@ def _unpaired(a: Evaluated, b: Evaluated, reason: str) -> dict[str, Any]:
     }
 
 
+def _unpaired_side(side: Sequence[Evaluated]) -> dict[str, Any]:
+    """The seeds share their tasks, so more of them do not narrow the interval over tasks."""
+    seeds = [evaluated.row[evaluated.measure.key] for evaluated in side]
+    score, known = fmean(seeds), [own for own in map(_student_interval, side) if own]
+    ends = with_seeds(score, _by_seed(known), seeds) if len(known) == len(side) else None
+    episodes = sum(evaluated.row["episodes"] for evaluated in side)
+    return _side(side[0], score) | {"episodes": episodes, "interval": ends, "seeds": seeds}
+
+
 def _student_interval(evaluated: Evaluated) -> list[float] | None:
     """The stored normal interval, widened to Student's, which holds for few tasks too."""
-    row, name = evaluated.row, evaluated.measure
-    if not (ends := row.get(f"{name}_interval")):
-        return None
+    row, measure = evaluated.row, evaluated.measure
+    ends: list[float] | None = row.get(measure.interval_key)
+    if not ends or measure in (RATING, MATCH_SCORE):  # those are over games
+        return ends
     scale = t_quantile(row.get("tasks", row["episodes"]) - 1) / Z
-    return [row[name] + scale * (end - row[name]) for end in ends]
+    return [row[measure.key] + scale * (end - row[measure.key]) for end in ends]
 
 
 def _side(evaluated: Evaluated, score: float) -> dict[str, Any]:
@@ -286,7 +331,7 @@ def _setup(evaluated: Evaluated) -> dict[str, Any]:
 
 
 def _cautions(a: Evaluated, b: Evaluated, differing: set[str]) -> Sequence[str]:
-    notes = []
+    notes = [a.measure.caution] if a.measure.caution else []
     if "environment" in differing:
         notes.append("The environment's version differs, so the same reply may score differently.")
     for label, side in (("A", a), ("B", b)):

@@ -11,12 +11,28 @@ from typing import Any, NamedTuple, Self
 
 from etude.core.errors import InputError
 from etude.core.scores import Outcome, accuracy, scores_of
-from etude.runs.folder import EPISODES, EVALUATION, RunFolder, measure_between_runs, split_run_name
+from etude.runs.best import best_evaluation
+from etude.runs.folder import EPISODES, EVALUATION, RunFolder, split_run_name
+from etude.runs.measures import (
+    ACCURACY,
+    EXECUTOR_STEPS,
+    METRIC,
+    REWARD,
+    ROLE_REWARD,
+    SUCCESS,
+    Measure,
+    comparable_by,
+)
 from etude.runs.pairing import ScoredTask, digest
+from etude.runs.recipes import read_table
 from etude.system import files
 
-METRIC = "env/"
-SUCCESS, EXECUTOR_STEPS = "env/success", "env/executor_steps"
+
+def measures_of_run(folder: RunFolder) -> dict[Measure, list[Any]]:
+    """`comparable_by` for a run's evaluations, or for its training if it has none."""
+    about = folder.about() if folder.exists() else {}
+    recipe = read_table(folder.recipe_file) if folder.recipe_file.exists() else {}
+    return comparable_by(folder.evals() or folder.metrics(), about, recipe)
 
 
 class _EpisodeLine(NamedTuple):
@@ -37,8 +53,8 @@ class Evaluated:
     row: Mapping[str, Any]
     """Its line of evals.jsonl."""
     episodes_file: Path
-    chosen: str | None = None
-    """`reward` or `env/NAME`, to score it by in place of its usual measure."""
+    measure: Measure = REWARD
+    """What its episodes are scored by."""
 
     @classmethod
     def open(cls, name: str) -> Self:
@@ -59,7 +75,7 @@ class Evaluated:
             )
         step: int | None = max(rows)
         if which == "best":
-            step = folder.best([step for step in rows if step] or rows)
+            step = best_evaluation([*rows.values()], folder.changes(), folder.checkpoints())
         elif which and which != "last":
             step = int(which) if which.isdecimal() else None
         if step is None or step not in rows:
@@ -70,18 +86,6 @@ class Evaluated:
     @property
     def step(self) -> int:
         return int(self.row["step"])
-
-    @property
-    def measure(self) -> str:
-        """Preferences are compared by accuracy, since each algorithm's loss has its own scale.
-
-        Curators are compared by success, since their reward also holds the costs of their calls.
-        """
-        if self.chosen:
-            return self.chosen
-        if EXECUTOR_STEPS in self.row:
-            return SUCCESS
-        return measure_between_runs([self.row])
 
     @property
     def data(self) -> str | None:
@@ -130,18 +134,21 @@ class Evaluated:
 
     def _outcome(self, record: Mapping[str, Any]) -> Outcome:
         """The outcome of the role whose reward the run reports."""
-        if self.measure == "accuracy":
+        if self.measure == ACCURACY:
             turns = (turn["info"] for turn in record["turns"])
             rewards = {info["chosen"]: info["score"] for info in turns if "score" in info}
             return Outcome(
                 record.get("part"), accuracy(rewards) if rewards else None, False, False, 0
             )
-        if self.measure.startswith(METRIC):
+        if self.measure.key.startswith(METRIC):
             # An episode that failed is no success. Of another metric, no value is the worst.
             failed = Outcome.of_record(record).failed and self.measure == SUCCESS
-            value = None if failed else _metric(record, self.measure)
+            value = None if failed else _metric(record, self.measure.key)
             return Outcome(record.get("part"), value, failed, False, 0)
-        role, rewards = self.about.get("reward_role"), record.get("rewards", {})
+        role = self.measure.key.partition(ROLE_REWARD)[2] or self.about.get("reward_role")
+        rewards = record.get("rewards", {})
+        if self.measure.key.startswith(ROLE_REWARD) and role not in rewards:  # of another part
+            return Outcome(record.get("part"), None, False, False, 0)
         if role in rewards:
             record = {**record, "reward": rewards[role], "rewards": {role: rewards[role]}}
         return Outcome.of_record(record)

@@ -1,16 +1,12 @@
 """The run folder. It is valid at every moment; docs/runs.md describes each file."""
 
 import json
-import math
 import os
 import re
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import pairwise
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -19,10 +15,10 @@ from etude.core.episode import Episode
 from etude.core.errors import InputError, suggest
 from etude.core.paths import expanded
 from etude.runs import checksums
+from etude.runs.best import bests_of
 from etude.runs.stages import StagedFolder, final_run
 from etude.system import files
 
-Rows = Sequence[Mapping[str, Any]]
 FORMAT = 1
 LOCK = ".lock"
 START = "start"
@@ -41,30 +37,6 @@ KINDS = {
     CONTROL: "a control run, which only `etude control` takes",
     EVALUATION: "an evaluation, which has no weights and cannot be trained",
 }
-UNSCORED_MARGIN = 0.1
-RECENT_STEPS = 5
-"""With no evaluations, a checkpoint is judged by the training reward of this many steps."""
-INTERVALS = {
-    "reward": "reward_interval",
-    "teacher_kl": "teacher_kl_interval",
-    "loss": "loss_interval",
-}
-"""What a run may be judged by, with the key of its interval. Only a reward is better when high."""
-
-
-def measure_of(rows: Rows) -> str:
-    """The key of `INTERVALS` by which a log's rows are judged."""
-    known = (name for name in INTERVALS if any(row.get(name) is not None for row in rows))
-    return next(known, "reward")
-
-
-def is_rated(evals: Rows) -> bool:
-    return any("rating" in row for row in evals)
-
-
-def measure_between_runs(rows: Rows) -> str:
-    """The key by which runs are compared. A loss on preferences has the scale of its `beta`."""
-    return "accuracy" if any(row.get("accuracy") is not None for row in rows) else measure_of(rows)
 
 
 def split_run_name(name: str) -> tuple[Path, str | None]:
@@ -305,144 +277,6 @@ class RunFolder:
         return checkpoints[step] / policy
 
 
-def valid_evals(evals: Rows) -> Rows:
-    """The evaluations that miss few episodes. A mean says little where many are missing."""
-
-    def missing(row: Mapping[str, Any]) -> int:
-        if "missing" in row and "loss" not in row:
-            return int(row["missing"])
-        return int(row.get("unscored", 0))  # a loss has no worst value to give a failed episode
-
-    least = min(map(missing, evals), default=0)
-    return [r for r in evals if missing(r) <= least + UNSCORED_MARGIN * r.get("episodes", 0)]
-
-
-def between(rows: Rows, after: float, until: float = math.inf) -> Rows:
-    return [row for row in rows if after < row["step"] <= until]
-
-
-def bests_of(
-    steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows], changes: Sequence[int]
-) -> list[int]:
-    """The best of `steps` in each stretch that was scored by the same code."""
-
-    def best_between(after: float, until: float) -> int | None:
-        candidates = [step for step in steps if after < step <= until]
-        return best_of(
-            candidates, between(evals, after, until), lambda: between(metrics(), after, until)
-        )
-
-    found = (best_between(*ends) for ends in pairwise([-1, *changes, math.inf]))
-    return [step for step in found if step is not None]
-
-
-def best_of(steps: Sequence[int], evals: Rows, metrics: Callable[[], Rows]) -> int | None:
-    """The one of `steps` with the best evaluation. A tie goes to the latest."""
-    scores = _scores(valid_evals(evals))
-    if not scores.keys() & steps:
-        rows = metrics()
-        means = [row["reward"] for row in rows if row.get("reward") is not None]
-        if means and max(means) - min(means) < 1e-9:  # as ranks are, so only noise would decide
-            rows = [{"step": row["step"], "reward": 0.0} for row in rows]
-        trained = _scores(rows)
-        for step in steps:
-            recent = [trained.get(step - back) for back in range(RECENT_STEPS)]
-            if rewards := [reward for reward in recent if reward is not None]:
-                scores[step] = fmean(rewards)
-    return max(scores.keys() & steps, key=lambda step: (scores[step], step), default=None)
-
-
-def is_self_play(rows: Rows) -> bool:
-    """Whether the reward is won from an opponent that learns too, and so says nothing of skill."""
-    return is_rated(rows) or any(row.get("rivalry") for row in rows)
-
-
-def _scores(rows: Rows) -> dict[int, float]:
-    if is_self_play(rows):  # with no rating they all tie
-        return {row["step"]: row.get("rating", 0.0) for row in rows}
-    if (name := measure_of(rows)) == "reward":
-        return rewards_with_failures(rows)
-    return {row["step"]: -row[name] for row in rows if row.get(name) is not None}
-
-
-def rewards_with_failures(rows: Rows) -> dict[int, float]:
-    """Each step's reward, with every failure counted as the worst that any of the rows has seen."""
-    ending = min([0.0, *(row.get("lowest_ending", 0.0) for row in rows)])
-    lowest = min([ending, *(row.get("lowest", row.get("reward") or 0.0) for row in rows)])
-    rewards = {}
-    for row in rows:
-        reward = row.get("reward")
-        if "failed" in row and reward is not None:  # it counts them already, by its own worst
-            more = row["failed"] * (lowest - row.get("lowest", 0.0))
-            more += row.get("unjudged", 0) * (ending - row.get("lowest_ending", 0.0))
-            reward += more / (row["episodes"] - row["missing"])
-        elif errors := row.get("errors"):
-            scored = row["episodes"] - row["unscored"]
-            reward = ((reward or 0.0) * scored + lowest * errors) / (scored + errors)
-        if reward is not None:
-            rewards[row["step"]] = reward
-    return rewards
-
-
 def _by_step(folder: Path) -> dict[int, Path]:
     numbers = ((path.stem.removeprefix("step-"), path) for path in folder.glob("step-*"))
     return dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))
-
-
-Key = tuple[int, ...]
-"""Which group of its step an episode is in, and of which task."""
-
-
-def survives(value: object) -> bool:
-    """Whether JSON gives a value back unchanged."""
-    return repr(json.loads(files.to_json(value))) == repr(value)
-
-
-class PendingEpisodes:
-    """A run folder's finished episodes that are in no checkpoint yet, for a restart to reuse."""
-
-    def __init__(self, folder: RunFolder, version: int) -> None:
-        """Drops what was sampled with weights after `version`, which no checkpoint holds."""
-        self._folder = folder
-        self._restored: dict[tuple[int, Key], dict[int, Episode]] = defaultdict(dict)
-        for step, path in folder.pending().items():
-            lines = files.scan_lines(path) if step > version else ()
-            usable = [line.raw for line in lines if self._restore(step, line.parse(), version)]
-            files.write_text(path, b"".join(usable).decode())
-
-    def __len__(self) -> int:
-        return sum(map(len, self._restored.values()))
-
-    def take(self, step: int, key: Key) -> dict[int, Episode]:
-        """The restored episodes of one group, by their index in it."""
-        return self._restored.pop((step, key), {})
-
-    def add(self, step: int, key: Key, index: int, episode: Episode) -> None:
-        """Store an episode, unless it failed: its cause may be mended before the restart."""
-        if episode.error is not None:
-            return
-        self._folder.keep_images([episode])
-        record = {"key": key, "index": index, "role": episode.role, **episode.record()}
-        for turn, stored in zip(episode.turns, record["turns"], strict=True):
-            if turn.candidates:  # routes are too large to keep, and the learner can choose its own
-                stored["candidates"] = list(map(list, turn.candidates))
-        path = self._folder.pending_file(step)
-        if not path.parent.is_dir():
-            with files.writing(path):
-                path.parent.mkdir()
-        files.append_line(path, record, sync=False)
-
-    def forget(self, steps: Sequence[int]) -> None:
-        for step, path in self._folder.pending().items():
-            if step in steps:
-                path.unlink()
-
-    def _restore(self, step: int, record: dict[str, Any] | None, version: int) -> bool:
-        if record is None:  # lines are not synced, so may be damaged
-            return False
-        with suppress(ValueError, KeyError, TypeError):
-            episode = Episode.from_record(record, record["role"], self._folder.path)
-            if all(sampled <= version for turn in episode.turns for sampled in turn.versions):
-                self._restored[step, tuple(record["key"])][record["index"]] = episode
-                return True
-        return False

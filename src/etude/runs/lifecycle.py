@@ -21,11 +21,13 @@ from pydantic import BaseModel
 
 from etude._version import __version__
 from etude.core.errors import EtudeError, InputError, describe
+from etude.runs.best import bests_of, recent_steps
 from etude.runs.checksums import find_damage
 from etude.runs.config import CheckpointConfig
 from etude.runs.curve import draw_curve
-from etude.runs.folder import RECENT_STEPS, RunFolder, bests_of
+from etude.runs.folder import RunFolder
 from etude.runs.masking import masked
+from etude.runs.measures import Row
 from etude.runs.monitor import HealthMonitor
 from etude.runs.recipes import write_recipe
 from etude.runs.versions import changes_on_resume
@@ -33,7 +35,6 @@ from etude.system import files
 
 log = logging.getLogger(__name__)
 
-Row = Mapping[str, Any]
 Say = Callable[[str], None]
 DRAWING_SHARE = 0.01
 """The most of a run's time that drawing its curve may take."""
@@ -193,9 +194,10 @@ class CheckpointAndEval:
     evaluate: Callable[[], Row]
 
     def __post_init__(self) -> None:
-        self._evals: list[Row] = [*self.folder.evals()]
+        self.evals: list[Row] = [*self.folder.evals()]
+        """The rows of evals.jsonl. An `evaluate` that revises earlier ones does so here too."""
         self._rows: list[Row] = [*self.folder.metrics()]
-        self._health = HealthMonitor(self.folder, self._rows, self._evals)
+        self._health = HealthMonitor(self.folder, self._rows, self.evals)
         self._changes = self.folder.changes()
         self._draw_after = 0.0
 
@@ -211,11 +213,9 @@ class CheckpointAndEval:
         saves = step > 0 and self._is_due(step, self.checkpoint.every)
         if saves:
             self.save()  # first, so that a kill during a long evaluation costs no step
-        is_evaluated = self._evals and self._evals[-1]["step"] == step
+        is_evaluated = self.evals and self.evals[-1]["step"] == step
         if self.eval_every and self._is_due(step, self.eval_every) and not is_evaluated:
-            self._evals.append(self.evaluate())
-            if "rating" in self._evals[-1]:  # the earlier ratings have been fitted again
-                self._evals[:] = self.folder.evals()
+            self.evals.append(self.evaluate())
             self._health.check()
             if step and step in self._bests([*self.folder.checkpoints(), step]):
                 saves = True
@@ -229,7 +229,7 @@ class CheckpointAndEval:
         self.folder.prune(self.checkpoint.keep, *self._bests(list(self.folder.checkpoints())))
         # Only the steps just before these can decide which checkpoint is best.
         candidates = [*self.folder.checkpoints(), self._rows[-1]["step"] if self._rows else 0]
-        needed = {step - back for step in candidates for back in range(RECENT_STEPS)}
+        needed = {recent for step in candidates for recent in recent_steps(step)}
         self._rows = [row for row in self._rows if row["step"] in needed]
         if final or time.monotonic() > self._draw_after:
             started = time.monotonic()
@@ -240,4 +240,4 @@ class CheckpointAndEval:
         return step == self.steps or (every > 0 and step % every == 0)
 
     def _bests(self, steps: list[int]) -> list[int]:
-        return bests_of(steps, self._evals, lambda: self._rows, self._changes)
+        return bests_of(steps, self.evals, lambda: self._rows, self._changes)

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from etude.runs.folder import Rows, RunFolder
+from etude.runs.folder import RunFolder
 from etude.runs.health import check_of
+from etude.runs.measures import Rows
 from etude.runs.series import MIN_STEPS
 
 log = logging.getLogger("etude.runs.health")  # the name by which its warnings are filtered

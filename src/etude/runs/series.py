@@ -48,6 +48,11 @@ class MetricColumns:
         """One value for each row: NaN where the row has no such number."""
         return np.array(self._filled(key)) if key in self._columns else np.full(self.count, np.nan)
 
+    def row(self, index: int) -> dict[str, float]:
+        """One row's numbers."""
+        known = ((key, column) for key, column in self._columns.items() if index < len(column))
+        return {key: column[index] for key, column in known if not math.isnan(column[index])}
+
     def _filled(self, key: str) -> "array[float]":
         if (column := self._columns.get(key)) is None:
             column = self._columns[key] = array("d")

@@ -8,13 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from etude.core.intervals import t_interval
-from etude.runs.folder import (
-    RECENT_STEPS,
-    RunFolder,
-    is_rated,
-    measure_between_runs,
-    rewards_with_failures,
-)
+from etude.runs.best import recent_means, values_of
+from etude.runs.evaluated import measures_of_run
+from etude.runs.folder import RunFolder
+from etude.runs.measures import REWARD, Measure, measure_between
 from etude.runs.sweep_grid import SEED, Point
 from etude.system import files
 from etude.system.text import cell
@@ -28,7 +25,18 @@ def tabulate(points: Sequence[Point], out: Path, errors: Mapping[str, str]) -> l
     for point in points:
         setting = tuple(o for o in point.overrides if o.partition("=")[0] != SEED)
         by_setting[setting].append(point)
-    return [_row(seeds, out, errors) for seeds in by_setting.values()]
+    runs = {
+        p.name: measures_of_run(RunFolder(out / p.name)) for p in points if p.name not in errors
+    }
+
+    def measure_among(chosen: Sequence[Point]) -> Measure | None:
+        return measure_between([runs[point.name] for point in chosen if runs.get(point.name)])
+
+    common = measure_among(points)  # None in a sweep across kinds of run
+    return [
+        _row(seeds, out, errors, common or measure_among(seeds) or REWARD)
+        for seeds in by_setting.values()
+    ]
 
 
 def label_of(row: Mapping[str, Any]) -> str:
@@ -50,16 +58,18 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
             table.writerow([*map(cell, row["settings"].values()), *(cells[key] for key in figures)])
 
 
-def _row(points: Sequence[Point], out: Path, errors: Mapping[str, str]) -> dict[str, Any]:
-    runs, curves, measure = [], [], None
+def _row(
+    points: Sequence[Point], out: Path, errors: Mapping[str, str], measure: Measure
+) -> dict[str, Any]:
+    runs, curves, label = [], [], None
     for point in points:
         folder = out / point.name
         error = errors.get(point.name)
         score = None
         if error is None:
-            name, curve = _curve(RunFolder(folder))
+            name, curve = _curve(RunFolder(folder), measure)
             if curve:
-                measure, score = name, curve[max(curve)]
+                label, score = name, curve[max(curve)]
                 curves.append(curve)
             else:
                 error = "It finished with no score."
@@ -73,7 +83,8 @@ def _row(points: Sequence[Point], out: Path, errors: Mapping[str, str]) -> dict[
     over_seeds = {step: [curve[step] for curve in curves] for step in steps}
     return {
         "settings": {key: value for key, value in points[0].settings.items() if key != SEED},
-        "measure": measure,
+        "measure": label,
+        "note": measure.caution if curves else None,
         "mean": fmean(scores) if scores else None,
         "interval": t_interval(scores),
         "start": fmean(over_seeds[0]) if 0 in over_seeds and len(steps) > 1 else None,
@@ -87,17 +98,10 @@ def _row(points: Sequence[Point], out: Path, errors: Mapping[str, str]) -> dict[
     }
 
 
-def _curve(folder: RunFolder) -> tuple[str, dict[int, float]]:
-    """What the run is judged by, and that by step: its evaluations, or else its training."""
+def _curve(folder: RunFolder, measure: Measure) -> tuple[str, dict[int, float]]:
+    """A name for the curve, and the measure by step: in evaluations, or else in training."""
+    key = measure.key
     if evals := folder.evals():
-        name = "rating" if is_rated(evals) else measure_between_runs(evals)
-        return name, {row["step"]: row[name] for row in evals if row.get(name) is not None}
-    metrics = folder.metrics()
-    name = measure_between_runs(metrics)
-    if name == "reward":
-        metrics = [{"step": k, name: v} for k, v in rewards_with_failures(metrics).items()]
-    scored = [row for row in metrics if row.get(name) is not None]
-    return f"training {name}", {
-        row["step"]: fmean(recent[name] for recent in scored[max(i - RECENT_STEPS, 0) : i])
-        for i, row in enumerate(scored, 1)
-    }
+        return key, {row["step"]: row[key] for row in evals if row.get(key) is not None}
+    values = values_of(folder.metrics(), measure)
+    return f"training {key}", recent_means(values, values)

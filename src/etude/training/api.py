@@ -1,7 +1,7 @@
 """`etude.train`, `etude.evaluate` and `etude.compare`: recipes as keyword arguments."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +10,8 @@ from etude.data.sources import Data
 from etude.envs.registry import Definition
 from etude.envs.rubric import Rubric, recipe_name
 from etude.envs.workload import Overrides
-from etude.runs import compare as comparing
+from etude.runs.compare import compare
 from etude.runs.folder import default_out
-from etude.runs.reader import Reader
 from etude.system.user_code import name_of
 from etude.training.config import Recipe
 from etude.training.launch import run_training, workload_of
@@ -87,23 +86,7 @@ def evaluate(
     checked = load_recipe(recipe, table)
     if out:
         return evaluate_into(expanded(out), checked, workload_of(checked, overrides), quiet=quiet)
-    return run_evaluation(checked, workload_of(checked, overrides), quiet)[0]
-
-
-def compare(
-    a: PathName | Reader | Sequence[PathName | Reader],
-    b: PathName | Reader | Sequence[PathName | Reader],
-    measure: str | None = None,
-) -> dict[str, Any]:
-    """B minus A, task by task. Each is an evaluation's folder, RUN, RUN@STEP or RUN@best.
-
-    A list of those has one for each seed. `measure` is `reward` or `env/NAME`.
-    """
-    sides = ([s] if isinstance(s, str) or not isinstance(s, Sequence) else s for s in (a, b))
-    first, second = (
-        [os.fspath(run.path if isinstance(run, Reader) else run) for run in side] for side in sides
-    )
-    return comparing.compare(first, second, measure)
+    return run_evaluation(checked, workload_of(checked, overrides), quiet, matches=True)[0]
 
 
 def recipe_of(

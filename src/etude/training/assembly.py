@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from etude.algorithms.custom import Function
 from etude.envs.workload import Workload
-from etude.runs.folder import PendingEpisodes, RunFolder
+from etude.runs.folder import RunFolder
 from etude.runs.loggers import Loggers
+from etude.runs.pending import PendingEpisodes
 from etude.training.abort import AbortConditions
 from etude.training.checkpointing import Checkpointing
 from etude.training.config import Recipe
@@ -67,7 +68,7 @@ def build_loop(
     rates = workload.is_duel and recipe.eval.rating is not False
     opponents = OpponentPools(recipe, policies, folder, rates)
     evaluation = Evaluation(recipe, rollouts, reference)
-    matches = Matches(recipe, evaluation, opponents, workload.roles, display)
+    matches = Matches(evaluation, display)
     checkpointing = Checkpointing(
         recipe, rollouts, queue, evaluation, opponents, matches, abort, folder, display
     )

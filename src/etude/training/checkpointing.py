@@ -89,12 +89,14 @@ class Checkpointing(Callback):
         on_episode = self.display.phase("evaluating", self.evaluation.episodes)
         summary, groups = self.evaluation.run(on_episode)
         self.abort.errors.show(groups)
-        summary |= self.matches.play(self._step)
+        summary |= self.matches.against_earlier(self.opponents, self._step)
+        summary |= self.matches.against_opponents(self._step)
         row = {"step": self._step, **summary, "seconds": time.perf_counter() - started}
         write_groups(self.folder, self._step, groups, evaluation=True)
         if "matches" in row:  # its games also bear on the earlier ratings
-            *earlier, row = with_ratings([*self.folder.evals(), row])
-            files.write_lines(self.folder.evals_file, [*earlier, row])
+            rows = with_ratings([*self.schedule.evals, row])
+            files.write_lines(self.folder.evals_file, rows)
+            self.schedule.evals[:], row = rows[:-1], rows[-1]
         else:
             files.append_line(self.folder.evals_file, row)
         self.display.evaluation(row)

@@ -8,6 +8,7 @@ from etude.core.errors import InputError, suggest
 from etude.data.chats import solution_of
 from etude.data.conversations import template_kwargs
 from etude.data.preferences import SIDES
+from etude.data.tasks import sample_of
 from etude.envs.chat import Chat
 from etude.envs.workload import Workload, validate_tasks
 from etude.model.config import DEFAULT_POLICY
@@ -23,6 +24,7 @@ SAMPLING_KEYS = (
     *("json_schema", "regex", "choice", "thinking_budget"),
 )
 MAX_IMBALANCE = 1.5
+FEW_GAMES = 20
 
 
 def check_playing(recipe: Recipe, workload: Workload, needs_policies: bool = True) -> None:
@@ -123,11 +125,37 @@ def check_training(recipe: Recipe, workload: Workload) -> None:
         _check_hints(recipe, workload)
 
 
+def check_opponents(recipe: Recipe, workload: Workload) -> None:
+    if recipe.eval.opponents:
+        _check_duel("eval.opponents", recipe, workload)
+
+
 def _check_matches(recipe: Recipe, workload: Workload) -> None:
-    config = recipe.eval
-    if not (config.rating or config.opponents):
-        return
-    key = "eval.rating" if config.rating else "eval.opponents"
+    config, has_past = recipe.eval, any(model.past for model in recipe.models.values())
+    if config.rating or config.opponents:
+        key = "eval.rating" if config.rating else "eval.opponents"
+        _check_duel(key, recipe, workload)
+        if config.every and not workload.eval:
+            raise InputError(f"{key} plays the evaluation tasks, and there are none.")
+    if config.rating and not has_past:
+        raise InputError("eval.rating rates [model], which is not trained here.")
+    for role in recipe.trained_roles(workload.roles):
+        if (name := recipe.policy_of(role)) in config.opponents:
+            raise InputError(
+                f"eval.opponents must stay fixed, and {name!r} is trained. Name its starting model "
+                "under [policies] with no role, or set eval.rating."
+            )
+    plays = config.opponents or (has_past and workload.is_duel and config.rating is not False)
+    tasks = sum(len(sample_of(part.eval, config.tasks)) for part in workload.parts)
+    if plays and config.every and not config.games and 0 < tasks * config.samples < FEW_GAMES:
+        log.warning(
+            "With so few evaluation tasks, a match is %d games, and its result is mostly luck. "
+            "Set eval.games to play each task several times.",
+            2 * tasks * config.samples,
+        )
+
+
+def _check_duel(key: str, recipe: Recipe, workload: Workload) -> None:
     if recipe.algorithm.is_offline:
         raise InputError(f"{key} needs games, and {recipe.algorithm.name} plays none.")
     if not workload.is_duel:
@@ -135,10 +163,6 @@ def _check_matches(recipe: Recipe, workload: Workload) -> None:
             f"{key} needs a game of two roles, and this environment has: "
             f"{', '.join(workload.roles)}. For gomoku, set env.opponent=policy."
         )
-    if config.rating and not any(model.past for model in recipe.models.values()):
-        raise InputError("eval.rating rates [model], which is not trained here.")
-    if config.every and not workload.eval:
-        raise InputError(f"{key} plays the evaluation tasks, and there are none.")
 
 
 def _check_hints(recipe: Recipe, workload: Workload) -> None:

@@ -60,8 +60,9 @@ class EvalConfig(Settings):
     By default, if there is a pool of past selves."""
     opponents: list[str] = []
     """In such a game, `[policies]` that each evaluation also plays from both seats."""
-    games: Annotated[int, OPERATIONAL] = Field(50, ge=1)
-    """Games in each role against each of those, if the evaluation has as many episodes."""
+    games: Annotated[int | None, OPERATIONAL] = Field(None, ge=1)
+    """Games in each role of such a match. By default as many as the evaluation has episodes, up to
+    50."""
 
     @model_validator(mode="after")
     def _greedy_is_one_sample(self) -> Self:

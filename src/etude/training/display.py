@@ -19,7 +19,8 @@ from etude.core.outcomes import SEATS
 from etude.core.task import Message
 from etude.runs import health, monitor
 from etude.runs.examples import own_replies
-from etude.runs.folder import INTERVALS, RunFolder
+from etude.runs.folder import RunFolder
+from etude.runs.measures import ACCURACY, LOSS, MATCH_SCORE, RATING, REWARD, SUCCESS, TEACHER_KL
 from etude.system.text import printable, progress_log
 
 log = logging.getLogger(__name__)
@@ -41,22 +42,27 @@ def show_message(message: Message, most: int | None = None) -> str:
 
 def show_evaluation(row: Mapping[str, Any]) -> str:
     figures = [
-        f"{name} {row[name]:.3f}"
-        + (" (95% interval {:.3f} to {:.3f})".format(*row[key]) if row[key] else "")
-        for name, key in (INTERVALS | {"accuracy": "accuracy_interval"}).items()
-        if row.get(name) is not None
+        f"{m.key} {row[m.key]:.3f}"
+        + (
+            " (95% interval {:.3f} to {:.3f})".format(*ends)
+            if (ends := row[m.interval_key])
+            else ""
+        )
+        for m in (REWARD, TEACHER_KL, LOSS, ACCURACY)
+        if row.get(m.key) is not None
     ]
     text = f"{', '.join(figures) or 'no reward'} on {_count(row['tasks'], 'task')}"
     text += "".join(f", {row[key]:,} {key}" for key in ("failed", "missing") if row.get(key))
     parts = {k.split("/")[1]: v for k, v in row.items() if re.fullmatch("parts/[^/]+/reward", k)}
     text += "".join(f", {name} {value:.3f}" for name, value in parts.items() if value is not None)
-    if "rating" in row:
-        text += f", rating {with_interval(row['rating'], row['rating_interval'], '.0f')}"
+    for m, form in ((RATING, ".0f"), (MATCH_SCORE, ".3f")):
+        if row.get(m.key) is not None:
+            text += f", {m.key} {with_interval(row[m.key], row[m.interval_key], form)}"
     for key, value in row.items():
         if (found := re.fullmatch("against/(.+)/(.+)/win_rate", key)) and value is not None:
             text += f", won {value:.3f} against {found[1]} moving {found[2]}"
-    if "success_interval" in row:
-        text += f"; success {with_interval(row['env/success'], row['success_interval'])}"
+    if SUCCESS.interval_key in row:
+        text += f"; success {with_interval(row[SUCCESS.key], row[SUCCESS.interval_key])}"
         text += f", {row['env/executor_steps']:.1f} steps a task"
         text += f", {row['env/library_skills']:.1f} skills"
     if "skills_gain" in row:

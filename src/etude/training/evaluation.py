@@ -1,5 +1,6 @@
 """An evaluation: the same rollouts as in training, with no gradients."""
 
+import math
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ from etude.training.rollout_manager import RolloutManager
 
 LOOKAHEAD = 4
 """Times `rollout.concurrency`, the episodes that may be played while an earlier task is slow."""
+GAMES = 50
 
 Casting = Callable[[str], tuple[str, ChatPolicy]]
 
@@ -60,7 +62,7 @@ class Evaluation:
             self._tasks += [(ctx, task) for task in sample_of(part.eval, self.recipe.eval.tasks)]
         self.samples = 1 if self.recipe.algorithm.is_offline else self.recipe.eval.samples
         self.episodes = len(self._tasks) * self.samples
-        self.games = min(self.recipe.eval.games, self.episodes)
+        self.games = self.recipe.eval.games or min(GAMES, self.episodes)
         """In one `match`."""
 
     def stream(self, on_episode: Callable[[], None], start: int = 0) -> Iterator[Group]:
@@ -82,7 +84,8 @@ class Evaluation:
         They are always sampled. Greedy ones repeat, and would count as more evidence than they are.
         """
         temperature = self.recipe.eval.temperature or self.recipe.rollout.temperature
-        chosen = random.Random(0).sample(self._tasks * self.samples, self.games)
+        repeats = math.ceil(self.games / len(self._tasks))
+        chosen = random.Random(0).sample(self._tasks * repeats, self.games)
         requests = []
         for i, (ctx, task) in enumerate(chosen):
             ctx = replace(

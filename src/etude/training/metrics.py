@@ -45,8 +45,12 @@ def _role_of(episode: Episode, trained: Collection[str]) -> str:
 
 
 def summarise(
-    groups: Sequence[Group], rewarded: bool = True, trained: Collection[str] = ()
+    groups: Sequence[Group],
+    rewarded: bool = True,
+    trained: Collection[str] = (),
+    pooled: Collection[str] = (),
 ) -> dict[str, Any]:
+    """`pooled` are the roles of past selves, which in training improve as the run does."""
     episodes = [episode for group in groups for episode in group]
     rewards = [reward_of(episode, trained) for episode in episodes]
     played = [episode for episode in episodes if not episode.skipped]
@@ -66,7 +70,7 @@ def summarise(
     }
     for role in dict.fromkeys(role for e in episodes if len(e.rewards) > 1 for role in e.rewards):
         summary[f"reward/{role}"] = mean(episode.rewards.get(role) for episode in episodes)
-    earned = [{e.rewards.get(role) for role in trained} - {None} for e in episodes]
+    earned = [{e.rewards.get(role) for role in (*trained, *pooled)} - {None} for e in episodes]
     if rivalry := mean(len(rewards) > 1 for rewards in earned):
         summary["rivalry"] = rivalry
     for name in sorted({name for episode in episodes for name in episode.metrics}):

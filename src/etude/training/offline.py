@@ -40,14 +40,19 @@ PROGRESS_SECONDS = 10
 
 
 def run_evaluation(
-    recipe: Recipe, workload: Workload, quiet: bool = False
+    recipe: Recipe, workload: Workload, quiet: bool = False, matches: bool = False
 ) -> tuple[dict[str, Any], list[Group]]:
+    """With `matches`, the summary also has the games against `eval.opponents`."""
     workload = to_score(workload)
     checks.check_playing(recipe, workload)
+    if matches:
+        checks.check_opponents(recipe, workload)
     check_gold(recipe, workload)
     with Display(quiet=quiet) as display, _loaded(recipe, workload) as evaluation:
         summary, groups = evaluation.run(display.phase("evaluating", evaluation.episodes))
-    ErrorLog().show(groups)
+        ErrorLog().show(groups)
+        if matches:
+            summary |= _against_opponents(evaluation, display)
     return summary, groups
 
 
@@ -62,6 +67,7 @@ def evaluate_into(
     """Keep an evaluation as a run folder, or carry on the one in `out`. Returns its row."""
     workload, folder = to_score(workload), RunFolder(out)
     checks.check_playing(recipe, workload)
+    checks.check_opponents(recipe, workload)
     recipe = resume.resolved(recipe, workload)
     work = resume.describe_work(recipe, workload, {})
     with folder.lock(), Display(quiet=quiet) as display:
@@ -146,8 +152,15 @@ def _evaluate(folder: RunFolder, evaluation: "Evaluation", display: Display) -> 
         raise
     if evaluation.recipe.algorithm.prefers:  # only now do the replies have their scores
         write_groups(folder, 0, groups, evaluation=True)
+    summary |= _against_opponents(evaluation, display)
     row = {"step": 0, **summary, "seconds": time.perf_counter() - started}
     files.write_lines(folder.evals_file, [row])
+
+
+def _against_opponents(evaluation: "Evaluation", display: Display) -> dict[str, Any]:
+    from etude.training.matches import Matches
+
+    return Matches(evaluation, display).against_opponents(0)
 
 
 def _needs_masks(evaluation: "Evaluation") -> bool:

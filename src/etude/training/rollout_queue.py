@@ -21,7 +21,7 @@ from etude.core.task import Task
 from etude.rollout.context import RolloutContext
 from etude.rollout.episode import check_task, checks_tasks
 from etude.rollout.groups import GroupRequest
-from etude.runs.folder import Key, PendingEpisodes, survives
+from etude.runs.pending import Key, PendingEpisodes, survives
 from etude.training.config import Recipe
 from etude.training.display import Display
 from etude.training.rollout_manager import RolloutManager

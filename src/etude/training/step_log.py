@@ -46,8 +46,11 @@ class StepLog:
     def write(self, batch: RolloutBatch) -> None:
         rewarded = self.recipe.algorithm.rewarded
         row: dict[str, Any] = {"step": batch.step}
+        models = self.recipe.models
+        pooled = [role for role, name in self.recipe.roles.items() if models[name].past]
         row |= by_part(
-            batch.groups, partial(summarise, rewarded=rewarded, trained=self.trained_roles)
+            batch.groups,
+            partial(summarise, rewarded=rewarded, trained=self.trained_roles, pooled=pooled),
         )
         dropped = self._dropped(batch)
         row["dropped"] = dropped.total()

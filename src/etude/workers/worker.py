@@ -37,7 +37,7 @@ Envs = Mapping[str | None, tuple[OneEnv, Definition | None]]
 class RolloutWorker:
     parts: Mapping[str | None, EnvPart]
     roles: Mapping[str, str]
-    """The recipe's `[roles]`."""
+    """The recipe's `[roles]`, for those that an environment only asks: no request casts them."""
     sandboxes: Sandboxes
     lockstep: bool
     templates: Mapping[str, tuple[ChatTemplate, int]] = field(default_factory=dict)

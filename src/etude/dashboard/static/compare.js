@@ -18,10 +18,11 @@ function differences(runs, rows) {
   return [h("p.quiet", "They differ in:"), h(".differences", table([["Setting", (row) => row.key, "mono"], ...columns], rows, (row) => row.key))];
 }
 
-function verdict({ interval, measure }) {
+function verdict({ interval, higher_is_better }) {
   if (!interval) return "There are too few tasks to tell a difference from chance.";
   if (interval[0] <= 0 && interval[1] >= 0) return "The interval includes 0, so the difference may be chance.";
-  return (interval[0] > 0) === ["reward", "accuracy", "env/success"].includes(measure) ? "B is better." : "A is better.";
+  if (higher_is_better === null) return interval[0] > 0 ? "B is higher." : "A is higher.";
+  return (interval[0] > 0) === higher_is_better ? "B is better." : "A is better.";
 }
 
 function changedTasks(result, name, runs, all) {

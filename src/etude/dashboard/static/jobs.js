@@ -32,10 +32,10 @@ function jobButtons(job) {
 
 // Its last evaluation, once it has finished.
 function jobScore({ result, kind }) {
-  const measure = ["reward", "teacher_kl", "loss"].find((key) => isKnown(result?.[key]));
+  const measure = MEASURES.find(({ key, beside }) => isKnown(result?.[key]) && (!beside || beside in result));
   if (!measure) return null;
-  const score = { ...result, value: result[measure], interval: result[`${measure}_interval`] };
-  return h(".score", `${kind === "infer" ? "Mean" : "Evaluation"} ${measure}: `, scoreText(score));
+  const score = { ...result, value: result[measure.key], interval: result[measure.ends] };
+  return h(".score", `${kind === "infer" ? "Mean" : "Evaluation"} ${measure.key}: `, scoreText(score));
 }
 
 const holds = (job) => [count(job.cpus, "CPU"), `${figure(job.memory_gb)} GB`, job.gpus && count(job.gpus, "GPU")].filter(Boolean).join(", ");

@@ -36,9 +36,8 @@ function chartsOf(runs) {
       return { x: isThinned ? run.metric_steps[key] : run[log].step, y: run[log][key], name, ...look };
     });
   });
-  const headline = [...new Set(runs.map((run) => run.measure))].flatMap((measure) => {
-    const title = { reward: "Reward", loss: "Loss", teacher_kl: "KL from the teacher" }[measure];
-    const ends = `${measure}_interval`;
+  const headlines = new Map(runs.flatMap((run) => run.headlines.map((one) => [one.key, one])));
+  const headline = [...headlines.values()].flatMap(({ key: measure, title, ends }) => {
     const trained = lines({ [measure]: "" }).map((one) => (several ? one : { ...one, label: one.label || "training", name: one.name || "training" }));
     const scored = runs.flatMap(({ evals, title }, r) => !evals[measure] ? [] : [{
       x: evals.step, y: evals[measure], low: evals[`${ends}/low`], high: evals[`${ends}/high`], dots: true,
@@ -64,7 +63,7 @@ function chartsOf(runs) {
     return { title, ...options, series: lines(shown, options) };
   });
   const customKeys = keysOf("metrics").filter((key) => /^(env|reward)\//.test(key) || /^parts\/.*\/reward$/.test(key));
-  const first = [...games, ...headline, ...usual, ...customKeys.map((key) => ({ title: key, series: lines({ [key]: "" }) }))];
+  const first = [...games, ...headline, ...usual, ...customKeys.filter((key) => !headlines.has(key)).map((key) => ({ title: key, series: lines({ [key]: "" }) }))];
   const rest = keysOf("metrics").filter((key) => !used.has(key) && !key.startsWith("time/"));
   const scored = keysOf("evals").filter((key) => !/^(step|seconds|rating)$|^against\/|interval/.test(key));
   return [first, [
@@ -90,7 +89,7 @@ const runTabs = (run, current, about) => tabs([
   ["Recipe", "recipe", { run }, current === "recipe"],
 ]);
 
-const measured = (run) => `${run.best.evaluated ? "evaluation" : "training"} ${run.judged_by}`;
+const measured = (run) => `${run.best.evaluated ? "evaluation" : "training"} ${run.measure}`;
 
 function runHeading(run, current) {
   const step = run.evaluation ? "an evaluation" : `step ${figure(run.step)}${run.steps ? ` of ${figure(run.steps)}` : ""}`;
@@ -108,7 +107,7 @@ function evaluations(run) {
   const episodes = (score) => (run.control ? figure(score.episodes) : link("episodes", { run: run.run, step: score.step, kind: "evaluation" }, count(score.episodes ?? 0, "episode")));
   return run.scores.length > 0 && h("section.evaluations", h("h2", "Evaluations"), table([
     ["Step", (score) => figure(score.step), "tight"],
-    [run.judged_by === "rating" ? "Rating" : `Mean ${run.measure}`, (score) => [figure(score.value, digits), " ", lacks(score)]],
+    [run.measure_title, (score) => [figure(score.value, digits), " ", lacks(score)]],
     ["95% interval", (score) => (score.interval ? range(score.interval, digits) : "–")],
     ["Tasks", (score) => figure(score.tasks), "number.roomy"],
     ["Episodes", episodes, "number"],

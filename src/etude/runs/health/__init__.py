@@ -6,11 +6,12 @@ The terminal and the dashboard run the same checks on the same logs. docs/health
 from collections.abc import Mapping
 from typing import Any
 
-from etude.runs.folder import CONTROL, EVALUATION, Rows, RunFolder
+from etude.runs.folder import CONTROL, EVALUATION, RunFolder
 from etude.runs.health.check import HealthCheck
 from etude.runs.health.control import ControlHealth
 from etude.runs.health.language import ON_PREFERENCES, EvaluationHealth, LanguageHealth
 from etude.runs.health.preferences import PreferenceHealth
+from etude.runs.measures import Rows
 from etude.runs.recipes import read_table
 from etude.runs.series import MetricColumns
 

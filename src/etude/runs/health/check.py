@@ -7,15 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from etude.runs.folder import (
-    CHANGES,
-    INTERVALS,
-    Rows,
-    between,
-    is_self_play,
-    measure_of,
-    valid_evals,
-)
+from etude.runs.best import between, valid_evals
+from etude.runs.folder import CHANGES
+from etude.runs.measures import Rows, training_measure
 from etude.runs.series import (
     MIN_STEPS,
     Level,
@@ -73,10 +67,10 @@ class HealthCheck:
 
     def _overfitting(self) -> Iterator[HealthWarning]:
         """Warns if training has improved since an earlier evaluation, and the last one has not."""
-        name = measure_of(self.evals)
-        sign = 1 if name == "reward" else -1
+        measure = training_measure(self.evals)
+        name, sign = measure.key, measure.sign
         rows = [row for row in self.comparable() if number(row.get(name)) is not None]
-        if len(rows) < 2 or is_self_play(rows):
+        if len(rows) < 2 or not sign:
             return
         best, last = max(rows, key=lambda row: sign * row[name]), rows[-1]
         steps, trained = self.metrics["step"], sign * self.metrics[name]
@@ -87,8 +81,8 @@ class HealthCheck:
             apart = last["step"] - max(earlier["step"], MIN_STEPS) >= MIN_STEPS
             if not (apart and now.is_above(then)):
                 continue
-            half_widths = [np.ptp(row.get(INTERVALS[name]) or [0]) / 2 for row in (earlier, last)]
-            noise = math.hypot(*half_widths)
+            ends = [row.get(measure.interval_key) or [0] for row in (earlier, last)]
+            noise = math.hypot(*(np.ptp(own) / 2 for own in ends))
             gain = now.mean - then.mean
             eval_gain = sign * (last[name] - earlier[name])
             falls = -eval_gain > max(noise, 0.25 * spread)
