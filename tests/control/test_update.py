@@ -78,7 +78,8 @@ def textbook(policy, batch, config):
 def test_the_gradient_is_that_of_the_textbook_loss(space, masked, policy, monkeypatch):
     if policy.get("hidden") is WIDE:
         monkeypatch.setattr(networks, "suits_onednn", lambda *_: has_onednn())
-        monkeypatch.setattr("etude.control.ppo.CACHED_ROWS", 50 // torch.get_num_threads() + 1)
+        monkeypatch.setattr(MLP, "is_wide", lambda *_: True)
+        monkeypatch.setattr(networks, "CHUNK_ROWS", 50 // torch.get_num_threads() + 1)
     algorithm = {"value_clip": 0.1, "entropy_weight": 0.3, "value_weight": 0.7}
     rollout, recipe = rollout_of(noisy(space, masked), envs=64, policy=policy, algorithm=algorithm)
     rollout.collect()
@@ -216,7 +217,7 @@ def test_a_missing_compiler_is_only_a_note(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["tanh", "elu"])
 @torch.no_grad()
 def test_the_quicker_activations_give_torchs_numbers(name):
-    x = torch.linspace(-100, 100, 1 << 17) ** 3 / 1e4
+    x = torch.linspace(-100, 100, 300_001) ** 3 / 1e4
     expected = getattr(torch.nn.functional, name)(x)
     torch.testing.assert_close(networks.ACTIVATIONS[name](x), expected, atol=3e-7, rtol=0)
 

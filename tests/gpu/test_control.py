@@ -8,6 +8,7 @@ from etude import control
 from etude.control.config import ControlRecipe
 from etude.control.envs.registry import EnvFactory
 from etude.control.loop import policy_for
+from etude.control.networks import MLP, chunks_for
 from etude.control.ppo import PPO
 from etude.control.rollout import RolloutCollector
 from etude.optim import devices, graphs
@@ -116,6 +117,7 @@ def test_cuda_sees_no_wait_in_a_step(make, monkeypatch):
     [(Legs, {}), (Chooser, {"schedule": "linear"}), (Chooser, {"actor": torch.nn.Linear})],
 )
 def test_replaying_the_graph_learns_what_the_plain_update_does(make, keys, caplog, monkeypatch):
+    monkeypatch.setattr(MLP, "is_wide", lambda *_: make is Legs)  # so that all three passes run
     plain, expected = learn(make, cuda_graph=False, **keys)
     calls, differentiate = [], PPO.differentiate
     monkeypatch.setattr(PPO, "differentiate", lambda *both: calls.append(0) or differentiate(*both))
@@ -124,6 +126,12 @@ def test_replaying_the_graph_learns_what_the_plain_update_does(make, keys, caplo
     assert len(calls) <= 4 * (3 if DEVICE == "cuda" else 2)  # only the first update runs Python
     torch.testing.assert_close(graphed.optimizer.tensors, plain.optimizer.tensors)
     assert found == [pytest.approx(row, rel=1e-3, abs=1e-6) for row in expected]
+
+
+def test_away_from_a_cpu_a_robots_networks_take_whole_minibatches_in_plain_products():
+    with torch.device("meta"):
+        actor, rows = MLP([45, 512, 256, 128, 12], "elu", None), torch.empty(24_576, 45)
+    assert actor.is_wide(len(rows)) and chunks_for(rows) == 1
 
 
 @pytest.mark.parametrize("fault", ["waits", "does nothing", "ignores its inputs"])

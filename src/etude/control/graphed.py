@@ -11,6 +11,8 @@ from etude.optim import devices, graphs
 
 log = logging.getLogger(__name__)
 
+Figures = dict[str, Tensor]
+"""Single numbers by name, on the device."""
 TOLERANCE = 0.02
 """As a share of what the plain call changes. Kernels that add atomically round anew each time."""
 
@@ -18,28 +20,29 @@ TOLERANCE = 0.02
 class Graphed:
     """Calls a function of tensors whose shapes never change. The first call captures it."""
 
-    def __init__(self, function: Callable[..., Tensor], state: Sequence[Tensor]) -> None:
+    def __init__(self, function: Callable[..., Figures], state: Sequence[Tensor]) -> None:
         """`state` is all that `function` changes in place."""
         self._function, self._state = function, state
-        self._call: Callable[..., Tensor] = self._capture_and_call
+        self._call: Callable[..., Figures] = self._capture_and_call
 
-    def __call__(self, *inputs: Tensor | None) -> Tensor:
+    def __call__(self, *inputs: Tensor | None) -> Figures:
         """The function's result, valid until the next call."""
         return self._call(*inputs)
 
-    def _capture_and_call(self, *inputs: Tensor | None) -> Tensor:
+    def _capture_and_call(self, *inputs: Tensor | None) -> Figures:
         """The plain call's result is the one that is kept, whatever becomes of the capture."""
         before = [tensor.clone() for tensor in self._state]
         result = self._function(*inputs)
         after = [tensor.clone() for tensor in self._state]
         self._call = self._function
         try:
-            with devices.made_current(result.device):
+            with devices.made_current(self._state[0].device):
                 replay = self._capture(inputs, lambda: self._restore(before))
                 self._restore(before)
                 found = replay(*inputs)
+            ours, plain = (torch.stack(list(figures.values())) for figures in (found, result))
             changes = zip(self._state, after, before, strict=True)
-            if not _near(found, result, 0) or not all(_near(*change) for change in changes):
+            if not _near(ours, plain, 0) or not all(_near(*change) for change in changes):
                 raise RunError("its results differ from the plain update's")
             self._call = replay
         except Exception as error:  # a network that waits for the device, or too little memory
@@ -49,14 +52,14 @@ class Graphed:
 
     def _capture(
         self, inputs: Sequence[Tensor | None], rewind: Callable[[], None]
-    ) -> Callable[..., Tensor]:
+    ) -> Callable[..., Figures]:
         # It is captured on other numbers, so the check fails if a replay does not read its inputs.
         slots = [None if tensor is None else tensor.flip(0) for tensor in inputs]
         results = []
         pool = graphs.GraphPool(self._state[0].device)
         run = pool.capture(lambda: results.append(self._function(*slots)), rewind)
 
-        def replay(*inputs: Tensor | None) -> Tensor:
+        def replay(*inputs: Tensor | None) -> Figures:
             for slot, tensor in zip(slots, inputs, strict=True):
                 if slot is not None and tensor is not None:
                     slot.copy_(tensor)

@@ -14,9 +14,20 @@ from etude.optim.torch_private import onednn_linear
 
 NetworkFactory = Callable[[int, int], nn.Module]
 MAX_DEVIATIONS = 10.0
-MINUS_ONE = torch.tensor(-1.0, device="cpu")
-ONEDNN_MIN_WORK = 1 << 22
+ZERO, MINUS_ONE, LOG2_E = torch.tensor([0, -1, math.log2(math.e)], device="cpu")
+ONEDNN_MIN_WORK = 1 << 20
 """In multiplications. A run has few shapes, so oneDNN soon repays the code it writes for each."""
+WIDE_WORK, ONEDNN_WIDE_WORK = 1 << 28, 1 << 24
+"""From this many multiplications in one layer, the cost of a call no longer counts."""
+CHUNK_ROWS = 3072
+"""About this many rows a thread go through a network at once. Fewer would not repay the calls."""
+CACHED_NUMBERS = 1 << 17
+"""An activation passes several times over this many a thread, which stay in a CPU's cache."""
+
+
+def chunks_for(rows: Tensor) -> int:
+    """How many parts to cut a batch into. A GPU takes it whole, since each part costs launches."""
+    return max(len(rows) // (CHUNK_ROWS * torch.get_num_threads()), 1) if rows.is_cpu else 1
 
 
 def suits_onednn(rows: int, weight: Tensor) -> bool:
@@ -39,12 +50,14 @@ def _tanh_(x: Tensor) -> Tensor:
 
 
 def _elu_(x: Tensor) -> Tensor:
-    """ELU in place. A CPU's exp2 is five times as fast, which repays four more passes."""
+    """ELU in place: the median of 0, x and exp(x) - 1. A CPU's exp2 repays three more passes."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or not x.is_cpu:
         return functional.elu_(x)
-    if not 1 << 16 <= x.numel() <= 1 << 20:  # too few for the calls, or too many for the cache
+    if x.numel() < 1 << 15:  # too few to repay the calls
         return functional.elu_(x)
-    return torch.maximum(x, x.clamp(max=0).mul_(1 / math.log(2)).exp2_().sub_(1), out=x)
+    for block in x.view(-1).split(CACHED_NUMBERS * torch.get_num_threads()):
+        torch.clamp(ZERO, block, (block * LOG2_E).exp2_().add_(MINUS_ONE), out=block)
+    return x
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -100,8 +113,10 @@ class MLP(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def is_wide(self, rows: int) -> bool:
-        """Whether a batch of this many rows gains more by oneDNN than by making fewer calls."""
-        return any(suits_onednn(rows // 4, weight) for weight, _ in self.pairs)
+        """Whether a batch of this many rows gains more by quick products than by fewer calls."""
+        weight = max((weight for weight, _ in self.pairs), key=torch.numel)
+        least = ONEDNN_WIDE_WORK if onednn_is_faster(weight.device) else WIDE_WORK
+        return rows * weight.numel() >= least
 
     def forward(self, rows: Tensor) -> Tensor:
         for weight, bias in self.pairs[:-1]:

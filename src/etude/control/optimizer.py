@@ -36,7 +36,7 @@ class FlatAdam:
             parameters, self.weights.split(sizes), gradient.split(sizes), strict=True
         ):
             p.data, p.grad = weights.view(p.shape), grad.view(p.shape)
-        self._groups = gradient.split([sum(p.numel() for p in group) for group in groups])
+        self.groups = gradient.split([sum(p.numel() for p in group) for group in groups])
         self._max_norm = self.weights.new_tensor(config.max_grad_norm)
         # A tensor, so that adapting it reads nothing back from the device.
         self.rate = self.weights.new_tensor(config.lr)
@@ -54,10 +54,10 @@ class FlatAdam:
 
     def step(self) -> Tensor:
         """Clip and apply the gradient. Returns each group's gradient norm, before clipping."""
-        norms = torch.stack([torch.linalg.vector_norm(group) for group in self._groups])
+        norms = torch.stack([torch.linalg.vector_norm(group) for group in self.groups])
         if self._config.max_grad_norm:
             factors = (norms / self._max_norm).clamp_min_(1).unbind()
-            for group, factor in zip(self._groups, factors, strict=True):
+            for group, factor in zip(self.groups, factors, strict=True):
                 group.div_(factor)
         mean, square, count, rate = self._state.values()
         adam([self.weights], [self.gradient], [mean], [square], [], [count], lr=rate, **ADAM)

@@ -1,14 +1,19 @@
-"""Forward through the actor and the critic, and back to their parameters' `grad`."""
+"""Forward through the actor and the critic, to their losses, and back to their parameters' `grad`.
 
-from collections.abc import Callable
+A pass takes a minibatch and the two losses, and returns the statistics of both in one list.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from etude.control.networks import MLP, linear
+from etude.control.networks import MLP, chunks_for, linear
+from etude.control.rollout import RolloutStorage
 
-Backward = Callable[[Tensor, Tensor], None]
-"""Takes the gradients of the actor's outputs and of the critic's."""
+Loss = Callable[[Tensor, RolloutStorage], tuple[Tensor, ...]]
+"""From a network's outputs: a mean loss's gradient by them, then statistics with a row each."""
 
 aten = torch.ops.aten
 ACTIVATION_BACKWARDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -23,47 +28,63 @@ class AutogradPass:
     """The forward and backward pass of any actor and critic, by autograd."""
 
     def __init__(self, actor: nn.Module, critic: nn.Module) -> None:
-        self._actor, self._critic = actor, critic
+        self._networks = actor, critic
 
-    def __call__(self, actor_rows: Tensor, critic_rows: Tensor) -> tuple[Tensor, Tensor, Backward]:
-        with torch.enable_grad():
-            ends = self._actor(actor_rows), self._critic(critic_rows)
-
-        def backward(*grads: Tensor) -> None:
-            for network in (self._actor, self._critic):
-                network.zero_grad(set_to_none=False)
-            for end, grad in zip(ends, grads, strict=True):
-                if end.requires_grad:
-                    end.backward(grad)
-
-        return ends[0].detach(), ends[1].detach(), backward
+    def __call__(self, batch: RolloutStorage, losses: Sequence[Loss]) -> list[Tensor]:
+        found = []
+        for network in self._networks:
+            network.zero_grad(set_to_none=False)
+        for network, rows, loss in zip(self._networks, batch.inputs, losses, strict=True):
+            with torch.enable_grad():
+                outputs = network(rows)
+            grad, *stats = loss(outputs.detach(), batch)
+            if outputs.requires_grad:
+                outputs.backward(grad)
+            found += stats
+        return found
 
 
 class WideMlpPass:
-    """Two MLPs, one after the other, with a hand-written backward whose products oneDNN makes."""
+    """Two MLPs, each by itself, with a hand-written backward. A CPU takes a chunk at a time."""
 
-    def __init__(self, actor: MLP, critic: MLP, activation: str) -> None:
-        self._networks = actor, critic
+    def __init__(
+        self, actor: MLP, critic: MLP, activation: str, gradients: Sequence[Tensor]
+    ) -> None:
+        """`gradients` has a flat tensor for each network, with all that it and its loss write."""
+        self._networks, self._gradients = (actor, critic), gradients
         self._activation_backward = ACTIVATION_BACKWARDS[activation]
 
-    def __call__(self, actor_rows: Tensor, critic_rows: Tensor) -> tuple[Tensor, Tensor, Backward]:
-        inputs, ends = ([actor_rows], [critic_rows]), []  # of each network, what each layer reads
-        for network, layers in zip(self._networks, inputs, strict=True):
-            for pair in network.pairs[:-1]:
-                layers.append(network.activate_(linear(layers[-1], *pair)))
-            ends.append(linear(layers[-1], *network.pairs[-1]))
+    def __call__(self, batch: RolloutStorage, losses: Sequence[Loss]) -> list[Tensor]:
+        return [*self._in_chunks(0, batch, losses[0]), *self._in_chunks(1, batch, losses[1])]
 
-        def backward(*grads: Tensor) -> None:
-            for network, layers, grad in zip(self._networks, inputs, grads, strict=True):
-                for weight, bias in reversed(network.pairs):
-                    rows = layers.pop()
-                    assert weight.grad is not None
-                    torch.sum(grad, 0, out=bias.grad)
-                    weight.grad.copy_(_outer_sum(grad, rows))
-                    if layers:
-                        grad = self._activation_backward(linear(grad, weight.t()), rows)
+    def _in_chunks(self, side: int, batch: RolloutStorage, loss: Loss) -> list[Tensor]:
+        network, gradient = self._networks[side], self._gradients[side]
+        count = chunks_for(batch.actor)
+        if count == 1:
+            return self._differentiate(network, batch.inputs[side], batch, loss)
+        total, stats = torch.zeros_like(gradient), []
+        split: list[Any] = [[None] * count if x is None else x.tensor_split(count) for x in batch]
+        for chunk in map(RolloutStorage._make, zip(*split, strict=True)):
+            stats.append(self._differentiate(network, chunk.inputs[side], chunk, loss))
+            total.add_(gradient, alpha=len(chunk.actor) / len(batch.actor))
+        gradient.copy_(total)
+        return [torch.cat(parts) for parts in zip(*stats, strict=True)]
 
-        return ends[0], ends[1], backward
+    def _differentiate(
+        self, network: MLP, rows: Tensor, batch: RolloutStorage, loss: Loss
+    ) -> list[Tensor]:
+        layers = [rows]  # what each layer reads
+        for pair in network.pairs[:-1]:
+            layers.append(network.activate_(linear(layers[-1], *pair)))
+        grad, *stats = loss(linear(layers[-1], *network.pairs[-1]), batch)
+        for weight, bias in reversed(network.pairs):
+            rows = layers.pop()
+            assert weight.grad is not None
+            torch.sum(grad, 0, out=bias.grad)
+            weight.grad.copy_(_outer_sum(grad, rows))
+            if layers:
+                grad = self._activation_backward(linear(grad, weight.t()), rows)
+        return stats
 
 
 class PairedMlpPass:
@@ -87,36 +108,32 @@ class PairedMlpPass:
             for (w, b), (v, c) in middle
         ]
 
-    def __call__(self, actor_rows: Tensor, critic_rows: Tensor) -> tuple[Tensor, Tensor, Backward]:
-        hidden = actor_rows.new_empty(2, len(actor_rows), len(self._first[0][1]))
-        for rows, (weight, bias), out in zip(
-            (actor_rows, critic_rows), self._first, hidden.unbind(), strict=True
-        ):
-            torch.addmm(bias, rows, weight.t(), out=out)
+    def __call__(self, batch: RolloutStorage, losses: Sequence[Loss]) -> list[Tensor]:
+        hidden = batch.actor.new_empty(2, len(batch.actor), len(self._first[0][1]))
+        for rows, pair, out in zip(batch.inputs, self._first, hidden.unbind(), strict=True):
+            torch.addmm(pair[1], rows, pair[0].t(), out=out)
         layers = [self._activate_(hidden)]  # each (2, batch, width)
         for weights, biases, _, _ in self._middle:
             layers.append(self._activate_(torch.baddbmm(biases, layers[-1], weights.mT)))
-        ends = layers[-1].unbind()
 
-        def backward(*grads: Tensor) -> None:
-            grad = torch.empty_like(layers[-1])
-            for local_grad, rows, pair, out in zip(
-                grads, ends, self._last, grad.unbind(), strict=True
-            ):
-                _set_gradients(*pair, rows, local_grad)
-                torch.mm(local_grad, pair[0], out=out)
-            for weights, _, weight_grads, bias_grads in reversed(self._middle):
-                grad = self._activation_backward(grad, layers.pop())
-                weight_grads.copy_(torch.bmm(grad.mT, layers[-1]))
-                torch.sum(grad, 1, out=bias_grads)
-                grad = torch.bmm(grad, weights)
-            firsts = self._activation_backward(grad, layers.pop()).unbind()
-            for local_grad, rows, pair in zip(
-                firsts, (actor_rows, critic_rows), self._first, strict=True
-            ):
-                _set_gradients(*pair, rows, local_grad)
+        found, grad = [], torch.empty_like(layers[-1])
+        for loss, rows, pair, out in zip(
+            losses, layers[-1].unbind(), self._last, grad.unbind(), strict=True
+        ):
+            output_grad, *stats = loss(linear(rows, *pair), batch)
+            _set_gradients(*pair, rows, output_grad)
+            torch.mm(output_grad, pair[0], out=out)
+            found += stats
 
-        return linear(ends[0], *self._last[0]), linear(ends[1], *self._last[1]), backward
+        for weights, _, weight_grads, bias_grads in reversed(self._middle):
+            grad = self._activation_backward(grad, layers.pop())
+            weight_grads.copy_(torch.bmm(grad.mT, layers[-1]))
+            torch.sum(grad, 1, out=bias_grads)
+            grad = torch.bmm(grad, weights)
+        firsts = self._activation_backward(grad, layers.pop()).unbind()
+        for first_grad, rows, pair in zip(firsts, batch.inputs, self._first, strict=True):
+            _set_gradients(*pair, rows, first_grad)
+        return found
 
 
 def _outer_sum(left: Tensor, right: Tensor) -> Tensor:

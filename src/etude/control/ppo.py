@@ -10,10 +10,10 @@ from torch import Tensor
 
 from etude.control.config import ControlRecipe
 from etude.control.distribution import SampledActions, gaussian_kl
-from etude.control.graphed import Graphed
+from etude.control.graphed import Figures, Graphed
 from etude.control.networks import MLP
 from etude.control.optimizer import FlatAdam
-from etude.control.passes import AutogradPass, PairedMlpPass, WideMlpPass
+from etude.control.passes import AutogradPass, Loss, PairedMlpPass, WideMlpPass
 from etude.control.policy import Policy
 from etude.control.rollout import RolloutStorage
 from etude.core.errors import RunError, describe
@@ -21,11 +21,7 @@ from etude.optim import devices
 
 log = logging.getLogger(__name__)
 
-METRICS: tuple[str, ...] = ("entropy", "update_kl", "clipped", "value_error", "explained_variance")
-METRICS += ("grad_norm", "value_grad_norm", "lr")
 MIN_STD = 1e-6
-CACHED_ROWS = 768
-"""Wide networks take about this many rows a thread at once, which stay in a CPU's cache."""
 
 
 class PPO:
@@ -40,45 +36,19 @@ class PPO:
         actor_group = [p for p in trained if id(p) not in critic]
         critic_group = [p for p in trained if id(p) in critic]
         self.optimizer = FlatAdam([actor_group, critic_group], recipe.optimizer)
-        self._passes = _passes_for(policy, recipe)
-        self._gradients: Callable[..., tuple[Tensor, ...]] = self._loss_gradients
+        self._passes = _passes_for(policy, recipe, self.optimizer)
+        self._losses: list[Loss] = [self._policy_loss, self._value_loss]
         self._to_compile = recipe.compile
-        self._learn: Callable[..., Tensor] = self._epochs
+        self._learn: Callable[..., Figures] = self._epochs
         if recipe.cuda_graph and devices.has_graphs(policy.device):
             self._learn = Graphed(self._epochs, self.optimizer.tensors)
 
     def differentiate(self, batch: RolloutStorage) -> list[Tensor]:
-        """Set the loss's gradient. Returns log-ratios, the entropy, value errors and outputs."""
-        size, gradient = len(batch.actor), self.optimizer.gradient
-        count = size // (CACHED_ROWS * torch.get_num_threads())
-        if count < 2 or not isinstance(self._passes, WideMlpPass):
-            return self._differentiate(batch)
-        total, parts = torch.zeros_like(gradient), []
-        split: list[Any] = [[None] * count if x is None else x.tensor_split(count) for x in batch]
-        for columns in zip(*split, strict=True):
-            share = len(columns[0]) / size
-            log_ratios, entropy, *rest = self._differentiate(RolloutStorage(*columns))
-            total.add_(gradient, alpha=share)
-            parts.append((log_ratios, entropy.view(1) * share, *rest))
-        gradient.copy_(total)
-        log_ratios, entropies, *rest = map(torch.cat, zip(*parts, strict=True))
-        return [log_ratios, entropies.sum(), *rest]
+        """Set the loss's gradient. Returns log-ratios, entropies, outputs and value errors."""
+        return self._passes(batch, self._losses)
 
-    def _differentiate(self, batch: RolloutStorage) -> list[Tensor]:
-        critic_rows = batch.actor if batch.critic is None else batch.critic
-        outputs, values, backward = self._passes(batch.actor, critic_rows)
-        output_grads, value_grads, *stats = self._gradients(outputs, values.squeeze(1), batch)
-        backward(output_grads, value_grads.unsqueeze(1))
-        return [*stats, outputs]
-
-    def _loss_gradients(
-        self, outputs: Tensor, values: Tensor, batch: RolloutStorage
-    ) -> tuple[Tensor, ...]:
-        """The loss's gradients by `outputs` and by `values`, and then the loss's statistics.
-
-        The loss is the mean of -min(r A, clip(r) A), plus `value_weight` times the mean of the
-        larger of the clipped and unclipped squared errors, less `entropy_weight` times the entropy.
-        """
+    def _policy_loss(self, outputs: Tensor, batch: RolloutStorage) -> tuple[Tensor, ...]:
+        """The gradient of the mean of -min(r A, clip(r) A) less `entropy_weight` x the entropy."""
         config, size = self._config, len(outputs)
         score = self.policy.distribution.score(
             outputs, batch.mask, SampledActions(batch.numbers, batch.choices)
@@ -86,22 +56,18 @@ class PPO:
         log_ratios = score.logprobs - batch.logprobs
         gains = log_ratios.exp() * batch.advantages
         clipped = gains > torch.add(batch.advantages, batch.advantages.abs(), alpha=config.clip)
-        output_grads = score.backward(
-            gains.masked_fill_(clipped, 0) / -size, -config.entropy_weight
-        )
+        grad = score.backward(gains.masked_fill_(clipped, 0) / -size, -config.entropy_weight)
+        return grad, log_ratios, score.entropy.expand(size), outputs
 
+    def _value_loss(self, outputs: Tensor, batch: RolloutStorage) -> tuple[Tensor, ...]:
+        """The gradient of `value_weight` x the mean of the larger squared error, clipped or not."""
+        config, values = self._config, outputs.squeeze(1)
         errors = active_errors = values - batch.returns
         if config.value_clip:
             moves = values - batch.values
             clipped_errors = errors - (moves - moves.clamp(-config.value_clip, config.value_clip))
             active_errors = errors.masked_fill(clipped_errors.abs() > errors.abs(), 0)
-        return (
-            output_grads,
-            active_errors * (2 * config.value_weight / size),
-            log_ratios,
-            score.entropy,
-            errors,
-        )
+        return active_errors.unsqueeze(1) * (2 * config.value_weight / len(values)), errors
 
     def update(self, batch: RolloutStorage, step: int) -> dict[str, Any]:
         """Make the recipe's epochs over a rollout. Returns the step's metrics, read back once."""
@@ -109,19 +75,17 @@ class PPO:
         with torch.no_grad() if isinstance(self._passes, AutogradPass) else torch.inference_mode():
             self.optimizer.schedule(step, self._steps)
             orders = [torch.randperm(size, device=device) for _ in range(self._config.epochs)]
-            weight_sum, *values = self._learn(torch.stack(orders), *batch).tolist()
-        if not math.isfinite(weight_sum):
+            figures = self._learn(torch.stack(orders), *batch)
+            row = dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
+        if not math.isfinite(row.pop("weight_sum")):
             raise RunError(
                 f"The weights became NaN in step {step}, and were not saved. Lower optimizer.lr, "
                 "or algorithm.reward_scale if rewards are huge."
             )
-        return dict(zip((*METRICS, "action_std"), values, strict=False))
+        return row
 
-    def _epochs(self, orders: Tensor, *columns: Any) -> Tensor:
-        """Learn from a rollout's rows in each of `orders`, never waiting for the device.
-
-        Returns the sum of the new weights, the `METRICS`, and any Gaussian's deviation.
-        """
+    def _epochs(self, orders: Tensor, *columns: Any) -> Figures:
+        """Learn from a rollout's rows in each of `orders`, never waiting for the device."""
         config, optimizer, batch = self._config, self.optimizer, RolloutStorage(*columns)
         advantages = batch.advantages
         explained = 1 - advantages.var(correction=0) / batch.returns.var(correction=0)
@@ -137,7 +101,7 @@ class PPO:
                 minibatch = RolloutStorage(*picked)  # type: ignore[arg-type]
                 if self._to_compile:
                     self._compile(minibatch)
-                log_ratios, entropy, error, outputs = self.differentiate(minibatch)
+                log_ratios, entropy, outputs, error = self.differentiate(minibatch)
                 if self._adapts and stats:  # the first minibatch's KL is 0, whatever the rate
                     if minibatch.means is None or log_std is None:
                         optimizer.adapt(_kl(log_ratios))
@@ -147,19 +111,21 @@ class PPO:
 
         all_log_ratios, entropies, errors, norms = zip(*stats, strict=True)
         log_ratios = torch.cat(all_log_ratios)
-        figures = [
-            optimizer.weights.sum(),
-            torch.stack(entropies).mean(),
-            _kl(log_ratios),
-            (log_ratios.expm1().abs() > config.clip).float().mean(),
-            torch.cat(errors).square().mean(),
-            explained,
-            *torch.stack(norms).mean(0).unbind(),
-            optimizer.rate,
-        ]
+        grad_norm, value_grad_norm = torch.stack(norms).mean(0).unbind()
+        figures = {
+            "weight_sum": optimizer.weights.sum(),
+            "entropy": torch.cat(entropies).mean(),
+            "update_kl": _kl(log_ratios),
+            "clipped": (log_ratios.expm1().abs() > config.clip).float().mean(),
+            "value_error": torch.cat(errors).square().mean(),
+            "explained_variance": explained,
+            "grad_norm": grad_norm,
+            "value_grad_norm": value_grad_norm,
+            "lr": optimizer.rate.clone(),
+        }
         if log_std is not None:
-            figures.append(log_std.detach().exp().mean())
-        return torch.stack(figures)
+            figures["action_std"] = log_std.detach().exp().mean()
+        return figures
 
     def _step(self) -> Tensor:
         """Adam's step. To move the deviation itself, that takes its logarithm's place meanwhile."""
@@ -174,28 +140,29 @@ class PPO:
     def _compile(self, batch: RolloutStorage) -> None:
         """Compile the loss, and a user's own networks. An MLP gains nothing by it."""
         self._to_compile = False
-        eager = self._gradients, self._passes
+        eager = self._losses, self._passes
         try:
-            self._gradients = torch.compile(self._loss_gradients, dynamic=False)
+            self._losses = [torch.compile(loss, dynamic=False) for loss in self._losses]
             if isinstance(self._passes, AutogradPass):
                 networks: list[Any] = [self.policy.actor, self.policy.critic]
                 networks = [torch.compile(network, dynamic=False) for network in networks]
                 self._passes = AutogradPass(*networks)
             self.differentiate(batch)
         except Exception as error:  # no compiler, or a module that it cannot follow
-            self._gradients, self._passes = eager
+            self._losses, self._passes = eager
             log.warning("Going on without torch.compile: %s", describe(error).splitlines()[0])
 
 
 def _passes_for(
-    policy: Policy, recipe: ControlRecipe
+    policy: Policy, recipe: ControlRecipe, optimizer: FlatAdam
 ) -> AutogradPass | PairedMlpPass | WideMlpPass:
     actor, critic = policy.actor, policy.critic
     if not (isinstance(actor, MLP) and isinstance(critic, MLP) and policy.config.hidden):
         return AutogradPass(actor, critic)
     rows = recipe.rollout.envs * recipe.rollout.length // recipe.algorithm.minibatches
-    kind = WideMlpPass if actor.is_wide(rows) else PairedMlpPass
-    return kind(actor, critic, policy.config.activation)
+    if actor.is_wide(rows):
+        return WideMlpPass(actor, critic, policy.config.activation, optimizer.groups)
+    return PairedMlpPass(actor, critic, policy.config.activation)
 
 
 def _kl(log_ratios: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from etude.core.errors import EtudeError, InputError, RunError, locate
 
 T = TypeVar("T")
 ROWS_AT_ONCE = 1024
+"""On a CPU, for its cache. Elsewhere a part costs launches, so it is as large as a minibatch."""
 NOISE_AT_ONCE = 1 << 18
 
 
@@ -37,6 +38,11 @@ class RolloutStorage(NamedTuple):
     returns: Tensor
     means: Tensor | None
     """The Gaussian's, if that is the whole distribution."""
+
+    @property
+    def inputs(self) -> tuple[Tensor, Tensor]:
+        """The actor's rows and the critic's."""
+        return self.actor, self.actor if self.critic is None else self.critic
 
 
 def call_env(function: Callable[..., T], *arguments: Any) -> T:
@@ -159,12 +165,13 @@ class RolloutCollector:
         policy, size = self.policy, self.length * self.count
         actor = policy.actor_scale(self.actor.flatten(0, 1))
         critic = None if self.critic is None else policy.critic_scale(self.critic.flatten(0, 1))
-        values = self._values(actor if critic is None else critic).view(-1, self.count)
+        at_once = ROWS_AT_ONCE if actor.is_cpu else size // config.minibatches
+        values = self._values(actor if critic is None else critic, at_once).view(-1, self.count)
         next_values = values[1:] * ~self.terminated
         timed_out = self.truncated & ~self.terminated
         final = self.final[timed_out]
         if len(final):
-            next_values[timed_out] = self._values(policy.critic_scale(final))
+            next_values[timed_out] = self._values(policy.critic_scale(final), at_once)
         errors = self.rewards * config.reward_scale + config.gamma * next_values - values[:-1]
         factors = ~(self.terminated | self.truncated) * (config.gamma * config.gae_lambda)
         advantages = accumulate(errors.flip(0), factors.flip(0)).flip(0).flatten()
@@ -174,8 +181,8 @@ class RolloutCollector:
             for stored in (self.mask, self.numbers, self.choices, self.means)
         )
         logprobs = torch.empty_like(advantages)
-        for start in range(0, size, ROWS_AT_ONCE):
-            rows = slice(start, min(start + ROWS_AT_ONCE, size))
+        for start in range(0, size, at_once):
+            rows = slice(start, min(start + at_once, size))
             allowed, *taken = (None if x is None else x[rows] for x in (mask, numbers, choices))
             outputs = policy.actor(actor[rows]) if means is None else means[rows]
             scores = policy.distribution.score(outputs, allowed, SampledActions(*taken))
@@ -210,8 +217,8 @@ class RolloutCollector:
         means = table.nanmean(0).tolist() if len(table) else [None] * len(columns)
         return dict(zip(columns, means, strict=True)) | {"episodes": len(table)}
 
-    def _values(self, rows: Tensor) -> Tensor:
-        return torch.cat([self.policy.critic(part) for part in rows.split(ROWS_AT_ONCE)])[:, 0]
+    def _values(self, rows: Tensor, at_once: int) -> Tensor:
+        return torch.cat([self.policy.critic(part) for part in rows.split(at_once)])[:, 0]
 
     def _noise(self) -> Iterator[Tensor]:
         distribution = self.policy.distribution
