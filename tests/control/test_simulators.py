@@ -1,5 +1,7 @@
 """Environments written for rsl_rl, with the habits of real simulators; and videos."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -45,6 +47,25 @@ class NoReset(Legs):
         raise AttributeError
 
 
+class Terms(Legs):
+    """As Isaac Lab and mjlab give a group whose terms are not concatenated."""
+
+    def get_observations(self):
+        terms = {"goal": self.state[:, 0], "age": self.state[:, 1:]}
+        return {"policy": {"goal": self.state[:, :1]}, "critic": terms}
+
+
+class Staged(Legs):
+    """Its curriculum goes by a count of steps, as in mjlab, Isaac Lab and legged_gym."""
+
+    common_step_counter = 0
+
+    def step(self, actions):
+        self.common_step_counter += 1
+        *transition, extras = super().step(actions)
+        return *transition, extras | {"log": {"stage": self.common_step_counter // 16}}
+
+
 def only_one(kind, made):
     def make(num_envs, device, hills: bool = False):
         if made:
@@ -55,7 +76,7 @@ def only_one(kind, made):
     return make
 
 
-@pytest.mark.parametrize("kind", [Legs, Second, First])
+@pytest.mark.parametrize("kind", [Legs, Second, First, Terms])
 def test_a_time_out_is_valued_by_the_privileged_observation_before_it_was_written_over(kind):
     rollout, _ = rollout_of(kind, length=8, envs=64, policy={"normalize": False})
     assert set(rollout.env.env.episode_length_buf.tolist()) == {0, 1, 2, 3}
@@ -77,17 +98,36 @@ def test_a_simulator_that_allows_one_instance_is_evaluated_in_it(kind, tmp_path,
     kind = type(kind.__name__, (kind,), {"close": lambda self: closed.append(self)})
     run = control.train(env=only_one(kind, made), steps=2, out=tmp_path, **EVALUATED)
     assert "already initialized" in caplog.text and closed == made
-    assert [(row["episodes"], row["length"]) for row in run.evals] == [(8, 4)] * 3
-    # Training begins again at random ages, and counts nothing from before the evaluation.
-    assert all(3 < row["length"] < 4 for row in run.metrics)
+    found = [(row["step"], row["episodes"], row["length"]) for row in run.evals]
+    assert found == [(0, 8, 4), (2, 8, 4)]
+    # Training begins at random ages, and no evaluation then cuts its episodes short.
+    assert 3 < run.metrics[0]["length"] < 4 == run.metrics[1]["length"]
 
 
-def test_no_second_instance_is_tried_where_that_is_unsafe_or_not_wanted(tmp_path, caplog):
-    isaac = type("Wrapper", (Legs,), {"__module__": "isaaclab_rl.rsl_rl"})
-    for kind, shared in ((isaac, False), (Legs, True)):
-        tables = EVALUATED | {"eval": {"shared": shared}}
-        run = control.train(env=only_one(kind, []), steps=1, out=tmp_path / kind.__name__, **tables)
-        assert run.evals[-1]["episodes"] == 8 and "already initialized" not in caplog.text
+def test_a_shared_instance_is_evaluated_during_training_if_that_is_asked_for(tmp_path):
+    tables = EVALUATED | {"eval": {"every": 1, "shared": True}}
+    run = control.train(env=only_one(Legs, []), steps=2, out=tmp_path, **tables)
+    assert len(run.evals) == 3 and all(3 < row["length"] < 4 for row in run.metrics)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_curriculum_counts_the_steps_of_training_across_a_resume(shared, tmp_path):
+    tables = EVALUATED | {"eval": {"every": 1, "shared": shared}, "policy": {"normalize": False}}
+    tables["rollout"] = {"envs": 8, "length": 16}
+    for steps in (4, 5):
+        run = control.train(env=Staged, steps=steps, out=tmp_path, **tables)
+    assert [int(row["env/stage"]) for row in run.metrics] == [0, 1, 2, 3, 4]
+    if not shared:  # every evaluation has the same task
+        assert {row["env/stage"] for row in run.evals} == {0}
+
+
+def test_no_second_instance_is_tried_in_a_simulator_with_one_world(tmp_path, caplog, monkeypatch):
+    monkeypatch.setitem(sys.modules, "isaaclab", sys)  # whoever wrote the wrapper
+    run = control.train(env=only_one(Legs, []), steps=1, out=tmp_path, **EVALUATED)
+    assert run.evals[-1]["episodes"] == 8 and "already initialized" not in caplog.text
+
+
+def test_an_evaluations_own_keys_need_a_second_instance(tmp_path):
     tables = EVALUATED | {"eval": {"env": {"hills": True}}}
     with pytest.raises(InputError, match=r"already initialized.*eval.env needs one"):
         control.train(env=only_one(Legs, []), steps=1, out=tmp_path / "other", **tables)
@@ -112,8 +152,8 @@ def test_each_evaluation_records_its_first_episode_in_real_time(tmp_path):
 
 
 @pytest.mark.parametrize("render", [lambda self: 1 / 0, lambda self: np.zeros((4, 4))])
-def test_a_failure_to_draw_costs_only_the_video(render, tmp_path, caplog):
-    blind = type("Blind", (Legs,), {"render": render})
+def test_a_failure_to_draw_or_to_close_costs_only_the_video(render, tmp_path, caplog):
+    blind = type("Blind", (Legs,), {"render": render, "close": lambda self: 1 / 0})
     run = control.train(env=blind, steps=1, out=tmp_path, **EVALUATED)
     assert len(run.evals) == 2 and not (run.path / "videos").exists()
-    assert "failed to draw" in caplog.text
+    assert "failed to draw" in caplog.text and "failed to close" in caplog.text

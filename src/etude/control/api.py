@@ -3,13 +3,12 @@
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from etude.control import evaluation
 from etude.control.config import ControlRecipe
-from etude.control.envs.registry import EnvFactory
+from etude.control.envs.registry import EnvFactory, closing_env
 from etude.control.export import export
 from etude.control.loop import POLICY, policy_for, run_training
 from etude.control.policy import Policy
@@ -99,7 +98,7 @@ def evaluate(
     eval_keys = {key: value for key, value in recipe.eval.env.items() if key not in overridden}
     recipe = validate(table | {"eval": dict(recipe.eval) | {"env": eval_keys}}, ControlRecipe)
     device, _ = choose(recipe.device, "float32")
-    with closing(EnvFactory(recipe, objects.get("env")).make(device, evaluation=True)) as env:
+    with closing_env(EnvFactory(recipe, objects.get("env")).make(device, evaluation=True)) as env:
         policy, _ = policy_for(env, recipe, objects)
         if trained:
             trained.check_fits(policy)

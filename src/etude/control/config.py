@@ -96,7 +96,7 @@ class ControlEvalConfig(Settings):
     greedy: bool = True
     """Take the likeliest actions. If false, draw them as training does."""
     shared: bool = False
-    """Evaluate an rsl_rl environment in the instance that trains, and try to make no second."""
+    """Make every evaluation of an rsl_rl environment in the instance that trains."""
     video_seconds: Annotated[float, OPERATIONAL] = Field(10.0, ge=0, le=600)
     """How much of the first episode to record, if the environment can draw. 0 records nothing."""
     env: Annotated[dict[str, Any], Refers.ARGUMENT] = {}

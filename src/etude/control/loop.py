@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 
 from etude.control.config import ControlRecipe
 from etude.control.env import MASK, BatchEnv, Observation
-from etude.control.envs.registry import EnvFactory
+from etude.control.envs.registry import EnvFactory, closing_env
 from etude.control.evaluation import evaluate, show_evaluation
 from etude.control.observations import Inputs
 from etude.control.policy import Policy
@@ -99,11 +99,13 @@ class ControlLoop:
     ) -> None:
         self.recipe, self.folder, self.step, self.say = recipe, folder, step, say
         device, _ = choose(recipe.device, "float32")
-        env = stack.enter_context(closing(factory.make(device, step=step)))
-        self.eval_env, self._shares_env = None, False
-        if recipe.eval.every:
+        env = stack.enter_context(closing_env(factory.make(device, step=step)))
+        self.eval_env, self._shares_env, eval_every = None, False, recipe.eval.every
+        if eval_every:
             self.eval_env, self._shares_env = factory.for_evaluation(env, device)
-            stack.callback(self.eval_env.close)
+            stack.enter_context(closing_env(self.eval_env))
+            if self._shares_env and not recipe.eval.shared:
+                eval_every = recipe.steps
         policy, first = policy_for(env, recipe, objects, step)
         if step:
             saved = Policy.load(folder.checkpoint_path(step) / POLICY, objects)
@@ -124,7 +126,7 @@ class ControlLoop:
         lifecycle.begin(folder, recipe, facts, ("torch", "gymnasium"), step or None)
         self._loggers = stack.enter_context(Loggers(recipe.logging, folder))
         self._between_steps = lifecycle.CheckpointAndEval(
-            folder, recipe.steps, recipe.checkpoint, recipe.eval.every, self._save, self._evaluate
+            folder, recipe.steps, recipe.checkpoint, eval_every, self._save, self._evaluate
         )
         self._interrupts = lifecycle.Interrupts()
         self._unshown: list[dict[str, Any]] = []

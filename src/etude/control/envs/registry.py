@@ -3,7 +3,8 @@
 import hashlib
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -103,7 +104,7 @@ class EnvFactory:
             raise InputError(f"{recipe.env.name} could not be made: {locate(error)}") from error
         if not isinstance(env, BatchEnv):
             if hasattr(env, "get_observations"):
-                return RslRlBatch(env, evaluation, make)
+                return RslRlBatch(env, evaluation, make, step * recipe.rollout.length)
             raise InputError(
                 f"{recipe.env.name} makes a {type(env).__name__}. It should make one "
                 "gymnasium.Env, an etude.control.BatchEnv or an rsl_rl VecEnv."
@@ -135,7 +136,11 @@ class EnvFactory:
                 reason = f"There is no second instance of the environment ({error})."
                 if config.env:
                     raise InputError(f"{reason} eval.env needs one, so leave that out.") from error
-                log.warning("%s Evaluations will use the one that trains.", reason)
+                log.warning(
+                    "%s The one that trains is evaluated, and only at the start and the end, since "
+                    "that disturbs a curriculum. eval.shared=true keeps to eval.every.",
+                    reason,
+                )
         return RslRlBatch(trained.env, evaluation=True), True
 
     def _stored(self, key: str, value: Any) -> Any:
@@ -168,6 +173,18 @@ class EnvFactory:
             )
         except ValidationError as error:
             raise InputError(explain(error, dict.fromkeys(names), where)) from None
+
+
+@contextmanager
+def closing_env(env: BatchEnv) -> Iterator[BatchEnv]:
+    """A simulator that fails to close costs no result, and hides no earlier error."""
+    try:
+        yield env
+    finally:
+        try:
+            env.close()
+        except Exception as error:
+            log.warning("The environment failed to close: %s", locate(error))
 
 
 def _by_id(id: str, /, **keys: Any) -> Any:

@@ -4,6 +4,7 @@ As in rsl_rl, the environment runs in inference mode. So must its reset, which w
 tensors that a step has made.
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
@@ -17,38 +18,60 @@ from etude.control.env import BatchEnv, Observation, Transition
 from etude.control.envs import genesis
 from etude.core.errors import InputError
 
+ONE_WORLD = ("isaaclab", "omni.isaac.lab", "isaacgym")
+"""Simulators that allow one world in a process, and may crash at a second."""
+COUNTER = "common_step_counter"
+"""What the curricula of mjlab, Isaac Lab and legged_gym go by."""
+
 
 class RslRlBatch(BatchEnv):
     """Adapts an rsl_rl VecEnv to `BatchEnv`."""
 
     def __init__(
-        self, env: Any, evaluation: bool = False, remake: Callable[[], Any] | None = None
+        self,
+        env: Any,
+        evaluation: bool = False,
+        remake: Callable[[], Any] | None = None,
+        steps_taken: int = 0,
     ) -> None:
-        """An evaluation with no `remake` borrows the instance that trains."""
+        """An evaluation with no `remake` borrows the instance that trains.
+
+        `steps_taken` is how far the run had come, if it is a resumed one.
+        """
         for name in ("num_envs", "num_actions", "device", "step"):
             if not hasattr(env, name):
                 raise InputError(f"{type(env).__name__} has no {name}, which an rsl_rl VecEnv has.")
         self._evaluation, self._remake, self._stepped = evaluation, remake, False
         self.env, self.num_envs = env, env.num_envs
         self.action_space = Box(-np.inf, np.inf, (env.num_actions,))
-        inner = getattr(env, "unwrapped", env)
-        seconds = getattr(inner, "step_dt", None) or getattr(inner, "dt", None)
+        seconds = getattr(self._inner, "step_dt", None) or getattr(self._inner, "dt", None)
         if isinstance(seconds, float):
             self.hertz = 1 / seconds
         self._last: dict[str, Tensor] = {}
+        start = getattr(self._inner, COUNTER, None)
+        self._is_counted = isinstance(start, int)
+        self._counter = steps_taken + (start if isinstance(start, int) else 0)
 
     @property
     def allows_another(self) -> bool:
-        """False where trying is known to be unsafe: Isaac Sim has one world in a process."""
-        return not type(self.env).__module__.startswith("isaaclab")
+        """False where trying is known to be unsafe."""
+        return not any(name in sys.modules for name in ONE_WORLD)
+
+    @property
+    def _inner(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
 
     @torch.inference_mode()
     def reset(self, seed: int) -> Observation:
         """Training's first episodes get random ages, so that the time-outs do not come together."""
+        if self._evaluation and self._remake:
+            self._set_counter()  # before the reset reads it
         if hasattr(self.env, "reset"):
             self.env.reset()
         elif self._evaluation:
             self._begin_without_reset()
+        if not self._evaluation:
+            self._set_counter()  # afterwards, or mjlab would judge robots that have not moved yet
         if not self._evaluation and self._has_clock():
             ages = self.env.episode_length_buf
             self._set_ages(torch.rand_like(ages, dtype=torch.float32) * self._limit())
@@ -64,6 +87,7 @@ class RslRlBatch(BatchEnv):
         """The environment may write over all that it returns, in its next step."""
         observation, *privileged, reward, done, extras = self.env.step(actions.to(self.env.device))
         done, self._stepped = done.bool(), True
+        self._counter += not self._evaluation
         truncated = done & extras.get("time_outs", torch.zeros_like(done)).bool()
         # Without final_obs, the observation before the last action stands in, as in rsl_rl.
         final = _groups(extras["final_obs"], None, {}) if "final_obs" in extras else self._last
@@ -78,7 +102,7 @@ class RslRlBatch(BatchEnv):
 
     @torch.inference_mode()
     def render(self) -> Any:
-        for env in (self.env, getattr(self.env, "unwrapped", self.env)):
+        for env in (self.env, self._inner):
             if hasattr(env, "render") and getattr(env, "render_mode", None) == "rgb_array":
                 return env.render()
         return genesis.draw(getattr(self.env, "scene", None))
@@ -104,6 +128,11 @@ class RslRlBatch(BatchEnv):
             "reset, and no episode_length_buf that ends its episodes. Add one, or set eval.every=0."
         )
 
+    def _set_counter(self) -> None:
+        """A curriculum counts the run's steps of training. An evaluation's stays at its start."""
+        if self._is_counted:
+            setattr(self._inner, COUNTER, self._counter)
+
     def _has_clock(self) -> bool:
         ages = getattr(self.env, "episode_length_buf", None)
         return isinstance(ages, Tensor) and hasattr(self.env, "max_episode_length")
@@ -125,7 +154,17 @@ def _groups(
         observation = {**extras.get("observations", {}), "policy": observation}
         if privileged is not None:
             observation["critic"] = privileged
-    return {key: value.clone() for key, value in observation.items() if isinstance(value, Tensor)}
+    groups = {key: _copy(value) for key, value in observation.items()}
+    return {key: group for key, group in groups.items() if group is not None}
+
+
+def _copy(group: Any) -> Tensor | None:
+    """A group whose terms come apart is joined, in their order. None if it holds no tensor."""
+    if isinstance(group, Tensor):
+        return group.clone()
+    terms = map(_copy, group.values()) if isinstance(group, Mapping) else ()
+    rows = [term.reshape(len(term), -1) for term in terms if term is not None]
+    return torch.cat(rows, 1) if rows else None
 
 
 def _mean(value: Any, device: torch.device) -> Tensor:
