@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from etude.model.cpu import layers
 from etude.model.cpu.layers import CACHED_KERNELS
@@ -22,7 +23,7 @@ with torch.no_grad():
 """
 
 
-@pytest.mark.skipif(not layers.packing_works(), reason="This build of torch has no oneDNN.")
+@pytest.mark.skipif(not layers.packing_works(torch.float32), reason="This torch has no oneDNN.")
 def test_the_code_for_an_old_shape_is_let_go_and_that_for_a_recent_one_kept(tiny):
     old, recent = 5, CACHED_KERNELS + 10
     rows = [*range(old, recent + 5), old, recent]
@@ -35,3 +36,16 @@ def test_the_code_for_an_old_shape_is_let_go_and_that_for_a_recent_one_kept(tiny
     compiled = [line for line in log.splitlines() if "cache_miss" in line]
     assert sum(f",mb{old}ic" in line for line in compiled) == 2
     assert sum(f",mb{recent}ic" in line for line in compiled) == 1
+
+
+@pytest.mark.skipif(not layers.packing_works(torch.bfloat16), reason="This CPU has no bfloat16.")
+@torch.no_grad()
+def test_bfloat16_is_packed_unless_the_model_is_large(monkeypatch):
+    net = torch.nn.Sequential(torch.nn.Linear(32, 48)).bfloat16()
+    x = torch.randn(5, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+    expected = net(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(layers, "MAX_PACKED_HALVES", 32 * 48)
+        assert layers.pack_for_decoding(net, {}) == []
+    assert layers.pack_for_decoding(net, {}) == [net[0]]
+    torch.testing.assert_close(net(x), expected, atol=0.02, rtol=0)

@@ -27,6 +27,8 @@ CACHED_KERNELS = 128
 """How many shapes' code oneDNN keeps. The default of 1,024 fills a gigabyte over a long run."""
 MAX_PACKED_ROWS = 320
 """Past this many rows of input, a packed weight is no faster."""
+MAX_PACKED_HALVES = 1 << 30
+"""A packed weight is a second copy, and a larger model may be in bfloat16 so that it fits."""
 ROTARY_LAYERS = {f"{name}Attention" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")}
 """Matched by name, since other families do things that only show far into a sequence."""
 
@@ -144,10 +146,12 @@ def pack_for_decoding(
     `packed_layers` holds them by their parameters' addresses, so that models over one storage
     pack it once.
     """
+    if sum(p.numel() for p in module.parameters() if p.element_size() == 2) > MAX_PACKED_HALVES:
+        return []
     replaced = []
     for name, layer in list(module.named_modules()):
         is_linear = type(layer) in (nn.Linear, CpuLinear)
-        if is_linear and layer.weight.dtype == torch.float32 and packing_works():
+        if is_linear and packing_works(layer.weight.dtype):
             addresses = tuple(p.data_ptr() for p in layer.parameters())
             packed = packed_layers.setdefault(addresses, PackedLinear.sharing(layer))
             module.set_submodule(name, packed)
@@ -156,14 +160,15 @@ def pack_for_decoding(
 
 
 @cache
-def packing_works() -> bool:
-    """Whether this build of torch has oneDNN's operators, and they give the right numbers."""
-    x, weight = torch.randn(2, 3, 16, generator=torch.Generator().manual_seed(0))
-    expected = linear(x, weight)
+def packing_works(dtype: torch.dtype) -> bool:
+    """Whether torch has oneDNN's operators for this dtype here, and they give the right numbers."""
+    x, weight = torch.randn(2, 3, 16, generator=torch.Generator().manual_seed(0)).to(dtype)
+    output = linear(x, weight)
+    expected = functional.silu(output) * output
     try:
         packed = onednn_pack(weight)
         gated = onednn_linear_mul(x, packed, None, onednn_linear(x, packed, None, "swish"))
-        return torch.allclose(gated, functional.silu(expected) * expected, atol=1e-4)
+        return bool((gated - expected).norm() <= 16 * torch.finfo(dtype).eps * expected.norm())
     except (AttributeError, RuntimeError):
         return False
 
