@@ -2,14 +2,17 @@
 
 import importlib
 import json
+import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 
 import etude
 from etude.core.errors import InputError
+from etude.envs.containers import grading
 from etude.envs.containers.harbor import Harbor
 from etude.envs.workload import load_workload
 from etude.tools.audit import audit
@@ -405,3 +408,33 @@ def test_a_repositorys_row_is_graded_on_its_source_alone(tmp_path, name, row):
     assert episodes[1].turns[-1].info["ignored"] == ["conftest.py"]
     assert episodes[0].messages[0]["content"].startswith("double(3) is 5.\n\nThe repository is in")
     assert "test_two" in episodes[3].turns[-1].info["tests"]
+
+
+def test_a_full_disk_as_a_task_is_prepared_is_not_the_models_failure(tmp_path, monkeypatch):
+    row = harbor_task(tmp_path / "t", {"environment/data.txt": "Some."}) | {"reply": "Done."}
+    assert graded(tmp_path, "harbor", [row])[0].reward == 0
+    write_bytes = Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", lambda _, data: write_bytes(Path("/dev/full"), data))
+    for settings in ({}, {"agent_files": str(tmp_path / "t/tests")}):
+        (episode,) = graded(tmp_path, "harbor", [row], **settings)
+        assert episode.outage and not episode.turns and "No space" in episode.error
+
+
+@pytest.mark.slow
+def test_an_image_with_no_room_stops_the_run_and_a_failed_check_ends_with_its_process(
+    tmp_path, monkeypatch
+):
+    files = {"task.toml": "#", "environment/Dockerfile": "FROM tasks/calc\nENV NEW=1"}
+    rows = [harbor_task(tmp_path / "t", files) | {"reply": "Done."}]
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        write(tmp_path, {"buildah": "#!/bin/sh\necho write: no space left on device; exit 1"})
+        (tmp_path / "buildah").chmod(0o755)
+        patch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "rb+"))  # noqa: SIM115
+        with pytest.raises(etude.RunError, match="The disk is full, so the image"):
+            graded(tmp_path, "harbor", rows)
+        write(tmp_path, {"buildah": "#!/bin/sh\nexit 1"})
+        assert "buildah failed" in graded(tmp_path, "harbor", rows)[0].error
+    assert "buildah failed" in graded(tmp_path, "harbor", rows)[0].error
+    monkeypatch.setattr(grading, "getpid", os.getppid)
+    assert graded(tmp_path, "harbor", rows)[0].reward == 0

@@ -5,6 +5,8 @@ import signal
 import sqlite3
 import ssl
 import subprocess
+from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -13,6 +15,7 @@ import tinker
 from alembic import command
 
 import etude
+from etude.service import processes
 from etude.service.store.database import Database, migrations
 from tests.cluster.project import assert_ended
 from tests.service.running import Running, reaches, until
@@ -89,6 +92,42 @@ def test_an_adapter_outlasts_an_idle_model_and_a_restart_and_its_loss_is_said(
         os.kill(int(next(service.folder.glob("models/*/lock")).read_text()), signal.SIGKILL)
         with pytest.raises(tinker.RequestFailedError, match="newest state was lost"):
             restarted.optim_step(ADAM).result()
+
+
+@pytest.mark.slow
+def test_a_full_disk_is_named_and_costs_an_adapter_nothing(tiny, tmp_path, connect, isolation):
+    isolation()
+    mount = f'mount -t tmpfs -o size=16m none {tmp_path} && exec "$@"'
+    inside = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    settings = f"models=tiny={tiny()}", "cpus=2"
+    with Running(tmp_path / "data", *settings, inside=inside) as service:
+        disk = Path(f"/proc/{service.process.pid}/root{tmp_path}")
+        client = connect(service)
+        pressed, unbroken = (
+            client.create_lora_training_client("tiny", 2, seed=1).result() for _ in "ab"
+        )
+        with suppress(OSError):
+            (disk / "ballast").write_bytes(bytes(16 << 20))
+        with pytest.raises(tinker.RequestFailedError, match="disk is full"):
+            pressed.save_state("a").result(60)
+        with service.http() as http:
+            refused = http.post("/api/v1/create_session", json={})
+        for training in (pressed, unbroken):
+            training.forward_backward(DATA, "cross_entropy")
+            training.optim_step(ADAM).result(60)
+            (disk / "ballast").unlink(missing_ok=True)
+        pressed.save_state("a").result(60)
+        assert logprobs_of(pressed) == logprobs_of(unbroken)
+        assert len(list(disk.glob("data/checkpoints/*"))) == 1
+        assert refused.status_code == 503 and "disk is full" in refused.text
+
+
+@pytest.mark.slow
+def test_a_process_that_cannot_write_is_not_taken_for_one_that_was_killed(tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "CAN_FORK", False)
+    (tmp_path / processes.OUTCOME_FILE / "in-the-way").mkdir(parents=True)
+    outcome = until(processes.SupervisedProcess(tmp_path, dict, 1, []).poll, 30)
+    assert outcome["state"] == "failed" and "disk may be full" in outcome["error"]
 
 
 def test_a_gpu_that_another_process_is_using_is_not_handed_out(tiny, tmp_path):

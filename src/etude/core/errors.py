@@ -20,6 +20,10 @@ class RunError(EtudeError):
     """A run could not go on, and its folder is still valid. The command exits with status 1."""
 
 
+class DiskFull(RunError):
+    """There is no room for what a run must keep. Even within an episode, this stops the run."""
+
+
 class NothingScored(RunError):
     """No episode got a score. The fault is the environment's, so the weights are still saved."""
 

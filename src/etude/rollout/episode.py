@@ -17,7 +17,7 @@ from functools import partial
 from etude.chat.tools import BadCall, Toolbox, result_message, toolboxes
 from etude.core.env import Action, Env, Step
 from etude.core.episode import SUMMARY, Episode
-from etude.core.errors import CallTimeout, EtudeError, InputError, describe
+from etude.core.errors import CallTimeout, DiskFull, EtudeError, InputError, describe
 from etude.core.formats import OutputFormat
 from etude.core.outcomes import NO_REPLY
 from etude.core.policy import ContextFull, Reply, call_id
@@ -93,7 +93,7 @@ class EpisodeRunner:
                 limit = self.recorder.limit
                 if limit and not await self._score_limit(limit, env, caller):
                     episode.unjudged = not await self._score_as_empty_answer(env, caller)
-        except InputError:
+        except (InputError, DiskFull):
             raise
         except Exception as error:
             episode.fail(error)

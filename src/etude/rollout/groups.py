@@ -9,7 +9,7 @@ from typing import Any
 
 from etude.core.env import Env, GroupScoring
 from etude.core.episode import Episode, Group
-from etude.core.errors import InputError
+from etude.core.errors import DiskFull, InputError
 from etude.core.scores import Outcome, worst_ending
 from etude.core.seeds import derive_seed
 from etude.core.task import Task
@@ -182,7 +182,7 @@ async def _score_group(ctx: RolloutContext, episodes: Group, task: Task, seed: i
             rewards = [_by_role(episodes[0], reward) for reward in returned]
         if len(rewards) != len(episodes):
             raise ValueError(f"score_group gave {len(rewards)} rewards to {len(episodes)} episodes")
-    except InputError:
+    except (InputError, DiskFull):
         raise
     except Exception as error:
         for episode in episodes:

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tarfile
+import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -14,11 +15,12 @@ from pathlib import Path
 from typing import IO, cast
 from urllib.parse import urlsplit
 
-from etude.core.errors import SandboxError
+from etude.core.errors import DiskFull, SandboxError
 from etude.core.paths import cache_folder, expanded
 from etude.sandbox.inside.confine import NOBODY
+from etude.system import files
 from etude.system.http import is_loopback
-from etude.system.process import Child
+from etude.system.process import Child, tail_of
 from etude.system.scratch import Scratch
 
 TOOL_SECONDS = 3600.0
@@ -47,6 +49,11 @@ async def preparing(name: str) -> AsyncIterator[tuple[Path | None, str]]:
         path = _local_path(name)
         yield path, await asyncio.to_thread(_key, name, path)
     except (OSError, tarfile.TarError) as error:
+        if files.is_full(error):  # The run would go on with only the tasks whose images it has.
+            raise DiskFull(
+                f"The disk is full, so the image {name} could not be prepared: {error}. Make room, "
+                "and the same command carries on."
+            ) from error
         raise SandboxError(f"the image {name} could not be prepared: {error}") from error
 
 
@@ -183,13 +190,22 @@ async def run(scratch: Path | None, program: str, *arguments: object) -> list[st
     if not shutil.which(program):
         raise OSError(f"there is no {program} on PATH. Install it: `apt install {program}`")
     environment = os.environ | ({"TMPDIR": str(scratch)} if scratch else {})
-    with Child([program, *map(str, arguments)], env=environment, cwd=scratch) as child:
+    command = [program, *map(str, arguments)]
+    with _log_file() as log, Child(command, output=log, env=environment, cwd=scratch) as child:
         with suppress(TimeoutError):
             async with asyncio.timeout(TOOL_SECONDS):
                 while child.status is None:
                     await asyncio.sleep(0.02)
         if child.status is None:
             raise OSError(f"{program} took over {TOOL_SECONDS:.0f} s")
+        lines = tail_of(log).decode(errors="replace").strip().splitlines()
         if child.status:
-            raise OSError(f"{program} failed: {' '.join(child.log_tail()[-3:])[-600:]}")
-        return child.log_tail()
+            raise OSError(f"{program} failed: {' '.join(lines[-3:])[-600:]}")
+        return lines
+
+
+def _log_file() -> IO[bytes]:
+    """In memory where it can be, or a tool could not say that the disk is full."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("log"), "rb+")
+    return tempfile.TemporaryFile()

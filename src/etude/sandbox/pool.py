@@ -26,7 +26,7 @@ from etude.sandbox.box import Sandbox
 from etude.sandbox.config import SandboxConfig
 from etude.sandbox.images import UnpackedImage, unpacked
 from etude.sandbox.process import SupervisorProcess
-from etude.sandbox.snapshot import Snapshot
+from etude.sandbox.snapshot import Snapshot, outage_if_full
 from etude.sandbox.system import ContainerSpec, System, find_system
 from etude.system.http import allow_many_descriptors
 from etude.system.threads import cores, run_apart
@@ -189,7 +189,8 @@ class Sandboxes:
         async def make() -> Snapshot:
             async with await self.open(base, **settings) as box:
                 await prepare(box)
-                return await box.snapshot()
+                with outage_if_full():
+                    return await box.snapshot()
 
         if key is None:
             raise InputError("A sandbox's `prepare` needs a `key`, such as the task's id.")

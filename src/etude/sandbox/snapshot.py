@@ -5,6 +5,7 @@ import stat
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -12,6 +13,7 @@ from typing import NamedTuple, Self
 from etude.core.errors import InputError, SandboxError
 from etude.sandbox.inside.confine import NOBODY
 from etude.sandbox.inside.files import OPAQUE, pack
+from etude.system.files import is_full
 from etude.system.scratch import Scratch
 
 PIECE_BYTES = 8 << 20
@@ -120,6 +122,17 @@ class Snapshot:
             path.chmod(mode & 0o1777 | (0o700 if stat.S_ISDIR(mode) else 0o400))
         if os.getuid() == 0:
             os.lchown(path, NOBODY, NOBODY)
+
+
+@contextmanager
+def outage_if_full() -> Iterator[None]:
+    """For the making of a snapshot that episodes begin from, in which the model has no part."""
+    try:
+        yield
+    except OSError as error:
+        if is_full(error):
+            raise SandboxError(f"a workspace could not be kept: {error}") from error
+        raise
 
 
 def changed(before: Snapshot | None, after: list[bytes]) -> dict[str, bytes | None]:

@@ -31,6 +31,8 @@ OUTCOME_FILE = "outcome.json"
 LOCK_FILE = "lock"
 ORPHAN_SECONDS = 8.0
 """How long a process may take to save, once the service has died."""
+CANNOT_WRITE = os.EX_IOERR
+"""The exit status of a process that could not write to its folder, even how it ended."""
 PRELOADED = ["etude.service.preload"]
 CAN_FORK = sys.platform == "linux"
 
@@ -78,7 +80,11 @@ class SupervisedProcess:
             return None
         with suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        status = self._process.exitcode
         self._process.close()
+        if status == CANNOT_WRITE:
+            error = "Its process could not write to its folder. The service's disk may be full."
+            return {"state": "failed", "error": error}
         return read_outcome(self.folder)
 
     def memory_gb(self) -> float:
@@ -111,14 +117,17 @@ def wait_for_orphan(folder: Path, deadline: float) -> None:
 
 def _main(folder: Path, work: bytes, threads: int, gpus: Sequence[str]) -> None:
     os.setsid()
-    lock = os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    service = multiprocessing.parent_process()
-    if service is None or not service.is_alive():  # The next service may already have run this.
-        os._exit(0)
-    os.ftruncate(lock, 0)
-    os.write(lock, str(os.getpid()).encode())
-    _set_up(folder, threads, gpus)
+    try:
+        lock = os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        service = multiprocessing.parent_process()
+        if service is None or not service.is_alive():  # The next service may already have run this.
+            os._exit(0)
+        os.ftruncate(lock, 0)
+        os.write(lock, str(os.getpid()).encode())
+        _set_up(folder, threads, gpus)
+    except OSError:
+        os._exit(CANNOT_WRITE)
     outcome: Outcome = {"state": "stopped"}
     try:
         try:
@@ -134,8 +143,10 @@ def _main(folder: Path, work: bytes, threads: int, gpus: Sequence[str]) -> None:
         outcome = {"state": "failed", "error": str(error) if expected else describe(error)}
         with suppress(OSError):
             print(f"Error: {error}" if expected else traceback.format_exc(), file=sys.stderr)
-    with suppress(EtudeError):
+    try:
         files.write_text(folder / OUTCOME_FILE, files.to_json(outcome))
+    except EtudeError:
+        os._exit(CANNOT_WRITE)
     os._exit(0)
 
 

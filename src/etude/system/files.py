@@ -12,9 +12,15 @@ from numbers import Real
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from etude.core.errors import InputError, RunError
+from etude.core.errors import DiskFull, InputError, RunError
 
 PARTIAL_SUFFIX = ".partial"
+
+
+def is_full(error: Exception) -> bool:
+    """Whether an error, perhaps in another program's words, is of a full disk or quota."""
+    said = str(getattr(error, "strerror", None) or error).lower()
+    return any(os.strerror(code).lower() in said for code in (errno.ENOSPC, errno.EDQUOT))
 
 
 @contextmanager
@@ -26,9 +32,9 @@ def writing(path: Path) -> Iterator[None]:
         # safetensors and tokenizers wrap the system's error in their own.
         if not isinstance(error, OSError) and "os error" not in str(error):
             raise
-        full = (os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
-        cause = "the disk is full" if any(full) else getattr(error, "strerror", None) or error
-        raise RunError(
+        full = is_full(error)
+        cause = "the disk is full" if full else getattr(error, "strerror", None) or error
+        raise (DiskFull if full else RunError)(
             f"Could not write {path}: {cause}. What was saved before is whole; "
             "mend that, and the same command carries on."
         ) from error

@@ -139,10 +139,12 @@ class Child:
             self._log.close()
 
     def _read_log(self) -> bytes:
-        if self._log is None or self._log.closed:
-            return self._final_log
-        size = os.fstat(self._log.fileno()).st_size
-        return os.pread(self._log.fileno(), LOG_TAIL_BYTES, max(size - LOG_TAIL_BYTES, 0))
+        return self._final_log if self._log is None or self._log.closed else tail_of(self._log)
+
+
+def tail_of(log: IO[bytes]) -> bytes:
+    size = os.fstat(log.fileno()).st_size
+    return os.pread(log.fileno(), LOG_TAIL_BYTES, max(size - LOG_TAIL_BYTES, 0))
 
 
 def parent_socket() -> socket.socket:

@@ -22,13 +22,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.core.errors import EtudeError, InputError, Outage, RunError, WorkerDied, locate
+from etude.core.errors import DiskFull, EtudeError, InputError, Outage, RunError, WorkerDied, locate
 from etude.core.formats import FormatFailed
 from etude.core.policy import ContextFull
 
 Handlers = Mapping[str, Callable[..., Awaitable[Any]]]
 PRESERVED_ERRORS = {
-    kind.__name__: kind for kind in (InputError, RunError, Outage, ContextFull, FormatFailed)
+    kind.__name__: kind
+    for kind in (InputError, DiskFull, RunError, Outage, ContextFull, FormatFailed)
 }
 """Errors that the caller gets with their own type. Any other becomes an `EtudeError`."""
 LENGTH_BYTES = 8

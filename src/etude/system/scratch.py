@@ -34,11 +34,15 @@ def _delete(path: Path, lock: int) -> None:
 
 @cache
 def _sweep(folder: str) -> None:
-    """Delete the scratch folders that killed processes have left."""
+    """Delete the scratch folders that killed processes have left.
+
+    A new and empty one may be about to be locked.
+    """
     for path in Path(folder).glob(f"{PREFIX}*"):
         with suppress(OSError):
             status = path.lstat()
-            if status.st_uid == os.getuid() and status.st_mtime < time.time() - 60:
+            is_old = status.st_mtime < time.time() - 60
+            if status.st_uid == os.getuid() and (is_old or any(path.iterdir())):
                 lock = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -19,7 +19,7 @@ from etude.envs.containers.task import BrokenTask, ContainerTask, TaskShell
 from etude.envs.shell import ShellEnv
 from etude.rollout.live import LiveEpisode
 from etude.sandbox.box import Result
-from etude.sandbox.snapshot import Snapshot
+from etude.sandbox.snapshot import Snapshot, outage_if_full
 
 log = logging.getLogger(__name__)
 
@@ -136,4 +136,6 @@ class ContainerEnv(ShellEnv):
 @asynccontextmanager
 async def _in_place(folder: Path) -> AsyncIterator[Snapshot]:
     """A folder at the path that it has on the host, which its scripts may name."""
-    yield await asyncio.to_thread(Snapshot.of, folder, str(folder))
+    with outage_if_full():
+        snapshot = await asyncio.to_thread(Snapshot.of, folder, str(folder))
+    yield snapshot

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from os import getpid
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,13 +23,14 @@ from etude.envs.containers.task import BrokenTask, ContainerTask, TaskShell, Ver
 from etude.sandbox.box import Sandbox
 from etude.sandbox.egress import Egress
 from etude.sandbox.snapshot import Snapshot
+from etude.system.files import writing
 
 PROCESSES = 512
 LOG_KB = 32 << 10
 SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
 """These are the machine's faults, and never the work's."""
 SOUND_SECONDS, BROKEN_SECONDS = 86_400, 60
-"""How long a check is believed. A failure is soon tried again, as its cause may be mended."""
+"""How long a check is believed. A failure's cause may be mended, so a new run tries again."""
 
 
 class Marks(NamedTuple):
@@ -90,14 +92,17 @@ class TaskGrader:
         task, hosts = self.task, (self.agent_hosts, self.test_hosts)
         about = repr([task.identity, task.image, hosts, sandbox_settings, __version__])
         path = cache_folder() / "task-checks" / hashlib.sha256(about.encode()).hexdigest()[:32]
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with writing(path):
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            Path(f"{path}.lock").touch()
         async with AsyncFileLock(f"{path}.lock", run_in_executor=False):
             if not (result := _recent(path)):
                 try:
                     result = {"marks": await replace(self, _is_checking=True)._measure()}
                 except (BrokenTask, SandboxError, OSError) as error:
-                    result = {"fault": str(error)}
-                path.write_text(json.dumps(result))
+                    result = {"fault": str(error), "process": getpid()}
+                with writing(path):
+                    path.write_text(json.dumps(result))
         if "fault" in result:
             raise BrokenTask(result["fault"])
         self._marks = Marks(*result["marks"])
@@ -192,6 +197,6 @@ def _recent(path: Path) -> dict[str, Any] | None:
     with suppress(FileNotFoundError, ValueError):
         result: dict[str, Any] = json.loads(path.read_text())
         lasts = BROKEN_SECONDS if "fault" in result else SOUND_SECONDS
-        if time.time() - path.stat().st_mtime < lasts:
+        if time.time() - path.stat().st_mtime < lasts and result.get("process") in (None, getpid()):
             return result
     return None

@@ -108,7 +108,7 @@ class TenantTrainer:
             for name, gradient in gradients.items():
                 weight = tenant.adapter.weights[name]
                 weight.grad = _add(weight.grad, gradient)
-            tenant.changes += 1
+            _count_change(tenant, ref)
         return response
 
     def step(self, ref: AdapterRef, lr: float, config: OptimizerConfig) -> float:
@@ -132,7 +132,7 @@ class TenantTrainer:
             tenant.changes = ref.changes
             message = "The gradient is not finite, so it was dropped and not applied."
             raise InputError(message) from None
-        tenant.changes = ref.changes + 1
+        _count_change(tenant, ref)
         return norm
 
     def fail_batch(self, ref: AdapterRef) -> None:
@@ -217,6 +217,12 @@ class TenantTrainer:
         tenant.adapter.write(folder, self.base)
         if optimizer:
             checkpoint.write_state(tenant.optimizer.state().items(), folder)
+
+
+def _count_change(tenant: Tenant, ref: AdapterRef) -> None:
+    """An offloaded state is now stale. If the service lost count, it would pass for the newest."""
+    tenant.changes = ref.changes + 1
+    files.delete(ref.folder)
 
 
 def _add(total: Tensor | None, gradient: Tensor) -> Tensor:

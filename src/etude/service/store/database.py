@@ -1,5 +1,6 @@
 """The SQLite database, which is migrated when it is opened. Any thread may use it."""
 
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ from sqlalchemy import URL, create_engine, event, update
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import Session
 
-from etude.core.errors import InputError
+from etude.core.errors import DiskFull, InputError
 from etude.service.errors import not_found
 from etude.service.store.tables import Owned
 
@@ -40,8 +41,13 @@ class Database:
     @contextmanager
     def session(self) -> Iterator[Session]:
         """A transaction, committed at the end of the block. Rows can still be read afterwards."""
-        with Session(self.engine, expire_on_commit=False) as session, session.begin():
-            yield session
+        try:
+            with Session(self.engine, expire_on_commit=False) as session, session.begin():
+                yield session
+        except DatabaseError as error:
+            if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+                raise DiskFull("The service's disk is full. Ask again when it has room.") from error
+            raise
 
     def get(self, table: type[T], id: str, user: str | None) -> T:
         """`get_owned`, in a transaction of its own."""

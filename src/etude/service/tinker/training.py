@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from etude.core.errors import InputError, RunError
+from etude.core.errors import DiskFull, InputError, RunError
 from etude.core.seeds import derive_seed
 from etude.optim.config import OptimizerConfig
 from etude.service.models.manager import ModelManager
@@ -37,6 +37,9 @@ class _Sequencer:
 
     arrived: set[int] = field(default_factory=set)
     last_served: int = -1
+    changes: int = 0
+    """These two are ahead of the adapter's row, if the disk was full when it was to be written."""
+    is_stored: bool = True
     changed: asyncio.Condition = field(default_factory=asyncio.Condition)
 
     async def wait_for_turn(self, seq_id: int) -> str | None:
@@ -123,9 +126,14 @@ class TinkerTraining:
         await self._check_storage(adapter.user, save.user_metadata)
         folder = self.store.data_dir.checkpoint(folder_name)
         await self._call(adapter, "save", folder, kind == "weights")
-        if recipients:
-            await asyncio.to_thread(exports.encrypt, folder, recipients)
-        self.store.add_checkpoint(adapter, path, folder_name, save)
+        try:
+            if recipients:
+                with files.writing(folder):
+                    await asyncio.to_thread(exports.encrypt, folder, recipients)
+            self.store.add_checkpoint(adapter, path, folder_name, save)
+        except DiskFull:  # Nothing else would ever delete it.
+            files.delete(folder)
+            raise
         if inflight:
             self.store.publish_inflight(adapter, path)
         seq_id = save.sampling_session_seq_id
@@ -184,6 +192,7 @@ class TinkerTraining:
         try:
             missing = await sequencer.wait_for_turn(seq_id)
             adapter = self.store.adapter(user, id)
+            adapter.changes = max(adapter.changes, sequencer.changes)
             if adapter.closed:
                 raise InputError(f"The adapter takes no more requests. {adapter.closed}")
             if missing:
@@ -195,13 +204,21 @@ class TinkerTraining:
             sequencer.arrived.remove(seq_id)
             if seq_id == sequencer.last_served + 1:
                 sequencer.last_served = seq_id
-                self.store.database.update(
-                    adapter, served=seq_id, changes=adapter.changes, used=time.time()
-                )
+                sequencer.changes = max(adapter.changes, sequencer.changes)
+                self._store_counts(adapter, sequencer)
             async with sequencer.changed:
                 sequencer.changed.notify_all()
-            if not sequencer.arrived:
+            if sequencer.is_stored and not sequencer.arrived:
                 self._sequencers.pop(id, None)
+
+    def _store_counts(self, adapter: AdapterRow, sequencer: _Sequencer) -> None:
+        """On a full disk they stay in memory, as the adapter does, and training goes on."""
+        counts = {"served": sequencer.last_served, "changes": sequencer.changes}
+        try:
+            self.store.database.update(adapter, **counts, used=time.time())
+            sequencer.is_stored = True
+        except DiskFull:
+            sequencer.is_stored = False
 
     async def _call(self, adapter: AdapterRow, method: str, *arguments: Any) -> Any:
         """Calls a method of the `TenantTrainer` in the process of the adapter's base model."""
