@@ -97,6 +97,7 @@ def with_etude(env, settings, steps, seed, out):
             "lr": ppo["learning_rate"],
             "schedule": ppo["schedule"],
             "std_space": {"scalar": "linear", "log": "log"}[actor["distribution_cfg"]["std_type"]],
+            "eps": 1e-8,  # torch's default, which rsl_rl leaves
             "target_kl": ppo["desired_kl"],
             "max_grad_norm": ppo["max_grad_norm"],
         },

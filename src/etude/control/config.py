@@ -75,6 +75,8 @@ class ControlOptimizerConfig(Settings):
     """Between the policy that acted and the one being trained."""
     std_space: Literal["log", "linear"] = "log"
     """Adam moves a Gaussian's log-deviation, or the deviation itself, which then shrinks sooner."""
+    eps: float = Field(1e-5, gt=0)
+    """Adam's. It slows the weights whose gradients are no larger, as under small rewards."""
     max_grad_norm: float = Field(0.5, ge=0)
     """For the actor and the critic, each by itself. 0 turns clipping off."""
 

@@ -15,7 +15,7 @@ from etude.control.config import ControlOptimizerConfig
 from etude.core.errors import InputError
 
 FILE = "optimizer.safetensors"
-ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-5, "weight_decay": 0.0}
+ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0}
 ADAM |= {"fused": True, "amsgrad": False, "maximize": False}
 RATE_FACTOR, MIN_RATE, MAX_RATE = 1.5, 1e-5, 1e-2
 
@@ -60,7 +60,8 @@ class FlatAdam:
             for group, factor in zip(self.groups, factors, strict=True):
                 group.div_(factor)
         mean, square, count, rate = self._state.values()
-        adam([self.weights], [self.gradient], [mean], [square], [], [count], lr=rate, **ADAM)
+        tensors = [self.weights], [self.gradient], [mean], [square], [], [count]
+        adam(*tensors, lr=rate, eps=self._config.eps, **ADAM)
         return norms
 
     def schedule(self, step: int, steps: int) -> None:
