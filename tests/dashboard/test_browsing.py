@@ -67,7 +67,7 @@ def test_scores_and_episodes_say_what_they_are(page, url):
     expect(row_of(page, "main")).to_contain_text(
         "0.53 failed1 missing0.41 to 0.59evaluation reward"
     )
-    expect(row_of(page, "seed1")).to_contain_text("0.61232training reward")
+    expect(row_of(page, "seed1")).to_contain_text("0.55616training reward")
     expect(row_of(page, "growing").locator(".health")).to_have_text("healthy")
     expect(row_of(page, "crashed")).to_contain_text(f"the run failedNo such file: {SCRIPT}")
     follow(page, "main")

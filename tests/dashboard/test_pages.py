@@ -34,7 +34,7 @@ def test_the_list_a_runs_curves_and_two_runs_overlaid(page, runs):
     row = page.get_by_role("row").filter(has_text="slow")
     expect(row).to_contain_text("finished")
     expect(row).to_contain_text("evaluation reward")
-    expect(row).to_contain_text(f"{max(own['reward'] for own in run.evals):.3g}")
+    expect(row).to_contain_text(f"{max(own['reward'] for own in run.evals[1:]):.3g}")
     follow(page, "slow")
     trained, low, high, scored = curves_of(page, "Reward")
     assert trained == pytest.approx([own["reward"] for own in run.metrics])
@@ -206,3 +206,26 @@ def test_self_play_is_shown_by_its_rating_and_by_seat(browser, viewing, tmp_path
         curves = curves_of(page, "Rating, in Elo points above the start")
         assert curves == [[-9, 291, 191], [400] * 3, [0, 300, 200]]
         assert curves_of(page, "Games won against random") == [[0.9] * 3, [0.6] * 3]
+
+
+@pytest.mark.slow
+def test_a_curator_is_shown_by_its_success_and_self_play_gets_no_verdict(
+    browser, viewing, tmp_path
+):
+    rows = [
+        {"step": step, "reward": step, "env/success": success, "env/executor_steps": 2}
+        for step, success in ((1, 0.75), (2, 0.25))
+    ]
+    write_run(tmp_path / "curator", rows, rows)
+    for name, reward in (("low", 0), ("high", 1)):
+        row = {"step": 1, "reward": reward, "reward_interval": [reward, reward + 0.1], "rivalry": 1}
+        write_run(tmp_path / name, steps_of([0]), [row | {"episodes": 99, "tasks": 99}])
+    with viewing(tmp_path) as url, watched(browser, url) as page:
+        page.goto(url)
+        follow(page, "curator")
+        expect(page.locator(".score")).to_contain_text("env/success, at step 1: 0.75")
+        assert curves_of(page, "Success") == [[0.75, 0.25]] * 2
+        assert curves_of(page, "Reward") == [[1, 2]] * 2
+        page.goto(f"{url}#compare?run=low&run=high")
+        expect(page.locator("main")).to_contain_text("B is higher.")
+        expect(page.locator("main")).to_contain_text("does not say which run is stronger")

@@ -72,6 +72,7 @@ def test_every_view_of_a_run_has_the_same_measure_and_best(tmp_path, drawn, key,
     assert folder.best([1, 2]) == Evaluated.open(f"{folder.path}@best").step == 1
     assert (page["best"]["step"], page["best"]["value"]) == (1, values[1])
     assert page["best"]["interval"] == pytest.approx([values[1] - 0.01, values[1] + 0.01])
+    assert page["best"]["below_start"] == (key == "reward")
     found = compare(f"{folder.path}@best", folder.path)
     assert page["measure"] == drawn(folder) == swept["measure"] == found["measure"] == key
     assert swept["mean"] == found["b"]["score"] == values[2]

@@ -129,7 +129,7 @@ def test_an_evaluation_alone_plays_the_fixed_opponents_and_is_compared_by_them(t
     assert strong["reward"] == weak["reward"] and strong["against/fixed/first/wins"] == 10
     found = etude.compare(tmp_path / "one", tmp_path / "three")
     assert (found["measure"], found["difference"]) == ("match_score", 0.5)
-    assert found["interval"][0] > 0
+    assert found["interval"][0] > 0 and found["a"]["episodes"] == 20
     assert etude.compare(tmp_path / "one", tmp_path / "three", "reward/b")["b"]["score"] == 1
 
 

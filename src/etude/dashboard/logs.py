@@ -6,7 +6,6 @@ import os
 import threading
 import tomllib
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -133,9 +132,11 @@ class RunLogs:
         rows = evals or [dict.fromkeys(metrics, 1)]
         measure, drawn = measure_of(rows), training_measure(rows)
         best = None
-        with suppress(TypeError, ValueError, KeyError, ArithmeticError):  # of a damaged row
+        try:
             if measure.sign or is_stored:
                 best = _best(location, evals, metrics, about.get(CHANGES, ()), measure)
+        except (TypeError, ValueError, KeyError, ArithmeticError) as error:
+            notes.append(f"Its best step could not be found: {describe(error)}.")
         steps = metrics["step"]
         log = location.find("metrics.jsonl") or location.path
         trained = metrics[drawn.key]
@@ -203,9 +204,12 @@ def _best(
     """The score of the step that `RUN@best` names. With no checkpoint yet, of the latest."""
     saved = list(RunFolder(location.path).checkpoints()) if location.find("checkpoints") else []
     if evals:
-        step = best_evaluation(evals, changes, saved)
-        scores = [_score(row, measure) for row in evals if row["step"] == step]
-        return scores[-1] | {"evaluated": True} if scores else None
+        if (step := best_evaluation(evals, changes, saved)) is None:
+            return None
+        values = {} if changes else values_of(evals, measure)
+        below_start = 0 in values and measure.sign * (values[0] - values[step]) > 0
+        row = next(row for row in reversed(evals) if row["step"] == step)
+        return _score(row, measure) | {"evaluated": True, "below_start": below_start}
     steps = metrics["step"]
     saved = saved or [int(step) for step in steps[-1:]]
     needed = np.isin(steps, [recent for step in saved for recent in recent_steps(step)])

@@ -103,7 +103,8 @@ def rewards_with_failures(rows: Rows) -> dict[int, float]:
         if "failed" in row and reward is not None:  # it counts them already, by its own worst
             more = row["failed"] * (lowest - row.get("lowest", 0.0))
             more += row.get("unjudged", 0) * (ending - row.get("lowest_ending", 0.0))
-            reward += more / (row["episodes"] - row["missing"])
+            if more:
+                reward += more / (row["episodes"] - row["missing"])
         elif errors := row.get("errors"):
             scored = row["episodes"] - row["unscored"]
             reward = ((reward or 0.0) * scored + lowest * errors) / (scored + errors)

@@ -279,7 +279,7 @@ def _unpaired_side(side: Sequence[Evaluated]) -> dict[str, Any]:
     seeds = [evaluated.row[evaluated.measure.key] for evaluated in side]
     score, known = fmean(seeds), [own for own in map(_student_interval, side) if own]
     ends = with_seeds(score, _by_seed(known), seeds) if len(known) == len(side) else None
-    episodes = sum(evaluated.row["episodes"] for evaluated in side)
+    episodes = sum(evaluated.episodes for evaluated in side)
     return _side(side[0], score) | {"episodes": episodes, "interval": ends, "seeds": seeds}
 
 

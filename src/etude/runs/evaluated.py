@@ -10,13 +10,16 @@ from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 from etude.core.errors import InputError
+from etude.core.outcomes import OUTCOMES
 from etude.core.scores import Outcome, accuracy, scores_of
 from etude.runs.best import best_evaluation
 from etude.runs.folder import EPISODES, EVALUATION, RunFolder, split_run_name
 from etude.runs.measures import (
     ACCURACY,
     EXECUTOR_STEPS,
+    MATCH_SCORE,
     METRIC,
+    RATING,
     REWARD,
     ROLE_REWARD,
     SUCCESS,
@@ -86,6 +89,17 @@ class Evaluated:
     @property
     def step(self) -> int:
         return int(self.row["step"])
+
+    @property
+    def episodes(self) -> int:
+        """How many its measure is from. The games of a match are not among its stored episodes."""
+        row = self.row
+        if self.measure == MATCH_SCORE:
+            counts = (key for key in row if key.startswith("against/") and key.endswith(OUTCOMES))
+            return sum(row[key] for key in counts)
+        if self.measure == RATING:
+            return sum(m["wins"] + m["draws"] + m["losses"] for m in row.get("matches", ()))
+        return int(row["episodes"])
 
     @property
     def data(self) -> str | None:

@@ -90,6 +90,7 @@ const runTabs = (run, current, about) => tabs([
 ]);
 
 const measured = (run) => `${run.best.evaluated ? "evaluation" : "training"} ${run.measure}`;
+const belowStart = (run) => run.best.below_start && badge("worse than its start", "warn");
 
 function runHeading(run, current) {
   const step = run.evaluation ? "an evaluation" : `step ${figure(run.step)}${run.steps ? ` of ${figure(run.steps)}` : ""}`;
@@ -97,7 +98,7 @@ function runHeading(run, current) {
   return [
     h("h1", run.title, stateBadge(run.state)),
     h("p.quiet.about", [run.environment, run.model, step].filter(Boolean).join("  ·  ")),
-    h("p.standing", run.best && h(".score", best, scoreText(run.best)), h("", "Health: ", healthLine(run))),
+    h("p.standing", run.best && h(".score", best, scoreText(run.best), belowStart(run)), h("", "Health: ", healthLine(run))),
     runTabs(run.run, current, run),
   ];
 }
@@ -149,6 +150,7 @@ PAGES.runs = () => {
     figure(run.best.value, digits), lacks(run.best),
     run.best.interval && h(".quiet.small", range(run.best.interval, digitsFor(run.best.interval))),
     h(".quiet.small", measured(run)),
+    belowStart(run),
   ];
   const columns = (digits) => [
     ["", tick, "tight"],
