@@ -60,8 +60,8 @@ class FlatAdam:
             for group, factor in zip(self.groups, factors, strict=True):
                 group.div_(factor)
         mean, square, count, rate = self._state.values()
-        tensors = [self.weights], [self.gradient], [mean], [square], [], [count]
-        adam(*tensors, lr=rate, eps=self._config.eps, **ADAM)
+        settings = ADAM | {"lr": rate, "eps": self._config.eps}
+        adam([self.weights], [self.gradient], [mean], [square], [], [count], **settings)
         return norms
 
     def schedule(self, step: int, steps: int) -> None:
