@@ -24,15 +24,17 @@ from etude.training.launch import workload_of
 from etude.training.offline import run_evaluation
 from etude.training.recipe import load_recipe
 
-SCRIPTS = "etude.skills.scripts:"
+SCRIPTS, OWN_SCRIPTS = "etude.skills.scripts:", f"{HERE / 'geoquery.py'}:"
+NOTHING = SCRIPTS + "keep_nothing"
 LARGER = {"policies": {"executor": {"name": "HuggingFaceTB/SmolLM2-360M-Instruct"}}}
 SHOWN = ("valid", "library_skills", "library_tokens", "inserts", "updates", "deletes")
 GEOQUERY = HERE / "geoquery.toml"
+PARTS = ("fresh", "stale")
 COUNTS = ("valid", "inserts", "updates", "deletes", "stale_kept")
 
 
-def geoquery(out, data, seeds, dtype):
-    """One warm start. Then for each seed, RL on fresh streams, and more RL with stale ones."""
+def geoquery(out, data, seeds, dtype, parts):
+    """On fresh streams RL has to find what to write, and on stale ones which call to make."""
     out.mkdir(parents=True, exist_ok=True)
     small, large = {"dtype": dtype}, LARGER["policies"]["executor"] | {"dtype": dtype}
 
@@ -41,48 +43,51 @@ def geoquery(out, data, seeds, dtype):
         env = {"folder": data, "skills": skills}
         return {"model": model, "policies": {"executor": executor}, "env": env}
 
-    def train(name, starts, **skills):
-        return {
-            seed: etude.train(
-                GEOQUERY, out=out / f"{name}-{seed}", seed=seed, **settings(start, **skills)
-            )
-            for seed, start in starts.items()
-        }
-
-    def score(name, curators, executor=small, **skills):
+    def score(name, curators, executor=small, stale=0):
         """Each seed's evaluation. A script samples nothing, so it needs only one."""
         curators = {0: curators} if isinstance(curators, str) else curators
         for seed, curator in curators.items():
-            own = settings(curator, executor, **skills)
+            own = settings(curator, executor, stale=stale)
             etude.evaluate(GEOQUERY, out=out / f"{name}-{seed}", seed=seed, **own)
         return [out / f"{name}-{seed}" for seed in curators]
 
-    if not (chats := out / "warm.jsonl").exists():
-        recipe = load_recipe(GEOQUERY, settings(SCRIPTS + "edit_at_random", stream=3, stale=1))
-        write_examples(recipe, chats, None)
-    sft = {"rollout": {"tasks_per_step": 6}, "optimizer": {"lr": 2e-4, "schedule": "linear"}}
-    warm = etude.train(
-        "chat", model=small, algorithm="sft", data=chats, steps=20, out=out / "warm", **sft
-    )
-    nothing, untrained = SCRIPTS + "keep_nothing", dict.fromkeys(seeds, warm)
-    trained = train("run", untrained)
-    after, before, none = (
-        score("after", trained),
-        score("before", untrained),
-        score("none", nothing),
-    )
-    report(none, {"no library": none, "the curator before RL": before, "after RL": after})
-    report(before, {"after RL, against before": after})
+    def warmed(name, model, script, steps, lr, **skills):
+        """SFT on a script's turns, in two passes over the training streams."""
+        if not (chats := out / f"{name}.jsonl").exists():
+            passes = [out / f"{name}-{seed}.jsonl" for seed in range(2)]
+            for seed, path in enumerate(passes):
+                recipe = load_recipe(GEOQUERY, settings(script, stale=1, **skills) | {"seed": seed})
+                write_examples(recipe, path, None)
+            chats.write_text("".join(path.read_text() for path in passes))
+        sft = {"rollout": {"tasks_per_step": 6}, "optimizer": {"lr": lr, "schedule": "linear"}}
+        return etude.train(
+            "chat", model=model, algorithm="sft", data=chats, steps=steps, out=out / name, **sft
+        )
 
-    after, none = score("larger-after", trained, large), score("larger-none", nothing, large)
-    report(none, {"360M, no library": none, "360M, after RL": after})
+    def trained_from(name, start, stale):
+        """Each seed's curator after RL, and the table of what that gained."""
+        own = settings(start, stale=stale)
+        trained = {
+            seed: etude.train(GEOQUERY, out=out / f"{name}-run-{seed}", seed=seed, **own)
+            for seed in seeds
+        }
+        after = score(f"{name}-after", trained, stale=stale)
+        before = score(f"{name}-before", dict.fromkeys(seeds, start), stale=stale)
+        none = score(f"{name}-none", NOTHING, stale=stale)
+        report(none, {f"{name}, no library": none, "before RL": before, "after RL": after})
+        report(before, {"after RL, against before": after})
+        return trained
 
-    scripts = {name: f"{HERE / 'geoquery.py'}:{name}" for name in ("hoard", "rewrite")}
-    scripted = {name: score(name, script, stale=1) for name, script in scripts.items()}
-    report(scripted["hoard"], {f"stale, the script {name}": own for name, own in scripted.items()})
-    before = score("stale-before", trained, stale=1)
-    after = score("stale-after", train("stale-run", trained, stale=0.75), stale=1)
-    report(before, {"stale, after RL on fresh streams": before, "and on stale ones": after})
+    warm = warmed("warm", small, SCRIPTS + "edit_at_random", 42, 3e-4, stream=3)
+    if "fresh" in parts:
+        trained = trained_from("fresh", warm, stale=0)
+        after, none = score("larger-after", trained, large), score("larger-none", NOTHING, large)
+        report(none, {"360M, no library": none, "360M, after RL": after})
+    if "stale" in parts:
+        taught = warmed("taught", {"name": warm.path} | small, OWN_SCRIPTS + "any_call", 20, 1e-4)
+        trained_from("stale", taught, stale=1)
+        scripted = {name: score(name, OWN_SCRIPTS + name, stale=1) for name in ("hoard", "rewrite")}
+        report(scripted["hoard"], {f"the script {name}": own for name, own in scripted.items()})
 
 
 def report(baseline, arms):
@@ -125,7 +130,7 @@ def arms(out):
         "chat", algorithm="sft", data=chats, steps=20, optimizer={"lr": 1e-4}, out=out / "warm"
     )
     run = etude.train("parcels", model=warm, eval={"every": 0}, out=out / "run")
-    nothing, trained = {"script": SCRIPTS + "keep_nothing"}, {"name": run.path}
+    nothing, trained = {"script": NOTHING}, {"name": run.path}
     results = {
         "no library": played(out, "none", model=nothing),
         "every success": played(out, "successes", model={"script": SCRIPTS + "store_successes"}),
@@ -186,12 +191,13 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["geoquery", "arms", "retrieval"])
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--data", type=Path, help="for geoquery: the folder of geography.json")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[2, 3, 4])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--dtype", default="auto", help="bfloat16 is faster where a CPU has it")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
     if args.what != "geoquery":
         globals()[args.what](args.out)
     elif args.data:
-        geoquery(args.out, args.data.resolve(), args.seeds, args.dtype)
+        geoquery(args.out, args.data.resolve(), args.seeds, args.dtype, args.parts)
     else:
         parser.error("geoquery needs --data")

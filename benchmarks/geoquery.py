@@ -98,16 +98,32 @@ def plain(query):
 
 def hoard(messages):
     """A curator that knows what helps, and only inserts: each question, with its right query."""
-    lines = messages[-1]["content"].rpartition("Attempt:\nuser: ")[2].splitlines()
-    right = [line for line in lines if line.startswith(RIGHT)][-1]
-    name = "-".join(re.findall(r"[a-z0-9]+", lines[0])[-2:])
-    return call("insert_skill", name=name, content=f"{lines[0]}\n{right}")
+    return call("insert_skill", **note(messages))
 
 
 def rewrite(messages):
     """The same, but it first deletes the skills that it is shown."""
-    shown = re.findall(r"^Skill (\S+):$", messages[-1]["content"], re.M)
-    return "".join(call("delete_skill", name=name) for name in shown) + hoard(messages)
+    return "".join(call("delete_skill", name=name) for name in shown(messages)) + hoard(messages)
+
+
+def any_call(messages, rng):
+    """The same note. Where a skill is shown, it is added or replaces that one, at random."""
+    if not (names := shown(messages)):
+        return hoard(messages)
+    name, insert = rng.choice(names), hoard(messages)
+    update = call("update_skill", name=name, content=note(messages)["content"])
+    return rng.choice([insert, insert, update, call("delete_skill", name=name) + insert])
+
+
+def note(messages):
+    lines = messages[-1]["content"].rpartition("Attempt:\nuser: ")[2].splitlines()
+    right = [line for line in lines if line.startswith(RIGHT)][-1]
+    name = "-".join(re.findall(r"[a-z0-9]+", lines[0])[-2:])
+    return {"name": name, "content": f"{lines[0]}\n{right}"}
+
+
+def shown(messages):
+    return re.findall(r"^Skill (\S+):$", messages[-1]["content"], re.M)
 
 
 def call(tool, **arguments):
