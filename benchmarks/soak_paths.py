@@ -1,10 +1,10 @@
 """Each kind of work is done three times: undisturbed, killed again and again, and on a disk that
-keeps filling. All three must leave the same records and weights, bit for bit.
+keeps filling. All three must leave the same records and weights, and nothing else.
 
-unshare --mount python benchmarks/soak_paths.py [CASE]... [--kills 12] [--growth]
+python benchmarks/soak_paths.py [CASE]... [--faults 8] [--growth]
 
-With --growth, each is instead done undisturbed at its size and at ten times it. It needs root, for
-a small tmpfs, and Linux.
+With --growth, each is instead done undisturbed at its size and at ten times it. It needs Linux and
+root, for a tmpfs; `make sandbox images` for containers; and for vLLM, its folder in ETUDE_VLLM.
 """
 
 import argparse
@@ -12,18 +12,14 @@ import json
 import multiprocessing
 import os
 import random
-import resource
-import shutil
-import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
+from contextlib import suppress
 
 import psutil
-from common import HERE, print_row
-from safetensors.torch import load_file
-from soak import outliving
+import soak_checks as checks
+from common import print_row
 
 ENV = """
 import etude
@@ -44,12 +40,12 @@ class Diary(etude.Env):
 RECIPE = """
 deterministic = true
 model.name = "llama"
-env = {name = "env.py:letters", data = "tasks.jsonl", eval_fraction = 0.1}
 rollout = {max_tokens = 4, tasks_per_step = 2, group_size = 4}
 optimizer.lr = 1e-3
 eval = {every = 10, tasks = 4}
 checkpoint.every = 3
 """
+LETTERS = 'env = {name = "env.py:letters", data = "tasks.jsonl", eval_fraction = 0.1}'
 STAGES = """
 [stages.sft]
 algorithm.name = "sft"
@@ -64,6 +60,43 @@ env = {name = "chat", data = "stage:play", eval_fraction = 0.2}
 [stages.rl]
 env.reward_models.learned = {name = "stage:rm", weight = 0.1}
 """
+AGENT = """
+algorithm.entropy_weight = 0.1
+[env]
+name = "harbor"
+data = "harbor"
+eval_fraction = 0.1
+agent = '''
+asked='{"model": "etude", "messages": [{"role": "user", "content": "'$TASK'"}]}'
+key="Authorization: Bearer $OPENAI_API_KEY"
+wget -qO- --header "$key" --post-data "$asked" $OPENAI_BASE_URL/chat/completions \\
+    | grep -o '"content": *"[a-z]' > reply; true
+'''
+"""
+HARBOR = {
+    "task.toml": "",
+    "instruction.md": "Task {number}",
+    "tests/test.sh": "grep -c . reply > /logs/verifier/reward.txt",
+    "solution/solve.sh": "echo yes > reply",
+}
+DOCKERFILE = """
+FROM scratch
+COPY files /
+RUN ["/bin/busybox", "--install", "-s", "/bin"]
+WORKDIR /app
+"""
+GAME = """
+env = {name = "gomoku", size = 3, row = 3, opponent = "policy", view = "moves", legal_only = true}
+policies.earlier = {past = "default", pool_every = 4}
+roles.opponent = "earlier"
+"""
+CURATOR = """
+algorithm.entropy_weight = 0.1
+env.name = "parcels"
+env.skills = {curate = true, group_by = "town", stream = 3, judge_weight = 0}
+policies.executor.name = "qwen3"
+roles.executor = "executor"
+"""
 TRAIN, PAIRS = "train recipe.toml steps={steps}", "env.name=chat env.data=pairs.jsonl"
 CASES = {
     "hybrid experts, top-p": f"{TRAIN} model.name=qwen3_next rollout.top_p=0.9",
@@ -76,11 +109,38 @@ CASES = {
     "policies.teacher.name=qwen3",
     "stages": "train stages.toml steps={steps}",
     "evaluation": "eval recipe.toml eval.tasks={steps} eval.samples=16 rollout.concurrency=16",
+    "containers": "train agent.toml steps={steps} rollout.tasks_per_step=1 rollout.group_size=2",
+    "workers": f"{TRAIN} rollout.workers=2",
+    "self-play": "train game.toml steps={steps} eval.games=4 rollout.tasks_per_step=1",
+    "curator": "train curator.toml steps={steps} rollout.tasks_per_step=1 "
+    "env.skills.executor_max_tokens=4",
+    "control": "control train quadruped steps={steps} rollout.envs=4 checkpoint.every=3 "
+    "eval.every=10 eval.episodes=2 eval.env.seconds=1",
+    "vLLM": f"{TRAIN} model.name=wide deterministic=false sampler.backend=vllm "
+    f"sampler.venv={os.path.abspath(os.environ.get('ETUDE_VLLM', 'vllm-env'))}",
 }
+INEXACT = ("control", "vLLM")
+CHILDREN = {"workers": "etude.workers.process", "vLLM": "vllm.entrypoints"}
+"""Part of the command of the children that every other kill is aimed at."""
 STEPS, ROWS_A_STEP = 20, 20
-TIMES = ("seconds", "_wait")
-"""The ends of the keys that may differ."""
 START = multiprocessing.get_context("forkserver")
+
+
+def write_files(folder):
+    from tests.sampler.vllm_servers import WIDE
+    from tests.sandbox.containers import copy_with_libraries
+    from tests.tiny import save_model
+
+    for family in ("llama", "qwen3", "qwen3_next"):
+        save_model(folder / family, family, max_position_embeddings=8192)
+    save_model(folder / "wide", **WIDE)
+    recipes = {"recipe": LETTERS, "stages": LETTERS + STAGES}
+    for name, text in (recipes | {"agent": AGENT, "game": GAME, "curator": CURATOR}).items():
+        (folder / f"{name}.toml").write_text(RECIPE + text)
+    (folder / "env.py").write_text(ENV)
+    with suppress(OSError):  # only containers need them
+        copy_with_libraries(folder / "image/files", "/bin/busybox", "/bin/bash")
+        (folder / "image/Dockerfile").write_text(DOCKERFILE)
 
 
 def write_data(folder, steps):
@@ -88,170 +148,138 @@ def write_data(folder, steps):
     columns = {"tasks": {}, "chats": {"answer": "yes"}, "pairs": {"chosen": "y", "rejected": "N"}}
     for name, more in columns.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(r | more) + "\n" for r in rows))
+    for number in range(2 * steps):
+        for name, text in HARBOR.items():
+            (path := folder / f"harbor/{number}/{name}").parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text.format(number=number))
+        with suppress(FileExistsError):
+            (folder / f"harbor/{number}/environment").symlink_to(folder / "image")
 
 
-def work(folder, words):
+def work(disk, command):
     """One `etude` command, forked from a process that has made its imports."""
     from etude.cli.main import main
 
-    os.chdir(folder)
-    with open("log.txt", "a") as log:
+    os.chdir(disk.path.parent)
+    os.environ |= disk.environment | {"BUILDAH_ISOLATION": "chroot"}
+    tempfile.tempdir = None
+    with disk.log.open("a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    sys.argv = ["etude", *words]
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    try:
-        main()
-    finally:
-        usage = resource.getrusage(resource.RUSAGE_SELF)
-        used = [usage.ru_utime + usage.ru_stime, (usage.ru_maxrss - before) / 1000]
-        Path("used.json").write_text(json.dumps(used))
+    sys.argv = ["etude", *command.split(), f"--out={disk.path}/run"]
+    main()
 
 
-def start(folder, command, out):
-    process = START.Process(target=work, args=(folder, [*command.split(), f"--out={out}"]))
-    process.start()
-    return process
+class Trial:
+    """A case's command, which is given again whenever a fault has ended it."""
 
+    def __init__(self, case, disk, steps=STEPS):
+        self.case, self.disk, self.command = case, disk, CASES[case].format(steps=steps)
+        self.chance, self.faults, self.wrong = random.Random(0), 0, []
+        self._process, self._before = None, checks.processes()
 
-def finish(folder, command, out):
-    """Returns the processor's seconds, and the peak of memory above the imports'."""
-    (process := start(folder, command, out)).join()
-    if process.exitcode:
-        sys.exit((folder / "log.txt").read_text()[-3000:])
-    return json.loads((folder / "used.json").read_text())
-
-
-def records(run):
-    """All that a run keeps of its steps, evaluations and episodes, and its last weights."""
-    found = {}
-    for pattern in ("metrics.jsonl", "evals.jsonl", "*episodes/step-*.jsonl"):
-        for path in run.rglob(pattern):
-            rows = map(json.loads, path.read_bytes().splitlines())
-            kept = [{k: v for k, v in row.items() if not k.endswith(TIMES)} for row in rows]
-            if not (run / "checkpoints").exists() and (run / "eval_tasks.jsonl").exists():
-                # A stored evaluation carries on with an empty KV cache, which rounds otherwise.
-                for turn in (t for row in kept if "branches" in row for t in row["turns"]):
-                    del turn["logprobs"]
-            found[path.relative_to(run)] = kept
-    for checkpoints in run.rglob("checkpoints"):
-        for path in max(checkpoints.glob("step-*")).rglob("*model*.safetensors"):
-            weights = {name: x.float().tolist() for name, x in load_file(path).items()}
-            found[path.relative_to(run)] = weights
-    return found
-
-
-def differences(run, expected):
-    found = records(run)
-    names = [name for name in {*found, *expected} if found.get(name) != expected.get(name)]
-    names += [path.relative_to(run) for path in run.rglob("*.partial")]
-    return ", ".join(sorted(map(str, names))[:4]) or "none"
-
-
-def progress(run):
-    return sum(p.stat().st_size for p in run.rglob("*episodes/step-*.jsonl"))
-
-
-def killed(folder, command, kills):
-    """Kills fall at random shares of the work. Returns their number, and the processes left."""
-    chance, whole, made, left = random.Random(0), progress(folder / "whole"), 0, []
-    for share in sorted(chance.random() for _ in range(kills)):
-        process = start(folder, command, "killed")
-        time.sleep(chance.uniform(0, 1))
-        while process.is_alive() and size_or_zero(folder / "killed") < share * whole:
-            time.sleep(0.01)
-        time.sleep(chance.uniform(0, 0.1))
-        try:
-            children = psutil.Process(process.pid).children(recursive=True)
-        except psutil.NoSuchProcess:
-            break
-        process.kill()
-        process.join()
-        made += process.exitcode < 0
-        left += outliving(children)
-    finish(folder, command, "killed")
-    return made, len(left)
-
-
-def size_or_zero(run):
-    try:
-        return progress(run)
-    except FileNotFoundError:  # a resume is cutting its logs back
+    def progress(self):
+        with suppress(FileNotFoundError):  # a resume is cutting its logs back
+            logs = [*self.disk.path.glob("run/**/*episodes/step-*.jsonl")]
+            return sum(p.stat().st_size for p in logs or self.disk.path.glob("run/metrics.jsonl"))
         return 0
 
+    def reaches(self, progress):
+        """False if it finishes first."""
+        if self._process is None:
+            self._process = START.Process(target=work, args=(self.disk, self.command))
+            self._process.start()
+        while self._process.is_alive() and self.progress() < progress:
+            self._process.join(0.02)
+        self._process.join(self.chance.uniform(0, 0.2))
+        if self._process.exitcode:
+            sys.exit(self.disk.log.read_text()[-3000:])
+        return self._process.is_alive()
 
-def filled(folder, command, times):
-    """The disk grows a little whenever it is full. Returns the stops, and how many said why."""
-    (disk := folder / "disk").mkdir(exist_ok=True)
-    needed = sum(p.stat().st_size + 4096 for p in (folder / "whole").rglob("*"))
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4096", "none", disk], check=True)
-    try:
-        for stops in range(4 * times):
-            room = f"remount,size={8192 + stops * needed // times}"
-            subprocess.run(["mount", "-o", room, disk], check=True)
-            (process := start(folder, command, "disk/run")).join()
-            if not process.exitcode:
-                break
-        shutil.copytree(disk / "run", folder / "filled")
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
-    log = (folder / "log.txt").read_text()
-    errors = [line for line in log.splitlines() if line.startswith("Error:")]
-    return stops, 0 if "Traceback" in log else sum("full" in e or "space" in e for e in errors)
+    def kill(self):
+        victims = [psutil.Process(self._process.pid)]
+        if is_child := self.case in CHILDREN and self.faults % 2:
+            while not (victims := self._children()) and self._process.is_alive():
+                time.sleep(0.02)
+        with suppress(IndexError, psutil.NoSuchProcess):  # it has finished
+            self.chance.choice(victims).kill()
+            self.faults += 1
+        if not is_child:
+            self._wait()
+
+    def fill(self):
+        said = self.disk.log.stat().st_size if self.disk.log.exists() else 0
+        with self.disk.full(int(10 ** self.chance.uniform(3, 6))):
+            self.faults += (has_failed := self._wait())
+        log = self.disk.log.read_bytes()[said:].decode(errors="replace")
+        error = log.rpartition("Error: ")[2]
+        if has_failed and ("Traceback" in log or not checks.says_full(error)):
+            self.wrong.append(f"UNEXPLAINED {error[-200:]!r}")
+
+    def finish(self):
+        """Returns the records."""
+        self.reaches(float("inf"))
+        self._wait()
+        self.wrong += self.disk.litter()
+        return checks.records(self.disk.path / "run", self.case not in INEXACT)
+
+    def _children(self):
+        found = {p: checks.command_of(p) for p in checks.processes()}
+        return [
+            p for p, line in found.items() if CHILDREN[self.case] in line and "reaper" not in line
+        ]
+
+    def _wait(self):
+        """Returns whether it failed."""
+        process, self._process = self._process, None
+        process.join()
+        self.wrong += checks.left_running(lambda process: process not in self._before)
+        return process.exitcode != 0
 
 
-def soak(folder, command, kills):
+def soak(folder, case, faults):
+    """Faults fall at random shares of the work, and the first as it starts."""
     write_data(folder, STEPS)
-    command = command.format(steps=STEPS)
-    finish(folder, command, "whole")
-    expected = records(folder / "whole")
-    made, left = killed(folder, command, kills)
-    stops, explained = filled(folder, command, kills)
-    return {
-        "kills": made,
-        "processes left": left,
-        "differences after kills": differences(folder / "killed", expected),
-        "full disks, and those explained": f"{stops}, {explained}",
-        "differences after those": differences(folder / "filled", expected),
-    }
+    with checks.Disk(folder, "whole") as disk:
+        expected = (trial := Trial(case, disk)).finish()
+        whole, row = trial.progress(), {"wrong": checks.listed(trial.wrong)}
+    for name, fault in {"kills": Trial.kill, "full disks": Trial.fill}.items():
+        with checks.Disk(folder, fault.__name__) as disk:
+            trial = Trial(case, disk)
+            for share in [0, *sorted(trial.chance.uniform(0, 0.9) for _ in range(faults - 1))]:
+                if trial.reaches(share * whole):
+                    fault(trial)
+            found = trial.finish()
+            wrong = trial.wrong + checks.differences(found, expected)
+        row |= {name: trial.faults, f"wrong after {name}": checks.listed(wrong)}
+    return row
 
 
-def growth(folder, command):
+def growth(folder, case):
     used = []
     for steps in (STEPS, 10 * STEPS):
         write_data(folder, steps)
-        used.append(finish(folder, command.format(steps=steps), f"steps-{steps}"))
-    seconds, memory = zip(*used, strict=True)
-    return {
-        "processor's seconds": "{:.1f} to {:.1f}".format(*seconds),
-        "MB": "{:.0f} to {:.0f}".format(*memory),
-    }
+        with checks.Disk(folder, f"steps-{steps}") as disk, checks.measured(used):
+            Trial(case, disk, steps).finish()
+    return checks.growth_row(used)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"from {'; '.join(CASES)}")
-    parser.add_argument("--kills", type=int, default=12)
+    parser.add_argument("--faults", type=int, default=8, help="kills, and as many full disks")
     parser.add_argument("--growth", action="store_true")
-    parser.add_argument("--keep", action="store_true", help="leave the folders, to read them")
+    parser.add_argument("--keep", action="store_true", help="leave the logs and the results")
     args = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = "1"
+    checks.enter_namespace()
     START.set_forkserver_preload(["__main__", "etude.cli.main", "etude.service.preload"])
-    sys.path.append(str(HERE.parent))
-    from tests.tiny import save_model
-
+    (first := START.Process()).start()  # which waits for those imports
+    first.join()
     for i, case in enumerate(args.cases or CASES):
-        folder = Path(tempfile.mkdtemp(prefix="soak-"))
-        for family in ("llama", "qwen3", "qwen3_next"):
-            save_model(folder / family, family)
-        files = {"env.py": ENV, "recipe.toml": RECIPE, "stages.toml": RECIPE + STAGES}
-        for name, text in files.items():
-            (folder / name).write_text(text)
-        command = CASES[case]
-        row = growth(folder, command) if args.growth else soak(folder, command, args.kills)
+        with checks.workplace(args.keep) as folder:
+            write_files(folder)
+            row = growth(folder, case) if args.growth else soak(folder, case, args.faults)
         print_row({"case": case, **row}, header=i == 0)
-        if not args.keep:
-            shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
