@@ -22,7 +22,7 @@ from etude.envs.reward_model import ModelScorer, ScoringQueue
 from etude.model import classifier
 from etude.runs.folder import RunFolder
 from tests.envs.grading import graded, rewards, trained
-from tests.test_docs import examples
+from tests.test_docs import MANUAL
 from tests.tiny import CHATML, FAMILIES, SHAPE, make_tokenizer, real_template
 
 PROMPT = "Which of these animals would you keep, and why?"
@@ -349,7 +349,7 @@ def test_a_pass_that_runs_out_of_memory_is_halved(tmp_path):
 
 
 def test_the_manuals_examples(decoder, tmp_path, monkeypatch):
-    scripts = examples("docs/rewards.md")
+    scripts = MANUAL.blocks("docs/rewards.md")
     monkeypatch.chdir(tmp_path)
     folder = RunFolder(tmp_path / "runs/rm")
     folder.note()

@@ -5,13 +5,11 @@ A command that needs another program or machine is parsed, and the tests of its 
 
 import io
 import os
-import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tarfile
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -19,8 +17,7 @@ import typer
 
 import etude
 from etude.cli.main import app
-from etude.runs.recipes import merge, validate
-from etude.training.config import Recipe
+from tests.manual import MODEL, Manual, evaluate_example, run
 from tests.servers import serving
 from tests.service.running import Running
 from tests.tiny import save_model
@@ -28,7 +25,8 @@ from tests.tiny import save_model
 pytestmark = pytest.mark.slow
 
 RELEASE = "d666ca8"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MANUAL = Manual(Path())
+blocks, commands = MANUAL.blocks, MANUAL.commands
 ROOT = Path(__file__).parents[2]
 SHORT = "steps=1 rollout.max_tokens=3 rollout.group_size=2 eval.tasks=2"
 FACTORY = """
@@ -41,7 +39,7 @@ def Factory(num_envs, device, machines):
 
 @pytest.fixture(autouse=True)
 def release(tmp_path, monkeypatch):
-    """The test runs in the release's files. A local folder wins over the hub's model."""
+    """The test runs in the release's files."""
     packed = subprocess.check_output(["git", "archive", RELEASE, "*.md", "examples"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
         archive.extractall(tmp_path, filter="data")
@@ -51,25 +49,8 @@ def release(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / name))
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", Path(page).read_text(), re.S)
-
-
-def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").replace(" && ", "\n").splitlines()
-    return [line.partition("#")[0][6:] for line in lines if line.startswith("etude ")]
-
-
-def run(command, *more):
-    assert not app(shlex.split(" ".join([command, *more])), standalone_mode=False)
-
-
-def pages():
-    return ["README.md", *sorted(Path("docs").glob("*.md"))]
-
-
 def test_every_command_parses():
-    found = [command for page in pages() for command in commands(page)]
+    found = [command for page in MANUAL.pages() for command in commands(page)]
     for words in map(shlex.split, found):
         command = typer.main.get_command(app)
         while hasattr(command, "commands"):
@@ -82,55 +63,35 @@ def test_every_command_parses():
 
 
 def test_every_recipe_is_valid():
-    tables = [tomllib.loads(text) for page in pages() for text in blocks(page, "toml")]
-    recipes = [merge({"env": {"name": "chat"}}, t) for t in tables if "project" not in t]
-    assert len([validate(recipe, Recipe) for recipe in recipes]) > 10
+    MANUAL.check_recipes()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/control.md"])
 def test_a_script(page):
-    exec(*blocks(page, "python"), {"__name__": "example"})
-    assert Path("my-model/model.safetensors").exists() or Path("parity.onnx").exists()
+    MANUAL.run_script(page)
 
 
 def test_the_readme_s_commands_the_tutorial_and_the_dashboard():
-    text = Path("docs/tutorial.md").read_text()
-    for name, content in re.findall(r"as `([\w.]+)`[^`]*```\w+\n(.*?)```", text, re.S):
-        Path(name).write_text(content)
-    for command in commands("README.md") + commands("docs/tutorial.md"):
-        run(re.sub(r"steps=\d+", "steps=1", command))
+    MANUAL.follow_the_readme_and_the_tutorial()
     shutil.copytree("runs/brief", "runs/demo")
     Path("report.html").unlink()
     run(commands("docs/dashboard.md")[-1])
-    assert Path("report.html").exists() and Path("brief-model/model.safetensors").exists()
+    assert Path("report.html").exists()
 
 
 def test_the_environments(tiny, isolation):
     isolation()
     names = ["environments", "sandbox", "agents", "images"]
-    scripts = [script for name in names for script in blocks(f"docs/{name}.md", "python")]
+    scripts = [script for name in names for script in blocks(f"docs/{name}.md")]
     for i, script in enumerate(scripts):
-        Path(f"own{i}.py").write_text(script)
-        name = re.findall(r"^(?:async def |def |class )?(\w+)(?:\(| =)", script, re.M)[-1]
-        sees = "PIL" in script
-        result = etude.evaluate(
-            model=tiny("idefics3" if sees else "llama"),
-            env=f"own{i}.py:{name}",
-            data=[{"prompt": "Go.", "answer": "red" if sees else "3"}],
-            rollout={"max_tokens": 3},
-        )
-        assert result["unscored"] == 0
-    Path("own.py").write_text(*blocks("docs/agents.md", "python"))
+        evaluate_example(script, tiny, f"own{i}.py")
+    Path("own.py").write_text(*blocks("docs/agents.md"))
     Path("tasks.csv").write_text("prompt,answer\nGo.,3\n")
     run(*commands("docs/agents.md"), SHORT)
 
 
 def test_an_algorithm_of_one_s_own():
-    Path("own.py").write_text(*blocks("docs/algorithms.md", "python"))
-    algorithm = {"advantage": "own.py:advantage", "loss": "own.py:loss"}
-    settings = {"data": [{"prompt": "Go."}], "rollout": {"max_tokens": 9}, "steps": 1}
-    trained = etude.train(env=lambda reply: len(set(reply)), algorithm=algorithm, **settings)
-    assert trained.metrics[0]["grad_norm"] > 0
+    MANUAL.train_with_its_algorithm()
 
 
 def test_asynchronous_training_clusters_and_logging(monkeypatch):
@@ -155,7 +116,7 @@ def test_control():
 
 
 def test_skills_and_a_curator():
-    exec(*blocks("docs/skills.md", "python"), found := {})
+    exec(*blocks("docs/skills.md"), found := {})
     assert "metres" in found["advice"]
     data = "env.data=examples/capitals.csv env.eval_fraction=0.5"
     run(*commands("docs/skills.md"), data, SHORT)
@@ -221,8 +182,7 @@ def test_the_service_and_it_as_a_hosted_model(tmp_path, monkeypatch):
         run(submit, SHORT)
         run(download.replace("JOB", etude.Client().jobs()[0]["id"]))
         run(export)
-        for script in blocks("docs/service.md", "python") + blocks("docs/apis.md", "python"):
-            exec(script, {})
+        MANUAL.use_the_service()
         (hosted,) = commands("docs/endpoints.md")
         run(hosted.replace("https://HOST", service.url).replace("some-model", MODEL), SHORT)
         run(commands("docs/control.md")[-1], "steps=1 env.days=5 --follow")
