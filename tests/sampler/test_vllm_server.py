@@ -1,5 +1,6 @@
 """What a vLLM server is started with. `test_vllm.py` runs one."""
 
+import shutil
 import venv
 from contextlib import closing
 from dataclasses import replace
@@ -54,6 +55,7 @@ def flags(tiny, monkeypatch):
         server = VllmServer(SamplerConfig(backend="vllm", **settings), spec)
         with closing(VllmSampler(server, str)) as sampler:
             share_memory([] if alone else [learner], {sampler: sleeps})
+        assert not Path(server.socket).parent.exists()
         server.spec = replace(spec, device=GPU)
         arguments = server._arguments(Path("weights"))
         return dict(zip(arguments, [*arguments[1:], ""], strict=True))
@@ -166,3 +168,15 @@ def test_a_vllm_that_is_missing_or_too_old_is_named(tmp_path):
         python_of(config)
     (package / "entrypoints/launchers/api_server/entry.py").touch()
     assert python_of(config) == str(tmp_path / "bin/python")
+
+
+def test_a_server_with_no_room_says_so(monkeypatch):
+    monkeypatch.setattr(vllm_server, "python_of", lambda _: "false")
+    given = SamplerConfig(backend="vllm"), VllmModelSpec("m", None, "float32", CPU, 100, 9, 0)
+    usage = shutil.disk_usage("/")._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(etude.RunError, match="did not start: the disk is full"):
+        VllmServer(*given).start(None)
+    monkeypatch.setattr(shutil, "copy", lambda *_: Path("/dev/full").write_text("code"))
+    with pytest.raises(etude.RunError, match="the disk is full"):
+        VllmServer(*given)

@@ -32,6 +32,7 @@ from etude.sampler.vllm import completions, dev_api, transfer
 from etude.sampler.vllm.formats import ServerFormats
 from etude.sampler.vllm.server import VllmServer
 from etude.sampler.vllm.transfer import Channel, NcclChannel, SharedBuffer, TransferUnavailable
+from etude.system.files import writing
 from etude.system.scratch import Scratch
 
 log = logging.getLogger(__name__)
@@ -181,7 +182,7 @@ class VllmSampler:
     def close(self) -> None:
         with suppress(Exception):
             self._submit(self._close()).result(10)
-        self._server.stop()
+        self._server.close()
         self._channel.close()
         self._adapter_scratch = None
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -201,7 +202,8 @@ class VllmSampler:
         size = sum(factor.nbytes for factor in factors.values())
         fits = Path(MEMORY_FOLDER).is_dir() and shutil.disk_usage(MEMORY_FOLDER).free > 10 * size
         scratch = Scratch(MEMORY_FOLDER if fits else None)
-        Adapter(spec.lora_rank, spec.lora_alpha, factors).write(scratch.path, Source("base"))
+        with writing(scratch.path):
+            Adapter(spec.lora_rank, spec.lora_alpha, factors).write(scratch.path, Source("base"))
         return scratch
 
     def _stream(self, version: int, weights: Weights) -> None:

@@ -8,6 +8,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,11 +18,12 @@ from pathlib import Path
 import httpx
 import torch
 
-from etude.core.errors import InputError, describe
+from etude.core.errors import DiskFull, InputError, describe
 from etude.model import serving
 from etude.optim import devices
 from etude.sampler.config import SamplerConfig, SamplerReports
 from etude.sampler.vllm import dev_api
+from etude.system.files import writing
 from etude.system.http import LOOPBACK, interface_of, is_loopback, secret
 from etude.system.process import Child
 from etude.system.scratch import Scratch
@@ -29,6 +31,7 @@ from etude.system.scratch import Scratch
 MODEL_NAME = "etude"
 HEAD = "lm_head"
 START_SECONDS = 1800.0
+LEAST_FREE_BYTES = 1 << 20
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 MAX_MEMORY_UTILIZATION = 0.85
 """The share of a GPU that a server takes when it has it to itself."""
@@ -148,11 +151,12 @@ class VllmServer:
         self._child: Child | None = None
         if self.is_managed:
             self._python = python_of(config)
-            self._folder = Scratch()  # which only this user can enter
+            with writing(Path(tempfile.gettempdir())):
+                self._folder = Scratch()  # which only this user can enter
+                (package := self._folder.path / EXTENSION).mkdir()
+                for name in ("receiver.py", "reloader.py"):
+                    shutil.copy(Path(__file__).with_name(name), package)
             self.socket = str(self._folder.path / "vllm")
-            (package := self._folder.path / EXTENSION).mkdir()
-            for name in ("receiver.py", "reloader.py"):
-                shutil.copy(Path(__file__).with_name(name), package)
             self._check_fp8()
             self._choose_reports()
         else:
@@ -205,10 +209,11 @@ class VllmServer:
         With no folder it starts on dummy weights, and must be sent its own.
         """
         self.stop()
+        folder = self._folder.path
         if weights is None:
-            folder = self._folder.path
-            (folder / "model").mkdir(exist_ok=True)
-            serving.write_files(self.spec.files, folder / "model")
+            with writing(folder):
+                (folder / "model").mkdir(exist_ok=True)
+                serving.write_files(self.spec.files, folder / "model")
         command = [self._python, "-P", "-m", dev_api.ENTRY_POINT]
         command += [*self._arguments(weights), *self.config.vllm_args, *self._address()]
         self._child = Child(command, env=self._environment())
@@ -219,6 +224,8 @@ class VllmServer:
                     return
             time.sleep(0.5)
         self.stop()
+        if shutil.disk_usage(folder).free < LEAST_FREE_BYTES:  # Its log cannot have said so.
+            raise DiskFull(f"vLLM did not start: the disk is full, at {folder.parent}.")
         suspects = {
             "sampler.vllm_args": True,
             "sampler.quantization": self.config.quantization,
@@ -232,6 +239,12 @@ class VllmServer:
             self._child.kill()
         if self.socket:
             Path(self.socket).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """Stop it for good. A service's job ends without running Python's exit handlers."""
+        self.stop()
+        if self.is_managed:
+            self._folder.close()
 
     def logged_errors(self) -> str:
         """The first few errors near the end of the server's log, or else its last lines."""
