@@ -53,7 +53,7 @@ test-alfworld: setup
 test-webshop: setup
 	$(INSTALL) --editable ".[webshop]"
 	$(BIN)/python -c "import en_core_web_sm" 2>/dev/null || $(BIN)/python -m spacy download en_core_web_sm
-	$(BIN)/python -m pytest -m webshop tests/envs
+	$(BIN)/python -m pytest -m webshop tests/envs/test_webshop.py
 
 # openenv and verifiers need different versions of mcp, so each has a virtual environment.
 test-peers: setup $(VENV)/peers/openenv
