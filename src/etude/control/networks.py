@@ -19,7 +19,7 @@ ONEDNN_MIN_WORK = 1 << 20
 """In multiplications. A run has few shapes, so oneDNN soon repays the code it writes for each."""
 WIDE_WORK, ONEDNN_WIDE_WORK = 1 << 28, 1 << 24
 """From this many multiplications in one layer, the cost of a call no longer counts."""
-CHUNK_ROWS = 3072
+CHUNK_ROWS = 1536
 """About this many rows a thread go through a network at once. Fewer would not repay the calls."""
 CACHED_NUMBERS = 1 << 17
 """An activation passes several times over this many a thread, which stay in a CPU's cache."""
