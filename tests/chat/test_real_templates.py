@@ -26,9 +26,10 @@ CONTROL = (
 )
 NO_TOOLS = re.compile(
     r"cohere|deepseek(_r1|v3)|gemma3?$|idefics|lfm2(_v3)?$|llama3(_1_v2)?$|llava|mistral(_v\d)?$"
-    r"|olmo3_think|phi|qwen2(_base|_5_vl)?$|smol"
+    r"|olmo3_think|phi|qwen2(_base|_5_vl)?$|smol|tinyllama|minicpm5"
 )
-"""These templates cannot write both a tool's schema and a call of it."""
+"""These templates cannot write both a tool's schema and a call of it. MiniCPM5's can, in a format
+that has no parser."""
 USER = {"role": "user", "content": "Hi"}
 
 ONE_OF_EACH_KIND = {"deepseek_r1_distill", "deepseekv4_1_flash", "gemma3", "gemma4_v10", "glm4_7"}

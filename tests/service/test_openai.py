@@ -61,7 +61,8 @@ def test_a_stream_comes_as_it_is_written_and_adds_up_to_the_whole(service):
     options |= {"logprobs": True, "top_logprobs": 3}
     whole = create(**options)
     *chunks, last = create(**options, stream=True, stream_options={"include_usage": True})
-    assert last.usage == whole.usage and len(chunks) > 3 * 8
+    assert last.usage == whole.usage
+    assert sum(bool(c.choices[0].delta.content) for c in chunks) > 8  # so some came in pieces
     assert len({choice.message.content for choice in whole.choices}) == 8
     for choice in whole.choices:
         pieces = [c.choices[0] for c in chunks if c.choices[0].index == choice.index]

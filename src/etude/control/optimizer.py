@@ -60,7 +60,7 @@ class FlatAdam:
             for group, factor in zip(self.groups, factors, strict=True):
                 group.div_(factor)
         mean, square, count, rate = self._state.values()
-        settings = ADAM | {"lr": rate, "eps": self._config.eps}
+        settings: dict[str, Any] = ADAM | {"lr": rate, "eps": self._config.eps}
         adam([self.weights], [self.gradient], [mean], [square], [], [count], **settings)
         return norms
 

@@ -71,20 +71,12 @@ class Policy(nn.Module):
         if mask is not None:
             refuse_non_flags(has_non_flags(mask))
             mask = mask.to(self.device, torch.bool)
-        if fault := first_fault(self.faults(rows, mask)):
+        if fault := first_fault(faults_in(self, rows, mask)):
             raise InputError(f"Environment {fault[1]} has {fault[0]}.")
         outputs = self.actor(self.actor_scale(rows))
         if sample:
             outputs = outputs + self.distribution.noise(len(rows))
         return self.decoder.decode(*self.distribution.mode(outputs, mask), env_device)
-
-    def faults(self, rows: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
-        """For each thing that may be wrong with a row, whether it is."""
-        faults = {"NaN or infinity in its observation": not_finite(rows)}
-        if mask is not None and (branches := self.distribution.branches):
-            closed = (branches.reduce(mask.float(), "sum", 0) == 0).any(1)
-            faults[f"an {MASK} that allows no choice in one of its branches"] = closed
-        return faults
 
     def about(self) -> dict[str, Any]:
         return {"inputs": asdict(self.inputs), "actions": self.decoder.layout}
@@ -123,6 +115,15 @@ class Policy(nn.Module):
 def not_finite(rows: Tensor) -> Tensor:
     """Whether each row holds NaN or infinity. Multiplying by 0 is far quicker than `isfinite`."""
     return (rows * 0).sum(-1).isnan()
+
+
+def faults_in(policy: Policy, rows: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
+    """For each thing that may be wrong with a row, whether it is."""
+    faults = {"NaN or infinity in its observation": not_finite(rows)}
+    if mask is not None and (branches := policy.distribution.branches):
+        closed = (branches.reduce(mask.float(), "sum", 0) == 0).any(1)
+        faults[f"an {MASK} that allows no choice in one of its branches"] = closed
+    return faults
 
 
 def first_fault(faults: Mapping[str, Tensor]) -> tuple[str, int] | None:

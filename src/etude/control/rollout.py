@@ -15,7 +15,7 @@ from etude.control.distribution import SampledActions
 from etude.control.env import BatchEnv, Observation, Transition
 from etude.control.networks import Normaliser, for_acting
 from etude.control.observations import SplitObservation, has_non_flags, refuse_non_flags, shaped
-from etude.control.policy import Policy, first_fault, not_finite
+from etude.control.policy import Policy, faults_in, first_fault, not_finite
 from etude.core.errors import EtudeError, InputError, RunError, locate
 
 T = TypeVar("T")
@@ -263,7 +263,7 @@ class RolloutCollector:
 
         refuse_non_flags(self._non_flags)
         mask = None if self.mask is None else self.mask[: actions_taken + 1].flatten(0, 1)
-        faults = self.policy.faults(self.actor[: actions_taken + 1].flatten(0, 1), mask)
+        faults = faults_in(self.policy, self.actor[: actions_taken + 1].flatten(0, 1), mask)
         if self.critic is not None:
             critic = not_finite(self.critic[: actions_taken + 1]).flatten()
             faults["NaN or infinity in its critic's observation"] = critic
