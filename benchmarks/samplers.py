@@ -28,7 +28,8 @@ from etude.optim.allocator import retained_memory
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
 from etude.sampler.vllm.client import VllmSampler
-from etude.sampler.vllm.server import VllmModelSpec, VllmServer
+from etude.sampler.vllm.server import VllmServer
+from etude.sampler.vllm.spec import VllmModelSpec
 
 WORKLOADS = {
     "calculator": ("calculator/tasks.jsonl", "prompt", 24),

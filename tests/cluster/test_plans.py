@@ -10,6 +10,8 @@ from etude.cluster.file_sync import walk
 from etude.cluster.router import Router
 from etude.engines.config import ClusterConfig
 from etude.engines.estimate import estimate
+from etude.model.backend import Backend
+from etude.model.cpu.backend import CpuBackend
 from etude.training.recipe import load_recipe
 from tests.cluster.real_configs import spec_of, write_configs
 
@@ -90,3 +92,12 @@ def test_each_qwen3_recipe_is_estimated_to_fit_its_gpus(tmp_path, name, billions
     assert found.parameters / 1e9 == pytest.approx(billions, abs=0.01)
     assert found.parameters / 2 < found.most * recipe.cluster.learners and found.most < 0.8 * device
     print(found)
+
+
+@pytest.mark.parametrize(("memory", "copy"), [(64e9, 4 * 1.72e9), (32e9, 0)])
+def test_the_estimate_counts_the_copy_that_a_cpu_decodes_with(tmp_path, monkeypatch, memory, copy):
+    monkeypatch.setattr("etude.model.cpu.layers.total_memory", lambda _: memory)
+    folder = write_configs(tmp_path) / load_recipe("qwen3-1gpu", {}).model.name
+    recipe = load_recipe("calculator", {"model": {"name": str(folder)}})
+    plain, on_cpu = (estimate(spec_of(recipe), recipe.cluster, 4, b) for b in (Backend, CpuBackend))
+    assert on_cpu.sampler - plain.sampler == pytest.approx(copy, rel=0.01)

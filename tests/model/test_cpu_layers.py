@@ -38,14 +38,16 @@ def test_the_code_for_an_old_shape_is_let_go_and_that_for_a_recent_one_kept(tiny
     assert sum(f",mb{recent}ic" in line for line in compiled) == 1
 
 
-@pytest.mark.skipif(not layers.packing_works(torch.bfloat16), reason="This CPU has no bfloat16.")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
-def test_bfloat16_is_packed_unless_the_model_is_large(monkeypatch):
-    net = torch.nn.Sequential(torch.nn.Linear(32, 48)).bfloat16()
-    x = torch.randn(5, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
-    expected = net(x)
-    with monkeypatch.context() as patch:
-        patch.setattr(layers, "MAX_PACKED_HALVES", 32 * 48)
-        assert layers.pack_for_decoding(net, {}) == []
+def test_weights_are_packed_unless_the_copy_would_crowd_the_machine(dtype, monkeypatch):
+    if not layers.packing_works(dtype):
+        pytest.skip("This CPU cannot pack that dtype.")
+    net = torch.nn.Sequential(torch.nn.Linear(32, 48)).to(dtype)
+    x = torch.randn(5, 32, generator=torch.Generator().manual_seed(0)).to(dtype)
+    expected, size = net(x), 33 * 48 * dtype.itemsize
+    monkeypatch.setattr(layers, "total_memory", lambda _: 5 * size)
+    assert layers.pack_for_decoding(net, {}) == []
+    monkeypatch.setattr(layers, "total_memory", lambda _: 7 * size)
     assert layers.pack_for_decoding(net, {}) == [net[0]]
     torch.testing.assert_close(net(x), expected, atol=0.02, rtol=0)

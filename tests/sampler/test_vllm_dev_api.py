@@ -23,7 +23,8 @@ from etude.sampler import buckets
 from etude.sampler.config import SamplerConfig, SamplerReports
 from etude.sampler.vllm import dev_api, nccl
 from etude.sampler.vllm.client import VllmSampler
-from etude.sampler.vllm.server import FP8, ROUTES_FLAG, TRANSFER_FLAGS, VllmModelSpec, VllmServer
+from etude.sampler.vllm.server import TRANSFER_FLAGS, VllmServer
+from etude.sampler.vllm.spec import FP8, ROUTES_FLAG, VllmModelSpec
 from etude.sampler.vllm.transfer import TransferUnavailable
 from tests.private_names import SOURCE
 
@@ -127,7 +128,7 @@ def test_the_installed_vllm_transfers_and_reports_as_etude_expects():
     protocol = "entrypoints/scale_out/token_in_token_out/protocol.py"
     assert {"routed_experts", "sampling_mask"} <= members(protocol, "GenerateChoiceBase")
     config = members("config/vllm.py", "VllmConfig")
-    assert {f"{part}_config" for part in dev_api.SERVER_SETTINGS} <= config
+    assert {f"{part}_config" for part in dev_api.ServerSettings._fields} <= config
     arguments = members("engine/arg_utils.py", "EngineArgs")
     flags = [*TRANSFER_FLAGS[::2], ROUTES_FLAG, "--return-sampling-mask", "--max-logprobs"]
     assert {flag[2:].replace("-", "_") for flag in flags} <= arguments

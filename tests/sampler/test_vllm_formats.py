@@ -86,7 +86,7 @@ def test_an_update_waits_for_a_reply_that_has_a_format(sampler, folder):
     request = Request([5], held(300, regex="[xy]{200}"))
     with ThreadPoolExecutor() as pool:
         future = pool.submit(sample, sampler, request)
-        while not (sampler._formats_in_flight or future.done()):
+        while not (sampler._control._formats_in_flight or future.done()):
             time.sleep(0.001)
         sampler.update_weights(1)
         (found,) = future.result()

@@ -27,7 +27,8 @@ from etude.runs.health.language import gap_limit
 from etude.sampler.config import SamplerConfig, SamplerReports
 from etude.sampler.vllm import server as vllm_server
 from etude.sampler.vllm.client import VllmSampler
-from etude.sampler.vllm.server import VllmModelSpec, VllmServer, python_of
+from etude.sampler.vllm.server import VllmServer, python_of
+from etude.sampler.vllm.spec import VllmModelSpec
 from etude.training import resume
 from etude.training.config import Recipe
 from etude.training.policies import engine_specs

@@ -186,7 +186,9 @@ def test_a_mixture_is_reloaded_from_files_and_a_folder_that_lacks_anything_is_no
             kept = {name: weight for name, weight in whole.items() if left_out not in name}
             save_file(kept, models[0] / "model.safetensors")
             call = {"method": "reload_folder", "kwargs": {"folder": str(models[0])}}
-            faults = sampler._run(sampler._post(dev_api.COLLECTIVE_RPC, call)).json()["results"]
+            faults = sampler._run(sampler._control.post(dev_api.COLLECTIVE_RPC, call)).json()[
+                "results"
+            ]
             assert "did not load" in faults[0] and named in faults[0]
 
 

@@ -8,6 +8,7 @@ import torch
 
 from etude.sampler.config import SamplerConfig
 from etude.sampler.vllm import server as vllm_server
+from etude.sampler.vllm.spec import VllmModelSpec
 
 
 def test_vllm_is_given_the_loopback_interface_by_its_own_name(monkeypatch):
@@ -18,7 +19,7 @@ def test_vllm_is_given_the_loopback_interface_by_its_own_name(monkeypatch):
     )
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"en0": [], "lo0": loopback})
     monkeypatch.setattr(vllm_server, "python_of", lambda _: "python")
-    served = vllm_server.VllmModelSpec("m", None, "float32", torch.device("cpu"), 8, 8, 0)
+    served = VllmModelSpec("m", None, "float32", torch.device("cpu"), 8, 8, 0)
     server = vllm_server.VllmServer(SamplerConfig(backend="vllm"), served)
     assert server._environment()["GLOO_SOCKET_IFNAME"] == "lo0"
 

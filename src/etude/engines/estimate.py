@@ -7,6 +7,7 @@ from etude.engines.config import ClusterConfig
 from etude.engines.shape import Count, ModelShape, StageParts
 from etude.engines.spec import EngineSpec
 from etude.learner.config import ParallelDims
+from etude.model.backend import Backend
 from etude.model.quantized import BYTES_PER_WEIGHT
 from etude.rollout.config import DEFAULT_CONTEXT
 from etude.sampler.states import STATES_PER_REQUEST, CacheBudget
@@ -154,14 +155,18 @@ class Estimate:
         )
 
 
-def estimate(spec: EngineSpec, cluster: ClusterConfig, width: int) -> Estimate:
+def estimate(
+    spec: EngineSpec, cluster: ClusterConfig, width: int, backend: type[Backend] = Backend
+) -> Estimate:
     """Estimate one policy. `width` is the bytes of a number that the model computes with."""
     shape, dims = ModelShape(spec, width), cluster.dims
     state = sum(learner_memory(shape, dims)) if spec.scores else 0
     each = activations(shape, dims, True, spec.learner.activation_offload)
     shares_weights = spec.scores and cluster.colocated and dims.ranks == 1
-    sampler = sampler_memory(
-        shape, spec.sampler.backend == "vllm", spec.sampler.gpus, shares_weights
-    )
+    by_vllm, count = spec.sampler.backend == "vllm", shape.count
+    sampler = sum(sampler_memory(shape, by_vllm, spec.sampler.gpus, shares_weights))
+    weight_bytes = _frozen_bytes(count, width) + count.trained * width
+    if spec.samples and not by_vllm and backend.copies_for_decoding(weight_bytes):
+        sampler += max(count.all - count.packed - shape.expert_parameters, 0) * width
     longest = longest_context(shape) * each
-    return Estimate(shape.parameters, state, longest, sum(sampler), cluster.colocated)
+    return Estimate(shape.parameters, state, longest, sampler, cluster.colocated)

@@ -15,7 +15,7 @@ from etude.model.routing import expert_count
 from etude.model.source import Source
 from etude.optim import devices
 from etude.sampler.config import SamplerReports
-from etude.sampler.vllm.server import VllmModelSpec
+from etude.sampler.vllm.spec import VllmModelSpec
 
 
 def vllm_spec(

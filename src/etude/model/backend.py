@@ -53,6 +53,11 @@ class Backend:
     def prepare_training(self, model: Any) -> None:
         """Fit an unsharded model for passes with a gradient."""
 
+    @staticmethod
+    def copies_for_decoding(weight_bytes: float) -> bool:
+        """Whether `prepare_decoding` gives a model this large a copy of its linear layers."""
+        return False
+
     def prepare_decoding(self, model: Any, packed_layers: dict[Any, Any]) -> Callable[[], None]:
         """Fit a sampler's inference model. Call the result whenever its weights change.
 

@@ -23,6 +23,8 @@ from etude.engines.local import PolicyEngines
 from etude.engines.spec import EngineSpec, ModelInfo
 from etude.envs.workload import Workload
 from etude.model import lora, qlora, score_head, serving, weights
+from etude.model.backend import Backend
+from etude.model.backends import backend_class
 from etude.model.config import DEFAULT_POLICY, ModelConfig
 from etude.model.language_model import name_in
 from etude.model.source import Source
@@ -30,7 +32,7 @@ from etude.model.vision import Vision
 from etude.optim import devices
 from etude.rollout.config import RolloutConfig
 from etude.sampler.config import SamplerConfig, SamplerReports
-from etude.sampler.vllm.server import HEAD
+from etude.sampler.vllm.spec import HEAD
 from etude.training.config import REFERENCE, Recipe
 
 log = logging.getLogger(__name__)
@@ -126,7 +128,8 @@ def show_memory(
             device, dtype = devices.choose(
                 config.device if deployment.is_local else "cpu", config.dtype
             )
-        memory = estimate(spec, recipe.cluster, dtype.itemsize)
+        backend = backend_class(device) if deployment.is_local else Backend
+        memory = estimate(spec, recipe.cluster, dtype.itemsize, backend)
         say(f"{config.name}: {memory}.")
         needs += memory.most
     if deployment.is_local and specs:

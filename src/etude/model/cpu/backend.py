@@ -94,6 +94,10 @@ class CpuBackend(Backend):
             # Its few rows join the head's gradient, with no second table of zeros.
             table.sparse = True
 
+    @staticmethod
+    def copies_for_decoding(weight_bytes: float) -> bool:
+        return layers.has_room_to_pack(weight_bytes)
+
     def prepare_decoding(
         self, model: LanguageModel, packed_layers: dict[Any, Any]
     ) -> Callable[[], None]:

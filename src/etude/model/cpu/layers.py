@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from etude.model.attention.interface import Attention, Options
 from etude.model.mlp import GatedMLP
-from etude.optim.devices import onednn_is_faster
+from etude.optim.devices import onednn_is_faster, total_memory
 from etude.optim.torch_private import onednn_linear, onednn_linear_mul, onednn_pack
 
 ONEDNN_MIN_WORK = 1 << 26
@@ -27,8 +27,8 @@ CACHED_KERNELS = 128
 """How many shapes' code oneDNN keeps. The default of 1,024 fills a gigabyte over a long run."""
 MAX_PACKED_ROWS = 320
 """Past this many rows of input, a packed weight is no faster."""
-MAX_PACKED_HALVES = 1 << 30
-"""A packed weight is a second copy, and a larger model may be in bfloat16 so that it fits."""
+MAX_PACKED_SHARE = 1 / 6
+"""Of the machine's memory. Packed weights are a second copy, and training may need four."""
 ROTARY_LAYERS = {f"{name}Attention" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")}
 """Matched by name, since other families do things that only show far into a sequence."""
 
@@ -138,6 +138,10 @@ class PackedLinear(CpuLinear):
         return onednn_linear(x, *packed).split_with_sizes(sizes, -1)
 
 
+def has_room_to_pack(weight_bytes: float) -> bool:
+    return weight_bytes <= MAX_PACKED_SHARE * total_memory(torch.device("cpu"))
+
+
 def pack_for_decoding(
     module: nn.Module, packed_layers: dict[tuple[int, ...], PackedLinear]
 ) -> list[PackedLinear]:
@@ -146,7 +150,7 @@ def pack_for_decoding(
     `packed_layers` holds them by their parameters' addresses, so that models over one storage
     pack it once.
     """
-    if sum(p.numel() for p in module.parameters() if p.element_size() == 2) > MAX_PACKED_HALVES:
+    if not has_room_to_pack(sum(p.nbytes for p in module.parameters())):
         return []
     replaced = []
     for name, layer in list(module.named_modules()):

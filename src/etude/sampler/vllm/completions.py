@@ -15,7 +15,8 @@ from etude.core.errors import InputError, RunError
 from etude.sampler import budget
 from etude.sampler.budget import Decode
 from etude.sampler.vllm import dev_api
-from etude.sampler.vllm.server import GRAMMAR_FLAGS, VllmServer
+from etude.sampler.vllm.server import VllmServer
+from etude.sampler.vllm.spec import GRAMMAR_FLAGS
 
 CUT_LOGPROB = -9999.0
 """What vLLM gives a token that top-k or top-p has removed."""
@@ -69,7 +70,7 @@ def continuation(
             body = {"model": model, "token_ids": prompt, "sampling_params": params}
             return dev_api.GENERATE, body
     elif sampling.reports_candidates:
-        params["logprobs"] = server.logprobs_for(sampling.top_k)
+        params["logprobs"] = server.spec.logprobs_for(sampling.top_k)
     ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
     return "/v1/completions", {"model": model, "prompt": prompt, **params, **ids}
 

@@ -5,7 +5,7 @@ No other module names one, but for `receiver.py` and `reloader.py`, which run in
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"
 """The module that runs a server."""
@@ -27,7 +27,24 @@ FINISH_UPDATE = "/finish_weight_update"
 GENERATE = "/inference/v1/generate"
 """The only route that gives sampling masks. It needs `--enable-scale-out`."""
 
-SERVER_SETTINGS = ("model", "lora", "aux_output", "weight_transfer", "device", "structured_outputs")
+
+class ServerSettings(NamedTuple):
+    """Each is the part of `SERVER_INFO`'s configuration that has its name and `_config`."""
+
+    model: dict[str, Any]
+    lora: dict[str, Any]
+    aux_output: dict[str, Any]
+    weight_transfer: dict[str, Any]
+    device: dict[str, Any]
+    structured_outputs: dict[str, Any]
+
+    @property
+    def reports_routes(self) -> bool:
+        return bool(self.aux_output.get("enable_return_routed_experts"))
+
+    @property
+    def reports_masks(self) -> bool:
+        return bool(self.model.get("return_sampling_mask"))
 
 
 def reload_weights_call(folder: Path) -> dict[str, Any]:
@@ -46,7 +63,6 @@ def nccl_init_info(unique_id: str, world_size: int) -> dict[str, Any]:
     }
 
 
-def read_server_info(info: dict[str, Any]) -> list[dict[str, Any]]:
-    """From the answer to `SERVER_INFO`: each of `SERVER_SETTINGS`."""
+def read_server_info(info: dict[str, Any]) -> ServerSettings:
     config = info.get("vllm_config", {})
-    return [config.get(f"{part}_config") or {} for part in SERVER_SETTINGS]
+    return ServerSettings(*(config.get(f"{part}_config") or {} for part in ServerSettings._fields))

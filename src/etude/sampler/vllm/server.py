@@ -10,9 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
@@ -21,30 +19,32 @@ import torch
 from etude.core.errors import DiskFull, InputError, describe
 from etude.model import serving
 from etude.optim import devices
-from etude.sampler.config import SamplerConfig, SamplerReports
+from etude.sampler.config import SamplerConfig
 from etude.sampler.vllm import dev_api
+from etude.sampler.vllm.existing import check_settings
+from etude.sampler.vllm.spec import (
+    FP8,
+    GRAMMAR_FLAGS,
+    GRAMMAR_SETTINGS,
+    HEAD,
+    ROUTES_FLAG,
+    SAMPLING_FLAGS,
+    VllmModelSpec,
+)
 from etude.system.files import writing
 from etude.system.http import LOOPBACK, interface_of, is_loopback, secret
 from etude.system.process import Child
 from etude.system.scratch import Scratch
 
 MODEL_NAME = "etude"
-HEAD = "lm_head"
 START_SECONDS = 1800.0
 LEAST_FREE_BYTES = 1 << 20
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 MAX_MEMORY_UTILIZATION = 0.85
 """The share of a GPU that a server takes when it has it to itself."""
 WORKSPACE_BYTES = 4e9
 """An allowance for a server's activations and CUDA graphs."""
 DEFAULT_MAX_STOPS, MANAGED_MAX_STOPS = 4, 1024
 """The stop strings that a request may have: by vLLM's default, and on a server started here."""
-LOGPROBS_MODE, GENERATION_CONFIG = "processed_logprobs", "vllm"
-SAMPLING_FLAGS = ["--logprobs-mode", LOGPROBS_MODE, "--generation-config", GENERATION_CONFIG]
-"""Log-probs after temperature, and none of the model's own sampling defaults."""
-GRAMMAR_SETTINGS = {"backend": "guidance", "enable_in_reasoning": True}
-"""llguidance, as in the built-in sampler, and from a reply's first token even with gpt-oss."""
-GRAMMAR_FLAGS = ["--structured-outputs-config", json.dumps(GRAMMAR_SETTINGS)]
 EXTENSION = "etude_extension"
 """The package in which a server finds `receiver.py` and `reloader.py`."""
 FOLDER_FLAGS = ["--worker-extension-cls", f"{EXTENSION}.reloader.FolderExtension"]
@@ -52,16 +52,9 @@ TRANSFER_FLAGS = [
     *("--load-format", "dummy", "--worker-extension-cls", f"{EXTENSION}.receiver.BufferExtension"),
     *("--weight-transfer-config", json.dumps({"backend": "etude"})),
 ]
-NOT_RELOADED = {"gpt_oss": "experts and attention sinks", "mimo_v2_flash": "attention sinks"}
-"""What vLLM's reload leaves as it was, by `model_type`. A managed server finds that out itself."""
 PLAIN_ROTARY_FLAGS = ["--compilation-config", '{"custom_ops": ["all", "-rotary_embedding"]}']
 """The CPU's rotary kernel is wrong for queries that are split into heads, as LFM2's are."""
-ROUTES_FLAG = "--enable-return-routed-experts"
-FP8 = "fp8_per_channel"
-"""A scale for each row of a weight and for each token, so it needs no calibration."""
 FP8_CAPABILITY = (8, 9)
-TIES = 12
-"""How many more log-probs than `top_k` are asked for, since vLLM keeps all that tie for last."""
 ENVIRONMENT = {
     dev_api.DEV_MODE: "1",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
@@ -72,36 +65,6 @@ ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": LOOPBACK,
 }
-
-
-@dataclass(frozen=True)
-class VllmModelSpec:
-    """The model that a vLLM server must serve."""
-
-    base: str
-    revision: str | None
-    dtype: str
-    device: torch.device
-    max_context: int
-    vocabulary: int
-    lora_rank: int
-    weight_bytes: int = 0
-    sleeps: bool = False
-    """Whether it sleeps while a learner uses its GPU."""
-    tied: bool = False
-    """Whether the output head is tied to the embeddings."""
-    token_bytes: int = 0
-    """What the KV cache holds for one token."""
-    lora_layers: frozenset[str] = frozenset()
-    """The last parts of the adapted layers' names, where they are not the default ones."""
-    lora_alpha: float = 0.0
-    files: Mapping[str, bytes] = field(default_factory=dict)
-    """The files of an untied export, without its weights."""
-    expert_layers: tuple[int, ...] = ()
-    """The decoder layers that hold experts."""
-    reports: SamplerReports = field(default_factory=SamplerReports)
-    fp8_weight_bytes: int = 0
-    model_type: str = ""
 
 
 def python_of(config: SamplerConfig) -> str:
@@ -160,7 +123,7 @@ class VllmServer:
             self._check_fp8()
             self._choose_reports()
         else:
-            self._check_existing()
+            self._inspect_existing()
 
     @property
     def memory_limits(self) -> tuple[float, float]:
@@ -198,10 +161,6 @@ class VllmServer:
             return int(self._get(dev_api.WORLD_SIZE).raise_for_status().json()["world_size"])
         except httpx.HTTPError as error:
             raise ConnectionError(describe(error)) from error
-
-    def logprobs_for(self, top_k: int) -> int:
-        """How many top log-probs to ask for, so that they hold every candidate."""
-        return min(top_k + TIES, self.spec.vocabulary)
 
     def start(self, weights: Path | None) -> None:
         """Start the server on a model's folder, or with LoRA on its base, and wait for it.
@@ -252,12 +211,6 @@ class VllmServer:
         found = (line for line in lines if re.search("[Ee]rror:|Value error,", line))
         errors = list(dict.fromkeys(line for line in found if " WARNING " not in line))
         return "\n".join(f"  {line[-300:]}" for line in errors[:4] or lines[-4:])
-
-    @property
-    def _max_lora_rank(self) -> int:
-        """The lowest of vLLM's ranks that holds the adapter."""
-        rank = self.spec.lora_rank
-        return next((allowed for allowed in LORA_RANKS if allowed >= rank), rank)
 
     def _check_fp8(self) -> None:
         if not self.config.quantization:
@@ -313,7 +266,7 @@ class VllmServer:
         # server has its own, or all would draw the same numbers.
         arguments += ["--seed", str(secrets.randbits(31))]
         if spec.lora_rank:
-            arguments += ["--enable-lora", "--max-lora-rank", str(self._max_lora_rank)]
+            arguments += ["--enable-lora", "--max-lora-rank", str(spec.max_lora_rank)]
         if HEAD in spec.lora_layers:  # or vLLM would ignore the adapter's part for it
             arguments += ["--lora-target-modules", *sorted(spec.lora_layers)]
         if config.quantization:
@@ -323,7 +276,7 @@ class VllmServer:
         if self.reports_masks:
             arguments += ["--return-sampling-mask", "--enable-scale-out"]
         elif spec.reports.top_k:
-            arguments += ["--max-logprobs", str(self.logprobs_for(spec.reports.top_k))]
+            arguments += ["--max-logprobs", str(spec.logprobs_for(spec.reports.top_k))]
         if spec.device.type != "cuda":
             if spec.model_type.startswith("lfm2"):
                 arguments += PLAIN_ROTARY_FLAGS
@@ -350,8 +303,7 @@ class VllmServer:
             inherited["GLOO_SOCKET_IFNAME"] = inherited["NCCL_SOCKET_IFNAME"] = loopback
         return defaults | inherited | ENVIRONMENT
 
-    def _check_existing(self) -> None:
-        """Refuse a server whose settings would have it sample other than the weights given."""
+    def _inspect_existing(self) -> None:
         try:
             self.model = self._get("/v1/models").raise_for_status().json()["data"][0]["id"]
             answer = self._get(dev_api.SERVER_INFO)
@@ -361,55 +313,11 @@ class VllmServer:
                 f"No vLLM server answers at {self.url} ({describe(error).splitlines()[0]}). "
                 "Start it, or check sampler.base_url and sampler.api_key_env."
             ) from error
-        spec = self.spec
-        model, lora, outputs, transfer, device, formats = dev_api.read_server_info(info)
-        kept = NOT_RELOADED.get(spec.model_type)
-        if spec.expert_layers and device.get("device_type") == "cpu":
-            kept = kept or "experts on a CPU"
-        if kept and not spec.lora_rank:
-            raise InputError(
-                f"An existing vLLM server cannot take the weights of {spec.base}: it does not "
-                f"reload a {spec.model_type} model's {kept}. Use LoRA, or no sampler.base_url."
-            )
-        self.reports_routes = bool(outputs.get("enable_return_routed_experts"))
-        self.reports_masks = bool(model.get("return_sampling_mask"))
-        self.takes_grammars = GRAMMAR_SETTINGS.items() <= formats.items()
-        self.transfer_backend = transfer.get("backend")
-        missing = []
-        if not info:
-            missing.append(f"{dev_api.DEV_MODE}=1")
-        sampling = model.get("logprobs_mode"), model.get("generation_config")
-        if sampling != (LOGPROBS_MODE, GENERATION_CONFIG):
-            missing.append(" ".join(SAMPLING_FLAGS))
-        if model.get("max_model_len", math.inf) < spec.max_context:
-            missing.append(f"--max-model-len {spec.max_context}")
-        if spec.lora_rank and not lora:
-            missing.append("--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
-        if lora.get("max_lora_rank", 0) < spec.lora_rank:
-            missing.append(f"--max-lora-rank {self._max_lora_rank}")
-        targets_head = HEAD in (lora.get("target_modules") or ())
-        ignores_head = lora.get("enable_embedding_modules") is False and not targets_head
-        if HEAD in spec.lora_layers and ignores_head:
-            missing.append("--enable-lora-embedding-modules")
-        is_untied = re.search(r"tie_word_embeddings\W+[Ff]alse", str(model))
-        if spec.tied and not spec.lora_rank and not is_untied:
-            missing.append(
-                "an untied model, as it would keep a tied head "
-                "(or use LoRA, or no sampler.base_url)"
-            )
-        if spec.expert_layers and spec.reports.routes and not self.reports_routes:
-            missing.append(ROUTES_FLAG)
-        logprobs = self.logprobs_for(spec.reports.top_k) if spec.reports.top_k else 0
-        if 0 <= model.get("max_logprobs", -1) < logprobs and not self.reports_masks:
-            missing.append(f"--max-logprobs {logprobs}")
-        if self.config.quantization and not model.get("quantization"):
-            missing.append(f"--quantization {FP8}")
-        if model.get("quantization") and not (self.config.quantization or spec.lora_rank):
-            missing.append("no quantisation (or set sampler.quantization)")
-        if missing:
-            raise InputError(
-                f"The vLLM server at {self.url} must be started with: {'; '.join(missing)}."
-            )
+        settings = dev_api.read_server_info(info)
+        check_settings(self.url, self.config, self.spec, settings, has_dev_mode=bool(info))
+        self.reports_routes, self.reports_masks = settings.reports_routes, settings.reports_masks
+        self.takes_grammars = GRAMMAR_SETTINGS.items() <= settings.structured_outputs.items()
+        self.transfer_backend = settings.weight_transfer.get("backend")
 
     def _get(self, path: str) -> httpx.Response:
         transport = httpx.HTTPTransport(uds=self.socket) if self.socket else None
