@@ -212,7 +212,7 @@ def _best(
         return _score(row, measure) | {"evaluated": True, "below_start": below_start}
     steps = metrics["step"]
     saved = saved or [int(step) for step in steps[-1:]]
-    needed = np.isin(steps, [recent for step in saved for recent in recent_steps(step)])
+    needed = np.isin(steps, recent_steps(*saved))
     rows = [metrics.row(index) for index in np.flatnonzero(needed).tolist()]
     if (step := max(bests_of(saved, [], lambda: rows, changes), default=None)) is None:
         return None

@@ -83,8 +83,9 @@ def values_of(rows: Rows, measure: Measure) -> dict[int, float]:
     return values
 
 
-def recent_steps(step: int) -> range:
-    return range(step - RECENT_STEPS + 1, step + 1)
+def recent_steps(*steps: int) -> list[int]:
+    """The steps whose training decides which of these is best."""
+    return sorted({step - back for step in steps for back in range(RECENT_STEPS)})
 
 
 def recent_means(values: Mapping[int, float], steps: Iterable[int]) -> dict[int, float]:

@@ -227,9 +227,8 @@ class CheckpointAndEval:
     def tidy(self, final: bool = True) -> None:
         """Prune checkpoints, and draw the curve. Unless `final`, drawing may be put off."""
         self.folder.prune(self.checkpoint.keep, *self._bests(list(self.folder.checkpoints())))
-        # Only the steps just before these can decide which checkpoint is best.
         candidates = [*self.folder.checkpoints(), self._rows[-1]["step"] if self._rows else 0]
-        needed = {recent for step in candidates for recent in recent_steps(step)}
+        needed = set(recent_steps(*candidates))
         self._rows = [row for row in self._rows if row["step"] in needed]
         if final or time.monotonic() > self._draw_after:
             started = time.monotonic()
