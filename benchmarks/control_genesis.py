@@ -12,6 +12,7 @@ import os
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import fmean, median
@@ -178,20 +179,26 @@ def learning(make, args):
 
 
 def speed(make, args):
-    """Actions a second in the median update. The peer gets the better of one thread and all."""
-    env, seed = make(args.envs), args.seeds[0]
-    sides = {"Etude": trial(env, "etude", seed, args)[0]}
-    with patch("etude.control.networks.onednn_is_faster", return_value=False):
-        sides["Etude, without oneDNN"] = trial(env, "etude", seed, args)[0]
-    peer = []
-    for threads in sorted({torch.get_num_threads(), 1}):
+    """Actions a second, in the median update of the median seed. The sides take turns.
+
+    The peer gets the better of one thread and all.
+    """
+    env, threads, sides = make(args.envs), torch.get_num_threads(), defaultdict(list)
+    for seed in args.seeds:
+        sides["Etude"].append(trial(env, "etude", seed, args)[0])
+        for count in dict.fromkeys((threads, 1)):
+            torch.set_num_threads(count)
+            sides[f"rsl_rl, threads = {count}"].append(trial(env, "rsl_rl", seed, args)[0])
         torch.set_num_threads(threads)
-        peer.append(trial(env, "rsl_rl", seed, args)[0])
-    for name, ours in sides.items():
-        row = {"system": name, "copies": args.envs}
+        with patch("etude.control.networks.onednn_is_faster", return_value=False):
+            sides["Etude, without oneDNN"].append(trial(env, "etude", seed, args)[0])
+    for name, trials in sides.items():
+        row = {"system": name}
         for key, label in (("own", "without the simulator"), ("whole", "with it")):
-            theirs = max(side[key] for side in peer)
-            row[label] = f"{ours[key]:,.0f} against {theirs:,.0f}: {ours[key] / theirs:.2f}x"
+            peer = max(median(t[key] for t in own) for n, own in sides.items() if "rsl_rl" in n)
+            rates = [one[key] for one in trials]
+            by_seed = "; ".join(f"{rate:,.0f}" for rate in rates)
+            row[label] = f"{by_seed}: {median(rates) / peer:.2f}x"
         print_row(row, name == "Etude")
 
 

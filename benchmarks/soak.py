@@ -7,7 +7,6 @@ import argparse
 import json
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,7 +14,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 import psutil
-from common import HERE
+from soak_checks import Disk, enter_namespace, left_running
 
 import etude
 from etude.runs.checksums import find_damage
@@ -55,14 +54,9 @@ def made(run):
     return max((int(path.stem[5:]) for path in run.glob("checkpoints/step-*")), default=0)
 
 
-def outliving(children):
-    alive = psutil.wait_procs(children, timeout=5)[1]
-    return [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
-
-
 def killed_often(folder, steps, kills):
     """The kills fall in the first half, so that one process lives long enough to show a leak."""
-    run, chance, left, torn, seen = folder / "run", random.Random(0), [], 0, set()
+    run, chance, left, torn = folder / "run", random.Random(0), [], 0
     for i, target in enumerate(sorted(chance.sample(range(1, steps // 2), kills))):
         process = start(folder, f"steps={steps}", "--out=run")
         if i % 10 == 0:  # while it starts, loads or cuts its logs back
@@ -73,24 +67,22 @@ def killed_often(folder, steps, kills):
                 assert process.poll() is None, (folder / "log.txt").read_text()[-2000:]
                 time.sleep(0.02)
             time.sleep(chance.uniform(0, 0.5))
-        children = process.children(recursive=True)
         while i % 3 == 1 and not any(run.glob("checkpoints/.*.partial")):
             time.sleep(0.001)
         process.send_signal(signal.SIGKILL)
         process.wait()
         torn += any(run.glob("checkpoints/.*.partial")) and i % 10 != 0
-        left += outliving(children)
+        left += left_running(lambda _: True)
     process, memory = start(folder, f"steps={steps}", "--out=run"), []
     first = made(run)
     while process.poll() is None:
         try:
             if first + 50 < (step := made(run)) < steps:
                 memory.append((step, process.memory_info().rss / 1e6, process.num_fds()))
-                seen.update(process.children(recursive=True))
         except psutil.Error:
             pass
         time.sleep(0.5)
-    left += outliving(list(seen))
+    left += left_running(lambda _: True)
     result, tenth = etude.Run(run), max(len(memory) // 10, 1)
     rows = result.metrics
     print(f"Kills: {kills}, of which {torn} were inside a checkpoint.")
@@ -114,20 +106,19 @@ def killed_often(folder, steps, kills):
 
 
 def on_a_full_disk(folder):
-    """A small tmpfs in a mount namespace of its own, which the run fills."""
-    (folder / "disk").mkdir()
-    train = f"{sys.executable} -m etude train recipe.toml steps=200 --out=disk/run 2>> full.txt"
-    script = f"mount -t tmpfs -o size=3m none disk && {train}; echo $? && "
-    script += f"mount -o remount,size=64m disk && {train}; echo $? && cp -r disk/run filled"
-    said = subprocess.check_output(
-        ["unshare", "--mount", "sh", "-c", script], cwd=folder, text=True
-    )
-    lines, run = (folder / "full.txt").read_text().splitlines(), folder / "filled"
-    print("On a full disk:", *(line for line in lines if line.startswith(("Error", "Traceback"))))
-    print("Exit statuses, before and after making room:", *said.split())
-    print("Each step once:", [r["step"] for r in etude.Run(run).metrics] == list(range(1, 201)))
-    print("Damage:", *map(find_damage, run.glob("checkpoints/step-*")))
-    print("State:", json.loads((run / "run.json").read_text())["state"])
+    with Disk(folder, "disk") as disk:
+        run = disk.path / "run"
+        words = "steps=200", f"--out={run}"
+        (folder / "log.txt").unlink()
+        with disk.full(room=3 << 20):
+            statuses = [start(folder, *words).wait()]
+        statuses.append(start(folder, *words).wait())
+        lines = (folder / "log.txt").read_text().splitlines()
+        print("On a full disk:", *(x for x in lines if x.startswith(("Error", "Traceback"))))
+        print("Exit statuses, before and after making room:", *statuses)
+        print("Each step once:", [r["step"] for r in etude.Run(run).metrics] == [*range(1, 201)])
+        print("Damage:", *map(find_damage, run.glob("checkpoints/step-*")))
+        print("State:", json.loads((run / "run.json").read_text())["state"])
 
 
 if __name__ == "__main__":
@@ -135,7 +126,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--kills", type=int, default=50)
     args = parser.parse_args()
-    sys.path.append(str(HERE.parent))
+    enter_namespace()
     from tests.tiny import save_model
 
     with tempfile.TemporaryDirectory() as scratch:
