@@ -11,6 +11,8 @@ pytest.register_assert_rewrite("tests.cluster.project")
 
 # No test reaches a hub, and tiny models gain nothing from a second thread.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+# Some test modules import Ray before Etude can tell it to stay on this machine.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # On a GPU, "auto" is bfloat16, which is less exact.
 if os.environ.get("ETUDE_TEST_DEVICE") != "cuda":
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")

@@ -52,7 +52,7 @@ class Manual:
 
     def run_commands(self, page):
         for command in self.commands(page):
-            run(re.sub(r"steps=\d+", "steps=1", command).replace("seed=1,2,3", "seed=1"))
+            run(re.sub(r"steps=\d+", "steps=1", command))
 
     def run_script(self, page):
         (script,) = self.blocks(page)

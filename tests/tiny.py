@@ -102,7 +102,6 @@ FAMILIES = {
     "granitemoehybrid": {
         "layer_types": ["linear_attention", "full_attention"],
         "mamba_n_heads": 4,
-        "mamba_d_head": 16,
         "mamba_d_state": 4,
         "mamba_chunk_size": 8,
         "num_local_experts": 4,

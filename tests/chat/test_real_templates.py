@@ -242,6 +242,7 @@ def test_a_reply_for_sft_reads_back_whole_or_is_refused_by_name(name):
         cannot = ("gptoss", "llama3_1", "llama3_2") if reply is two else ()
         if reply.text == "Looking":
             cannot = ("llama3_1", "llama3_2", "muse_glimmer", "muse_glimmer_v2")
+            cannot += ("mistral_7b_v0_3", "mistral_nemo")
         if name in cannot:
             with pytest.raises(etude.InputError, match="message 2"):
                 teacher_force(template, [USER], reply.message(0), tools)

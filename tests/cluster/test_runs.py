@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import etude
+from etude.cluster.connection import NO_PROBE, import_ray
 from tests.cluster import project
 from tests.cluster.project import TRAIN, assert_ended, assert_whole, set_up, start_held
 from tests.tiny import stock
@@ -241,6 +242,16 @@ def test_sandboxes_and_images_work_on_workers(tmp_path, cli, tiny, isolation):
 def test_a_cluster_that_is_not_there_is_named(cli):
     said = cli(*TRAIN, "cluster.address=127.0.0.1:9", status=2).stderr
     assert "No Ray cluster could be used at cluster.address = '127.0.0.1:9'" in said
+
+
+def test_ray_is_imported_so_that_it_stays_on_this_machine(monkeypatch):
+    monkeypatch.delenv(NO_PROBE)
+    program = "from etude.cluster.connection import import_ray; ray = import_ray('local'); "
+    program += "print(ray._private.ray_constants.ENABLE_RAY_CLUSTER)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+    monkeypatch.setitem(sys.modules, "ray", object())
+    with pytest.raises(etude.InputError, match="would reach outside this machine"):
+        import_ray("local")
 
 
 @slow

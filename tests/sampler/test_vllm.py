@@ -80,7 +80,7 @@ def test_log_probs_are_those_of_the_newest_weights_even_for_a_cached_prompt(
 
 def test_a_thinking_budget_is_kept(sampler, models, streams):
     sampler.update_weights(0, streams[0])
-    markup = ReplyMarkup(Tag("<t>"), Tag("</t>"), forced=(8, 9), begun=Tag("<t>"))
+    markup = ReplyMarkup(Tag("<t>"), closing=Tag("</t>"), forced=(8, 9), begun=Tag("<t>"))
     sampling = SamplingParams(8, thinking_budget=3, markup=markup)
     (found,) = sample(sampler, Request([5, 6, 7], sampling))
     assert (found.forced, found.tokens[3:5], found.versions) == ((3, 5), [8, 9], [0] * 8)
