@@ -12,13 +12,14 @@ import argparse
 import asyncio
 import json
 import os
+import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
 
 import torch
 from common import MODEL, data_folder, print_row
-from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM
 
 from etude.core.engines import Request, SamplingParams
 from etude.model import weights
@@ -76,8 +77,17 @@ def built_in(source, tokenizer, work):
         return [rate(rounds, lambda: engine.update_weights(0), sample) for rounds in work]
 
 
-def vllm(venv, arguments, tokenizer, work):
-    folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
+def save_untied(folder):
+    """As a run sends it. With a tied head, vLLM would be started again for each round."""
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model.config.tie_word_embeddings = False
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    model.save_pretrained(folder)
+
+
+def vllm(venv, arguments, tokenizer, work, folder):
+    save_untied(folder)
+    tokenizer.save_pretrained(folder)
     served = VllmModelSpec(
         str(folder), None, "float32", torch.device("cpu"), CONTEXT, len(tokenizer), 0
     )
@@ -94,7 +104,9 @@ def main():
     tokenizer = weights.load_tokenizer(source := Source.find(MODEL))
     work = [list(rounds_of(tokenizer, *own)) for own in WORKLOADS.values()]
     os.environ["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, os.sched_getaffinity(0)))
-    theirs = vllm(str(Path(args.venv).absolute()), [*BEST, *more], tokenizer, work)
+    with tempfile.TemporaryDirectory() as folder:
+        venv = str(Path(args.venv).absolute())
+        theirs = vllm(venv, [*BEST, *more], tokenizer, work, Path(folder))
     for i, rates in enumerate(zip(built_in(source, tokenizer, work), theirs, strict=True)):
         row = dict(zip(("built-in, tokens/s", "vLLM, tokens/s"), map(round, rates), strict=True))
         print_row({"workload": list(WORKLOADS)[i]} | row, not i)
