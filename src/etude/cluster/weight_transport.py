@@ -30,6 +30,8 @@ from etude.sampler.vllm.transfer import TransferUnavailable
 
 SECONDS = 20.0
 """The time allowed for one bucket to travel, or for all to join."""
+GLOO_BUCKET_BYTES = 4 << 20
+"""Small enough to stay in the processor's cache while it is joined, sent and unpacked."""
 
 Results = dict[WorkerHandle, int | Exception]
 """The bytes that each sampler was sent, or its error."""
@@ -165,7 +167,7 @@ def _send(worker: RayWorker, policy: str, for_vllm: bool, meeting: Rendezvous | 
         return True
 
     if learner_of(worker, policy).is_rank0:
-        for bucket in pack_buckets(weights):
+        for bucket in pack_buckets(weights, cpu_bytes=GLOO_BUCKET_BYTES):
             contents, data = bytearray(json.dumps(bucket.contents).encode()), bucket.joined()
             text = torch.frombuffer(contents, dtype=torch.uint8)
             if not broadcast(data.device, torch.tensor([len(text), len(data)]), text, data):

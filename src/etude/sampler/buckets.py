@@ -37,12 +37,13 @@ class Bucket(NamedTuple):
             start = end
 
 
-def pack_buckets(weights: Weights) -> Iterator[Bucket]:
-    """A bucket holds at most `BUCKET_BYTES`, or else one tensor."""
+def pack_buckets(weights: Weights, cpu_bytes: float = math.inf) -> Iterator[Bucket]:
+    """A bucket holds one tensor, or at most `BUCKET_BYTES`, and on a CPU at most `cpu_bytes`."""
     pending: dict[str, Tensor] = {}
     size = 0
     for name, tensor in weights:
-        if pending and (size + tensor.nbytes > BUCKET_BYTES or size % ALIGNMENT):
+        limit = min(BUCKET_BYTES, cpu_bytes if tensor.is_cpu else math.inf)
+        if pending and (size + tensor.nbytes > limit or size % ALIGNMENT):
             yield _take(pending)
             size = 0
         pending[name] = tensor
