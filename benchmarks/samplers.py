@@ -19,13 +19,15 @@ from pathlib import Path
 
 import torch
 from common import MODEL, data_folder, print_row
-from transformers import AutoModelForCausalLM
 
 from etude.core.engines import Request, SamplingParams
+from etude.learner.config import LearnerConfig
+from etude.learner.local import LocalLearner
 from etude.model import weights
 from etude.model.config import ModelConfig
 from etude.model.source import Source
 from etude.optim.allocator import retained_memory
+from etude.optim.config import OptimizerConfig
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
 from etude.sampler.vllm.client import VllmSampler
@@ -77,16 +79,10 @@ def built_in(source, tokenizer, work):
         return [rate(rounds, lambda: engine.update_weights(0), sample) for rounds in work]
 
 
-def save_untied(folder):
-    """As a run sends it. With a tied head, vLLM would be started again for each round."""
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    model.config.tie_word_embeddings = False
-    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
-    model.save_pretrained(folder)
-
-
-def vllm(venv, arguments, tokenizer, work, folder):
-    save_untied(folder)
+def vllm(venv, arguments, source, tokenizer, work, folder):
+    model = weights.load_model(source, ModelConfig(name=MODEL))
+    # Untied, as a run sends it. With a tied head, vLLM would be started again for each round.
+    LocalLearner(model, source, LearnerConfig(), OptimizerConfig()).export(folder, untied=True)
     tokenizer.save_pretrained(folder)
     served = VllmModelSpec(
         str(folder), None, "float32", torch.device("cpu"), CONTEXT, len(tokenizer), 0
@@ -106,7 +102,7 @@ def main():
     os.environ["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, os.sched_getaffinity(0)))
     with tempfile.TemporaryDirectory() as folder:
         venv = str(Path(args.venv).absolute())
-        theirs = vllm(venv, [*BEST, *more], tokenizer, work, Path(folder))
+        theirs = vllm(venv, [*BEST, *more], source, tokenizer, work, Path(folder))
     for i, rates in enumerate(zip(built_in(source, tokenizer, work), theirs, strict=True)):
         row = dict(zip(("built-in, tokens/s", "vLLM, tokens/s"), map(round, rates), strict=True))
         print_row({"workload": list(WORKLOADS)[i]} | row, not i)

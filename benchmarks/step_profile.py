@@ -21,14 +21,14 @@ import etude
 from etude.learner.local import LocalLearner
 from etude.model.cpu import layers
 from etude.model.cpu.backend import _CpuFlash
-from etude.sampler import engine, runners
+from etude.sampler import cpu, engine, runners
 
 STEPS = 3
 MATMULS = ("aten.mm", "aten.addmm", "mkldnn.")
 SAMPLER = {
     "matmuls": [(layers, "onednn_linear"), (layers, "onednn_linear_mul"), (layers, "linear")],
     "packing": [(layers, "onednn_pack")],
-    "attention": [(runners, "attend"), (runners.SparseAttention, "__call__")],
+    "attention": [(cpu, "attend"), (cpu.SparseAttention, "__call__")],
     "drawing": [(runners, "sample_next")],
 }
 spent, within = Counter(), Counter()
