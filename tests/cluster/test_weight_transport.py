@@ -11,11 +11,13 @@ import torch
 
 from etude.cluster import weight_transport
 from etude.cluster.rendezvous import Rendezvous
+from etude.model.backend import Backend
 from etude.sampler import buckets
 from etude.sampler.vllm import client, dev_api, transfer
 from etude.system.http import LOOPBACK, interface_of
 from tests.sampler.test_vllm_dev_api import GOOD_MODEL, FakeVllm, connect
 
+CPU = torch.device("cpu")
 WEIGHTS = [(str(i), torch.full([4], float(i))) for i in range(5)]
 
 
@@ -36,11 +38,13 @@ class SlowVllm(FakeVllm):
 def test_one_slow_server_does_not_fail_the_update_of_another(tmp_path, monkeypatch, delay):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", interface_of(LOOPBACK))
     monkeypatch.setattr(weight_transport, "SECONDS", 0.7)
+    monkeypatch.setattr(weight_transport, "GLOO_BUCKET_BYTES", 16)
     monkeypatch.setattr(transfer, "SECONDS", 2.0)
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 16)
+    learner = SimpleNamespace(is_rank0=True, model=SimpleNamespace(backend=Backend(CPU)))
     monkeypatch.setattr(client, "NcclChannel", transfer.SharedBuffer)
     monkeypatch.setattr(weight_transport, "weights_of", lambda *_: iter(WEIGHTS))
-    monkeypatch.setattr(weight_transport, "learner_of", lambda *_: SimpleNamespace(is_rank0=True))
+    monkeypatch.setattr(weight_transport, "learner_of", lambda *_: learner)
     meeting = Rendezvous(3, str(tmp_path / "store"))
 
     def worker(sampler=None):

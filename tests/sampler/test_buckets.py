@@ -28,12 +28,3 @@ def test_a_stream_is_read_only_one_tensor_beyond_a_bucket(monkeypatch):
     stream = ((str(i), torch.ones(8)) for i in range(9))
     assert next(buckets.pack_buckets(stream)).contents["names"] == ["0", "1"]
     assert next(stream)[0] == "3"
-
-
-def test_a_limit_for_the_cpu_leaves_other_devices_their_large_buckets():
-    def counts(device):
-        stream = ((str(i), torch.ones(8, device=device)) for i in range(5))
-        return [len(bucket.parts) for bucket in buckets.pack_buckets(stream, cpu_bytes=64)]
-
-    assert counts("cpu") == [2, 2, 1]
-    assert counts("meta") == [5]

@@ -166,8 +166,10 @@ def _send(worker: RayWorker, policy: str, for_vllm: bool, meeting: Rendezvous | 
             return False
         return True
 
-    if learner_of(worker, policy).is_rank0:
-        for bucket in pack_buckets(weights, cpu_bytes=GLOO_BUCKET_BYTES):
+    learner = learner_of(worker, policy)
+    if learner.is_rank0:
+        over_gloo = learner.model.backend.device.type != "cuda"
+        for bucket in pack_buckets(weights, GLOO_BUCKET_BYTES if over_gloo else None):
             contents, data = bytearray(json.dumps(bucket.contents).encode()), bucket.joined()
             text = torch.frombuffer(contents, dtype=torch.uint8)
             if not broadcast(data.device, torch.tensor([len(text), len(data)]), text, data):

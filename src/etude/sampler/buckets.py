@@ -37,12 +37,12 @@ class Bucket(NamedTuple):
             start = end
 
 
-def pack_buckets(weights: Weights, cpu_bytes: float = math.inf) -> Iterator[Bucket]:
-    """A bucket holds one tensor, or at most `BUCKET_BYTES`, and on a CPU at most `cpu_bytes`."""
+def pack_buckets(weights: Weights, max_bytes: int | None = None) -> Iterator[Bucket]:
+    """A bucket holds at most `max_bytes`, by default `BUCKET_BYTES`, or else one tensor."""
+    limit = max_bytes or BUCKET_BYTES
     pending: dict[str, Tensor] = {}
     size = 0
     for name, tensor in weights:
-        limit = min(BUCKET_BYTES, cpu_bytes if tensor.is_cpu else math.inf)
         if pending and (size + tensor.nbytes > limit or size % ALIGNMENT):
             yield _take(pending)
             size = 0
