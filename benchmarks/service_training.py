@@ -2,7 +2,6 @@
 
 python benchmarks/service_training.py memory     # one tenant, and eight
 python benchmarks/service_training.py speed      # steps with random rewards
-python benchmarks/service_training.py tinker     # the same steps, through the Tinker SDK alone
 python benchmarks/service_training.py learning   # the calculator, both ways
 """
 
@@ -128,10 +127,6 @@ def print_means(way, rows, header):
     print_row({"way": way} | {k: f"{fmean(row[k] for row in rows):.2f}" for k in keys}, header)
 
 
-def tinker(folder, steps=3):
-    print_means("Tinker", by_tinker(folder, steps, 0), True)
-
-
 def speed(folder, steps=3):
     def by_job(seed):
         own = {"env": f"{HERE}/cluster_speed.py:Seeded", "steps": steps + 1, "seed": seed}
@@ -164,6 +159,6 @@ def learning(folder, steps=24):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["memory", "speed", "tinker", "learning"])
+    parser.add_argument("what", choices=["memory", "speed", "learning"])
     with tempfile.TemporaryDirectory() as scratch:
         globals()[parser.parse_args().what](Path(scratch))
