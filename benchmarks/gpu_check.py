@@ -42,7 +42,7 @@ GO2_SECONDS = 180
 """The least that is worth starting with, since Genesis first compiles its kernels."""
 GAP = 0.02
 FALLBACKS = ("Running without", "Going on without a CUDA graph")
-FAST_PATHS = {"varlen", "fused", "compiled", "paged", "graphs", "shared"}
+FAST_PATHS = {"fused", "compiled", "paged", "graphs", "shared"}
 
 
 class Report:
