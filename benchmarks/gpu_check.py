@@ -37,10 +37,13 @@ VLLM_TESTS = [
 """Against vLLM's source; CUDA IPC, sleeping and waking; FP8."""
 PYTEST = ["-m", "pytest", "-v", "--tb=short", "--show-capture=no"]
 WORKLOADS = ("maths", "document", "agent")
+ENGINES = ("sampler", "learner")
 STAGES = ["tests", "transfer", "engines", "steps", "trl", "vllm", "learning", "go2"]
 GO2_SECONDS = 180
 """The least that is worth starting with, since Genesis first compiles its kernels."""
 GAP = 0.02
+ROUNDING = 1.25
+"""An engine may be this many times as far from float32's log-probs as transformers in bfloat16."""
 FALLBACKS = ("Running without", "Going on without a CUDA graph")
 FAST_PATHS = {"fused", "compiled", "paged", "graphs", "shared"}
 
@@ -118,6 +121,13 @@ class Report:
             lines += ["", f"## {name}: its last lines", "", "````", output, "````"]
         return "\n".join(lines) + "\n"
 
+    def ratio(self, above, below):
+        known = above in self.figures and below in self.figures
+        return self.figures[above] / self.figures[below] if known else None
+
+    def rounding(self):
+        return {name: self.ratio(f"rounding/{name}", "rounding/transformers") for name in ENGINES}
+
     def targets(self):
         def row(what, value, target, form, below=False):
             if value is None:
@@ -126,11 +136,7 @@ class Report:
             verdict = "met" if met else "MISSED"
             return f"| {what} | {form.format(value)} | {form.format(target)} | {verdict} |"
 
-        def ratio(above, below):
-            known = above in self.figures and below in self.figures
-            return self.figures[above] / self.figures[below] if known else None
-
-        figure = self.figures.get
+        figure, ratio = self.figures.get, self.ratio
         yield row("maths: tokens sampled a second", figure("maths/sampling"), 25_000, "{:,.0f}")
         for name in WORKLOADS[1:]:
             speed = ratio(f"{name}/sampling", f"{name}/vLLM")
@@ -142,6 +148,9 @@ class Report:
             speed = ratio(f"{name}/TRL", f"{name}/step")
             yield row(f"{name}: a step, beside TRL", speed, 5 if name == "maths" else 10, "{:.1f}x")
             yield row(f"{name}: log-prob gap", figure(f"{name}/gap"), GAP, "{:.4f}", below=True)
+        for name, found in self.rounding().items():
+            what = f"{name}: error against float32, beside transformers'"
+            yield row(what, found, ROUNDING, "{:.2f}x", below=True)
         for key, what, target in (("return", "return", 1), ("own", "speed outside Genesis", 2)):
             found = ratio(f"go2/etude {key}", f"go2/rsl_rl {key}")
             yield row(f"Go2: {what}, beside rsl_rl", found, target, "{:.2f}x")
@@ -229,8 +238,8 @@ def check(args, folder):
     print(f"\n{report.text()}\nWrote {args.report}")
     unknown = {} if args.stages == ["go2"] else {"": "unknown"}
     fell_back = not set(report.figures.get("kernels", unknown).values()) <= FAST_PATHS
-    disagree = any(report.figures.get(f"{name}/gap", 0) >= GAP for name in WORKLOADS)
-    return fell_back or disagree or bool(report.failures.keys() - {"TRL", "vLLM"})
+    inexact = not all((found or 0) < ROUNDING for found in report.rounding().values())
+    return fell_back or inexact or bool(report.failures.keys() - {"TRL", "vLLM"})
 
 
 def main():

@@ -27,6 +27,7 @@ import torch
 from common import HERE, MODEL
 from gpu_workloads import DEVICE, GROUP, TASKS, WORKLOADS, result
 from huggingface_hub import try_to_load_from_cache
+from transformers import AutoModelForCausalLM
 
 import etude
 from etude.core.engines import Branch, Datum, Request, SamplingParams
@@ -94,6 +95,7 @@ def engines(args):
     name, peak = card()
     result(card=name, peak=peak)
     engine, learner = start(args)
+    trials = []
     for name, workload in WORKLOADS.items():
         episodes = []
         engine.update_weights(0)
@@ -108,9 +110,29 @@ def engines(args):
                 learner.step(0.0)
                 seconds = clock() - started
         flop = distinct_flop(learner.model, data, 4 if args.lora_rank else 6)
-        gap = float(np.abs(np.concatenate(found.logprobs) - sampled).mean())
+        gap = float(np.abs(np.concatenate(found.logprobs) - np.concatenate(sampled)).mean())
         figures = {"sampling": rate, "share of peak": flop / seconds / peak, "gap": gap}
         result(**{f"{name}/{key}": value for key, value in figures.items()})
+        trials += list(zip(data, sampled, found.logprobs, strict=True))[::GROUP]
+    result(**rounding(args.folder, *zip(*trials, strict=True)))
+
+
+@torch.inference_mode()
+def rounding(folder, data, sampled, learned):
+    """How far each engine's log-probs are from float32's, beside transformers' own in bfloat16."""
+    net = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(DEVICE)
+
+    def logprobs(datum):
+        tokens = torch.tensor(datum.branches[0].tokens, device=DEVICE)
+        targets = torch.tensor(datum.branches[0].targets, device=DEVICE)
+        logits = net(tokens[None], logits_to_keep=targets - 1, use_cache=False).logits[0].float()
+        return logits.log_softmax(-1).gather(1, tokens[targets, None])[:, 0].cpu().numpy()
+
+    found = {"sampler": sampled, "learner": learned, "transformers": list(map(logprobs, data))}
+    net.float()
+    exact = np.concatenate(list(map(logprobs, data)))
+    errors = {name: np.abs(np.concatenate(own) - exact).mean() for name, own in found.items()}
+    return {f"rounding/{name}": float(error) for name, error in errors.items()}
 
 
 def generate(engine, episodes, contexts, length):
@@ -128,8 +150,8 @@ def as_batch(turns):
     for own in (turns[i::BATCH] for i in range(BATCH)):
         targets = [len(context) + i for context, s in own for i in range(len(s.tokens))]
         data.append(Datum([Branch(own[-1][0] + own[-1][1].tokens, targets)]))
-        logprobs += [logprob for _, sample in own for logprob in sample.logprobs]
-    return data, np.array(logprobs)
+        logprobs.append(np.concatenate([sample.logprobs for _, sample in own]))
+    return data, logprobs
 
 
 def distinct_flop(model, data, per_weight):
