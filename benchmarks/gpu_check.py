@@ -45,7 +45,7 @@ GAP = 0.02
 ROUNDING = 1.25
 """An engine may be this many times as far from float32's log-probs as transformers in bfloat16."""
 FALLBACKS = ("Running without", "Going on without a CUDA graph")
-FAST_PATHS = {"fused", "compiled", "paged", "graphs", "shared"}
+FAST_PATHS = {"varlen", "fused", "compiled", "paged", "graphs", "shared"}
 
 
 class Report:

@@ -72,6 +72,14 @@ def cpu_flash_backward_op() -> Any:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
+def varlen_flash_forward_op() -> Any:
+    return torch.ops.aten._flash_attention_forward
+
+
+def varlen_flash_backward_op() -> Any:
+    return torch.ops.aten._flash_attention_backward
+
+
 # One kernel launch for a list of tensors.
 
 
@@ -143,6 +151,12 @@ def compile_errors() -> tuple[type[Exception], ...]:
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
     return TorchDynamoException, FailOnRecompileLimitHit
+
+
+def mark_static(tensor: Tensor) -> Tensor:
+    """Make the tensor's shape a constant of any graph that reads it."""
+    torch._dynamo.mark_static(tensor)
+    return tensor
 
 
 @cache

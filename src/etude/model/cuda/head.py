@@ -81,15 +81,8 @@ class FusedHead(HeadKernels):
     def project(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if weight.dtype == torch.float32:
             return super().project(hidden, weight, bias)
-        raw = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32)
-        raw = raw.view(*hidden.shape[:-1], len(weight))
+        raw = torch.mm(hidden, weight.T, out_dtype=torch.float32)
         return raw if bias is None else raw.add_(bias)
-
-    def add_weight_gradient(self, total: Tensor, d_logits: Tensor, hidden: Tensor) -> None:
-        if d_logits.dtype == torch.float32:
-            super().add_weight_gradient(total, d_logits, hidden)
-        else:
-            torch.addmm(total, d_logits.T, hidden, torch.float32, out=total)
 
     def apply_layer(self, layer: nn.Module, hidden: Tensor) -> Tensor:
         head: Any = layer
