@@ -189,7 +189,7 @@ def cuda_on_cpu():
     ):
         ops.impl("_flash_attention_forward", flash_forward, "CPU")
         ops.impl("_flash_attention_backward", flash_backward, "CPU")
-        ops.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
+        ops.impl("mm.dtype", lambda a, b, dtype: a.to(dtype).mm(b.to(dtype)), "CPU")
         patch.setattr(InterpreterBuilder, "create_dot", widened_dot)
         patch.setattr(InterpretedFunction, "__call__", device_call)
         skip_unused_work(patch)

@@ -149,6 +149,12 @@ def test_in_bfloat16_the_head_rounds_neither_logits_nor_a_confident_tokens_gradi
     assert (gradient - expected).norm() < 0.03 * expected.norm()
 
 
+def test_the_fused_head_projects_a_batch_of_sequences():
+    hidden, weight = noise(2, 3, 64).bfloat16(), noise(200, 64, seed=1).bfloat16()
+    found = fused.FusedHead(1 << 20).project(hidden, weight, None)
+    torch.testing.assert_close(found, hidden.float() @ weight.T.float(), atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="It needs no GPU, and a GPU's time is short.")
 @pytest.mark.parametrize("shapes", ["few", pytest.param("all", marks=pytest.mark.slow)])
 def test_every_kernel_compiles_for_ampere_ada_and_hopper_within_their_shared_memory(shapes):

@@ -34,8 +34,10 @@ class Backend:
     """Operators whose output is kept when a layer is recomputed."""
     mixer_call_cost: float = 1024
     """What one more call of a hybrid's mixer costs, in tokens. Launching its kernels takes long."""
-    has_mixer_kernels = False
+    takes_mixer_kernels = False
     """Whether packages of kernels exist for mixers here, so that a missing one is worth a word."""
+    has_mixer_kernels = False
+    """Whether one is installed. A scan in plain torch keeps far more for its backward pass."""
 
     def __init__(self, device: torch.device, compiles: bool = True) -> None:
         self.device, self.compiles = device, compiles

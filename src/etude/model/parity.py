@@ -40,7 +40,7 @@ PER_TOKEN_LAYERS = {"mlp", "moe"}
 @torch.no_grad()
 def enable_sharing(model: LanguageModel, processor: Any = None) -> None:
     """Switch the model to the tree, or leave it as it is and say why."""
-    with _advice_on_kernels(model.backend.has_mixer_kernels):
+    with _advice_on_kernels(model.backend.takes_mixer_kernels):
         _enable_sharing(model, processor)
 
 

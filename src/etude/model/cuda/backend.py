@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,8 @@ class CudaBackend(Backend):
     """Uses fused attention, a fused output head and compiled layers, where they pass checks."""
 
     name = "cuda"
-    has_mixer_kernels = True
+    takes_mixer_kernels = True
+    has_mixer_kernels = any(map(find_spec, ("fla", "mamba_ssm")))
 
     def __init__(self, device: torch.device, compiles: bool = True) -> None:
         super().__init__(device, compiles)

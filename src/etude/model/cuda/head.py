@@ -81,7 +81,8 @@ class FusedHead(HeadKernels):
     def project(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if weight.dtype == torch.float32:
             return super().project(hidden, weight, bias)
-        raw = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+        raw = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32)
+        raw = raw.view(*hidden.shape[:-1], len(weight))
         return raw if bias is None else raw.add_(bias)
 
     def apply_layer(self, layer: nn.Module, hidden: Tensor) -> Tensor:
