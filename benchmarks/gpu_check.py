@@ -45,7 +45,7 @@ GAP = 0.02
 ROUNDING = 1.25
 """An engine may be this many times as far from float32's log-probs as transformers in bfloat16."""
 FALLBACKS = ("Running without", "Going on without a CUDA graph")
-FAST_PATHS = {"varlen", "fused", "compiled", "paged", "graphs", "shared"}
+FAST_PATHS = {"fused", "compiled", "paged", "graphs", "shared"}
 
 
 class Report:
@@ -219,7 +219,7 @@ def check(args, folder):
     if "steps" in args.stages:
         report.finish(report.start("Whole steps", ours, "steps", *model), 120, TRAINING_SECONDS)
     if "trl" in args.stages and find_spec("trl"):
-        report.finish(report.start("TRL", peers, "trl", *model), 180, TRAINING_SECONDS)
+        report.finish(report.start("TRL", peers, "trl", *model), 300, TRAINING_SECONDS)
     else:
         report.note("TRL", "not run: it is not installed, or was not asked for")
     report.note(

@@ -72,10 +72,10 @@ def several_turns(workload):
 
 
 def with_trl(args):
-    """One step of each workload, after a small one that is not timed."""
+    """The second step of each workload. On an H100 the first took up to three times as long."""
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or loading a model needs the network
     import torch
 
-    result(**{"TRL warm-up": trl_step(args, work.Workload(0, 8, 3), GROUP)})
     for name, workload in WORKLOADS.items():
         size = min(MICRO_BATCHES[name], TASKS * GROUP)
         try:
@@ -112,7 +112,7 @@ def trl_step(args, workload, micro_batch):
     with tempfile.TemporaryDirectory() as out:
         config = GRPOConfig(
             out,
-            max_steps=1,
+            max_steps=2,
             num_generations=GROUP,
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=TASKS * GROUP // micro_batch,
@@ -133,12 +133,12 @@ def trl_step(args, workload, micro_batch):
             args.folder,
             noise,
             config,
-            Dataset.from_list(work.rows(workload, 1)),
+            Dataset.from_list(work.rows(workload, 2)),
             rollout_func=several_turns(workload) if workload.turns > 1 else None,
             callbacks=[Clock()],
             peft_config=lora,
         ).train()
-    return times[1] - times[0]
+    return times[-1] - times[-2]
 
 
 if __name__ == "__main__":

@@ -14,11 +14,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from etude.model.attention.interface import Options
+from etude.core.tree import TokenTree
+from etude.model.attention.interface import AttentionLayer, Options
+from etude.model.cuda.attention import FusedAttention
 from etude.model.cuda.head import FusedHead
 from etude.model.head import ChunkGradients, Head
+from etude.optim import devices
 from etude.sampler.paged import decoder, kernels, sampling, states, tiles
 
+SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+"""The most that one block may have, from the CUDA programming guide."""
 BF16, FP32 = torch.bfloat16, torch.float32
 SHAPES = {  # heads, KV heads, sizes of a key and a value, dtype, options
     "Qwen3-1.7B": (16, 8, 128, 128, BF16, Options(0.1)),
@@ -48,6 +53,10 @@ def launch_attention(heads, kv_heads, key_dim, value_dim, dtype, options):
         rows = integers(8)
         batch = kernels.PagedBatch(integers(2, 2), table, rows, rows, work, rows, parts)
         kernels.paged_attention(*inputs, options, batch, 1)
+    if dtype == BF16:
+        layer, tree = AttentionLayer.of(*inputs, options), TokenTree.of([range(8)])
+        attention = FusedAttention(tree, [layer], dtype, torch.device("cpu"))
+        attention(*(x.requires_grad_() for x in inputs), options).sum().backward()
 
 
 def launch_head(vocabulary):
@@ -82,6 +91,7 @@ def compile_for(chip, everything):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
+    devices.shared_memory = lambda device: SHARED_MEMORY[chip]
 
     def run(kernel, *arguments, grid, warmup, **options):
         built = launch(kernel, *arguments, grid=grid, warmup=True, **options)

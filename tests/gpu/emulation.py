@@ -1,17 +1,15 @@
 """What lets the CUDA back ends run on a CPU, with their real kernels in Triton's interpreter.
 
-Only torch's CUDA-only parts are stood in for: FlashAttention by a dense reference behind the same
-operators, and a CUDA graph by a recording that is replayed without the Python that made it.
+Only torch's CUDA-only parts are stood in for: matmuls with a wider output, and a CUDA graph by a
+recording that is replayed without the Python that made it.
 """
 
 from contextlib import contextmanager
 from functools import cache
-from itertools import pairwise
 
 import pytest
 import torch
 import triton.language as tl
-from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.language.semantic import TritonSemantic
@@ -37,49 +35,8 @@ WAIT_FOR_THE_DEVICE = {
 }
 
 
-def each_sequence(query, key, query_edges, key_edges, most_queries, most_keys, _, causal, settings):
-    """Its queries, keys and masked scores [H, Q, K]. A causal mask is aligned at the end."""
-    assert query_edges.dtype == key_edges.dtype == torch.int32
-    assert (query_edges[-1], key_edges[-1]) == (len(query), len(key))
-    assert most_queries == query_edges.diff().max() and most_keys == key_edges.diff().max()
-    assert settings["window_size_right"] == (0 if causal else -1)
-    for rows, keys in zip(pairwise(query_edges), pairwise(key_edges), strict=True):
-        q, k = query[slice(*rows)], key[slice(*keys)]
-        back = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-        hidden = (back < 0) & causal
-        if settings["window_size_left"] >= 0:
-            hidden |= back > settings["window_size_left"]
-        scores = torch.einsum("qhd,khd->hqk", q, k) * settings["scale"]
-        yield slice(*rows), slice(*keys), scores.masked_fill(hidden, -torch.inf)
-
-
-def ungrouped(query, *others):
-    assert all(x.is_contiguous() and x.dtype == query.dtype for x in (query, *others))
-    return [x.float().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (query, *others)]
-
-
-def flash_forward(query, key, value, *arguments, **settings):
-    (q, k, v), outputs, log_sums = ungrouped(query, key, value), [], []
-    for _, keys, scores in each_sequence(q, k, *arguments[:6], settings):
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[keys]))
-        log_sums.append(scores.logsumexp(-1))
-    unused = (torch.empty(0) for _ in range(3))
-    return torch.cat(outputs).to(query.dtype), torch.cat(log_sums, 1), *unused
-
-
-def flash_backward(grad, query, key, value, output, log_sums, *arguments, **settings):
-    """As in the paper, from the output and the log-sums that it is given."""
-    q, k, v, d, o = ungrouped(query, key, value, grad, output)
-    d_q, d_k, d_v = map(torch.zeros_like, (q, k, v))
-    for rows, keys, scores in each_sequence(q, k, *arguments[:6], settings):
-        p = (scores - log_sums[:, rows, None]).exp()
-        d_p = torch.einsum("qhd,khd->hqk", d[rows], v[keys])
-        d_scores = p * (d_p - (d[rows] * o[rows]).sum(-1).T[:, :, None]) * settings["scale"]
-        d_q[rows] = torch.einsum("hqk,khd->qhd", d_scores, k[keys])
-        d_k[keys] = torch.einsum("hqk,qhd->khd", d_scores, q[rows])
-        d_v[keys] = torch.einsum("hqk,qhd->khd", p, d[rows])
-    d_k, d_v = (x.unflatten(1, (key.shape[1], -1)).sum(2) for x in (d_k, d_v))
-    return tuple(x.to(query.dtype) for x in (d_q, d_k, d_v))
+def widened_addmm(total, a, b, dtype, *, out):
+    return torch.addmm(total, a.to(dtype), b.to(dtype), out=out)
 
 
 def widened_dot(builder, a, b, *others, dot=InterpreterBuilder.create_dot):
@@ -187,9 +144,8 @@ def cuda_on_cpu():
         pytest.MonkeyPatch.context() as patch,
         torch.library._scoped_library("aten", "IMPL") as ops,
     ):
-        ops.impl("_flash_attention_forward", flash_forward, "CPU")
-        ops.impl("_flash_attention_backward", flash_backward, "CPU")
         ops.impl("mm.dtype", lambda a, b, dtype: a.to(dtype).mm(b.to(dtype)), "CPU")
+        ops.impl("addmm.dtype_out", widened_addmm, "CPU")
         patch.setattr(InterpreterBuilder, "create_dot", widened_dot)
         patch.setattr(InterpretedFunction, "__call__", device_call)
         skip_unused_work(patch)
@@ -197,7 +153,7 @@ def cuda_on_cpu():
         patch.setattr(backend, "FUSED_DTYPES", (torch.float32, torch.bfloat16))
         patch.setattr(backend.CudaBackend, "free_memory", lambda self: CARD_BYTES)
         patch.setattr(backend.devices, "total_memory", lambda device: CARD_BYTES)
-        patch.setattr(flex_attention, "_validate_device", lambda *_: None)  # it refuses gradients
+        patch.setattr(backend.devices, "shared_memory", lambda device: 227 << 10)
         patch.setattr(graphs, "GraphPool", RecordedGraphs)
         patch.setattr(
             torch_private, "COMPILER", "aot_eager"

@@ -12,7 +12,7 @@ from tests.sampler.test_engine import letters
 from tests.tiny import DEVICE, load
 
 FUSED_DTYPE = "float32" if DEVICE == "cpu" else "bfloat16"
-"""What the learner's fused attention is tested in. The real FlashAttention has no float32."""
+"""What the learner's fused attention is tested in. A GPU uses it only in bfloat16."""
 EXACT = FUSED_DTYPE == "float32"
 MAX_CONTEXT = 64
 

@@ -14,15 +14,16 @@ import torch
 from etude.core.engines import SamplingParams
 from etude.core.tree import TokenTree
 from etude.model.attention.blocked import BlockedAttention
-from etude.model.attention.interface import Options
+from etude.model.attention.interface import AttentionLayer, Options
+from etude.model.cuda import checks
 from etude.model.cuda import head as fused
+from etude.model.cuda import tiles as tree_tiles
+from etude.model.cuda.attention import FusedAttention
 from etude.model.head import Head
 from etude.sampler.paged import kernels, sampling, tiles
 from etude.sampler.sampling import Draw, sample_tokens
+from tests.gpu.ahead_of_time import SHARED_MEMORY
 from tests.tiny import DEVICE
-
-SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
-"""The most that one block may have, from the CUDA programming guide."""
 
 
 def on_device(values, dtype=None):
@@ -85,6 +86,36 @@ def test_attention_over_two_levels_of_sharing_and_split_ranges(
     assert plan.parts.max() >= 3 and {tile.queries for tile in plan.shared} == {2, 3}
     work = [([*plan.shared, tiles.Tile(*([0] * 6))], 64), (plan.private, 16)]
     check([path[-1] for path in tree.paths], work, plan.parts, tiles.MAX_PARTS)
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [
+        (AttentionLayer(4, 2, 128, 128, None, None, False), torch.bfloat16),
+        (AttentionLayer(3, 1, 24, 16, 50, None, False), torch.float32),
+        (AttentionLayer(1, 1, 16, 16, 20, 2.0, False), torch.float32),
+        (AttentionLayer(2, 2, 16, 16, None, None, True), torch.float32),
+    ],
+)
+def test_tree_attention_and_its_gradients_where_a_prompts_work_is_split(monkeypatch, layer, dtype):
+    monkeypatch.setattr(tree_tiles, "MIN_STEPS", 2)
+    if dtype == torch.float32:
+        shape = tree_tiles.TileShape(32, 16, 4, 1)
+        monkeypatch.setattr(tree_tiles, "tile_shapes", lambda *_: [shape] * 3)
+    opening = [0] * (70 if dtype == torch.float32 else 270)
+    tree = TokenTree.of([opening + [1] * 40, opening + [1] * 3 + [3] * 70, [*opening, 4], [5] * 9])
+    inputs, options = checks.attention_inputs(layer, len(tree), dtype, torch.device(DEVICE))
+    device = inputs[0].device
+    found, again, expected = (
+        checks.with_gradients([attention(*inputs[:3], options)], inputs)
+        for attention in (
+            *[FusedAttention(tree, [layer], dtype, device)] * 2,
+            lambda *x: BlockedAttention(tree, device)(*(y.float() for y in x[:3]), x[3]).to(dtype),
+        )
+    )
+    tolerance = 2e-5 if dtype == torch.float32 else 4e-2
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+    assert all(map(torch.equal, found, again))
 
 
 def test_the_device_draws_the_token_that_the_host_would():
@@ -155,6 +186,13 @@ def test_the_fused_head_projects_a_batch_of_sequences():
     torch.testing.assert_close(found, hidden.float() @ weight.T.float(), atol=1e-4, rtol=1e-4)
 
 
+def test_in_bfloat16_the_heads_gradient_is_summed_over_chunks_in_float32():
+    d_logits, hidden, total = noise(9, 200).bfloat16(), noise(9, 64).bfloat16(), noise(200, 64)
+    expected = total + d_logits.T.float() @ hidden.float()
+    fused.FusedHead(1 << 20).add_weight_gradient(total, d_logits, hidden)
+    torch.testing.assert_close(total, expected, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="It needs no GPU, and a GPU's time is short.")
 @pytest.mark.parametrize("shapes", ["few", pytest.param("all", marks=pytest.mark.slow)])
 def test_every_kernel_compiles_for_ampere_ada_and_hopper_within_their_shared_memory(shapes):
@@ -165,7 +203,8 @@ def test_every_kernel_compiles_for_ampere_ada_and_hopper_within_their_shared_mem
     )
     built = json.loads(output)
     launched = {"_store", "_attend", "_merge", "_sum_runs", "_pick", "_normalise", "_gradient"}
-    launched.add("_copy_rows")
+    on_trees = {"attend", "query_gradient", "key_gradient"}
+    launched |= {"_copy_rows", "sum_terms", *on_trees}
     for chip, most in SHARED_MEMORY.items():
         own = [one for one in built if one["chip"] == chip]
         assert {one["kernel"] for one in own} == launched
@@ -173,5 +212,7 @@ def test_every_kernel_compiles_for_ampere_ada_and_hopper_within_their_shared_mem
     for one in built:
         if one["kernel"] == "_attend" and "float32" not in one["model"]:
             assert one["tensor_cores"] and one["prefetches"], one
+        if one["kernel"] in on_trees:
+            assert one["tensor_cores"], one
         if one["model"] == "Qwen3-1.7B":
             assert one["spilled"] <= 64, one  # bytes of a thread's registers

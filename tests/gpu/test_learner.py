@@ -6,11 +6,8 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from etude.core.engines import Branch, Datum
-from etude.core.tree import TokenTree
-from etude.model.attention import flex, varlen
 from etude.model.cuda import layers
 from etude.model.cuda.checks import require_close
 from tests import trees
@@ -20,13 +17,11 @@ from tests.learner.test_learner import DATA, learner_of, loss
 from tests.model.test_parity import assert_same
 from tests.tiny import HYBRIDS, SHARED, load, plain_scores, save_model, stock
 
-FLEX = ["gemma2", "gpt_oss"]
-QUICK = ["qwen3", "gemma3_text", *FLEX]
+QUICK = ["qwen3", "gemma3_text", "gemma2", "gpt_oss"]
 
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """Flex attention's kernels need heads of 16 values or more."""
     root = tmp_path_factory.mktemp("wide")
     shape = {"head_dim": 16, "hidden_size": 64, "initializer_range": 0.15 if EXACT else 0.05}
     if not EXACT:  # all of them, or rounding would change which are chosen
@@ -65,52 +60,12 @@ def marks_of(family):
 
 @pytest.mark.parametrize("family", [pytest.param(f, marks=marks_of(f)) for f in SHARED])
 @settings(max_examples=4)
-@given(trees.branches(4), st.sampled_from([1, 30, 10_000]))
-def test_log_probs_entropy_and_gradients_on_random_trees(wide, family, branches, max_keys):
+@given(trees.branches(4))
+def test_log_probs_entropy_and_gradients_on_random_trees(wide, family, branches):
     model, net = pair(wide(family))
-    attention = "flex" if family in FLEX else "varlen"
-    kernels = {"attention": attention, "head": "fused", "layers": "eager"}
+    kernels = {"attention": "fused", "head": "fused", "layers": "eager"}
     assert model.backend.kernels == kernels | ({"mixers": "shared"} if family in HYBRIDS else {})
-    if family in FLEX:  # a smaller tree would take the plain path
-        branches = [*branches, Branch([*branches[0].tokens, *range(140)], [100, 139])]
-    with pytest.MonkeyPatch.context() as patch:
-        if family not in FLEX:
-            patch.setitem(model.backend._fused.keywords, "max_keys", max_keys)
-            patch.setattr(varlen, "QUERY_COST", 0 if max_keys > 1 else 2)  # stems or few
-        assert_flat(model, net, branches)
-
-
-@given(trees.sequences(9), st.sampled_from([0, 0.3, 2]), st.sampled_from([1, 30, 10_000]))
-def test_in_the_calls_each_node_meets_each_ancestor_once(sequences, query_cost, max_keys):
-    tree = TokenTree.of(sequences)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(varlen, "QUERY_COST", query_cost)
-        calls = varlen.plan_calls(tree, max_keys, windowed=False)
-    seen = [[] for _ in tree.tokens]
-    for causal, queries, keys in calls:
-        assert len(set(np.concatenate(queries))) == sum(map(len, queries))
-        assert not causal or len(keys) == 1 or sum(map(len, keys)) <= max_keys
-        for own_queries, own_keys in zip(queries, keys, strict=True):
-            for back, query in enumerate(own_queries[::-1]):
-                seen[query] += list(own_keys[: len(own_keys) - back] if causal else own_keys)
-    assert list(map(sorted, seen)) == [[*tree.ancestors(i), i] for i in range(len(tree))]
-
-
-def test_short_prompts_take_one_call_and_a_documents_keys_are_not_copied_for_each_reply():
-    def calls(opening, task, reply):
-        sequences = [
-            [0] * opening + [t] * task + [i] * reply for t in range(1, 17) for i in range(17, 25)
-        ]
-        planned = varlen.plan_calls(TokenTree.of(sequences), 1 << 20, windowed=False)
-        return [(sum(map(len, call.queries)), sum(map(len, call.keys))) for call in planned]
-
-    assert calls(0, 100, 256) == [(16 * 100 + 128 * 256, 128 * 356)]
-    tasks, replies = 16 * 512, 128 * 128
-    assert calls(1536, 512, 128) == [
-        (1536 + tasks + replies,) * 2,
-        (tasks + replies, 1536),
-        (replies, tasks),
-    ]
+    assert_flat(model, net, branches)
 
 
 def test_scoring_the_reference_and_training_round_alike_before_the_weights_move(wide):
@@ -120,28 +75,6 @@ def test_scoring_the_reference_and_training_round_alike_before_the_weights_move(
     trained = np.concatenate(learner.forward_backward(DATA, 1.0, loss).logprobs)
     assert all(np.array_equal(np.concatenate(one.logprobs), trained) for one in passes)
     assert graphs_compiled() == compiled and learner.model.backend.kernels["layers"] == "compiled"
-
-
-@settings(max_examples=25)
-@given(trees.sequences(), st.sampled_from([7, 40]), st.sampled_from([None, 5, 300]))
-def test_flex_blocks_cover_the_trees_mask_and_a_full_one_hides_nothing(sequences, stretch, window):
-    tree = TokenTree.of([np.repeat(sequence, stretch) for sequence in sequences])
-    expected = torch.zeros(len(tree), len(tree), dtype=torch.bool)
-    for path in map(torch.from_numpy, tree.paths):
-        back = torch.arange(len(path))[:, None] - torch.arange(len(path))
-        expected[path[:, None], path] = (back >= 0) & (back < (window or len(tree)))
-    mask = flex.FlexAttention(tree, torch.device("cpu"), [window]).masks[window]
-    nodes = torch.arange(len(tree))
-    by_rule, found = mask.mask_mod(0, 0, nodes[:, None], nodes), torch.zeros_like(expected)
-    for counts, blocks, visible in (
-        (mask.kv_num_blocks, mask.kv_indices, by_rule),
-        (mask.full_kv_num_blocks, mask.full_kv_indices, torch.ones_like(expected)),
-    ):
-        for row, count in enumerate(counts[0, 0]):
-            for column in blocks[0, 0, row, :count].tolist():
-                block = tuple(slice(i * flex.BLOCK, (i + 1) * flex.BLOCK) for i in (row, column))
-                found[block] = visible[block]
-    assert torch.equal(found, expected)
 
 
 def growing(length):
@@ -155,7 +88,7 @@ def growing(length):
     [
         ("qwen3", 1, (2, 61, 63)),
         pytest.param("gemma3_text", 2, (2, 61, 63), marks=pytest.mark.slow),
-        pytest.param("gemma2", 2, (130, 253, 254, 400), marks=pytest.mark.slow),
+        pytest.param("gemma2", 2, (2, 130, 253), marks=pytest.mark.slow),
     ],
 )
 def test_one_compiled_graph_serves_each_kind_of_layer_at_every_size(wide, family, kinds, lengths):
@@ -169,8 +102,7 @@ def test_one_compiled_graph_serves_each_kind_of_layer_at_every_size(wide, family
         assert_flat(model, net, growing(length))
     assert graphs_compiled() == compiled
     graphs = torch._dynamo.eval_frame._debug_get_cache_entry_list(layers._forward)
-    if family not in FLEX:  # there the `kernels` package's state costs one more, at start-up
-        assert len(graphs) == kinds
+    assert len(graphs) == kinds
 
 
 def test_compiled_lora_layers_may_be_recomputed_or_offloaded(wide):

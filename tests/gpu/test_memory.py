@@ -19,8 +19,7 @@ from etude.learner.config import LearnerConfig
 from etude.learner.local import LocalLearner
 from etude.learner.packing import PassResults
 from etude.model import lora, parity
-from etude.model.attention import varlen
-from etude.model.cuda import backend, checks
+from etude.model.cuda import attention, backend, checks
 from etude.model.language_model import LanguageModel
 from etude.model.source import Source
 from etude.optim.config import OptimizerConfig
@@ -59,14 +58,10 @@ class Card(TorchDispatchMode):
         self._known = weakref.WeakSet()
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        if function.namespace == "etude" and "varlen" in function.name():  # for what it gathers
+        if function is torch.ops.etude.tree_attention_backward.default:  # for its terms
             with self:
-                own = varlen._backward if "backward" in function.name() else varlen._forward
-                return own._init_fn(*arguments)
+                return attention._backward._init_fn(*arguments)
         output = function(*arguments, **options or {})
-        if function is torch.ops.aten._flash_attention_backward.default:
-            query, key = arguments[1:3]  # it has a key's and a value's gradient for each query head
-            self.peak = max(self.peak, self.used + 2 * key.nbytes * query.shape[1] // key.shape[1])
         for tensor in tree_leaves(output):
             if isinstance(tensor, torch.Tensor) and tensor.is_meta:
                 self._count(tensor.untyped_storage())
@@ -121,7 +116,7 @@ def test_lora_at_a_real_size_fits_its_card_with_the_defaults(
         model.shares_prefixes = model.has_linear_head = True
         parity._check_tree(model, parity._probe(100), None, None)
         model.backend.prepare(model, sharded=False)
-        assert model.backend.kernels["attention"] == "varlen"
+        assert model.backend.kernels["attention"] == "fused"
         engine = Engine(model, SamplerConfig(), 4096, str, copy_weights=not in_turns)
         learner = LocalLearner(model, Source(shape), LearnerConfig(), OptimizerConfig())
         share_memory([learner], {engine: in_turns})

@@ -1,4 +1,4 @@
-"""The host's side of the CUDA sampler: its tiles and its radix cache."""
+"""The host's side of the CUDA back ends: their tiles, and the sampler's radix cache."""
 
 from collections import Counter
 
@@ -7,9 +7,36 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etude.core.tree import TokenTree, prefix_order
+from etude.model.cuda.tiles import TileShape, TileShapes, plan_tree
 from etude.sampler.paged import tiles
 from etude.sampler.paged.kv_cache import SCRATCH_SLOT, RadixCache
 from tests import trees
+
+
+@given(trees.sequences(), st.sampled_from([1, 7, 40]), st.sampled_from([None, 5, 100]))
+def test_the_learners_tiles_have_each_visible_pair_once_and_mask_what_is_hidden(
+    sequences, stretch, window
+):
+    tree = TokenTree.of([np.repeat(sequence, stretch) for sequence in sequences])
+    visible = np.zeros((len(tree), len(tree)), bool)
+    for path in tree.paths:
+        back = np.arange(len(path))[:, None] - np.arange(len(path))
+        visible[path[:, None], path] = (back >= 0) & (back < (window or len(tree)))
+    shapes = TileShapes(*(TileShape(*size, 4, 1) for size in ((8, 8), (16, 4), (8, 2))))
+    table, starts, edges = plan_tree(tree, window, shapes, 1)
+    for shape, (at, count), pairs in zip(
+        shapes, starts, (visible, visible, visible.T), strict=True
+    ):
+        met, listed = np.zeros(pairs.shape, int), table[at : at + 5 * count].reshape(-1, 5)
+        for block, _, first, masked, last in listed:
+            rows = slice(block * shape.rows, (block + 1) * shape.rows)
+            for i in range(first, last, 2):
+                others = slice(table[i], table[i + 1])
+                met[rows, others] += pairs[rows, others] if i >= masked else 1
+                assert i >= masked or others.stop <= len(tree)
+        assert np.array_equal(met, pairs)
+    assert sorted(listed[:, 1]) == list(range(table[-1]))
+    assert all(table[edges + b] <= place < table[edges + b + 1] for b, place, *_ in listed)
 
 
 def planned(sequences, width, grown=0):

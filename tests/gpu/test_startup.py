@@ -9,13 +9,13 @@ import torch
 
 from etude.core.engines import Branch, Request, SamplingParams
 from etude.model import scan
-from etude.model.attention import varlen
+from etude.model.cuda import attention as fused
 from etude.model.cuda.head import FusedHead
 from etude.optim import graphs, torch_private
 from etude.sampler.config import SamplerConfig
 from etude.sampler.engine import Engine
 from etude.sampler.paged import attention
-from tests.gpu.models import FUSED_DTYPE, new_engine
+from tests.gpu.models import EXACT, FUSED_DTYPE, new_engine
 from tests.gpu.test_learner import assert_flat, growing, wide  # noqa: F401
 from tests.learner.test_learner import learner_of
 from tests.model.test_parity import assert_same
@@ -41,14 +41,14 @@ def miscompiled(graph, inputs):
 
 
 def test_attention_and_a_head_that_are_wrong_give_way_to_the_plain_ones(wide, monkeypatch, caplog):  # noqa: F811
-    settings, gradient = varlen._settings, FusedHead.gradient
-    monkeypatch.setattr(varlen, "_settings", lambda call, scale, _: settings(call, scale, None))
+    launch, gradient = fused._launch, FusedHead.gradient
+    monkeypatch.setattr(fused, "_launch", lambda *a: launch(*a[:-1], (a[-1][0], None, None)))
     monkeypatch.setattr(FusedHead, "gradient", lambda *arguments: 0.9 * gradient(*arguments))
     for _ in range(2):
         model = learner_of(wide("mistral"), dtype=FUSED_DTYPE).model
     assert model.backend.kernels == {"attention": "blocked", "head": "plain", "layers": "eager"}
     first, second = notices(caplog)
-    assert "without varlen attention" in first and "differ from the plain ones" in first
+    assert "without fused attention" in first and "differ from the plain ones" in first
     assert "without the fused output head" in second
     assert_flat(model, stock(wide("mistral")), growing(8))
 
@@ -59,7 +59,7 @@ def test_attention_and_a_head_that_are_wrong_give_way_to_the_plain_ones(wide, mo
 def test_layers_that_do_not_compile_rightly_run_eagerly(wide, monkeypatch, caplog, fault, cause):  # noqa: F811
     monkeypatch.setattr(torch_private, "COMPILER", fault)
     model = learner_of(wide("llama"), dtype=FUSED_DTYPE).model
-    assert model.backend.kernels == {"attention": "varlen", "head": "fused", "layers": "eager"}
+    assert model.backend.kernels == {"attention": "fused", "head": "fused", "layers": "eager"}
     (notice,) = notices(caplog)
     assert "the learner's compiled layers" in notice and cause in notice
     assert_flat(model, stock(wide("llama")), growing(8))
@@ -133,14 +133,12 @@ def test_a_step_that_cannot_be_a_graph_runs_without_one(tiny, monkeypatch, caplo
 
 
 def test_without_triton_the_plain_paths_run(tiny, monkeypatch, caplog):
-    for name in ("etude.model.cuda.head", "etude.sampler.paged.runner"):
-        monkeypatch.setitem(sys.modules, name, None)
+    for name in ("model.cuda.attention", "model.cuda.head", "sampler.paged.runner"):
+        monkeypatch.setitem(sys.modules, f"etude.{name}", None)
     engine = Engine(load(tiny()), SamplerConfig(), 64, letters)
-    assert (engine.runner.kernels["sampler"], engine.inference_model.backend.kernels["head"]) == (
-        "blocked",
-        "plain",
-    )
-    assert len(notices(caplog)) == 2
+    kernels = engine.runner.kernels | engine.inference_model.backend.kernels
+    assert set(kernels.values()) == {"blocked", "plain", "eager"}
+    assert len(notices(caplog)) == (3 if EXACT else 2)  # a GPU fuses no attention in float32
     assert_samples_rightly(engine, tiny())
 
 

@@ -11,7 +11,7 @@ from tests.gpu.models import EXACT, FUSED_DTYPE
 from tests.tiny import DEVICE
 from tests.training.test_agreement import Twice
 
-FAST = {"attention": "varlen", "head": "fused", "layers": "compiled"}
+FAST = {"attention": "fused", "head": "fused", "layers": "compiled"}
 FAST |= {"sampler": "paged", "sampler_layers": "compiled", "decode": "graphs"}
 
 

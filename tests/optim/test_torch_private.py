@@ -49,25 +49,6 @@ def test_scaled_dot_product_flash_attention_for_cpu_and_its_backward():
     assert_close((output, *gradients), (expected, *torch.autograd.grad(expected, inputs, grad)))
 
 
-def test_flash_attention_forward_and_backward_take_the_same_arguments():
-    """Only CUDA can run them, where a start-up check compares their numbers."""
-    sizes = ["cum_seq_q", "cum_seq_k", "max_q", "max_k"]
-    keywords = {"dropout_p", "is_causal", "scale", "window_size_left", "window_size_right"}
-    for operator, positional, more_keywords in (
-        (torch_private.varlen_flash_forward_op(), ["query", "key", "value"], {"return_debug_mask"}),
-        (
-            torch_private.varlen_flash_backward_op(),
-            ["grad_out", "query", "key", "value", "out", "logsumexp"],
-            {"rng_state", "unused"},
-        ),
-    ):
-        arguments = operator.default._schema.arguments
-        names = [argument.name for argument in arguments]
-        assert names[: len(positional) + len(sizes)] == positional + sizes
-        passed = {*positional, *sizes, *keywords, *more_keywords}
-        assert {a.name for a in arguments if not a.has_default_value()} <= passed <= set(names)
-
-
 def test_foreach_norm_mul_and_copy():
     tensors, copies = [torch.tensor([3.0, 4.0])], [torch.zeros(2, dtype=torch.bfloat16)]
     assert torch_private.foreach_norm(tensors) == [5]
@@ -93,17 +74,16 @@ def test_dynamo_and_inductor_settings(monkeypatch):
     assert set(torch_private.INDUCTOR_OPTIONS) <= set(list_options())
     graphs = []
     monkeypatch.setattr(torch_private, "COMPILER", lambda graph, _: graphs.append(graph) or graph)
-    table = torch_private.mark_static(torch.ones(3))
 
     def scaled(x, y):
-        return x * table.sum() + y.sum()
+        return x * 3 + y.sum()
 
     for sizes in ((3, 3), (4, 7)):  # sizes that were equal at first need no second graph
         output = torch_private.call_compiled(scaled, *map(torch.ones, sizes))
         assert output.tolist() == [3 + sizes[1]] * sizes[0]
     assert len(graphs) == 1
     with pytest.raises(torch_private.compile_errors()):
-        torch_private.call_compiled(lambda x: print(x), table)
+        torch_private.call_compiled(lambda x: print(x), output)
 
 
 def test_unflatten_of_a_device_mesh_and_the_chunk_list_and_spec_of_a_dtensor():

@@ -80,6 +80,12 @@ def total_memory(device: torch.device) -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def shared_memory(device: torch.device) -> int:
+    """The most bytes of shared memory that one program of a kernel may have on this card."""
+    card: Any = torch.cuda.get_device_properties(device)
+    return int(card.shared_memory_per_block_optin)
+
+
 def free_memory(device: torch.device) -> int | None:
     """The free bytes, with torch's unused cache. None for a device that uses the host's memory."""
     if device.type != "cuda":

@@ -16,8 +16,8 @@ from torch import Tensor
 from etude.core.paths import cache_folder
 
 COMPILER = "inductor"
-INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
-"""That fusion is chosen by size, so the layers would be compiled again at a few thousand tokens."""
+INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False, "shape_padding": False}
+"""Both are chosen by size, so the layers would be compiled again for other numbers of tokens."""
 MAX_GRAPHS = 64
 """Every model and kind of layer in a process has its graphs under one function."""
 
@@ -70,14 +70,6 @@ def cpu_flash_forward_op() -> Any:
 
 def cpu_flash_backward_op() -> Any:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-
-
-def varlen_flash_forward_op() -> Any:
-    return torch.ops.aten._flash_attention_forward
-
-
-def varlen_flash_backward_op() -> Any:
-    return torch.ops.aten._flash_attention_backward
 
 
 # One kernel launch for a list of tensors.
@@ -151,12 +143,6 @@ def compile_errors() -> tuple[type[Exception], ...]:
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
     return TorchDynamoException, FailOnRecompileLimitHit
-
-
-def mark_static(tensor: Tensor) -> Tensor:
-    """Make the tensor's shape a constant of any graph that reads it."""
-    torch._dynamo.mark_static(tensor)
-    return tensor
 
 
 @cache

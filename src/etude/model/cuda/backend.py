@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 
 from etude.core.tree import TokenTree
-from etude.model.attention import flex
 from etude.model.attention.blocked import BlockedAttention
 from etude.model.attention.interface import Attention, AttentionLayer
-from etude.model.attention.varlen import VarlenAttention
 from etude.model.backend import Backend
 from etude.model.cuda import checks, layers
 from etude.model.head import Head, HeadKernels
@@ -27,9 +25,9 @@ from etude.optim import devices
 from etude.system.text import progress_log
 
 FUSED_DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16,)
-"""FlashAttention has no float32."""
+"""In float32, attention would not use the tensor cores."""
 CHUNKS_IN_MEMORY = 80
-"""A chunk of logits, or the keys and values of one attention call, takes this share of the card."""
+"""A chunk of logits takes this share of the card."""
 WORKSPACE_CHUNKS = 8
 
 
@@ -45,14 +43,14 @@ class CudaBackend(Backend):
         self._chunk_bytes = devices.total_memory(device) // CHUNKS_IN_MEMORY
         self.workspace_bytes = WORKSPACE_CHUNKS * self._chunk_bytes
         self._fused: Callable[[TokenTree], Attention] | None = None
-        self._min_nodes = 1
 
     def prepare(self, model: LanguageModel, sharded: bool) -> None:
         self.choose_kernels(model, model.head.weight.dtype)
 
     def choose_kernels(self, model: LanguageModel, dtype: torch.dtype) -> None:
         if model.shares_prefixes and dtype in FUSED_DTYPES:
-            self._choose_attention(list(dict.fromkeys(model.attention_layers)), dtype)
+            kinds = list(dict.fromkeys(model.attention_layers))
+            checks.passes("fused attention", partial(self._use_fused_attention, kinds, dtype))
         if model.mixer_states:
             self._choose_scan(model, dtype)
         if model.has_linear_head:
@@ -76,30 +74,11 @@ class CudaBackend(Backend):
         return super().prepare_decoding(model, packed_layers)
 
     def tree_attention(self, tree: TokenTree) -> Attention:
-        if self._fused and len(tree) >= self._min_nodes:
-            return self._fused(tree)
-        return super().tree_attention(tree)
+        return self._fused(tree) if self._fused else super().tree_attention(tree)
 
     def offload(self, tensor: Tensor) -> Callable[[], Tensor]:
         copy = tensor.detach().to("cpu", non_blocking=True)  # into pinned memory
         return lambda: copy.to(self.device, non_blocking=True)
-
-    def _choose_attention(self, kinds: Sequence[AttentionLayer], dtype: torch.dtype) -> None:
-        fused: Callable[[TokenTree], Attention]
-        windows = {kind.window for kind in kinds}
-        if all(map(_suits_flash, kinds)):
-            key_bytes = max(2 * k.kv_heads * k.key_dim * dtype.itemsize for k in kinds)
-            keys = self._chunk_bytes // key_bytes
-            name, min_nodes = "varlen", 1
-            fused = partial(VarlenAttention, device=self.device, windows=windows, max_keys=keys)
-        else:
-            progress_log.info("Compiling flex attention. Later runs find it in the cache.")
-            name, min_nodes = "flex", flex.MIN_NODES
-            fused = partial(flex.FlexAttention, device=self.device, windows=windows)
-        if checks.passes(f"{name} attention", partial(self._check_attention, fused, kinds, dtype)):
-            self._fused = fused
-            self._min_nodes = min_nodes
-            self.kernels["attention"] = name
 
     def _choose_scan(self, model: LanguageModel, dtype: torch.dtype) -> None:
         """If gradients do not pass through the kernels' states, the learner scans whole paths."""
@@ -130,12 +109,10 @@ class CudaBackend(Backend):
             checks.require_close(found, expected, dtype)
 
     @torch.enable_grad()
-    def _check_attention(
-        self,
-        fused: Callable[[TokenTree], Attention],
-        kinds: Sequence[AttentionLayer],
-        dtype: torch.dtype,
-    ) -> None:
+    def _use_fused_attention(self, kinds: Sequence[AttentionLayer], dtype: torch.dtype) -> None:
+        from etude.model.cuda.attention import FusedAttention  # Triton may be missing
+
+        fused = partial(FusedAttention, kinds=kinds, dtype=dtype, device=self.device)
         for kind in kinds:
             tree = checks.long_trial_tree(kind)
             inputs, options = checks.attention_inputs(kind, len(tree), dtype, self.device)
@@ -145,8 +122,8 @@ class CudaBackend(Backend):
                 for attention in (fused(tree), BlockedAttention(tree, self.device))
             )
             checks.require_close(found, expected, dtype)
-            with torch.no_grad():  # which may be another kernel
-                checks.require_close([fused(tree)(query, key, value, options)], expected[:1], dtype)
+        self._fused = fused
+        self.kernels["attention"] = "fused"
 
     @torch.enable_grad()
     def _use_fused_head(self, like: Head, dtype: torch.dtype) -> None:
@@ -168,8 +145,3 @@ class CudaBackend(Backend):
         checks.require_close(score(fused, *inputs), expected, dtype)
         self.head = fused
         self.kernels["head"] = "fused"
-
-
-def _suits_flash(kind: AttentionLayer) -> bool:
-    fits = kind.key_dim == kind.value_dim and kind.key_dim % 8 == 0 and kind.key_dim <= 256
-    return fits and kind.softcap is None and not kind.has_sinks

@@ -85,6 +85,12 @@ class FusedHead(HeadKernels):
         raw = raw.view(*hidden.shape[:-1], len(weight))
         return raw if bias is None else raw.add_(bias)
 
+    def add_weight_gradient(self, total: Tensor, d_logits: Tensor, hidden: Tensor) -> None:
+        if d_logits.dtype == torch.float32:
+            super().add_weight_gradient(total, d_logits, hidden)
+        else:
+            torch.addmm(total, d_logits.T, hidden, torch.float32, out=total)
+
     def apply_layer(self, layer: nn.Module, hidden: Tensor) -> Tensor:
         head: Any = layer
         raw = self.project(hidden, head.weight, getattr(head, "bias", None))

@@ -17,7 +17,7 @@ from torch import Tensor
 from etude.model.attention.interface import Options
 
 KEY_TILE_BYTES = 16 << 10
-"""The size of a block of keys. With values and two more stages, it fits any shared memory."""
+"""The size of a block of large keys. With values and two more stages, it fits any shared memory."""
 
 
 class Tiles(NamedTuple):
@@ -175,6 +175,19 @@ def _merge(
     tl.store(where, merged, live[:, None] & (d < VALUE_DIM)[None, :])
 
 
+def _tuning(rows: int, head_bytes: int, decodes: bool) -> dict[str, int]:
+    """The first two were the fastest of a sweep on an H100, with heads of 256 bytes."""
+    if head_bytes <= 256 and rows <= 16:
+        keys, warps, stages = 16, 1, 3
+    elif head_bytes <= 256 and rows <= 64:
+        keys, warps, stages = 32, 4, 5 if decodes else 2
+    else:
+        keys = min(max(KEY_TILE_BYTES // head_bytes, 16), 64)
+        warps = 4 if rows * head_bytes <= 16 << 10 else 8
+        stages = 3 if rows * head_bytes <= 32 << 10 else 1
+    return {"KEYS": keys, "num_warps": warps, "num_stages": stages}
+
+
 def paged_attention(
     query: Tensor, key: Tensor, value: Tensor, options: Options, batch: PagedBatch, layer: int
 ) -> Tensor:
@@ -182,7 +195,6 @@ def paged_attention(
     query, key, value = (x.to(value.dtype).contiguous() for x in (query, key, value))
     (count, heads, key_dim), (_, kv_heads, value_dim) = query.shape, value.shape
     dim = max(triton.next_power_of_2(max(key_dim, value_dim)), 16)
-    keys_at_once = min(max(KEY_TILE_BYTES // (dim * key.element_size()), 16), 64)
     heads_at_once = min(max(2048 // (batch.max_parts * dim), 1), triton.next_power_of_2(heads))
     partials = query.new_empty(count, heads, batch.max_parts, value_dim, dtype=torch.float32)
     log_sums = query.new_empty(count, heads, batch.max_parts, dtype=torch.float32)
@@ -199,7 +211,6 @@ def paged_attention(
             BLOCK=triton.next_power_of_2(kv_heads * dim),
         )
         for tiles, rows in batch.work:
-            query_bytes = rows * dim * query.element_size()
             _attend[(len(tiles) * kv_heads,)](
                 query,
                 batch.addresses,
@@ -220,9 +231,7 @@ def paged_attention(
                 VALUE_DIM=value_dim,
                 DIM=dim,
                 ROWS=rows,
-                KEYS=keys_at_once,
-                num_warps=4 if query_bytes <= 16 << 10 else 8,
-                num_stages=3 if query_bytes <= 32 << 10 else 1,
+                **_tuning(rows, dim * key.element_size(), decodes=batch.max_parts > 1),
             )
         _merge[(count, triton.cdiv(heads, heads_at_once))](
             partials,
@@ -235,5 +244,6 @@ def paged_attention(
             DIM=dim,
             MAX_PARTS=batch.max_parts,
             BLOCK=heads_at_once,
+            num_warps=1 if batch.max_parts > 1 else 4,  # parts are then summed within a warp
         )
     return output
