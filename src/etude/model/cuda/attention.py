@@ -30,7 +30,7 @@ class FusedAttention:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        dim = max(_padded(kind.key_dim, kind.value_dim) for kind in kinds)
+        dim = max(tiles.padded_dim(kind.key_dim, kind.value_dim) for kind in kinds)
         shapes = tiles.tile_shapes(dim * dtype.itemsize, devices.shared_memory(device))
         self._plans = {}
         for window in {kind.window for kind in kinds}:
@@ -48,10 +48,6 @@ class FusedAttention:
         plan = self._plans[options.window]
         output: Tensor = _forward(*inputs, options.sinks, *plan, *settings)[0]
         return output
-
-
-def _padded(key_dim: int, value_dim: int) -> int:
-    return max(int(triton.next_power_of_2(max(key_dim, value_dim))), 16)
 
 
 def _launch(
@@ -76,7 +72,7 @@ def _launch(
             KV_HEADS=value.shape[1],
             KEY_DIM=query.shape[2],
             VALUE_DIM=value.shape[2],
-            DIM=_padded(query.shape[2], value.shape[2]),
+            DIM=tiles.padded_dim(query.shape[2], value.shape[2]),
             ROWS=rows,
             STEP=step,
             num_warps=warps,

@@ -52,6 +52,11 @@ class TreePlan(NamedTuple):
     """Where the places begin at which each block of keys has its first tile."""
 
 
+def padded_dim(key_dim: int, value_dim: int) -> int:
+    """A head's size in a kernel: a power of 2, and at least the 16 that a tensor core takes."""
+    return max(1 << (max(key_dim, value_dim) - 1).bit_length(), 16)
+
+
 def tile_shapes(head_bytes: int, shared_memory: int) -> TileShapes:
     """By the bytes of one head's key, padded to a power of 2, and those that a program may have."""
     if head_bytes <= 256:  # these and the next were the fastest of a sweep on an H100

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from etude.model.attention.interface import Options
+from etude.model.cuda.tiles import padded_dim
 
 KEY_TILE_BYTES = 16 << 10
 """The size of a block of large keys. With values and two more stages, it fits any shared memory."""
@@ -194,7 +195,7 @@ def paged_attention(
     """Store the batch's keys and values in the layer's cache, and attend over that."""
     query, key, value = (x.to(value.dtype).contiguous() for x in (query, key, value))
     (count, heads, key_dim), (_, kv_heads, value_dim) = query.shape, value.shape
-    dim = max(triton.next_power_of_2(max(key_dim, value_dim)), 16)
+    dim = padded_dim(key_dim, value_dim)
     heads_at_once = min(max(2048 // (batch.max_parts * dim), 1), triton.next_power_of_2(heads))
     partials = query.new_empty(count, heads, batch.max_parts, value_dim, dtype=torch.float32)
     log_sums = query.new_empty(count, heads, batch.max_parts, dtype=torch.float32)
