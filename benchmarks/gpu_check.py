@@ -128,6 +128,11 @@ class Report:
     def rounding(self):
         return {name: self.ratio(f"rounding/{name}", "rounding/transformers") for name in ENGINES}
 
+    def is_inexact(self):
+        """Float32 is run on one episode a group. The gaps cover the others too."""
+        gaps = [self.ratio(f"{name}/gap", "rounding/transformers") for name in WORKLOADS]
+        return not all((found or 0) < ROUNDING for found in (*self.rounding().values(), *gaps))
+
     def targets(self):
         def row(what, value, target, form, below=False):
             if value is None:
@@ -238,8 +243,7 @@ def check(args, folder):
     print(f"\n{report.text()}\nWrote {args.report}")
     unknown = {} if args.stages == ["go2"] else {"": "unknown"}
     fell_back = not set(report.figures.get("kernels", unknown).values()) <= FAST_PATHS
-    inexact = not all((found or 0) < ROUNDING for found in report.rounding().values())
-    return fell_back or inexact or bool(report.failures.keys() - {"TRL", "vLLM"})
+    return fell_back or report.is_inexact() or bool(report.failures.keys() - {"TRL", "vLLM"})
 
 
 def main():

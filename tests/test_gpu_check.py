@@ -29,6 +29,17 @@ def test_the_report_names_what_was_left_out(gpu_check, tmp_path):
     assert "## Skipped tests\n\n- [1] a.py:3: needs peft" in text
 
 
+@pytest.mark.parametrize(
+    ("fault", "fails"),
+    [({}, False), ({"agent/gap": 0.03}, True), ({"rounding/learner": 0.03}, True)],
+)
+def test_an_engine_or_a_gap_beyond_rounding_fails(gpu_check, tmp_path, fault, fails):
+    report = gpu_check.Report(tmp_path / "report.md")
+    report.figures = {"rounding/transformers": 0.0235, "rounding/sampler": 0.019}
+    report.figures |= {"rounding/learner": 0.019, "maths/gap": 0.0205} | fault
+    assert report.is_inexact() == fails
+
+
 @pytest.mark.slow
 def test_it_selects_what_needs_one_gpu_and_nothing_that_needs_ray(gpu_check):
     def selected(marks, tests):
