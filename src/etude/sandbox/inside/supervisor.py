@@ -155,22 +155,19 @@ class Supervisor:
         return files.pack(".", self.settings["disk"])
 
     def listen(self, port: int) -> list[bytes]:
-        """Send the host a listening socket, on one byte that comes before the reply."""
+        """Send the host a listening socket."""
         import _socket
 
         if self.tunnel:
             self.tunnel.listen(port)
             return []
-        channel, listener = _socket.socket(fileno=CHANNEL), _socket.socket()
-        rights = []
+        listener, descriptors = _socket.socket(), []
         try:
             listener.bind(("127.0.0.1", port))
             listener.listen(128)
-            number = listener.fileno().to_bytes(4, sys.byteorder)
-            rights.append((_socket.SOL_SOCKET, _socket.SCM_RIGHTS, number))
+            descriptors.append(listener.detach())
         finally:
-            channel.sendmsg([b"\0"], rights)
-            channel.detach()
+            _hand_over(descriptors)
             listener.close()
         return []
 
@@ -358,7 +355,7 @@ def _drain(descriptor: int, output: bytearray) -> bool:
 
 
 def _hand_over(descriptors: list[int]) -> None:
-    """Send the host these, on one byte that comes before the first reply."""
+    """Send the host these, on one byte that comes before the next reply, and close them here."""
     import _socket
 
     channel = _socket.socket(fileno=CHANNEL)
