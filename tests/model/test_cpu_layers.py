@@ -15,7 +15,7 @@ from etude.model.cpu import layers
 from etude.model.config import ModelConfig
 from etude.model.source import Source
 
-model = weights.load_model(Source.find(sys.argv[1]), ModelConfig(name=sys.argv[1]))
+model = weights.load_model(Source.find(sys.argv[1]), ModelConfig(name=sys.argv[1], device="cpu"))
 layer = layers.pack_for_decoding(model, {})[0]
 with torch.no_grad():
     for rows in map(int, sys.argv[2:]):

@@ -95,8 +95,16 @@ def test_an_idle_learner(train, warning_kinds):
 def test_an_idle_sampler_whose_tokens_go_stale(train, warning_kinds, monkeypatch):
     from etude.learner.local import LocalLearner
 
-    step = LocalLearner.step
-    monkeypatch.setattr(LocalLearner, "step", lambda *args: time.sleep(0.8) or step(*args))
+    step, ends = LocalLearner.step, []
+
+    def slow_step(*args):
+        """Most of the loop's time, however busy the machine is."""
+        rest = time.monotonic() - ends[-1] if ends else 0
+        time.sleep(min(max(15 * rest, 0.8), 5))
+        ends.append(time.monotonic())
+        return step(*args)
+
+    monkeypatch.setattr(LocalLearner, "step", slow_step)
     few = {"max_staleness": 1, "tasks_per_step": 1, "max_tokens": 2}
     settings = {"env": lambda reply: random.Random(reply).random(), "optimizer": {"lr": 0.15}}
     assert warning_kinds(train(steps=8, rollout=few, **settings)) >= {"idle_sampler", "drift"}

@@ -177,7 +177,8 @@ def test_an_environment_opens_a_prompt_as_it_will_in_rl(sft):
 
 def test_a_shared_opening_is_computed_once(sft):
     rows = [{"prompt": "x" * 200 + letter, "answer": letter} for letter in "abcd"]
-    row = sft(data=rows, rollout={"tasks_per_step": 4}).metrics[0]
+    one_pass = {"micro_batch_tokens": 1000}  # by default, it depends on a GPU's free memory
+    row = sft(data=rows, rollout={"tasks_per_step": 4}, learner=one_pass).metrics[0]
     assert row["tokens_computed"] < row["tokens_flat"] / 3
 
 
