@@ -3,10 +3,10 @@
 python benchmarks/games.py tictactoe --out DIR --seeds 1 2 3   # self-play, from random weights
 python benchmarks/games.py auction --out DIR --seeds 2 3 4     # three bidders, likewise
 python benchmarks/games.py reach               # what random, perfect and best play win, exactly
-python benchmarks/games.py random --out DIR    # SmolLM2 against a random opponent
+python benchmarks/games.py random --out DIR --seeds 0 1 2 3    # SmolLM2 against random play
 python benchmarks/games.py duel --out DIR      # two of it, then a tournament with their start
 
-`--set KEY=VALUE ...` changes the recipe of the first two.
+`--set KEY=VALUE ...` changes the recipe of `tictactoe`, `auction` and `random`.
 """
 
 import argparse
@@ -49,11 +49,14 @@ def row(name, games):
 
 
 def random(args):
-    out = args.out
-    run = etude.train("gomoku", out=out)
-    for i, own in enumerate(run.evals):
-        games = [episode["metrics"] for episode in run.episodes(own["step"], evaluation=True)]
-        print_row(row(f"step {own['step']}", games), not i)
+    for seed in args.seeds:
+        settings = parse_overrides([*args.set, f"seed={seed}"], Recipe)
+        run = etude.train("gomoku", out=args.out / f"random-{seed}", **settings)
+        for i, own in enumerate(run.evals):
+            games = [episode["metrics"] for episode in run.episodes(own["step"], evaluation=True)]
+            print_row(
+                row(f"seed {seed}, step {own['step']}", games), seed == args.seeds[0] and not i
+            )
     plain = etude.evaluate("gomoku", model={"script": RANDOM}, quiet=True)
     print(f"A random legal player wins {plain['env/win']:.3f}, and loses {plain['env/loss']:.3f}.")
 

@@ -38,6 +38,18 @@ def test_each_side_sees_its_own_stones_as_x_and_an_illegal_move_costs_a_turn():
 
 
 @pytest.mark.parametrize(
+    ("text", "truncated", "cells"),
+    [("7 8", False, [7]), ("7 8", True, []), ("8\n\n", True, []), ("8", True, [7])],
+)
+def test_a_reply_that_is_cut_off_is_a_move_only_if_it_is_a_number_alone(text, truncated, cells):
+    env = gomoku.Gomoku(size=3, row=3, opening=0, opponent="policy")
+    env.reset(etude.Task(0, row={"seed": 0}))
+    step = env.step(etude.Action(text, role="agent", truncated=truncated))
+    assert list(env.board.stones) == cells
+    assert step.rewards["agent"] == (0 if cells else -0.1)
+
+
+@pytest.mark.parametrize(
     ("cells", "wins"),
     [
         ((0, 1, 2), True),

@@ -143,8 +143,7 @@ class Gomoku(Seeded):
 
     def step(self, action: Action) -> Step:
         who, board = action.role, self.board
-        named = re.findall(r"-?[0-9]+", action.text)
-        cell = int(named[-1]) - 1 if named and len(named[-1]) < 9 else -1
+        cell = _named_cell(action)
         cost = 0.0 if cell in board.free else -self.invalid_reward
         earned = {who: -cost, _other(who): cost}
         won = self._move(who, cell)
@@ -202,6 +201,16 @@ class Gomoku(Seeded):
     def _metrics(self, winner: str | None) -> dict[str, float]:
         illegal = sum(self.illegal.values()) / max(sum(self.moves[role] for role in self.roles), 1)
         return {"win": winner == AGENT, "loss": winner == OPPONENT, "valid_actions": 1 - illegal}
+
+
+def _named_cell(action: Action) -> int:
+    """The cell of a reply's last number, counted from 0. Without one, it is off the board.
+
+    Where a reply is cut off, the limit chooses its last number. If that counted, a policy would
+    learn to recite the board until it is stopped. So such a reply must be a number alone.
+    """
+    named = re.findall(r"\A\s*([0-9]+)\Z" if action.truncated else r"-?[0-9]+", action.text)
+    return int(named[-1]) - 1 if named and len(named[-1]) < 9 else -1
 
 
 def _other(who: str) -> str:
