@@ -102,7 +102,6 @@ def test_pages_and_what_they_offer(files):
     assert site.act("click", "< prev") and site.chosen == {} and "Page 1" in site.text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("clicks", "reward"),
     [

@@ -4,6 +4,7 @@ The GPUs are an `nvidia-smi` of the test's own, on the service's PATH.
 """
 
 import os
+import signal
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -98,10 +99,13 @@ def test_a_job_waits_for_room_for_those_ahead_and_for_its_users_quota(lab, submi
 
 def test_a_job_waits_while_another_saves_and_that_one_says_it_was_stopped(submit):
     long = submit(cpus=2, steps=3)
-    until(long.pids)
-    urgent = submit(priority=1)
-    assert urgent.says("next") == "It is next, and others are stopping to make room."
-    long.open(1)
+    (pid,) = until(long.pids)
+    os.kill(pid, signal.SIGSTOP)  # or it would have stopped before anyone could ask
+    try:
+        urgent = submit(priority=1)
+        assert urgent.says("next") == "It is next, and others are stopping to make room."
+    finally:
+        os.kill(pid, signal.SIGCONT)
     assert long.says("It is next").startswith("It was stopped, and will carry on. It is next.")
     until(urgent.pids)
     assert urgent.job.pause()["reason"] == "It is saving, and will then be paused."
