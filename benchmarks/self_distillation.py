@@ -69,6 +69,8 @@ def train(folder, keys):
         while child.poll() is None and not reached(folder):
             time.sleep(1)
         child.send_signal(signal.SIGINT)
+    if child.returncode and not reached(folder):
+        sys.exit(f"The run in {folder} failed.")
 
 
 def sampled_tokens(folder):
